@@ -1,0 +1,109 @@
+//! Endpoint addresses, and the numbers that address vectors give them.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::ops::Deref;
+
+/// An address vector's number for a peer: `fi_addr_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(transparent)]
+pub struct PeerId(pub u64);
+
+impl PeerId {
+    /// No peer in particular: any source in a receive, an unknown one in a completion.
+    pub const ANY: Self = Self(u64::MAX);
+}
+
+/// An endpoint's address, in its provider's format.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
+pub struct Address(Box<[u8]>);
+
+const SOCKADDR_IN_LEN: usize = size_of::<libc::sockaddr_in>();
+const SOCKADDR_IN6_LEN: usize = size_of::<libc::sockaddr_in6>();
+
+impl Address {
+    /// Reads a `sockaddr_in` or `sockaddr_in6`, leaving out padding and the flow label.
+    pub fn parse_socket(bytes: &[u8]) -> Option<SocketAddr> {
+        fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
+            bytes.get(at..)?.first_chunk().copied()
+        }
+        let port = u16::from_be_bytes(field(bytes, 2)?);
+        match i32::from(u16::from_ne_bytes(field(bytes, 0)?)) {
+            libc::AF_INET if bytes.len() >= SOCKADDR_IN_LEN => {
+                Some((Ipv4Addr::from(field::<4>(bytes, 4)?), port).into())
+            }
+            libc::AF_INET6 => {
+                let ip = Ipv6Addr::from(field::<16>(bytes, 8)?);
+                let scope = u32::from_ne_bytes(field(bytes, 24)?);
+                Some(SocketAddrV6::new(ip, port, 0, scope).into())
+            }
+            _ => None,
+        }
+    }
+
+    /// The IP address and port, if this is a socket address.
+    pub fn to_socket(&self) -> Option<SocketAddr> {
+        Self::parse_socket(self)
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(socket: SocketAddr) -> Self {
+        let mut bytes = [0; SOCKADDR_IN6_LEN];
+        bytes[2..4].copy_from_slice(&socket.port().to_be_bytes());
+        let (family, len) = match socket {
+            SocketAddr::V4(v4) => {
+                bytes[4..8].copy_from_slice(&v4.ip().octets());
+                (libc::AF_INET, SOCKADDR_IN_LEN)
+            }
+            SocketAddr::V6(v6) => {
+                bytes[8..24].copy_from_slice(&v6.ip().octets());
+                bytes[24..].copy_from_slice(&v6.scope_id().to_ne_bytes());
+                (libc::AF_INET6, SOCKADDR_IN6_LEN)
+            }
+        };
+        bytes[..2].copy_from_slice(&(family as u16).to_ne_bytes());
+        bytes[..len].into()
+    }
+}
+
+impl From<&[u8]> for Address {
+    fn from(bytes: &[u8]) -> Self {
+        Self(bytes.into())
+    }
+}
+
+impl From<Vec<u8>> for Address {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(bytes.into())
+    }
+}
+
+impl Deref for Address {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl AsRef<[u8]> for Address {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn socket_addresses_round_trip_whatever_their_padding() {
+        for text in ["10.1.2.3:4567", "[fe80::1%3]:80"] {
+            let socket: SocketAddr = text.parse().unwrap();
+            let mut bytes = Address::from(socket).to_vec();
+            bytes[if socket.is_ipv4() { 12 } else { 5 }] = 0xAA;
+            assert_eq!(Address::parse_socket(&bytes), Some(socket));
+            assert_eq!(Address::parse_socket(&bytes[..bytes.len() - 1]), None);
+        }
+    }
+}

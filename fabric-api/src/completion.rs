@@ -1,0 +1,105 @@
+//! What queues report.
+
+use crate::{Context, Error, Flags, Info, PeerId};
+
+/// A finished operation, laid out as `struct fi_cq_tagged_entry`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Completion {
+    /// The operation's context.
+    pub context: Context,
+    /// The kind of operation, and which fields below are set.
+    pub flags: Flags,
+    /// Bytes received.
+    pub len: usize,
+    /// The address at which the received bytes start.
+    pub buffer: usize,
+    /// Immediate data.
+    pub data: u64,
+    /// The message's tag.
+    pub tag: u64,
+}
+
+/// An operation that failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// The operation, and as much of it as happened.
+    pub completion: Completion,
+    /// Why it failed.
+    pub error: Error,
+    /// Bytes of a truncated message that did not fit.
+    pub overflow: usize,
+    /// The peer, if known.
+    pub source: PeerId,
+    /// The provider's own code, or zero.
+    pub provider_errno: i32,
+    /// The unknown sender's address under `Caps::SOURCE_ERR`, or a foreign provider's data.
+    pub data: Vec<u8>,
+}
+
+impl Failure {
+    /// A failure with nothing more to report.
+    pub fn new(completion: Completion, error: impl Into<Error>) -> Self {
+        Self {
+            completion,
+            error: error.into(),
+            overflow: 0,
+            source: PeerId::ANY,
+            provider_errno: 0,
+            data: Vec::new(),
+        }
+    }
+}
+
+/// The caller's name for an object, handed back in the object's events.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Token(pub usize);
+
+/// Something that happened off the data path.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// A peer asks to connect.
+    Request {
+        /// The listener.
+        source: Token,
+        /// Describes the endpoint to open; its handle is the request.
+        info: Box<Info>,
+        /// What the peer sent along.
+        data: Vec<u8>,
+    },
+    /// A connection is ready.
+    Connected {
+        /// The endpoint.
+        source: Token,
+        /// What the accepting peer sent along.
+        data: Vec<u8>,
+    },
+    /// The peer ended a connection.
+    Shutdown {
+        /// The endpoint.
+        source: Token,
+    },
+    /// A multicast or collective group is ready.
+    Joined {
+        /// The group.
+        source: Token,
+    },
+    /// An entry that the application wrote, or one that only a foreign provider knows.
+    Other {
+        /// The C event number.
+        kind: u32,
+        /// The entry.
+        bytes: Vec<u8>,
+    },
+}
+
+/// A connection or a join that failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EventFailure {
+    /// The object.
+    pub source: Token,
+    /// Why it failed.
+    pub error: Error,
+    /// What a rejecting peer sent along.
+    pub data: Vec<u8>,
+}
