@@ -2,6 +2,10 @@
 //!
 //! Numeric values are libfabric's, so the C boundary converts by a cast.
 
+pub mod ip;
+pub mod logging;
+pub mod settings;
+
 mod address;
 mod completion;
 mod enums;
@@ -21,3 +25,10 @@ pub use info::*;
 pub use object::*;
 pub use operation::*;
 pub use provider::*;
+
+/// Property tests that do the same on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

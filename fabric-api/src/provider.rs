@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
+use crate::settings::Definition;
 use crate::{Fabric, FabricAttr, Info, QueryFlags, Result, Version};
 
 /// The arguments of `fi_getinfo`.
@@ -72,6 +73,11 @@ pub trait Provider: Any + Send + Sync {
         Role::Core
     }
 
+    /// The settings that it reads.
+    fn settings(&self) -> Vec<Definition> {
+        Vec::new()
+    }
+
     /// The most that it can offer for the query's node, service and addresses, best first, or an
     /// error that says why there is nothing. Discovery then fits each offer to the hints.
     ///
@@ -91,6 +97,11 @@ pub trait Provider: Any + Send + Sync {
 pub trait Hook: Send + Sync {
     /// The name that `FI_HOOK` selects it by.
     fn name(&self) -> &str;
+
+    /// The settings that it reads.
+    fn settings(&self) -> Vec<Definition> {
+        Vec::new()
+    }
 
     /// Wraps a fabric that was just opened.
     fn wrap(&self, fabric: Arc<dyn Fabric>, attr: &FabricAttr) -> Result<Arc<dyn Fabric>>;
