@@ -1,0 +1,105 @@
+//! Named address vectors. Processes append their changes to one file in shared memory and replay
+//! it in order, so all of them give out the same numbers.
+//!
+//! Each user holds a shared `flock`. Whoever can get the exclusive one is alone: on opening it
+//! clears what a killed process left, and on closing it removes the file.
+
+use std::fs::{File, OpenOptions};
+use std::io::{Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
+
+use weft_api::{Address, Errno, Error, Result};
+
+const FORMAT_VERSION: u8 = 1;
+const INSERT: u8 = 1;
+const REMOVE: u8 = 2;
+
+/// One change. In the file it is a kind byte, a length byte and that many bytes.
+pub enum Record {
+    Insert(Address),
+    Remove(u32),
+}
+
+pub struct AddressLog {
+    path: PathBuf,
+    /// Appends move a file's offset, so reading has a descriptor of its own.
+    reader: File,
+    writer: Option<File>,
+    unparsed: Vec<u8>,
+}
+
+impl AddressLog {
+    pub fn open(name: &str, read_only: bool) -> Result<Self> {
+        let user = rustix::process::geteuid().as_raw();
+        let escaped = name.replace('%', "%25").replace('/', "%2F");
+        let path = PathBuf::from(format!("/dev/shm/weft-av{FORMAT_VERSION}-{user}-{escaped}"));
+        let explain = |error: std::io::Error| {
+            Error::from(error).during(format_args!("opening the shared address vector {name:?}"))
+        };
+        loop {
+            let mut options = OpenOptions::new();
+            options.mode(0o600).custom_flags(libc::O_NOFOLLOW);
+            let writer =
+                options.clone().append(true).create(!read_only).open(&path).map_err(explain)?;
+            let reader = options.read(true).open(&path).map_err(explain)?;
+            if reader.metadata()?.uid() != user {
+                return Err(
+                    Errno::EACCES.because(format!("{} belongs to another user", path.display()))
+                );
+            }
+            if reader.try_lock().is_ok() {
+                writer.set_len(0)?;
+            }
+            reader.lock_shared()?;
+            // The last user may have removed it while we waited.
+            if writer.metadata()?.nlink() > 0 {
+                return Ok(Self {
+                    path,
+                    reader,
+                    writer: (!read_only).then_some(writer),
+                    unparsed: Vec::new(),
+                });
+            }
+        }
+    }
+
+    pub fn append(&mut self, record: &Record) -> Result<()> {
+        let writer = self.writer.as_mut();
+        let writer = writer
+            .ok_or_else(|| Errno::EACCES.because("the address vector is open for reading"))?;
+        let (kind, body) = match record {
+            Record::Insert(address) => (INSERT, &address[..]),
+            Record::Remove(number) => (REMOVE, &number.to_ne_bytes()[..]),
+        };
+        let len = u8::try_from(body.len())
+            .map_err(|_| Errno::EINVAL.because("the address is too long"))?;
+        // One write, so that records of different processes do not interleave.
+        Ok(writer.write_all(&[&[kind, len], body].concat())?)
+    }
+
+    pub fn read_new(&mut self) -> Result<Vec<Record>> {
+        self.reader.read_to_end(&mut self.unparsed)?;
+        let mut rest = &self.unparsed[..];
+        let mut records = Vec::new();
+        while let [kind, len, tail @ ..] = rest
+            && let Some((body, next)) = tail.split_at_checked((*len).into())
+        {
+            records.extend(match *kind {
+                INSERT => Some(Record::Insert(body.into())),
+                _ => body.try_into().ok().map(u32::from_ne_bytes).map(Record::Remove),
+            });
+            rest = next;
+        }
+        self.unparsed = rest.to_vec();
+        Ok(records)
+    }
+}
+
+impl Drop for AddressLog {
+    fn drop(&mut self) {
+        if self.reader.try_lock().is_ok() {
+            let _ = std::fs::remove_file(&self.path);
+        }
+    }
+}

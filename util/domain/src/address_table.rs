@@ -1,0 +1,209 @@
+//! The contents of an address vector: canonical addresses, numbered from zero.
+//!
+//! An address costs its bytes without trailing zeros, an eight-byte entry and a slot of the hash
+//! index. The lowest free number is always given out next, as `FI_AV_TABLE` demands.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::hash::BuildHasher;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+use weft_api::{Address, Errno, PeerId, Result};
+
+use crate::address_log::{AddressLog, Record};
+
+/// What happened to an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AddressChange {
+    /// The number now names an address.
+    Inserted(u32),
+    /// The number is free.
+    Removed(u32),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Entry {
+    offset: u32,
+    stored: u8,
+    len: u8,
+    /// Insertions not yet removed; zero for a free number.
+    uses: u16,
+}
+
+impl Entry {
+    fn bytes(self, arena: &[u8]) -> &[u8] {
+        &arena[self.offset as usize..][..self.stored.into()]
+    }
+}
+
+fn trimmed(address: &[u8]) -> &[u8] {
+    &address[..address.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
+}
+
+/// The contents of an address vector.
+#[derive(Default)]
+pub struct AddressTable {
+    entries: Vec<Entry>,
+    arena: Vec<u8>,
+    garbage: usize,
+    index: HashTable<u32>,
+    hasher: DefaultHashBuilder,
+    free: BinaryHeap<Reverse<u32>>,
+    user_ids: hashbrown::HashMap<u32, PeerId>,
+    /// Whether entries without a user id are reported as unknown.
+    pub(crate) hides_numbers: bool,
+    pub(crate) rx_ctx_bits: u32,
+    pub(crate) log: Option<AddressLog>,
+}
+
+impl AddressTable {
+    /// How many top bits of a peer's number choose its receive context.
+    pub fn rx_ctx_bits(&self) -> u32 {
+        self.rx_ctx_bits
+    }
+
+    /// The entry that a peer's number names, if it is in use.
+    pub fn entry(&self, peer: PeerId) -> Option<u32> {
+        let number = u32::try_from(peer.0 & (u64::MAX >> self.rx_ctx_bits)).ok()?;
+        (self.entries.get(number as usize)?.uses > 0).then_some(number)
+    }
+
+    /// The address of an entry that is in use.
+    pub fn address(&self, number: u32) -> Address {
+        let entry = self.entries[number as usize];
+        let mut bytes = entry.bytes(&self.arena).to_vec();
+        bytes.resize(entry.len.into(), 0);
+        bytes.into()
+    }
+
+    /// The entry of a canonical address.
+    pub fn find(&self, address: &[u8]) -> Option<u32> {
+        let wanted = trimmed(address);
+        let same = |&number: &u32| self.entries[number as usize].bytes(&self.arena) == wanted;
+        self.index.find(self.hasher.hash_one(wanted), same).copied()
+    }
+
+    /// What completions report as the source of an entry's messages.
+    #[inline]
+    pub fn source(&self, number: u32) -> PeerId {
+        match self.user_ids.get(&number) {
+            Some(&id) => id,
+            None if self.hides_numbers => PeerId::ANY,
+            None => PeerId(number.into()),
+        }
+    }
+
+    /// Catches up with what other processes did to a shared vector. The caller passes each change
+    /// on to its endpoints.
+    pub fn refresh(&mut self) -> Result<Vec<AddressChange>> {
+        let records = self.log.as_mut().map(AddressLog::read_new).transpose()?.unwrap_or_default();
+        Ok(records.iter().filter_map(|record| self.apply(record).ok().flatten()).collect())
+    }
+
+    pub(crate) fn numbers(&self) -> impl Iterator<Item = u32> {
+        (0..).zip(&self.entries).filter(|(_, entry)| entry.uses > 0).map(|(number, _)| number)
+    }
+
+    pub(crate) fn set_user_id(&mut self, number: u32, id: PeerId) {
+        self.user_ids.insert(number, id);
+    }
+
+    pub(crate) fn apply(&mut self, record: &Record) -> Result<Option<AddressChange>> {
+        match record {
+            Record::Insert(address) => self.insert(address),
+            Record::Remove(number) => Ok(self.remove(*number)),
+        }
+    }
+
+    fn insert(&mut self, address: &[u8]) -> Result<Option<AddressChange>> {
+        if let Some(number) = self.find(address) {
+            let uses = &mut self.entries[number as usize].uses;
+            *uses = uses.saturating_add(1);
+            return Ok(None);
+        }
+        let len = u8::try_from(address.len())
+            .map_err(|_| Errno::EINVAL.because("an address may have at most 255 bytes"))?;
+        let offset = u32::try_from(self.arena.len())
+            .map_err(|_| Errno::ENOSPC.because("the address vector holds 4 GiB of addresses"))?;
+        let stored = trimmed(address);
+        self.arena.extend_from_slice(stored);
+        let number = self.free.pop().map_or(self.entries.len() as u32, |Reverse(number)| number);
+        if number as usize == self.entries.len() {
+            self.entries.push(Entry::default());
+        }
+        self.entries[number as usize] = Entry { offset, stored: stored.len() as u8, len, uses: 1 };
+        let Self { entries, arena, index, hasher, .. } = self;
+        let rehash = |&number: &u32| hasher.hash_one(entries[number as usize].bytes(arena));
+        index.insert_unique(hasher.hash_one(stored), number, rehash);
+        Ok(Some(AddressChange::Inserted(number)))
+    }
+
+    fn remove(&mut self, number: u32) -> Option<AddressChange> {
+        let entry = self.entries.get_mut(number as usize)?;
+        entry.uses = entry.uses.checked_sub(1)?;
+        if entry.uses > 0 {
+            return None;
+        }
+        let hash = self.hasher.hash_one(entry.bytes(&self.arena));
+        self.index.find_entry(hash, |&known| known == number).ok()?.remove();
+        self.garbage += usize::from(entry.stored);
+        self.free.push(Reverse(number));
+        self.user_ids.remove(&number);
+        // Compacting visits every entry, so it waits until that much garbage pays for it.
+        if self.garbage > (self.arena.len() / 2).max(self.entries.len()) {
+            self.compact();
+        }
+        Some(AddressChange::Removed(number))
+    }
+
+    fn compact(&mut self) {
+        let old = std::mem::take(&mut self.arena);
+        for entry in self.entries.iter_mut().filter(|entry| entry.uses > 0) {
+            let bytes = entry.bytes(&old);
+            entry.offset = self.arena.len() as u32;
+            self.arena.extend_from_slice(bytes);
+        }
+        self.garbage = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn behaves_as_a_plain_list(steps in prop::collection::vec((any::<bool>(), 0u8..12), 0..200)) {
+            let mut table = AddressTable::default();
+            let mut plain: Vec<(Vec<u8>, u32)> = Vec::new();
+            for (insert, value) in steps {
+                if insert {
+                    let address = vec![7, 0, value, 0];
+                    table.insert(&address).unwrap();
+                    let known = plain.iter().position(|(known, uses)| *known == address && *uses > 0);
+                    match known.or(plain.iter().position(|(_, uses)| *uses == 0)) {
+                        Some(at) => plain[at] = (address, plain[at].1 + 1),
+                        None => plain.push((address, 1)),
+                    }
+                } else {
+                    table.remove(value.into());
+                    if let Some((_, uses)) = plain.get_mut(usize::from(value)) {
+                        *uses = uses.saturating_sub(1);
+                    }
+                }
+                for (number, (address, uses)) in (0..).zip(&plain) {
+                    prop_assert_eq!(table.entry(PeerId(number.into())).is_some(), *uses > 0);
+                    if *uses > 0 {
+                        prop_assert_eq!(&*table.address(number), &address[..]);
+                        prop_assert_eq!(table.find(address), Some(number));
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Counters of finished operations.
+
+use std::mem;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use weft_api::{Counter, CounterEvents, Errno, Result, Waitable, downcast};
+
+use crate::bell::Bell;
+use crate::sleep::Exported;
+use crate::{Core, CounterId, Endpoints};
+
+/// The contents of a counter.
+#[derive(Default)]
+pub struct Tally {
+    value: u64,
+    errors: u64,
+    counts_bytes: bool,
+    /// Whether it has changed since the application last looked.
+    unseen: bool,
+    /// The error count that the application has been told of.
+    errors_reported: u64,
+    pub(crate) bell: Bell,
+}
+
+impl Tally {
+    /// Counts a success that moved `len` bytes.
+    #[inline]
+    pub fn count(&mut self, len: usize) {
+        self.add(if self.counts_bytes { len as u64 } else { 1 });
+    }
+
+    /// Counts a failure.
+    pub fn count_error(&mut self) {
+        self.set_errors(self.errors.wrapping_add(1));
+    }
+
+    /// The successes.
+    pub fn value(&self) -> u64 {
+        self.value
+    }
+
+    /// The failures.
+    pub fn errors(&self) -> u64 {
+        self.errors
+    }
+
+    /// Adds to the successes.
+    #[inline]
+    pub fn add(&mut self, amount: u64) {
+        self.set(self.value.wrapping_add(amount));
+    }
+
+    /// Sets the successes.
+    #[inline]
+    pub fn set(&mut self, value: u64) {
+        self.value = value;
+        self.unseen = true;
+        self.bell.ring();
+    }
+
+    fn set_errors(&mut self, errors: u64) {
+        self.errors = errors;
+        self.unseen = true;
+        self.bell.ring();
+    }
+}
+
+/// A counter of a [`Core`].
+pub struct CounterHandle<E: Endpoints> {
+    core: Arc<Core<E>>,
+    id: CounterId,
+    exported: Exported,
+}
+
+impl<E: Endpoints> CounterHandle<E> {
+    /// Its place in the domain's resources.
+    pub fn id(&self) -> CounterId {
+        self.id
+    }
+
+    fn look<T>(&self, read: impl FnOnce(&mut Tally) -> T) -> T {
+        let state = &mut *self.core.lock();
+        self.core.progress(state);
+        state.resources[self.id].unseen = false;
+        read(&mut state.resources[self.id])
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Tally)) -> Result<()> {
+        let state = &mut *self.core.lock();
+        change(&mut state.resources[self.id]);
+        // Work that waits for the new value starts now.
+        self.core.progress(state);
+        Ok(())
+    }
+
+    /// The application knows of the errors that it sets, so only a present sleeper is told.
+    fn change_errors(&self, new: impl FnOnce(u64) -> u64) -> Result<()> {
+        self.change(|tally| {
+            let errors = new(tally.errors);
+            tally.errors_reported = errors;
+            tally.set_errors(errors);
+        })
+    }
+}
+
+impl<E: Endpoints> Core<E> {
+    /// Opens a counter.
+    pub fn counter(self: &Arc<Self>, events: CounterEvents) -> Result<Arc<dyn Counter>> {
+        if events.name().is_none() {
+            return Err(Errno::EINVAL.because(format!("cannot count events of kind {}", events.0)));
+        }
+        let tally = Tally { counts_bytes: events == CounterEvents::BYTES, ..Tally::default() };
+        let id = CounterId(self.lock().resources.counters.insert(tally) as u32);
+        Ok(Arc::new(CounterHandle { core: self.clone(), id, exported: Exported::default() }))
+    }
+
+    /// Recognises one of this domain's counters.
+    pub fn own_counter(
+        self: &Arc<Self>,
+        counter: Arc<dyn Counter>,
+    ) -> Result<Arc<CounterHandle<E>>> {
+        let counter = downcast::<CounterHandle<E>>(counter)?;
+        self.check_owns(&counter.core, "counter").map(|()| counter)
+    }
+}
+
+impl<E: Endpoints> Counter for CounterHandle<E> {
+    fn read(&self) -> u64 {
+        self.look(|tally| tally.value)
+    }
+
+    fn read_errors(&self) -> u64 {
+        self.look(|tally| {
+            tally.errors_reported = tally.errors;
+            tally.errors
+        })
+    }
+
+    fn add(&self, value: u64) -> Result<()> {
+        self.change(|tally| tally.add(value))
+    }
+
+    fn set(&self, value: u64) -> Result<()> {
+        self.change(|tally| tally.set(value))
+    }
+
+    fn add_errors(&self, value: u64) -> Result<()> {
+        self.change_errors(|errors| errors.wrapping_add(value))
+    }
+
+    fn set_errors(&self, value: u64) -> Result<()> {
+        self.change_errors(|_| value)
+    }
+
+    fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
+        // A failure that came before the call and was never reported ends the wait too: the
+        // threshold may be out of reach because of it.
+        let known_errors = self.core.lock().resources[self.id].errors_reported;
+        self.core.wait(
+            timeout,
+            |resources| &mut resources[self.id].bell,
+            |resources| {
+                let tally = &mut resources[self.id];
+                if tally.value >= threshold {
+                    return Some(Ok(()));
+                }
+                tally.errors_reported = tally.errors;
+                (tally.errors != known_errors).then(|| Err(Errno::EAVAIL.into()))
+            },
+        )
+    }
+}
+
+impl<E: Endpoints> Waitable for CounterHandle<E> {
+    fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.exported.descriptor(&self.core)
+    }
+
+    fn try_wait(&self) -> Result<()> {
+        self.exported.try_wait(
+            &self.core,
+            |resources| &mut resources[self.id].bell,
+            |resources| mem::take(&mut resources[self.id].unseen),
+        )
+    }
+}
+
+impl<E: Endpoints> Drop for CounterHandle<E> {
+    fn drop(&mut self) {
+        self.core.lock().resources.counters.remove(self.id.0 as usize);
+    }
+}

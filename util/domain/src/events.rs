@@ -1,0 +1,139 @@
+//! Event queues. Anyone may push to one, from any thread and under any domain's lock.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use weft_api::{Errno, Event, EventFailure, EventQueue, Result, Waitable};
+
+use crate::bell::{Bell, Wakeup, sleep_on};
+use crate::sleep::deadline_after;
+
+/// A domain whose endpoints report to the queue.
+pub(crate) trait Source: Send + Sync {
+    fn poll(&self);
+}
+
+/// An event queue. Its sleepers rely on the service thread to drive the domains that feed it, so
+/// that a thread which waits for connections is not woken by every message.
+pub struct Events {
+    contents: Mutex<Contents>,
+    exported: Arc<Wakeup>,
+}
+
+#[derive(Default)]
+struct Contents {
+    entries: VecDeque<Result<Event, EventFailure>>,
+    sources: Vec<Weak<dyn Source>>,
+    bell: Bell,
+}
+
+impl Events {
+    /// An empty queue.
+    pub fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { contents: Mutex::default(), exported: Arc::new(Wakeup::new()?) }))
+    }
+
+    /// Reports an event.
+    pub fn push(&self, event: Event) {
+        self.append(Ok(event));
+    }
+
+    /// Reports a failure.
+    pub fn fail(&self, failure: EventFailure) {
+        self.append(Err(failure));
+    }
+
+    fn append(&self, entry: Result<Event, EventFailure>) {
+        let mut contents = self.contents();
+        contents.entries.push_back(entry);
+        contents.bell.ring();
+    }
+
+    fn contents(&self) -> MutexGuard<'_, Contents> {
+        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The contents, after driving the sources if there were none.
+    fn polled(&self) -> MutexGuard<'_, Contents> {
+        let contents = self.contents();
+        if !contents.entries.is_empty() || contents.sources.is_empty() {
+            return contents;
+        }
+        let sources = contents.sources.clone();
+        // Sources push under their own locks, so ours is not held meanwhile.
+        drop(contents);
+        sources.iter().filter_map(Weak::upgrade).for_each(|source| source.poll());
+        self.contents()
+    }
+
+    /// Returns whether the source is new.
+    pub(crate) fn add_source(&self, source: Weak<dyn Source>) -> bool {
+        let sources = &mut self.contents().sources;
+        sources.retain(|known| known.strong_count() > 0);
+        let new = !sources.iter().any(|known| known.ptr_eq(&source));
+        sources.extend(new.then_some(source));
+        new
+    }
+
+    pub(crate) fn has_sleepers(&self) -> bool {
+        self.contents().bell.has_sleepers()
+    }
+}
+
+impl EventQueue for Events {
+    fn read(&self, peek: bool) -> Result<Option<Event>> {
+        let entries = &mut self.polled().entries;
+        match entries.front() {
+            None => Ok(None),
+            Some(Err(_)) => Err(Errno::EAVAIL.into()),
+            Some(Ok(event)) if peek => Ok(Some(event.clone())),
+            Some(Ok(_)) => Ok(entries.pop_front().and_then(Result::ok)),
+        }
+    }
+
+    fn read_failure(&self, peek: bool) -> Option<EventFailure> {
+        let entries = &mut self.contents().entries;
+        let index = entries.iter().position(Result::is_err)?;
+        if peek { entries[index].clone().err() } else { entries.remove(index)?.err() }
+    }
+
+    fn write(&self, kind: u32, bytes: &[u8]) -> Result<()> {
+        self.push(Event::Other { kind, bytes: bytes.to_vec() });
+        Ok(())
+    }
+
+    fn wait(&self, timeout: Option<Duration>) -> Result<()> {
+        let deadline = deadline_after(timeout);
+        loop {
+            let mut contents = self.polled();
+            if !contents.entries.is_empty() {
+                return Ok(());
+            }
+            if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                return Err(Errno::ETIMEDOUT.into());
+            }
+            let wakeup = contents.bell.lend()?;
+            drop(contents);
+            sleep_on(&mut [PollFd::new(&wakeup, PollFlags::IN)], deadline);
+            self.contents().bell.take_back(wakeup);
+        }
+    }
+}
+
+impl Waitable for Events {
+    fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.exported.as_fd())
+    }
+
+    fn try_wait(&self) -> Result<()> {
+        let mut contents = self.polled();
+        if !contents.entries.is_empty() {
+            return Err(Errno::EAGAIN.into());
+        }
+        contents.bell.arm(&self.exported);
+        Ok(())
+    }
+}

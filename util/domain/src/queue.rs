@@ -1,0 +1,178 @@
+//! Completion queues. They grow as needed, since programs ask for sizes far below what they post.
+
+use std::collections::VecDeque;
+use std::mem::{self, MaybeUninit};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use weft_api::{
+    Completion, CompletionQueue, Errno, Failure, PeerId, QueueAttr, Result, Waitable, downcast,
+};
+
+use crate::bell::Bell;
+use crate::sleep::Exported;
+use crate::{Core, Endpoints, QueueId};
+
+/// A read that finds entries hands them out without driving the domain, but only this often in a
+/// row: a queue that is never empty must not starve input.
+const READS_WITHOUT_PROGRESS: u8 = 16;
+
+/// The contents of a completion queue.
+#[derive(Default)]
+pub struct Queue {
+    entries: VecDeque<(Completion, PeerId)>,
+    /// Each with the count of entries, ever, that precede it.
+    failures: VecDeque<(u64, Failure)>,
+    entries_read: u64,
+    reads_since_progress: u8,
+    signalled: bool,
+    pub(crate) bell: Bell,
+}
+
+impl Queue {
+    /// Reports a success.
+    #[inline(always)]
+    pub fn push(&mut self, completion: Completion, source: PeerId) {
+        self.entries.push_back((completion, source));
+        self.bell.ring();
+    }
+
+    /// Reports a failure.
+    #[cold]
+    pub fn fail(&mut self, failure: Failure) {
+        self.failures.push_back((self.entries_read + self.entries.len() as u64, failure));
+        self.bell.ring();
+    }
+
+    fn holds(&self, count: usize) -> bool {
+        self.entries.len() >= count || !self.failures.is_empty()
+    }
+
+    #[inline(always)]
+    fn read<'a>(
+        &mut self,
+        entries: &'a mut [MaybeUninit<Completion>],
+        sources: &mut [PeerId],
+    ) -> Result<&'a mut [Completion]> {
+        let ready = match self.failures.front() {
+            None => self.entries.len(),
+            Some(&(after, _)) if after == self.entries_read => return Err(Errno::EAVAIL.into()),
+            Some(&(after, _)) => (after - self.entries_read) as usize,
+        };
+        let mut count = 0;
+        while count < ready.min(entries.len())
+            && let Some((completion, source)) = self.entries.pop_front()
+        {
+            entries[count].write(completion);
+            if let Some(slot) = sources.get_mut(count) {
+                *slot = source;
+            }
+            count += 1;
+        }
+        self.entries_read += count as u64;
+        // SAFETY: the loop wrote that many.
+        Ok(unsafe { entries[..count].assume_init_mut() })
+    }
+}
+
+/// A completion queue of a [`Core`].
+pub struct QueueHandle<E: Endpoints> {
+    core: Arc<Core<E>>,
+    id: QueueId,
+    exported: Exported,
+}
+
+impl<E: Endpoints> QueueHandle<E> {
+    /// Its place in the domain's resources.
+    pub fn id(&self) -> QueueId {
+        self.id
+    }
+}
+
+impl<E: Endpoints> Core<E> {
+    /// Opens a completion queue.
+    pub fn completion_queue(
+        self: &Arc<Self>,
+        _attr: &QueueAttr,
+    ) -> Result<Arc<dyn CompletionQueue>> {
+        let id = QueueId(self.lock().resources.queues.insert(Queue::default()) as u32);
+        Ok(Arc::new(QueueHandle { core: self.clone(), id, exported: Exported::default() }))
+    }
+
+    /// Recognises one of this domain's completion queues.
+    pub fn own_queue(
+        self: &Arc<Self>,
+        queue: Arc<dyn CompletionQueue>,
+    ) -> Result<Arc<QueueHandle<E>>> {
+        let queue = downcast::<QueueHandle<E>>(queue)?;
+        self.check_owns(&queue.core, "completion queue").map(|()| queue)
+    }
+}
+
+impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
+    fn read<'a>(
+        &self,
+        entries: &'a mut [MaybeUninit<Completion>],
+        sources: &mut [PeerId],
+    ) -> Result<&'a mut [Completion]> {
+        let state = &mut *self.core.lock();
+        let queue = &mut state.resources[self.id];
+        if queue.entries.is_empty()
+            || entries.is_empty()
+            || queue.reads_since_progress == READS_WITHOUT_PROGRESS
+        {
+            queue.reads_since_progress = 0;
+            self.core.progress(state);
+        } else {
+            queue.reads_since_progress += 1;
+        }
+        state.resources[self.id].read(entries, sources)
+    }
+
+    fn read_failure(&self) -> Option<Failure> {
+        self.core.lock().resources[self.id].failures.pop_front().map(|(_, failure)| failure)
+    }
+
+    fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<()> {
+        self.core.wait(
+            timeout,
+            |resources| &mut resources[self.id].bell,
+            |resources| {
+                let queue = &mut resources[self.id];
+                if queue.holds(threshold.max(1)) {
+                    Some(Ok(()))
+                } else {
+                    mem::take(&mut queue.signalled).then(|| Err(Errno::ECANCELED.into()))
+                }
+            },
+        )
+    }
+
+    fn signal(&self) -> Result<()> {
+        let queue = &mut self.core.lock().resources[self.id];
+        queue.signalled = true;
+        queue.bell.ring();
+        Ok(())
+    }
+}
+
+impl<E: Endpoints> Waitable for QueueHandle<E> {
+    fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.exported.descriptor(&self.core)
+    }
+
+    fn try_wait(&self) -> Result<()> {
+        self.exported.try_wait(
+            &self.core,
+            |resources| &mut resources[self.id].bell,
+            |resources| resources[self.id].holds(1) || mem::take(&mut resources[self.id].signalled),
+        )
+    }
+}
+
+impl<E: Endpoints> Drop for QueueHandle<E> {
+    fn drop(&mut self) {
+        self.core.lock().resources.queues.remove(self.id.0 as usize);
+    }
+}

@@ -1,0 +1,107 @@
+//! Sleeping on a queue or counter. The sleeper itself waits on the domain's descriptors, so a
+//! message wakes it directly.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, epoll};
+use weft_api::{Errno, Result};
+
+use crate::bell::{Bell, Wakeup, sleep_on};
+use crate::service::watch_readable;
+use crate::{Core, Endpoints, Resources};
+
+/// A reply often comes sooner than a thread can go to sleep and wake again.
+const SPIN: Duration = Duration::from_micros(10);
+
+pub fn deadline_after(timeout: Option<Duration>) -> Option<Instant> {
+    timeout.and_then(|timeout| Instant::now().checked_add(timeout))
+}
+
+/// The descriptor that an object hands to the application, made on first need.
+#[derive(Default)]
+pub struct Exported(OnceLock<(Arc<OwnedFd>, Arc<Wakeup>)>);
+
+impl Exported {
+    fn parts(&self, resources: &mut Resources) -> Result<&(Arc<OwnedFd>, Arc<Wakeup>)> {
+        if let Some(parts) = self.0.get() {
+            return Ok(parts);
+        }
+        let set = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let wakeup = Arc::new(Wakeup::new()?);
+        watch_readable(set.as_fd(), wakeup.as_fd())?;
+        resources.export(&set)?;
+        Ok(self.0.get_or_init(|| (set, wakeup)))
+    }
+
+    pub fn descriptor<E: Endpoints>(&self, core: &Core<E>) -> Result<BorrowedFd<'_>> {
+        match self.0.get() {
+            Some((set, _)) => Ok(set.as_fd()),
+            None => Ok(self.parts(&mut core.lock().resources)?.0.as_fd()),
+        }
+    }
+
+    pub fn try_wait<E: Endpoints>(
+        &self,
+        core: &Core<E>,
+        bell: impl Fn(&mut Resources) -> &mut Bell,
+        has_news: impl FnOnce(&mut Resources) -> bool,
+    ) -> Result<()> {
+        let state = &mut *core.lock();
+        let (_, wakeup) = self.parts(&mut state.resources)?;
+        core.progress(state);
+        if !state.endpoints.arm(&mut state.resources) || has_news(&mut state.resources) {
+            return Err(Errno::EAGAIN.into());
+        }
+        bell(&mut state.resources).arm(wakeup);
+        Ok(())
+    }
+}
+
+impl<E: Endpoints> Core<E> {
+    /// Drives the domain, sleeping when it is idle, until `outcome` gives one.
+    pub(crate) fn wait(
+        &self,
+        timeout: Option<Duration>,
+        bell: impl Fn(&mut Resources) -> &mut Bell,
+        mut outcome: impl FnMut(&mut Resources) -> Option<Result<()>>,
+    ) -> Result<()> {
+        let deadline = deadline_after(timeout);
+        let spin_until = Instant::now() + SPIN;
+        let mut descriptors = Vec::new();
+        loop {
+            let mut guard = self.lock();
+            let state = &mut *guard;
+            self.progress(state);
+            if let Some(outcome) = outcome(&mut state.resources) {
+                return outcome;
+            }
+            let now = Instant::now();
+            if deadline.is_some_and(|deadline| deadline <= now) {
+                return Err(Errno::ETIMEDOUT.into());
+            }
+            if now < spin_until || !state.endpoints.arm(&mut state.resources) {
+                continue;
+            }
+            // Arming may itself have completed something.
+            if let Some(outcome) = outcome(&mut state.resources) {
+                return outcome;
+            }
+            let wakeup = bell(&mut state.resources).lend()?;
+            descriptors.clone_from(&state.resources.descriptors);
+            drop(guard);
+
+            // SAFETY: they are only polled. One that is closed meanwhile was unwatched first, which
+            // raises the wakeup, so whatever its number then names is harmless.
+            let watched = descriptors.iter().map(|&fd| unsafe { BorrowedFd::borrow_raw(fd) });
+            let mut polled: Vec<_> = watched
+                .chain([wakeup.as_fd()])
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+                .collect();
+            sleep_on(&mut polled, deadline);
+            drop(polled);
+            bell(&mut self.lock().resources).take_back(wakeup);
+        }
+    }
+}
