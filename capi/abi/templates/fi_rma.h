@@ -1,0 +1,3 @@
+#include <rdma/fi_endpoint.h>
+
+@declarations@

@@ -1,0 +1,4 @@
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_tagged.h>
+
+@declarations@
