@@ -242,6 +242,9 @@ bit_sets! {
         RMA_EVENT = 56;
         /// The authorization key is given by address.
         AUTH_KEY = 57;
+        /// Weft's mark for a layer's own regions: remote access may outlast the region, so that
+        /// its registration can be cached.
+        RETAIN = 60;
     }
 
     /// Options of an address vector, or of one insertion.

@@ -1,0 +1,36 @@
+//! The cost of a cache hit among 10,000 entries, as a ratio to a hit among ten.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use weft_memory::{Cache, Limits, Origin, Request};
+
+const HITS: usize = 1_000_000;
+const BUFFER: usize = 16 << 10;
+
+/// Nanoseconds for one hit, when every entry is used in turn and in no address order.
+fn hit_among(entries: usize, memory: &[u8]) -> f64 {
+    let cache = Cache::with_limits(Limits { count: entries, bytes: usize::MAX });
+    let request = |index: usize| {
+        let start = memory.as_ptr().addr() + index * 7919 % entries * BUFFER;
+        Request { range: start..start + BUFFER, rights: 1, origin: Origin::Host }
+    };
+    let requests: Vec<_> = (0..entries).map(request).collect();
+    requests.iter().for_each(|request| _ = cache.get(request, || Ok(0_u64)));
+    let started = Instant::now();
+    for request in requests.iter().cycle().take(HITS) {
+        _ = black_box(cache.get(request, || Ok(0)));
+    }
+    let elapsed = started.elapsed();
+    assert_eq!(cache.statistics().hits, HITS as u64, "the monitor does not work here");
+    elapsed.as_secs_f64() * 1e9 / HITS as f64
+}
+
+fn main() {
+    let memory = vec![0; 10_000 * BUFFER];
+    let mut rounds: Vec<_> =
+        (0..9).map(|_| [10, 10_000].map(|entries| hit_among(entries, &memory))).collect();
+    rounds.sort_by(|a, b| (a[1] / a[0]).total_cmp(&(b[1] / b[0])));
+    let [few, many] = rounds[rounds.len() / 2];
+    println!("hit among 10: {few:.1} ns; among 10,000: {many:.1} ns; ratio {:.2}", many / few);
+}

@@ -1,0 +1,29 @@
+//! A cache of memory registrations, and the monitors that tell it when an address has come to
+//! mean other pages.
+//!
+//! Monitors report from awkward places, such as the inside of `free`, so a report only joins a
+//! queue ([`invalidate`]). Every lookup applies the queue before it trusts an entry.
+
+mod cache;
+mod changes;
+mod index;
+mod monitor;
+pub mod settings;
+
+pub use cache::{Cache, Limits, Origin, Request, Statistics};
+pub use changes::{invalidate, statistics};
+pub use monitor::{Import, Monitor, import};
+
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A panic is reported where it happens; it must not also disable every later registration.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The whole pages that hold a range.
+fn pages_of(range: &Range<usize>) -> Range<usize> {
+    let mask = rustix::param::page_size() - 1;
+    range.start & !mask..range.end.saturating_add(mask) & !mask
+}

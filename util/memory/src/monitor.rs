@@ -1,0 +1,62 @@
+//! The choice of monitor. A process has one of its own, started with the first cached
+//! registration, unless the application lends one.
+
+mod coverage;
+mod imported;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod memhooks;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod patch;
+mod userfaultfd;
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use weft_api::{Errno, Result};
+
+pub use imported::{Import, import};
+pub(crate) use userfaultfd::settle;
+
+use crate::settings::MONITOR;
+
+/// Something that calls [`invalidate`](crate::invalidate) when watched host memory changes.
+pub trait Monitor: Send + Sync {
+    /// Starts to watch whole pages, which may be watched already.
+    fn watch(&self, pages: Range<usize>) -> Result<()>;
+
+    /// Undoes one [`watch`](Self::watch). The pages may be gone.
+    fn unwatch(&self, pages: Range<usize>);
+
+    /// Whether a hit needs [`vouches_for`](Self::vouches_for), given whether another thread used
+    /// the entry last. It is asked under the cache's lock.
+    fn doubts(&self, _handed_over: bool) -> bool {
+        true
+    }
+
+    /// Whether every change to the range so far has been reported.
+    fn vouches_for(&self, range: Range<usize>) -> bool;
+}
+
+/// The monitor for new entries, if there is one that works.
+pub(crate) fn current() -> Option<&'static dyn Monitor> {
+    static OWN: OnceLock<Option<&'static dyn Monitor>> = OnceLock::new();
+    imported::current().or_else(|| *OWN.get_or_init(start))
+}
+
+fn start() -> Option<&'static dyn Monitor> {
+    let name = MONITOR.get();
+    let started = match name.as_str() {
+        "disabled" => return None,
+        "userfaultfd" => userfaultfd::start(),
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+        "memhooks" => memhooks::start(),
+        _ => Err(Errno::ENOSYS.because("it is not made for this processor")),
+    };
+    if let Err(error) = &started {
+        tracing::warn!(
+            "registrations are not cached: the monitor {name} cannot start: {error}; \
+             FI_MR_CACHE_MONITOR chooses another"
+        );
+    }
+    started.ok()
+}

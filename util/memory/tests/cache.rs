@@ -1,0 +1,337 @@
+//! The cache under each monitor. A "registration" here is the stamp that the memory held when it
+//! was made, so a stale one shows as an old stamp, as pinned pages would.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, Ordering::SeqCst};
+use std::{env, ptr, thread};
+
+use weft_api::{Errno, Result};
+use weft_memory::{Cache, Limits, Monitor, Origin, Request, import, invalidate};
+
+const MIB: usize = 1 << 20;
+const ROOMY: Limits = Limits { count: 20_000, bytes: usize::MAX };
+
+/// A process has one monitor, so each test runs again by itself, as an ordinary user, under each.
+fn under(monitors: &[&str], test: impl FnOnce()) {
+    if env::var_os("WEFT_TEST_CHILD").is_some() {
+        // SAFETY: plain system calls; for a user other than root the first fails, harmlessly.
+        unsafe {
+            libc::setuid(65534);
+            libc::alarm(120);
+        }
+        return test();
+    }
+    for monitor in monitors {
+        let output = Command::new(env::current_exe().unwrap())
+            .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
+            .envs([("WEFT_TEST_CHILD", "1"), ("FI_MR_CACHE_MONITOR", monitor)])
+            .output()
+            .unwrap();
+        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        assert!(output.status.success() && said.contains("1 passed"), "{monitor}: {said}");
+    }
+}
+
+const BOTH: &[&str] = &["userfaultfd", " MemHooks "];
+
+fn map(at: usize, len: usize) -> usize {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | if at == 0 { 0 } else { libc::MAP_FIXED };
+    // SAFETY: callers replace only their own mappings.
+    let mapped =
+        unsafe { libc::mmap(at as _, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
+    assert_ne!(mapped, libc::MAP_FAILED);
+    mapped as usize
+}
+
+fn unmap(at: usize, len: usize) {
+    // SAFETY: callers unmap only their own mappings.
+    assert_eq!(unsafe { libc::munmap(at as _, len) }, 0);
+}
+
+fn host(at: usize, len: usize) -> Request {
+    Request { range: at..at + len, rights: 1, origin: Origin::Host }
+}
+
+/// Gives the memory a new stamp, and checks that a registration sees it.
+fn stamp_and_register(cache: &Cache<u64>, at: usize, len: usize) {
+    static STAMPS: AtomicU64 = AtomicU64::new(1);
+    let stamp = STAMPS.fetch_add(1, SeqCst);
+    // SAFETY: callers own the memory.
+    unsafe { (at as *mut u64).write_volatile(stamp) };
+    assert_eq!(*cache.get(&host(at, len), || Ok(stamp)).unwrap(), stamp, "a stale registration");
+}
+
+fn is_cached<T: Default + Send + Sync + 'static>(cache: &Cache<T>, request: &Request) -> bool {
+    cache.get(request, || Err(Errno::ENOENT.into())).is_ok()
+}
+
+/// Checks that `change`, which leaves memory at the same address, ends a cached registration.
+fn notices(at: usize, len: usize, change: impl FnOnce()) {
+    let cache = Cache::with_limits(ROOMY);
+    stamp_and_register(&cache, at, len);
+    assert!(is_cached(&cache, &host(at + 8, len - 8)));
+    change();
+    stamp_and_register(&cache, at, len);
+    let counts = cache.statistics();
+    assert_eq!((counts.hits, counts.misses, counts.invalidations), (1, 2, 1));
+}
+
+#[test]
+fn every_way_to_lose_pages_is_noticed() {
+    // SAFETY: every call is on mappings that the test made.
+    under(BOTH, || unsafe {
+        let (at, other) = (map(0, MIB), map(0, MIB));
+        let (pointer, last_half) = (at as *mut c_void, at + MIB / 2);
+        notices(at, MIB, || {
+            unmap(at, MIB);
+            map(at, MIB);
+        });
+        notices(at, MIB, || _ = map(last_half, MIB / 2));
+        notices(at, MIB, || _ = libc::madvise(last_half as _, MIB / 2, libc::MADV_DONTNEED));
+        let fixed = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        notices(at, MIB, || {
+            assert_eq!(libc::mremap(pointer, MIB, MIB, fixed, other) as usize, other);
+            map(at, MIB);
+        });
+        notices(at, MIB, || assert_eq!(libc::mremap(other as _, MIB, MIB, fixed, at), pointer));
+        let heap = (libc::sbrk(2 * MIB as isize) as usize).next_multiple_of(MIB);
+        notices(heap, MIB, || {
+            libc::sbrk(-2 * MIB as isize);
+            libc::sbrk(2 * MIB as isize);
+        });
+    });
+}
+
+#[test]
+fn the_calls_inside_free_are_noticed() {
+    // SAFETY: each block is used only while allocated.
+    under(BOTH, || unsafe {
+        let cache = Cache::with_limits(ROOMY);
+        // The first is unmapped; the second is trimmed off this thread's heap.
+        for (round, mapped_from) in [(1, 64 << 10), (2, 32 << 20)] {
+            libc::mallopt(libc::M_MMAP_THRESHOLD, mapped_from);
+            libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 10);
+            cache.get(&host(map(0, MIB), MIB), || Ok(0)).unwrap();
+            let block = libc::malloc(8 * MIB);
+            stamp_and_register(&cache, block as usize, 8 * MIB);
+            libc::free(block);
+            assert_eq!(cache.statistics().invalidations, round);
+        }
+    });
+}
+
+#[test]
+fn memhooks_notices_a_detached_segment() {
+    // SAFETY: the segment is the test's own.
+    under(&["memhooks"], || unsafe {
+        let id = libc::shmget(libc::IPC_PRIVATE, MIB, 0o600);
+        let at = libc::shmat(id, ptr::null(), 0);
+        libc::shmctl(id, libc::IPC_RMID, ptr::null_mut());
+        notices(at as usize, MIB, || {
+            assert_eq!(libc::shmdt(at), 0);
+            map(at as usize, MIB);
+        });
+    });
+}
+
+#[test]
+fn eight_threads_that_reuse_addresses_never_get_a_stale_registration() {
+    under(BOTH, || {
+        let cache = Cache::with_limits(ROOMY);
+        let rounds = || {
+            for _ in 0..500 {
+                let at = map(0, 64 << 10);
+                stamp_and_register(&cache, at, 64 << 10);
+                is_cached(&cache, &host(at, 64 << 10));
+                unmap(at, 64 << 10);
+            }
+        };
+        thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(rounds)));
+        let counts = cache.statistics();
+        assert_eq!((counts.misses, counts.invalidations, counts.entries), (4000, 4000, 0));
+        assert!(counts.hits > 400, "{counts:?}");
+    });
+}
+
+#[test]
+fn a_hit_among_ten_thousand_entries_makes_no_system_call() {
+    static HITS: AtomicU64 = AtomicU64::new(0);
+    under(BOTH, || {
+        let worker = thread::spawn(|| {
+            let (cache, page) = (Cache::with_limits(ROOMY), rustix::param::page_size());
+            let base = map(0, 10_000 * page);
+            let requests: Vec<_> =
+                (0..10_000).map(|index| host(base + index * page, page)).collect();
+            requests.iter().for_each(|request| _ = cache.get(request, || Ok(0)));
+            assert_eq!(cache.statistics().entries, 10_000);
+            forbid_all_calls_but_exit();
+            HITS.store(
+                requests.iter().filter(|each| is_cached(&cache, each)).count() as u64,
+                SeqCst,
+            );
+            // SAFETY: the thread's stack and all that it owns are left as they are.
+            unsafe { libc::syscall(libc::SYS_exit, 0) };
+        });
+        while HITS.load(SeqCst) == 0 && !worker.is_finished() {
+            thread::yield_now();
+        }
+        assert_eq!(HITS.load(SeqCst), 10_000);
+    });
+}
+
+fn forbid_all_calls_but_exit() {
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_exit as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_KILL_PROCESS),
+    ];
+    let program = libc::sock_fprog { len: 4, filter: steps.as_mut_ptr() };
+    // SAFETY: the program outlives the call.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
+    }
+}
+
+#[test]
+fn evicted_entries_leave_no_split_mappings() {
+    under(&["userfaultfd"], || {
+        let mappings = || std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
+        let cache = Cache::with_limits(Limits { count: 4, ..ROOMY });
+        let (base, before) = (map(0, 256 * MIB), mappings());
+        (0..1000).for_each(|index| stamp_and_register(&cache, base + index * (256 << 10), 100));
+        assert_eq!(cache.statistics().evictions, 996);
+        assert!(mappings() < before + 30);
+    });
+}
+
+#[test]
+fn memory_that_cannot_be_watched_is_not_kept() {
+    let uncached = |at| {
+        let cache = Cache::with_limits(ROOMY);
+        (0..2).for_each(|stamp| assert_eq!(*cache.get(&host(at, 8), || Ok(stamp)).unwrap(), stamp));
+        assert_eq!((cache.statistics().uncached, cache.statistics().entries), (2, 0));
+    };
+    let file = std::fs::File::open("/bin/sh").unwrap();
+    under(&["userfaultfd", "disabled"], || {
+        match env::var("FI_MR_CACHE_MONITOR").unwrap().as_str() {
+            "disabled" => uncached(map(0, MIB)),
+            // SAFETY: a new mapping.
+            _ => uncached(unsafe {
+                libc::mmap(
+                    ptr::null_mut(),
+                    8,
+                    libc::PROT_READ,
+                    libc::MAP_SHARED,
+                    file.as_raw_fd(),
+                    0,
+                ) as usize
+            }),
+        }
+    });
+}
+
+#[test]
+fn a_forked_child_unmaps_freely_and_disturbs_nothing() {
+    // SAFETY: the child touches only its own copy of the test's mapping, and never returns.
+    under(BOTH, || unsafe {
+        let (cache, at) = (Cache::with_limits(ROOMY), map(0, MIB));
+        stamp_and_register(&cache, at, MIB);
+        let child = libc::fork();
+        if child == 0 {
+            unmap(at, MIB);
+            drop(cache);
+            libc::_exit(7);
+        }
+        let mut status = 0;
+        libc::waitpid(child, &mut status, 0);
+        assert_eq!(libc::WEXITSTATUS(status), 7);
+        assert!(is_cached(&cache, &host(at, MIB)));
+        unmap(at, MIB);
+        assert_eq!(cache.statistics().invalidations, 1);
+    });
+}
+
+#[derive(Default)]
+struct Lent {
+    watches: AtomicIsize,
+    unsure: AtomicBool,
+}
+
+impl Monitor for Lent {
+    fn watch(&self, _pages: Range<usize>) -> Result<()> {
+        self.watches.fetch_add(1, SeqCst);
+        Ok(())
+    }
+
+    fn unwatch(&self, _pages: Range<usize>) {
+        self.watches.fetch_sub(1, SeqCst);
+    }
+
+    fn vouches_for(&self, _range: Range<usize>) -> bool {
+        !self.unsure.load(SeqCst)
+    }
+}
+
+#[test]
+fn an_imported_monitor_is_in_charge_until_it_is_withdrawn() {
+    under(&["userfaultfd"], || {
+        let lent = Arc::new(Lent::default());
+        let imported = import(lent.clone()).unwrap();
+        assert_eq!(import(lent.clone()).err().map(|error| error.errno()), Some(Errno::EBUSY));
+        let at = map(0, MIB);
+        notices(at, MIB, || invalidate(at + MIB - 1, 1));
+        notices(at, MIB, || lent.unsure.store(true, SeqCst));
+        lent.unsure.store(false, SeqCst);
+        // More reports than the queue holds, none of them for this memory.
+        notices(at, MIB, || (0..10_000).for_each(|_| invalidate(0, 1)));
+        notices(at, MIB, || {
+            assert_eq!(lent.watches.load(SeqCst), 1);
+            drop(imported);
+        });
+        assert_eq!((lent.watches.load(SeqCst), Arc::strong_count(&lent)), (0, 1));
+    });
+}
+
+fn device(range: Range<usize>, allocation: u64) -> Request {
+    Request { range, rights: 1, origin: Origin::Device { allocation } }
+}
+
+#[test]
+fn rights_and_allocations_must_match_exactly() {
+    let cache = Cache::<u8>::with_limits(ROOMY);
+    cache.get(&Request { rights: 3, ..device(100..200, 1) }, || Ok(0)).unwrap();
+    assert!(is_cached(&cache, &Request { rights: 3, ..device(150..200, 1) }));
+    assert!(!is_cached(&cache, &Request { rights: 3, ..device(150..201, 1) }));
+    assert!(!is_cached(&cache, &device(100..200, 1)));
+    cache.get(&Request { rights: 3, ..device(100..200, 2) }, || Ok(0)).unwrap();
+    assert_eq!((cache.statistics().invalidations, cache.statistics().entries), (1, 1));
+}
+
+#[test]
+fn the_least_recently_used_go_first_under_both_limits() {
+    let cache = Cache::<u8>::with_limits(Limits { count: 3, bytes: 100 });
+    let add = |range| cache.get(&device(range, 1), || Ok(0)).unwrap();
+    let held = [0..10, 10..20, 20..30, 0..10, 30..40].map(add);
+    assert_eq!(held.each_ref().map(Arc::strong_count), [3, 1, 2, 3, 2]);
+    add(100..185);
+    assert_eq!((cache.statistics().entries, cache.statistics().bytes), (2, 95));
+    assert_eq!(Arc::strong_count(&add(200..301)), 1);
+}
+
+#[test]
+fn a_registrar_may_use_the_cache_and_gets_room_when_memory_is_short() {
+    let cache = Cache::<u8>::with_limits(ROOMY);
+    cache.get(&device(0..10, 1), || Ok(0)).unwrap();
+    let needs_room = || match cache.statistics().entries {
+        0 => Ok(9),
+        _ => Err(Errno::ENOMEM.into()),
+    };
+    assert_eq!(*cache.get(&device(10..20, 1), needs_room).unwrap(), 9);
+}
