@@ -5,9 +5,11 @@
 pub mod ip;
 pub mod logging;
 pub mod settings;
+pub mod text;
 
 mod address;
 mod completion;
+mod discovery;
 mod enums;
 mod error;
 mod flags;
@@ -18,6 +20,7 @@ mod provider;
 
 pub use address::*;
 pub use completion::*;
+pub use discovery::{Answer, Origin, Refusal, Registry, RegistryBuilder, fit};
 pub use enums::*;
 pub use error::*;
 pub use flags::*;
