@@ -1,0 +1,37 @@
+//! The providers and hooks that are built in, a Cargo feature each, and the registry of a process.
+
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use weft_api::{Errno, Provider, Registry, RegistryBuilder};
+
+fn add_built_in(registry: &mut RegistryBuilder) {
+    // Providers.
+    let _ = registry;
+
+    // Hooks.
+}
+
+/// The program's own providers; `None` once the registry has taken them.
+static REGISTERED: Mutex<Option<Vec<Arc<dyn Provider>>>> = Mutex::new(Some(Vec::new()));
+
+/// The providers and hooks of this process, which the C library uses too.
+pub fn registry() -> &'static Registry {
+    static REGISTRY: OnceLock<Registry> = OnceLock::new();
+    REGISTRY.get_or_init(|| {
+        let mut registry = Registry::builder();
+        let registered = REGISTERED.lock().unwrap_or_else(PoisonError::into_inner).take();
+        for provider in registered.into_iter().flatten() {
+            registry.provider(provider);
+        }
+        add_built_in(&mut registry);
+        registry.build()
+    })
+}
+
+/// Adds a provider to this process without a plug-in. Call it before the first query.
+pub fn register(provider: Arc<dyn Provider>) -> crate::Result<()> {
+    let late = || Errno::EOPBADSTATE.because("providers are registered before the first query");
+    let mut registered = REGISTERED.lock().unwrap_or_else(PoisonError::into_inner);
+    registered.as_mut().ok_or_else(late)?.push(provider);
+    Ok(())
+}

@@ -1,0 +1,239 @@
+//! Operations that every member of a group takes part in.
+
+use std::ops::Range;
+
+use weft_api::{CollectiveOp, Datatype, PeerId};
+
+use crate::driver::{Membership, SlotId, State, Work};
+use crate::element::{ALIGNMENT, aligned};
+use crate::operation::Finish;
+use crate::{AtomicOp, Buffer, Caps, Element, Endpoint, Errno, Operation, Peer};
+
+/// An endpoint's handle on a group that it has joined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Group {
+    stamp: u32,
+    rank: usize,
+    size: usize,
+}
+
+impl Group {
+    /// This endpoint's place in the list of members.
+    pub fn rank(self) -> usize {
+        self.rank
+    }
+
+    /// How many members there are.
+    pub fn size(self) -> usize {
+        self.size
+    }
+}
+
+/// Collectives need [`Caps::COLLECTIVE`]. Every member starts the same operations in the same
+/// order, with inputs of the same length; a `root` is a member's rank.
+impl<T> Endpoint<T> {
+    /// Forms a group. Each member lists all members, itself included, in the same order.
+    pub fn join(&self, members: &[Peer]) -> Operation<'_, Group, T> {
+        let start = |state: &mut State| match place_among(state, members) {
+            Ok((members, rank)) => state.join(members, rank),
+            Err(error) => state.refuse(error),
+        };
+        Operation::start(self, start, |state, slot| {
+            let stamp = state.slots[slot].note.start as u32;
+            state.slots.release(slot);
+            let Membership { rank, members, .. } = &state.groups[&stamp];
+            Group { stamp, rank: *rank, size: members.len() }
+        })
+    }
+
+    /// Leaves a group. This fails while one of its operations is in flight.
+    pub fn leave(&self, group: Group) -> crate::Result<()> {
+        Ok(self.driver.with(|state| {
+            if state.is_in_use(membership(state, group)?.group.address(), true) {
+                return Err(Errno::EBUSY.because("an operation of the group is in flight"));
+            }
+            state.groups.remove(&group.stamp);
+            Ok(())
+        })?)
+    }
+
+    /// Ends once every member has started it.
+    pub fn barrier(&self, group: Group) -> Operation<'_, (), T> {
+        let call = Call::new(CollectiveOp::BARRIER, group);
+        self.collective::<u8, _>(call, &[], |state, slot| drop(state.slots.release(slot)))
+    }
+
+    /// Gives every member the root's `data`. Of the others' `data` only the length counts.
+    pub fn broadcast<N: Element>(
+        &self,
+        group: Group,
+        root: usize,
+        data: &[N],
+    ) -> Operation<'_, Vec<N>, T> {
+        self.collective(Call::new(CollectiveOp::BROADCAST, group).at(root), data, elements)
+    }
+
+    /// Combines the members' `data` element by element, and gives every member the result.
+    pub fn allreduce<N: Element>(
+        &self,
+        group: Group,
+        op: AtomicOp,
+        data: &[N],
+    ) -> Operation<'_, Vec<N>, T> {
+        self.collective(Call::new(CollectiveOp::ALLREDUCE, group).by(op), data, elements)
+    }
+
+    /// As [`allreduce`](Self::allreduce), but the outcome is empty except at the root.
+    pub fn reduce<N: Element>(
+        &self,
+        group: Group,
+        root: usize,
+        op: AtomicOp,
+        data: &[N],
+    ) -> Operation<'_, Vec<N>, T> {
+        self.collective(Call::new(CollectiveOp::REDUCE, group).at(root).by(op), data, elements)
+    }
+
+    /// As [`allreduce`](Self::allreduce), but each member gets only its equal share of the result.
+    pub fn reduce_scatter<N: Element>(
+        &self,
+        group: Group,
+        op: AtomicOp,
+        data: &[N],
+    ) -> Operation<'_, Vec<N>, T> {
+        self.collective(Call::new(CollectiveOp::REDUCE_SCATTER, group).by(op), data, elements)
+    }
+
+    /// Gives every member all members' `data`, in order of rank.
+    pub fn allgather<N: Element>(&self, group: Group, data: &[N]) -> Operation<'_, Vec<N>, T> {
+        self.collective(Call::new(CollectiveOp::ALLGATHER, group), data, elements)
+    }
+
+    /// As [`allgather`](Self::allgather), but the outcome is empty except at the root.
+    pub fn gather<N: Element>(
+        &self,
+        group: Group,
+        root: usize,
+        data: &[N],
+    ) -> Operation<'_, Vec<N>, T> {
+        self.collective(Call::new(CollectiveOp::GATHER, group).at(root), data, elements)
+    }
+
+    /// Gives each member its equal share of the root's `data`. Of the others' `data` only the
+    /// length counts.
+    pub fn scatter<N: Element>(
+        &self,
+        group: Group,
+        root: usize,
+        data: &[N],
+    ) -> Operation<'_, Vec<N>, T> {
+        self.collective(Call::new(CollectiveOp::SCATTER, group).at(root), data, elements)
+    }
+
+    /// Gives each member its equal share of every member's `data`, in order of rank.
+    pub fn alltoall<N: Element>(&self, group: Group, data: &[N]) -> Operation<'_, Vec<N>, T> {
+        self.collective(Call::new(CollectiveOp::ALLTOALL, group), data, elements)
+    }
+
+    fn collective<N: Element, R>(
+        &self,
+        call: Call,
+        data: &[N],
+        finish: Finish<R>,
+    ) -> Operation<'_, R, T> {
+        let Call { kind, group, root, op } = call;
+        let (count, produced) = call.counts(data.len());
+        let input_len = size_of_val(data).next_multiple_of(ALIGNMENT);
+        let mut buffer = Buffer::zeroed(ALIGNMENT + input_len + produced * size_of::<N>());
+        let input = aligned(&buffer);
+        for (value, bytes) in data.iter().zip(buffer[input..].chunks_mut(size_of::<N>())) {
+            value.store(bytes);
+        }
+        let output = if kind == CollectiveOp::BROADCAST { input } else { input + input_len };
+        let only_root = matches!(kind, CollectiveOp::REDUCE | CollectiveOp::GATHER);
+        let kept = if only_root && root != Some(group.rank) { 0 } else { produced };
+        let datatype = if kind == CollectiveOp::BARRIER { Datatype::VOID } else { N::DATATYPE };
+        let start = |state: &mut State| match call.addresses(state, data.len()) {
+            Ok((group, root)) => {
+                let work = Work::Collective { kind, root, datatype, op, count, input, output };
+                // SAFETY: the buffer has room for the input and the output that `count` stands for.
+                let slot = unsafe { state.start(Ok(group), work, buffer) };
+                state.slots[slot].note = output..output + kept * size_of::<N>();
+                slot
+            }
+            Err(error) => state.refuse(error),
+        };
+        Operation::start(self, start, finish)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Call {
+    kind: CollectiveOp,
+    group: Group,
+    root: Option<usize>,
+    op: AtomicOp,
+}
+
+impl Call {
+    fn new(kind: CollectiveOp, group: Group) -> Self {
+        Self { kind, group, root: None, op: AtomicOp::NOOP }
+    }
+
+    fn at(self, root: usize) -> Self {
+        Self { root: Some(root), ..self }
+    }
+
+    fn by(self, op: AtomicOp) -> Self {
+        Self { op, ..self }
+    }
+
+    /// For an input of `len` elements, the count that the provider takes and the output's length.
+    fn counts(self, len: usize) -> (usize, usize) {
+        let size = self.group.size;
+        match self.kind {
+            CollectiveOp::ALLGATHER | CollectiveOp::GATHER => (len, len.strict_mul(size)),
+            CollectiveOp::SCATTER => (len / size, len / size),
+            CollectiveOp::REDUCE_SCATTER => (len, len / size),
+            _ => (len, len),
+        }
+    }
+
+    /// Checks the call, and gives the addresses of its group and its root.
+    fn addresses(self, state: &State, len: usize) -> weft_api::Result<(PeerId, PeerId)> {
+        let (joined, size) = (membership(state, self.group)?, self.group.size);
+        let splits = [CollectiveOp::SCATTER, CollectiveOp::REDUCE_SCATTER, CollectiveOp::ALLTOALL];
+        if splits.contains(&self.kind) && !len.is_multiple_of(size) {
+            return Err(
+                Errno::EINVAL.because(format!("{size} members cannot share {len} elements"))
+            );
+        }
+        let root = self.root.map_or(Ok(PeerId::ANY), |rank| {
+            let stranger =
+                || Errno::EINVAL.because(format!("a group of {size} has no rank {rank}"));
+            joined.members.get(rank).copied().ok_or_else(stranger)
+        })?;
+        Ok((joined.group.address(), root))
+    }
+}
+
+fn membership(state: &State, group: Group) -> weft_api::Result<&Membership> {
+    let joined = state.groups.get(&group.stamp).filter(|joined| joined.members.len() == group.size);
+    joined.ok_or_else(|| Errno::EINVAL.because("the group was left, or is another endpoint's"))
+}
+
+/// The members' numbers, and which of them is this endpoint.
+fn place_among(state: &State, members: &[Peer]) -> weft_api::Result<(Vec<PeerId>, usize)> {
+    state.require(Caps::COLLECTIVE)?;
+    let ids: Vec<_> = members.iter().map(|&peer| state.peers.id(peer)).collect::<Result<_, _>>()?;
+    let (own, addresses) = (state.parts.endpoint.address()?, state.parts.addresses.as_deref());
+    let is_own = |&id| addresses.is_some_and(|all| all.lookup(id).is_ok_and(|found| found == own));
+    let rank = ids.iter().position(is_own);
+    let absent = || Errno::EINVAL.because("the members do not include this endpoint's own address");
+    Ok((ids, rank.ok_or_else(absent)?))
+}
+
+fn elements<N: Element>(state: &mut State, slot: SlotId) -> Vec<N> {
+    let range: Range<usize> = state.slots[slot].note.clone();
+    state.slots.release(slot)[range].chunks_exact(size_of::<N>()).map(N::load).collect()
+}

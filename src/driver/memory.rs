@@ -1,0 +1,127 @@
+//! The registrations of one domain. All of them close with it, whoever still holds the memory.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use slab::Slab;
+use weft_api::{
+    Access, Bind, Descriptor, Domain, Endpoint, Info, MemoryRegion, MrMode, Registration, Resource,
+    Result, Segment,
+};
+
+use crate::Buffer;
+
+/// Registrations whose buffers are gone. A buffer may be dropped on any thread, so it cannot call
+/// into the domain itself.
+type Retired = Arc<Mutex<Vec<usize>>>;
+
+/// A buffer's claim on its registration.
+pub(crate) struct Lease {
+    retired: Retired,
+    index: usize,
+    descriptor: Descriptor,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.retired.lock().unwrap_or_else(PoisonError::into_inner).push(self.index);
+    }
+}
+
+pub(crate) struct Memory {
+    regions: Slab<Arc<dyn MemoryRegion>>,
+    /// The memory of the regions that peers can reach, by index. It is dropped after them.
+    exposed: HashMap<usize, Arc<[AtomicU64]>>,
+    retired: Retired,
+    domain: Arc<dyn Domain>,
+    /// The endpoint to bind regions to, where the provider asks for that.
+    owner: Option<Arc<dyn Endpoint>>,
+    pub(super) registers_buffers: bool,
+    virtual_addresses: bool,
+    next_key: u64,
+    key_mask: u64,
+}
+
+impl Memory {
+    pub(super) fn new(info: &Info, domain: &Arc<dyn Domain>, endpoint: &Arc<dyn Endpoint>) -> Self {
+        let mode = info.domain.mr_mode;
+        Self {
+            regions: Slab::new(),
+            exposed: HashMap::new(),
+            retired: Retired::default(),
+            domain: Arc::clone(domain),
+            owner: mode.contains(MrMode::ENDPOINT).then(|| Arc::clone(endpoint)),
+            registers_buffers: mode.intersects(MrMode::LOCAL | MrMode::COLLECTIVE),
+            virtual_addresses: mode.contains(MrMode::VIRT_ADDR),
+            // A key that a peer kept from an earlier process should not open a region of this one.
+            next_key: RandomState::new().hash_one(()),
+            // The top bit stays clear, as all ones is FI_KEY_NOTAVAIL.
+            key_mask: u64::MAX >> (65 - 8 * info.domain.mr_key_size.clamp(1, 8)),
+        }
+    }
+
+    /// The descriptor of a buffer, which is registered now if this domain has not seen it.
+    pub(super) fn descriptor(&mut self, buffer: &mut Buffer, more: Access) -> Result<Descriptor> {
+        match &buffer.lease {
+            Some(lease) if Arc::ptr_eq(&lease.retired, &self.retired) => Ok(lease.descriptor),
+            _ if buffer.capacity() == 0 => Ok(Descriptor::default()),
+            _ => {
+                let access = Access::SEND | Access::RECV | Access::READ | Access::WRITE | more;
+                // SAFETY: peers cannot reach this region, and only operations that own the buffer
+                // name it.
+                let index = unsafe { self.register(buffer.room(), access) }
+                    .map_err(|error| error.during("registering a buffer"))?;
+                let descriptor = self.regions[index].descriptor();
+                let retired = Arc::clone(&self.retired);
+                buffer.lease = Some(Box::new(Lease { retired, index, descriptor }));
+                Ok(descriptor)
+            }
+        }
+    }
+
+    /// Opens the first `len` bytes to peers. Returns the region's index, key and base address.
+    pub(crate) fn expose(
+        &mut self,
+        words: &Arc<[AtomicU64]>,
+        len: usize,
+        access: Access,
+    ) -> Result<(usize, u64, u64)> {
+        assert!(len <= size_of_val(&**words));
+        let base = words.as_ptr().cast_mut().cast::<u8>();
+        // SAFETY: `exposed` keeps the words alive until the region is dropped, and Rust code
+        // reaches them only atomically.
+        let index = unsafe { self.register(Segment { base, len }, access) }?;
+        self.exposed.insert(index, Arc::clone(words));
+        let address = if self.virtual_addresses { base.expose_provenance() as u64 } else { 0 };
+        Ok((index, self.regions[index].key(), address))
+    }
+
+    /// Ends peers' access to an exposed region.
+    pub(crate) fn withdraw(&mut self, index: usize) {
+        self.regions.remove(index);
+        self.exposed.remove(&index);
+    }
+
+    /// # Safety
+    /// As for [`Domain::register`].
+    unsafe fn register(&mut self, segment: Segment, access: Access) -> Result<usize> {
+        let retired =
+            std::mem::take(&mut *self.retired.lock().unwrap_or_else(PoisonError::into_inner));
+        for index in retired {
+            self.regions.remove(index);
+        }
+        self.next_key = self.next_key.wrapping_add(1);
+        let requested_key = self.next_key & self.key_mask;
+        let request =
+            Registration { segments: &[segment], access, requested_key, ..Default::default() };
+        // SAFETY: the caller's promise.
+        let region = unsafe { Arc::clone(&self.domain).register(&request) }?;
+        if let Some(owner) = &self.owner {
+            region.bind(Resource::Endpoint(Arc::clone(owner)), Bind::empty())?;
+            region.enable()?;
+        }
+        Ok(self.regions.insert(region))
+    }
+}

@@ -1,0 +1,139 @@
+//! The handle on one operation, and the three ways to wait for it.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use crate::driver::{SlotId, State};
+use crate::{Endpoint, Error, Local, Result};
+
+/// Turns the slot of an operation that succeeded into its outcome, and releases it.
+pub(crate) type Finish<R> = fn(&mut State, SlotId) -> R;
+
+/// An operation that has started. It owns its buffer, and hands it back with its outcome `R`.
+///
+/// Block with [`wait`](Self::wait), poll with [`is_done`](Self::is_done), or `.await` it on any
+/// executor. Each of these drives all operations of the endpoint.
+///
+/// Dropping it cancels a receive, which loses the message if one has already matched; to keep it,
+/// [`cancel`](Self::cancel) and wait. Any other operation runs on, unobserved.
+///
+/// A buffer in flight cannot be touched:
+///
+/// ```compile_fail,E0382
+/// # fn f(endpoint: &weft::Endpoint, peer: weft::Peer) {
+/// let mut buffer = weft::Buffer::zeroed(8);
+/// let send = endpoint.send(peer, buffer);
+/// buffer[0] = 1;
+/// # }
+/// ```
+///
+/// Nor can a view of it be kept from before:
+///
+/// ```compile_fail,E0505
+/// # fn f(endpoint: &weft::Endpoint) {
+/// let buffer = weft::Buffer::zeroed(8);
+/// let view = &buffer[..];
+/// let receive = endpoint.recv(weft::Peer::ANY, buffer);
+/// println!("{view:?}");
+/// # }
+/// ```
+///
+/// Nor can the endpoint go first:
+///
+/// ```compile_fail,E0505
+/// # fn f(endpoint: weft::Endpoint) {
+/// let receive = endpoint.recv(weft::Peer::ANY, weft::Buffer::zeroed(8));
+/// drop(endpoint);
+/// receive.wait();
+/// # }
+/// ```
+#[must_use = "an operation reports its failure only to those who wait for it"]
+pub struct Operation<'a, R, T = Local> {
+    endpoint: &'a Endpoint<T>,
+    /// `None` once `.await` has taken the outcome.
+    slot: Option<SlotId>,
+    finish: Finish<R>,
+}
+
+impl<'a, R, T> Operation<'a, R, T> {
+    #[inline(always)]
+    pub(crate) fn start(
+        endpoint: &'a Endpoint<T>,
+        start: impl FnOnce(&mut State) -> SlotId,
+        finish: Finish<R>,
+    ) -> Self {
+        Self { endpoint, slot: Some(endpoint.driver.with(start)), finish }
+    }
+
+    /// Drives the endpoint once, and says whether [`wait`](Self::wait) would return at once.
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        self.endpoint.driver.with(|state| state.poll_once(self.slot()))
+    }
+
+    /// Blocks until the operation ends. It polls for some microseconds, and then sleeps.
+    #[inline]
+    pub fn wait(self) -> Result<R> {
+        let this = ManuallyDrop::new(self);
+        let (driver, slot) = (&this.endpoint.driver, this.slot());
+        loop {
+            let ended = |state: &mut State| state.advance_to(slot).then(|| this.outcome(state));
+            if let Some(outcome) = driver.with(ended) {
+                return outcome;
+            }
+            driver.wait(slot, None);
+        }
+    }
+
+    /// Blocks for at most `timeout`, and says whether [`wait`](Self::wait) would return at once.
+    pub fn ends_within(&self, timeout: Duration) -> bool {
+        self.endpoint.driver.wait(self.slot(), Instant::now().checked_add(timeout))
+    }
+
+    /// Makes the operation end with [`Errno::ECANCELED`](crate::Errno::ECANCELED), unless it is
+    /// too far along. Wait for it either way.
+    pub fn cancel(&self) {
+        self.endpoint.driver.with(|state| state.cancel(self.slot()));
+    }
+
+    #[inline]
+    fn slot(&self) -> SlotId {
+        self.slot.expect("the operation's outcome was already taken")
+    }
+
+    #[inline]
+    fn outcome(&self, state: &mut State) -> Result<R> {
+        match state.slots[self.slot()].error.take() {
+            None => Ok((self.finish)(state, self.slot())),
+            Some(cause) => Err(Error::new(cause, Some(state.slots.release(self.slot())))),
+        }
+    }
+}
+
+impl<R, T> Future for Operation<'_, R, T> {
+    type Output = Result<R>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
+        ready!(self.endpoint.driver.poll(self.slot(), context.waker()));
+        let outcome = self.endpoint.driver.with(|state| self.outcome(state));
+        self.slot = None;
+        Poll::Ready(outcome)
+    }
+}
+
+impl<R, T> Drop for Operation<'_, R, T> {
+    fn drop(&mut self) {
+        if let Some(slot) = self.slot {
+            self.endpoint.driver.with(|state| state.abandon(slot));
+        }
+    }
+}
+
+impl<R, T> fmt::Debug for Operation<'_, R, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,14 @@
+//! What the author of a transport needs.
+//!
+//! A [`Transport`] only moves bytes, in order and without loss. Weft's engine turns it into
+//! endpoints with tagged messages, RMA, atomics, counters and collectives. The vocabulary that
+//! these traits use is in [`raw`](crate::raw).
+
+pub use weft_api::{Lookup, Provider};
+pub use weft_domain::{Addressing, OpaqueAddressing, SocketAddressing};
+pub use weft_engine::{
+    Carrier, GRANT_LIMIT, LinkId, Network, Placement, Sink, Ticket, Transport, WIRE_VERSION,
+    Written,
+};
+
+pub use crate::builtin::register;

@@ -1,0 +1,30 @@
+//! The unsafe layer: the objects that providers implement, one to one with libfabric's.
+//!
+//! It reaches what the safe API leaves out: counters, triggers, scalable endpoints, shared queues,
+//! multi-receive buffers, peeking, segment lists and device memory. Start from [`registry`], or
+//! set up safely and then call [`Endpoint::into_raw`](crate::Endpoint::into_raw).
+
+use std::sync::Arc;
+
+pub use weft_api::*;
+
+pub use crate::builtin::registry;
+
+/// An enabled endpoint, and what it is bound to.
+#[non_exhaustive]
+pub struct Parts {
+    /// The endpoint.
+    pub endpoint: Arc<dyn Endpoint>,
+    /// The queue of both its directions.
+    pub queue: Arc<dyn CompletionQueue>,
+    /// Its event queue, if it is connected or has collectives.
+    pub events: Option<Arc<dyn EventQueue>>,
+    /// Its table of peers, unless it is connected. They are numbered in order of insertion.
+    pub addresses: Option<Arc<dyn AddressVector>>,
+    /// Its domain.
+    pub domain: Arc<dyn Domain>,
+    /// Its fabric.
+    pub fabric: Arc<dyn Fabric>,
+    /// What they were opened with.
+    pub info: Info,
+}
