@@ -1,0 +1,133 @@
+//! The device's completion queues, and the channel that announces their entries.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use weft_api::{Errno, Result};
+
+use crate::Context;
+use crate::library::{self, checked, created, destroyed, owned_text, thread_safe};
+use crate::sys::*;
+
+/// A descriptor that becomes readable when an armed queue gets an entry.
+pub struct CompletionChannel {
+    context: Arc<Context>,
+    raw: NonNull<ibv_comp_channel>,
+}
+
+/// A queue of finished work requests.
+pub struct CompletionQueue {
+    channel: Arc<CompletionChannel>,
+    pub(crate) raw: NonNull<ibv_cq>,
+    poll: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
+}
+
+thread_safe!(CompletionChannel, CompletionQueue);
+
+/// What an `IBV_WC_*` status means.
+pub fn describe_status(status: u32) -> String {
+    // SAFETY: the library has a static text for every number.
+    let text = library::verbs().map(|verbs| unsafe { owned_text(verbs.ibv_wc_status_str(status)) });
+    text.unwrap_or_else(|_| format!("status {status}"))
+}
+
+pub(crate) fn incomplete_driver() -> weft_api::Error {
+    Errno::EOPNOTSUPP.because("the device's driver lacks a call of the data path")
+}
+
+impl CompletionChannel {
+    /// Opens one.
+    pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+        // SAFETY: the context is open.
+        let raw = unsafe { context.verbs.ibv_create_comp_channel(context.raw.as_ptr()) };
+        let channel =
+            Self { context: context.clone(), raw: created(raw, "opening a completion channel")? };
+        library::never_block(channel.as_fd().as_raw_fd())?;
+        Ok(Arc::new(channel))
+    }
+
+    /// Takes the oldest announcement, and gives the label of its queue, which is no longer armed.
+    pub fn next_announced(&self) -> Option<usize> {
+        let (verbs, mut queue, mut label) = (self.context.verbs, ptr::null_mut(), 0);
+        // SAFETY: a queue cannot be destroyed before its announcement is acknowledged.
+        unsafe {
+            (verbs.ibv_get_cq_event(self.raw.as_ptr(), &mut queue, &mut label) == 0).then(|| {
+                verbs.ibv_ack_cq_events(queue, 1);
+                label
+            })
+        }
+    }
+}
+
+impl AsFd for CompletionChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: it stays open as long as the channel.
+        unsafe { BorrowedFd::borrow_raw((*self.raw.as_ptr()).fd) }
+    }
+}
+
+impl CompletionQueue {
+    /// Opens a queue of at least that many entries. One more than it holds breaks it.
+    pub fn new(
+        channel: &Arc<CompletionChannel>,
+        entries: usize,
+        label: usize,
+    ) -> Result<Arc<Self>> {
+        let context = &channel.context;
+        let poll = context.ops().poll_cq.ok_or_else(incomplete_driver)?;
+        // SAFETY: the context and the channel are open.
+        let raw = unsafe {
+            context.verbs.ibv_create_cq(
+                context.raw.as_ptr(),
+                entries as c_int,
+                label,
+                channel.raw.as_ptr(),
+                0,
+            )
+        };
+        let raw = created(raw, &format!("opening a completion queue of {entries} entries"))?;
+        Ok(Arc::new(Self { channel: channel.clone(), raw, poll }))
+    }
+
+    /// Takes as many entries as there is room for. A broken queue gives none, and says so in an
+    /// asynchronous event.
+    #[inline]
+    pub fn poll<'a>(&self, room: &'a mut [MaybeUninit<ibv_wc>]) -> &'a [ibv_wc] {
+        // SAFETY: the queue is open, and the driver fills as many entries as it says.
+        unsafe {
+            let count =
+                (self.poll)(self.raw.as_ptr(), room.len() as c_int, room.as_mut_ptr().cast());
+            room[..count.max(0) as usize].assume_init_ref()
+        }
+    }
+
+    /// Has the next new entry announced.
+    pub fn arm(&self) -> Result<()> {
+        let notify = self.channel.context.ops().req_notify_cq.ok_or_else(incomplete_driver)?;
+        // SAFETY: the queue is open.
+        checked(unsafe { notify(self.raw.as_ptr(), 0) }, "arming a completion queue")
+    }
+}
+
+impl Drop for CompletionChannel {
+    fn drop(&mut self) {
+        // SAFETY: its queues own it, so they are gone.
+        destroyed(
+            unsafe { self.context.verbs.ibv_destroy_comp_channel(self.raw.as_ptr()) },
+            "closing a completion channel",
+        );
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: its queue pairs own it, so they are gone.
+        destroyed(
+            unsafe { self.channel.context.verbs.ibv_destroy_cq(self.raw.as_ptr()) },
+            "closing a completion queue",
+        );
+    }
+}

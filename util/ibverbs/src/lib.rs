@@ -1,0 +1,16 @@
+//! libibverbs, librdmacm and libefa, each loaded on first need, as objects that own their parents
+//! and are destroyed when dropped.
+
+pub mod cm;
+mod completion;
+mod device;
+pub mod efa;
+mod library;
+mod memory;
+mod pair;
+pub mod sys;
+
+pub use completion::{CompletionChannel, CompletionQueue, describe_status};
+pub use device::{AsyncEvent, Context, Device, devices};
+pub use memory::{AddressHandle, ProtectionDomain, Region};
+pub use pair::{PairAttr, QueuePair, SharedReceiveQueue};
