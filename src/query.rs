@@ -4,7 +4,7 @@ use weft_api::{AuthKey, AvType, Mode, MrMode, QueryFlags, Threading};
 
 use crate::{
     Address, AddressFormat, Caps, Connecting, Endpoint, EndpointType, Info, Listener, Offer,
-    Progress, Result, builtin,
+    Progress, Result, raw,
 };
 
 /// What a program needs of an endpoint. Whatever it leaves unsaid, the best provider decides.
@@ -140,8 +140,8 @@ impl Query {
         }
         let (node, service) = (self.node.as_deref(), self.service.as_deref());
         let (flags, hints) = (self.flags, Some(&hints));
-        let query = weft_api::Query { node, service, flags, hints, ..Default::default() };
-        let offers = builtin::registry().offers(&query)?;
+        let query = raw::Query { version: raw::common_version(), node, service, flags, hints };
+        let offers = raw::registry().offers(&query)?;
         Ok(offers.into_iter().map(|info| Offer::new(info, self.may_sleep)).collect())
     }
 

@@ -28,3 +28,12 @@ pub struct Parts {
     /// What they were opened with.
     pub info: Info,
 }
+
+/// The API version to query with so that every provider answers. A vendor's plug-in ignores
+/// queries newer than the libfabric that it was built for.
+pub fn common_version() -> Version {
+    /// The first with registration modes as bits.
+    const OLDEST: Version = Version::new(1, 5);
+    let versions = registry().providers().map(|provider| provider.api_version());
+    versions.filter(|&version| version >= OLDEST).fold(Version::API, Version::min)
+}

@@ -1,0 +1,5 @@
+//! See [`weft_perf::pingpong`].
+
+fn main() -> std::process::ExitCode {
+    weft_perf::pingpong::main()
+}
