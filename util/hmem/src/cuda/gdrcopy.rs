@@ -1,0 +1,152 @@
+//! GDRCopy: pages of device memory mapped for the processor, which makes a short copy in a
+//! fraction of the time that a copy engine takes to start.
+
+use std::ffi::{c_int, c_ulong};
+use std::sync::Mutex;
+
+use dlopen2::wrapper::WrapperApi;
+use hashbrown::HashMap;
+
+use crate::backend::{Direction, load};
+use crate::{lock, settings};
+
+const PAGE: usize = 64 << 10;
+/// Mappings use up the device's BAR1, of which there may be only 256 MiB for all processes.
+const PAGE_LIMIT: usize = 256;
+/// Writes are combined, but each read crosses the bus by itself.
+const WRITE_LIMIT: usize = 8 << 10;
+const READ_LIMIT: usize = 256;
+/// With every page taken, one miss in this many looks for pages of freed memory.
+const SWEEP_INTERVAL: u64 = 1024;
+
+/// `gdr_mh_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Pin(c_ulong);
+
+/// The part of `gdrapi.h` that we call. A `gdr_t` and an address in a mapping are pointers.
+#[derive(WrapperApi)]
+struct Api {
+    gdr_open: unsafe extern "C" fn() -> usize,
+    gdr_pin_buffer: unsafe extern "C" fn(
+        session: usize,
+        address: c_ulong,
+        len: usize,
+        token: u64,
+        space: u32,
+        pin: *mut Pin,
+    ) -> c_int,
+    gdr_unpin_buffer: unsafe extern "C" fn(session: usize, pin: Pin) -> c_int,
+    gdr_map: unsafe extern "C" fn(session: usize, pin: Pin, at: *mut usize, len: usize) -> c_int,
+    gdr_unmap: unsafe extern "C" fn(session: usize, pin: Pin, at: usize, len: usize) -> c_int,
+    gdr_copy_to_mapping:
+        unsafe extern "C" fn(pin: Pin, to: usize, from: usize, len: usize) -> c_int,
+    gdr_copy_from_mapping:
+        unsafe extern "C" fn(pin: Pin, to: usize, from: usize, len: usize) -> c_int,
+}
+
+pub struct Windows {
+    api: &'static Api,
+    session: usize,
+    /// Also keeps calls apart: the library is not thread-safe.
+    pages: Mutex<Pages>,
+}
+
+#[derive(Default)]
+struct Pages {
+    /// By allocation and page number. Small allocations share a page.
+    known: HashMap<(u64, usize), Page>,
+    misses: u64,
+}
+
+struct Page {
+    /// An address of the allocation, by which to tell that it has been freed.
+    witness: usize,
+    /// The pin and where it is mapped, unless the driver refused.
+    mapping: Option<(Pin, usize)>,
+}
+
+impl Windows {
+    pub fn open() -> Option<Self> {
+        if !settings::CUDA_USE_GDRCOPY.get() {
+            return None;
+        }
+        let api: &Api = load("libgdrapi.so.2")
+            .inspect_err(|error| tracing::info!("not using GDRCopy: {error}"))
+            .ok()?;
+        // SAFETY: takes no arguments.
+        let session = unsafe { api.gdr_open() };
+        if session == 0 {
+            tracing::info!("not using GDRCopy: its kernel module gdrdrv does not answer");
+            return None;
+        }
+        Some(Self { api, session, pages: Mutex::default() })
+    }
+
+    /// Copies if that is short enough. `identify` gives the allocation at a device address.
+    ///
+    /// # Safety
+    /// Both ranges are valid.
+    pub unsafe fn copy(
+        &self,
+        to: usize,
+        from: usize,
+        len: usize,
+        way: Direction,
+        identify: impl Fn(usize) -> Option<u64>,
+    ) -> bool {
+        let address = match way {
+            Direction::ToDevice if len <= WRITE_LIMIT => to,
+            Direction::ToHost if len <= READ_LIMIT => from,
+            _ => return false,
+        };
+        let offset = address % PAGE;
+        let Some(id) = identify(address).filter(|_| offset + len <= PAGE) else { return false };
+        let mut pages = lock(&self.pages);
+        let key = (id, address / PAGE);
+        if !pages.known.contains_key(&key) && self.make_room(&mut pages, identify) {
+            pages.known.insert(key, Page { witness: address, mapping: self.map(address - offset) });
+        }
+        let Some((pin, at)) = pages.known.get(&key).and_then(|page| page.mapping) else {
+            return false;
+        };
+        // SAFETY: the mapping shows the live allocation's page, and the range lies within it.
+        0 == unsafe {
+            match way {
+                Direction::ToDevice => self.api.gdr_copy_to_mapping(pin, at + offset, from, len),
+                _ => self.api.gdr_copy_from_mapping(pin, to, at + offset, len),
+            }
+        }
+    }
+
+    /// Drops the pages of freed memory. Live ones stay: a pin costs more than many copies.
+    fn make_room(&self, pages: &mut Pages, identify: impl Fn(usize) -> Option<u64>) -> bool {
+        pages.misses += 1;
+        if pages.known.len() < PAGE_LIMIT || pages.misses.is_multiple_of(SWEEP_INTERVAL) {
+            let freed = pages.known.extract_if(|key, page| identify(page.witness) != Some(key.0));
+            for (pin, at) in freed.filter_map(|(_, page)| page.mapping) {
+                // SAFETY: the mapping is ours, and the lock keeps copies away.
+                unsafe {
+                    self.api.gdr_unmap(self.session, pin, at, PAGE);
+                    self.api.gdr_unpin_buffer(self.session, pin);
+                }
+            }
+        }
+        pages.known.len() < PAGE_LIMIT
+    }
+
+    fn map(&self, page: usize) -> Option<(Pin, usize)> {
+        let (mut pin, mut at) = (Pin(0), 0);
+        // SAFETY: the out parameters are locals, and a pin is used only once made.
+        unsafe {
+            if self.api.gdr_pin_buffer(self.session, page as c_ulong, PAGE, 0, 0, &mut pin) != 0 {
+                return None;
+            }
+            if self.api.gdr_map(self.session, pin, &mut at, PAGE) != 0 {
+                self.api.gdr_unpin_buffer(self.session, pin);
+                return None;
+            }
+        }
+        Some((pin, at))
+    }
+}

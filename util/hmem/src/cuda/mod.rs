@@ -1,0 +1,263 @@
+//! NVIDIA devices, through the CUDA driver API.
+//!
+//! Every call that needs a context runs in the device's primary one, pushed for that call alone.
+//! Unified addressing lets it copy memory of the application's other contexts too.
+
+mod driver;
+mod gdrcopy;
+
+use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::OnceLock;
+
+use rustix::process::Pid;
+use weft_api::{Errno, MemoryKind, Result};
+
+use self::driver::*;
+use self::gdrcopy::Windows;
+use crate::backend::{
+    Allocation, Backend, Direction, Imported, IpcHandle, Lane, Placement, Residence, load,
+};
+
+pub struct Cuda {
+    driver: &'static Driver,
+    /// By ordinal. A context costs hundreds of megabytes, so only devices in use get one.
+    contexts: Box<[OnceLock<Result<Handle>>]>,
+    windows: Option<Windows>,
+}
+
+/// Calls a driver function, and names it if it fails.
+macro_rules! call {
+    ($driver:expr, $function:ident($($argument:expr),*)) => {
+        check($driver, stringify!($function), $driver.$function($($argument),*))
+    };
+}
+
+fn check(driver: &Driver, function: &str, status: Status) -> Result<()> {
+    let errno = match status {
+        SUCCESS => return Ok(()),
+        ERROR_INVALID_VALUE => Errno::EINVAL,
+        ERROR_OUT_OF_MEMORY => Errno::ENOMEM,
+        ERROR_NO_DEVICE | ERROR_INVALID_DEVICE => Errno::ENODEV,
+        ERROR_NOT_SUPPORTED => Errno::EOPNOTSUPP,
+        _ => Errno::EIO,
+    };
+    let mut name = std::ptr::null();
+    // SAFETY: on success the driver points `name` at a static string.
+    let name = unsafe {
+        let known = driver.cuGetErrorName(status, &mut name) == SUCCESS;
+        if known { CStr::from_ptr(name) } else { c"an unknown error" }
+    };
+    Err(errno.because(format!("{function} failed with {} ({status})", name.to_string_lossy())))
+}
+
+impl Cuda {
+    pub fn load() -> Result<Self> {
+        let driver: &Driver = load("libcuda.so.1")?;
+        let mut count = 0;
+        // SAFETY: the out parameter is a local.
+        unsafe {
+            call!(driver, cuInit(0))?;
+            call!(driver, cuDeviceGetCount(&mut count))?;
+        }
+        if count == 0 {
+            return Err(Errno::ENODEV.because("the CUDA driver finds no device"));
+        }
+        let contexts = (0..count).map(|_| OnceLock::new()).collect();
+        Ok(Self { driver, contexts, windows: Windows::open() })
+    }
+
+    fn device(&self, ordinal: u64) -> Result<c_int> {
+        let mut device = 0;
+        // SAFETY: the out parameter is a local.
+        unsafe { call!(self.driver, cuDeviceGet(&mut device, ordinal as c_int)) }?;
+        Ok(device)
+    }
+
+    fn in_context<T>(&self, ordinal: u64, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let missing = || Errno::ENODEV.because(format!("there is no CUDA device {ordinal}"));
+        let retain = || {
+            let (mut context, device) = (0, self.device(ordinal)?);
+            // SAFETY: the out parameter is a local.
+            unsafe { call!(self.driver, cuDevicePrimaryCtxRetain(&mut context, device)) }?;
+            Ok(context)
+        };
+        let slot = self.contexts.get(ordinal as usize).ok_or_else(missing)?;
+        let mut context = slot.get_or_init(retain).clone()?;
+        // SAFETY: the context is retained for good.
+        unsafe { call!(self.driver, cuCtxPushCurrent_v2(context)) }?;
+        let outcome = work();
+        // SAFETY: pops what was pushed above.
+        unsafe { call!(self.driver, cuCtxPopCurrent_v2(&mut context)) }?;
+        outcome
+    }
+
+    /// Without this, the application's own `cudaMemcpy` may return before its data has landed.
+    fn make_synchronous(&self, allocation: &Allocation) -> Result<()> {
+        self.in_context(allocation.placement.device, || {
+            let on: c_uint = 1;
+            let value = (&raw const on).cast();
+            // SAFETY: the attribute takes an unsigned int.
+            match unsafe {
+                self.driver.cuPointerSetAttribute(value, POINTER_SYNC_MEMOPS, allocation.base)
+            } {
+                // Memory from `cuMemCreate` lacks the attribute.
+                ERROR_NOT_SUPPORTED => Ok(()),
+                status => check(self.driver, "cuPointerSetAttribute", status),
+            }
+        })
+    }
+
+    fn resident_id(&self, address: usize) -> Option<u64> {
+        match self.residence(address) {
+            Ok(Residence::Device(allocation)) if allocation.resident => Some(allocation.id),
+            _ => None,
+        }
+    }
+}
+
+impl Backend for Cuda {
+    fn residence(&self, address: usize) -> Result<Residence> {
+        let (mut kind, mut managed, mut synchronous, mut ordinal) = (0u32, 0u32, 0u32, 0i32);
+        let (mut id, mut base, mut len) = (0u64, 0usize, 0usize);
+        let query: [(c_uint, *mut c_void); 7] = [
+            (POINTER_MEMORY_TYPE, (&raw mut kind).cast()),
+            (POINTER_IS_MANAGED, (&raw mut managed).cast()),
+            (POINTER_SYNC_MEMOPS, (&raw mut synchronous).cast()),
+            (POINTER_DEVICE_ORDINAL, (&raw mut ordinal).cast()),
+            (POINTER_BUFFER_ID, (&raw mut id).cast()),
+            (POINTER_RANGE_START_ADDR, (&raw mut base).cast()),
+            (POINTER_RANGE_SIZE, (&raw mut len).cast()),
+        ];
+        let (mut names, mut values) = (query.map(|pair| pair.0), query.map(|pair| pair.1));
+        let (count, names, values) = (query.len() as c_uint, &raw mut names, &raw mut values);
+        // SAFETY: each value has its attribute's type. An unknown address is no error here.
+        unsafe {
+            call!(self.driver, cuPointerGetAttributes(count, names.cast(), values.cast(), address))
+        }?;
+        let resident = managed == 0;
+        match kind {
+            0 => return Ok(Residence::Unknown),
+            MEMORYTYPE_HOST if resident => return Ok(Residence::Host),
+            _ => {}
+        }
+        let placement = Placement { kind: MemoryKind::CUDA, device: ordinal.max(0) as u64 };
+        let allocation = Allocation { placement, base, len, id, resident };
+        if synchronous == 0 && resident {
+            self.make_synchronous(&allocation)?;
+        }
+        Ok(Residence::Device(allocation))
+    }
+
+    fn allocate(&self, device: u64, len: usize) -> Result<usize> {
+        let mut base = 0;
+        // SAFETY: the out parameter is a local.
+        self.in_context(device, || unsafe { call!(self.driver, cuMemAlloc_v2(&mut base, len)) })?;
+        Ok(base)
+    }
+
+    unsafe fn free(&self, device: u64, base: usize) -> Result<()> {
+        // SAFETY: the caller's.
+        self.in_context(device, || unsafe { call!(self.driver, cuMemFree_v2(base)) })
+    }
+
+    fn allocate_pinned(&self, device: u64, len: usize) -> Result<*mut u8> {
+        let mut base = std::ptr::null_mut();
+        // SAFETY: the out parameter is a local.
+        self.in_context(device, || unsafe {
+            call!(self.driver, cuMemHostAlloc(&mut base, len, MEMHOSTALLOC_PORTABLE))
+        })?;
+        Ok(base)
+    }
+
+    fn lane(&'static self, device: u64) -> Result<Box<dyn Lane>> {
+        let mut stream = 0;
+        // A blocking stream would wait for the application's kernels, which may wait for us.
+        // SAFETY: the out parameter is a local.
+        self.in_context(device, || unsafe {
+            call!(self.driver, cuStreamCreate(&mut stream, STREAM_NON_BLOCKING))
+        })?;
+        Ok(Box::new(Stream { cuda: self, device, stream }))
+    }
+
+    unsafe fn copy_directly(&self, to: usize, from: usize, len: usize, way: Direction) -> bool {
+        let identify = |address| self.resident_id(address);
+        // SAFETY: the caller's.
+        self.windows.as_ref().is_some_and(|open| unsafe { open.copy(to, from, len, way, identify) })
+    }
+
+    fn export(&self, allocation: &Allocation) -> Result<IpcHandle> {
+        let mut handle = IpcMemHandle([0; _]);
+        // SAFETY: the out parameter is a local.
+        self.in_context(allocation.placement.device, || unsafe {
+            call!(self.driver, cuIpcGetMemHandle(&mut handle, allocation.base))
+        })?;
+        Ok(handle.0)
+    }
+
+    fn import(&self, device: u64, _: Pid, handle: &IpcHandle, _: usize) -> Result<Imported> {
+        let (mut address, handle) = (0, IpcMemHandle(*handle));
+        let flags = IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
+        // SAFETY: the out parameter is a local, and the driver checks the handle.
+        self.in_context(device, || unsafe {
+            call!(self.driver, cuIpcOpenMemHandle_v2(&mut address, handle, flags))
+        })?;
+        Ok(Imported { address, _descriptor: None })
+    }
+
+    unsafe fn unimport(&self, device: u64, address: usize) -> Result<()> {
+        // SAFETY: the caller's.
+        self.in_context(device, || unsafe { call!(self.driver, cuIpcCloseMemHandle(address)) })
+    }
+
+    fn dmabuf(&self, of: &Allocation, address: usize, len: usize) -> Result<(OwnedFd, u64)> {
+        let (mut supported, device) = (0, self.device(of.placement.device)?);
+        // SAFETY: the out parameter is a local. A driver before 11.7 refuses the attribute.
+        unsafe {
+            self.driver.cuDeviceGetAttribute(&mut supported, DEVICE_DMA_BUF_SUPPORTED, device)
+        };
+        let lacks = || {
+            Errno::EOPNOTSUPP.because("a dma-buf needs CUDA 11.7 and NVIDIA's open kernel module")
+        };
+        if supported == 0 {
+            return Err(lacks());
+        }
+        let page = rustix::param::page_size();
+        let start = address - address % page;
+        let len = (address + len).next_multiple_of(page) - start;
+        self.in_context(of.placement.device, || {
+            let mut fd: c_int = -1;
+            let (out, kind) = ((&raw mut fd).cast(), RANGE_HANDLE_DMA_BUF_FD);
+            // SAFETY: this kind of handle is an int.
+            let status =
+                unsafe { self.driver.cuMemGetHandleForAddressRange(out, start, len, kind, 0) };
+            check(self.driver, "cuMemGetHandleForAddressRange", status.ok_or_else(lacks)?)?;
+            // SAFETY: the driver made the descriptor for us.
+            Ok((unsafe { OwnedFd::from_raw_fd(fd) }, (address - start) as u64))
+        })
+    }
+}
+
+struct Stream {
+    cuda: &'static Cuda,
+    device: u64,
+    stream: Handle,
+}
+
+impl Lane for Stream {
+    unsafe fn start(&mut self, to: usize, from: usize, len: usize, _: Direction) -> Result<()> {
+        // SAFETY: the caller's.
+        self.cuda.in_context(self.device, || unsafe {
+            call!(self.cuda.driver, cuMemcpyAsync(to, from, len, self.stream))
+        })
+    }
+
+    fn finished(&mut self) -> Result<bool> {
+        let driver = self.cuda.driver;
+        // SAFETY: the stream is never destroyed.
+        self.cuda.in_context(self.device, || match unsafe { driver.cuStreamQuery(self.stream) } {
+            ERROR_NOT_READY => Ok(false),
+            status => check(driver, "cuStreamQuery", status).map(|()| true),
+        })
+    }
+}
