@@ -9,6 +9,16 @@ fn add_built_in(registry: &mut RegistryBuilder) {
     let _ = registry;
 
     // Hooks.
+    #[cfg(feature = "hook-noop")]
+    registry.hook(weft_hooks::noop());
+    #[cfg(feature = "hook-perf")]
+    registry.hook(weft_hooks::perf());
+    #[cfg(feature = "hook-trace")]
+    registry.hook(weft_hooks::trace());
+    #[cfg(feature = "hook-debug")]
+    registry.hook(weft_hooks::debug());
+    #[cfg(feature = "hook-fault")]
+    registry.hook(weft_hooks::fault());
 }
 
 /// The program's own providers; `None` once the registry has taken them.
