@@ -1,0 +1,75 @@
+//! The fabric, the domain and its memory regions.
+
+use std::sync::Arc;
+
+use weft_api::{
+    AddressVector, AvAttr, CompletionQueue, Counter, CounterEvents, Descriptor, Domain, Endpoint,
+    Errno, EventQueue, Fabric, Info, MemoryKind, MemoryRegion, Progress, QueueAttr, Registration,
+    Result, Token, WaitObject,
+};
+use weft_domain::{Core, Events, SocketAddressing};
+
+use crate::endpoint::UdpEndpoint;
+use crate::port::Ports;
+
+pub struct UdpFabric;
+
+impl Fabric for UdpFabric {
+    unsafe fn domain(self: Arc<Self>, info: &Info) -> Result<Arc<dyn Domain>> {
+        let addressing = Arc::new(SocketAddressing(info.addr_format));
+        // Nothing waits in a port for an application that does not drive it.
+        Ok(Arc::new(UdpDomain(match info.domain.progress {
+            Progress::AUTO => Core::new(Ports::default(), info, addressing)?,
+            _ => Core::unattended(Ports::default(), info, addressing),
+        })))
+    }
+
+    fn event_queue(self: Arc<Self>, _attr: &QueueAttr) -> Result<Arc<dyn EventQueue>> {
+        Ok(Events::new()?)
+    }
+}
+
+struct UdpDomain(Arc<Core<Ports>>);
+
+impl Domain for UdpDomain {
+    fn endpoint(self: Arc<Self>, info: &Info, _token: Token) -> Result<Arc<dyn Endpoint>> {
+        Ok(Arc::new(UdpEndpoint::open(self.0.clone(), info)?))
+    }
+
+    fn completion_queue(self: Arc<Self>, attr: &QueueAttr) -> Result<Arc<dyn CompletionQueue>> {
+        self.0.completion_queue(attr)
+    }
+
+    fn address_vector(self: Arc<Self>, attr: &AvAttr) -> Result<Arc<dyn AddressVector>> {
+        self.0.address_vector(attr)
+    }
+
+    fn counter(self: Arc<Self>, events: CounterEvents, _: WaitObject) -> Result<Arc<dyn Counter>> {
+        self.0.counter(events)
+    }
+
+    unsafe fn register(
+        self: Arc<Self>,
+        request: &Registration<'_>,
+    ) -> Result<Arc<dyn MemoryRegion>> {
+        if request.kind != MemoryKind::SYSTEM {
+            return Err(Errno::ENOSYS.because("udp reaches only host memory"));
+        }
+        Ok(Arc::new(Region { key: request.requested_key }))
+    }
+}
+
+/// Sockets need no registration and peers reach no memory, so a region is only its key.
+struct Region {
+    key: u64,
+}
+
+impl MemoryRegion for Region {
+    fn key(&self) -> u64 {
+        self.key
+    }
+
+    fn descriptor(&self) -> Descriptor {
+        Descriptor::default()
+    }
+}

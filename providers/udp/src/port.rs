@@ -1,0 +1,254 @@
+//! An endpoint's state under its domain's lock: the socket, and the operations that wait.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, IoSlice};
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::time::Instant;
+use std::{iter, ptr};
+
+use hashbrown::HashMap;
+use slab::Slab;
+use socket2::{SockAddr, Socket};
+use weft_api::{
+    Caps, Completion, Context, Errno, Error, Failure, Flags, Info, PeerId, Result, Segment,
+};
+use weft_domain::{AddressChange, Endpoints, Resources, TableId, Upkeep};
+
+use crate::group::{self, Membership};
+use crate::inbox::Inbox;
+use crate::outbox::{Outbox, Waiting};
+use crate::report::Reporter;
+use crate::{QUEUE_SIZE, SEGMENT_LIMIT, socket};
+
+/// A posted receive.
+pub struct Posted {
+    pub segments: [Segment; SEGMENT_LIMIT],
+    pub context: Context,
+    pub flags: Flags,
+}
+
+pub struct Port {
+    pub socket: Socket,
+    pub bound: SocketAddr,
+    pub table: Option<TableId>,
+    pub transmit: Reporter,
+    pub receive: Reporter,
+    pub enabled: bool,
+    pub groups: Slab<Membership>,
+    pub caps: Caps,
+    pub receive_limit: usize,
+    pub posted: VecDeque<Posted>,
+    /// The entries of the address vector that have been sent to, in the kernel's form.
+    destinations: HashMap<u64, SockAddr>,
+    inbox: Inbox,
+    outbox: Outbox,
+    /// Sleepers watch the sockets only while a receive is posted, or they would spin.
+    watched: bool,
+}
+
+impl Port {
+    pub fn new(info: &Info, address: SocketAddr) -> Result<Self> {
+        let socket = socket::bind(address, false)?;
+        Ok(Self {
+            bound: socket.local_addr()?.as_socket().unwrap_or(address),
+            socket,
+            table: None,
+            transmit: Reporter::default(),
+            receive: Reporter::default(),
+            enabled: false,
+            groups: Slab::new(),
+            caps: info.caps,
+            receive_limit: info.rx.size.max(QUEUE_SIZE),
+            posted: VecDeque::new(),
+            destinations: HashMap::new(),
+            inbox: Inbox::new(),
+            outbox: Outbox::default(),
+            watched: false,
+        })
+    }
+
+    pub fn set_watched(&mut self, resources: &mut Resources, wanted: bool) -> Result<()> {
+        if self.watched != wanted {
+            self.watched = wanted;
+            for socket in sockets(&self.socket, &self.groups) {
+                match wanted {
+                    true => resources.watch(socket.as_fd())?,
+                    false => resources.unwatch(socket.as_fd()),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn send(
+        &mut self,
+        resources: &mut Resources,
+        peer: PeerId,
+        parts: &[IoSlice<'_>],
+        send: Waiting,
+    ) -> Result<()> {
+        let to = match group::index(peer) {
+            Some(index) => self.groups.get(index).and_then(Membership::destination),
+            None => destination(&mut self.destinations, self.table, resources, peer),
+        };
+        let to = to.ok_or_else(|| {
+            Errno::EINVAL.because(format!("{:#x} is no peer or group to send to", peer.0))
+        })?;
+        let mut report = |send, outcome| report_send(&self.transmit, resources, send, outcome);
+        let more = send.flags.contains(Flags::MORE);
+        if !self.outbox.can_join(to, send.len) {
+            self.outbox.flush(&self.socket, &mut report);
+            if !self.outbox.is_empty() {
+                return Err(Errno::EAGAIN.into());
+            }
+            if !more || !Outbox::can_lead(send.len) {
+                match socket::send(&self.socket, to, parts) {
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(error.into()),
+                    outcome => report(send, outcome),
+                }
+                return Ok(());
+            }
+        }
+        self.outbox.push(to, parts, send);
+        if !more {
+            self.outbox.flush(&self.socket, report);
+        }
+        Ok(())
+    }
+
+    pub fn flush(&mut self, resources: &mut Resources) {
+        let report = |send, outcome| report_send(&self.transmit, resources, send, outcome);
+        self.outbox.flush(&self.socket, report);
+    }
+
+    /// # Safety
+    /// The segments stay writable until the receive completes or the port is dropped.
+    pub unsafe fn post(&mut self, resources: &mut Resources, posted: Posted) -> Result<()> {
+        if self.posted.len() == self.receive_limit {
+            return Err(Errno::EAGAIN.into());
+        }
+        self.set_watched(resources, true)?;
+        self.posted.push_back(posted);
+        self.deliver(resources);
+        Ok(())
+    }
+
+    pub fn cancel(&mut self, resources: &mut Resources, context: Context) -> Result<()> {
+        let index = self.posted.iter().position(|posted| posted.context == context);
+        index.and_then(|index| self.posted.remove(index)).ok_or(Errno::ENOENT)?;
+        let entry = Completion { context, flags: Flags::MSG | Flags::RECV, ..Default::default() };
+        self.receive.fail(resources, Failure::new(entry, Errno::ECANCELED));
+        Ok(())
+    }
+
+    fn progress(&mut self, resources: &mut Resources) {
+        self.flush(resources);
+        if !self.posted.is_empty() {
+            sockets(&self.socket, &self.groups).for_each(|socket| self.inbox.refill(socket));
+            self.deliver(resources);
+        }
+    }
+
+    fn deliver(&mut self, resources: &mut Resources) {
+        while let Some(posted) = self.posted.front()
+            && let Some((datagram, sender)) = self.inbox.pop()
+        {
+            let mut rest = datagram;
+            for segment in posted.segments.iter().filter(|segment| segment.len > 0) {
+                let part;
+                (part, rest) = rest.split_at(rest.len().min(segment.len));
+                // SAFETY: whoever posted the receive promised that the segment is writable.
+                unsafe { ptr::copy_nonoverlapping(part.as_ptr(), segment.base, part.len()) };
+            }
+            let entry = Completion {
+                context: posted.context,
+                flags: Flags::MSG | Flags::RECV,
+                len: datagram.len() - rest.len(),
+                buffer: posted.segments[0].base.expose_provenance(),
+                ..Completion::default()
+            };
+            let table = self.table.filter(|_| self.caps.contains(Caps::SOURCE));
+            let known =
+                table.and_then(|id| Some(resources[id].source(resources[id].find(sender)?)));
+            let source = known.unwrap_or(PeerId::ANY);
+            if !rest.is_empty() {
+                let truncated = Failure::new(entry, Errno::ETRUNC);
+                self.receive.fail(resources, Failure { overflow: rest.len(), source, ..truncated });
+            } else if known.is_none() && self.caps.contains(Caps::SOURCE | Caps::SOURCE_ERR) {
+                let unknown = Failure::new(entry, Errno::EADDRNOTAVAIL);
+                self.receive.fail(resources, Failure { data: sender.into(), ..unknown });
+            } else {
+                self.receive.succeed(resources, entry, posted.flags, source);
+            }
+            self.posted.pop_front();
+        }
+    }
+}
+
+fn sockets<'a>(own: &'a Socket, groups: &'a Slab<Membership>) -> impl Iterator<Item = &'a Socket> {
+    iter::once(own).chain(groups.iter().filter_map(|(_, group)| group.socket()))
+}
+
+fn destination<'a>(
+    known: &'a mut HashMap<u64, SockAddr>,
+    table: Option<TableId>,
+    resources: &Resources,
+    peer: PeerId,
+) -> Option<&'a SockAddr> {
+    use hashbrown::hash_map::Entry;
+    let table = &resources[table?];
+    let number = table.entry(peer)?;
+    Some(match known.entry(number.into()) {
+        Entry::Occupied(entry) => entry.into_mut(),
+        Entry::Vacant(entry) => entry.insert(table.address(number).to_socket()?.into()),
+    })
+}
+
+fn report_send(to: &Reporter, resources: &mut Resources, send: Waiting, outcome: io::Result<()>) {
+    let Waiting { context, flags, len } = send;
+    let entry = Completion { context, flags: Flags::MSG | Flags::SEND, len, ..Default::default() };
+    match outcome {
+        Ok(()) => to.succeed(resources, entry, flags, PeerId::ANY),
+        Err(error) => {
+            let error = Error::from(error).during("sending a datagram");
+            to.fail(resources, Failure::new(Completion { len: 0, ..entry }, error));
+        }
+    }
+}
+
+/// A domain's ports.
+#[derive(Default)]
+pub struct Ports(pub Slab<Port>);
+
+impl Endpoints for Ports {
+    fn progress(&mut self, resources: &mut Resources) {
+        self.0.iter_mut().for_each(|(_, port)| port.progress(resources));
+    }
+
+    fn upkeep(&mut self, resources: &mut Resources, _now: Instant) -> Upkeep {
+        self.0.iter_mut().for_each(|(_, port)| port.flush(resources));
+        Upkeep { blocked: !self.drained(), ..Upkeep::default() }
+    }
+
+    fn arm(&mut self, resources: &mut Resources) -> bool {
+        for (_, port) in self.0.iter_mut().filter(|(_, port)| port.posted.is_empty()) {
+            // Only watching can fail.
+            let _ = port.set_watched(resources, false);
+        }
+        // A full socket drains at the wire's speed, too soon to be worth a sleep.
+        self.drained()
+    }
+
+    fn drained(&self) -> bool {
+        self.0.iter().all(|(_, port)| port.outbox.is_empty())
+    }
+
+    fn address_changed(&mut self, _: &mut Resources, table: TableId, change: AddressChange) {
+        if let AddressChange::Removed(number) = change {
+            for (_, port) in self.0.iter_mut().filter(|(_, port)| port.table == Some(table)) {
+                port.destinations.remove(&u64::from(number));
+            }
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! The datagrams, all little-endian.
+//!
+//! [`Head`] and the refusal keep their layout in every version, so that peers of different
+//! versions can tell each other so.
+
+use weft_auth::{Challenge, Proof};
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+/// The version of these datagrams.
+pub const VERSION: u8 = 1;
+
+/// The longest address that a handshake carries.
+pub const ADDRESS_LIMIT: usize = 64;
+
+/// The bytes before the ranges and the payload of a data packet.
+pub const DATA_OVERHEAD: usize = size_of::<Head>() + size_of::<Report>();
+
+/// The most ranges in one report.
+pub const RANGE_LIMIT: usize = 48;
+
+const MAGIC: [u8; 2] = [0xF7, b'W'];
+
+macro_rules! layouts {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+        #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+        #[repr(C)]
+        $item
+    )*};
+}
+
+layouts! {
+    /// One side's name for a link. The random half tells it from earlier links at that index.
+    pub struct Handle {
+        pub index: U32,
+        pub incarnation: U32,
+    }
+
+    /// Starts every datagram.
+    pub struct Head {
+        magic: [u8; 2],
+        version: u8,
+        kind: u8,
+        /// The receiver's handle; in a hello, the sender's.
+        pub link: Handle,
+    }
+
+    /// What each side says of itself.
+    pub struct Greeting {
+        pub handle: Handle,
+        /// Changes when the endpoint restarts.
+        pub endpoint: U64,
+        /// Where the sender's offsets and serial numbers start.
+        pub origin: U64,
+        /// The bytes that it takes beyond those it has delivered.
+        pub window: U32,
+        /// The longest datagram that it receives.
+        pub datagram: U32,
+        pub engine_version: U16,
+        /// One if it demands a proof.
+        pub keyed: u8,
+        pub challenge: Challenge,
+    }
+
+    /// The state of both directions. It rides on all data, and alone is an acknowledgement.
+    pub struct Report {
+        /// Where the payload belongs in the stream.
+        pub offset: U64,
+        /// Everything before this offset has arrived.
+        pub acked: U64,
+        /// The bytes that may follow `acked`.
+        pub window: U32,
+        /// Counts data packets and probes, so a retransmission has a number of its own.
+        pub serial: U32,
+        /// The newest serial number that has arrived.
+        pub echo: U32,
+        /// How many [`Range`]s follow. They are all that has arrived beyond `acked`.
+        pub ranges: u8,
+        /// One if the sender waits for the acknowledgement.
+        pub urgent: u8,
+    }
+
+    /// Bytes that arrived beyond a gap, counted from [`Report::acked`].
+    pub struct Range {
+        pub start: U32,
+        pub end: U32,
+    }
+
+    /// Why a caller is turned away.
+    pub struct Refusal {
+        pub reason: u8,
+        pub version: u8,
+        pub engine_version: U16,
+    }
+}
+
+impl Refusal {
+    pub const VERSION: u8 = 1;
+    pub const KEY: u8 = 2;
+}
+
+/// The kinds of datagram.
+pub mod kind {
+    pub const HELLO: u8 = 1;
+    pub const REFUSE: u8 = 2;
+    pub const WELCOME: u8 = 3;
+    pub const CONFIRM: u8 = 4;
+    pub const ACCEPT: u8 = 5;
+    pub const DATA: u8 = 6;
+    pub const PROBE: u8 = 7;
+    pub const SOUNDING: u8 = 8;
+    pub const SOUNDED: u8 = 9;
+    pub const RESET: u8 = 10;
+}
+
+impl Head {
+    pub fn new(kind: u8, link: Handle) -> Self {
+        Self { magic: MAGIC, version: VERSION, kind, link }
+    }
+}
+
+/// Enough to answer a sender whose link we do not know.
+#[derive(Clone, Copy, Debug)]
+pub struct Sender<'a> {
+    pub handle: Handle,
+    pub address: &'a [u8],
+}
+
+/// What follows the head.
+#[derive(Clone, Copy, Debug)]
+pub enum Body<'a> {
+    /// A call, with the caller's address.
+    Hello(&'a Greeting, &'a [u8]),
+    /// A call in another version.
+    ForeignHello,
+    Refuse(&'a Refusal),
+    Welcome(&'a Greeting),
+    /// The caller's proof.
+    Confirm(&'a Proof, Sender<'a>),
+    /// The callee's proof.
+    Accept(&'a Proof),
+    Data(&'a Report, &'a [Range], &'a [u8]),
+    /// Asks for a report at once.
+    Probe(&'a Report, &'a [Range], Sender<'a>),
+    /// Padding that tries whether the path carries a datagram of this length.
+    Sounding(usize),
+    /// A sounding of this length arrived.
+    Sounded(usize),
+    /// The sender's link with this handle is gone.
+    Reset(Handle),
+}
+
+/// Why a datagram cannot be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unreadable {
+    Foreign,
+    Malformed,
+}
+
+/// Whether the datagram may be answered at the address that it came from.
+pub fn may_need_source(datagram: &[u8]) -> bool {
+    Head::ref_from_prefix(datagram).is_ok_and(|(head, _)| head.kind != kind::DATA)
+}
+
+#[inline]
+pub fn parse(datagram: &[u8]) -> Result<(Handle, Body<'_>), Unreadable> {
+    if !datagram.starts_with(&MAGIC) {
+        return Err(Unreadable::Foreign);
+    }
+    let (head, rest) = split::<Head>(datagram)?;
+    let body = match head.kind {
+        kind::REFUSE => Body::Refuse(split(rest)?.0),
+        kind::HELLO if head.version != VERSION => Body::ForeignHello,
+        _ if head.version != VERSION => return Err(Unreadable::Foreign),
+        kind::DATA | kind::PROBE => {
+            let (report, rest) = split::<Report>(rest)?;
+            let (ranges, rest) = <[Range]>::ref_from_prefix_with_elems(rest, report.ranges.into())
+                .map_err(|_| Unreadable::Malformed)?;
+            match head.kind {
+                kind::DATA => Body::Data(report, ranges, rest),
+                _ => Body::Probe(report, ranges, sender(rest)?),
+            }
+        }
+        kind::HELLO => {
+            let (greeting, rest) = split(rest)?;
+            Body::Hello(greeting, address(rest)?)
+        }
+        kind::WELCOME => Body::Welcome(whole(rest)?),
+        kind::CONFIRM => {
+            let (proof, rest) = split(rest)?;
+            Body::Confirm(proof, sender(rest)?)
+        }
+        kind::ACCEPT => Body::Accept(whole(rest)?),
+        kind::SOUNDING => Body::Sounding(datagram.len()),
+        kind::SOUNDED => Body::Sounded(whole::<U32>(rest)?.get() as usize),
+        kind::RESET => Body::Reset(*whole(rest)?),
+        _ => return Err(Unreadable::Malformed),
+    };
+    Ok((head.link, body))
+}
+
+fn split<T: FromBytes + KnownLayout + Immutable>(bytes: &[u8]) -> Result<(&T, &[u8]), Unreadable> {
+    T::ref_from_prefix(bytes).map_err(|_| Unreadable::Malformed)
+}
+
+fn whole<T: FromBytes + KnownLayout + Immutable>(bytes: &[u8]) -> Result<&T, Unreadable> {
+    T::ref_from_bytes(bytes).map_err(|_| Unreadable::Malformed)
+}
+
+fn address(bytes: &[u8]) -> Result<&[u8], Unreadable> {
+    (1..=ADDRESS_LIMIT).contains(&bytes.len()).then_some(bytes).ok_or(Unreadable::Malformed)
+}
+
+fn sender(bytes: &[u8]) -> Result<Sender<'_>, Unreadable> {
+    let (&handle, rest) = split(bytes)?;
+    Ok(Sender { handle, address: address(rest)? })
+}

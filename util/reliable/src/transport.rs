@@ -1,0 +1,180 @@
+//! The engine's transport: runs the protocol on a source of datagrams and its clock.
+
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use weft_api::{Address, Result};
+use weft_engine::{LinkId, Sink, Transport, Written};
+
+use crate::protocol::{Config, Counts, Io, MILLISECOND, Nanos, Outlet, Protocol, Receipt, Route};
+
+/// The service thread cannot watch for datagrams without slowing every one of them. So for an
+/// absent application it looks in: soon after traffic, and ever more rarely without any.
+const LOOKS: (Nanos, Nanos) = (MILLISECOND / 4, 100 * MILLISECOND);
+
+/// The most batches that one upkeep reads.
+const UPKEEP_BATCHES: usize = 64;
+
+/// What a poll of the lower layer brings.
+#[derive(Clone, Copy, Debug)]
+pub enum Arrival<'a> {
+    /// A datagram, and the address that it came from if that is known.
+    Datagram(&'a [u8], Option<&'a [u8]>),
+    /// A packet that could not be delivered.
+    Bounced(Receipt),
+}
+
+/// What the protocol runs on.
+pub trait Datagrams: Send + 'static {
+    /// The time.
+    fn now(&self) -> Instant;
+
+    /// Where datagrams leave.
+    fn outlet(&mut self) -> &mut dyn Outlet;
+
+    /// Hands over one batch of what has arrived, and says whether there was any.
+    fn poll(&mut self, each: impl FnMut(&mut dyn Outlet, Arrival<'_>)) -> bool;
+
+    /// Has the descriptor become readable when something arrives, or else after that time. Returns
+    /// false if something has.
+    fn arm(&mut self, at_most: Option<Duration>) -> bool;
+
+    /// The descriptor to sleep on.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+}
+
+/// One endpoint's reliable links.
+pub struct ReliableTransport<D: Datagrams> {
+    below: D,
+    protocol: Protocol,
+    counts: Counts,
+    epoch: Instant,
+    last_upkeep: Nanos,
+    /// Whether someone may be asleep on the descriptor.
+    armed: bool,
+}
+
+impl<D: Datagrams> ReliableTransport<D> {
+    /// Starts the protocol on `below`.
+    pub fn new(mut below: D, config: Config) -> Result<Self> {
+        let protocol = Protocol::new(config, below.outlet())?;
+        let (counts, epoch) = (Counts::default(), below.now());
+        Ok(Self { below, protocol, counts, epoch, last_upkeep: 0, armed: false })
+    }
+
+    /// The layer below.
+    pub fn below(&mut self) -> &mut D {
+        &mut self.below
+    }
+
+    /// The lower layer's number for a link's peer.
+    pub fn route(&self, link: LinkId) -> Option<Route> {
+        self.protocol.route(link)
+    }
+
+    /// What it has dropped and repeated.
+    pub fn counts(&self) -> Counts {
+        self.counts
+    }
+
+    #[inline]
+    fn now(&self) -> Nanos {
+        self.below.now().duration_since(self.epoch).as_nanos() as Nanos
+    }
+
+    #[inline]
+    fn with_io<T>(&mut self, action: impl FnOnce(&mut Protocol, &mut Io<'_>) -> T) -> T {
+        let (now, counts) = (self.now(), &mut self.counts);
+        let mut io = Io { now, outlet: self.below.outlet(), counts, deliver: false };
+        action(&mut self.protocol, &mut io)
+    }
+
+    /// Returns whether anything arrived.
+    #[inline]
+    fn turn(&mut self, deliver: bool, sink: &mut dyn Sink) -> bool {
+        let now = self.now();
+        let Self { below, protocol, counts, .. } = self;
+        let arrived = below.poll(|outlet, arrival| match arrival {
+            Arrival::Datagram(bytes, source) => {
+                protocol.receive(&mut Io { now, outlet, counts, deliver }, bytes, source, sink);
+            }
+            Arrival::Bounced(receipt) => protocol.bounced(now, receipt),
+        });
+        protocol.advance(&mut Io { now, outlet: below.outlet(), counts, deliver }, sink);
+        arrived
+    }
+
+    fn time_left(&self) -> Option<Duration> {
+        let due = if self.protocol.has_work() { 0 } else { self.protocol.deadline()? };
+        Some(Duration::from_nanos(due.saturating_sub(self.now())))
+    }
+}
+
+impl<D: Datagrams> Transport for ReliableTransport<D> {
+    fn address(&self) -> Address {
+        self.protocol.address().clone()
+    }
+
+    fn connect(&mut self, peer: &[u8]) -> Result<LinkId> {
+        self.with_io(|protocol, io| protocol.connect(io, peer))
+    }
+
+    fn close(&mut self, link: LinkId) {
+        self.protocol.close(link);
+    }
+
+    fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written {
+        self.with_io(|protocol, io| protocol.write(io, link, (head, body), more))
+    }
+
+    fn flush(&mut self) -> bool {
+        self.with_io(Protocol::flush)
+    }
+
+    fn progress(&mut self, sink: &mut dyn Sink) {
+        self.armed = false;
+        self.turn(true, sink);
+    }
+
+    fn upkeep(&mut self, _now: Instant, sink: &mut dyn Sink) {
+        for _ in 0..UPKEEP_BATCHES {
+            if !self.turn(false, sink) {
+                break;
+            }
+        }
+        self.last_upkeep = self.now();
+        // This may have taken the very datagram that a sleeper waits for.
+        if self.armed && !self.below.arm(self.time_left()) {
+            self.below.arm(Some(Duration::ZERO));
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let quiet = self.last_upkeep.saturating_sub(self.protocol.last_traffic());
+        let look = self.last_upkeep + (quiet / 2).clamp(LOOKS.0, LOOKS.1);
+        Some(self.epoch + Duration::from_nanos(look.min(self.protocol.deadline().unwrap_or(look))))
+    }
+
+    fn drained(&self) -> bool {
+        self.protocol.is_drained()
+    }
+
+    fn arm(&mut self) -> bool {
+        let time_left = self.time_left();
+        self.armed = true;
+        time_left != Some(Duration::ZERO) && self.below.arm(time_left)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.below.descriptor()
+    }
+}
+
+impl<D: Datagrams> Drop for ReliableTransport<D> {
+    fn drop(&mut self) {
+        self.with_io(Protocol::leave);
+        if self.counts != Counts::default() {
+            tracing::info!("closing an endpoint; its datagrams: {:?}", self.counts);
+        }
+    }
+}
