@@ -6,7 +6,8 @@ use weft_api::{Errno, Provider, Registry, RegistryBuilder};
 
 fn add_built_in(registry: &mut RegistryBuilder) {
     // Providers.
-    let _ = registry;
+    #[cfg(feature = "udp")]
+    registry.provider(weft_udp::provider());
 
     // Hooks.
     #[cfg(feature = "hook-noop")]
