@@ -10,6 +10,11 @@ pub use weft_api::*;
 
 pub use crate::builtin::registry;
 
+/// Memory on a GPU, without linking to its vendor's runtime.
+pub mod device {
+    pub use weft_hmem::{DeviceBuffer, Placement, read, write};
+}
+
 /// An enabled endpoint, and what it is bound to.
 #[non_exhaustive]
 pub struct Parts {

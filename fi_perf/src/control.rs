@@ -1,12 +1,13 @@
 //! The TCP connection over which the two sides of a test find each other and keep in step.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use socket2::{Domain, SockRef, Socket, Type};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use socket2::{Domain, Socket, Type};
 
 /// How long a client waits for a server that was started at about the same time.
 const SERVER_START: Duration = Duration::from_secs(5);
@@ -78,12 +79,23 @@ impl Control {
         self.receive(&mut bytes).map(|()| bytes)
     }
 
+    /// Whether a receive would find bytes, or the connection's end.
+    pub fn has_news(&self) -> bool {
+        self.is_ready(PollFlags::IN)
+    }
+
     fn is_closed(&self) -> bool {
-        let flags = libc::MSG_PEEK | libc::MSG_DONTWAIT;
-        match SockRef::from(&self.stream).recv_with_flags(&mut [MaybeUninit::uninit()], flags) {
-            Ok(len) => len == 0,
-            Err(error) => error.kind() != ErrorKind::WouldBlock,
-        }
+        self.is_ready(PollFlags::RDHUP)
+    }
+
+    fn is_ready(&self, events: PollFlags) -> bool {
+        poll(&mut [PollFd::new(self, events)], Some(&Timespec::default())) == Ok(1)
+    }
+}
+
+impl AsFd for Control {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
     }
 }
 

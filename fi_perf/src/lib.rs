@@ -1,6 +1,7 @@
 //! The tools `fi_pingpong` and `fi_perftest`, as a library so that the manual can read their options.
 
 mod control;
+pub mod perftest;
 pub mod pingpong;
 mod session;
 mod typed;

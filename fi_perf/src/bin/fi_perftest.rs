@@ -1,0 +1,5 @@
+//! See [`weft_perf::perftest`].
+
+fn main() -> std::process::ExitCode {
+    weft_perf::perftest::main()
+}
