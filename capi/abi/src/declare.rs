@@ -75,6 +75,10 @@ macro_rules! item {
             $(pub $field: $type,)*
             $($(pub $slot: Option<unsafe extern "C" fn($($parameter: $kind),*) $(-> $result)?>,)*)?
         }
+        $(impl $name {$(
+            /// The call that reaches this slot, for messages.
+            pub const $slot: &str = [$(stringify!($caller),)? concat!("fi_", stringify!($slot))][0];
+        )*})?
         item!(zeroed $name);
     };
     ($(#[$doc:meta])* union $name:ident { $($field:ident: $type:ty,)* }) => {

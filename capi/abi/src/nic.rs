@@ -142,7 +142,7 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, copy: *mut c_void) -
 
 unsafe extern "C" fn print(fid: *const fid, buffer: *mut c_char, len: usize) -> c_int {
     // SAFETY: `fid` is a `fid_nic`, and the buffer has `len` bytes.
-    unsafe { heap::print(&format!("{:?}", (*fid.cast::<fid_nic>()).read()), buffer, len) };
+    unsafe { heap::print(&text::nic(&(*fid.cast::<fid_nic>()).read()), buffer, len) };
     0
 }
 

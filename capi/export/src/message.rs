@@ -1,0 +1,205 @@
+//! `fi_ops_msg` and `fi_ops_tagged`.
+
+use std::slice;
+
+use weft_api::{Buffers, Descriptor, Message, Operation, Segment};
+
+use crate::endpoint::{Endpoint, RESERVED};
+use crate::entry::missing;
+use crate::prelude::*;
+
+/// The memory of a call that takes one buffer.
+pub(crate) struct Single(Segment, Descriptor);
+
+impl Single {
+    #[inline(always)]
+    pub fn new(buf: *const c_void, len: usize, descriptor: Descriptor) -> Result<Self> {
+        if buf.is_null() && len > 0 {
+            return Err(missing("buf"));
+        }
+        Ok(Self(Segment { base: buf.cast_mut().cast(), len }, descriptor))
+    }
+
+    #[inline(always)]
+    pub fn buffers(&self) -> Buffers<'_> {
+        Buffers { segments: slice::from_ref(&self.0), descriptors: slice::from_ref(&self.1) }
+    }
+}
+
+/// The memory of a call that takes a list.
+#[inline(always)]
+pub(crate) unsafe fn vector<'a>(
+    segments: *const Segment,
+    descriptors: *const Descriptor,
+    count: usize,
+) -> Result<Buffers<'a>> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let segments = array(segments, count, "iov")?;
+        Ok(Buffers { segments, descriptors: heap::slice(descriptors, count) })
+    }
+}
+
+#[inline(always)]
+pub(crate) unsafe fn untagged<'a>(msg: *const fi_msg, flags: Flags) -> Result<Message<'a>> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let msg = required(msg, "msg")?;
+        let plain =
+            Message::new(vector(msg.msg_iov, msg.desc, msg.iov_count)?, msg.addr, msg.context);
+        Ok(Message { data: msg.data, flags: flags - RESERVED, ..plain })
+    }
+}
+
+#[inline(always)]
+pub(crate) unsafe fn tagged<'a>(msg: *const fi_msg_tagged, flags: Flags) -> Result<Message<'a>> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let &fi_msg_tagged { msg_iov, desc, iov_count, addr, tag, ignore, context, data } =
+            required(msg, "msg")?;
+        // A peek or a discard moves no data, and programs leave their list unset.
+        let moves_nothing = flags.intersects(Flags::PEEK | Flags::DISCARD);
+        let buffers =
+            if moves_nothing { Buffers::default() } else { vector(msg_iov, desc, iov_count)? };
+        let flags = (flags - RESERVED) | Flags::TAGGED;
+        Ok(Message { buffers, peer: addr, tag, ignore, data, context, flags })
+    }
+}
+
+impl Endpoint {
+    #[inline(always)]
+    unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if message.flags.contains(Flags::TRIGGER) {
+                return self.trigger(message.context, Operation::Send(*message));
+            }
+            self.inner.send(message)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if message.flags.contains(Flags::TRIGGER) {
+                return self.trigger(message.context, Operation::Recv(*message));
+            }
+            self.inner.recv(message)
+        }
+    }
+
+    /// A send of a call that takes no flags.
+    #[inline(always)]
+    unsafe fn send_plain(
+        &self,
+        buffers: Buffers<'_>,
+        peer: PeerId,
+        (tag, data): (Option<u64>, Option<u64>),
+        context: Context,
+    ) -> Result<()> {
+        let flags = self.tx.get() | implied(tag, data);
+        let (tag, data) = (tag.unwrap_or(0), data.unwrap_or(0));
+        // SAFETY: the caller's promise.
+        unsafe { self.send(&Message { buffers, peer, tag, ignore: 0, data, context, flags }) }
+    }
+
+    #[inline(always)]
+    unsafe fn inject(
+        &self,
+        (buf, len): (*const c_void, usize),
+        peer: PeerId,
+        (tag, data): (Option<u64>, Option<u64>),
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let payload = unsafe { array(buf.cast(), len, "buf") }?;
+        self.inner.inject(payload, peer, tag.unwrap_or(0), data.unwrap_or(0), implied(tag, data))
+    }
+
+    #[inline(always)]
+    unsafe fn recv_untagged(
+        &self,
+        buffers: Buffers<'_>,
+        peer: PeerId,
+        context: Context,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.recv(&Message { flags: self.rx.get(), ..Message::new(buffers, peer, context) })
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn recv_tagged(
+        &self,
+        buffers: Buffers<'_>,
+        peer: PeerId,
+        (tag, ignore): (u64, u64),
+        context: Context,
+    ) -> Result<()> {
+        let flags = (self.rx.get() - self.profile.untagged_only) | Flags::TAGGED;
+        // SAFETY: the caller's promise.
+        unsafe { self.recv(&Message { buffers, peer, tag, ignore, data: 0, context, flags }) }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn implied(tag: Option<u64>, data: Option<u64>) -> Flags {
+    let when = |present: bool, flag| if present { flag } else { Flags::empty() };
+    when(tag.is_some(), Flags::TAGGED) | when(data.is_some(), Flags::REMOTE_CQ_DATA)
+}
+
+pub(crate) static UNTAGGED: fi_ops_msg = table!(fi_ops_msg {
+    recv: |ep, buf, len, desc, peer, context| {
+        Endpoint::at(ep).recv_untagged(Single::new(buf, len, desc)?.buffers(), peer, context)
+    },
+    recvv: |ep, iov, desc, count, peer, context| {
+        Endpoint::at(ep).recv_untagged(vector(iov, desc, count)?, peer, context)
+    },
+    recvmsg: |ep, msg, flags| Endpoint::at(ep).recv(&untagged(msg, flags)?),
+    send: |ep, buf, len, desc, peer, context| {
+        let single = Single::new(buf, len, desc)?;
+        Endpoint::at(ep).send_plain(single.buffers(), peer, (None, None), context)
+    },
+    sendv: |ep, iov, desc, count, peer, context| {
+        Endpoint::at(ep).send_plain(vector(iov, desc, count)?, peer, (None, None), context)
+    },
+    sendmsg: |ep, msg, flags| Endpoint::at(ep).send(&untagged(msg, flags)?),
+    senddata: |ep, buf, len, desc, data, peer, context| {
+        let single = Single::new(buf, len, desc)?;
+        Endpoint::at(ep).send_plain(single.buffers(), peer, (None, Some(data)), context)
+    },
+    inject: |ep, buf, len, peer| Endpoint::at(ep).inject((buf, len), peer, (None, None)),
+    injectdata: |ep, buf, len, data, peer| {
+        Endpoint::at(ep).inject((buf, len), peer, (None, Some(data)))
+    },
+});
+
+pub(crate) static TAGGED: fi_ops_tagged = table!(fi_ops_tagged {
+    recv: |ep, buf, len, desc, peer, tag, ignore, context| {
+        let single = Single::new(buf, len, desc)?;
+        Endpoint::at(ep).recv_tagged(single.buffers(), peer, (tag, ignore), context)
+    },
+    recvv: |ep, iov, desc, count, peer, tag, ignore, context| {
+        Endpoint::at(ep).recv_tagged(vector(iov, desc, count)?, peer, (tag, ignore), context)
+    },
+    recvmsg: |ep, msg, flags| Endpoint::at(ep).recv(&tagged(msg, flags)?),
+    send: |ep, buf, len, desc, peer, tag, context| {
+        let single = Single::new(buf, len, desc)?;
+        Endpoint::at(ep).send_plain(single.buffers(), peer, (Some(tag), None), context)
+    },
+    sendv: |ep, iov, desc, count, peer, tag, context| {
+        Endpoint::at(ep).send_plain(vector(iov, desc, count)?, peer, (Some(tag), None), context)
+    },
+    sendmsg: |ep, msg, flags| {
+        Endpoint::at(ep).send(&tagged(msg, flags - Flags::PEEK - Flags::DISCARD)?)
+    },
+    senddata: |ep, buf, len, desc, data, peer, tag, context| {
+        let single = Single::new(buf, len, desc)?;
+        Endpoint::at(ep).send_plain(single.buffers(), peer, (Some(tag), Some(data)), context)
+    },
+    inject: |ep, buf, len, peer, tag| Endpoint::at(ep).inject((buf, len), peer, (Some(tag), None)),
+    injectdata: |ep, buf, len, data, peer, tag| {
+        Endpoint::at(ep).inject((buf, len), peer, (Some(tag), Some(data)))
+    },
+});
