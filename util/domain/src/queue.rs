@@ -45,6 +45,17 @@ impl Queue {
         self.bell.ring();
     }
 
+    /// Whether there is nothing to read.
+    pub fn is_empty(&self) -> bool {
+        !self.holds(1)
+    }
+
+    /// Takes a success, or else a failure, from a queue that the provider keeps for itself.
+    pub fn pop(&mut self) -> Option<Result<Completion, Failure>> {
+        let success = self.entries.pop_front().map(|(completion, _)| Ok(completion));
+        success.or_else(|| self.failures.pop_front().map(|(_, failure)| Err(failure)))
+    }
+
     fn holds(&self, count: usize) -> bool {
         self.entries.len() >= count || !self.failures.is_empty()
     }

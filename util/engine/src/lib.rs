@@ -1,5 +1,48 @@
 //! Reliable endpoints, written once over a transport that only moves bytes.
+//!
+//! A provider implements [`Carrier`], [`Network`] and [`Transport`], starts its offers from
+//! [`offer`], and gets its fabric from [`fabric`]. The engine adds messages, tags, RMA, atomics,
+//! counters, triggers, collectives, flow control and the handling of failed peers.
+//!
+//! Every accepted operation completes exactly once, and a failure stays with its link. The
+//! protocol has no timers, makes no system call and is safe code: the application's memory is
+//! reached only through `memory`.
 
+#![deny(unsafe_code)]
+
+#[allow(unsafe_code)]
+mod agenda;
+mod collective;
+mod credit;
+mod deliver;
+#[allow(unsafe_code)]
+mod direct;
+mod engine;
+#[allow(unsafe_code)]
+mod handles;
+mod inbound;
+mod inbox;
+mod limits;
+mod link;
+mod matching;
+#[allow(unsafe_code)]
+mod memory;
+mod offer;
+mod outbound;
+mod parking;
+mod peers;
+mod pool;
+mod port;
+mod receive;
+mod region;
+mod replies;
+mod report;
+mod target;
+mod transmit;
+#[allow(unsafe_code)]
 mod transport;
+mod wire;
 
+pub use handles::{carrier_of, fabric};
+pub use offer::offer;
 pub use transport::*;

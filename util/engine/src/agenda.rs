@@ -1,0 +1,233 @@
+//! Work that waits for a counter: triggered operations and the deferred work queue.
+
+use std::collections::BTreeMap;
+
+use weft_api::{
+    Atomic, Buffers, Context, Errno, Flags, Message, Operation, RemoteSegment, Result, Rma,
+};
+use weft_domain::{CounterId, Resources};
+
+use crate::engine::{Engine, View};
+use crate::memory::Buffer;
+use crate::report::Report;
+use crate::transmit::{AtomicBuffers, atomic_report};
+
+/// The counter, the threshold, and the order of arrival.
+type Due = (CounterId, u64, u64);
+
+#[derive(Default)]
+pub struct Agenda {
+    jobs: BTreeMap<Due, Job>,
+    added: u64,
+}
+
+pub struct Job {
+    pub id: Context,
+    /// For such work, failed operations count towards the threshold too.
+    pub from_work_queue: bool,
+    pub action: Action,
+}
+
+pub enum Action {
+    Post(View, Box<Saved>),
+    Set(CounterId, u64),
+    Add(CounterId, u64),
+}
+
+/// An operation that owns its lists.
+pub struct Saved {
+    /// Its lists are empty; these fields stand for them.
+    operation: Operation<'static>,
+    buffers: AtomicBuffers,
+    remote: Vec<RemoteSegment>,
+}
+
+impl Saved {
+    /// # Safety
+    /// As for posting the operation.
+    pub unsafe fn new(operation: &Operation<'_>) -> Result<Box<Self>> {
+        let none = Buffers::default();
+        let bare_message = |message: &Message<'_>| Message {
+            buffers: none,
+            flags: message.flags - Flags::TRIGGER,
+            ..*message
+        };
+        let bare_rma = |rma: &Rma<'_>| Rma {
+            buffers: none,
+            remote: &[],
+            flags: rma.flags - Flags::TRIGGER,
+            ..*rma
+        };
+        let (bare, local, remote, flags) = match operation {
+            Operation::Send(send) => (
+                Operation::Send(bare_message(send)),
+                [send.buffers, none, none],
+                &[][..],
+                send.flags,
+            ),
+            Operation::Recv(recv) => (
+                Operation::Recv(bare_message(recv)),
+                [recv.buffers, none, none],
+                &[][..],
+                Flags::empty(),
+            ),
+            Operation::Read(rma) => (
+                Operation::Read(bare_rma(rma)),
+                [rma.buffers, none, none],
+                rma.remote,
+                Flags::empty(),
+            ),
+            Operation::Write(rma) => {
+                (Operation::Write(bare_rma(rma)), [rma.buffers, none, none], rma.remote, rma.flags)
+            }
+            Operation::Atomic(atomic) => {
+                let Atomic { rma, class, datatype, op, compare, result } = atomic;
+                let bare = Atomic {
+                    rma: bare_rma(rma),
+                    class: *class,
+                    datatype: *datatype,
+                    op: *op,
+                    compare: none,
+                    result: none,
+                };
+                (Operation::Atomic(bare), [rma.buffers, *compare, *result], rma.remote, rma.flags)
+            }
+        };
+        if flags.contains(Flags::INJECT) {
+            return Err(Errno::EBADFLAGS.because(
+                "deferred work reads its buffer when it starts, so it cannot be injected",
+            ));
+        }
+        // SAFETY: the caller's promise.
+        let [operand, compare, result] = local.map(|buffers| unsafe { Buffer::new(&buffers) });
+        let buffers = AtomicBuffers { operand: operand?, compare: compare?, result: result? };
+        Ok(Box::new(Self { operation: bare, buffers, remote: remote.to_vec() }))
+    }
+
+    fn post(&self, engine: &mut Engine, resources: &mut Resources, view: &View) -> Result<()> {
+        let (buffer, remote) = (&self.buffers.operand, &self.remote[..]);
+        match self.operation {
+            Operation::Send(message) => engine.send(resources, view, &message, buffer),
+            Operation::Recv(message) => engine.receive(resources, view, &message, *buffer),
+            Operation::Read(rma) => engine.read(resources, view, &Rma { remote, ..rma }, buffer),
+            Operation::Write(rma) => engine.write(resources, view, &Rma { remote, ..rma }, buffer),
+            Operation::Atomic(atomic) => engine.atomic(
+                resources,
+                view,
+                &Atomic { rma: Rma { remote, ..atomic.rma }, ..atomic },
+                &self.buffers,
+            ),
+        }
+    }
+
+    /// For an operation that never got as far as being posted.
+    fn report(&self, engine: &Engine, view: &View) -> Report {
+        let kind = |message: Message<'_>| {
+            if message.flags.contains(Flags::TAGGED) { Flags::TAGGED } else { Flags::MSG }
+        };
+        let (reporter, kind, context) = match self.operation {
+            Operation::Send(message) => (view.send, kind(message) | Flags::SEND, message.context),
+            Operation::Recv(message) => {
+                let reporter = view
+                    .inbox
+                    .map(|inbox| engine.common.inboxes[inbox].reporter)
+                    .unwrap_or_default();
+                (reporter.under(view.owner), kind(message) | Flags::RECV, message.context)
+            }
+            Operation::Read(rma) => (view.read, Flags::RMA | Flags::READ, rma.context),
+            Operation::Write(rma) => (view.write, Flags::RMA | Flags::WRITE, rma.context),
+            Operation::Atomic(atomic) => {
+                let (reporter, kind) = atomic_report(view, atomic.class);
+                (reporter, kind, atomic.rma.context)
+            }
+        };
+        reporter.report(context, kind, Flags::empty())
+    }
+}
+
+impl Agenda {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    pub fn add(&mut self, trigger: CounterId, threshold: u64, job: Job) {
+        self.added += 1;
+        self.jobs.insert((trigger, threshold, self.added), job);
+    }
+
+    pub fn take(&mut self, chosen: impl Fn(&Job) -> bool) -> Option<Job> {
+        let due = *self.jobs.iter().find(|(_, job)| chosen(job))?.0;
+        self.jobs.remove(&due)
+    }
+
+    /// Drops the work queue's entries, or those that wait for one counter.
+    pub fn flush(&mut self, trigger: Option<CounterId>) {
+        self.jobs.retain(|due, job| {
+            !job.from_work_queue || trigger.is_some_and(|trigger| trigger != due.0)
+        });
+    }
+
+    pub fn forget(&mut self, closing: impl Fn(&View) -> bool) {
+        self.jobs.retain(|_, job| !matches!(&job.action, Action::Post(view, _) if closing(view)));
+    }
+
+    /// The first job after `after` that leads its counter's list and has reached its threshold.
+    fn next_due(&self, resources: &Resources, mut after: Option<CounterId>) -> Option<Due> {
+        loop {
+            let (&due, job) = match after {
+                Some(counter) => self.jobs.range((counter, u64::MAX, u64::MAX)..).next()?,
+                None => self.jobs.first_key_value()?,
+            };
+            let tally = &resources[due.0];
+            if tally.value().saturating_add(if job.from_work_queue { tally.errors() } else { 0 })
+                >= due.1
+            {
+                return Some(due);
+            }
+            after = Some(due.0);
+        }
+    }
+
+    pub fn is_due(&self, resources: &Resources) -> bool {
+        self.next_due(resources, None).is_some()
+    }
+}
+
+impl Engine {
+    #[inline(never)]
+    pub fn start_due_work(&mut self, resources: &mut Resources) {
+        let mut blocked = None;
+        while let Some(due) = self.agenda.next_due(resources, blocked) {
+            let Some(job) = self.agenda.jobs.remove(&due) else { return };
+            match &job.action {
+                Action::Set(counter, value) => resources[*counter].set(*value),
+                Action::Add(counter, value) => resources[*counter].add(*value),
+                Action::Post(view, saved) => match saved.post(self, resources, view) {
+                    Ok(()) => {}
+                    Err(error) if error.errno() == Errno::EAGAIN => {
+                        // It keeps its place, so that this counter's work starts in order.
+                        self.agenda.jobs.insert(due, job);
+                        blocked = Some(due.0);
+                    }
+                    Err(error) => saved.report(self, view).fail(resources, error),
+                },
+            }
+        }
+    }
+
+    /// Cancels a triggered operation that has not started.
+    pub fn cancel_triggered(
+        &mut self,
+        resources: &mut Resources,
+        view: &View,
+        context: Context,
+    ) -> bool {
+        let posted_here = |job: &Job| matches!(&job.action, Action::Post(own, _) if (own.port, own.inbox) == (view.port, view.inbox));
+        let job =
+            self.agenda.take(|job| job.id == context && !job.from_work_queue && posted_here(job));
+        let Some(Job { action: Action::Post(view, saved), .. }) = job else { return false };
+        saved.report(self, &view).fail(resources, Errno::ECANCELED.into());
+        true
+    }
+}

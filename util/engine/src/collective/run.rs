@@ -1,0 +1,296 @@
+//! Playing a plan's rounds.
+
+use weft_api::{
+    AtomicOp, Buffers, Collective, CollectiveOp, Context, Datatype, Errno, Error, Event,
+    EventFailure, Flags, Message, Result, Segment, Token,
+};
+use weft_domain::Resources;
+
+use super::plan::{Bytes, Plan, Seat, plan};
+use crate::engine::{Engine, View};
+use crate::limits::{COLLECTIVE_BYTES, QUEUED_COLLECTIVES};
+use crate::memory::Buffer;
+use crate::report::Report;
+
+pub struct Running {
+    plan: Plan,
+    /// Allocated when the operation's turn comes. It stays in place while transfers use it, and an
+    /// operation is dropped only when they have ended or their endpoint has closed.
+    scratch: Vec<u8>,
+    input: Buffer,
+    output: Buffer,
+    reduction: (Datatype, AtomicOp),
+    started: bool,
+    round: usize,
+    /// The round's transfers that have been posted, receives first.
+    posted: usize,
+    unfinished: usize,
+    error: Option<Error>,
+    end: End,
+}
+
+enum End {
+    Completion(Report),
+    Join(Token),
+}
+
+impl Running {
+    fn new(plan: Plan, end: End) -> Self {
+        Self {
+            plan,
+            scratch: Vec::new(),
+            input: Buffer::default(),
+            output: Buffer::default(),
+            reduction: Default::default(),
+            started: false,
+            round: 0,
+            posted: 0,
+            unfinished: 0,
+            error: None,
+            end,
+        }
+    }
+
+    pub fn join(rank: usize, size: usize, token: Token) -> Self {
+        Self::new(plan(CollectiveOp::BARRIER, Seat { rank, size, root: 0 }, 0), End::Join(token))
+    }
+
+    fn start(&mut self) {
+        self.started = true;
+        self.scratch = vec![0; self.plan.scratch];
+        let mut input = Vec::with_capacity(self.input.len());
+        self.input.append_to(&mut input);
+        let mut rest = &input[..];
+        for piece in &self.plan.input {
+            self.scratch[piece.clone()]
+                .copy_from_slice(crate::inbound::take(&mut rest, piece.len()));
+        }
+    }
+
+    fn buffer(&mut self, bytes: Bytes) -> Buffer {
+        assert!(bytes.end <= self.scratch.len());
+        let segment =
+            Segment { base: self.scratch.as_mut_ptr().wrapping_add(bytes.start), len: bytes.len() };
+        // SAFETY: see `scratch`. Within a round, no receive overlaps another transfer.
+        unsafe { Buffer::single(segment) }
+    }
+
+    fn end_round(&mut self) {
+        if self.plan.rounds[self.round].reduces {
+            let (accumulator, operand) = self.scratch.split_at_mut(self.plan.scratch / 2);
+            weft_atomics::reduce(self.reduction.0, self.reduction.1, accumulator, operand);
+        }
+        (self.round, self.posted) = (self.round + 1, 0);
+    }
+
+    fn write_output(&self) {
+        let mut offset = 0;
+        for piece in &self.plan.output {
+            self.output.write(offset, &self.scratch[piece.clone()]);
+            offset += piece.len();
+        }
+    }
+}
+
+impl Engine {
+    /// # Safety
+    /// As for posting the operation.
+    pub unsafe fn collective(
+        &mut self,
+        resources: &mut Resources,
+        view: &View,
+        collective: &Collective<'_>,
+    ) -> Result<()> {
+        let Collective { kind, datatype, op, count, .. } = *collective;
+        let slot = collective.group.0 as usize;
+        let group = self
+            .groups
+            .groups
+            .get(slot)
+            .filter(|group| group.view.port == view.port && !group.left);
+        let group =
+            group.ok_or_else(|| Errno::EINVAL.because("the endpoint has not joined that group"))?;
+        let (size, most) = (group.members.len(), super::limit(kind, datatype, op)?);
+        let count = if kind == CollectiveOp::BARRIER { 0 } else { count };
+        if count > most {
+            return Err(Errno::EMSGSIZE
+                .because(format!("a collective operation takes at most {most} elements")));
+        }
+        if matches!(kind, CollectiveOp::ALLTOALL | CollectiveOp::REDUCE_SCATTER)
+            && !count.is_multiple_of(size)
+        {
+            return Err(Errno::EINVAL
+                .because(format!("{count} elements do not divide among {size} members")));
+        }
+        let root = match kind {
+            CollectiveOp::BROADCAST
+            | CollectiveOp::REDUCE
+            | CollectiveOp::SCATTER
+            | CollectiveOp::GATHER => {
+                let root = group.members.iter().position(|&member| member == collective.root);
+                root.ok_or_else(|| Errno::EINVAL.because("the root is not a member of the group"))?
+            }
+            _ => 0,
+        };
+        let plan =
+            plan(kind, Seat { rank: group.rank, size, root }, count * datatype.size().unwrap_or(0));
+        if plan.scratch > COLLECTIVE_BYTES {
+            return Err(Errno::EMSGSIZE
+                .because(format!("a member may hold {COLLECTIVE_BYTES} bytes of one operation")));
+        }
+        if group.operations.len() >= QUEUED_COLLECTIVES {
+            return Err(Errno::EAGAIN.into());
+        }
+
+        let buffer = |base: *mut u8, pieces: &[Bytes], index: usize| {
+            let len = pieces.iter().map(Bytes::len).sum();
+            if base.is_null() && len > 0 {
+                return Err(
+                    Errno::EINVAL.because(format!("this member's part of {kind} needs a buffer"))
+                );
+            }
+            let descriptors = collective.descriptors.get(index..=index).unwrap_or_default();
+            // SAFETY: the caller's promise, for as many bytes as the operation defines.
+            unsafe { Buffer::new(&Buffers { segments: &[Segment { base, len }], descriptors }) }
+        };
+        let input = buffer(collective.input, &plan.input, 0)?;
+        let output = match kind {
+            CollectiveOp::BROADCAST => buffer(collective.input, &plan.output, 0)?,
+            _ => buffer(collective.output, &plan.output, 1)?,
+        };
+        let report = view.send.report(collective.context, Flags::COLLECTIVE, collective.flags);
+        let running = Running {
+            input,
+            output,
+            reduction: (datatype, op),
+            ..Running::new(plan, End::Completion(report))
+        };
+        self.enqueue(resources, slot, running);
+        Ok(())
+    }
+
+    pub(super) fn enqueue(&mut self, resources: &mut Resources, slot: usize, running: Running) {
+        let operations = &mut self.groups.groups[slot].operations;
+        if operations.is_empty() {
+            self.groups.active.push(slot);
+        }
+        operations.push_back(running);
+        self.advance_collectives(resources);
+    }
+
+    #[inline(never)]
+    pub fn advance_collectives(&mut self, resources: &mut Resources) {
+        self.groups.passed_over = false;
+        let mut index = 0;
+        while let Some(&slot) = self.groups.active.get(index) {
+            loop {
+                self.collect_transfers(resources, slot);
+                if !self.step(resources, slot) {
+                    break;
+                }
+            }
+            let group = &self.groups.groups[slot];
+            if !group.operations.is_empty() {
+                index += 1;
+                continue;
+            }
+            self.groups.active.swap_remove(index);
+            if group.left {
+                self.groups.groups.remove(slot);
+            }
+        }
+    }
+
+    /// Takes note of finished transfers. The queue is the endpoint's, so they may be any group's.
+    fn collect_transfers(&mut self, resources: &mut Resources, slot: usize) {
+        let queue = self.groups.groups[slot].queue;
+        while let Some(outcome) = resources[queue].pop() {
+            let (context, error) = match outcome {
+                Ok(entry) if entry.flags.contains(Flags::REMOTE_CQ_DATA) => (
+                    entry.context,
+                    Some(
+                        Errno::from_raw(entry.data as i32)
+                            .because("the operation failed at another member"),
+                    ),
+                ),
+                Ok(entry) => (entry.context, None),
+                Err(failure) => (failure.completion.context, Some(failure.error)),
+            };
+            let running = &mut self.groups.groups[context.0].operations[0];
+            running.unfinished -= 1;
+            running.error = running.error.take().or(error);
+            if context.0 != slot {
+                self.groups.passed_over = true;
+            }
+        }
+    }
+
+    /// Takes the group's next step, if it can.
+    fn step(&mut self, resources: &mut Resources, slot: usize) -> bool {
+        let group = &mut self.groups.groups[slot];
+        let Some(running) = group.operations.front_mut() else { return false };
+        if !running.started {
+            running.start();
+        }
+        let Some(round) = running.plan.rounds.get(running.round) else {
+            self.end_operation(resources, slot);
+            return true;
+        };
+        let receives = running.posted < round.receives.len();
+        let Some((rank, bytes)) =
+            round.receives.iter().chain(&round.sends).nth(running.posted).cloned()
+        else {
+            if running.unfinished == 0 {
+                running.end_round();
+                return true;
+            }
+            return false;
+        };
+
+        let (view, buffer) = (group.view, running.buffer(bytes));
+        let mut message = Message {
+            tag: group.tag,
+            flags: Flags::TAGGED,
+            ..Message::new(Buffers::default(), group.members[rank], Context(slot))
+        };
+        let posted = if receives {
+            // With a link to the member, its death fails the receive.
+            let (mut scope, transport) = self.ports[view.port].split(&mut self.common, resources);
+            scope
+                .route(transport, message.peer)
+                .and_then(|_| self.receive(resources, &view, &message, buffer))
+        } else {
+            if let Some(error) = &running.error {
+                message.flags |= Flags::REMOTE_CQ_DATA;
+                message.data = error.errno().raw() as u64;
+            }
+            self.send(resources, &view, &message, &buffer)
+        };
+        let running = &mut self.groups.groups[slot].operations[0];
+        match posted {
+            Ok(()) => running.unfinished += 1,
+            Err(error) if error.errno() == Errno::EAGAIN => return false,
+            Err(error) => running.error = running.error.take().or(Some(error)),
+        }
+        running.posted += 1;
+        true
+    }
+
+    fn end_operation(&mut self, resources: &mut Resources, slot: usize) {
+        let group = &mut self.groups.groups[slot];
+        let Some(running) = group.operations.pop_front() else { return };
+        let station = &self.ports[group.view.port].station;
+        match (&running.end, running.error.clone()) {
+            (End::Completion(report), None) => {
+                running.write_output();
+                report.succeed(resources, running.output.len());
+            }
+            (End::Completion(report), Some(error)) => report.fail(resources, error),
+            (End::Join(_), _) if group.left => {}
+            (&End::Join(source), None) => station.announce(|_| Ok(Event::Joined { source })),
+            (&End::Join(source), Some(error)) => {
+                station.announce(|_| Err(EventFailure { source, error, data: Vec::new() }))
+            }
+        }
+    }
+}

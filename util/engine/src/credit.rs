@@ -1,0 +1,100 @@
+//! Flow control of messages on one link.
+//!
+//! A sender spends a message credit on each message or announcement, and byte credits on eager
+//! payload. The receiver gives them back at once, unless it holds too much that is unmatched; then
+//! it withholds them until the match. Without byte credits a sender announces instead, so a message
+//! that nobody wants never blocks one behind it.
+
+use crate::limits::{
+    ALWAYS_EAGER, BYTE_WINDOW, MESSAGE_WINDOW, UNMATCHED_BYTES, UNMATCHED_MESSAGES,
+};
+use crate::wire::{Frame, Violation};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Amount {
+    pub bytes: usize,
+    pub messages: usize,
+}
+
+impl Amount {
+    pub const WINDOW: Self = Self { bytes: BYTE_WINDOW, messages: MESSAGE_WINDOW };
+    pub const ANNOUNCEMENT: Self = Self { bytes: 0, messages: 1 };
+
+    /// The cost of an eager message.
+    #[inline(always)]
+    pub fn of(len: usize) -> Self {
+        Self { bytes: if len > ALWAYS_EAGER { len } else { 0 }, messages: 1 }
+    }
+
+    #[inline(always)]
+    pub fn covers(self, cost: Self) -> bool {
+        self.bytes >= cost.bytes && self.messages >= cost.messages
+    }
+
+    #[inline(always)]
+    pub fn add(&mut self, amount: Self) {
+        self.bytes += amount.bytes;
+        self.messages += amount.messages;
+    }
+
+    #[inline(always)]
+    pub fn subtract(&mut self, amount: Self) {
+        self.bytes -= amount.bytes;
+        self.messages -= amount.messages;
+    }
+
+    /// The part of `cost` to withhold, for an endpoint that holds this much unmatched.
+    pub fn excess(self, cost: Self) -> Self {
+        Self {
+            bytes: if self.bytes > UNMATCHED_BYTES { cost.bytes } else { 0 },
+            messages: if self.messages > UNMATCHED_MESSAGES { cost.messages } else { 0 },
+        }
+    }
+}
+
+/// The receiver's account of what the sender has spent.
+#[derive(Default)]
+pub struct Debt {
+    owed: Amount,
+    withheld: Amount,
+}
+
+impl Debt {
+    /// Checks a cost before memory is set aside for it.
+    pub fn admit(&self, mut cost: Amount) -> Result<(), Violation> {
+        cost.add(self.owed);
+        cost.add(self.withheld);
+        if Amount::WINDOW.covers(cost) {
+            Ok(())
+        } else {
+            Err("more messages than it had credit for")
+        }
+    }
+
+    /// Notes credit to give back. Returns whether that has become urgent.
+    #[inline(always)]
+    pub fn owe(&mut self, amount: Amount) -> bool {
+        self.owed.add(amount);
+        self.owed.bytes >= BYTE_WINDOW / 2 || self.owed.messages >= MESSAGE_WINDOW / 2
+    }
+
+    pub fn withhold(&mut self, amount: Amount) {
+        self.withheld.add(amount);
+    }
+
+    pub fn release(&mut self, amount: Amount) {
+        self.withheld.subtract(amount);
+        self.owed.add(amount);
+    }
+
+    /// Whether enough is owed to send it along with a message that goes that way anyway.
+    #[inline(always)]
+    pub fn is_worth_a_ride(&self) -> bool {
+        self.owed.bytes >= BYTE_WINDOW / 4
+    }
+
+    pub fn repay(&mut self) -> Option<Frame<'static>> {
+        let Amount { bytes, messages } = std::mem::take(&mut self.owed);
+        (bytes > 0 || messages > 0).then_some(Frame::Credit { bytes, messages })
+    }
+}

@@ -1,0 +1,168 @@
+//! Domains, and the deferred work that they hold.
+
+use std::sync::{Arc, Mutex};
+
+use hashbrown::HashMap;
+use weft_api::{
+    AddressVector, AtomicClass, AtomicOp, AvAttr, CollectiveOp, CompletionQueue, Context, Counter,
+    CounterEvents, Datatype, Deferred, Domain, Endpoint, EndpointType, Errno, Info, MemoryRegion,
+    QueueAttr, Registration, Result, RxAttr, Token, TxAttr, WaitObject, Work,
+};
+use weft_domain::{CounterHandle, CounterId};
+
+use super::endpoint::EndpointHandle;
+use super::region::RegionHandle;
+use super::{Core, locked};
+use crate::agenda::{Action, Job, Saved};
+use crate::engine::{Engine, View};
+use crate::limits::ATOMIC;
+use crate::report::Owner;
+use crate::{Carrier, Network};
+
+type Watched = HashMap<CounterId, Arc<CounterHandle<Engine>>>;
+
+pub struct DomainHandle {
+    pub core: Arc<Core>,
+    pub info: Info,
+    pub network: Arc<dyn Network>,
+    /// The counters that deferred work names.
+    watched: Mutex<Watched>,
+    _carrier: Arc<dyn Carrier>,
+}
+
+impl DomainHandle {
+    pub fn new(carrier: Arc<dyn Carrier>, info: &Info) -> Result<Self> {
+        let network = carrier.network(info)?;
+        let core = if network.wants_service_thread() {
+            Core::new(Engine::default(), info, network.addressing())?
+        } else {
+            Core::unattended(Engine::default(), info, network.addressing())
+        };
+        let mut info = info.clone();
+        info.handle = None;
+        Ok(Self { core, info, network, watched: Mutex::default(), _carrier: carrier })
+    }
+
+    fn watch(&self, watched: &mut Watched, counter: &Arc<dyn Counter>) -> Result<CounterId> {
+        let counter = self.core.own_counter(counter.clone())?;
+        Ok(watched.entry(counter.id()).or_insert(counter).id())
+    }
+}
+
+impl Drop for DomainHandle {
+    fn drop(&mut self) {
+        // Before the counters that it names go.
+        self.core.lock().endpoints.agenda = Default::default();
+    }
+}
+
+impl Domain for DomainHandle {
+    fn endpoint(self: Arc<Self>, info: &Info, token: Token) -> Result<Arc<dyn Endpoint>> {
+        Ok(EndpointHandle::open(self, info, token, false)?)
+    }
+
+    fn scalable_endpoint(self: Arc<Self>, info: &Info, token: Token) -> Result<Arc<dyn Endpoint>> {
+        if info.endpoint.kind == EndpointType::MSG {
+            return Err(Errno::ENOSYS.because("a connected endpoint cannot be scalable"));
+        }
+        Ok(EndpointHandle::open(self, info, token, true)?)
+    }
+
+    fn shared_tx(self: Arc<Self>, _attr: &TxAttr) -> Result<Arc<dyn Endpoint>> {
+        Ok(EndpointHandle::shared_tx(self))
+    }
+
+    fn shared_rx(self: Arc<Self>, attr: &RxAttr) -> Result<Arc<dyn Endpoint>> {
+        Ok(EndpointHandle::shared_rx(self, attr))
+    }
+
+    fn completion_queue(self: Arc<Self>, attr: &QueueAttr) -> Result<Arc<dyn CompletionQueue>> {
+        self.core.completion_queue(attr)
+    }
+
+    fn address_vector(self: Arc<Self>, attr: &AvAttr) -> Result<Arc<dyn AddressVector>> {
+        self.core.address_vector(attr)
+    }
+
+    fn counter(
+        self: Arc<Self>,
+        events: CounterEvents,
+        _wait: WaitObject,
+    ) -> Result<Arc<dyn Counter>> {
+        self.core.counter(events)
+    }
+
+    unsafe fn register(
+        self: Arc<Self>,
+        request: &Registration<'_>,
+    ) -> Result<Arc<dyn MemoryRegion>> {
+        // SAFETY: the caller's promise.
+        Ok(Arc::new(unsafe { RegionHandle::open(self, request) }?))
+    }
+
+    fn atomic_limit(&self, class: AtomicClass, datatype: Datatype, op: AtomicOp) -> Result<usize> {
+        let size = datatype.size().filter(|_| weft_atomics::supports(class, datatype, op));
+        size.map(|size| ATOMIC / size).ok_or(Errno::EOPNOTSUPP.into())
+    }
+
+    fn collective_limits(
+        &self,
+        kind: CollectiveOp,
+        datatype: Datatype,
+        op: AtomicOp,
+    ) -> Result<(usize, usize)> {
+        Ok((crate::collective::limit(kind, datatype, op)?, i32::MAX as usize))
+    }
+
+    unsafe fn defer(&self, deferred: &Deferred<'_>) -> Result<()> {
+        let watched = &mut *locked(&self.watched);
+        let idle = self.core.lock().endpoints.agenda.is_empty();
+        if idle {
+            watched.clear();
+        }
+        let trigger = self.watch(watched, deferred.trigger)?;
+        // SAFETY: the caller's promise.
+        let save = |operation| unsafe { Saved::new(&operation) };
+        let action = match deferred.work {
+            Work::Set(counter, value) => Action::Set(self.watch(watched, counter)?, value),
+            Work::Add(counter, value) => Action::Add(self.watch(watched, counter)?, value),
+            Work::Triggered(endpoint, operation) => {
+                Action::Post(*self.own_endpoint(endpoint.clone())?.view()?, save(operation)?)
+            }
+            Work::Queued(endpoint, operation, counter) => {
+                let endpoint = self.own_endpoint(endpoint.clone())?;
+                let counter =
+                    counter.map(|counter| self.core.own_counter(counter.clone())).transpose()?;
+                let owner = Owner::WorkQueue(counter.as_ref().map(|counter| counter.id()));
+                // The operation outlives its place on the agenda.
+                counter.into_iter().for_each(|counter| endpoint.retain(counter));
+                let view = *endpoint.view()?;
+                let [send, read, write] =
+                    [view.send, view.read, view.write].map(|reporter| reporter.under(owner));
+                Action::Post(View { send, read, write, owner, ..view }, save(operation)?)
+            }
+        };
+        let job = Job {
+            id: deferred.id,
+            from_work_queue: !matches!(deferred.work, Work::Triggered(..)),
+            action,
+        };
+        let state = &mut *self.core.lock();
+        state.endpoints.agenda.add(trigger, deferred.threshold, job);
+        state.endpoints.start_due_work(&mut state.resources);
+        Ok(())
+    }
+
+    fn cancel_deferred(&self, id: Context) -> Result<()> {
+        let job = self.core.lock().endpoints.agenda.take(|job| job.id == id);
+        job.map(drop)
+            .ok_or_else(|| Errno::ENOENT.because("that work is not queued, or has started"))
+    }
+
+    fn flush_deferred(&self, trigger: Option<&Arc<dyn Counter>>) -> Result<()> {
+        let trigger = trigger.map(|counter| self.core.own_counter(counter.clone())).transpose()?;
+        let trigger = trigger.map(|counter| counter.id());
+        self.core.lock().endpoints.agenda.flush(trigger);
+        Ok(())
+    }
+}

@@ -1,0 +1,373 @@
+//! The application's calls on an endpoint or a context.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use weft_api::{
+    Address, Atomic, AtomicClass, AtomicOp, Bind, Buffers, Caps, Collective, Context, Endpoint,
+    EndpointOption, Errno, Flags, Group, Info, Message, PeerId, Resource, Result, Rma, RxAttr,
+    Token, TxAttr,
+};
+use weft_domain::{Resources, State};
+
+use super::bindings::Bindings;
+use super::domain::DomainHandle;
+use super::{Core, Retained};
+use crate::engine::{Engine, View};
+use crate::inbox::InboxId;
+use crate::limits::{ATOMIC, INJECT, MESSAGE, POSTED};
+use crate::memory::Buffer;
+use crate::offer::QUEUE_SIZE;
+use crate::port::{Port, PortId};
+use crate::transmit::{AtomicBuffers, envelope};
+use crate::{LinkId, Transport};
+
+pub struct EndpointHandle {
+    /// Set when it is enabled.
+    pub view: OnceLock<View>,
+    pub core: Arc<Core>,
+    pub role: Role,
+    pub caps: Caps,
+    pub bindings: Mutex<Bindings>,
+    pub(super) retained: Retained,
+    pub domain: Arc<DomainHandle>,
+}
+
+pub enum Role {
+    Endpoint {
+        port: PortId,
+        info: Box<Info>,
+        token: Token,
+        /// For a scalable endpoint, how many transmit and receive contexts it has.
+        contexts: Option<[usize; 2]>,
+    },
+    /// A transmit context. Its operations belong to the scalable endpoint, and end with that.
+    Tx(Arc<EndpointHandle>),
+    Rx(Arc<EndpointHandle>, usize),
+    SharedTx,
+    SharedRx(InboxId),
+}
+
+impl EndpointHandle {
+    #[inline(always)]
+    pub fn view(&self) -> Result<&View> {
+        match self.view.get() {
+            Some(view) => Ok(view),
+            None => self.view_on_first_use(),
+        }
+    }
+
+    #[cold]
+    fn view_on_first_use(&self) -> Result<&View> {
+        match self.role {
+            Role::SharedRx(_) => self.activate(),
+            _ => Err(Errno::EOPBADSTATE.because("the endpoint is not enabled")),
+        }
+    }
+
+    #[inline(always)]
+    fn post(&self, post: impl Fn(&mut Engine, &mut Resources, &View) -> Result<()>) -> Result<()> {
+        let view = self.view()?;
+        let state = &mut *self.core.lock();
+        loop {
+            match post(&mut state.endpoints, &mut state.resources, view) {
+                Err(error) if error.errno() == Errno::EINVAL && self.learn_addresses(state) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Another process may have inserted the peer into a shared address vector.
+    #[cold]
+    fn learn_addresses(&self, state: &mut State<Engine>) -> bool {
+        let table = self
+            .inbox(&state.endpoints)
+            .and_then(|inbox| state.endpoints.common.inboxes[inbox].table);
+        table.is_some_and(|table| state.refresh_addresses(table) == Ok(true))
+    }
+
+    /// Starts a connected endpoint's one link.
+    fn open_link(
+        &self,
+        peer: &[u8],
+        data: &[u8],
+        open: impl FnOnce(&mut dyn Transport, &[u8]) -> Result<LinkId>,
+    ) -> Result<()> {
+        let id = self.port()?;
+        if !self.core.lock().endpoints.ports[id].station.connected {
+            return Err(Errno::EOPNOTSUPP.because("only an FI_EP_MSG endpoint has a connection"));
+        }
+        self.activate()?;
+        let state = &mut *self.core.lock();
+        state.endpoints.unpark(&mut state.resources, id);
+        let Port { transport, station } = &mut state.endpoints.ports[id];
+        if station.directory.used {
+            return Err(Errno::EISCONN.because("the endpoint has had its connection"));
+        }
+        // The manual has excess data cut off, not refused.
+        let data = &data[..data.len().min(transport.connection_data_limit())];
+        station.add_only_link(open(&mut **transport, data)?, peer);
+        state.resources.request_upkeep();
+        Ok(())
+    }
+
+    fn with_port<T>(&self, read: impl FnOnce(&Port) -> T) -> Result<T> {
+        let id = self.port()?;
+        Ok(read(&self.core.lock().endpoints.ports[id]))
+    }
+}
+
+impl Endpoint for EndpointHandle {
+    fn bind(&self, resource: Resource, flags: Bind) -> Result<()> {
+        self.attach(resource, flags)
+    }
+
+    fn enable(&self) -> Result<()> {
+        self.activate().map(drop)
+    }
+
+    fn address(&self) -> Result<Address> {
+        self.with_port(|port| port.transport.address())
+    }
+
+    fn set_address(&self, address: &[u8]) -> Result<()> {
+        self.set_source_address(address)
+    }
+
+    fn option(&self, option: EndpointOption) -> Result<usize> {
+        match option {
+            EndpointOption::MIN_MULTI_RECV => {
+                let engine = &self.core.lock().endpoints;
+                Ok(engine.common.inboxes[self.inbox(engine).ok_or(Errno::ENOPROTOOPT)?]
+                    .min_multi_recv)
+            }
+            EndpointOption::CM_DATA_SIZE => {
+                self.with_port(|port| port.transport.connection_data_limit())
+            }
+            EndpointOption::TX_SIZE | EndpointOption::RX_SIZE => Ok(QUEUE_SIZE),
+            _ => size_limit(option).ok_or(Errno::ENOPROTOOPT.into()),
+        }
+    }
+
+    fn set_option(&self, option: EndpointOption, value: usize) -> Result<()> {
+        match (option, size_limit(option)) {
+            (EndpointOption::MIN_MULTI_RECV, _) => {
+                let engine = &mut self.core.lock().endpoints;
+                let inbox = self.inbox(engine).ok_or(Errno::ENOPROTOOPT)?;
+                engine.common.inboxes[inbox].min_multi_recv = value;
+                Ok(())
+            }
+            // A lower limit is the application's promise, which we need not hold it to.
+            (_, Some(limit)) if value <= limit => Ok(()),
+            (_, Some(limit)) => Err(Errno::EINVAL.because(format!("{option} is at most {limit}"))),
+            _ => Err(Errno::ENOPROTOOPT.into()),
+        }
+    }
+
+    fn cancel(&self, context: Context) -> Result<()> {
+        let view = self.view()?;
+        let State { endpoints: engine, resources, .. } = &mut *self.core.lock();
+        let mut found =
+            view.inbox.is_some_and(|inbox| engine.cancel_receive(resources, inbox, context))
+                || engine.cancel_triggered(resources, view, context);
+        // Injects have no context, and are not the application's to cancel.
+        if let (false, 1.., Some(port)) = (found, context.0, engine.ports.get_mut(view.port)) {
+            found = port.split(&mut engine.common, resources).0.cancel_request(context);
+            engine.settle(resources, view.port);
+        }
+        if found { Ok(()) } else { Err(Errno::ENOENT.into()) }
+    }
+
+    fn room(&self) -> Result<(usize, usize)> {
+        let view = self.view()?;
+        let engine = &self.core.lock().endpoints;
+        let requests = engine.ports.get(view.port).map(|port| port.station.requests.len());
+        let receives = view.inbox.map(|inbox| engine.common.inboxes[inbox].receives.len());
+        let left =
+            |limit: usize, used: Option<usize>| used.map_or(0, |used| limit.saturating_sub(used));
+        Ok((left(crate::limits::UNANSWERED, requests), left(POSTED, receives).min(QUEUE_SIZE)))
+    }
+
+    unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise; the engine copies an injected payload before returning.
+        let payload = unsafe { Buffer::new(&message.buffers) }?;
+        self.post(|engine, resources, view| engine.send(resources, view, message, &payload))
+    }
+
+    fn inject(
+        &self,
+        payload: &[u8],
+        peer: PeerId,
+        tag: u64,
+        data: u64,
+        flags: Flags,
+    ) -> Result<()> {
+        self.post(|engine, resources, view| {
+            let mut written = 0;
+            if payload.len() <= INJECT {
+                let envelope = envelope(payload.len(), tag, data, flags);
+                match engine.send_at_once(
+                    resources,
+                    view.port,
+                    peer,
+                    envelope,
+                    payload,
+                    flags.contains(Flags::MORE),
+                ) {
+                    Ok(()) => {
+                        view.send
+                            .counter
+                            .inspect(|&counter| resources[counter].count(payload.len()));
+                        return Ok(());
+                    }
+                    Err(taken) => written = taken,
+                }
+            }
+            let flags = flags & (Flags::TAGGED | Flags::REMOTE_CQ_DATA | Flags::MORE)
+                | Flags::INJECT
+                | Flags::SILENT;
+            let message =
+                Message { tag, data, flags, ..Message::new(Buffers::default(), peer, Context(0)) };
+            // SAFETY: an injected payload is only read, and only during the call.
+            engine.send_slowly(
+                resources,
+                view,
+                &message,
+                &unsafe { Buffer::single(payload.into()) },
+                written,
+            )
+        })
+    }
+
+    unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let buffer = unsafe { Buffer::new(&message.buffers) }?;
+        self.post(|engine, resources, view| engine.receive(resources, view, message, buffer))
+    }
+
+    unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let into = unsafe { Buffer::new(&rma.buffers) }?;
+        self.post(|engine, resources, view| engine.read(resources, view, rma, &into))
+    }
+
+    unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
+        // SAFETY: the caller's promise; the engine copies an injected payload before returning.
+        let from = unsafe { Buffer::new(&rma.buffers) }?;
+        self.post(|engine, resources, view| engine.write(resources, view, rma, &from))
+    }
+
+    unsafe fn atomic(&self, atomic: &Atomic<'_>) -> Result<()> {
+        let used = [
+            (atomic.op != AtomicOp::READ, atomic.rma.buffers),
+            (atomic.class == AtomicClass::Compare, atomic.compare),
+            (atomic.class != AtomicClass::Base, atomic.result),
+        ];
+        // SAFETY: the caller's promise covers the buffers that the operation uses.
+        let [operand, compare, result] = used.map(|(used, buffers)| unsafe {
+            Buffer::new(&if used { buffers } else { Buffers::default() })
+        });
+        let buffers = AtomicBuffers { operand: operand?, compare: compare?, result: result? };
+        self.post(|engine, resources, view| engine.atomic(resources, view, atomic, &buffers))
+    }
+
+    unsafe fn collective(&self, collective: &Collective<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.post(|engine, resources, view| unsafe {
+            engine.collective(resources, view, collective)
+        })
+    }
+
+    fn connect(&self, address: &[u8], data: &[u8]) -> Result<()> {
+        self.open_link(address, data, |transport, data| transport.request(address, data))
+    }
+
+    fn accept(&self, data: &[u8]) -> Result<()> {
+        let peer = match &self.role {
+            Role::Endpoint { info, .. } => info.dest_addr.as_deref().unwrap_or_default(),
+            _ => &[],
+        };
+        self.open_link(peer, data, |transport, data| transport.accept(data))
+    }
+
+    fn shutdown(&self) -> Result<()> {
+        let id = self.port()?;
+        if !self.with_port(|port| port.station.directory.used)? {
+            return Err(Errno::ENOTCONN.because("the endpoint was never connected"));
+        }
+        self.core.linger(|state| state.endpoints.ports[id].drained());
+        let State { endpoints: engine, resources, .. } = &mut *self.core.lock();
+        let station = &mut engine.ports[id].station;
+        if let Some(link) = station.directory.only {
+            station.abandon(link, Errno::ESHUTDOWN.because("the connection was shut down"));
+            engine.settle(resources, id);
+            engine.poll_port(resources, id);
+        }
+        Ok(())
+    }
+
+    fn peer_address(&self) -> Result<Address> {
+        let peer = self.with_port(|Port { station, .. }| {
+            Some(Address::from(&*station.links[station.directory.only?].address))
+        })?;
+        peer.ok_or_else(|| Errno::ENOTCONN.because("the endpoint is not connected"))
+    }
+
+    fn join_collective(
+        self: Arc<Self>,
+        members: &[PeerId],
+        token: Token,
+    ) -> Result<Arc<dyn Group>> {
+        self.view()?;
+        let (port, own) = (self.port()?, self.core.addressing().canonical(&self.address()?)?);
+        let slot = {
+            let State { endpoints: engine, resources, .. } = &mut *self.core.lock();
+            engine.join(resources, port, &own, members, token)?
+        };
+        Ok(Arc::new(GroupHandle { endpoint: self, slot }))
+    }
+
+    fn tx_context(
+        self: Arc<Self>,
+        index: usize,
+        _attr: Option<&TxAttr>,
+    ) -> Result<Arc<dyn Endpoint>> {
+        self.context(index, false)
+    }
+
+    fn rx_context(
+        self: Arc<Self>,
+        index: usize,
+        _attr: Option<&RxAttr>,
+    ) -> Result<Arc<dyn Endpoint>> {
+        self.context(index, true)
+    }
+}
+
+fn size_limit(option: EndpointOption) -> Option<usize> {
+    use EndpointOption as O;
+    match option {
+        O::MAX_MSG_SIZE | O::MAX_TAGGED_SIZE | O::MAX_RMA_SIZE => Some(MESSAGE),
+        O::MAX_ATOMIC_SIZE => Some(ATOMIC),
+        O::INJECT_MSG_SIZE | O::INJECT_TAGGED_SIZE | O::INJECT_RMA_SIZE | O::INJECT_ATOMIC_SIZE => {
+            Some(INJECT)
+        }
+        _ => None,
+    }
+}
+
+struct GroupHandle {
+    endpoint: Arc<EndpointHandle>,
+    slot: usize,
+}
+
+impl Group for GroupHandle {
+    fn address(&self) -> PeerId {
+        PeerId(self.slot as u64)
+    }
+}
+
+impl Drop for GroupHandle {
+    fn drop(&mut self) {
+        self.endpoint.core.lock().endpoints.groups.leave(self.slot);
+    }
+}

@@ -1,0 +1,66 @@
+//! The engine as the objects of `weft_api`. Handles hold the references that keep objects alive;
+//! the state under the domain's lock holds only ids.
+
+mod bindings;
+mod domain;
+mod endpoint;
+mod region;
+mod setup;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use weft_api::{
+    Domain, EventQueue, Fabric, Info, PassiveEndpoint, QueueAttr, Result, Token, downcast,
+};
+use weft_domain::Events;
+
+use crate::Carrier;
+
+type Core = weft_domain::Core<crate::engine::Engine>;
+
+/// A fabric whose endpoints the engine runs over the carrier's transports.
+pub fn fabric(carrier: Arc<dyn Carrier>) -> Arc<dyn Fabric> {
+    Arc::new(FabricHandle(carrier))
+}
+
+/// The carrier behind a fabric that [`fabric`] made, for a provider that combines transports.
+pub fn carrier_of(fabric: Arc<dyn Fabric>) -> Option<Arc<dyn Carrier>> {
+    downcast::<FabricHandle>(fabric).ok().map(|fabric| fabric.0.clone())
+}
+
+struct FabricHandle(Arc<dyn Carrier>);
+
+impl Fabric for FabricHandle {
+    unsafe fn domain(self: Arc<Self>, info: &Info) -> Result<Arc<dyn Domain>> {
+        Ok(Arc::new(domain::DomainHandle::new(self.0.clone(), info)?))
+    }
+
+    fn event_queue(self: Arc<Self>, _attr: &QueueAttr) -> Result<Arc<dyn EventQueue>> {
+        Ok(Events::new()?)
+    }
+
+    fn passive_endpoint(
+        self: Arc<Self>,
+        info: &Info,
+        token: Token,
+    ) -> Result<Arc<dyn PassiveEndpoint>> {
+        self.0.passive_endpoint(info, token)
+    }
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// References that keep ids valid.
+#[derive(Default)]
+struct Retained(Mutex<Vec<Arc<dyn std::any::Any + Send + Sync>>>);
+
+impl Retained {
+    fn keep(&self, object: Arc<dyn std::any::Any + Send + Sync>) {
+        let mut objects = locked(&self.0);
+        if !objects.iter().any(|known| Arc::ptr_eq(known, &object)) {
+            objects.push(object);
+        }
+    }
+}

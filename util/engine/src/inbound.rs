@@ -1,0 +1,256 @@
+//! Cutting a link's bytes into frames, and steering each payload to its place.
+
+use weft_api::{Errno, Error, Result};
+
+use crate::deliver::Delivery;
+use crate::link::Phase;
+use crate::port::Scope;
+use crate::region::Span;
+use crate::wire::{Arithmetic, Envelope, Frame, HEAD_LIMIT, Header, Remote, Violation, Words};
+use crate::{LinkId, Sink, Ticket, memory};
+
+/// A payload of which `arrived` bytes are in.
+pub struct Payload {
+    pub len: usize,
+    pub arrived: usize,
+    pub place: Place,
+    /// Whether the peer waits for an answer.
+    pub answer: bool,
+}
+
+pub enum Place {
+    /// A matched receive.
+    Receive(Delivery),
+    /// A message that had no receive when it began to arrive.
+    Unmatched(Envelope, Vec<u8>),
+    /// The target of a write, with the memory last lent to the transport.
+    Region(Remote, Span, memory::Buffer),
+    /// The inputs of an atomic operation, which is applied when they are whole.
+    Operands(Remote, Arithmetic, Vec<u8>),
+    /// The result of one of our requests, and whether it ends that request.
+    Result(u32, bool),
+    /// It was refused, and is skipped.
+    Nowhere(Errno),
+}
+
+impl Sink for Scope<'_> {
+    fn opened(&mut self, link: LinkId, peer: &[u8], data: &[u8]) {
+        self.link_opened(link, peer, data);
+    }
+
+    fn receive(&mut self, id: LinkId, mut bytes: &[u8]) {
+        self.station.idle_polls = 0;
+        while !bytes.is_empty() {
+            let Some(link) = self.station.links.get_mut(id) else { return };
+            let outcome = if !matches!(link.phase, Phase::Idle | Phase::Busy) {
+                return;
+            } else if link.payload.is_some() {
+                self.continue_payload(id, &mut bytes)
+            } else if link.partial_head.is_empty() {
+                self.take_frame(id, &mut bytes)
+            } else {
+                self.continue_head(id, &mut bytes)
+            };
+            if let Err(violation) = outcome {
+                return self.link_violated(id, violation);
+            }
+        }
+    }
+
+    fn landing(&mut self, id: LinkId) -> Option<&mut [u8]> {
+        let link = self.station.links.get_mut(id).filter(|link| link.phase != Phase::Abandoned)?;
+        let Payload { len, arrived, place, .. } = link.payload.as_mut()?;
+        let run = match place {
+            Place::Receive(delivery) => delivery.buffer.run_mut(*arrived),
+            Place::Region(_, span, lent) => {
+                *lent = self.common.regions.window(span, *arrived)?;
+                lent.run_mut(0)
+            }
+            Place::Result(slot, _) => {
+                self.station.requests[*slot as usize].result.run_mut(*arrived)
+            }
+            Place::Unmatched(..) | Place::Operands(..) | Place::Nowhere(_) => None,
+        }?;
+        let wanted = run.len().min(*len - *arrived);
+        Some(&mut run[..wanted])
+    }
+
+    fn landed(&mut self, id: LinkId, len: usize) {
+        self.station.idle_polls = 0;
+        if let Err(violation) = self.advance_payload(id, len) {
+            self.link_violated(id, violation);
+        }
+    }
+
+    fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
+        self.direct_transfer_ended(link, ticket.0, outcome);
+    }
+
+    fn closed(&mut self, link: LinkId, cause: Error) {
+        self.link_closed(link, cause, &[]);
+    }
+
+    fn rejected(&mut self, link: LinkId, data: &[u8]) {
+        self.link_closed(
+            link,
+            Errno::ECONNREFUSED.because("the listener rejected the request"),
+            data,
+        );
+    }
+}
+
+impl Scope<'_> {
+    /// Handles the frame that `bytes` start with.
+    #[inline(always)]
+    fn take_frame(&mut self, id: LinkId, bytes: &mut &[u8]) -> Result<(), Violation> {
+        let Some(header) = Header::read(bytes) else { return self.continue_head(id, bytes) };
+        let size = header.head_size()?;
+        let Some((head, rest)) = bytes.split_at_checked(size) else {
+            return self.continue_head(id, bytes);
+        };
+        *bytes = rest;
+        let mut words = Words(&head[Header::SIZE..]);
+        if header.is_plain_message() {
+            self.message_arrived(id, Envelope::decode(header, &mut words), false, bytes)
+        } else {
+            self.dispatch(id, header, words, bytes)
+        }
+    }
+
+    /// Collects a head that arrives in pieces.
+    #[cold]
+    fn continue_head(&mut self, id: LinkId, bytes: &mut &[u8]) -> Result<(), Violation> {
+        let partial = &mut self.station.links[id].partial_head;
+        loop {
+            let header = Header::read(partial);
+            let size = header.map_or(Ok(Header::SIZE), Header::head_size)?;
+            if let Some(header) = header.filter(|_| partial.len() == size) {
+                let mut head = [0; HEAD_LIMIT];
+                head[..size].copy_from_slice(partial);
+                partial.clear();
+                return self.dispatch(id, header, Words(&head[Header::SIZE..size]), bytes);
+            }
+            if bytes.is_empty() {
+                return Ok(());
+            }
+            partial.extend_from_slice(take(bytes, size - partial.len()));
+        }
+    }
+
+    /// `bytes` follow the head; a handler may take its whole payload from them.
+    #[inline(never)]
+    fn dispatch(
+        &mut self,
+        id: LinkId,
+        header: Header,
+        words: Words<'_>,
+        bytes: &mut &[u8],
+    ) -> Result<(), Violation> {
+        if self.station.links[id].replies.is_overrun() {
+            return Err("requests without reading the answers");
+        }
+        match Frame::decode(header, words)? {
+            Frame::Message { envelope, ack } => self.message_arrived(id, envelope, ack, bytes),
+            Frame::Announce { envelope, send, grant } => {
+                self.announcement_arrived(id, envelope, send, grant)
+            }
+            Frame::Fetch { send, delivery, len } => self.fetch_arrived(id, send, delivery, len),
+            Frame::Data { delivery, len, ack } => self.data_arrived(id, delivery, len, ack),
+            Frame::Write(remote) => self.write_arrived(id, &remote, bytes),
+            Frame::Read(remote) => {
+                self.read_arrived(id, &remote);
+                Ok(())
+            }
+            Frame::Atomic(remote, arithmetic) => self.atomic_arrived(id, &remote, arithmetic),
+            Frame::Reply { len, last } => self.reply_arrived(id, len, last, bytes),
+            Frame::Ack { count, error } => self.ack_arrived(id, count, error),
+            Frame::Credit { bytes, messages } => self.credit_arrived(id, bytes, messages),
+        }
+    }
+
+    /// Says where the next `len` bytes of the link go.
+    pub fn expect_payload(
+        &mut self,
+        id: LinkId,
+        len: usize,
+        place: Place,
+        answer: bool,
+    ) -> Result<(), Violation> {
+        self.station.links[id].payload = Some(Payload { len, arrived: 0, place, answer });
+        self.advance_payload(id, 0)
+    }
+
+    #[inline(never)]
+    fn continue_payload(&mut self, id: LinkId, bytes: &mut &[u8]) -> Result<(), Violation> {
+        let Some(Payload { len, arrived, place, .. }) = &mut self.station.links[id].payload else {
+            return Ok(());
+        };
+        let piece = take(bytes, *len - *arrived);
+        match place {
+            Place::Receive(delivery) => delivery.buffer.write(*arrived, piece),
+            Place::Unmatched(_, staged) | Place::Operands(_, _, staged) => {
+                staged.extend_from_slice(piece)
+            }
+            Place::Region(_, span, _) => {
+                if !self.common.regions.write(span, *arrived, piece) {
+                    *place = Place::Nowhere(Errno::EKEYREJECTED);
+                }
+            }
+            Place::Result(slot, _) => {
+                self.station.requests[*slot as usize].result.write(*arrived, piece)
+            }
+            Place::Nowhere(_) => {}
+        }
+        self.advance_payload(id, piece.len())
+    }
+
+    fn advance_payload(&mut self, id: LinkId, len: usize) -> Result<(), Violation> {
+        let link = &mut self.station.links[id];
+        let finished = link.payload.take_if(|payload| {
+            payload.arrived += len;
+            payload.arrived >= payload.len
+        });
+        let Some(Payload { place, answer, .. }) = finished else { return Ok(()) };
+        let mut outcome = Ok(());
+        match place {
+            Place::Receive(delivery) => self.finish_delivery(delivery, Ok(())),
+            Place::Unmatched(envelope, bytes) => self.staged_message_arrived(id, envelope, bytes),
+            Place::Region(remote, span, _) => {
+                self.access_ended(id, &remote, &span, weft_api::Flags::RMA, true)
+            }
+            Place::Operands(remote, arithmetic, inputs) => {
+                self.apply_atomic(id, &remote, arithmetic, inputs)
+            }
+            Place::Result(_, true) => return self.ack_arrived(id, 1, None),
+            Place::Result(_, false) => {}
+            Place::Nowhere(errno) => outcome = Err(errno),
+        }
+        if answer {
+            self.answer(id, outcome);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn answer(&mut self, id: LinkId, outcome: Result<(), Errno>) {
+        self.station.links[id].replies.answer(outcome);
+        self.station.mark_busy(id);
+    }
+
+    /// Ends the payload that a closed link has cut short.
+    pub fn fail_payload(&mut self, id: LinkId, cause: &Error) {
+        if let Some(Payload { place: Place::Receive(delivery), .. }) =
+            self.station.links[id].payload.take()
+        {
+            self.finish_delivery(delivery, Err(cause.clone()));
+        }
+    }
+}
+
+/// Splits off at most `len` bytes.
+#[inline(always)]
+pub fn take<'a>(bytes: &mut &'a [u8], len: usize) -> &'a [u8] {
+    let piece;
+    (piece, *bytes) = bytes.split_at(len.min(bytes.len()));
+    piece
+}

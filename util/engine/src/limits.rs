@@ -1,0 +1,39 @@
+//! The engine's limits. `docs/limits.md` states them for users.
+
+/// Local or remote segments in one operation, and segments in one region.
+pub const SEGMENTS: usize = 4;
+/// The longest transfer: a frame's length has 40 bits.
+pub const MESSAGE: usize = (1 << 40) - 1;
+/// The longest injected operation.
+pub const INJECT: usize = 4096;
+/// The longest atomic operation, in bytes.
+pub const ATOMIC: usize = 16 << 10;
+/// Transmit or receive contexts of a scalable endpoint.
+pub const CONTEXTS: usize = 128;
+
+/// A message this short is sent at once whatever the receiver holds: its announcement would be
+/// hardly smaller.
+pub const ALWAYS_EAGER: usize = 256;
+/// Payload that a link may carry before the receiver has accepted it.
+pub const BYTE_WINDOW: usize = 1 << 20;
+/// The same, in messages and announcements.
+pub const MESSAGE_WINDOW: usize = 16 << 10;
+/// Unmatched payload that an endpoint accepts before it lets the windows close.
+pub const UNMATCHED_BYTES: usize = 64 << 20;
+/// The same, in messages and announcements.
+pub const UNMATCHED_MESSAGES: usize = 128 << 10;
+
+/// Operations that may wait to start on one link.
+pub const QUEUED: usize = 16 << 10;
+/// Operations that may wait for an answer on one link.
+pub const UNANSWERED: usize = 4096;
+/// Bytes of injected payload that one link may hold copies of.
+pub const COPIES: usize = 32 << 20;
+/// Answers that a link holds before its peer must have ignored [`UNANSWERED`].
+pub const REPLY_BYTES: usize = 2 * UNANSWERED * ATOMIC;
+/// Receives that may be posted to one context.
+pub const POSTED: usize = 1 << 22;
+/// Collective operations that may wait in one group.
+pub const QUEUED_COLLECTIVES: usize = 1024;
+/// The bytes that one member may hold for one collective operation.
+pub const COLLECTIVE_BYTES: usize = 1 << 32;

@@ -1,0 +1,387 @@
+//! A request's life on its link: queued, written, answered.
+//!
+//! Frames never interleave. When one ends, replies go first, then payloads that the peer has
+//! asked for, then new requests in the order in which they were posted.
+
+use weft_api::{Context, Errno, Error, Result};
+
+use crate::credit::Amount;
+use crate::inbound::{Place, take};
+use crate::link::Phase;
+use crate::memory::Buffer;
+use crate::port::{Errand, Scope};
+use crate::replies::Next;
+use crate::report::Report;
+use crate::wire::{Frame, Head, Violation};
+use crate::{LinkId, Ticket, Transport};
+
+/// What stands in for the rest of a read whose region has closed.
+static PADDING: [u8; 4096] = [0; 4096];
+
+pub struct Request {
+    pub link: LinkId,
+    pub report: Report,
+    /// The length to report.
+    pub len: usize,
+    /// The frame to write: a head, then `payload_len` bytes of the payload.
+    pub head: Head,
+    pub payload_len: usize,
+    pub written: usize,
+    pub payload: Buffer,
+    /// If not empty, this is the payload instead.
+    pub copy: Vec<u8>,
+    /// Where a reply goes.
+    pub result: Buffer,
+    pub stage: Stage,
+    /// The credit that it has spent.
+    pub cost: Amount,
+    /// Whether the peer answers its last frame.
+    pub answered: bool,
+    pub fenced: bool,
+    pub exposed: bool,
+    /// Whether the application takes it as sent, while we still hold its payload.
+    pub unsent_inject: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    /// The frame is an announcement.
+    Announcing,
+    /// The peer has yet to fetch it.
+    Announced,
+    /// The frame is the payload that the peer asked for.
+    Fetched,
+    /// The frame is its only one.
+    Whole,
+}
+
+impl Request {
+    /// Whether the application takes it as sent, though it cannot leave until the peer has spoken.
+    pub fn is_stranded_inject(&self) -> bool {
+        self.unsent_inject && (self.fenced || self.stage == Stage::Announced)
+    }
+
+    /// Writes what the link takes of the frame, and says whether that was all of it.
+    #[inline]
+    fn write(&mut self, transport: &mut dyn Transport, more: bool, held: &mut bool) -> bool {
+        let total = self.head.len() + self.payload_len;
+        while self.written < total {
+            let head = self.head.get(self.written..).unwrap_or_default();
+            let offset = self.written.saturating_sub(self.head.len());
+            let run =
+                if self.copy.is_empty() { self.payload.run(offset) } else { &self.copy[offset..] };
+            let body = &run[..run.len().min(self.payload_len - offset)];
+            let offered = head.len() + body.len();
+            let written =
+                transport.write(self.link, head, body, more || self.written + offered < total);
+            self.written += written.taken;
+            *held |= written.held;
+            if written.taken < offered {
+                return false;
+            }
+        }
+        true
+    }
+}
+
+impl Scope<'_> {
+    /// Starts a request, or queues it. With `borrowed`, its payload is gone when this returns.
+    /// Returns whether output is left for a later call.
+    #[inline]
+    pub fn submit(
+        &mut self,
+        transport: &mut dyn Transport,
+        request: Request,
+        borrowed: bool,
+        more: bool,
+    ) -> bool {
+        let id = request.link;
+        let link = &mut self.station.links[id];
+        let clear = link.phase == Phase::Idle && !(request.fenced && link.requests > 0);
+        link.requests += 1;
+        link.unanswered += usize::from(request.answered);
+        link.credit.subtract(request.cost);
+        let slot = self.station.requests.insert(request) as u32;
+        let request = &mut self.station.requests[slot as usize];
+
+        let mut held = false;
+        let written = clear && request.write(transport, more, &mut held);
+        if borrowed && !(written && request.stage == Stage::Whole) {
+            if request.copy.is_empty() {
+                request.copy = self.common.pool.take(request.payload.len());
+                request.payload.append_to(&mut request.copy);
+            }
+            request.payload = Buffer::default();
+            request.unsent_inject = true;
+            link.copied += request.copy.len();
+            self.station.unsent_injects += 1;
+        }
+        if written {
+            self.frame_written(slot);
+        } else {
+            if request.written > 0 {
+                link.writing = Some(slot);
+            } else {
+                link.queued.push_back(slot);
+            }
+            self.station.mark_busy(id);
+        }
+        held || !written || self.station.unsent_injects > 0
+    }
+
+    #[inline]
+    fn frame_written(&mut self, slot: u32) {
+        let request = &mut self.station.requests[slot as usize];
+        if request.stage == Stage::Announcing {
+            request.stage = Stage::Announced;
+        } else if request.answered {
+            self.station.links[request.link].awaiting.push_back(slot);
+            self.drop_copy(slot);
+        } else {
+            self.finish_request(slot, Ok(()));
+        }
+    }
+
+    #[inline]
+    fn drop_copy(&mut self, slot: u32) {
+        let request = &mut self.station.requests[slot as usize];
+        if std::mem::take(&mut request.unsent_inject) {
+            self.station.unsent_injects -= 1;
+            self.station.links[request.link].copied -= request.copy.len();
+        }
+        self.common.pool.give(std::mem::take(&mut request.copy));
+    }
+
+    #[inline]
+    fn finish_request(&mut self, slot: u32, outcome: Result<()>) {
+        self.drop_copy(slot);
+        let Request { link, report, len, answered, exposed, .. } =
+            self.station.requests.remove(slot as usize);
+        let link = &mut self.station.links[link];
+        link.requests -= 1;
+        link.unanswered -= usize::from(answered);
+        if exposed {
+            self.station.errands.push(Errand::Revoke(Ticket(slot)));
+        }
+        match outcome {
+            Ok(()) => report.succeed(self.resources, len),
+            Err(error) => report.fail(self.resources, error),
+        }
+    }
+
+    /// Carries out the errands and writes to the busy links. Returns whether any bytes left.
+    #[inline(never)]
+    pub fn write_out(&mut self, transport: &mut dyn Transport) -> bool {
+        let mut moved = false;
+        let mut index = 0;
+        self.run_errands(transport);
+        while let Some(&id) = self.station.busy.get(index) {
+            if self.pump(transport, id, &mut moved) {
+                self.station.links[id].phase = Phase::Idle;
+                self.station.busy.swap_remove(index);
+            } else {
+                index += 1;
+            }
+        }
+        self.run_errands(transport);
+        if moved && transport.flush() || self.station.has_output() {
+            self.resources.output_held();
+        }
+        moved
+    }
+
+    fn run_errands(&mut self, transport: &mut dyn Transport) {
+        let mut errands = std::mem::take(&mut self.station.errands);
+        for errand in errands.drain(..) {
+            match errand {
+                Errand::Close(id) => transport.close(id),
+                Errand::Revoke(ticket) => transport.revoke(ticket),
+                Errand::Fetch(slot) => self.start_direct_transfer(transport, slot),
+            }
+        }
+        errands.append(&mut self.station.errands);
+        self.station.errands = errands;
+    }
+
+    /// Writes until the link is full or must wait. Returns whether nothing is left.
+    fn pump(&mut self, transport: &mut dyn Transport, id: LinkId, moved: &mut bool) -> bool {
+        loop {
+            let link = &mut self.station.links[id];
+            if let Some(slot) = link.writing {
+                let request = &mut self.station.requests[slot as usize];
+                let before = request.written;
+                let whole = request.write(transport, true, &mut false);
+                *moved |= request.written > before;
+                if !whole {
+                    // One that has not started can still be cancelled, and overtaken by replies.
+                    if request.written == 0 && request.stage != Stage::Fetched {
+                        link.writing = None;
+                        link.queued.push_front(slot);
+                    }
+                    return false;
+                }
+                link.writing = None;
+                self.frame_written(slot);
+            } else if !link.replies.is_empty() {
+                if !self.write_reply(transport, id, moved) {
+                    return false;
+                }
+            } else if let Some(slot) = link.fetched.pop_front() {
+                link.writing = Some(slot);
+            } else if let Some(&slot) = link.queued.front() {
+                if self.station.requests[slot as usize].fenced && link.requests > link.queued.len()
+                {
+                    return false;
+                }
+                link.writing = link.queued.pop_front();
+            } else {
+                return true;
+            }
+        }
+    }
+
+    /// Writes the next run of replies, and says whether the link took all of it.
+    fn write_reply(&mut self, transport: &mut dyn Transport, id: LinkId, moved: &mut bool) -> bool {
+        let replies = &mut self.station.links[id].replies;
+        let (offered, taken) = match replies.next() {
+            Next::Nothing => return true,
+            Next::Bytes(bytes) => {
+                let sizes = (bytes.len(), transport.write(id, &[], bytes, true).taken);
+                replies.advance(sizes.1);
+                sizes
+            }
+            Next::Read(read) => {
+                let window =
+                    self.common.regions.window(&read.span, read.sent).filter(|_| !read.revoked);
+                read.revoked = window.is_none();
+                let padding = &PADDING[..PADDING.len().min(read.len - read.sent)];
+                let run = window.as_ref().map_or(padding, |window| window.run(0));
+                let sizes = (run.len(), transport.write(id, &[], run, true).taken);
+                read.sent += sizes.1;
+                if read.sent == read.len
+                    && let Some(read) = replies.finish_read().filter(|read| !read.revoked)
+                {
+                    read.counters.count(self.resources, false, read.len);
+                    self.common.regions.count(&read.span, self.resources, false);
+                }
+                sizes
+            }
+        };
+        *moved |= taken > 0;
+        taken == offered
+    }
+
+    pub fn fetch_arrived(
+        &mut self,
+        id: LinkId,
+        slot: u32,
+        delivery: u32,
+        len: Option<usize>,
+    ) -> Result<(), Violation> {
+        let request = self.station.requests.get_mut(slot as usize);
+        let request = request
+            .filter(|request| {
+                request.link == id && request.stage == Stage::Announced && len <= Some(request.len)
+            })
+            .ok_or("a fetch of something that was not announced")?;
+        let Some(len) = len else {
+            self.finish_request(slot, Ok(()));
+            return Ok(());
+        };
+        request.head = Frame::Data { delivery, len, ack: request.answered }.encode();
+        (request.payload_len, request.written, request.stage) = (len, 0, Stage::Fetched);
+        self.station.links[id].fetched.push_back(slot);
+        self.station.mark_busy(id);
+        Ok(())
+    }
+
+    pub fn reply_arrived(
+        &mut self,
+        id: LinkId,
+        len: usize,
+        last: bool,
+        bytes: &mut &[u8],
+    ) -> Result<(), Violation> {
+        let oldest = self.station.links[id].awaiting.front().copied();
+        let slot = oldest
+            .filter(|&slot| self.station.requests[slot as usize].result.len() == len)
+            .ok_or("a reply that fits no request")?;
+        if !last || len > bytes.len() {
+            return self.expect_payload(id, len, Place::Result(slot, last), false);
+        }
+        self.station.requests[slot as usize].result.write(0, take(bytes, len));
+        self.ack_arrived(id, 1, None)
+    }
+
+    pub fn ack_arrived(
+        &mut self,
+        id: LinkId,
+        count: usize,
+        error: Option<Errno>,
+    ) -> Result<(), Violation> {
+        for _ in 0..count {
+            let slot =
+                self.station.links[id].awaiting.pop_front().ok_or("an answer to no request")?;
+            self.finish_request(slot, error.map_or(Ok(()), |errno| Err(refusal(errno))));
+        }
+        Ok(())
+    }
+
+    pub fn credit_arrived(
+        &mut self,
+        id: LinkId,
+        bytes: usize,
+        messages: usize,
+    ) -> Result<(), Violation> {
+        let credit = &mut self.station.links[id].credit;
+        credit.add(Amount { bytes, messages });
+        if Amount::WINDOW.covers(*credit) { Ok(()) } else { Err("more credit than it owed") }
+    }
+
+    /// Fails a closed link's requests, oldest first.
+    pub fn fail_requests(&mut self, id: LinkId, cause: &Error) {
+        let link = &mut self.station.links[id];
+        let started: Vec<u32> = link
+            .awaiting
+            .drain(..)
+            .chain(link.writing.take())
+            .chain(link.fetched.drain(..))
+            .collect();
+        let queued = std::mem::take(&mut link.queued);
+        let mut announced = Vec::new();
+        if link.requests > started.len() + queued.len() {
+            let requests = self.station.requests.iter();
+            let waiting = requests
+                .filter(|(_, request)| request.link == id && request.stage == Stage::Announced);
+            announced.extend(waiting.map(|(slot, _)| slot as u32));
+        }
+        for slot in announced.into_iter().chain(started).chain(queued) {
+            self.finish_request(slot, Err(cause.clone()));
+        }
+    }
+
+    /// Cancels a request that has not started.
+    pub fn cancel_request(&mut self, context: Context) -> bool {
+        let station = &mut *self.station;
+        let mut named =
+            station.requests.iter().filter(|(_, request)| request.report.context == context);
+        let found = named.find_map(|(slot, request)| {
+            let link = &mut station.links[request.link];
+            let place = link.queued.iter().position(|&queued| queued as usize == slot)?;
+            link.credit.add(request.cost);
+            link.queued.remove(place)
+        });
+        found.inspect(|&slot| self.finish_request(slot, Err(Errno::ECANCELED.into()))).is_some()
+    }
+}
+
+#[cold]
+fn refusal(errno: Errno) -> Error {
+    errno.because(match errno {
+        Errno::EKEYREJECTED => "the peer has no region with that key",
+        Errno::EACCES => "the access is outside the region's bounds or rights",
+        Errno::EADDRNOTAVAIL => "the peer has no such receive context",
+        Errno::EINVAL => "an element straddles two segments of the target",
+        _ => "the peer refused the operation",
+    })
+}

@@ -1,0 +1,242 @@
+//! Which link reaches which peer, and what happens when a link opens and closes.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use weft_api::{Errno, Error, Event, EventFailure, PeerId, Result};
+use weft_domain::AddressChange;
+
+use crate::link::{PeerAddress, Phase};
+use crate::matching::NO_SOURCE;
+use crate::port::{Errand, Scope, Station};
+use crate::wire::Violation;
+use crate::{LinkId, Transport};
+
+const NO_LINK: LinkId = LinkId(u32::MAX);
+
+#[derive(Default)]
+pub struct Directory {
+    /// A connected endpoint's one link.
+    pub only: Option<LinkId>,
+    /// Whether that link has been asked for, even if it has closed since.
+    pub used: bool,
+    /// For each entry of the address vector, the link that our requests take.
+    routes: Vec<LinkId>,
+    /// Every link, ours or the peer's, oldest first.
+    by_address: HashMap<PeerAddress, Vec<LinkId>>,
+    /// The entries of the address vector that have a link.
+    by_source: HashMap<u32, PeerAddress>,
+}
+
+impl Directory {
+    /// The link for a peer, if there is one already. It may be `NO_LINK`, which names none.
+    #[inline(always)]
+    pub fn route(&self, peer: PeerId) -> Option<LinkId> {
+        self.only.or_else(|| self.routes.get(peer.0 as usize).copied())
+    }
+}
+
+impl Station {
+    fn add_link(&mut self, id: LinkId, address: PeerAddress, source: u32) {
+        if source != NO_SOURCE {
+            self.directory.by_source.insert(source, address.clone());
+        }
+        self.directory.by_address.entry(address.clone()).or_default().push(id);
+        self.links.insert(id, address, source);
+    }
+
+    /// Records the one link of a connected endpoint.
+    pub fn add_only_link(&mut self, id: LinkId, address: &[u8]) {
+        (self.directory.only, self.directory.used) = (Some(id), true);
+        self.add_link(id, address.into(), NO_SOURCE);
+    }
+
+    fn set_source(&mut self, address: &[u8], source: u32) -> Option<PeerAddress> {
+        let (address, ids) = self.directory.by_address.get_key_value(address)?;
+        ids.iter().for_each(|&id| self.links[id].source = source);
+        Some(address.clone())
+    }
+
+    /// Gives a link up. Its operations fail when the transport has closed it.
+    pub fn abandon(&mut self, id: LinkId, cause: Error) {
+        let link = &mut self.links[id];
+        if link.phase != Phase::Abandoned {
+            link.phase = Phase::Abandoned;
+            link.cause = Some(cause);
+            self.busy.retain(|&busy| busy != id);
+            self.errands.push(Errand::Close(id));
+        }
+    }
+}
+
+impl Scope<'_> {
+    /// The link and the receive context for a peer, connecting on first use.
+    #[inline]
+    pub fn route(&mut self, transport: &mut dyn Transport, peer: PeerId) -> Result<(LinkId, u8)> {
+        match self.station.directory.route(peer) {
+            Some(id) if id != NO_LINK => Ok((id, 0)),
+            _ => self.find_route(transport, peer),
+        }
+    }
+
+    #[cold]
+    fn find_route(&mut self, transport: &mut dyn Transport, peer: PeerId) -> Result<(LinkId, u8)> {
+        let station = &mut *self.station;
+        if station.connected {
+            return Err(Errno::ENOTCONN.because("the endpoint is not connected"));
+        }
+        let (true, Some(table)) = (station.enabled, station.table) else {
+            return Err(Errno::EOPBADSTATE.because("the endpoint is not enabled"));
+        };
+        let table = &self.resources[table];
+        let entry = table.entry(peer).ok_or_else(|| unknown_peer(peer))?;
+        let context = peer.0.checked_shr(64 - table.rx_ctx_bits()).unwrap_or(0);
+        let context = u8::try_from(context)
+            .ok()
+            .filter(|&context| usize::from(context) < crate::limits::CONTEXTS);
+        let context = context.ok_or_else(|| unknown_peer(peer))?;
+
+        let index = entry as usize;
+        if station.directory.routes.len() <= index {
+            station.directory.routes.resize(index + 1, NO_LINK);
+        }
+        if station.directory.routes[index] == NO_LINK {
+            let address = table.address(entry);
+            // A link that the peer opened serves both ways, even where we could not open one.
+            let known = station.directory.by_address.get(&*address).into_iter().flatten();
+            let usable = known.copied().rfind(|&id| station.links[id].phase != Phase::Abandoned);
+            station.directory.routes[index] = match usable {
+                Some(id) => id,
+                None => {
+                    let id = transport.connect(&address)?;
+                    station.add_link(id, Arc::from(&*address), entry);
+                    self.resources.request_upkeep();
+                    id
+                }
+            };
+        }
+        Ok((station.directory.routes[index], context))
+    }
+
+    pub fn address_changed(&mut self, change: AddressChange) {
+        let station = &mut *self.station;
+        let Some(table) = station.table else { return };
+        for receiver in station.all_receivers() {
+            let inbox = &mut self.common.inboxes[receiver.inbox];
+            inbox.stale |= !inbox.messages.is_empty();
+        }
+        match change {
+            AddressChange::Inserted(entry) if !station.directory.by_address.is_empty() => {
+                // A shared vector reports changes in batches, so the entry may be gone again.
+                let table = &self.resources[table];
+                if table.entry(PeerId(entry.into())).is_some()
+                    && let Some(address) = station.set_source(&table.address(entry), entry)
+                {
+                    station.directory.by_source.insert(entry, address);
+                }
+            }
+            AddressChange::Inserted(_) => {}
+            AddressChange::Removed(entry) => {
+                if let Some(route) = station.directory.routes.get_mut(entry as usize) {
+                    *route = NO_LINK;
+                }
+                if let Some(address) = station.directory.by_source.remove(&entry) {
+                    station.set_source(&address, NO_SOURCE);
+                }
+            }
+        }
+    }
+
+    pub fn link_opened(&mut self, id: LinkId, peer: &[u8], data: &[u8]) {
+        let station = &mut *self.station;
+        if station.links.get(id).is_none() {
+            let source = station.table.and_then(|table| self.resources[table].find(peer));
+            station.add_link(id, peer.into(), source.unwrap_or(NO_SOURCE));
+        }
+        let link = &mut station.links[id];
+        if link.phase != Phase::Connecting {
+            return;
+        }
+        link.phase = Phase::Idle;
+        if station.connected {
+            station.directory.by_address.clear();
+            link.address = peer.into();
+            station.announce(|source| Ok(Event::Connected { source, data: data.to_vec() }));
+        }
+        station.mark_busy(id);
+    }
+
+    #[cold]
+    pub fn link_violated(&mut self, id: LinkId, violation: Violation) {
+        let cause = Errno::EPROTO.because(format!("the peer sent {violation}"));
+        tracing::warn!("closing a link: {cause}");
+        self.station.abandon(id, cause);
+    }
+
+    /// Fails all that depended on the link. `data` is what a rejecting listener sent.
+    pub fn link_closed(&mut self, id: LinkId, cause: Error, data: &[u8]) {
+        let Some(link) = self.station.links.get_mut(id) else { return };
+        let phase = std::mem::replace(&mut link.phase, Phase::Abandoned);
+        let cause = link.cause.take().unwrap_or(cause);
+        tracing::info!("a link has closed: {cause}");
+        self.station.busy.retain(|&busy| busy != id);
+        self.station
+            .errands
+            .retain(|errand| !matches!(errand, Errand::Close(closing) if *closing == id));
+        self.fail_payload(id, &cause);
+        self.fail_requests(id, &cause);
+        self.fail_deliveries(id, &cause);
+
+        let station = &mut *self.station;
+        let Some(link) = station.links.remove(id) else { return };
+        let directory = &mut station.directory;
+        if let Some(route) =
+            directory.routes.get_mut(link.source as usize).filter(|route| **route == id)
+        {
+            *route = NO_LINK;
+        }
+        if let Some(ids) = directory.by_address.get_mut(&link.address) {
+            ids.retain(|&other| other != id);
+            if !ids.is_empty() {
+                return;
+            }
+        }
+        directory.by_address.remove(&link.address);
+        directory.by_source.remove(&link.source);
+        if station.connected {
+            self.disconnected(phase, cause, data);
+        } else if link.source != NO_SOURCE {
+            self.fail_receives_from(link.source, &cause);
+        }
+    }
+
+    /// With its last link gone, a peer cannot satisfy the receives that name it.
+    fn fail_receives_from(&mut self, source: u32, cause: &Error) {
+        for receiver in self.station.all_receivers() {
+            let inbox = &mut self.common.inboxes[receiver.inbox];
+            if inbox.posted.iter().any(|posted| posted.names_any_source()) {
+                inbox.fail_receives(self.resources, cause, |named| named == source);
+            }
+        }
+    }
+
+    fn disconnected(&mut self, phase: Phase, cause: Error, data: &[u8]) {
+        let station = &mut *self.station;
+        station.directory.only = None;
+        let cancelled = Errno::ECANCELED.because(format!("the connection has ended: {cause}"));
+        for receiver in station.all_receivers().filter(|receiver| !receiver.shared) {
+            self.common.inboxes[receiver.inbox].fail_receives(self.resources, &cancelled, |_| true);
+        }
+        match phase {
+            Phase::Connecting => station
+                .announce(|source| Err(EventFailure { source, error: cause, data: data.to_vec() })),
+            // The application knows of its own shutdown.
+            _ if cause.errno() == Errno::ESHUTDOWN && phase == Phase::Abandoned => {}
+            _ => station.announce(|source| Ok(Event::Shutdown { source })),
+        }
+    }
+}
+
+pub fn unknown_peer(peer: PeerId) -> Error {
+    Errno::EINVAL.because(format!("the address vector has no entry {:#x}", peer.0))
+}

@@ -1,0 +1,419 @@
+//! The frames of a link, version [`WIRE_VERSION`](crate::WIRE_VERSION).
+//!
+//! A frame is a head of little-endian 64-bit words, then its payload. The first word holds, from
+//! the lowest bit, the kind (8 bits), flags (8), the receive context (8) and a length (40), and so
+//! gives the size of the head.
+
+use weft_api::{AtomicClass, AtomicOp, Datatype, Errno, RemoteSegment};
+
+use crate::GRANT_LIMIT;
+use crate::limits::SEGMENTS;
+
+const WORD: usize = 8;
+/// The size of the longest head.
+pub const HEAD_LIMIT: usize = 4 * WORD + GRANT_LIMIT;
+
+const MESSAGE: u8 = 1;
+const ANNOUNCE: u8 = 2;
+const FETCH: u8 = 3;
+const DATA: u8 = 4;
+const WRITE: u8 = 5;
+const READ: u8 = 6;
+const ATOMIC: u8 = 7;
+const REPLY: u8 = 8;
+const ACK: u8 = 9;
+const CREDIT: u8 = 10;
+
+const TAGGED: u8 = 1;
+const HAS_DATA: u8 = 2;
+/// The one yes-or-no of each kind: acknowledge, has a grant, done, or last.
+const MARK: u8 = 4;
+/// The upper flags of a remote access count its segments.
+const COUNT_SHIFT: u8 = 4;
+
+const CLASSES: [AtomicClass; 3] = [AtomicClass::Base, AtomicClass::Fetch, AtomicClass::Compare];
+
+/// How a peer broke the protocol.
+pub type Violation = &'static str;
+
+/// What a receiver matches and reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    pub tagged: bool,
+    pub context: u8,
+    pub len: usize,
+    pub tag: u64,
+    pub data: Option<u64>,
+}
+
+/// The memory that a remote access names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    pub context: u8,
+    /// The sum of the segments' lengths.
+    pub len: usize,
+    pub data: Option<u64>,
+    pub segments: [RemoteSegment; SEGMENTS],
+    pub count: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arithmetic {
+    pub class: AtomicClass,
+    pub datatype: Datatype,
+    pub op: AtomicOp,
+}
+
+impl Arithmetic {
+    /// The lengths of the operands and of the comparands, for a target of `len` bytes.
+    pub fn inputs(self, len: usize) -> (usize, usize) {
+        (
+            if self.op == AtomicOp::READ { 0 } else { len },
+            if self.class == AtomicClass::Compare { len } else { 0 },
+        )
+    }
+}
+
+/// Requests that are answered (`Write`, `Read`, `Atomic`, and whatever has `ack`) are answered in
+/// order, by `Ack` or by a last `Reply`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Frame<'a> {
+    /// A message, with its payload.
+    Message {
+        envelope: Envelope,
+        ack: bool,
+    },
+    /// A message whose payload stays with the sender until it is matched.
+    Announce {
+        envelope: Envelope,
+        send: u32,
+        grant: &'a [u8],
+    },
+    /// Asks for the start of an announced payload, or says that no more of it is needed.
+    Fetch {
+        send: u32,
+        delivery: u32,
+        len: Option<usize>,
+    },
+    /// The payload that a fetch asked for.
+    Data {
+        delivery: u32,
+        len: usize,
+        ack: bool,
+    },
+    /// With its payload.
+    Write(Remote),
+    Read(Remote),
+    /// With its operands, then its comparands.
+    Atomic(Remote, Arithmetic),
+    /// The result of the oldest unanswered request. Unless it is the last word, an `Ack` follows.
+    Reply {
+        len: usize,
+        last: bool,
+    },
+    /// The outcome of the oldest `count` unanswered requests.
+    Ack {
+        count: usize,
+        error: Option<Errno>,
+    },
+    /// Reopens the sender's windows.
+    Credit {
+        bytes: usize,
+        messages: usize,
+    },
+}
+
+/// The first word of a frame.
+#[derive(Clone, Copy)]
+pub struct Header(u64);
+
+impl Header {
+    pub const SIZE: usize = WORD;
+
+    #[inline(always)]
+    fn new(kind: u8, flags: u8, context: u8, len: usize) -> Self {
+        Self(
+            u64::from(kind) | u64::from(flags) << 8 | u64::from(context) << 16 | (len as u64) << 24,
+        )
+    }
+
+    #[inline(always)]
+    pub fn read(bytes: &[u8]) -> Option<Self> {
+        bytes.first_chunk().map(|&word| Self(u64::from_le_bytes(word)))
+    }
+
+    fn kind(self) -> u8 {
+        self.0 as u8
+    }
+
+    fn has(self, flag: u8) -> bool {
+        (self.0 >> 8) as u8 & flag != 0
+    }
+
+    fn count(self) -> usize {
+        usize::from((self.0 >> 8) as u8 >> COUNT_SHIFT)
+    }
+
+    fn context(self) -> u8 {
+        (self.0 >> 16) as u8
+    }
+
+    fn len(self) -> usize {
+        (self.0 >> 24) as usize
+    }
+
+    /// Whether this is a message that asks for no acknowledgement.
+    #[inline(always)]
+    pub fn is_plain_message(self) -> bool {
+        self.kind() == MESSAGE && !self.has(MARK)
+    }
+
+    /// The size of the whole head.
+    #[inline(always)]
+    pub fn head_size(self) -> Result<usize, Violation> {
+        let data = usize::from(self.has(HAS_DATA));
+        let words = match self.kind() {
+            MESSAGE => 2 + data,
+            ANNOUNCE => 3 + data + if self.has(MARK) { GRANT_LIMIT / WORD } else { 0 },
+            FETCH | DATA | REPLY | ACK | CREDIT => 2,
+            WRITE | READ | ATOMIC if self.count() <= SEGMENTS => {
+                3 * self.count().max(1) + data + usize::from(self.kind() == ATOMIC)
+            }
+            _ => return Err("an unknown kind of frame"),
+        };
+        Ok(words * WORD)
+    }
+}
+
+/// The words of a head after the first. [`Header::head_size`] has made sure of their number.
+pub struct Words<'a>(pub &'a [u8]);
+
+impl Words<'_> {
+    #[inline(always)]
+    fn next(&mut self) -> u64 {
+        let Some((&word, rest)) = self.0.split_first_chunk() else { return 0 };
+        self.0 = rest;
+        u64::from_le_bytes(word)
+    }
+
+    fn halves(&mut self) -> (u32, u32) {
+        let word = self.next();
+        (word as u32, (word >> 32) as u32)
+    }
+}
+
+impl Envelope {
+    #[inline(always)]
+    fn header(&self, kind: u8, mark: bool) -> Header {
+        let flags =
+            flag(TAGGED, self.tagged) | flag(HAS_DATA, self.data.is_some()) | flag(MARK, mark);
+        Header::new(kind, flags, self.context, self.len)
+    }
+
+    /// The head of a plain message and its size, without the cost of a [`Head`].
+    #[inline(always)]
+    pub fn plain_head(&self) -> ([[u8; WORD]; 3], usize) {
+        let words = [self.header(MESSAGE, false).0, self.tag, self.data.unwrap_or(0)];
+        (words.map(u64::to_le_bytes), if self.data.is_some() { 3 * WORD } else { 2 * WORD })
+    }
+
+    #[inline(always)]
+    pub fn decode(header: Header, words: &mut Words<'_>) -> Self {
+        let tag = words.next();
+        let data = header.has(HAS_DATA).then(|| words.next());
+        Self { tagged: header.has(TAGGED), context: header.context(), len: header.len(), tag, data }
+    }
+}
+
+impl Remote {
+    fn encode(&self, kind: u8, head: &mut Head) {
+        let flags = flag(HAS_DATA, self.data.is_some()) | (self.count as u8) << COUNT_SHIFT;
+        head.push([Header::new(kind, flags, self.context, self.len).0]);
+        // The first segment's length is what the others leave.
+        head.push([self.segments[0].key, self.segments[0].address]);
+        for segment in self.segments[..self.count].iter().skip(1) {
+            head.push([segment.key, segment.address, segment.len as u64]);
+        }
+        head.push(self.data);
+    }
+
+    fn decode(header: Header, words: &mut Words<'_>) -> Result<Self, Violation> {
+        let (len, count) = (header.len(), header.count());
+        let mut segments = [RemoteSegment::default(); SEGMENTS];
+        segments[0] = RemoteSegment { key: words.next(), address: words.next(), len };
+        for index in 1..count {
+            let segment = RemoteSegment {
+                key: words.next(),
+                address: words.next(),
+                len: words.next() as usize,
+            };
+            segments[0].len =
+                segments[0].len.checked_sub(segment.len).ok_or("segments longer than their sum")?;
+            segments[index] = segment;
+        }
+        if count == 0 && len > 0 {
+            return Err("an access without a segment");
+        }
+        let data = header.has(HAS_DATA).then(|| words.next());
+        Ok(Self { context: header.context(), len, data, segments, count })
+    }
+}
+
+#[inline(always)]
+fn flag(bit: u8, set: bool) -> u8 {
+    if set { bit } else { 0 }
+}
+
+fn join(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
+}
+
+impl<'a> Frame<'a> {
+    #[inline]
+    pub fn encode(&self) -> Head {
+        let mut head = Head { bytes: [0; HEAD_LIMIT], len: 0 };
+        let control = |kind, mark, len| Header::new(kind, flag(MARK, mark), 0, len).0;
+        match *self {
+            Self::Message { envelope, ack } => {
+                head.push([envelope.header(MESSAGE, ack).0, envelope.tag]);
+                head.push(envelope.data);
+            }
+            Self::Announce { envelope, send, grant } => {
+                head.push([envelope.header(ANNOUNCE, !grant.is_empty()).0, envelope.tag]);
+                head.push(envelope.data);
+                head.push([join(send, grant.len() as u32)]);
+                if !grant.is_empty() {
+                    head.bytes[head.len..][..grant.len()].copy_from_slice(grant);
+                    head.len += GRANT_LIMIT;
+                }
+            }
+            Self::Fetch { send, delivery, len } => {
+                head.push([control(FETCH, len.is_none(), len.unwrap_or(0)), join(send, delivery)]);
+            }
+            Self::Data { delivery, len, ack } => {
+                head.push([control(DATA, ack, len), delivery.into()])
+            }
+            Self::Write(remote) => remote.encode(WRITE, &mut head),
+            Self::Read(remote) => remote.encode(READ, &mut head),
+            Self::Atomic(remote, Arithmetic { class, datatype, op }) => {
+                remote.encode(ATOMIC, &mut head);
+                head.push([join(datatype.0, op.0 << 8 | class as u32)]);
+            }
+            Self::Reply { len, last } => head.push([control(REPLY, last, len), 0]),
+            Self::Ack { count, error } => {
+                head.push([
+                    control(ACK, false, count),
+                    error.map_or(0, |errno| errno.raw() as u64),
+                ]);
+            }
+            Self::Credit { bytes, messages } => {
+                head.push([control(CREDIT, false, bytes), messages as u64])
+            }
+        }
+        head
+    }
+
+    #[inline]
+    pub fn decode(header: Header, mut words: Words<'a>) -> Result<Self, Violation> {
+        let (len, mark) = (header.len(), header.has(MARK));
+        Ok(match header.kind() {
+            MESSAGE => Self::Message { envelope: Envelope::decode(header, &mut words), ack: mark },
+            ANNOUNCE => {
+                let envelope = Envelope::decode(header, &mut words);
+                let (send, grant_len) = words.halves();
+                let grant = words.0.get(..grant_len as usize).ok_or("an overlong grant")?;
+                Self::Announce { envelope, send, grant }
+            }
+            FETCH => {
+                let (send, delivery) = words.halves();
+                Self::Fetch { send, delivery, len: (!mark).then_some(len) }
+            }
+            DATA => Self::Data { delivery: words.halves().0, len, ack: mark },
+            WRITE => Self::Write(Remote::decode(header, &mut words)?),
+            READ => Self::Read(Remote::decode(header, &mut words)?),
+            ATOMIC => {
+                let remote = Remote::decode(header, &mut words)?;
+                let (datatype, action) = words.halves();
+                let class =
+                    *CLASSES.get(action as u8 as usize).ok_or("an unknown class of atomic")?;
+                Self::Atomic(
+                    remote,
+                    Arithmetic { class, datatype: Datatype(datatype), op: AtomicOp(action >> 8) },
+                )
+            }
+            REPLY => Self::Reply { len, last: mark },
+            ACK => {
+                let code = words.halves().0;
+                Self::Ack { count: len, error: (code != 0).then(|| Errno::from_raw(code as i32)) }
+            }
+            CREDIT => Self::Credit { bytes: len, messages: words.halves().0 as usize },
+            _ => return Err("an unknown kind of frame"),
+        })
+    }
+}
+
+/// An encoded head.
+#[derive(Clone, Copy)]
+pub struct Head {
+    bytes: [u8; HEAD_LIMIT],
+    len: usize,
+}
+
+impl Head {
+    #[inline(always)]
+    fn push(&mut self, words: impl IntoIterator<Item = u64>) {
+        for word in words {
+            self.bytes[self.len..][..WORD].copy_from_slice(&word.to_le_bytes());
+            self.len += WORD;
+        }
+    }
+}
+
+impl std::ops::Deref for Head {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn decode(bytes: &[u8]) -> Result<Frame<'_>, Violation> {
+        let header = Header::read(bytes).unwrap();
+        Frame::decode(header, Words(&bytes[WORD..header.head_size()?]))
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn whatever_decodes_survives_encoding(
+            kind in 0u8..12,
+            flags in 0u8..0x60,
+            mut bytes in prop::collection::vec(prop_oneof![4 => Just(0u8), 1 => any::<u8>()], HEAD_LIMIT),
+        ) {
+            (bytes[0], bytes[1]) = (kind, flags);
+            if let Ok(frame) = decode(&bytes) {
+                let head = frame.encode();
+                prop_assert_eq!(Header::read(&head).unwrap().head_size(), Ok(head.len()));
+                prop_assert_eq!(decode(&head), Ok(frame));
+            }
+        }
+    }
+
+    #[test]
+    fn a_tagged_message_has_its_documented_bytes() {
+        let envelope = Envelope { tagged: true, context: 2, len: 0x0304, tag: 5, data: None };
+        let expected = [1, 1, 2, 4, 3, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 0];
+        assert_eq!(*Frame::Message { envelope, ack: false }.encode(), expected);
+        let (words, size) = envelope.plain_head();
+        assert_eq!(words.as_flattened()[..size], expected);
+    }
+}
