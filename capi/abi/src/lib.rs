@@ -25,6 +25,7 @@ mod nic;
 mod peer;
 mod profile;
 mod provider;
+mod refusing;
 mod rma;
 mod trigger;
 
@@ -40,6 +41,7 @@ pub use fabric::*;
 pub use peer::*;
 pub use profile::*;
 pub use provider::*;
+pub use refusing::REFUSING;
 pub use rma::*;
 pub use trigger::*;
 

@@ -3,15 +3,8 @@
 use crate::heap::{self, boxed, string};
 use crate::prelude::*;
 
-static OPS: fi_ops = fi_ops {
-    size: size_of::<fi_ops>(),
-    close: Some(close),
-    bind: Some(bind),
-    control: Some(control),
-    ops_open: Some(open_ops),
-    tostr: Some(print),
-    ops_set: Some(set_ops),
-};
+static OPS: fi_ops =
+    fi_ops { close: Some(close), control: Some(control), tostr: Some(print), ..REFUSING };
 
 pub(crate) fn allocate(nic: &Nic) -> *mut fid_nic {
     let mut bus = fi_bus_attr::default();
@@ -144,22 +137,4 @@ unsafe extern "C" fn print(fid: *const fid, buffer: *mut c_char, len: usize) -> 
     // SAFETY: `fid` is a `fid_nic`, and the buffer has `len` bytes.
     unsafe { heap::print(&text::nic(&(*fid.cast::<fid_nic>()).read()), buffer, len) };
     0
-}
-
-extern "C" fn bind(_: *mut fid, _: *mut fid, _: u64) -> c_int {
-    -libc::ENOSYS
-}
-
-extern "C" fn open_ops(
-    _: *mut fid,
-    _: *const c_char,
-    _: u64,
-    _: *mut *mut c_void,
-    _: Context,
-) -> c_int {
-    -libc::ENOSYS
-}
-
-extern "C" fn set_ops(_: *mut fid, _: *const c_char, _: u64, _: *mut c_void, _: Context) -> c_int {
-    -libc::ENOSYS
 }

@@ -165,8 +165,11 @@ pub unsafe fn required<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
 }
 
 /// The same for a result, which may be uninitialised and is only assigned to.
+///
+/// # Safety
+/// The pointer is null, or valid for `'a`.
 #[inline(always)]
-pub(crate) unsafe fn required_mut<'a, T: Copy>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
+pub unsafe fn required_mut<'a, T: Copy>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
     // SAFETY: the caller's promise.
     unsafe { pointer.as_mut() }.ok_or_else(|| missing(name))
 }
@@ -198,7 +201,8 @@ pub(crate) fn lacks(reason: &str) -> Result<()> {
     Err(Errno::ENOSYS.because(reason))
 }
 
-pub(crate) fn no_flags(flags: u64) -> Result<()> {
+/// Refuses flags that the call does not know.
+pub fn no_flags(flags: u64) -> Result<()> {
     match flags {
         0 => Ok(()),
         _ => Err(Errno::EBADFLAGS.because(format!("the flags {flags:#x} are not supported here"))),

@@ -39,7 +39,7 @@ mod rma;
 mod wait;
 
 pub use discovery::getinfo;
-pub use entry::{Answer, Status, guard, required};
+pub use entry::{Answer, Status, guard, no_flags, required, required_mut};
 pub use fabric::fabric;
 pub use object::{Kind, Object};
 
