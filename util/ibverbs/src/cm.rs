@@ -152,12 +152,10 @@ impl Id {
     pub fn new(channel: &Arc<Channel>, label: usize) -> Result<Self> {
         let (action, mut raw) = ("opening a connection identifier", ptr::null_mut());
         // SAFETY: the channel is open.
-        checked(
-            unsafe {
-                channel.cm.rdma_create_id(channel.raw.as_ptr(), &mut raw, label, RDMA_PS_TCP)
-            },
-            action,
-        )?;
+        let code = unsafe {
+            channel.cm.rdma_create_id(channel.raw.as_ptr(), &mut raw, label, RDMA_PS_TCP)
+        };
+        checked(code, action)?;
         Ok(Self { channel: channel.clone(), raw: created(raw, action)? })
     }
 

@@ -145,10 +145,8 @@ impl Context {
     pub fn port(&self, port: u8) -> Result<ibv_port_attr> {
         let mut attr = ibv_port_attr::default();
         // SAFETY: the context is open.
-        checked(
-            unsafe { self.verbs.ibv_query_port(self.raw.as_ptr(), port, &mut attr) },
-            "querying a port",
-        )?;
+        let code = unsafe { self.verbs.ibv_query_port(self.raw.as_ptr(), port, &mut attr) };
+        checked(code, "querying a port")?;
         Ok(attr)
     }
 

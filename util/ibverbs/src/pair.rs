@@ -118,6 +118,28 @@ impl QueuePair {
         self.modify(ibv_qp_attr { qp_state, ..Default::default() }, IBV_QP_STATE)
     }
 
+    /// Takes a new datagram pair to where it sends and receives. Only EFA's can be told how often
+    /// to retry a peer that has no receive posted.
+    pub fn ready_for_datagrams(
+        &self,
+        port_num: u8,
+        qkey: u32,
+        rnr_retry: Option<u8>,
+    ) -> Result<()> {
+        let first = ibv_qp_attr { qp_state: IBV_QPS_INIT, port_num, qkey, ..Default::default() };
+        self.modify(first, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)?;
+        self.enter(IBV_QPS_RTR)?;
+        let mask = IBV_QP_STATE | IBV_QP_SQ_PSN | rnr_retry.map_or(0, |_| IBV_QP_RNR_RETRY);
+        self.modify(
+            ibv_qp_attr {
+                qp_state: IBV_QPS_RTS,
+                rnr_retry: rnr_retry.unwrap_or(0),
+                ..Default::default()
+            },
+            mask,
+        )
+    }
+
     /// Its `IBV_QPS_*` state.
     pub fn state(&self) -> Result<u32> {
         let (verbs, mut attr, mut init) =

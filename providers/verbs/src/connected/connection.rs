@@ -1,0 +1,282 @@
+//! The life of a connection. The service thread reads the connection manager's events, so the
+//! polling path makes no system call.
+
+use std::cell::Cell;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use slab::Slab;
+use weft_api::{Errno, Error, Event, EventFailure, Result, Token};
+use weft_domain::{Endpoints, Events, Resources, Upkeep};
+use weft_ibverbs::cm::{self, Terms};
+use weft_ibverbs::sys::*;
+use weft_rdma::{Host, Notice, PairId, Port, Queues};
+
+use super::unwrap;
+use crate::settings;
+
+/// InfiniBand's reasons for a rejection.
+const NOBODY_LISTENS: i32 = 8;
+const REFUSED_BY_APPLICATION: i32 = 28;
+
+#[derive(Default)]
+pub(super) enum Stage {
+    #[default]
+    Idle,
+    /// Made from a peer's request, with the most that this side may ask.
+    Requested(Terms),
+    /// Looking for the peer, with the data to send it.
+    Resolving(Vec<u8>),
+    Connecting,
+    Accepting,
+    Connected,
+    Ended(Error),
+}
+
+#[derive(Default)]
+pub(super) struct Connection {
+    pub id: Option<cm::Id>,
+    pub pair: Option<PairId>,
+    pub stage: Stage,
+    pub events: Option<Arc<Events>>,
+    pub token: Token,
+    pub local: Option<SocketAddr>,
+    pub peer: Option<SocketAddr>,
+    pub shares_receives: bool,
+}
+
+/// A domain's connections.
+pub(super) struct Connections {
+    pub queues: Queues,
+    pub all: Slab<Connection>,
+    channel: Arc<cm::Channel>,
+    /// The most reads that the device serves, and starts, at once on one pair.
+    reads: (u8, u8),
+    exiting: Cell<bool>,
+}
+
+impl Connection {
+    fn parts(&self) -> Result<(&cm::Id, PairId)> {
+        match (&self.stage, &self.id, self.pair) {
+            (Stage::Ended(cause), ..) => Err(cause.clone()),
+            (_, Some(id), Some(pair)) => Ok((id, pair)),
+            _ => Err(Errno::EOPBADSTATE.because("the endpoint is not enabled")),
+        }
+    }
+}
+
+impl Connections {
+    pub fn new(queues: Queues, channel: Arc<cm::Channel>, port: &Port) -> Self {
+        // 255 would ask librdmacm to choose.
+        let depth = |most: i32| most.clamp(0, 254) as u8;
+        let reads = (depth(port.limits.max_qp_rd_atom), depth(port.limits.max_qp_init_rd_atom));
+        Self { queues, all: Slab::new(), channel, reads, exiting: Cell::new(false) }
+    }
+
+    /// Moves a connection's pair through `IBV_QPS_*` states.
+    pub fn advance(&self, key: usize, states: &[u32]) -> Result<()> {
+        let (id, pair) = self.all[key].parts()?;
+        states.iter().try_for_each(|&state| {
+            let (mut attr, mask) = id.pair_attributes(state)?;
+            attr.max_dest_rd_atomic = attr.max_dest_rd_atomic.min(self.reads.0);
+            attr.max_rd_atomic = attr.max_rd_atomic.min(self.reads.1);
+            attr.min_rnr_timer = settings::MIN_RNR_TIMER.get() as u8;
+            attr.ah_attr.sl =
+                settings::SERVICE_LEVEL.get().map_or(attr.ah_attr.sl, |level| level as u8);
+            self.queues.device(pair)?.modify(attr, mask)
+        })
+    }
+
+    fn terms(&self, key: usize) -> Result<Terms> {
+        let connection = &self.all[key];
+        let pair = self.queues.device(connection.parts()?.1)?.number();
+        Ok(Terms {
+            pair,
+            reads_in: self.reads.0,
+            reads_out: self.reads.1,
+            shared: connection.shares_receives,
+        })
+    }
+
+    pub fn connect(&mut self, key: usize, peer: SocketAddr, data: Vec<u8>) -> Result<()> {
+        let connection = &mut self.all[key];
+        let (id, _) = connection.parts()?;
+        match connection.stage {
+            Stage::Idle => id.resolve_address(peer)?,
+            Stage::Connected => return Err(Errno::EISCONN.into()),
+            _ => return Err(Errno::EOPBADSTATE.because("the endpoint has a connection under way")),
+        }
+        (connection.stage, connection.peer) = (Stage::Resolving(data), Some(peer));
+        Ok(())
+    }
+
+    pub fn accept(&mut self, key: usize, data: &[u8]) -> Result<()> {
+        let own = self.terms(key)?;
+        let Stage::Requested(most) = self.all[key].stage else {
+            return Err(Errno::EOPBADSTATE.because("the endpoint has no request to accept"));
+        };
+        self.advance(key, &[IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS])?;
+        let (reads_in, reads_out) =
+            (own.reads_in.min(most.reads_in), own.reads_out.min(most.reads_out));
+        self.all[key].parts()?.0.accept(Terms { reads_in, reads_out, ..own }, data)?;
+        self.all[key].stage = Stage::Accepting;
+        Ok(())
+    }
+
+    fn establish(&mut self, key: usize, data: Vec<u8>) {
+        let Connection { stage, pair: Some(pair), events: Some(events), token, .. } =
+            &mut self.all[key]
+        else {
+            return;
+        };
+        self.queues.set_ready(*pair);
+        *stage = Stage::Connected;
+        events.push(Event::Connected { source: *token, data });
+    }
+
+    /// Ends a connection without an event, and gives the stage that it was in.
+    pub fn end(&mut self, resources: &mut Resources, key: usize, cause: &Error) -> Stage {
+        let connection = &mut self.all[key];
+        if let Stage::Ended(earlier) = &connection.stage {
+            return Stage::Ended(earlier.clone());
+        }
+        if let Some(pair) = connection.pair {
+            self.queues.end(resources, pair, cause.clone());
+        }
+        // Dropping the identifier is enough to withdraw or refuse a request.
+        if let (Some(id), Stage::Connected) = (connection.id.take(), &connection.stage) {
+            _ = id.disconnect();
+        }
+        std::mem::replace(&mut connection.stage, Stage::Ended(cause.clone()))
+    }
+
+    #[cold]
+    fn fail(&mut self, resources: &mut Resources, key: usize, cause: Error, data: Vec<u8>) {
+        let cause = match self.all[key].peer {
+            Some(peer) => cause.during(format_args!("the connection with {peer}")),
+            None => cause,
+        };
+        let stage = self.end(resources, key, &Errno::ENOTCONN.because(cause.to_string()));
+        let Connection { events: Some(events), token: source, .. } = &self.all[key] else { return };
+        match stage {
+            Stage::Connected => {
+                tracing::debug!("{cause}");
+                events.push(Event::Shutdown { source: *source });
+            }
+            Stage::Resolving(_) | Stage::Connecting | Stage::Accepting => {
+                events.fail(EventFailure { source: *source, error: cause, data });
+            }
+            Stage::Idle | Stage::Requested(_) | Stage::Ended(_) => {}
+        }
+    }
+
+    fn follow(&mut self, event: &cm::Event) -> Result<()> {
+        let key = event.label;
+        let (connection, reason) = (&self.all[key], Errno::from_raw(event.status));
+        match (event.kind, &connection.stage) {
+            (RDMA_CM_EVENT_ADDR_RESOLVED, Stage::Resolving(_)) => {
+                connection.parts()?.0.resolve_route()?
+            }
+            (RDMA_CM_EVENT_ROUTE_RESOLVED, Stage::Resolving(data)) => {
+                connection.parts()?.0.connect(self.terms(key)?, data)?;
+                self.all[key].stage = Stage::Connecting;
+            }
+            (RDMA_CM_EVENT_CONNECT_RESPONSE, Stage::Connecting) => {
+                self.advance(key, &[IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS])?;
+                connection.parts()?.0.establish()?;
+                self.establish(key, unwrap(&event.data));
+            }
+            (RDMA_CM_EVENT_ESTABLISHED, Stage::Connecting) => {
+                self.establish(key, unwrap(&event.data))
+            }
+            (RDMA_CM_EVENT_ESTABLISHED, Stage::Accepting) => self.establish(key, Vec::new()),
+            (RDMA_CM_EVENT_REJECTED, _) => {
+                return Err(Errno::ECONNREFUSED.because(match event.status {
+                    NOBODY_LISTENS => "nobody listens there".to_owned(),
+                    REFUSED_BY_APPLICATION => "the peer rejected it".to_owned(),
+                    other => format!("the peer refused it, with reason {other}"),
+                }));
+            }
+            (RDMA_CM_EVENT_ADDR_ERROR, _) => {
+                return Err(
+                    Errno::EHOSTUNREACH.because(format!("its address was not found: {reason}"))
+                );
+            }
+            (RDMA_CM_EVENT_ROUTE_ERROR, _) => {
+                return Err(Errno::ENETUNREACH.because(format!("no route was found: {reason}")));
+            }
+            (RDMA_CM_EVENT_UNREACHABLE, _) => {
+                return Err(Errno::ETIMEDOUT.because("the peer does not answer"));
+            }
+            (RDMA_CM_EVENT_CONNECT_ERROR, _) => {
+                return Err(Errno::ECONNABORTED.because(format!("the handshake failed: {reason}")));
+            }
+            (RDMA_CM_EVENT_DISCONNECTED, _) => return Err(Errno::ECONNRESET.into()),
+            (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => {
+                return Err(Errno::ENODEV.because("the device was removed"));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn take_notices(&mut self, resources: &mut Resources) {
+        while let Some((key, notice)) = self.queues.next_notice() {
+            match (notice, &self.all[key]) {
+                (Notice::Broken(cause), _) => self.fail(resources, key, cause, Vec::new()),
+                // Data can overtake the handshake's last message, and must not overtake its event.
+                (Notice::FirstData, Connection { stage: Stage::Accepting, id: Some(id), .. }) => {
+                    _ = id.data_arrived();
+                    self.establish(key, Vec::new());
+                }
+                (Notice::FirstData, _) => {}
+            }
+        }
+    }
+}
+
+impl Host for Connections {
+    #[inline]
+    fn queues(&mut self) -> &mut Queues {
+        &mut self.queues
+    }
+}
+
+impl Endpoints for Connections {
+    #[inline]
+    fn progress(&mut self, resources: &mut Resources) {
+        self.queues.progress(resources);
+        self.take_notices(resources);
+    }
+
+    fn upkeep(&mut self, resources: &mut Resources, _now: Instant) -> Upkeep {
+        while let Some(event) = self.channel.next_event() {
+            if let Err(cause) = self.follow(&event) {
+                let explained = event.kind == RDMA_CM_EVENT_REJECTED
+                    && !(1..REFUSED_BY_APPLICATION).contains(&event.status);
+                self.fail(
+                    resources,
+                    event.label,
+                    cause,
+                    if explained { unwrap(&event.data) } else { Vec::new() },
+                );
+            }
+        }
+        self.queues.upkeep(resources, self.exiting.take());
+        self.take_notices(resources);
+        Upkeep::default()
+    }
+
+    fn arm(&mut self, resources: &mut Resources) -> bool {
+        let idle = self.queues.arm(resources);
+        self.take_notices(resources);
+        idle
+    }
+
+    fn drained(&self) -> bool {
+        self.exiting.set(true);
+        self.queues.drained()
+    }
+}

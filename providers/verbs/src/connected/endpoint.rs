@@ -1,0 +1,249 @@
+//! The application's handle on a connection.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use weft_api::{
+    Address, Atomic, Bind, Context, Endpoint, EndpointOption, EndpointType, Errno, Flags, Handle,
+    Info, Message, Resource, Result, Rma, SHARED_CONTEXT, Token, downcast,
+};
+use weft_domain::{Events, State};
+use weft_ibverbs::sys::*;
+use weft_ibverbs::{QueuePair, cm};
+use weft_rdma::{Base, Request, Service};
+
+use super::connection::{Connection, Connections, Stage};
+use super::listener::{Listener, PendingRequest};
+use super::shared::SharedReceives;
+use super::{ConnectedDomain, DATA_LIMIT, atomic, own_address, socket, wrap};
+use crate::device;
+
+pub(super) struct Connected {
+    base: Base<Connections>,
+    key: usize,
+    domain: Arc<ConnectedDomain>,
+    /// Where to connect if the application gives no address.
+    destination: Option<Address>,
+    wants_shared: bool,
+    type_of_service: Option<u8>,
+}
+
+impl Connected {
+    pub fn open(domain: Arc<ConnectedDomain>, info: &Info, token: Token) -> Result<Self> {
+        if info.endpoint.kind != EndpointType::MSG {
+            let asked = info.endpoint.kind;
+            return Err(
+                Errno::EINVAL.because(format!("this domain has FI_EP_MSG endpoints, not {asked}"))
+            );
+        }
+        let mut connection = Connection { token, ..Connection::default() };
+        match &info.handle {
+            Some(Handle::Request(request)) => {
+                let (id, terms) =
+                    downcast::<PendingRequest>(request.clone())?.take_for(&domain.port.device)?;
+                (connection.local, connection.peer) = (id.local_address(), id.peer_address());
+                (connection.id, connection.stage) = (Some(id), Stage::Requested(terms));
+            }
+            Some(Handle::Listener(listener)) => {
+                connection.local = Some(downcast::<Listener>(listener.clone())?.give_up_address()?)
+            }
+            None => {
+                connection.local =
+                    Some(own_address(&domain.port.device.name, info, &domain.channel)?)
+            }
+        }
+        let mut state = domain.core.lock();
+        if let Some(id) = &mut connection.id {
+            id.move_to(&domain.channel, state.endpoints.all.vacant_key())?;
+        }
+        let key = state.endpoints.all.insert(connection);
+        drop(state);
+        Ok(Self {
+            base: Base::new(domain.core.clone(), Service::Connected, domain.limits.within(info)),
+            key,
+            destination: info.dest_addr.clone(),
+            wants_shared: info.endpoint.rx_ctx_cnt == SHARED_CONTEXT,
+            type_of_service: device::type_of_service(info),
+            domain,
+        })
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&mut Connection) -> T) -> T {
+        action(&mut self.domain.core.lock().endpoints.all[self.key])
+    }
+
+    /// Takes an address, and with it a place on the device, unless the connection has one.
+    fn bind_address(&self, connection: &mut Connection, address: Option<SocketAddr>) -> Result<()> {
+        let (None, Stage::Idle, Some(address)) = (&connection.id, &connection.stage, address)
+        else {
+            return Ok(());
+        };
+        let id = cm::Id::new(&self.domain.channel, self.key)?;
+        self.type_of_service.map(|value| id.set_type_of_service(value)).transpose()?;
+        id.bind(address)?;
+        let device = &self.domain.port.device;
+        if id.port().is_none_or(|(behind, _)| behind.name != device.name) {
+            return Err(Errno::EADDRNOTAVAIL.because(format!(
+                "{} is not an address of {}",
+                address.ip(),
+                device.name
+            )));
+        }
+        (connection.local, connection.id) = (id.local_address(), Some(id));
+        Ok(())
+    }
+}
+
+impl Endpoint for Connected {
+    fn bind(&self, resource: Resource, flags: Bind) -> Result<()> {
+        match resource {
+            Resource::EventQueue(queue) => {
+                let events = downcast::<Events>(queue)?;
+                self.domain.core.feed(&events);
+                self.with(|connection| connection.events = Some(events));
+                Ok(())
+            }
+            Resource::Endpoint(shared) => {
+                let shared = downcast::<SharedReceives>(shared)?;
+                self.base.share(shared.id_in(&self.domain)?, shared)?;
+                self.with(|connection| connection.shares_receives = true);
+                Ok(())
+            }
+            other => self.base.bind(other, flags),
+        }
+    }
+
+    fn enable(&self) -> Result<()> {
+        if self.base.pair().is_ok() {
+            return Ok(());
+        }
+        self.with(|connection| match &connection.stage {
+            _ if connection.events.is_none() => {
+                Err(Errno::ENOEQ.because("a connected endpoint needs an event queue"))
+            }
+            _ if self.wants_shared && !connection.shares_receives => {
+                Err(Errno::EINVAL.because("no shared receive context is bound"))
+            }
+            Stage::Ended(cause) => Err(cause.clone()),
+            _ => self.bind_address(connection, connection.local),
+        })?;
+        let pair = self.base.enable(self.key, |attr| QueuePair::new(attr, IBV_QPT_RC))?;
+        let connections = &mut self.domain.core.lock().endpoints;
+        connections.all[self.key].pair = Some(pair);
+        connections.advance(self.key, &[IBV_QPS_INIT])
+    }
+
+    fn address(&self) -> Result<Address> {
+        self.with(|connection| {
+            self.bind_address(connection, connection.local)?;
+            connection.local.map(Address::from).ok_or_else(|| Errno::EADDRNOTAVAIL.into())
+        })
+    }
+
+    fn set_address(&self, address: &[u8]) -> Result<()> {
+        let address = socket(address)?;
+        self.with(|connection| {
+            if connection.pair.is_some() || !matches!(connection.stage, Stage::Idle) {
+                return Err(Errno::EOPBADSTATE.because("the endpoint's address is in use already"));
+            }
+            connection.id = None;
+            self.bind_address(connection, Some(address))
+        })
+    }
+
+    fn option(&self, option: EndpointOption) -> Result<usize> {
+        match option {
+            EndpointOption::CM_DATA_SIZE => Ok(DATA_LIMIT),
+            EndpointOption::MAX_ATOMIC_SIZE | EndpointOption::INJECT_ATOMIC_SIZE => {
+                Ok(if device::has_atomics(&self.domain.port) { atomic::SIZE } else { 0 })
+            }
+            _ => self.base.option(option),
+        }
+    }
+
+    fn set_option(&self, option: EndpointOption, value: usize) -> Result<()> {
+        self.base.set_option(option, value)
+    }
+
+    fn cancel(&self, _context: Context) -> Result<()> {
+        Err(weft_rdma::cannot_cancel())
+    }
+
+    fn room(&self) -> Result<(usize, usize)> {
+        self.base.room()
+    }
+
+    unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.base.post(&Request::send(message)) }
+    }
+
+    unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.base.receive(message) }
+    }
+
+    unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.base.post(&Request::rma(IBV_WR_RDMA_READ, Flags::RMA | Flags::READ, rma)?) }
+    }
+
+    unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
+        let with_data = rma.flags.contains(Flags::REMOTE_CQ_DATA);
+        let opcode = if with_data { IBV_WR_RDMA_WRITE_WITH_IMM } else { IBV_WR_RDMA_WRITE };
+        // SAFETY: the caller's promise.
+        unsafe { self.base.post(&Request::rma(opcode, Flags::RMA | Flags::WRITE, rma)?) }
+    }
+
+    unsafe fn atomic(&self, atomic: &Atomic<'_>) -> Result<()> {
+        if !device::has_atomics(&self.domain.port) {
+            return Err(Errno::EOPNOTSUPP.because("the device has no atomics"));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.base.post(&atomic::request(atomic)?) }
+    }
+
+    fn connect(&self, address: &[u8], data: &[u8]) -> Result<()> {
+        let address = self.destination.as_deref().filter(|_| address.is_empty()).unwrap_or(address);
+        let (peer, data) = (socket(address)?, wrap(data)?);
+        self.enable()?;
+        self.domain.core.lock().endpoints.connect(self.key, peer, data)
+    }
+
+    fn accept(&self, data: &[u8]) -> Result<()> {
+        let data = wrap(data)?;
+        self.enable()?;
+        self.domain.core.lock().endpoints.accept(self.key, &data)
+    }
+
+    fn shutdown(&self) -> Result<()> {
+        if self.with(|connection| matches!(connection.stage, Stage::Idle)) {
+            return Err(Errno::ENOTCONN.into());
+        }
+        self.base.linger();
+        let State { endpoints, resources, .. } = &mut *self.domain.core.lock();
+        endpoints.end(
+            resources,
+            self.key,
+            &Errno::ESHUTDOWN.because("the connection was shut down"),
+        );
+        Ok(())
+    }
+
+    fn peer_address(&self) -> Result<Address> {
+        self.with(|connection| connection.peer)
+            .map(Address::from)
+            .ok_or_else(|| Errno::ENOTCONN.into())
+    }
+}
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        self.base.linger();
+        let state = &mut *self.domain.core.lock();
+        self.base.close(state);
+        state.endpoints.all[self.key].pair = None;
+        state.endpoints.end(&mut state.resources, self.key, &Errno::ESHUTDOWN.into());
+        state.endpoints.all.remove(self.key);
+    }
+}

@@ -1,0 +1,141 @@
+//! Reliable connections: the domain, and the private data that libfabric's handshake carries.
+
+mod atomic;
+mod connection;
+mod endpoint;
+mod listener;
+mod shared;
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use weft_api::{
+    Address, AddressFormat, AddressVector, AtomicClass, AtomicOp, AvAttr, Caps, CompletionQueue,
+    Counter, CounterEvents, Datatype, Domain, Endpoint, Errno, Info, MemoryRegion, QueueAttr,
+    Registration, Result, RxAttr, Token, WaitObject,
+};
+use weft_domain::{Core, SocketAddressing};
+use weft_ibverbs::{Context, ProtectionDomain, cm};
+use weft_rdma::{Limits, Port, Queues, Registrar, Service, open_core};
+
+use connection::Connections;
+pub use listener::Listener;
+
+use crate::device;
+
+/// InfiniBand leaves 56 bytes for a request, and the first of them is the length of the rest.
+const DATA_LIMIT: usize = 55;
+
+fn wrap(data: &[u8]) -> Result<Vec<u8>> {
+    if data.len() > DATA_LIMIT {
+        let len = data.len();
+        return Err(Errno::EINVAL
+            .because(format!("a connection carries {DATA_LIMIT} bytes of data, not {len}")));
+    }
+    Ok([&[data.len() as u8], data].concat())
+}
+
+fn unwrap(padded: &[u8]) -> Vec<u8> {
+    padded
+        .split_first()
+        .map_or_else(Vec::new, |(&len, rest)| rest[..rest.len().min(len.into())].to_vec())
+}
+
+fn socket(address: &[u8]) -> Result<SocketAddr> {
+    Address::parse_socket(address)
+        .ok_or_else(|| Errno::EINVAL.because("the address is not an IPv4 or IPv6 socket address"))
+}
+
+/// The address of an info if it names a host, or else the best one of its device, with its port.
+fn own_address(device: &str, info: &Info, channel: &Arc<cm::Channel>) -> Result<SocketAddr> {
+    let given = info.src_addr.as_deref().map(socket).transpose()?;
+    if let Some(given) = given.filter(|given| !given.ip().is_unspecified()) {
+        return Ok(given);
+    }
+    let ipv4 =
+        given.map_or(info.addr_format != AddressFormat::SOCKADDR_IN6, |given| given.is_ipv4());
+    let ports = device::ports_of(device)?;
+    let all = device::interfaces(&ports, channel)?;
+    let best = all.iter().find(|(interface, _)| interface.ip.is_ipv4() == ipv4);
+    let missing = || {
+        Errno::EADDRNOTAVAIL
+            .because(format!("{} has no IP address of that family", ports[0].device.name))
+    };
+    Ok(best.ok_or_else(missing)?.0.socket(given.map_or(0, |given| given.port())))
+}
+
+struct ConnectedDomain {
+    core: Arc<Core<Connections>>,
+    channel: Arc<cm::Channel>,
+    registrar: Registrar,
+    port: Port,
+    limits: Limits,
+}
+
+pub fn domain(name: &str, info: &Info) -> Result<Arc<dyn Domain>> {
+    let port = device::ports_of(name)?.swap_remove(0);
+    let protection = ProtectionDomain::new(&Context::open(&port.device.name)?)?;
+    let channel = cm::Channel::new()?;
+    let connections = Connections::new(Queues::new(&protection, &port)?, channel.clone(), &port);
+    let core = open_core(connections, info, Arc::new(SocketAddressing(info.addr_format)))?;
+    core.lock().resources.watch_for_upkeep(channel.as_fd())?;
+    let policy = device::policy(&port, Service::Connected, info.caps.contains(Caps::ATOMIC));
+    let (registrar, limits) =
+        (Registrar::new(protection, policy), device::limits(&port, Service::Connected)?);
+    Ok(Arc::new(ConnectedDomain { core, channel, registrar, port, limits }))
+}
+
+impl Domain for ConnectedDomain {
+    fn endpoint(self: Arc<Self>, info: &Info, token: Token) -> Result<Arc<dyn Endpoint>> {
+        Ok(Arc::new(endpoint::Connected::open(self, info, token)?))
+    }
+
+    fn completion_queue(self: Arc<Self>, attr: &QueueAttr) -> Result<Arc<dyn CompletionQueue>> {
+        self.core.completion_queue(attr)
+    }
+
+    fn address_vector(self: Arc<Self>, attr: &AvAttr) -> Result<Arc<dyn AddressVector>> {
+        self.core.address_vector(attr)
+    }
+
+    unsafe fn register(
+        self: Arc<Self>,
+        request: &Registration<'_>,
+    ) -> Result<Arc<dyn MemoryRegion>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.registrar.register(request) }
+    }
+
+    fn counter(
+        self: Arc<Self>,
+        events: CounterEvents,
+        _wait: WaitObject,
+    ) -> Result<Arc<dyn Counter>> {
+        self.core.counter(events)
+    }
+
+    fn shared_rx(self: Arc<Self>, attr: &RxAttr) -> Result<Arc<dyn Endpoint>> {
+        Ok(Arc::new(shared::SharedReceives::open(self, attr)?))
+    }
+
+    fn atomic_limit(&self, class: AtomicClass, datatype: Datatype, op: AtomicOp) -> Result<usize> {
+        let supported = device::has_atomics(&self.port) && atomic::supports(class, datatype, op);
+        supported.then_some(1).ok_or_else(|| Errno::EOPNOTSUPP.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn private_data_survives_padding_and_a_false_length() {
+        let mut padded = wrap(b"hello").unwrap();
+        padded.resize(196, 0);
+        assert_eq!(unwrap(&padded), b"hello");
+        assert_eq!((unwrap(&[200, 1, 2]), unwrap(&[])), (vec![1, 2], vec![]));
+        assert_eq!(wrap(&[0; 55]).unwrap().len(), 56);
+        assert_eq!(wrap(&[0; 56]).unwrap_err().errno(), Errno::EINVAL);
+    }
+}

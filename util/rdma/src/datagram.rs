@@ -1,0 +1,323 @@
+//! A domain of datagram endpoints, in any provider's dialect.
+
+use std::cell::Cell;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use hashbrown::HashMap;
+use slab::Slab;
+use weft_api::{
+    Address, AddressVector, AvAttr, Bind, CompletionQueue, Context, Counter, CounterEvents, Domain,
+    Endpoint, EndpointOption, EndpointType, Errno, Flags, Info, MemoryRegion, Message, PeerId,
+    QueueAttr, Registration, Resource, Result, Rma, Token, WaitObject,
+};
+use weft_domain::{AddressChange, Addressing, Core, Endpoints, Resources, State, TableId, Upkeep};
+use weft_ibverbs::sys::*;
+use weft_ibverbs::{AddressHandle, PairAttr, ProtectionDomain, QueuePair};
+
+use crate::{
+    Base, Host, Limits, Notice, PairId, Policy, Port, Queues, Registrar, Request, Service,
+    open_core,
+};
+
+/// Where an address leads.
+pub struct Destination {
+    /// The path to the peer's port.
+    pub path: ibv_ah_attr,
+    /// The number of its queue pair.
+    pub pair: u32,
+    /// That pair's key.
+    pub key: u32,
+}
+
+/// What tells one provider's datagrams from another's.
+pub trait Dialect: Addressing {
+    /// The kind of its queue pairs.
+    fn service(&self) -> Service;
+
+    /// The most that an endpoint can have.
+    fn limits(&self) -> Limits;
+
+    /// Opens a queue pair that is ready to send, and gives its address.
+    fn open(&self, attr: PairAttr) -> Result<(QueuePair, Address)>;
+
+    /// Reads a canonical address.
+    fn destination(&self, address: &[u8]) -> Result<Destination>;
+}
+
+/// The address handle, which the domain keeps, the pair and the key of one peer.
+#[derive(Clone, Copy)]
+struct Route(ud_t);
+
+// SAFETY: any thread may use an address handle.
+unsafe impl Send for Route {}
+
+#[derive(Default)]
+struct Member {
+    pair: Option<PairId>,
+    table: Option<TableId>,
+    /// By the numbers of the address vector, each found when it is first sent to.
+    routes: Vec<Option<Route>>,
+}
+
+struct Datagrams {
+    queues: Queues,
+    members: Slab<Member>,
+    /// One for each peer port, however many endpoints are there. They go after the queues.
+    paths: HashMap<(ibv_gid, u16, u8), AddressHandle>,
+    exiting: Cell<bool>,
+}
+
+impl Host for Datagrams {
+    #[inline]
+    fn queues(&mut self) -> &mut Queues {
+        &mut self.queues
+    }
+}
+
+impl Endpoints for Datagrams {
+    #[inline]
+    fn progress(&mut self, resources: &mut Resources) {
+        self.queues.progress(resources);
+    }
+
+    fn upkeep(&mut self, resources: &mut Resources, _now: Instant) -> Upkeep {
+        self.queues.upkeep(resources, self.exiting.take());
+        while let Some((owner, notice)) = self.queues.next_notice() {
+            if let (Some(pair), Notice::Broken(cause)) = (self.members[owner].pair, notice) {
+                self.queues.end(resources, pair, cause);
+            }
+        }
+        Upkeep::default()
+    }
+
+    fn arm(&mut self, resources: &mut Resources) -> bool {
+        self.queues.arm(resources)
+    }
+
+    fn drained(&self) -> bool {
+        self.exiting.set(true);
+        self.queues.drained()
+    }
+
+    fn address_changed(
+        &mut self,
+        _resources: &mut Resources,
+        table: TableId,
+        change: AddressChange,
+    ) {
+        let AddressChange::Removed(number) = change else { return };
+        for (_, member) in self.members.iter_mut().filter(|(_, member)| member.table == Some(table))
+        {
+            member.routes.get_mut(number as usize).map(Option::take);
+        }
+    }
+}
+
+/// A domain of datagram endpoints on one port.
+pub struct DatagramDomain {
+    core: Arc<Core<Datagrams>>,
+    protection: Arc<ProtectionDomain>,
+    registrar: Registrar,
+    dialect: Arc<dyn Dialect>,
+}
+
+impl DatagramDomain {
+    /// Opens one.
+    pub fn open(
+        port: &Port,
+        dialect: Arc<dyn Dialect>,
+        policy: Policy,
+        info: &Info,
+    ) -> Result<Arc<Self>> {
+        let protection = ProtectionDomain::new(&weft_ibverbs::Context::open(&port.device.name)?)?;
+        let queues = Queues::new(&protection, port)?;
+        let host = Datagrams {
+            queues,
+            members: Slab::new(),
+            paths: HashMap::new(),
+            exiting: Cell::new(false),
+        };
+        let core = open_core(host, info, dialect.clone())?;
+        Ok(Arc::new(Self {
+            core,
+            registrar: Registrar::new(protection.clone(), policy),
+            protection,
+            dialect,
+        }))
+    }
+}
+
+impl Domain for DatagramDomain {
+    fn endpoint(self: Arc<Self>, info: &Info, _token: Token) -> Result<Arc<dyn Endpoint>> {
+        if info.endpoint.kind != EndpointType::DGRAM {
+            let asked = info.endpoint.kind;
+            return Err(Errno::EINVAL
+                .because(format!("this domain has FI_EP_DGRAM endpoints, not {asked}")));
+        }
+        let base = Base::new(
+            self.core.clone(),
+            self.dialect.service(),
+            self.dialect.limits().within(info),
+        );
+        let member = self.core.lock().endpoints.members.insert(Member::default());
+        Ok(Arc::new(DatagramEndpoint { base, member, address: OnceLock::new(), domain: self }))
+    }
+
+    fn completion_queue(self: Arc<Self>, attr: &QueueAttr) -> Result<Arc<dyn CompletionQueue>> {
+        self.core.completion_queue(attr)
+    }
+
+    fn address_vector(self: Arc<Self>, attr: &AvAttr) -> Result<Arc<dyn AddressVector>> {
+        self.core.address_vector(attr)
+    }
+
+    unsafe fn register(
+        self: Arc<Self>,
+        request: &Registration<'_>,
+    ) -> Result<Arc<dyn MemoryRegion>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.registrar.register(request) }
+    }
+
+    fn counter(
+        self: Arc<Self>,
+        events: CounterEvents,
+        _wait: WaitObject,
+    ) -> Result<Arc<dyn Counter>> {
+        self.core.counter(events)
+    }
+}
+
+struct DatagramEndpoint {
+    base: Base<Datagrams>,
+    member: usize,
+    address: OnceLock<Address>,
+    domain: Arc<DatagramDomain>,
+}
+
+impl DatagramEndpoint {
+    #[inline]
+    unsafe fn post(&self, peer: PeerId, mut request: Request<'_>) -> Result<()> {
+        let pair = self.base.pair()?;
+        let state = &mut *self.base.core().lock();
+        let known =
+            state.endpoints.members[self.member].routes.get(peer.0 as usize).copied().flatten();
+        request.target.ud = known.map_or_else(|| self.find_route(state, peer), Ok)?.0;
+        // SAFETY: the caller's promise; the domain keeps the address handle.
+        unsafe { state.endpoints.queues.post(&mut state.resources, pair, &request) }
+    }
+
+    #[cold]
+    fn find_route(&self, state: &mut State<Datagrams>, peer: PeerId) -> Result<Route> {
+        let table = state.endpoints.members[self.member].table.ok_or(Errno::ENOAV)?;
+        state.refresh_addresses(table)?;
+        let unknown =
+            || Errno::EINVAL.because(format!("the address vector has no entry {}", peer.0));
+        let number = state.resources[table].entry(peer).ok_or_else(unknown)? as usize;
+        let address = state.resources[table].address(number as u32);
+        let Destination { path, pair, key } = self.domain.dialect.destination(&address)?;
+
+        let Datagrams { paths, members, .. } = &mut state.endpoints;
+        let handle = match paths.entry((path.grh.dgid, path.dlid, path.sl)) {
+            hashbrown::hash_map::Entry::Occupied(known) => known.into_mut(),
+            hashbrown::hash_map::Entry::Vacant(new) => new.insert(
+                (self.domain.protection.address_handle(path))
+                    .map_err(|error| error.during(self.domain.dialect.display(&address)))?,
+            ),
+        };
+        let routes = &mut members[self.member].routes;
+        routes.resize(routes.len().max(number + 1), None);
+        Ok(*routes[number].insert(Route(ud_t {
+            ah: handle.as_ptr(),
+            remote_qpn: pair,
+            remote_qkey: key,
+        })))
+    }
+}
+
+impl Endpoint for DatagramEndpoint {
+    fn bind(&self, resource: Resource, flags: Bind) -> Result<()> {
+        match resource {
+            Resource::AddressVector(vector) => {
+                let vector = self.base.core().own_address_vector(vector)?;
+                self.base.hold(vector.clone())?;
+                match *self.base.core().lock().endpoints.members[self.member]
+                    .table
+                    .get_or_insert(vector.id())
+                {
+                    table if table == vector.id() => Ok(()),
+                    _ => Err(Errno::EINVAL.because("the endpoint has an address vector already")),
+                }
+            }
+            Resource::EventQueue(events) => self.base.hold(events),
+            other => self.base.bind(other, flags),
+        }
+    }
+
+    fn enable(&self) -> Result<()> {
+        if self.base.core().lock().endpoints.members[self.member].table.is_none() {
+            return Err(Errno::ENOAV.because("the endpoint has no address vector"));
+        }
+        let pair = self.base.enable(self.member, |attr| {
+            let (pair, address) = self.domain.dialect.open(attr)?;
+            self.address.get_or_init(|| address);
+            Ok(pair)
+        })?;
+        self.base.core().lock().endpoints.members[self.member].pair = Some(pair);
+        Ok(())
+    }
+
+    fn address(&self) -> Result<Address> {
+        let early = || {
+            Errno::EOPBADSTATE
+                .because("the device gives an endpoint its address when it is enabled")
+        };
+        self.address.get().cloned().ok_or_else(early)
+    }
+
+    fn option(&self, option: EndpointOption) -> Result<usize> {
+        self.base.option(option)
+    }
+
+    fn set_option(&self, option: EndpointOption, value: usize) -> Result<()> {
+        self.base.set_option(option, value)
+    }
+
+    fn cancel(&self, _context: Context) -> Result<()> {
+        Err(crate::cannot_cancel())
+    }
+
+    fn room(&self) -> Result<(usize, usize)> {
+        self.base.room()
+    }
+
+    unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.post(message.peer, Request::send(message)) }
+    }
+
+    unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.base.receive(message) }
+    }
+
+    unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
+        if self.domain.dialect.limits().rma == 0 {
+            return Err(Errno::ENOSYS.because("the device cannot read from a datagram peer"));
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.post(rma.peer, Request::rma(IBV_WR_RDMA_READ, Flags::RMA | Flags::READ, rma)?)
+        }
+    }
+}
+
+impl Drop for DatagramEndpoint {
+    fn drop(&mut self) {
+        self.base.linger();
+        let state = &mut *self.base.core().lock();
+        self.base.close(state);
+        state.endpoints.members.remove(self.member);
+    }
+}

@@ -1,0 +1,287 @@
+//! What every endpoint on a queue pair does alike: binding, enabling, receiving and closing.
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use weft_api::{Bind, EndpointOption, Errno, Error, Flags, Info, Message, Resource, Result};
+use weft_domain::{Addressing, Core, Endpoints, State};
+use weft_ibverbs::sys::*;
+use weft_ibverbs::{PairAttr, QueuePair};
+
+use crate::queues::{Plan, Reporter};
+use crate::{Limits, PairId, Queues, Request, Service, SharedId};
+
+/// The state of a domain whose endpoints are queue pairs.
+pub trait Host: Endpoints {
+    /// Those pairs.
+    fn queues(&mut self) -> &mut Queues;
+}
+
+/// Opens a domain whose sleepers and service thread watch the device.
+pub fn open_core<H: Host>(
+    host: H,
+    info: &Info,
+    addressing: Arc<dyn Addressing>,
+) -> Result<Arc<Core<H>>> {
+    let core = Core::new(host, info, addressing)?;
+    let mut state = core.lock();
+    let State { endpoints, resources, .. } = &mut *state;
+    endpoints.queues().watch(resources)?;
+    drop(state);
+    Ok(core)
+}
+
+/// Why no operation can be cancelled.
+pub fn cannot_cancel() -> Error {
+    Errno::ENOSYS.because("the device cannot give back a posted operation")
+}
+
+#[derive(Default)]
+struct Bindings {
+    transmit: Reporter,
+    receive: Reporter,
+    shared: Option<SharedId>,
+    /// Keeps what the numbers above name alive.
+    held: Vec<Arc<dyn Any + Send + Sync>>,
+}
+
+/// The common part of an endpoint.
+pub struct Base<H: Host> {
+    core: Arc<Core<H>>,
+    service: Service,
+    limits: Limits,
+    pair: OnceLock<PairId>,
+    bindings: Mutex<Bindings>,
+}
+
+fn fill<T>(place: &mut Option<T>, value: T) -> Result<()> {
+    if place.is_some() {
+        return Err(Errno::EINVAL.because("the endpoint has such a binding already"));
+    }
+    *place = Some(value);
+    Ok(())
+}
+
+impl<H: Host> Base<H> {
+    /// An endpoint that is not enabled.
+    pub fn new(core: Arc<Core<H>>, service: Service, limits: Limits) -> Self {
+        Self { core, service, limits, pair: OnceLock::new(), bindings: Mutex::default() }
+    }
+
+    /// The domain.
+    #[inline]
+    pub fn core(&self) -> &Arc<Core<H>> {
+        &self.core
+    }
+
+    /// The queue pair, once the endpoint is enabled.
+    #[inline]
+    pub fn pair(&self) -> Result<PairId> {
+        self.pair
+            .get()
+            .copied()
+            .ok_or_else(|| Errno::EOPBADSTATE.because("the endpoint is not enabled"))
+    }
+
+    fn bindings(&self) -> Result<MutexGuard<'_, Bindings>> {
+        let bindings = self.bindings.lock().unwrap_or_else(PoisonError::into_inner);
+        match self.pair.get() {
+            Some(_) => Err(Errno::EOPBADSTATE.because("the endpoint is enabled already")),
+            None => Ok(bindings),
+        }
+    }
+
+    /// Keeps something alive as long as the endpoint, which must not be enabled yet.
+    pub fn hold(&self, object: Arc<dyn Any + Send + Sync>) -> Result<()> {
+        self.bindings().map(|mut bindings| bindings.held.push(object))
+    }
+
+    /// Binds a shared receive queue, which `owner` keeps open.
+    pub fn share(&self, shared: SharedId, owner: Arc<dyn Any + Send + Sync>) -> Result<()> {
+        fill(&mut self.bindings()?.shared, shared)?;
+        self.hold(owner)
+    }
+
+    /// Binds a completion queue or a counter.
+    pub fn bind(&self, resource: Resource, flags: Bind) -> Result<()> {
+        let Bindings { transmit, receive, held, .. } = &mut *self.bindings()?;
+        let directions = Bind::SEND | Bind::RECV;
+        match resource {
+            Resource::CompletionQueue(queue) => {
+                if !flags.intersects(directions)
+                    || !(directions | Bind::SELECTIVE_COMPLETION).contains(flags)
+                {
+                    return Err(Errno::EBADFLAGS
+                        .because("a completion queue is bound for FI_TRANSMIT or FI_RECV"));
+                }
+                let queue = self.core.own_queue(queue)?;
+                held.push(queue.clone());
+                for (reporter, direction) in [(transmit, Bind::SEND), (receive, Bind::RECV)] {
+                    if flags.contains(direction) {
+                        fill(&mut reporter.queue, queue.id())?;
+                        reporter.selective = flags.contains(Bind::SELECTIVE_COMPLETION);
+                    }
+                }
+            }
+            Resource::Counter(counter) => {
+                if !(directions | Bind::READ | Bind::WRITE).contains(flags) {
+                    return Err(
+                        Errno::EBADFLAGS.because("the device does not report remote accesses")
+                    );
+                }
+                let counter = self.core.own_counter(counter)?;
+                held.push(counter.clone());
+                let places = [
+                    (&mut transmit.messages, Bind::SEND),
+                    (&mut transmit.reads, Bind::READ),
+                    (&mut transmit.writes, Bind::WRITE),
+                    (&mut receive.messages, Bind::RECV),
+                ];
+                for (place, _) in places.into_iter().filter(|(_, kind)| flags.contains(*kind)) {
+                    fill(place, counter.id())?;
+                }
+            }
+            _ => return Err(Errno::EINVAL.because("this kind of endpoint takes no such binding")),
+        }
+        Ok(())
+    }
+
+    /// Makes the queue pair, unless there is one. Its notices will carry `owner`.
+    pub fn enable(
+        &self,
+        owner: usize,
+        create: impl FnOnce(PairAttr) -> Result<QueuePair>,
+    ) -> Result<PairId> {
+        let Ok(bindings) = self.bindings() else { return self.pair() };
+        let Bindings { transmit, receive, shared, .. } = *bindings;
+        if bindings.transmit.is_idle() && bindings.receive.is_idle() {
+            return Err(
+                Errno::ENOCQ.because("the endpoint has neither a completion queue nor a counter")
+            );
+        }
+        let plan =
+            Plan { service: self.service, limits: self.limits, transmit, receive, shared, owner };
+        let pair = self.core.lock().endpoints.queues().open(plan, create)?;
+        Ok(*self.pair.get_or_init(|| pair))
+    }
+
+    /// Answers the options that are sizes.
+    pub fn option(&self, option: EndpointOption) -> Result<usize> {
+        let Limits { sends, receives, inline, message, rma, .. } = self.limits;
+        Ok(match option {
+            EndpointOption::TX_SIZE => sends,
+            EndpointOption::RX_SIZE => receives,
+            EndpointOption::MAX_MSG_SIZE => message,
+            EndpointOption::MAX_RMA_SIZE => rma,
+            EndpointOption::INJECT_MSG_SIZE => inline,
+            EndpointOption::INJECT_RMA_SIZE => inline.min(rma),
+            EndpointOption::MAX_TAGGED_SIZE | EndpointOption::INJECT_TAGGED_SIZE => 0,
+            _ => return Err(Errno::ENOPROTOOPT.into()),
+        })
+    }
+
+    /// Accepts the options that hold anyway.
+    pub fn set_option(&self, option: EndpointOption, value: usize) -> Result<()> {
+        const P2P_DISABLED: usize = 3;
+        match option {
+            EndpointOption::SHARED_MEMORY_PERMITTED => Ok(()),
+            // Only registration calls a device's runtime.
+            EndpointOption::CUDA_API_PERMITTED => Ok(()),
+            EndpointOption::FI_HMEM_P2P if value < P2P_DISABLED => Ok(()),
+            EndpointOption::FI_HMEM_P2P => {
+                Err(Errno::EOPNOTSUPP.because("this endpoint reaches device memory only directly"))
+            }
+            EndpointOption::MAX_MSG_SIZE
+            | EndpointOption::MAX_RMA_SIZE
+            | EndpointOption::INJECT_MSG_SIZE
+            | EndpointOption::INJECT_RMA_SIZE => {
+                let most = self.option(option)?;
+                (value <= most)
+                    .then_some(())
+                    .ok_or_else(|| Errno::EINVAL.because(format!("{option} is at most {most}")))
+            }
+            _ => Err(Errno::ENOPROTOOPT.into()),
+        }
+    }
+
+    /// How many more sends, and how many more receives, can be posted.
+    pub fn room(&self) -> Result<(usize, usize)> {
+        Ok(self.core.lock().endpoints.queues().room(self.pair()?))
+    }
+
+    /// Posts a transmit operation.
+    ///
+    /// # Safety
+    /// As for [`Queues::post`].
+    #[inline]
+    pub unsafe fn post(&self, request: &Request<'_>) -> Result<()> {
+        let State { endpoints, resources, .. } = &mut *self.core.lock();
+        // SAFETY: the caller's promise.
+        unsafe { endpoints.queues().post(resources, self.pair()?, request) }
+    }
+
+    /// Posts a receive.
+    ///
+    /// # Safety
+    /// As for the posting calls of [`weft_api::Endpoint`].
+    #[inline]
+    pub unsafe fn receive(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.core.lock().endpoints.queues().receive(self.pair()?, message) }
+    }
+
+    /// Gives injected messages, which the application takes as sent, time to leave.
+    pub fn linger(&self) {
+        let Ok(pair) = self.pair() else { return };
+        if !self.core.linger(|state| state.endpoints.queues().settle(&mut state.resources, pair)) {
+            tracing::warn!("an endpoint closes with injected messages that its peer has not taken");
+        }
+    }
+
+    /// Closes the queue pair, for an endpoint that is being dropped.
+    pub fn close(&self, state: &mut State<H>) {
+        if let Ok(pair) = self.pair() {
+            state.endpoints.queues().close(&mut state.resources, pair);
+        }
+    }
+}
+
+impl<'a> Request<'a> {
+    /// A send, to the connection's peer unless `target` is then set.
+    #[inline]
+    pub fn send(message: &Message<'a>) -> Self {
+        let &Message { buffers, data, context, flags, .. } = message;
+        let opcode =
+            if flags.contains(Flags::REMOTE_CQ_DATA) { IBV_WR_SEND_WITH_IMM } else { IBV_WR_SEND };
+        let (kind, source) = (Flags::MSG | Flags::SEND, rdma_t::default());
+        Self { opcode, kind, target: wr_t { rdma: source }, source, buffers, data, context, flags }
+    }
+
+    /// An operation on one range of remote memory, as long as the local buffers.
+    #[inline]
+    pub fn rma(opcode: u32, kind: Flags, rma: &weft_api::Rma<'a>) -> Result<Self> {
+        let &weft_api::Rma { buffers, data, context, flags, .. } = rma;
+        let remote = match rma.remote {
+            [remote] if remote.len >= buffers.total() => remote,
+            [_] => {
+                return Err(
+                    Errno::EINVAL.because("the remote segment is shorter than the local buffers")
+                );
+            }
+            _ => return Err(Errno::EINVAL.because("an operation has one remote segment")),
+        };
+        let rkey =
+            u32::try_from(remote.key).map_err(|_| Errno::EINVAL.because("a key has 32 bits"))?;
+        let source = rdma_t { remote_addr: remote.address, rkey };
+        Ok(Self {
+            opcode,
+            kind,
+            target: wr_t { rdma: source },
+            source,
+            buffers,
+            data,
+            context,
+            flags,
+        })
+    }
+}

@@ -1,0 +1,14 @@
+//! What the verbs and efa providers share: ports, registration, work queues, and the whole of a
+//! datagram domain.
+
+mod datagram;
+mod endpoint;
+mod port;
+mod queues;
+mod region;
+
+pub use datagram::{DatagramDomain, Destination, Dialect};
+pub use endpoint::{Base, Host, cannot_cancel, open_core};
+pub use port::{Port, ports};
+pub use queues::{Limits, Notice, PairId, Queues, Request, SEGMENT_LIMIT, Service, SharedId};
+pub use region::{Policy, Registrar, any_on_device};

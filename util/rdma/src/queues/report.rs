@@ -1,0 +1,104 @@
+//! From the device's completions to the application's queues and counters.
+
+use weft_api::{Completion, Errno, Error, Failure, Flags, PeerId};
+use weft_domain::{CounterId, QueueId, Resources};
+use weft_ibverbs::describe_status;
+use weft_ibverbs::sys::*;
+
+/// Where one direction of an endpoint reports.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Reporter {
+    pub queue: Option<QueueId>,
+    pub selective: bool,
+    pub messages: Option<CounterId>,
+    pub reads: Option<CounterId>,
+    pub writes: Option<CounterId>,
+}
+
+impl Reporter {
+    /// Whether nothing is bound.
+    pub fn is_idle(&self) -> bool {
+        self.queue.is_none() && self.messages.or(self.reads).or(self.writes).is_none()
+    }
+
+    /// Whether an operation with these flags gets an entry when it succeeds.
+    #[inline]
+    pub fn wants_entry(&self, flags: Flags) -> bool {
+        self.queue.is_some()
+            && !flags.contains(Flags::SILENT)
+            && (!self.selective || flags.contains(Flags::COMPLETION))
+    }
+
+    #[inline]
+    pub fn counter(&self, kind: Flags) -> Option<CounterId> {
+        if kind.contains(Flags::MSG) {
+            self.messages
+        } else if kind.contains(Flags::READ) {
+            self.reads
+        } else {
+            self.writes
+        }
+    }
+
+    #[inline]
+    pub fn succeed(
+        &self,
+        resources: &mut Resources,
+        completion: Completion,
+        len: usize,
+        entry: bool,
+    ) {
+        if let Some(queue) = self.queue.filter(|_| entry) {
+            resources[queue].push(completion, PeerId::ANY);
+        }
+        if let Some(counter) = self.counter(completion.flags) {
+            resources[counter].count(len);
+        }
+    }
+
+    #[cold]
+    pub fn fail(
+        &self,
+        resources: &mut Resources,
+        completion: Completion,
+        error: Error,
+        status: u32,
+    ) {
+        if let Some(queue) = self.queue {
+            resources[queue]
+                .fail(Failure { provider_errno: status as i32, ..Failure::new(completion, error) });
+        }
+        if let Some(counter) = self.counter(completion.flags) {
+            resources[counter].count_error();
+        }
+    }
+}
+
+/// The error in a completion that failed.
+#[cold]
+pub(super) fn error_of(entry: &ibv_wc) -> Error {
+    let (errno, meaning) = match entry.status {
+        IBV_WC_WR_FLUSH_ERR => return Errno::ECANCELED.because("the queue pair has stopped"),
+        IBV_WC_LOC_LEN_ERR => (Errno::ETRUNC, "the message is longer than its buffer"),
+        IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR => {
+            (Errno::EACCES, "the buffer's descriptor does not allow this")
+        }
+        IBV_WC_REM_ACCESS_ERR => {
+            (Errno::EACCES, "the peer has no region with that key, range and right")
+        }
+        IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_OP_ERR | IBV_WC_REM_ABORT_ERR => {
+            (Errno::EREMOTEIO, "the peer could not carry it out")
+        }
+        IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => {
+            (Errno::ETIMEDOUT, "the peer does not answer")
+        }
+        IBV_WC_REM_INV_RD_REQ_ERR => (Errno::EHOSTUNREACH, "the peer has no such queue pair"),
+        IBV_WC_RNR_RETRY_EXC_ERR => (Errno::ENORX, "the peer has no receive posted"),
+        _ => (Errno::EIO, "the device failed it"),
+    };
+    errno.because(format!(
+        "{meaning}: {}, vendor code {:#x}",
+        describe_status(entry.status),
+        entry.vendor_err
+    ))
+}

@@ -1,0 +1,221 @@
+//! Memory registration, through the cache wherever no peer could tell.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use weft_api::{
+    Access, Buffers, Descriptor, DmaBuf, Errno, MemoryKind, MemoryRegion, MrFlags, Registration,
+    Result, Segment,
+};
+use weft_ibverbs::sys::*;
+use weft_ibverbs::{ProtectionDomain, Region};
+use weft_memory::{Cache, Origin, Request};
+
+/// A descriptor holds the local key itself, so that posting follows no pointer.
+pub(crate) const REGISTERED: usize = 1 << 32;
+/// Marks the descriptor of memory that the processor must not read.
+pub(crate) const ON_DEVICE: usize = 1 << 33;
+
+/// Whether any of the buffers is memory that the processor must not read.
+pub fn any_on_device(buffers: &Buffers<'_>) -> bool {
+    buffers.descriptors.iter().any(|descriptor| descriptor.0 & ON_DEVICE != 0)
+}
+
+/// The smallest page of any processor. Rounding to it never leaves a buffer's own pages.
+const PAGE: usize = 4096;
+
+/// How a domain turns what is asked for into the device's rights.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Policy {
+    /// Whether peers that may both read and write may also use atomics.
+    pub atomics: bool,
+    /// Whether a read's response arrives as a remote write, as on iWARP.
+    pub reads_arrive_as_writes: bool,
+    /// Whether host memory is paged on demand, not pinned.
+    pub on_demand: bool,
+    /// Whether the device may reorder its writes to memory.
+    pub relaxed_ordering: bool,
+    /// Whether device memory is first tried as a dma-buf.
+    pub dmabuf: bool,
+}
+
+impl Policy {
+    fn rights(self, access: Access) -> u32 {
+        let written = access.intersects(Access::RECV | Access::READ | Access::REMOTE_WRITE);
+        let read_sink = self.reads_arrive_as_writes && access.contains(Access::READ);
+        let atomics = self.atomics && access.contains(Access::REMOTE_READ | Access::REMOTE_WRITE);
+        [
+            (IBV_ACCESS_LOCAL_WRITE, written),
+            (IBV_ACCESS_REMOTE_READ, access.contains(Access::REMOTE_READ)),
+            (IBV_ACCESS_REMOTE_WRITE, access.contains(Access::REMOTE_WRITE) || read_sink),
+            (IBV_ACCESS_REMOTE_ATOMIC, atomics),
+            (IBV_ACCESS_RELAXED_ORDERING, self.relaxed_ordering),
+        ]
+        .into_iter()
+        .filter_map(|(right, granted)| granted.then_some(right))
+        .sum()
+    }
+}
+
+/// Registers a domain's memory.
+pub struct Registrar {
+    domain: Arc<ProtectionDomain>,
+    policy: Policy,
+    cache: Arc<Cache<Region>>,
+}
+
+struct Handle {
+    /// The device cannot register an empty range, and nothing needs it to.
+    region: Option<Arc<Region>>,
+    marks: usize,
+}
+
+impl Registrar {
+    /// A registrar with an empty cache.
+    pub fn new(domain: Arc<ProtectionDomain>, policy: Policy) -> Self {
+        Self { domain, policy, cache: Cache::new() }
+    }
+
+    /// Carries out [`weft_api::Domain::register`].
+    ///
+    /// # Safety
+    /// As for that call.
+    pub unsafe fn register(&self, request: &Registration<'_>) -> Result<Arc<dyn MemoryRegion>> {
+        let &[segment] = request.segments else {
+            let count = request.segments.len();
+            return Err(Errno::EINVAL.because(format!("a region has one segment, not {count}")));
+        };
+        let lacking = request.flags
+            & (MrFlags::RMA_EVENT | MrFlags::RMA_PMEM | MrFlags::SINGLE_USE | MrFlags::AUTH_KEY);
+        if !lacking.is_empty() {
+            return Err(
+                Errno::EBADFLAGS.because(format!("the device cannot register with {lacking:?}"))
+            );
+        }
+        let start = segment.base.addr();
+        let end = start.checked_add(segment.len);
+        let range = start
+            ..end.ok_or_else(|| {
+                Errno::EINVAL.because("the region wraps around the address space")
+            })?;
+        if range.is_empty() {
+            return Ok(Arc::new(Handle { region: None, marks: REGISTERED }));
+        }
+
+        let rights = self.policy.rights(request.access);
+        let remote = request.access.intersects(Access::REMOTE_READ | Access::REMOTE_WRITE);
+        let on_device = request.kind != MemoryKind::SYSTEM
+            && (request.dmabuf.is_some()
+                || weft_hmem::verify(request.kind, segment)?.kind != MemoryKind::SYSTEM);
+        // Whole pages cost no more, and serve the buffer's neighbours. Peers get only what was asked.
+        let whole_pages = !remote
+            && !on_device
+            && request.dmabuf.is_none()
+            && rights & IBV_ACCESS_REMOTE_WRITE == 0;
+        let range = if whole_pages {
+            range.start / PAGE * PAGE..range.end.div_ceil(PAGE).saturating_mul(PAGE)
+        } else {
+            range
+        };
+
+        // SAFETY: the caller's promise.
+        let make = || unsafe {
+            match request.dmabuf {
+                Some(dmabuf) => self.domain.register(range.clone(), Some(dmabuf), rights),
+                None if on_device => self.register_device(request.kind, segment, rights),
+                None => self.register_host(range.clone(), rights),
+            }
+        };
+        let region =
+            if request.dmabuf.is_some() || (remote && !request.flags.contains(MrFlags::RETAIN)) {
+                Arc::new(self.cache.bypass(make)?)
+            } else {
+                let origin = match on_device {
+                    true => Origin::Device {
+                        allocation: weft_hmem::allocation(request.kind, start)?.id,
+                    },
+                    false => Origin::Host,
+                };
+                self.cache.get(&Request { range: range.clone(), rights, origin }, make)?
+            };
+        let unreadable = on_device || request.dmabuf.is_some();
+        Ok(Arc::new(Handle {
+            region: Some(region),
+            marks: REGISTERED | if unreadable { ON_DEVICE } else { 0 },
+        }))
+    }
+
+    unsafe fn register_host(&self, range: Range<usize>, rights: u32) -> Result<Region> {
+        let paging = if self.policy.on_demand { IBV_ACCESS_ON_DEMAND } else { 0 };
+        // SAFETY: the caller's promise.
+        unsafe { self.domain.register(range, None, rights | paging) }
+    }
+
+    unsafe fn register_device(
+        &self,
+        kind: MemoryKind,
+        segment: Segment,
+        rights: u32,
+    ) -> Result<Region> {
+        if !weft_hmem::peer_to_peer_allowed() {
+            return Err(Errno::EOPNOTSUPP
+                .because("FI_HMEM_DISABLE_P2P keeps the device from device memory"));
+        }
+        let range = segment.base.addr()..segment.base.addr() + segment.len;
+        if !weft_hmem::allocation(kind, range.start)?.resident {
+            return Err(
+                Errno::EOPNOTSUPP.because("managed memory migrates, so it cannot be registered")
+            );
+        }
+        // SAFETY: the caller's promise.
+        let register =
+            |dmabuf: Option<DmaBuf>| unsafe { self.domain.register(range.clone(), dmabuf, rights) };
+        if self.policy.dmabuf {
+            // The registration holds the dma-buf, so its descriptor can go.
+            match weft_hmem::dmabuf(kind, segment)
+                .and_then(|(dmabuf, _owner)| register(Some(dmabuf)))
+            {
+                Ok(region) => return Ok(region),
+                Err(error) => tracing::debug!("trying a peer-memory driver instead: {error}"),
+            }
+        }
+        register(None).map_err(|error| {
+            error.during(format_args!("{kind} memory needs dma-buf or a peer-memory driver"))
+        })
+    }
+}
+
+impl Drop for Registrar {
+    fn drop(&mut self) {
+        tracing::info!("registration cache: {:?}", self.cache.statistics());
+    }
+}
+
+impl MemoryRegion for Handle {
+    fn key(&self) -> u64 {
+        self.region.as_ref().map_or(0, |region| region.remote_key().into())
+    }
+
+    fn descriptor(&self) -> Descriptor {
+        Descriptor(
+            self.region.as_ref().map_or(0, |region| region.local_key() as usize) | self.marks,
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_right_is_granted_that_was_not_asked_for() {
+        let policy = Policy { atomics: true, ..Policy::default() };
+        assert_eq!(policy.rights(Access::SEND | Access::WRITE), 0);
+        assert_eq!(policy.rights(Access::RECV | Access::READ), IBV_ACCESS_LOCAL_WRITE);
+        assert_eq!(policy.rights(Access::REMOTE_READ), IBV_ACCESS_REMOTE_READ);
+        assert_eq!(
+            policy.rights(Access::REMOTE_WRITE),
+            IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE
+        );
+    }
+}
