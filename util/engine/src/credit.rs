@@ -2,7 +2,7 @@
 //!
 //! A sender spends a message credit on each message or announcement, and byte credits on eager
 //! payload. The receiver gives them back at once, unless it holds too much that is unmatched; then
-//! it withholds them until the match. Without byte credits a sender announces instead, so a message
+//! it withholds them until a match. Without byte credits a sender announces instead, so a message
 //! that nobody wants never blocks one behind it.
 
 use crate::limits::{
@@ -82,9 +82,13 @@ impl Debt {
         self.withheld.add(amount);
     }
 
-    pub fn release(&mut self, amount: Amount) {
-        self.withheld.subtract(amount);
-        self.owed.add(amount);
+    /// A waiting message of this cost was matched. Returns whether that frees withheld credit.
+    pub fn release(&mut self, cost: Amount) -> bool {
+        let Amount { bytes, messages } = self.withheld;
+        let freed = Amount { bytes: bytes.min(cost.bytes), messages: messages.min(cost.messages) };
+        self.withheld.subtract(freed);
+        self.owed.add(freed);
+        freed != Amount::default()
     }
 
     /// Whether enough is owed to send it along with a message that goes that way anyway.

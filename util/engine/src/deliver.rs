@@ -255,15 +255,14 @@ impl Scope<'_> {
         bytes: Vec<u8>,
     ) {
         let id = origin.link;
-        let mut message =
-            Unmatched { envelope, origin, announced, bytes, withheld: Amount::default() };
+        let message = Unmatched { envelope, origin, announced, bytes };
         let mut cost = message.cost();
         self.station.unmatched.add(cost);
-        message.withheld = self.station.unmatched.excess(cost);
-        cost.subtract(message.withheld);
-        self.station.links[id].debt.withhold(message.withheld);
+        let withheld = self.station.unmatched.excess(cost);
+        cost.subtract(withheld);
+        self.station.links[id].debt.withhold(withheld);
         self.owe(id, cost);
-        if message.withheld.messages > 0 {
+        if withheld.messages > 0 {
             // The sender is about to stop, and should not stop early for credit that we owe.
             self.repay(id);
         }
@@ -273,10 +272,9 @@ impl Scope<'_> {
     /// Settles the accounts of a message that stops waiting.
     pub fn unkeep(&mut self, message: &Unmatched) {
         self.station.unmatched.subtract(message.cost());
-        if message.withheld != Amount::default()
-            && let Some(id) = self.live_link(&message.origin)
+        if let Some(id) = self.live_link(&message.origin)
+            && self.station.links[id].debt.release(message.cost())
         {
-            self.station.links[id].debt.release(message.withheld);
             self.repay(id);
         }
     }

@@ -59,8 +59,6 @@ pub struct Unmatched {
     pub announced: Option<u32>,
     /// The payload, or an announcement's grant.
     pub bytes: Vec<u8>,
-    /// The credit that its sender gets back when it is matched.
-    pub withheld: Amount,
 }
 
 impl Unmatched {
