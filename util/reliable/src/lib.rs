@@ -11,7 +11,5 @@ mod transport;
 
 pub use carrier::{addressing, carrier, open, settings};
 pub use lower::LowerEndpoint;
-pub use protocol::{
-    Config, Counts, Delivery, LEAST_DATAGRAM, Nanos, Outlet, Receipt, Route, VERSION,
-};
+pub use protocol::{Config, Counts, Delivery, LEAST_DATAGRAM, Nanos, Outlet, Receipt, Route};
 pub use transport::{Arrival, Datagrams, ReliableTransport};

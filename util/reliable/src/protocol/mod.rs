@@ -30,8 +30,8 @@ use zerocopy::IntoBytes;
 
 use link::{Link, Phase, Standing};
 use stream::Verdict;
+pub use wire::may_need_source;
 use wire::{ADDRESS_LIMIT, Body, Handle, Head, Refusal, Unreadable, kind};
-pub use wire::{VERSION, may_need_source};
 
 /// A time, or a span of it, in nanoseconds.
 pub type Nanos = u64;
@@ -254,7 +254,7 @@ impl Protocol {
         if taken > 0 {
             self.last_traffic = io.now;
         }
-        if gather {
+        if gather && taken > 0 {
             self.enqueue(index)
         } else {
             self.schedule(index)

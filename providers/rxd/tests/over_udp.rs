@@ -1,0 +1,290 @@
+//! The layer on loopback, over udp and over a wrapper that demands all that a provider may.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::net::UdpSocket;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use weft_api::*;
+
+const PREFIX: usize = 40;
+
+/// udp with a prefix, registered buffers, scribbled contexts and no source addresses.
+struct Strict<T: ?Sized>(Arc<T>);
+
+/// The registered ranges of all strict domains, by descriptor.
+static REGIONS: Mutex<Option<HashMap<usize, Segment>>> = Mutex::new(None);
+
+impl Provider for Strict<dyn Provider> {
+    fn name(&self) -> &str {
+        "strict"
+    }
+
+    fn offers(&self, query: &Query<'_>, below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
+        let mut offers = self.0.offers(query, below)?;
+        for info in &mut offers {
+            info.caps -= Caps::SOURCE | Caps::SOURCE_ERR;
+            info.mode = Mode::MSG_PREFIX | Mode::CONTEXT2;
+            info.domain.mr_mode = MrMode::LOCAL;
+            (info.endpoint.msg_prefix_size, info.endpoint.max_msg_size) = (PREFIX, 1024);
+            (info.tx.inject_size, info.tx.iov_limit, info.tx.size) = (0, 1, 8);
+        }
+        Ok(offers)
+    }
+
+    fn fabric(&self, attr: &FabricAttr, below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {
+        Ok(Arc::new(Strict(self.0.fabric(attr, below)?)))
+    }
+}
+
+impl Fabric for Strict<dyn Fabric> {
+    unsafe fn domain(self: Arc<Self>, info: &Info) -> Result<Arc<dyn Domain>> {
+        // SAFETY: the caller's promise is passed on.
+        Ok(Arc::new(Strict(unsafe { self.0.clone().domain(info) }?)))
+    }
+
+    fn event_queue(self: Arc<Self>, attr: &QueueAttr) -> Result<Arc<dyn EventQueue>> {
+        self.0.clone().event_queue(attr)
+    }
+}
+
+impl Domain for Strict<dyn Domain> {
+    fn endpoint(self: Arc<Self>, info: &Info, token: Token) -> Result<Arc<dyn Endpoint>> {
+        Ok(Arc::new(Strict(self.0.clone().endpoint(info, token)?)))
+    }
+
+    fn completion_queue(self: Arc<Self>, attr: &QueueAttr) -> Result<Arc<dyn CompletionQueue>> {
+        Ok(Arc::new(Strict(self.0.clone().completion_queue(attr)?)))
+    }
+
+    fn address_vector(self: Arc<Self>, attr: &AvAttr) -> Result<Arc<dyn AddressVector>> {
+        self.0.clone().address_vector(attr)
+    }
+
+    unsafe fn register(self: Arc<Self>, with: &Registration<'_>) -> Result<Arc<dyn MemoryRegion>> {
+        static NEXT: AtomicUsize = AtomicUsize::new(1);
+        let number = NEXT.fetch_add(1, Relaxed);
+        REGIONS.lock().unwrap().get_or_insert_default().insert(number, with.segments[0]);
+        Ok(Arc::new(Region(number)))
+    }
+}
+
+struct Region(usize);
+
+impl MemoryRegion for Region {
+    fn key(&self) -> u64 {
+        self.0 as u64
+    }
+
+    fn descriptor(&self) -> Descriptor {
+        Descriptor(self.0)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        REGIONS.lock().unwrap().as_mut().unwrap().remove(&self.0);
+    }
+}
+
+/// Checks the demands, overwrites what a provider may, and gives the buffer after its prefix.
+fn past_prefix(message: &Message<'_>) -> [Segment; 1] {
+    let (&[buffer], &[descriptor]) = (message.buffers.segments, message.buffers.descriptors) else {
+        panic!("one segment and its descriptor are required");
+    };
+    let region = REGIONS.lock().unwrap().as_ref().unwrap()[&descriptor.0];
+    let end = |segment: Segment| segment.base.addr() + segment.len;
+    assert!(region.base <= buffer.base && end(buffer) <= end(region), "not registered");
+    assert!(!message.flags.contains(Flags::INJECT));
+    // SAFETY: the modes lend both to the provider.
+    unsafe {
+        buffer.base.write_bytes(0xEE, PREFIX);
+        std::ptr::with_exposed_provenance_mut::<[usize; 8]>(message.context.0).write([!0; 8]);
+    }
+    [Segment { base: buffer.base.wrapping_add(PREFIX), len: buffer.len - PREFIX }]
+}
+
+impl Endpoint for Strict<dyn Endpoint> {
+    fn bind(&self, mut resource: Resource, flags: Bind) -> Result<()> {
+        if let Resource::CompletionQueue(queue) = &mut resource {
+            let wrapper: &dyn Any = &**queue;
+            *queue = wrapper.downcast_ref::<Strict<dyn CompletionQueue>>().unwrap().0.clone();
+        }
+        self.0.bind(resource, flags)
+    }
+
+    fn enable(&self) -> Result<()> {
+        self.0.enable()
+    }
+
+    fn address(&self) -> Result<Address> {
+        self.0.address()
+    }
+
+    fn cancel(&self, context: Context) -> Result<()> {
+        self.0.cancel(context)
+    }
+
+    unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            self.0.send(&Message { buffers: Buffers::new(&past_prefix(message)), ..*message })
+        }
+    }
+
+    unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            self.0.recv(&Message { buffers: Buffers::new(&past_prefix(message)), ..*message })
+        }
+    }
+}
+
+impl CompletionQueue for Strict<dyn CompletionQueue> {
+    fn read<'a>(
+        &self,
+        entries: &'a mut [MaybeUninit<Completion>],
+        sources: &mut [PeerId],
+    ) -> Result<&'a mut [Completion]> {
+        let entries = self.0.read(entries, sources)?;
+        entries.iter_mut().for_each(|entry| entry.len += PREFIX);
+        Ok(entries)
+    }
+
+    fn read_failure(&self) -> Option<Failure> {
+        self.0.read_failure()
+    }
+
+    fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<()> {
+        self.0.wait(threshold, timeout)
+    }
+
+    fn signal(&self) -> Result<()> {
+        self.0.signal()
+    }
+}
+
+impl Waitable for Strict<dyn CompletionQueue> {
+    fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.0.descriptor()
+    }
+
+    fn try_wait(&self) -> Result<()> {
+        self.0.try_wait()
+    }
+}
+
+struct Peer {
+    endpoint: Arc<dyn Endpoint>,
+    queue: Arc<dyn CompletionQueue>,
+    addresses: Arc<dyn AddressVector>,
+}
+
+impl Peer {
+    fn open(provider: &str) -> Self {
+        let mut registry = Registry::builder();
+        registry.provider(weft_udp::provider());
+        registry.provider(Arc::new(Strict(weft_udp::provider())));
+        registry.provider(weft_rxd::provider());
+        let registry = registry.build();
+        let mut hints = Info::default();
+        (hints.caps, hints.fabric.prov_name) = (Caps::MSG, Some(provider.into()));
+        let (node, flags) = (Some("127.0.0.1"), QueryFlags::SOURCE);
+        let query = Query { node, flags, hints: Some(&hints), ..Query::default() };
+        let info = registry.offers(&query).unwrap().remove(0);
+        assert_eq!(info.fabric.prov_name.as_deref(), Some(provider));
+        assert_eq!((info.mode, info.domain.mr_mode), (Mode::empty(), MrMode::empty()));
+
+        // SAFETY: the domain is thread safe.
+        let domain = unsafe { registry.fabric(&info.fabric).unwrap().domain(&info) }.unwrap();
+        let attr = QueueAttr { size: 0, wait: WaitObject::UNSPEC };
+        let queue = domain.clone().completion_queue(&attr).unwrap();
+        let addresses = domain.clone().address_vector(&AvAttr::default()).unwrap();
+        let endpoint = domain.endpoint(&info, Token(0)).unwrap();
+        endpoint.bind(Resource::AddressVector(addresses.clone()), Bind::empty()).unwrap();
+        endpoint.bind(Resource::CompletionQueue(queue.clone()), Bind::SEND | Bind::RECV).unwrap();
+        endpoint.enable().unwrap();
+        Self { endpoint, queue, addresses }
+    }
+
+    fn insert(&self, other: &Self) -> PeerId {
+        self.addresses.insert(&other.endpoint.address().unwrap(), AvFlags::empty()).unwrap()
+    }
+
+    /// Sleeps until the one outstanding operation completes.
+    fn finish(&self) -> Completion {
+        self.queue.wait(1, Some(Duration::from_secs(20))).unwrap();
+        self.queue.read(&mut [MaybeUninit::uninit()], &mut []).unwrap()[0]
+    }
+
+    fn send(&self, to: PeerId, payload: &[u8], flags: Flags) {
+        let segments = [payload.into()];
+        let message = Message { flags, ..Message::new(Buffers::new(&segments), to, Context(1)) };
+        // SAFETY: the payload outlives the operation.
+        unsafe { self.endpoint.send(&message) }.unwrap();
+        self.finish();
+    }
+
+    fn receive(&self, room: usize) -> Vec<u8> {
+        let mut buffer = vec![0; room];
+        let segments = [Segment::from(&mut buffer[..])];
+        let message = Message::new(Buffers::new(&segments), PeerId::ANY, Context(2));
+        // SAFETY: the buffer is left alone until the operation completes.
+        unsafe { self.endpoint.recv(&message) }.unwrap();
+        buffer.truncate(self.finish().len);
+        buffer
+    }
+}
+
+fn echo_all_sizes(client: &Peer, server: &Peer) {
+    const SIZES: [usize; 6] = [0, 8, 1024, 5000, 70_000, 3 << 20];
+    let (to_server, to_client) = (client.insert(server), server.insert(client));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for size in SIZES {
+                server.send(to_client, &server.receive(size), Flags::empty());
+            }
+        });
+        for size in SIZES {
+            let payload: Vec<u8> = (0..size).map(|index| (index % 251) as u8).collect();
+            client.send(to_server, &payload, Flags::empty());
+            assert!(client.receive(size + 1) == payload, "{size} bytes came back changed");
+        }
+    });
+}
+
+#[test]
+fn a_provider_that_demands_prefixes_and_registration_is_served() {
+    let strict = Peer::open("strict;ofi_rxd");
+    echo_all_sizes(&strict, &Peer::open("strict;ofi_rxd"));
+    echo_all_sizes(&Peer::open("udp;ofi_rxd"), &strict);
+}
+
+#[test]
+fn junk_on_the_port_disturbs_nothing() {
+    let [client, server] = ["udp;ofi_rxd"; 2].map(Peer::open);
+    let stranger = UdpSocket::bind("127.0.0.1:0").unwrap();
+    for kind in 0..12 {
+        for len in [0, 3, 12, 42, 59, 2000] {
+            let junk = [&[0xF7, b'W', 1, kind][..], &[kind; 2000]].concat();
+            let target = server.endpoint.address().unwrap().to_socket().unwrap();
+            stranger.send_to(&junk[..len], target).unwrap();
+        }
+    }
+    echo_all_sizes(&client, &server);
+    assert_eq!(server.queue.read_failure(), None);
+}
+
+#[test]
+fn a_message_outlives_its_sender_and_waits_for_an_absent_receiver() {
+    let [client, server] = ["udp;ofi_rxd"; 2].map(Peer::open);
+    client.endpoint.inject(b"last words", client.insert(&server), 0, 0, Flags::empty()).unwrap();
+    let closing = Instant::now();
+    drop(client);
+    assert!(closing.elapsed() < weft_domain::service::LINGER, "nobody acknowledged it");
+    assert_eq!(server.receive(16), b"last words");
+}

@@ -1,0 +1,8 @@
+//! The engine and the window protocol on a simulated network with a virtual clock.
+//!
+//! `WEFT_SEEDS=FIRST..END` chooses the seeds of the random runs; a failure prints its own.
+
+mod faults;
+mod host;
+mod network;
+mod traffic;
