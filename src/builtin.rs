@@ -10,6 +10,8 @@ fn add_built_in(registry: &mut RegistryBuilder) {
     registry.provider(weft_verbs::provider());
     #[cfg(feature = "udp")]
     registry.provider(weft_udp::provider());
+    #[cfg(feature = "rxd")]
+    registry.provider(weft_rxd::provider());
 
     // Hooks.
     #[cfg(feature = "hook-noop")]
