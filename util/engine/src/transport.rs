@@ -89,6 +89,11 @@ pub trait Transport: Send + 'static {
     /// Starts a link to a canonical address. [`Sink::opened`] or [`Sink::closed`] follows.
     fn connect(&mut self, peer: &[u8]) -> Result<LinkId>;
 
+    /// Whether an endpoint has that address right now, if that can be told without waiting.
+    fn is_listening(&self, _peer: &[u8]) -> Option<bool> {
+        None
+    }
+
     /// Ends a link once the bytes taken have left. Nothing more is received on it, and
     /// [`Sink::closed`] follows from the next progress or upkeep.
     fn close(&mut self, link: LinkId);

@@ -1,0 +1,160 @@
+//! The two byte streams of an open link.
+//!
+//! A record holds bytes of the stream, or names a piece of the sender's pool and holds the bytes
+//! that come before it. Long bodies go in pieces, so the receiver copies one out while the sender
+//! copies the next in.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::home::Home;
+use crate::memory::Memory;
+use crate::pool::{self, Leases, Pool};
+use crate::ring::{self, Consumer, Garbled, Producer};
+use crate::segment::{Segment, Window};
+
+/// Both rings together take 24 KiB.
+pub const LINES: usize = 188;
+const RING: usize = ring::footprint(LINES);
+
+/// The bytes in a link's segment: the caller's ring, then the callee's.
+pub const SEGMENT_LEN: usize = 2 * RING;
+
+/// Longer runs of bytes go through the pool.
+const INLINE_LIMIT: usize = 1024 + ring::SHORT;
+const PIECE_LIMIT: usize = 16 << 10;
+
+const BYTES: u16 = 0;
+const PIECE: u16 = 1;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Piece {
+    offset: u32,
+    len: u32,
+}
+
+const HEAD_LIMIT: usize = ring::SHORT - size_of::<Piece>();
+
+/// Which end of a link this is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Caller,
+    Callee,
+}
+
+pub struct Channel {
+    pub incoming: Consumer<Window<RING>, LINES>,
+    pub outgoing: Producer<Window<RING>, LINES>,
+    pub peer: Home,
+    leases: Leases,
+}
+
+impl Channel {
+    pub fn new(link: usize, side: Side, rings: &Arc<Segment>, peer: Home) -> Self {
+        let (ours, theirs) = if side == Side::Caller { (0, RING) } else { (RING, 0) };
+        Self {
+            incoming: Consumer::new(rings.window(theirs)),
+            outgoing: Producer::new(rings.window(ours)),
+            peer,
+            leases: Leases::new(link),
+        }
+    }
+
+    /// Writes all of a short frame as one record, or nothing.
+    #[inline(always)]
+    pub fn write_short(&mut self, head: &[u8], body: &[u8]) -> bool {
+        let len = head.len() + body.len();
+        let fits = len <= INLINE_LIMIT && self.outgoing.fits(len);
+        if fits {
+            self.outgoing.push(BYTES, head, body);
+        }
+        fits
+    }
+
+    /// Writes one record from the start of `head` and `body`, and returns how many bytes it took.
+    /// None are taken only while the peer has records to consume.
+    #[inline]
+    pub fn write_some(&mut self, home: &Home, pool: &mut Pool, head: &[u8], body: &[u8]) -> usize {
+        let (head, body) = if head.len() > HEAD_LIMIT { (&[][..], head) } else { (head, body) };
+        let len = head.len() + body.len();
+        if len > INLINE_LIMIT {
+            if self.outgoing.room(ring::SHORT) == 0 {
+                return 0;
+            }
+            if let Some((offset, len)) = self.reserve(pool, body.len().min(PIECE_LIMIT)) {
+                home.pool.copy_in(offset, &body[..len]);
+                let piece = Piece { offset: offset as u32, len: len as u32 };
+                self.outgoing.push(PIECE, piece.as_bytes(), head);
+                return head.len() + len;
+            }
+            if !self.leases.is_empty() {
+                return 0;
+            }
+        }
+        let taken = self.outgoing.room(len.min(PIECE_LIMIT / 4));
+        if taken > 0 {
+            // Any record has room for the head.
+            self.outgoing.push(BYTES, head, &body[..taken - head.len()]);
+        }
+        taken
+    }
+
+    #[inline]
+    fn reserve(&mut self, pool: &mut Pool, wanted: usize) -> Option<(usize, usize)> {
+        let until = self.outgoing.position() + 1;
+        self.leases.reserve(pool, wanted, until).or_else(|| {
+            self.reclaim(pool);
+            self.leases.reserve(pool, wanted, until)
+        })
+    }
+
+    /// Gives back the chunks that the peer has read. Returns whether that was all of them.
+    pub fn reclaim(&mut self, pool: &mut Pool) -> bool {
+        self.leases.release(pool, self.outgoing.refresh());
+        self.leases.is_empty()
+    }
+
+    /// Gives back all chunks, once the peer will read no more.
+    pub fn forfeit(&mut self, pool: &mut Pool) {
+        self.leases.release(pool, u64::MAX);
+    }
+
+    /// Hands over all that had arrived before the call, and at most a ring's worth of records.
+    #[inline(always)]
+    pub fn read(&mut self, mut receive: impl FnMut(&[u8])) -> Result<(), Garbled> {
+        let pool = &self.peer.pool;
+        for _ in 0..LINES {
+            if !self.incoming.pop(|kind, content| unpack(pool, kind, content, &mut receive))? {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn unpack(
+    pool: &impl Memory,
+    kind: u16,
+    content: &[u8],
+    receive: &mut impl FnMut(&[u8]),
+) -> Result<(), Garbled> {
+    if kind == BYTES {
+        receive(content);
+        return Ok(());
+    }
+    let (piece, head) = Piece::read_from_prefix(content).map_err(|_| Garbled)?;
+    let (offset, len) = (piece.offset as usize, piece.len as usize);
+    if kind != PIECE || offset > pool::LEN || len > pool::LEN - offset {
+        return Err(Garbled);
+    }
+    if !head.is_empty() {
+        receive(head);
+    }
+    pool.lend(offset, len, receive);
+    Ok(())
+}

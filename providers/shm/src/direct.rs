@@ -1,0 +1,128 @@
+//! Reading a long payload straight from its sender with `process_vm_readv`.
+//!
+//! That is slower than two cores copying through the pool, but needs no help from the sender, so
+//! it serves when the sender computes or has lost its core.
+//!
+//! A grant names the payload and a secret word in the sender's own memory, which each read takes
+//! last. If the word is right, the bytes came from that process while the offer stood: not after
+//! it was withdrawn, and not from another process with the same id.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+use std::{hint, io};
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use weft_api::{Errno, Result, Segment};
+use weft_engine::Ticket;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::home::Home;
+
+/// How many offers can stand at once. Further payloads are streamed.
+const OFFERS: usize = 1024;
+/// Below the most that one call moves.
+const READ_LIMIT: usize = 1 << 30;
+/// Longer than the gap between two polls, and short beside the read that it may save.
+const PULSE_WAIT: Duration = Duration::from_micros(5);
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Grant {
+    payload: u64,
+    len: u64,
+    proof: u64,
+    secret: u64,
+}
+
+#[derive(Default)]
+struct Offer {
+    /// Zero when no offer stands.
+    secret: AtomicU64,
+    ticket: u32,
+}
+
+/// The sender's side.
+pub struct Offers {
+    table: Box<[Offer]>,
+    last_secret: u64,
+}
+
+impl Offers {
+    pub fn new() -> Result<Self> {
+        let mut seed = [0; 8];
+        getrandom(&mut seed, GetRandomFlags::empty())?;
+        let table = (0..OFFERS).map(|_| Offer::default()).collect();
+        Ok(Self { table, last_secret: u64::from_ne_bytes(seed) >> 1 })
+    }
+
+    pub fn make(&mut self, ticket: Ticket, payload: Segment) -> Option<Grant> {
+        let offer = &mut self.table[ticket.0 as usize % OFFERS];
+        if offer.secret.load(Relaxed) != 0 {
+            return None;
+        }
+        self.last_secret += 1;
+        offer.secret.store(self.last_secret, Relaxed);
+        offer.ticket = ticket.0;
+        Some(Grant {
+            payload: payload.base.expose_provenance() as u64,
+            len: payload.len as u64,
+            proof: offer.secret.as_ptr().expose_provenance() as u64,
+            secret: self.last_secret,
+        })
+    }
+
+    pub fn withdraw(&mut self, ticket: Ticket) {
+        let offer = &self.table[ticket.0 as usize % OFFERS];
+        if offer.ticket == ticket.0 {
+            // The reader must see this before any change to the payload.
+            offer.secret.store(0, SeqCst);
+        }
+    }
+}
+
+impl Drop for Offers {
+    fn drop(&mut self) {
+        self.table.iter().for_each(|offer| offer.secret.store(0, SeqCst));
+    }
+}
+
+/// Whether a peer is polling now, and so would stream a payload at once.
+pub fn is_attentive(peer: &Home, own: &Home) -> bool {
+    let (pulse, start) = (peer.pulse(), Instant::now());
+    while start.elapsed() < PULSE_WAIT {
+        // The peer may be asking the same of us.
+        own.beat();
+        if peer.pulse() != pulse {
+            return true;
+        }
+        hint::spin_loop();
+    }
+    false
+}
+
+/// Fills `into` from the start of what an untrusted grant offers.
+///
+/// # Safety
+/// `into` is writable.
+pub unsafe fn read(process: libc::pid_t, grant: &[u8], into: Segment) -> Result<()> {
+    let grant = Grant::read_from_bytes(grant).map_err(|_| Errno::EPROTO)?;
+    if grant.len < into.len as u64 || grant.secret == 0 {
+        return Err(Errno::EPROTO.into());
+    }
+    let range = |base: usize, iov_len| libc::iovec { iov_base: base as *mut _, iov_len };
+    for done in (0..into.len).step_by(READ_LIMIT) {
+        let (len, mut secret) = (READ_LIMIT.min(into.len - done), 0u64);
+        let ours = [range(into.base as usize + done, len), range(&raw mut secret as usize, 8)];
+        let payload = (grant.payload as usize).wrapping_add(done);
+        let theirs = [range(payload, len), range(grant.proof as usize, 8)];
+        // SAFETY: our ranges are writable, and the kernel checks the peer's.
+        if unsafe { libc::process_vm_readv(process, ours.as_ptr(), 2, theirs.as_ptr(), 2, 0) } < 0 {
+            return Err(io::Error::last_os_error().into());
+        }
+        if secret != grant.secret {
+            return Err(Errno::ECANCELED.into());
+        }
+    }
+    Ok(())
+}

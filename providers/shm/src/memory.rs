@@ -1,0 +1,27 @@
+//! Memory that another process can write, as rings and doorbells see it.
+//!
+//! It is a trait so that the same code runs on a mapping and under loom.
+
+use std::sync::atomic::Ordering;
+
+/// The bytes in a cache line.
+pub const LINE: usize = 64;
+
+/// Words that two cores write lie this far apart, since cores fetch lines in pairs.
+pub const APART: usize = 2 * LINE;
+
+/// Offsets count bytes, and those of words are multiples of eight. One out of range panics.
+pub trait Memory {
+    fn load(&self, at: usize, order: Ordering) -> u64;
+
+    fn store(&self, at: usize, value: u64, order: Ordering);
+
+    fn swap(&self, at: usize, value: u64, order: Ordering) -> u64;
+
+    fn fetch_or(&self, at: usize, bits: u64, order: Ordering) -> u64;
+
+    fn copy_in(&self, at: usize, bytes: &[u8]);
+
+    /// A peer that breaks the protocol can change the bytes meanwhile, so `reader` reads each once.
+    fn lend<R>(&self, at: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R;
+}

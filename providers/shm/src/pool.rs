@@ -1,0 +1,94 @@
+//! Who uses which part of an endpoint's buffer for long bodies.
+//!
+//! One pool serves all links, so memory does not grow with the square of the ranks. A link leases
+//! whole chunks and fills each with pieces. It holds only so many, so a peer that stops reading
+//! cannot take them all; and when none is left, its ring carries the bytes.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+
+use crate::memory::LINE;
+
+const CHUNK: usize = 32 << 10;
+const CHUNKS: usize = 64;
+const CHUNKS_PER_LINK: usize = 8;
+
+/// The bytes in a pool.
+pub const LEN: usize = CHUNKS * CHUNK;
+
+pub struct Pool {
+    /// A stack, so that an endpoint with few busy links touches few pages.
+    free: Vec<usize>,
+    /// The link that leased each chunk last.
+    holders: [usize; CHUNKS],
+}
+
+impl Pool {
+    pub fn new() -> Self {
+        Self { free: (0..CHUNKS).rev().collect(), holders: [0; CHUNKS] }
+    }
+
+    /// The links that hold chunks, if none is free.
+    pub fn holders_if_exhausted(&self) -> Option<[usize; CHUNKS]> {
+        self.free.is_empty().then_some(self.holders)
+    }
+}
+
+struct Lease {
+    chunk: usize,
+    /// The chunk is in use until the ring is consumed up to here.
+    until: u64,
+}
+
+/// One link's chunks, oldest first.
+pub struct Leases {
+    link: usize,
+    held: VecDeque<Lease>,
+    /// The bytes used of the newest.
+    filled: usize,
+}
+
+impl Leases {
+    pub fn new(link: usize) -> Self {
+        Self { link, held: VecDeque::with_capacity(CHUNKS_PER_LINK), filled: CHUNK }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.held.is_empty()
+    }
+
+    /// The offset and length of room for up to `wanted` bytes, in use until the ring is consumed
+    /// up to `until`.
+    #[inline]
+    pub fn reserve(
+        &mut self,
+        pool: &mut Pool,
+        wanted: usize,
+        until: u64,
+    ) -> Option<(usize, usize)> {
+        if self.filled == CHUNK {
+            if self.held.len() == CHUNKS_PER_LINK {
+                return None;
+            }
+            let chunk = pool.free.pop()?;
+            pool.holders[chunk] = self.link;
+            self.held.push_back(Lease { chunk, until });
+            self.filled = 0;
+        }
+        let newest = self.held.back_mut()?;
+        let (offset, len) = (newest.chunk * CHUNK + self.filled, wanted.min(CHUNK - self.filled));
+        newest.until = until;
+        self.filled += len.next_multiple_of(LINE);
+        Some((offset, len))
+    }
+
+    /// Gives back the chunks that the consumer is done with.
+    pub fn release(&mut self, pool: &mut Pool, consumed: u64) {
+        let done = self.held.partition_point(|lease| lease.until <= consumed);
+        pool.free.extend(self.held.drain(..done).rev().map(|lease| lease.chunk));
+        if self.held.is_empty() {
+            self.filled = CHUNK;
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! What discovery and the engine see of the provider.
+
+use std::sync::Arc;
+
+use weft_api::settings::{Definition, peer_timeout};
+use weft_api::{
+    AddressFormat, Caps, EndpointType, Errno, Fabric, FabricAttr, Info, Lookup, Progress, Protocol,
+    Provider, Query, QueryFlags, Result,
+};
+use weft_domain::Addressing;
+use weft_engine::{Carrier, Network, Transport};
+
+use crate::hello::Job;
+use crate::listener::Venue;
+use crate::name::{self, Name, Names};
+use crate::settings;
+use crate::transport::SharedMemory;
+
+const NAME: &str = "shm";
+
+/// The `shm` provider.
+pub fn provider() -> Arc<dyn Provider> {
+    Arc::new(Shm)
+}
+
+pub struct Shm;
+
+impl Provider for Shm {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn settings(&self) -> Vec<Definition> {
+        settings::definitions()
+    }
+
+    fn offers(&self, query: &Query<'_>, _below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
+        let mut offer = weft_engine::offer(EndpointType::RDM);
+        for caps in [&mut offer.caps, &mut offer.domain.caps] {
+            caps.insert(Caps::LOCAL_COMM);
+            caps.remove(Caps::REMOTE_COMM);
+        }
+        offer.addr_format = AddressFormat::STR;
+        offer.endpoint.protocol = Protocol::SHM;
+        offer.domain.progress = Progress::MANUAL;
+        offer.domain.name = Some(NAME.into());
+        offer.fabric.name = Some(NAME.into());
+
+        if let Some(hints) = query.hints {
+            if ![AddressFormat::UNSPEC, AddressFormat::STR].contains(&hints.addr_format) {
+                let asked = hints.addr_format;
+                return Err(Errno::ENODATA.because(format!("its addresses are text, not {asked}")));
+            }
+            offer.src_addr.clone_from(&hints.src_addr);
+            offer.dest_addr.clone_from(&hints.dest_addr);
+        }
+        if query.node.is_some() || query.service.is_some() {
+            let is_source = query.flags.contains(QueryFlags::SOURCE);
+            let named = if is_source { &mut offer.src_addr } else { &mut offer.dest_addr };
+            *named = Some(name::address_of(query.node, query.service)?);
+        }
+        for address in offer.src_addr.iter().chain(&offer.dest_addr) {
+            Name::parse(address)?;
+        }
+        if offer.src_addr.is_none() {
+            offer.src_addr = Some(name::address_of(None, None)?);
+        }
+        Ok(vec![offer])
+    }
+
+    fn fabric(&self, _attr: &FabricAttr, _below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {
+        Ok(weft_engine::fabric(Arc::new(Self)))
+    }
+}
+
+impl Carrier for Shm {
+    fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
+        Ok(Arc::new(Self))
+    }
+}
+
+impl Network for Shm {
+    fn addressing(&self) -> Arc<dyn Addressing> {
+        Arc::new(Names)
+    }
+
+    fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
+        let name = Name::for_endpoint(info.src_addr.as_deref())?;
+        let venue = settings::DIRECTORY.get().map_or(Venue::Abstract, Venue::Directory);
+        let job = Job::of(&info.endpoint.auth_key)?;
+        Ok(Box::new(SharedMemory::open(name, venue, job, peer_timeout())?))
+    }
+}

@@ -1,0 +1,215 @@
+//! A queue of records from one process to another.
+//!
+//! A record starts on a cache line with a header word, so a short one crosses between cores as a
+//! single line. The header holds a stamp made from the record's position, which is how the
+//! consumer knows that it is new. The consumer never writes to records, and the producer reads
+//! the consumer's position only when it seems to be out of room.
+//!
+//! | Offset | Content | Writer |
+//! |---|---|---|
+//! | 0 | Lines consumed so far | consumer |
+//! | 128 | Whether the consumer polls the ring | consumer |
+//! | 136 | Whether the producer sleeps until there is room | both |
+//! | 256 | `LINES` lines of records | producer |
+
+#![forbid(unsafe_code)]
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::compiler_fence;
+
+use crate::memory::{APART, LINE, Memory};
+
+const CONSUMED: usize = 0;
+const POLLED: usize = APART;
+const STARVED: usize = APART + 8;
+const RECORDS: usize = 2 * APART;
+const HEADER: usize = 8;
+
+/// The most content in a record of one line.
+pub const SHORT: usize = LINE - HEADER;
+
+/// The bytes that a ring of so many lines takes.
+pub const fn footprint(lines: usize) -> usize {
+    RECORDS + lines * LINE
+}
+
+const fn lines_for(len: usize) -> usize {
+    (HEADER + len).div_ceil(LINE)
+}
+
+/// A line's place in the stream and in the ring, and the stamp of a record that starts there.
+#[derive(Clone, Copy, Default)]
+struct Cursor<const LINES: usize> {
+    position: u64,
+    index: usize,
+}
+
+impl<const LINES: usize> Cursor<LINES> {
+    #[inline(always)]
+    fn offset(self) -> usize {
+        RECORDS + self.index * LINE
+    }
+
+    /// Not zero in the first lap, when the memory is.
+    #[inline(always)]
+    fn stamp(self) -> u32 {
+        (self.position as u32).wrapping_add(1)
+    }
+
+    #[inline(always)]
+    fn after(self, lines: usize) -> Self {
+        let index = self.index + lines;
+        Self {
+            position: self.position + lines as u64,
+            index: if index < LINES { index } else { 0 },
+        }
+    }
+}
+
+/// The writing end.
+pub struct Producer<M, const LINES: usize> {
+    memory: M,
+    next: Cursor<LINES>,
+    /// The consumer's position when it was last read.
+    consumed: u64,
+    /// Lines before this position may still start with content from the lap before.
+    content_until: u64,
+}
+
+impl<M: Memory, const LINES: usize> Producer<M, LINES> {
+    pub fn new(memory: M) -> Self {
+        Self { memory, next: Cursor::default(), consumed: 0, content_until: 0 }
+    }
+
+    /// How many lines have been written.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.next.position
+    }
+
+    /// How many lines are known to be consumed.
+    pub fn consumed(&self) -> u64 {
+        self.consumed
+    }
+
+    /// Reads the consumer's position.
+    pub fn refresh(&mut self) -> u64 {
+        // Pairs with the release in `Consumer::pop`.
+        self.consumed =
+            self.memory.load(CONSUMED, Acquire).clamp(self.consumed, self.next.position);
+        self.consumed
+    }
+
+    #[inline(always)]
+    fn free_lines(&self) -> usize {
+        LINES - (self.next.position - self.consumed) as usize
+    }
+
+    /// Whether a record of that much content is known to fit.
+    #[inline(always)]
+    pub fn fits(&self, len: usize) -> bool {
+        lines_for(len) <= self.free_lines().min(LINES - self.next.index)
+    }
+
+    /// How much of `wanted` bytes the next record can hold. Records do not wrap.
+    pub fn room(&mut self, wanted: usize) -> usize {
+        if self.free_lines() < lines_for(wanted) {
+            self.refresh();
+        }
+        (self.free_lines().min(LINES - self.next.index) * LINE).saturating_sub(HEADER).min(wanted)
+    }
+
+    /// Appends a record that fits, made of two parts.
+    #[inline(always)]
+    pub fn push(&mut self, kind: u16, first: &[u8], second: &[u8]) {
+        let (record, len) = (self.next, first.len() + second.len());
+        debug_assert!(self.fits(len));
+        self.next = record.after(lines_for(len));
+        self.memory.copy_in(record.offset() + HEADER + first.len(), second);
+        self.memory.copy_in(record.offset() + HEADER, first);
+        // The consumer looks at the next line at once, and old content must not pass for a header.
+        if record.position < self.content_until
+            && self.memory.load(self.next.offset(), Relaxed) as u32 == self.next.stamp()
+        {
+            self.memory.store(self.next.offset(), u64::from(!self.next.stamp()), Relaxed);
+        }
+        if len > SHORT {
+            self.content_until = self.next.position + LINES as u64;
+        }
+        let header = u64::from(record.stamp()) | (len as u64) << 32 | u64::from(kind) << 48;
+        // Pairs with the acquire in `Consumer::header`.
+        self.memory.store(record.offset(), header, Release);
+    }
+
+    /// Whether the consumer will find the records pushed so far without being told.
+    ///
+    /// A fence here would stall every send until its line had crossed. Without one, a yes may be
+    /// out of date for as long as a store takes to show; see [`Consumer::set_polled`].
+    #[inline(always)]
+    pub fn is_polled(&self) -> bool {
+        compiler_fence(SeqCst);
+        self.memory.load(POLLED, Relaxed) != 0
+    }
+
+    /// Asks to be woken when there is room. A consumer that is making room right now can miss it.
+    pub fn announce_starving(&self) {
+        self.memory.swap(STARVED, 1, SeqCst);
+    }
+}
+
+/// A header that no producer writes.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Garbled;
+
+/// The reading end.
+pub struct Consumer<M, const LINES: usize> {
+    memory: M,
+    next: Cursor<LINES>,
+}
+
+impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
+    pub fn new(memory: M) -> Self {
+        Self { memory, next: Cursor::default() }
+    }
+
+    #[inline(always)]
+    fn header(&self) -> Option<u64> {
+        let header = self.memory.load(self.next.offset(), Acquire);
+        (header as u32 == self.next.stamp()).then_some(header)
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.header().is_none()
+    }
+
+    /// Hands the next record's kind and content to `reader`. Returns whether there was one.
+    #[inline(always)]
+    pub fn pop(
+        &mut self,
+        reader: impl FnOnce(u16, &[u8]) -> Result<(), Garbled>,
+    ) -> Result<bool, Garbled> {
+        let Some(header) = self.header() else { return Ok(false) };
+        let (len, kind) = (usize::from((header >> 32) as u16), (header >> 48) as u16);
+        if self.next.index + lines_for(len) > LINES {
+            return Err(Garbled);
+        }
+        self.memory.lend(self.next.offset() + HEADER, len, |content| reader(kind, content))?;
+        self.next = self.next.after(lines_for(len));
+        self.memory.store(CONSUMED, self.next.position, Release);
+        Ok(true)
+    }
+
+    /// Says whether the producer may spare the doorbell. After a no, a record that was on its way
+    /// can still arrive unannounced, so the caller keeps looking for a while.
+    pub fn set_polled(&self, polled: bool) {
+        self.memory.swap(POLLED, polled.into(), SeqCst);
+    }
+
+    /// Whether the producer has asked to be woken. It asks anew each time.
+    #[inline(always)]
+    pub fn take_starving(&self) -> bool {
+        compiler_fence(SeqCst);
+        self.memory.load(STARVED, Relaxed) != 0 && self.memory.swap(STARVED, 0, Relaxed) != 0
+    }
+}

@@ -1,0 +1,155 @@
+//! Sealed memory files, and checked access to their mappings.
+//!
+//! A segment has no name in any file system, so it goes with its last user. Its length is sealed,
+//! so a peer cannot make an access fault.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use weft_api::{Errno, Error, Result};
+
+use crate::memory::Memory;
+
+/// A mapping of a whole segment.
+pub struct Segment {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the memory is shared between processes anyway, and only windows reach it.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    /// A new segment of zeros. Its pages take memory only once they are touched.
+    pub fn create(len: usize) -> Result<(Arc<Self>, OwnedFd)> {
+        let create = || {
+            let file =
+                fs::memfd_create("weft-shm", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            fs::ftruncate(&file, len as u64)?;
+            fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+            Ok(file)
+        };
+        let file = create().map_err(|error: Error| error.during("creating shared memory"))?;
+        Ok((Self::map(file.as_fd(), len)?, file))
+    }
+
+    /// Maps a peer's segment, which must be of that length for good.
+    pub fn adopt(file: BorrowedFd<'_>, len: usize) -> Result<Arc<Self>> {
+        let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        if !sealed || u64::try_from(fs::fstat(file)?.st_size) != Ok(len as u64) {
+            return Err(Errno::EPROTO.because(format!("its memory is not sealed at {len} bytes")));
+        }
+        Self::map(file, len)
+    }
+
+    fn map(file: BorrowedFd<'_>, len: usize) -> Result<Arc<Self>> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses an unused range.
+        let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }
+            .map_err(|error| Error::from(error).during("mapping shared memory"))?;
+        Ok(Arc::new(Self { base: NonNull::new(base.cast()).ok_or(Errno::ENOMEM)?, len }))
+    }
+
+    /// The `LEN` bytes at an offset.
+    pub fn window<const LEN: usize>(self: &Arc<Self>, at: usize) -> Window<LEN> {
+        assert!(at.is_multiple_of(8) && at <= self.len && LEN <= self.len - at);
+        // SAFETY: the offset lies within the mapping.
+        Window { base: unsafe { self.base.add(at) }, _segment: self.clone() }
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole mapping, and no window is left.
+        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}
+
+/// Part of a segment. Its length is a constant, so most bounds checks cost nothing.
+#[derive(Clone)]
+pub struct Window<const LEN: usize> {
+    base: NonNull<u8>,
+    _segment: Arc<Segment>,
+}
+
+// SAFETY: the window keeps its segment mapped, and no thread owns the memory.
+unsafe impl<const LEN: usize> Send for Window<LEN> {}
+
+impl<const LEN: usize> Window<LEN> {
+    #[inline(always)]
+    fn range(&self, at: usize, len: usize) -> *mut u8 {
+        assert!(len <= LEN && at <= LEN - len);
+        self.base.as_ptr().wrapping_add(at)
+    }
+
+    #[inline(always)]
+    fn word(&self, at: usize) -> &AtomicU64 {
+        assert!(at.is_multiple_of(8));
+        // SAFETY: the word is aligned, and mapped while `self` lives.
+        unsafe { AtomicU64::from_ptr(self.range(at, 8).cast()) }
+    }
+}
+
+impl<const LEN: usize> Memory for Window<LEN> {
+    #[inline(always)]
+    fn load(&self, at: usize, order: Ordering) -> u64 {
+        self.word(at).load(order)
+    }
+
+    #[inline(always)]
+    fn store(&self, at: usize, value: u64, order: Ordering) {
+        self.word(at).store(value, order);
+    }
+
+    #[inline(always)]
+    fn swap(&self, at: usize, value: u64, order: Ordering) -> u64 {
+        self.word(at).swap(value, order)
+    }
+
+    #[inline(always)]
+    fn fetch_or(&self, at: usize, bits: u64, order: Ordering) -> u64 {
+        self.word(at).fetch_or(bits, order)
+    }
+
+    #[inline(always)]
+    fn copy_in(&self, at: usize, bytes: &[u8]) {
+        let (from, len) = (bytes.as_ptr(), bytes.len());
+        let to = self.range(at, len);
+        // SAFETY: both ranges hold `len` bytes. Lent bytes come from rings and pools that this
+        // process does not write, so the ranges are apart.
+        unsafe {
+            match len {
+                8..=16 => copy_ends::<8>(from, to, len),
+                17..=32 => copy_ends::<16>(from, to, len),
+                0 => {}
+                _ => ptr::copy_nonoverlapping(from, to, len),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn lend<R>(&self, at: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R {
+        // SAFETY: the range is mapped, any bytes are valid, and the protocol keeps writers away.
+        reader(unsafe { slice::from_raw_parts(self.range(at, len), len) })
+    }
+}
+
+/// Copies `N` to `2 * N` bytes without the call to `memcpy`, which costs more than the copy.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`], and `len` is in that range.
+#[inline(always)]
+unsafe fn copy_ends<const N: usize>(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: both copies lie within the first `len` bytes.
+    unsafe {
+        ptr::copy_nonoverlapping(from, to, N);
+        ptr::copy_nonoverlapping(from.add(len - N), to.add(len - N), N);
+    }
+}

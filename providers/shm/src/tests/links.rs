@@ -1,0 +1,237 @@
+//! Transports talking to each other, driven step by step.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use weft_api::{AuthKey, Errno, Segment};
+use weft_engine::{GRANT_LIMIT, Placement, Ticket, Transport};
+
+use super::rig::{Log, Node, eventually, fresh_name, noise};
+use crate::hello::{Hello, Job};
+use crate::listener::{Listener, Venue};
+use crate::transport::SharedMemory;
+
+const MIB: usize = 1 << 20;
+
+#[test]
+fn bytes_of_every_size_arrive_in_order_both_ways() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let (ab, ba) = a.link_to(&mut b);
+    assert_eq!(a.log.opened[0].1, *b.transport.address());
+    assert_eq!(b.log.opened[0].1, *a.transport.address());
+    let mut sent = Vec::new();
+    for len in [1, 55, 56, 57, 1080, 1081, 4096, 16 << 10, 100_000, MIB] {
+        sent.extend_from_slice(noise(len));
+        let (mut there, mut back) = (0, 0);
+        eventually(|| {
+            there += a.write(ab, &noise(len)[there..]);
+            back += b.write(ba, &noise(len)[back..]);
+            a.poll();
+            b.poll();
+            (there, back) == (len, len)
+        });
+    }
+    assert!(a.log.received[&ab] == sent && b.log.received[&ba] == sent);
+}
+
+#[test]
+fn peers_that_never_read_cannot_stop_another() {
+    let mut hub = Node::new();
+    let mut stalled: Vec<_> = (0..10).map(|_| Node::new()).collect();
+    for peer in &mut stalled {
+        let (link, _) = hub.link_to(peer);
+        assert!(hub.write(link, noise(MIB)) < MIB);
+    }
+    let mut peer = Node::new();
+    let ((link, back), mut taken) = (hub.link_to(&mut peer), 0);
+    eventually(|| {
+        taken += hub.write(link, &noise(MIB)[taken..]);
+        peer.poll();
+        taken == MIB
+    });
+    assert!(peer.log.received[&back] == noise(MIB));
+}
+
+#[test]
+fn more_peers_than_are_polled_are_all_heard_before_and_after_cooling() {
+    let mut hub = Node::new();
+    let mut peers: Vec<_> = (0..70).map(|_| Node::new()).collect();
+    let links: Vec<_> = peers.iter_mut().map(|peer| peer.link_to(&mut hub)).collect();
+    for round in 1..=12 {
+        for (peer, (link, _)) in peers.iter_mut().zip(&links) {
+            assert_eq!(peer.write(*link, &[0]), 1);
+        }
+        hub.poll();
+        assert!(hub.log.received.values().all(|bytes| bytes.len() == round));
+        for _ in 0..round / 9 * 3 {
+            std::thread::sleep(Duration::from_millis(2));
+            (0..256).for_each(|_| hub.poll());
+        }
+    }
+}
+
+#[test]
+fn what_was_written_outlives_its_writer_and_comes_before_the_end() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let (ab, ba) = a.link_to(&mut b);
+    assert_eq!(a.write(ab, noise(100_000)), 100_000);
+    drop(a);
+    b.upkeep();
+    assert!(b.log.closed.is_empty() && b.log.received[&ba].is_empty());
+    b.poll_until(|log| !log.closed.is_empty());
+    assert!(b.log.received[&ba] == noise(100_000));
+    assert_eq!(b.log.closed[0].1.errno(), Errno::ECONNRESET);
+}
+
+#[test]
+fn a_closed_link_keeps_its_chunks_until_they_are_read() {
+    let (mut a, mut b, mut c) = (Node::new(), Node::new(), Node::new());
+    let ((ab, ba), (ac, _)) = (a.link_to(&mut b), a.link_to(&mut c));
+    a.write(ab, noise(100_000));
+    a.transport.close(ab);
+    a.poll();
+    assert_eq!(a.log.closed[0].0, ab);
+    a.write(ac, &[0; 200_000]);
+    b.poll_until(|log| !log.closed.is_empty());
+    assert!(b.log.received[&ba] == noise(100_000));
+    eventually(|| {
+        a.upkeep();
+        a.transport.connect(&fresh_name().address()).unwrap() == ab
+    });
+}
+
+#[test]
+fn a_late_server_is_reached_and_so_is_its_successor() {
+    let (mut client, name) = (Node::new(), fresh_name());
+    for round in 1..=2 {
+        client.transport.connect(&name.address()).unwrap();
+        client.upkeep();
+        assert!(client.transport.deadline().is_some());
+        let mut server = Node::at(name.clone(), Venue::Abstract);
+        eventually(|| {
+            client.upkeep();
+            server.upkeep();
+            client.log.opened.len() == round
+        });
+        drop(server);
+        client.poll_until(|log| log.closed.len() == round);
+    }
+}
+
+#[test]
+fn an_absent_peer_times_out_by_name() {
+    let timeout = Some(Duration::from_millis(20));
+    let transport =
+        SharedMemory::open(fresh_name(), Venue::Abstract, Job::default(), timeout).unwrap();
+    let (mut client, name) = (Node { transport, log: Log::default() }, fresh_name());
+    client.transport.connect(&name.address()).unwrap();
+    client.poll_until(|log| !log.closed.is_empty());
+    let cause = &client.log.closed[0].1;
+    assert_eq!(cause.errno(), Errno::ETIMEDOUT);
+    assert!(cause.to_string().contains(name.as_str()));
+}
+
+#[test]
+fn a_sleeper_is_woken_by_bytes_by_room_and_by_a_hang_up() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let (ab, _) = a.link_to(&mut b);
+    for _ in 0..10 {
+        a.write(ab, b"makes the link hot");
+        b.poll();
+    }
+    b.fall_asleep();
+    a.write(ab, b"wakes");
+    assert!(b.is_readable() && !b.transport.arm());
+
+    assert!(a.write(ab, noise(MIB)) < MIB);
+    a.fall_asleep();
+    b.poll();
+    assert!(a.is_readable());
+
+    a.fall_asleep();
+    drop(b);
+    eventually(|| a.is_readable());
+}
+
+#[test]
+fn strangers_are_turned_away_and_disturb_nobody() {
+    let name = fresh_name();
+    let (mut server, mut client) = (Node::at(name.clone(), Venue::Abstract), Node::new());
+    let hello = Hello { bell: 0, name: fresh_name(), job: Job::default() }.encode();
+    let unsealed = rustix::fs::memfd_create("", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+    let files = [unsealed.as_fd(); 2];
+    let _silent = Venue::Abstract.call(&name).unwrap().unwrap();
+    for (message, files) in [(&b"junk"[..], &[][..]), (&hello, &[]), (&hello, &files)] {
+        let stranger = Venue::Abstract.call(&name).unwrap().unwrap();
+        stranger.send(message, files).unwrap();
+        eventually(|| {
+            server.upkeep();
+            stranger.has_hung_up()
+        });
+    }
+    client.link_to(&mut server);
+    assert_eq!((server.log.opened.len(), server.log.closed.len()), (1, 0));
+}
+
+#[test]
+fn a_callee_of_another_version_is_refused_by_name() {
+    let (name, mut client) = (fresh_name(), Node::new());
+    let listener = Listener::open(&Venue::Abstract, &name).unwrap();
+    client.transport.connect(&name.address()).unwrap();
+    let mut hello = Hello { bell: 0, name, job: Job::default() }.encode();
+    hello[8] ^= 0x40;
+    let socket = listener.accept().unwrap().unwrap();
+    socket.send(&hello, &[]).unwrap();
+    client.poll_until(|log| !log.closed.is_empty());
+    assert!(client.log.closed[0].1.to_string().contains("wire version"));
+}
+
+#[test]
+fn another_job_is_refused() {
+    let job = Job::of(&AuthKey(b"secret".into())).unwrap();
+    let transport = SharedMemory::open(fresh_name(), Venue::Abstract, job, None).unwrap();
+    let (mut server, mut client) = (Node { transport, log: Log::default() }, Node::new());
+    client.transport.connect(&server.transport.address()).unwrap();
+    server.upkeep();
+    client.poll_until(|log| !log.closed.is_empty());
+    assert_eq!(client.log.closed[0].1.errno(), Errno::EACCES);
+    assert!(server.log.opened.is_empty());
+}
+
+#[test]
+fn a_directory_serves_as_the_venue_and_is_left_empty() {
+    let directory = std::env::temp_dir().join(format!("weft-test-{}", std::process::id()));
+    std::fs::create_dir(&directory).unwrap();
+    let (venue, name) =
+        (Venue::Directory(directory.clone()), crate::name::Name::parse(b"../a").unwrap());
+    // As a killed endpoint leaves it.
+    drop(std::os::unix::net::UnixListener::bind(directory.join("weft-shm...%2fa")).unwrap());
+    let mut server = Node::at(name.clone(), venue.clone());
+    let taken = SharedMemory::open(name, venue.clone(), Job::default(), None).err().unwrap();
+    assert_eq!(taken.errno(), Errno::EADDRINUSE);
+    Node::at(fresh_name(), venue).link_to(&mut server);
+    drop(server);
+    std::fs::remove_dir(directory).unwrap();
+}
+
+#[test]
+fn a_busy_senders_payload_is_read_only_while_it_is_offered() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let (ab, ba) = a.link_to(&mut b);
+    let (mut grant, mut into, host) = ([0; GRANT_LIMIT], vec![0; MIB], Placement::default());
+    let target = (Segment::from(&mut into[..]), host);
+    // SAFETY: both buffers outlive the transports' use of them.
+    unsafe {
+        let len = a.transport.expose(ab, Ticket(3), (noise(MIB).into(), host), &mut grant).unwrap();
+        assert!(!b.transport.fetch(ba, Ticket(0), &grant[..len - 1], target));
+        let (_, ba) = a.link_to(&mut b);
+        if !b.transport.fetch(ba, Ticket(1), &grant[..len], target) {
+            return eprintln!("skipped: process_vm_readv is denied here");
+        }
+        a.transport.revoke(Ticket(3));
+        assert!(!b.transport.fetch(ba, Ticket(2), &grant[..len], target));
+    }
+    b.poll();
+    assert_eq!(b.log.fetched, [Ticket(1)]);
+    assert!(into == noise(MIB));
+}

@@ -1,0 +1,12 @@
+mod decoders;
+mod links;
+mod models;
+mod names;
+mod queue;
+mod rig;
+
+use proptest::test_runner::{Config, RngSeed};
+
+fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,140 @@
+//! The ring and the doorbell under loom, which tries each order of their accesses.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{self, Relaxed};
+
+use loom::sync::atomic::AtomicU64;
+use loom::thread;
+
+use crate::doorbell::Doorbell;
+use crate::memory::Memory;
+use crate::ring::{self, Consumer, Producer};
+
+/// Content moves in relaxed words, so a missing release or acquire shows as stale bytes.
+#[derive(Clone)]
+struct Modelled(Arc<[AtomicU64]>);
+
+impl Modelled {
+    fn new(len: usize) -> Self {
+        Self((0..len / 8).map(|_| AtomicU64::new(0)).collect())
+    }
+}
+
+impl Memory for Modelled {
+    fn load(&self, at: usize, order: Ordering) -> u64 {
+        self.0[at / 8].load(order)
+    }
+
+    fn store(&self, at: usize, value: u64, order: Ordering) {
+        self.0[at / 8].store(value, order);
+    }
+
+    fn swap(&self, at: usize, value: u64, order: Ordering) -> u64 {
+        self.0[at / 8].swap(value, order)
+    }
+
+    fn fetch_or(&self, at: usize, bits: u64, order: Ordering) -> u64 {
+        self.0[at / 8].fetch_or(bits, order)
+    }
+
+    fn copy_in(&self, at: usize, bytes: &[u8]) {
+        for (index, word) in bytes.as_chunks().0.iter().enumerate() {
+            self.store(at + 8 * index, u64::from_ne_bytes(*word), Relaxed);
+        }
+    }
+
+    fn lend<R>(&self, at: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R {
+        let words = (at..at + len).step_by(8).map(|at| self.load(at, Relaxed));
+        reader(&words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>())
+    }
+}
+
+fn ring<const LINES: usize>() -> (Producer<Modelled, LINES>, Consumer<Modelled, LINES>) {
+    let memory = Modelled::new(ring::footprint(LINES));
+    (Producer::new(memory.clone()), Consumer::new(memory))
+}
+
+fn pop<const LINES: usize>(consumer: &mut Consumer<Modelled, LINES>) -> Option<Vec<u8>> {
+    let mut record = None;
+    let keep = |_, content: &[u8]| {
+        record = Some(content.to_vec());
+        Ok(())
+    };
+    consumer.pop(keep).unwrap();
+    record
+}
+
+fn explore(model: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(model);
+}
+
+#[test]
+fn records_arrive_whole_and_in_order_across_a_lap() {
+    explore(|| {
+        let (mut producer, mut consumer) = ring::<2>();
+        let sender = thread::spawn(move || {
+            for byte in 1..=3 {
+                while producer.room(8) < 8 {
+                    thread::yield_now();
+                }
+                producer.push(0, &[byte; 8], &[]);
+            }
+        });
+        for byte in 1..=3 {
+            while consumer.is_empty() {
+                thread::yield_now();
+            }
+            assert_eq!(pop(&mut consumer).unwrap(), [byte; 8]);
+        }
+        sender.join().unwrap();
+    });
+}
+
+#[test]
+fn old_content_never_passes_for_a_header() {
+    explore(|| {
+        let (mut producer, mut consumer) = ring::<2>();
+        // The second line starts with what will be its stamp in the next lap.
+        producer.push(0, &[0; ring::SHORT], &4u64.to_ne_bytes());
+        pop(&mut consumer).unwrap();
+        assert_eq!(producer.room(8), 8);
+        let sender = thread::spawn(move || producer.push(0, &[7; 8], &[]));
+        while consumer.is_empty() {
+            thread::yield_now();
+        }
+        assert_eq!(pop(&mut consumer).unwrap(), [7; 8]);
+        assert_eq!(pop(&mut consumer), None);
+        sender.join().unwrap();
+    });
+}
+
+#[test]
+fn a_sleeper_is_woken_or_stays_awake_and_then_finds_the_record() {
+    explore(|| {
+        let (mut producer, mut consumer) = ring::<2>();
+        let memory = Modelled::new(128);
+        let (ours, theirs) = (Doorbell(memory.clone()), Doorbell(memory));
+        let sender = thread::spawn(move || {
+            [1, 2].map(|byte| {
+                producer.push(0, &[byte; 8], &[]);
+                theirs.ring(70)
+            })
+        });
+        let mut received = 0;
+        let mut answer = || {
+            ours.answer(|link| {
+                assert_eq!(link, 70);
+                received += std::iter::from_fn(|| pop(&mut consumer)).count();
+            });
+        };
+        answer();
+        let asleep = ours.fall_asleep();
+        let woken = sender.join().unwrap().contains(&true);
+        if woken || !asleep {
+            answer();
+        }
+        assert_eq!(received, 2);
+    });
+}
