@@ -8,6 +8,12 @@ fn add_built_in(registry: &mut RegistryBuilder) {
     // Providers.
     #[cfg(feature = "verbs")]
     registry.provider(weft_verbs::provider());
+    #[cfg(feature = "shm")]
+    registry.provider(weft_shm::provider());
+    #[cfg(feature = "mrail")]
+    registry.provider(weft_mrail::provider());
+    #[cfg(feature = "lnx")]
+    registry.provider(weft_lnx::provider());
     #[cfg(feature = "udp")]
     registry.provider(weft_udp::provider());
     #[cfg(feature = "rxd")]

@@ -1,0 +1,201 @@
+//! Two transports as one. The lowest bit of a link's number says whose it is.
+
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use weft_api::{Address, Error, Result, Segment, ip};
+use weft_composite::Descriptors;
+use weft_engine::{GRANT_LIMIT, LinkId, Placement, Sink, Ticket, Transport, Written};
+
+use crate::local::LocalNames;
+
+const NEAR: usize = 0;
+const FAR: usize = 1;
+
+/// Polling a network is a system call, which would double the latency of local messages. So while
+/// there is only local traffic, one poll in so many looks at the network.
+const STRIDE: u32 = 64;
+
+pub struct Linked {
+    sides: [Box<dyn Transport>; 2],
+    /// For how many more polls each side counts as busy.
+    busy: [u32; 2],
+    /// How many more polls may skip the network.
+    skips: u32,
+    names: LocalNames,
+    descriptors: Descriptors,
+}
+
+fn joined(side: usize, link: LinkId) -> LinkId {
+    LinkId(link.0 << 1 | side as u32)
+}
+
+fn split(link: LinkId) -> (usize, LinkId) {
+    (link.0 as usize & 1, LinkId(link.0 >> 1))
+}
+
+impl Linked {
+    pub fn new(
+        near: Box<dyn Transport>,
+        far: Box<dyn Transport>,
+        names: LocalNames,
+    ) -> Result<Self> {
+        let sides = [near, far];
+        Ok(Self { descriptors: Descriptors::of(&sides)?, sides, busy: [0; 2], skips: 0, names })
+    }
+
+    #[inline(always)]
+    fn drive(
+        &mut self,
+        side: usize,
+        sink: &mut dyn Sink,
+        step: impl FnOnce(&mut dyn Transport, &mut dyn Sink),
+    ) {
+        let mut sink = Renumbering { side, sink, busy: &mut self.busy[side], names: &self.names };
+        step(&mut *self.sides[side], &mut sink);
+    }
+}
+
+impl Transport for Linked {
+    fn address(&self) -> Address {
+        self.sides[FAR].address()
+    }
+
+    fn eager_limit(&self) -> usize {
+        self.sides[NEAR].eager_limit().min(self.sides[FAR].eager_limit())
+    }
+
+    fn connect(&mut self, peer: &[u8]) -> Result<LinkId> {
+        let name = self.names.name_for(peer)?;
+        let is_ours =
+            || Address::parse_socket(peer).and_then(|peer| ip::interface_of(peer.ip())).is_some();
+        let is_near = self.sides[NEAR].is_listening(&name).unwrap_or_else(is_ours);
+        let (side, address) = if is_near { (NEAR, &*name) } else { (FAR, peer) };
+        self.sides[side].connect(address).map(|link| joined(side, link))
+    }
+
+    fn close(&mut self, link: LinkId) {
+        let (side, link) = split(link);
+        self.skips = 0;
+        self.sides[side].close(link);
+    }
+
+    fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written {
+        let (side, link) = split(link);
+        self.busy[side] = STRIDE;
+        self.sides[side].write(link, head, body, more)
+    }
+
+    fn flush(&mut self) -> bool {
+        self.sides[NEAR].flush() | self.sides[FAR].flush()
+    }
+
+    fn progress(&mut self, sink: &mut dyn Sink) {
+        self.busy = self.busy.map(|polls| polls.saturating_sub(1));
+        self.drive(NEAR, sink, |near, sink| near.progress(sink));
+        if self.busy[NEAR] > 0 && self.busy[FAR] == 0 && self.skips > 0 {
+            self.skips -= 1;
+        } else {
+            self.skips = STRIDE;
+            self.drive(FAR, sink, |far, sink| far.progress(sink));
+        }
+    }
+
+    fn upkeep(&mut self, now: Instant, sink: &mut dyn Sink) {
+        self.skips = 0;
+        for side in [NEAR, FAR] {
+            self.drive(side, sink, |transport, sink| transport.upkeep(now, sink));
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.sides.iter().filter_map(|side| side.deadline()).min()
+    }
+
+    fn drained(&self) -> bool {
+        self.sides.iter().all(|side| side.drained())
+    }
+
+    fn arm(&mut self) -> bool {
+        self.skips = 0;
+        self.sides.iter_mut().all(|side| side.arm())
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.descriptors.sleep()
+    }
+
+    fn upkeep_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.descriptors.upkeep())
+    }
+
+    unsafe fn expose(
+        &mut self,
+        link: LinkId,
+        ticket: Ticket,
+        payload: (Segment, Placement),
+        grant: &mut [u8; GRANT_LIMIT],
+    ) -> Option<usize> {
+        let (side, link) = split(link);
+        // SAFETY: the caller's promise is passed on, and so is the revocation.
+        unsafe { self.sides[side].expose(link, ticket, payload, grant) }
+    }
+
+    fn revoke(&mut self, ticket: Ticket) {
+        self.sides.iter_mut().for_each(|side| side.revoke(ticket));
+    }
+
+    unsafe fn fetch(
+        &mut self,
+        link: LinkId,
+        ticket: Ticket,
+        grant: &[u8],
+        into: (Segment, Placement),
+    ) -> bool {
+        let (side, link) = split(link);
+        self.busy[side] = STRIDE;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.sides[side].fetch(link, ticket, grant, into) }
+    }
+}
+
+/// One side's sink.
+struct Renumbering<'a> {
+    side: usize,
+    sink: &'a mut dyn Sink,
+    busy: &'a mut u32,
+    names: &'a LocalNames,
+}
+
+impl Sink for Renumbering<'_> {
+    fn opened(&mut self, link: LinkId, peer: &[u8], data: &[u8]) {
+        let behind = if self.side == NEAR { self.names.address_behind(peer) } else { None };
+        self.sink.opened(joined(self.side, link), behind.as_deref().unwrap_or(peer), data);
+    }
+
+    fn receive(&mut self, link: LinkId, bytes: &[u8]) {
+        *self.busy = STRIDE;
+        self.sink.receive(joined(self.side, link), bytes);
+    }
+
+    fn landing(&mut self, link: LinkId) -> Option<&mut [u8]> {
+        self.sink.landing(joined(self.side, link))
+    }
+
+    fn landed(&mut self, link: LinkId, len: usize) {
+        *self.busy = STRIDE;
+        self.sink.landed(joined(self.side, link), len);
+    }
+
+    fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
+        self.sink.fetched(joined(self.side, link), ticket, outcome);
+    }
+
+    fn closed(&mut self, link: LinkId, cause: Error) {
+        self.sink.closed(joined(self.side, link), cause);
+    }
+
+    fn rejected(&mut self, link: LinkId, data: &[u8]) {
+        self.sink.rejected(joined(self.side, link), data);
+    }
+}

@@ -1,0 +1,177 @@
+//! The providers and interfaces that make up a composite endpoint.
+//!
+//! A composite's domain name lists its members as `provider:place+provider:place`. So an offer
+//! holds all that is needed to find them again, whatever the application did to it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use weft_api::{
+    Caps, EndpointType, Errno, Info, Lookup, Mode, MrMode, Order, Progress, Protocol, Query,
+    QueryFlags, Result, Threading,
+};
+use weft_domain::Addressing;
+use weft_engine::{Network, Transport};
+
+use crate::adapter::Adapted;
+
+/// A provider on an interface. What is left open is the best that there is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Member {
+    /// The provider's name, with its layers.
+    pub provider: Option<String>,
+    /// A domain's name, or an address or host name of this host.
+    pub place: Option<String>,
+}
+
+impl Member {
+    /// Reads `provider[:place[,place]...][+provider...]`.
+    pub fn parse_list(text: &str) -> Result<Vec<Self>> {
+        let mut members = Vec::new();
+        for part in text.split('+') {
+            let (provider, places) = part.split_once(':').unwrap_or((part, ""));
+            let provider = provider.trim().to_ascii_lowercase();
+            if provider.is_empty() {
+                return Err(Errno::EINVAL.because(format!("{text:?} lacks a provider's name")));
+            }
+            let places = places.split(',').map(str::trim).filter(|place| !place.is_empty());
+            let mut places: Vec<_> = places.map(|place| Some(place.to_owned())).collect();
+            if places.is_empty() {
+                places.push(None);
+            }
+            members.extend(
+                places.into_iter().map(|place| Self { provider: Some(provider.clone()), place }),
+            );
+        }
+        Ok(members)
+    }
+
+    /// The members that the domain name of a composite's offer lists.
+    pub fn listed_in(info: &Info) -> Result<Vec<Self>> {
+        let name = info.domain.name.as_deref();
+        Self::parse_list(name.ok_or_else(|| Errno::EINVAL.because("the domain has no name"))?)
+    }
+
+    /// The member that made an offer.
+    pub fn of(offer: &Info) -> Self {
+        Self { provider: offer.fabric.prov_name.clone(), place: offer.domain.name.clone() }
+    }
+
+    /// Its reliable offers for the query's node, service and addresses, best first.
+    pub fn offers(&self, below: &dyn Lookup, query: &Query<'_>) -> Result<Vec<Info>> {
+        let mut hints = self.hints(query.hints);
+        let ask =
+            |hints: &Info, query: Query<'_>| below.offers(&Query { hints: Some(hints), ..query });
+        let find = |hints: &mut Info| {
+            if let Some(place) = &self.place {
+                let mut bare = self.hints(None);
+                bare.addr_format = hints.addr_format;
+                let is_named = |offer: &Info| {
+                    offer.domain.name.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(place))
+                };
+                if let Some(offer) = ask(&bare, Query::default())?.into_iter().find(is_named) {
+                    hints.domain.name = offer.domain.name;
+                } else {
+                    let source =
+                        Query { node: Some(place), flags: QueryFlags::SOURCE, ..Query::default() };
+                    let offer = ask(&bare, source)?.swap_remove(0);
+                    hints.domain.name = offer.domain.name;
+                    hints.src_addr = hints.src_addr.take().or(offer.src_addr);
+                }
+            }
+            ask(hints, Query { version: Query::default().version, ..*query })
+        };
+        find(&mut hints).map_err(|error| error.during(self))
+    }
+
+    /// What the adapter needs and can live with, and the application's addresses.
+    fn hints(&self, wishes: Option<&Info>) -> Info {
+        let mut hints = Info::default();
+        hints.caps = Caps::MSG;
+        hints.mode = Mode::CONTEXT | Mode::CONTEXT2;
+        hints.endpoint.kind = EndpointType::RDM;
+        (hints.tx.msg_order, hints.rx.msg_order) = (Order::SAS, Order::SAS);
+        hints.domain.threading = Threading::DOMAIN;
+        hints.domain.progress = Progress::MANUAL;
+        hints.domain.mr_mode = MrMode::LOCAL
+            | MrMode::VIRT_ADDR
+            | MrMode::ALLOCATED
+            | MrMode::PROV_KEY
+            | MrMode::ENDPOINT;
+        hints.fabric.prov_name.clone_from(&self.provider);
+        if let Some(wishes) = wishes {
+            hints.addr_format = wishes.addr_format;
+            hints.src_addr.clone_from(&wishes.src_addr);
+            hints.dest_addr.clone_from(&wishes.dest_addr);
+        }
+        hints
+    }
+
+    /// Opens its domain. Only the `leading` member has the address of the composite `info`.
+    pub fn network(
+        &self,
+        below: &dyn Lookup,
+        info: &Info,
+        leading: bool,
+    ) -> Result<Arc<dyn Network>> {
+        let query = Query { hints: leading.then_some(info), ..Query::default() };
+        let mut offer = self.offers(below, &query)?.swap_remove(0);
+        let fabric = below.fabric(&offer.fabric)?;
+        let network = match weft_engine::carrier_of(fabric.clone()) {
+            Some(carrier) => {
+                offer.caps |= info.caps - Caps::LOCAL_COMM - Caps::REMOTE_COMM;
+                carrier.network(&offer)?
+            }
+            None => Arc::new(Adapted::new(fabric, &offer)?),
+        };
+        Ok(Arc::new(Lower { network, offer }))
+    }
+}
+
+impl fmt::Display for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.provider, &self.place) {
+            (Some(provider), Some(place)) => write!(f, "{provider}:{place}"),
+            (Some(only), None) | (None, Some(only)) => f.write_str(only),
+            (None, None) => f.write_str("any provider"),
+        }
+    }
+}
+
+/// A member's domain, whose endpoints take only a source address and a key from above.
+struct Lower {
+    network: Arc<dyn Network>,
+    offer: Info,
+}
+
+impl Network for Lower {
+    fn addressing(&self) -> Arc<dyn Addressing> {
+        self.network.addressing()
+    }
+
+    fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
+        let mut offer = self.offer.clone();
+        offer.endpoint.auth_key.clone_from(&info.endpoint.auth_key);
+        if info.src_addr.is_some() {
+            offer.src_addr.clone_from(&info.src_addr);
+        }
+        self.network.open(&offer)
+    }
+}
+
+/// A composite's offer, with the addresses and the interface of its leading member's.
+pub fn offer_over(leading: &Info, members: &[Member], protocol: Protocol) -> Info {
+    let mut offer = weft_engine::offer(EndpointType::RDM);
+    let reach = Caps::LOCAL_COMM | Caps::REMOTE_COMM;
+    offer.caps = (offer.caps - reach) | ((leading.caps | leading.domain.caps) & reach);
+    offer.domain.caps = (offer.domain.caps - reach) | (offer.caps & reach);
+    offer.addr_format = leading.addr_format;
+    offer.src_addr.clone_from(&leading.src_addr);
+    offer.dest_addr.clone_from(&leading.dest_addr);
+    offer.nic.clone_from(&leading.nic);
+    offer.endpoint.protocol = protocol;
+    offer.domain.progress = Progress::MANUAL;
+    offer.domain.name = Some(members.iter().map(Member::to_string).collect::<Vec<_>>().join("+"));
+    offer.fabric.name.clone_from(&leading.fabric.name);
+    offer
+}
