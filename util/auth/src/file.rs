@@ -3,21 +3,27 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use weft_api::{Errno, Error, Result};
+use weft_api::settings::Setting;
+use weft_api::{Errno, Result};
+
+/// Where programs that set no key get one.
+pub static KEY_FILE: Setting<Option<PathBuf>> = Setting::new(
+    "FI_AUTH_KEY_FILE",
+    "",
+    "A file with the key that peers must prove they hold, for programs that set no auth_key.",
+);
 
 /// The longest key file, in bytes.
 pub const KEY_FILE_LIMIT: usize = 4096;
 
 /// A file that cannot be used is an error: going on without it would let everyone in.
 pub fn configured_secret() -> Result<Option<Vec<u8>>> {
-    let path = std::env::var("FI_AUTH_KEY_FILE").unwrap_or_default();
-    let path = Path::new(path.trim());
-    if path.as_os_str().is_empty() {
-        return Ok(None);
-    }
-    read(path).map(Some).map_err(|error| error.during(format_args!("FI_AUTH_KEY_FILE {path:?}")))
+    let Some(path) = KEY_FILE.get() else { return Ok(None) };
+    read(&path)
+        .map(Some)
+        .map_err(|error| error.during(format_args!("{} {path:?}", KEY_FILE.name())))
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
@@ -31,7 +37,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// Leaves out what editors put around text.
-fn secret_in(contents: &[u8]) -> Result<&[u8], Error> {
+fn secret_in(contents: &[u8]) -> Result<&[u8]> {
     if contents.len() > KEY_FILE_LIMIT {
         return Err(Errno::EINVAL.because(format!("it has more than {KEY_FILE_LIMIT} bytes")));
     }

@@ -15,7 +15,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::Sha256;
 use weft_api::{AuthKey, Error, Result};
 
-pub use file::KEY_FILE_LIMIT;
+pub use file::{KEY_FILE, KEY_FILE_LIMIT};
 
 /// One side's random contribution to an exchange.
 pub type Challenge = [u8; 16];

@@ -17,6 +17,7 @@ mod core;
 mod counter;
 mod events;
 mod lock;
+mod patience;
 mod queue;
 mod resources;
 pub mod service;
@@ -29,6 +30,7 @@ pub use close_on_fork::CloseOnFork;
 pub use counter::{CounterHandle, Tally};
 pub use events::Events;
 pub use lock::Guard;
+pub use patience::{Patience, Redial};
 pub use queue::{Queue, QueueHandle};
 pub use resources::{CounterId, QueueId, Resources, TableId};
 

@@ -1,0 +1,222 @@
+//! An outgoing connection, until its handshake ends.
+//!
+//! An `FI_EP_RDM` peer may not have started yet, so it is tried again until `FI_PEER_TIMEOUT`. An
+//! `FI_EP_MSG` request is made once.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::EventFlags;
+use weft_api::{Errno, Error, Result};
+use weft_auth::Key;
+use weft_domain::{Patience, Redial};
+use weft_engine::LinkId;
+
+use crate::handshake::{Caller, CallerStep};
+use crate::line::Line;
+use crate::liveness::keep_probing;
+use crate::poller::{Poller, Subject};
+use crate::socket::Socket;
+use crate::wire::Hello;
+
+/// The kernel's pauses between SYNs grow to a minute; starting afresh finds a mended path sooner.
+const SYN_TIMEOUT: Duration = Duration::from_secs(8);
+
+const HUNG_UP: &str =
+    "the peer hung up unanswered; libfabric's tcp does, as it cannot talk to Weft";
+
+/// What all of an endpoint's calls share.
+#[derive(Debug)]
+pub struct Identity {
+    /// Where its sockets are bound.
+    pub bound: SocketAddr,
+    /// What peers call it.
+    pub address: SocketAddr,
+    pub key: Option<Key>,
+    pub patience: Patience,
+}
+
+/// How a call ended.
+#[derive(Debug)]
+pub enum Outcome {
+    Open(Socket, Vec<u8>),
+    Rejected(Vec<u8>),
+    Failed(Error),
+}
+
+#[derive(Debug)]
+struct Attempt {
+    line: Line,
+    caller: Caller,
+    started: Instant,
+    greeted: bool,
+}
+
+#[derive(Debug)]
+pub struct Call {
+    pub peer: SocketAddr,
+    link: LinkId,
+    /// The data of an `FI_EP_MSG` request.
+    request: Option<Vec<u8>>,
+    attempt: Option<Attempt>,
+    redial: Redial,
+}
+
+impl Call {
+    pub fn new(link: LinkId, peer: SocketAddr, request: Option<Vec<u8>>, me: &Identity) -> Self {
+        Self {
+            peer,
+            link,
+            request,
+            attempt: None,
+            redial: Redial::new(me.patience, Instant::now()),
+        }
+    }
+
+    /// Makes an attempt, from the given socket or a new one.
+    pub fn dial(
+        &mut self,
+        from: Option<Socket>,
+        me: &Identity,
+        poller: &Poller,
+    ) -> Option<Outcome> {
+        match self.connect(from, me) {
+            Ok(attempt) => {
+                self.attempt = Some(attempt);
+                self.attend(me, poller)
+            }
+            Err(error) => self.set_back(error),
+        }
+    }
+
+    fn connect(&self, from: Option<Socket>, me: &Identity) -> Result<Attempt> {
+        let socket = from.map_or_else(|| self.socket_from(me.bound), Ok)?;
+        keep_probing(&socket, me.patience)?;
+        socket.start_connecting(self.peer)?;
+        // Dialling a free local port often enough is given that very port, and reaches itself.
+        if socket.local()? == self.peer {
+            socket.reset_on_close();
+            return Err(Errno::ECONNREFUSED.into());
+        }
+        let caller = Caller::new(Hello {
+            connected: self.request.is_some(),
+            keyed: me.key.is_some(),
+            address: me.address,
+            challenge: weft_auth::challenge()?,
+            data: self.request.clone().unwrap_or_default(),
+        });
+        Ok(Attempt { line: Line::new(socket), caller, started: Instant::now(), greeted: false })
+    }
+
+    /// Takes the endpoint's IP address, which source routing goes by, where it can reach the peer.
+    fn socket_from(&self, mut source: SocketAddr) -> Result<Socket> {
+        let socket = Socket::new(self.peer)?;
+        let (ours, theirs) = (source.ip(), self.peer.ip());
+        if ours.is_ipv4() == theirs.is_ipv4() && ours.is_loopback() == theirs.is_loopback() {
+            source.set_port(0);
+            // Leaves the port to `connect`, which can give one port to many peers.
+            socket.set_option(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
+            socket.control().bind(&source.into())?;
+        }
+        Ok(socket)
+    }
+
+    /// Takes the present attempt as far as it will go.
+    pub fn attend(&mut self, me: &Identity, poller: &Poller) -> Option<Outcome> {
+        let mut attempt = self.hang_up(poller)?;
+        let waiting = match attempt.advance(me.key.as_ref()) {
+            Ok(CallerStep::Open(data)) => return Some(Outcome::Open(attempt.line.socket, data)),
+            Ok(CallerStep::Rejected(data)) => return Some(Outcome::Rejected(data)),
+            Ok(CallerStep::Continue(_)) => {
+                let events = if attempt.greeted { EventFlags::IN } else { EventFlags::OUT };
+                poller.watch(&attempt.line.socket, Subject::Call(self.link), events)
+            }
+            Err(error) if error.errno() == Errno::ECONNRESET && !attempt.caller.is_welcomed() => {
+                Err(Errno::ECONNRESET.because(HUNG_UP))
+            }
+            Err(error) => Err(error),
+        };
+        match waiting {
+            Ok(()) => self.attempt = Some(attempt),
+            Err(error) => return self.set_back(error),
+        }
+        None
+    }
+
+    fn set_back(&mut self, error: Error) -> Option<Outcome> {
+        if self.request.is_some() {
+            return Some(Outcome::Failed(error));
+        }
+        self.redial.set_back(error, Instant::now()).err().map(|error| self.give_up(error))
+    }
+
+    fn give_up(&self, error: Error) -> Outcome {
+        tracing::warn!("cannot connect to {}: {error}", self.peer);
+        Outcome::Failed(error)
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        // The application may take its time to accept; the kernel's probes notice a lost host.
+        if self.attempt.as_ref().is_some_and(|attempt| attempt.caller.is_welcomed()) {
+            return None;
+        }
+        self.redial.deadline().into_iter().chain(self.syn_deadline()).min()
+    }
+
+    fn syn_deadline(&self) -> Option<Instant> {
+        let attempt = self.attempt.as_ref()?;
+        (!attempt.greeted && self.request.is_none()).then(|| attempt.started + SYN_TIMEOUT)
+    }
+
+    /// Warns, gives up or tries again, as is due.
+    pub fn tick(&mut self, now: Instant, me: &Identity, poller: &Poller) -> Option<Outcome> {
+        // An answer may have come while this process was stopped.
+        let outcome = self.attend(me, poller);
+        if outcome.is_some() || self.deadline().is_none() {
+            return outcome;
+        }
+        match self.redial.review(self.peer, now) {
+            Ok(false) if self.syn_deadline().is_none_or(|deadline| now < deadline) => None,
+            Ok(_) => {
+                self.hang_up(poller);
+                self.dial(None, me, poller)
+            }
+            Err(error) => Some(self.give_up(error)),
+        }
+    }
+
+    /// The last attempt's error, if it failed for want of descriptors.
+    pub fn shortage(&self) -> Option<&Error> {
+        self.redial.setback().filter(|error| error.errno() == Errno::EMFILE)
+    }
+
+    fn hang_up(&mut self, poller: &Poller) -> Option<Attempt> {
+        self.attempt.take().inspect(|attempt| poller.forget(&attempt.line.socket))
+    }
+
+    pub fn abandon(mut self, poller: &Poller) {
+        self.hang_up(poller);
+    }
+}
+
+impl Attempt {
+    fn advance(&mut self, key: Option<&Key>) -> Result<CallerStep> {
+        if !self.greeted {
+            match self.line.say(&self.caller.opening()) {
+                Err(error) if error.errno() == Errno::EAGAIN => {
+                    return Ok(CallerStep::Continue(None));
+                }
+                said => said?,
+            }
+            self.greeted = true;
+        }
+        while let Some(greeting) = self.line.hear()? {
+            match self.caller.hear(greeting, key)? {
+                CallerStep::Continue(None) => {}
+                CallerStep::Continue(Some(answer)) => self.line.say(&answer)?,
+                end => return Ok(end),
+            }
+        }
+        Ok(CallerStep::Continue(None))
+    }
+}

@@ -1,0 +1,211 @@
+//! The two sides of a handshake, without any I/O.
+//!
+//! ```text
+//! Hello ->    <- Challenge    Proof ->    <- Welcome    <- Accept or Reject
+//!             `---- with a key ------'                  `--- FI_EP_MSG ---'
+//! ```
+//!
+//! The caller proves itself first, so a stranger gets nothing to guess the key from.
+
+use weft_api::Result;
+use weft_auth::{Challenge, Exchange, Key, Proof, Side};
+
+use crate::wire::{Greeting, Hello, Refusal};
+
+/// The greetings that both proofs vouch for.
+#[derive(Debug)]
+struct Transcript {
+    hello: Vec<u8>,
+    challenge: Challenge,
+}
+
+impl Transcript {
+    fn new(hello: &Hello, challenge: Challenge) -> Self {
+        Self { hello: Greeting::Hello(hello.clone()).encode(), challenge }
+    }
+
+    fn exchange(&self) -> Exchange<'_> {
+        Exchange { protocol: "tcp", caller: &self.hello, callee: &self.challenge }
+    }
+}
+
+/// The side that connects.
+#[derive(Debug)]
+pub struct Caller {
+    hello: Hello,
+    transcript: Option<Transcript>,
+    welcomed: bool,
+}
+
+/// What a caller does next.
+#[derive(Debug, PartialEq, Eq)]
+pub enum CallerStep {
+    /// Sends this, if anything, and listens again.
+    Continue(Option<Greeting>),
+    /// Hands the stream to the engine, with what an accepting application sent along.
+    Open(Vec<u8>),
+    /// Reports the application's rejection.
+    Rejected(Vec<u8>),
+}
+
+impl Caller {
+    /// A caller that opens with this greeting.
+    pub fn new(hello: Hello) -> Self {
+        Self { hello, transcript: None, welcomed: false }
+    }
+
+    /// That greeting.
+    pub fn opening(&self) -> Greeting {
+        Greeting::Hello(self.hello.clone())
+    }
+
+    /// Whether the peer has shown itself to be one of ours, and only its application is awaited.
+    pub fn is_welcomed(&self) -> bool {
+        self.welcomed
+    }
+
+    /// Takes the callee's next greeting.
+    pub fn hear(&mut self, greeting: Greeting, key: Option<&Key>) -> Result<CallerStep> {
+        match (greeting, key, &self.transcript) {
+            (Greeting::Accept(data), ..) if self.welcomed => Ok(CallerStep::Open(data)),
+            (Greeting::Reject(data), ..) if self.welcomed => Ok(CallerStep::Rejected(data)),
+            _ if self.welcomed => Err(Refusal::Unintelligible.into()),
+            (Greeting::Refusal(refusal), ..) => Err(refusal.into()),
+            (Greeting::Challenge(challenge), Some(key), None) => {
+                let transcript = self.transcript.insert(Transcript::new(&self.hello, challenge));
+                let proof = key.prove(Side::Caller, &transcript.exchange());
+                Ok(CallerStep::Continue(Some(Greeting::Proof(proof))))
+            }
+            (Greeting::Welcome(_), Some(_), None) => Err(Refusal::OneKey.into()),
+            (Greeting::Welcome(proof), Some(key), Some(transcript))
+                if !key.accepts(Side::Callee, &transcript.exchange(), &proof) =>
+            {
+                Err(Refusal::OtherKey.into())
+            }
+            (Greeting::Welcome(_), ..) if self.hello.connected => {
+                self.welcomed = true;
+                Ok(CallerStep::Continue(None))
+            }
+            (Greeting::Welcome(_), ..) => Ok(CallerStep::Open(Vec::new())),
+            _ => Err(Refusal::Unintelligible.into()),
+        }
+    }
+}
+
+/// The side that listens.
+#[derive(Debug)]
+pub struct Callee {
+    connected: bool,
+    challenge: Challenge,
+    challenged: Option<Hello>,
+}
+
+/// A caller that has been let in.
+#[derive(Debug)]
+pub struct Admission {
+    /// What it said of itself.
+    pub hello: Hello,
+    evidence: Option<(Transcript, Proof)>,
+}
+
+impl Admission {
+    /// Whether the caller proved that it holds this key.
+    pub fn proves(&self, key: &Key) -> bool {
+        self.evidence.as_ref().is_some_and(|(transcript, proof)| {
+            key.accepts(Side::Caller, &transcript.exchange(), proof)
+        })
+    }
+}
+
+impl Callee {
+    /// A callee for `FI_EP_MSG` requests if `connected`, else for `FI_EP_RDM` peers.
+    pub fn new(connected: bool, challenge: Challenge) -> Self {
+        Self { connected, challenge, challenged: None }
+    }
+
+    /// Takes the caller's next greeting. Gives the answer and, with the last one, the caller.
+    pub fn hear(
+        &mut self,
+        greeting: Greeting,
+        key: Option<&Key>,
+    ) -> Result<(Greeting, Option<Admission>), Refusal> {
+        match (greeting, key, self.challenged.take()) {
+            (Greeting::Hello(hello), _, None) if hello.connected != self.connected => {
+                Err(Refusal::OtherType)
+            }
+            (Greeting::Hello(hello), _, None) if hello.keyed != key.is_some() => {
+                Err(Refusal::OneKey)
+            }
+            (Greeting::Hello(hello), None, None) => {
+                Ok((Greeting::Welcome(Proof::default()), Some(Admission { hello, evidence: None })))
+            }
+            (Greeting::Hello(hello), Some(_), None) => {
+                self.challenged = Some(hello);
+                Ok((Greeting::Challenge(self.challenge), None))
+            }
+            (Greeting::Proof(proof), Some(key), Some(hello)) => {
+                let transcript = Transcript::new(&hello, self.challenge);
+                let welcome = Greeting::Welcome(key.prove(Side::Callee, &transcript.exchange()));
+                let admission = Admission { hello, evidence: Some((transcript, proof)) };
+                if admission.proves(key) {
+                    Ok((welcome, Some(admission)))
+                } else {
+                    Err(Refusal::OtherKey)
+                }
+            }
+            _ => Err(Refusal::Unintelligible),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weft_api::Errno;
+
+    use super::*;
+
+    fn keyed_caller() -> Caller {
+        let address = "10.0.0.1:7".parse().unwrap();
+        Caller::new(Hello {
+            connected: false,
+            keyed: true,
+            address,
+            challenge: [1; 16],
+            data: vec![],
+        })
+    }
+
+    fn proof_for(caller: &mut Caller, callee: &mut Callee, key: &Key) -> Greeting {
+        let (challenge, admitted) = callee.hear(caller.opening(), Some(key)).unwrap();
+        assert!(admitted.is_none());
+        match caller.hear(challenge, Some(key)).unwrap() {
+            CallerStep::Continue(Some(proof)) => proof,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn a_recorded_proof_does_not_open_another_connection() {
+        let (key, mut caller) = (Key::new(b"key"), keyed_caller());
+        let (mut first, mut second) = (Callee::new(false, [2; 16]), Callee::new(false, [3; 16]));
+        let proof = proof_for(&mut caller, &mut first, &key);
+        let (welcome, admitted) = first.hear(proof.clone(), Some(&key)).unwrap();
+        assert!(admitted.unwrap().proves(&key));
+        assert_eq!(caller.hear(welcome, Some(&key)), Ok(CallerStep::Open(vec![])));
+
+        second.hear(caller.opening(), Some(&key)).unwrap();
+        assert_eq!(second.hear(proof, Some(&key)).unwrap_err(), Refusal::OtherKey);
+    }
+
+    #[test]
+    fn a_callee_cannot_skip_its_proof_or_echo_the_callers() {
+        let (key, mut caller) = (Key::new(b"key"), keyed_caller());
+        let skipped = keyed_caller().hear(Greeting::Welcome([0; 32]), Some(&key));
+        assert_eq!(skipped.unwrap_err().errno(), Errno::EKEYREJECTED);
+
+        let mut callee = Callee::new(false, [2; 16]);
+        let Greeting::Proof(proof) = proof_for(&mut caller, &mut callee, &key) else { panic!() };
+        let echoed = caller.hear(Greeting::Welcome(proof), Some(&key));
+        assert_eq!(echoed.unwrap_err().errno(), Errno::EKEYREJECTED);
+    }
+}

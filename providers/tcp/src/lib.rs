@@ -1,0 +1,81 @@
+//! The tcp provider: `FI_EP_RDM` and `FI_EP_MSG` endpoints, with one TCP connection for each link.
+//!
+//! `wire` and `handshake` decide who gets in; `call` and `lobby` drive them over sockets; `outbox`,
+//! `link` and `links` are the data path; `liveness` and `parting` end a link.
+
+mod binding;
+mod call;
+pub mod handshake;
+mod line;
+mod link;
+mod links;
+mod liveness;
+mod lobby;
+mod network;
+mod outbox;
+mod parting;
+mod passive;
+mod poller;
+mod socket;
+#[cfg(test)]
+mod tests;
+mod transport;
+pub mod wire;
+
+use std::sync::Arc;
+
+use weft_api::settings::{Definition, Setting};
+use weft_api::{
+    Caps, EndpointType, Fabric, FabricAttr, Info, Lookup, Progress, Protocol, Provider, Query,
+    Result, ip,
+};
+
+pub use network::TcpCarrier;
+
+static IFACE: Setting<Vec<String>> = Setting::new(
+    "FI_TCP_IFACE",
+    "",
+    "The interfaces to offer, by name or subnet, best first. After a leading ^, those not to offer.",
+);
+
+/// The provider `tcp`.
+pub fn provider() -> Arc<dyn Provider> {
+    Arc::new(TcpProvider)
+}
+
+struct TcpProvider;
+
+impl Provider for TcpProvider {
+    fn name(&self) -> &str {
+        "tcp"
+    }
+
+    fn settings(&self) -> Vec<Definition> {
+        vec![
+            IFACE.definition(),
+            binding::PORT_LOW.definition(),
+            binding::PORT_HIGH.definition(),
+            weft_auth::KEY_FILE.definition(),
+        ]
+    }
+
+    fn offers(&self, query: &Query<'_>, _below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
+        let rdm = template(EndpointType::RDM, Protocol::XNET);
+        ip::offers(&[rdm, template(EndpointType::MSG, Protocol::SOCK_TCP)], query, &IFACE)
+    }
+
+    fn fabric(&self, _attr: &FabricAttr, _below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {
+        Ok(weft_engine::fabric(Arc::new(TcpCarrier)))
+    }
+}
+
+fn template(kind: EndpointType, protocol: Protocol) -> Info {
+    let mut info = weft_engine::offer(kind);
+    // Loopback gets `REMOTE_COMM` too: Open MPI asks for it even on a host with nothing else.
+    let reach = Caps::LOCAL_COMM | Caps::REMOTE_COMM;
+    info.caps |= reach;
+    info.domain.caps |= reach;
+    info.domain.progress = Progress::AUTO;
+    info.endpoint.protocol = protocol;
+    info
+}

@@ -1,0 +1,106 @@
+//! One open connection: its socket, and the output that waits for it.
+
+use std::net::{Shutdown, SocketAddr};
+
+use rustix::event::epoll::EventFlags;
+use weft_api::{Error, Result};
+use weft_engine::{LinkId, Sink};
+
+use crate::socket::Socket;
+
+/// What a read asks for when a long payload may be next, since all of it is then copied twice.
+const FIRST_READ: usize = (8 << 10) + 256;
+/// A shorter payload is cheaper to copy than to give a system call of its own.
+const SHORTEST_LANDING: usize = 4 << 10;
+const READS_PER_TURN: usize = 8;
+
+#[derive(Debug)]
+pub struct Link {
+    pub socket: Socket,
+    pub peer: SocketAddr,
+    /// Bytes taken but not yet given to the kernel. It has no memory while it is empty.
+    pub held: Vec<u8>,
+    /// The last burst in which it sent.
+    pub burst: u64,
+    /// Whether the last send was cut short, so that another would be in vain.
+    pub full: bool,
+    /// What progress hears of it.
+    pub interest: EventFlags,
+    /// Whether the user has been told of its present silence.
+    pub warned: bool,
+    /// Why it sends no more. It ends once its input is read.
+    pub fault: Option<Error>,
+}
+
+impl Link {
+    pub fn new(socket: Socket, peer: SocketAddr) -> Self {
+        Self {
+            socket,
+            peer,
+            held: Vec::new(),
+            burst: 0,
+            full: false,
+            interest: EventFlags::empty(),
+            warned: false,
+            fault: None,
+        }
+    }
+
+    /// Sends what is held and then `head` and `body`. Returns how much of those two went.
+    #[inline]
+    pub fn send(&mut self, head: &[u8], body: &[u8]) -> usize {
+        let held = self.held.len();
+        let sent = self.socket.send([&self.held, head, body]).unwrap_or_else(|error| {
+            self.fail(error);
+            0
+        });
+        self.full = sent < held + head.len() + body.len() && self.fault.is_none();
+        self.held.drain(..sent.min(held));
+        sent.saturating_sub(held)
+    }
+
+    /// Stops sending, and makes the socket report its end after what has arrived.
+    #[cold]
+    pub fn fail(&mut self, cause: Error) {
+        self.fault.get_or_insert(cause);
+        self.held = Vec::new();
+        self.socket.shut(Shutdown::Both);
+    }
+
+    /// Delivers what has arrived, and says whether there was any. An error ends the link.
+    #[inline]
+    pub fn deliver(&self, id: LinkId, scratch: &mut [u8], sink: &mut dyn Sink) -> Result<bool> {
+        let mut window = FIRST_READ;
+        for turn in 0..READS_PER_TURN {
+            let landing = sink.landing(id).filter(|landing| landing.len() >= SHORTEST_LANDING);
+            let (room, len) = match landing {
+                Some(landing) => {
+                    window = FIRST_READ;
+                    (landing.len(), self.socket.receive(landing, &mut scratch[..window])?)
+                }
+                None => (0, self.socket.receive(&mut scratch[..window], &mut [])?),
+            };
+            if len == 0 {
+                return Ok(turn > 0);
+            }
+            if room > 0 {
+                sink.landed(id, len.min(room));
+            }
+            if len > room {
+                sink.receive(id, &scratch[..len - room]);
+            }
+            if len < room + window {
+                break;
+            }
+            window = scratch.len();
+        }
+        Ok(true)
+    }
+
+    /// Whether the peer's kernel has all that was taken, or never will.
+    pub fn is_drained(&self) -> bool {
+        self.fault.is_some()
+            || (self.held.is_empty() && self.socket.unacknowledged() == 0)
+            || !self.socket.is_established()
+    }
+}

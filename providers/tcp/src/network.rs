@@ -1,0 +1,71 @@
+//! tcp's fabric and domain, as the engine sees them.
+
+use std::sync::Arc;
+
+use weft_api::{
+    AddressFormat, EndpointType, Errno, Handle, Info, PassiveEndpoint, Result, Token, downcast, ip,
+};
+use weft_auth::Key;
+use weft_domain::{Addressing, Patience, SocketAddressing};
+use weft_engine::{Carrier, Network, Transport};
+
+use crate::binding::{bind_listener, source_of};
+use crate::call::Identity;
+use crate::lobby::Lobby;
+use crate::passive::{Passive, Request};
+use crate::socket::Socket;
+use crate::transport::{Origin, Tcp};
+
+/// Opens tcp transports.
+#[derive(Clone, Copy, Debug)]
+pub struct TcpCarrier;
+
+impl Carrier for TcpCarrier {
+    fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
+        Ok(Arc::new(TcpNetwork(info.addr_format)))
+    }
+
+    fn passive_endpoint(&self, info: &Info, token: Token) -> Result<Arc<dyn PassiveEndpoint>> {
+        Ok(Arc::new(Passive::new(info, token)?))
+    }
+}
+
+struct TcpNetwork(AddressFormat);
+
+impl Network for TcpNetwork {
+    fn addressing(&self) -> Arc<dyn Addressing> {
+        Arc::new(SocketAddressing(self.0))
+    }
+
+    fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
+        Ok(Box::new(open(info, Patience::configured())?))
+    }
+}
+
+pub fn open(info: &Info, patience: Patience) -> Result<Tcp> {
+    let key = Key::choose(&info.endpoint.auth_key)?;
+    let calling_from = |address| -> Result<_> {
+        let socket = Socket::bound(address)?;
+        Ok((socket.local()?, Origin::Socket(socket)))
+    };
+    let (bound, origin) = match &info.handle {
+        _ if info.endpoint.kind != EndpointType::MSG => {
+            let listener = bind_listener(source_of(info)?)?;
+            (listener.local()?, Origin::Lobby(Lobby::new(listener, false, key.clone()).into()))
+        }
+        Some(Handle::Request(request)) => {
+            let request = downcast::<Request>(request.clone())?;
+            if key.as_ref().is_some_and(|key| !request.admission.proves(key)) {
+                let reason =
+                    "the caller has not proved this endpoint's key; the listener needs it too";
+                return Err(Errno::EKEYREJECTED.because(reason));
+            }
+            (request.local, Origin::Request(request))
+        }
+        Some(Handle::Listener(listener)) => {
+            calling_from(listener.address()?.to_socket().ok_or(Errno::EINVAL)?)?
+        }
+        None => calling_from(source_of(info)?)?,
+    };
+    Tcp::new(Identity { bound, address: ip::advertised(bound), key, patience }, origin)
+}

@@ -1,0 +1,187 @@
+//! When output goes to the kernel.
+//!
+//! A system call is nearly the whole cost of a short message. The first on a link goes at once;
+//! those that follow back to back are gathered until the burst ends, which is at the next poll or
+//! pause.
+
+use std::mem;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::EventFlags;
+use weft_engine::{LinkId, Written};
+
+use crate::link::Link;
+use crate::links::Links;
+
+/// The most that a link holds.
+const HOLD_LIMIT: usize = 60 << 10;
+/// A longer write is worth a system call of its own.
+const LONGEST_GATHERED: usize = 16 << 10;
+/// Up to here, joining head and body is cheaper than passing the kernel both.
+const LONGEST_JOINED: usize = 1 << 10;
+/// A pause between writes that ends a burst: about the time that a send takes.
+const PAUSE: Duration = Duration::from_micros(5);
+/// How long a burst may hold a byte.
+const LONGEST_HOLD: Duration = Duration::from_micros(200);
+/// The most memory kept in spare buffers.
+const SPARE_LIMIT: usize = 4 << 20;
+
+#[derive(Debug, Default)]
+pub struct Outbox {
+    burst: u64,
+    /// When the burst's last write returned.
+    last_write: Option<Instant>,
+    /// When the burst first gathered what it now holds.
+    holding_since: Option<Instant>,
+    /// Links that may hold bytes and have room.
+    gathered: Vec<LinkId>,
+    /// Links that have no room.
+    stalled: Vec<LinkId>,
+    spare: Vec<Vec<u8>>,
+    spare_bytes: usize,
+}
+
+impl Outbox {
+    #[inline]
+    pub fn write(
+        &mut self,
+        links: &mut Links,
+        id: LinkId,
+        parts: [&[u8]; 2],
+        more: bool,
+    ) -> Written {
+        let now = self.pace(links);
+        let Some(link) = links.get(id).filter(|link| link.fault.is_none()) else {
+            return Written::default();
+        };
+        let [head, body] = parts;
+        let len = head.len() + body.len();
+        let fits = len <= LONGEST_GATHERED && link.held.len() + len <= HOLD_LIMIT;
+        if fits && (more || link.full || (now.is_some() && link.burst == self.burst)) {
+            if link.held.is_empty() && !link.full {
+                self.gathered.push(id);
+                self.holding_since = self.holding_since.or(now);
+            }
+            self.hold(link, parts);
+            return Written { taken: len, held: true };
+        }
+        if link.full {
+            return Written { taken: 0, held: !link.held.is_empty() };
+        }
+        let taken = if fits && len <= LONGEST_JOINED {
+            self.hold(link, parts);
+            link.send(&[], &[]);
+            len
+        } else {
+            link.send(head, body)
+        };
+        link.burst = self.burst;
+        self.last_write = Some(Instant::now());
+        let held = !link.held.is_empty();
+        self.settle(links, id);
+        Written { taken, held }
+    }
+
+    /// Ends or relieves the burst as the clock says. Gives the time if the burst goes on.
+    #[inline]
+    fn pace(&mut self, links: &mut Links) -> Option<Instant> {
+        let Some(last_write) = self.last_write else {
+            self.burst += 1;
+            return None;
+        };
+        let mut now = Instant::now();
+        if now > last_write + PAUSE {
+            self.burst += 1;
+            self.last_write = None;
+            self.flush(links);
+            return None;
+        }
+        if self.holding_since.is_some_and(|since| now > since + LONGEST_HOLD) {
+            self.flush(links);
+            now = Instant::now();
+        }
+        self.last_write = Some(now);
+        Some(now)
+    }
+
+    #[inline]
+    fn hold(&mut self, link: &mut Link, parts: [&[u8]; 2]) {
+        if link.held.capacity() == 0 {
+            link.held = self.spare.pop().unwrap_or_default();
+            self.spare_bytes -= link.held.capacity();
+        }
+        parts.iter().for_each(|part| link.held.extend_from_slice(part));
+    }
+
+    /// After a send: takes back an empty buffer, and has a full link report room.
+    #[inline]
+    fn settle(&mut self, links: &mut Links, id: LinkId) {
+        let Some(link) = links.get(id) else { return };
+        if link.held.is_empty() && link.held.capacity() > 0 {
+            let buffer = mem::take(&mut link.held);
+            if self.spare_bytes < SPARE_LIMIT {
+                self.spare_bytes += buffer.capacity();
+                self.spare.push(buffer);
+            }
+        }
+        if link.full {
+            self.stalled.push(id);
+            links.set_interest(id, EventFlags::OUT, true);
+        }
+    }
+
+    fn send_held(&mut self, links: &mut Links, id: LinkId) {
+        if let Some(link) = links.get(id).filter(|link| !link.held.is_empty() && !link.full) {
+            link.send(&[], &[]);
+            self.settle(links, id);
+        }
+    }
+
+    /// Sends what was gathered.
+    #[inline]
+    fn flush(&mut self, links: &mut Links) {
+        self.holding_since = None;
+        for index in 0..self.gathered.len() {
+            self.send_held(links, self.gathered[index]);
+        }
+        self.gathered.clear();
+    }
+
+    /// Sends what was gathered, and lets each link's next write go at once.
+    #[inline]
+    pub fn end_burst(&mut self, links: &mut Links) {
+        self.last_write = None;
+        self.flush(links);
+    }
+
+    /// Whether bytes wait for room.
+    pub fn is_blocked(&self, links: &mut Links) -> bool {
+        self.stalled.iter().any(|&id| links.get(id).is_some_and(|link| !link.held.is_empty()))
+    }
+
+    /// The kernel says that a link has room.
+    pub fn resume(&mut self, links: &mut Links, id: LinkId) {
+        self.stalled.retain(|&stalled| stalled != id);
+        links.set_interest(id, EventFlags::OUT, false);
+        self.retry(links, id);
+    }
+
+    /// Tries the full links again. They go on reporting room, which a sleeper may be waiting for.
+    pub fn retry_stalled(&mut self, links: &mut Links) {
+        for id in mem::take(&mut self.stalled) {
+            self.retry(links, id);
+        }
+    }
+
+    fn retry(&mut self, links: &mut Links, id: LinkId) {
+        if let Some(link) = links.get(id) {
+            link.full = false;
+            self.send_held(links, id);
+        }
+    }
+
+    /// A link has gone.
+    pub fn forget(&mut self, id: LinkId) {
+        self.stalled.retain(|&stalled| stalled != id);
+    }
+}

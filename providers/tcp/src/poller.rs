@@ -1,0 +1,128 @@
+//! An endpoint's two epoll sets.
+//!
+//! Handshakes are in both, rather than one set in the other, because the kernel allows few levels
+//! of nesting and the layers above need them.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use weft_api::Result;
+use weft_domain::CloseOnFork;
+use weft_engine::LinkId;
+
+use crate::socket::{Socket, explained};
+
+/// Room for the events of one look.
+pub type Batch = [MaybeUninit<Event>; 64];
+
+pub const EMPTY_BATCH: Batch = [MaybeUninit::uninit(); _];
+
+/// What an event is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    Link(LinkId),
+    Call(LinkId),
+    Guest(u32),
+    Listener,
+}
+
+impl Subject {
+    fn data(self) -> EventData {
+        let (kind, number): (u64, u32) = match self {
+            Self::Link(link) => (0, link.0),
+            Self::Call(link) => (1, link.0),
+            Self::Guest(guest) => (2, guest),
+            Self::Listener => (3, 0),
+        };
+        EventData::new_u64(kind << 32 | u64::from(number))
+    }
+
+    pub fn of(event: &Event) -> Self {
+        let data = event.data.u64();
+        match data >> 32 {
+            0 => Self::Link(LinkId(data as u32)),
+            1 => Self::Call(LinkId(data as u32)),
+            2 => Self::Guest(data as u32),
+            _ => Self::Listener,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct EpollSet(CloseOnFork);
+
+impl EpollSet {
+    pub fn new() -> Result<Self> {
+        let set = epoll::create(CreateFlags::CLOEXEC).map_err(|error| explained(error.into()))?;
+        Ok(Self(set.into()))
+    }
+
+    /// The events that are ready now.
+    #[inline]
+    pub fn ready<'a>(&self, batch: &'a mut Batch) -> &'a [Event] {
+        // Fails only in a forked child, which has no events.
+        epoll::wait(self, batch, Some(&Timespec::default())).map_or(&[], |(events, _)| events)
+    }
+
+    pub fn forget(&self, fd: impl AsFd) {
+        // Fails only for one that is not in the set.
+        let _ = epoll::delete(self, fd);
+    }
+}
+
+impl AsFd for EpollSet {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+#[derive(Debug)]
+pub struct Poller {
+    /// What progress acts on.
+    pub all: EpollSet,
+    /// What upkeep acts on: handshakes, and links whose peer has hung up.
+    pub rare: EpollSet,
+}
+
+impl Poller {
+    pub fn new() -> Result<Self> {
+        Ok(Self { all: EpollSet::new()?, rare: EpollSet::new()? })
+    }
+
+    /// Watches a listener or a handshake.
+    pub fn watch(&self, socket: &Socket, subject: Subject, events: EventFlags) -> Result<()> {
+        epoll::add(&self.all, socket, subject.data(), events)?;
+        Ok(epoll::add(&self.rare, socket, subject.data(), events)?)
+    }
+
+    /// Has upkeep hear, once, that a link has ended.
+    pub fn watch_hangup(&self, socket: &Socket, link: LinkId) -> Result<()> {
+        let events = EventFlags::RDHUP | EventFlags::ONESHOT;
+        Ok(epoll::add(&self.rare, socket, Subject::Link(link).data(), events)?)
+    }
+
+    /// Changes what progress hears of a link. With no interest it leaves the set, so that a packet
+    /// costs its sender no wake-up.
+    pub fn change(
+        &self,
+        socket: &Socket,
+        link: LinkId,
+        from: EventFlags,
+        to: EventFlags,
+    ) -> Result<()> {
+        let data = Subject::Link(link).data();
+        Ok(match (from.is_empty(), to.is_empty()) {
+            _ if from == to => Ok(()),
+            (true, _) => epoll::add(&self.all, socket, data, to),
+            (_, true) => epoll::delete(&self.all, socket),
+            _ => epoll::modify(&self.all, socket, data, to),
+        }?)
+    }
+
+    pub fn forget(&self, socket: &Socket) {
+        self.all.forget(socket);
+        self.rare.forget(socket);
+    }
+}

@@ -1,0 +1,191 @@
+//! Non-blocking TCP sockets that raise no signal and outlive neither `exec` nor their owner.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem;
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use libc::c_int;
+use rustix::io::Errno as Code;
+use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
+use socket2::{Domain, SockRef, Type};
+use weft_api::{Errno, Error, Result};
+use weft_domain::CloseOnFork;
+
+/// The kernel's `TCP_ESTABLISHED`, as `tcpi_state` reports it.
+const ESTABLISHED: u8 = 1;
+
+#[derive(Debug)]
+pub struct Socket(CloseOnFork);
+
+impl Socket {
+    /// A socket of that address's family.
+    pub fn new(like: SocketAddr) -> Result<Self> {
+        let socket =
+            socket2::Socket::new(Domain::for_address(like), Type::STREAM.nonblocking(), None);
+        Ok(Self(OwnedFd::from(socket.map_err(explained)?).into()))
+    }
+
+    /// A socket at an address, which may be that of a server that has just ended.
+    pub fn bound(address: SocketAddr) -> Result<Self> {
+        let socket = Self::new(address)?;
+        socket.control().set_reuse_address(true)?;
+        if address.is_ipv6() {
+            socket.control().set_only_v6(true)?;
+        }
+        let bound = socket.control().bind(&address.into()).map_err(Error::from);
+        bound.map_err(|error| error.during(format_args!("binding to {address}")))?;
+        Ok(socket)
+    }
+
+    /// The next connection and where it comes from, if one waits.
+    pub fn accept(&self) -> Result<Option<(Self, SocketAddr)>> {
+        match net::acceptfrom_with(self, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+            Ok((fd, from)) => {
+                let socket = Self(fd.into());
+                Ok(from.and_then(|from| from.try_into().ok()).map(|from| (socket, from)))
+            }
+            Err(Code::AGAIN | Code::CONNABORTED) => Ok(None),
+            Err(error) => Err(explained(error.into())),
+        }
+    }
+
+    /// Starts to connect; the first send or receive tells how it went.
+    pub fn start_connecting(&self, peer: SocketAddr) -> Result<()> {
+        match net::connect(self, &peer) {
+            Ok(()) | Err(Code::INPROGRESS) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub fn control(&self) -> SockRef<'_> {
+        self.into()
+    }
+
+    fn raw(&self) -> c_int {
+        self.as_fd().as_raw_fd()
+    }
+
+    pub fn shut(&self, direction: Shutdown) {
+        // Fails only if there is no connection any more.
+        let _ = self.control().shutdown(direction);
+    }
+
+    /// Has closing discard what is unsent, and leave no trace in the kernel.
+    pub fn reset_on_close(&self) {
+        // Fails only in a forked child, which has no socket.
+        let _ = self.control().set_linger(Some(Duration::ZERO));
+    }
+
+    pub fn listen(&self, backlog: i32) -> Result<()> {
+        let address = self.local()?;
+        let listening = self.control().listen(backlog).map_err(Error::from);
+        listening.map_err(|error| error.during(format_args!("listening at {address}")))
+    }
+
+    pub fn local(&self) -> Result<SocketAddr> {
+        Ok(net::getsockname(self)?.try_into()?)
+    }
+
+    /// Sends what there is room for, which may be nothing.
+    #[inline]
+    pub fn send(&self, parts: [&[u8]; 3]) -> Result<usize> {
+        let sent = match parts {
+            [only, [], []] | [[], only, []] => net::send(self, only, SendFlags::NOSIGNAL),
+            _ => {
+                let parts = parts.map(IoSlice::new);
+                net::sendmsg(self, &parts, &mut Default::default(), SendFlags::NOSIGNAL)
+            }
+        };
+        match sent {
+            Err(Code::AGAIN | Code::NOBUFS | Code::NOMEM) => Ok(0),
+            Err(Code::PIPE) => Err(Errno::ECONNRESET.into()),
+            sent => Ok(sent?),
+        }
+    }
+
+    /// Fills `first` and then `second` with what has arrived, which may be nothing. The end of the
+    /// stream is `ECONNRESET`.
+    #[inline]
+    pub fn receive(&self, first: &mut [u8], second: &mut [u8]) -> Result<usize> {
+        arrival(if second.is_empty() {
+            net::recv(self, first, RecvFlags::empty()).map(|(_, len)| len)
+        } else {
+            let mut parts = [first, second].map(IoSliceMut::new);
+            net::recvmsg(self, &mut parts, &mut Default::default(), RecvFlags::empty())
+                .map(|message| message.bytes)
+        })
+    }
+
+    /// Whether anything has arrived, without taking it.
+    pub fn has_input(&self) -> Result<bool> {
+        arrival(net::recv(self, &mut [0; 1], RecvFlags::PEEK).map(|(_, len)| len))
+            .map(|len| len > 0)
+    }
+
+    /// How many bytes the peer's kernel has yet to acknowledge; an end of stream counts as one.
+    pub fn unacknowledged(&self) -> usize {
+        let mut count: c_int = 0;
+        // SAFETY: `SIOCOUTQ`, which is `TIOCOUTQ`, writes one int.
+        unsafe { libc::ioctl(self.raw(), libc::TIOCOUTQ, &mut count) };
+        count as usize
+    }
+
+    /// The kernel's view of the connection; all zeros if it has none.
+    pub fn statistics(&self) -> libc::tcp_info {
+        let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
+        // SAFETY: the structure is plain numbers, and the kernel writes at most `len` bytes.
+        unsafe {
+            let mut info: libc::tcp_info = mem::zeroed();
+            let to = (&raw mut info).cast();
+            libc::getsockopt(self.raw(), libc::IPPROTO_TCP, libc::TCP_INFO, to, &mut len);
+            info
+        }
+    }
+
+    pub fn is_established(&self) -> bool {
+        self.statistics().tcpi_state == ESTABLISHED
+    }
+
+    /// Sets an option that `socket2` lacks.
+    pub fn set_option(&self, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
+        let (from, len) = ((&raw const value).cast(), size_of::<c_int>() as libc::socklen_t);
+        // SAFETY: the kernel reads one int.
+        match unsafe { libc::setsockopt(self.raw(), level, name, from, len) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+#[inline]
+fn arrival(outcome: Result<usize, Code>) -> Result<usize> {
+    match outcome {
+        Ok(0) => Err(Errno::ECONNRESET.into()),
+        Err(Code::AGAIN) => Ok(0),
+        outcome => Ok(outcome?),
+    }
+}
+
+/// Gives the usual failure to make a descriptor its remedy.
+pub fn explained(error: io::Error) -> Error {
+    match error.raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE) => Errno::EMFILE
+            .because("out of file descriptors; each peer takes one, so raise ulimit -n"),
+        _ => error.into(),
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // A child between `vfork` and `exec` still holds it, so closing alone would not end it.
+        self.shut(Shutdown::Both);
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

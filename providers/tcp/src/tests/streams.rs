@@ -1,0 +1,115 @@
+use weft_api::{EndpointType, Errno};
+use weft_engine::Transport;
+
+use super::rig::*;
+
+#[test]
+fn writes_of_every_size_arrive_in_order_over_both_families() {
+    if !is_isolated() {
+        return;
+    }
+    for (address, landing) in [("127.0.0.1:0", 0), ("[::1]:0", 50_000)] {
+        let (mut a, mut b) = (Peer::at(address), Peer::at(address));
+        b.record.landing = vec![0; landing];
+        let (out, into) = a.join(&mut b);
+        assert_eq!((a.record.opened[0].1, b.record.opened[0].1), (b.address(), a.address()));
+
+        let bytes = pattern(24 << 20);
+        let sizes = [1, 8, 8, 1024, 1025, 9000, 16 << 10, 17_000, 3, 70_000, 7, 5 << 20];
+        let mut rest = &bytes[..];
+        for (turn, size) in sizes.into_iter().cycle().enumerate() {
+            let piece = &rest[..size.min(rest.len())];
+            let (head, body) = piece.split_at(piece.len().min(turn % 3 * 16));
+            let taken = a.tcp.write(out, head, body, turn % 5 == 0).taken;
+            rest = &rest[taken..];
+            if rest.is_empty() {
+                break;
+            } else if taken < piece.len() {
+                _ = (a.poll(), b.poll());
+            }
+        }
+        until(|| a.poll().closed.is_empty() && b.poll().input[&into].len() == bytes.len());
+        assert!(b.record.input[&into] == bytes);
+        assert_eq!(b.record.landed > bytes.len() / 2, landing > 0);
+    }
+}
+
+#[test]
+fn the_first_write_goes_at_once_and_what_is_held_goes_in_one_piece() {
+    let (mut a, mut b) = (Peer::new(), Peer::new());
+    let (out, into) = a.join(&mut b);
+    assert!(!a.tcp.write(out, b"first", &[], false).held);
+    until(|| b.poll().input[&into] == b"first");
+
+    assert!(a.tcp.write(out, b"a", b"b", true).held);
+    assert!(!a.tcp.drained());
+    a.upkeep();
+    until(|| b.poll().input[&into] == b"firstab");
+    assert_eq!(b.record.receives, 2);
+    until(|| a.tcp.drained());
+}
+
+#[test]
+fn a_favoured_link_hides_neither_other_links_nor_itself_from_a_sleeper() {
+    let (mut hub, mut busy, mut quiet) = (Peer::new(), Peer::new(), Peer::new());
+    let (busy_out, busy_in) = busy.join(&mut hub);
+    let (quiet_out, quiet_in) = quiet.join(&mut hub);
+    let mut chatter = |hub: &mut Peer, count| {
+        for _ in 0..count {
+            let before = hub.record.input[&busy_in].len();
+            busy.tcp.write(busy_out, b"x", &[], false);
+            until(|| busy.poll().closed.is_empty() && hub.poll().input[&busy_in].len() > before);
+        }
+    };
+    chatter(&mut hub, 20);
+    quiet.tcp.write(quiet_out, b"y", &[], false);
+    until(|| hub.poll().input[&quiet_in] == b"y");
+
+    chatter(&mut hub, 20);
+    assert!(hub.tcp.arm() && !is_readable(hub.tcp.descriptor()));
+    busy.tcp.write(busy_out, b"z", &[], false);
+    until(|| is_readable(hub.tcp.descriptor()));
+    assert!(!is_readable(hub.tcp.upkeep_descriptor().unwrap()));
+}
+
+#[test]
+fn room_wakes_a_sleeper_even_after_an_upkeep() {
+    let (mut a, mut b) = (Peer::new(), Peer::new());
+    let (out, into) = a.join(&mut b);
+    let written = a.fill(out);
+    assert!(a.tcp.arm() && !is_readable(a.tcp.descriptor()));
+    until(|| a.upkeep().closed.is_empty() && b.poll().input[&into].len() == written.len());
+    assert!(is_readable(a.tcp.descriptor()));
+    a.poll();
+    assert!(!is_readable(a.tcp.descriptor()));
+}
+
+#[test]
+fn closing_with_unread_input_and_a_full_socket_loses_nothing() {
+    let (mut a, mut b) = (Peer::new(), Peer::new());
+    let (out, into) = a.join(&mut b);
+    let written = a.fill(out);
+    b.tcp.write(into, b"never read", &[], false);
+    drop(a);
+    b.tcp.write(into, b"nor this", &[], false);
+    until(|| !b.poll().closed.is_empty());
+    assert!(b.record.input[&into] == written);
+}
+
+#[test]
+fn only_peers_with_the_same_key_get_in() {
+    let peer = |key| Peer::open(&info(EndpointType::RDM, "127.0.0.1:0", key), 10_000);
+    peer("key").join(&mut peer("key"));
+    for (ours, theirs, reason) in
+        [("key", "kez", "different"), ("", "key", "only one"), ("key", "", "only one")]
+    {
+        let (mut a, mut b) = (peer(ours), peer(theirs));
+        a.connect(b.address());
+        until(|| b.poll().opened.is_empty() && !a.poll().closed.is_empty());
+        let error = &a.record.closed[0];
+        assert!(
+            error.errno() == Errno::EKEYREJECTED && error.to_string().contains(reason),
+            "{error}"
+        );
+    }
+}

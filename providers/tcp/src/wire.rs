@@ -1,0 +1,287 @@
+//! The greetings that open a connection. After them the stream is the engine's.
+//!
+//! The first twelve bytes keep their meaning in every version, so that any two releases can say
+//! why they cannot talk.
+
+use std::net::{Ipv6Addr, SocketAddr};
+
+use weft_api::{Errno, Error, Result};
+use weft_auth::{Challenge, Proof};
+use weft_engine::WIRE_VERSION;
+use zerocopy::little_endian::U16;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+/// The version of these greetings.
+pub const VERSION: u16 = 1;
+
+/// The most data that a connection request or its answer carries.
+pub const DATA_LIMIT: usize = 256;
+
+const MAGIC: [u8; 8] = *b"weft-tcp";
+const BODY_LIMIT: usize = size_of::<HelloFields>() + DATA_LIMIT;
+
+/// How libfabric's tcp starts a connection: control header version 3, type "request".
+const LIBFABRIC_OPENING: [u8; 2] = [3, 0];
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Header {
+    magic: [u8; 8],
+    version: U16,
+    engine_version: U16,
+    kind: U16,
+    body_len: U16,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct HelloFields {
+    connected: u8,
+    keyed: u8,
+    port: U16,
+    /// An IPv4 address is mapped into IPv6.
+    ip: [u8; 16],
+    challenge: Challenge,
+}
+
+/// A caller's first words.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hello {
+    /// Whether it asks for an `FI_EP_MSG` connection.
+    pub connected: bool,
+    /// Whether it holds a key.
+    pub keyed: bool,
+    /// What its endpoint calls itself.
+    pub address: SocketAddr,
+    /// Its part of the key exchange.
+    pub challenge: Challenge,
+    /// What goes with an `FI_EP_MSG` request.
+    pub data: Vec<u8>,
+}
+
+/// Why a callee ends a handshake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// It did not understand the caller.
+    Unintelligible,
+    /// One side is `FI_EP_MSG` and the other `FI_EP_RDM`.
+    OtherType,
+    /// Only one side has a key.
+    OneKey,
+    /// The keys differ.
+    OtherKey,
+}
+
+impl Refusal {
+    const ALL: [Self; 4] = [Self::Unintelligible, Self::OtherType, Self::OneKey, Self::OtherKey];
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Unintelligible => Errno::EPROTO.because("the handshake went out of order"),
+            Refusal::OtherType => {
+                Errno::EPROTO.because("one endpoint is FI_EP_MSG and the other FI_EP_RDM")
+            }
+            Refusal::OneKey => {
+                Errno::EKEYREJECTED.because("only one side has an auth_key or an FI_AUTH_KEY_FILE")
+            }
+            Refusal::OtherKey => Errno::EKEYREJECTED.because("the two sides hold different keys"),
+        }
+    }
+}
+
+/// One step of a handshake.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Greeting {
+    /// The caller introduces itself.
+    Hello(Hello),
+    /// A callee with a key asks for proof.
+    Challenge(Challenge),
+    /// The caller's proof.
+    Proof(Proof),
+    /// The callee admits the caller, with its own proof or else zeros.
+    Welcome(Proof),
+    /// The callee does not.
+    Refusal(Refusal),
+    /// The listening application takes an `FI_EP_MSG` request.
+    Accept(Vec<u8>),
+    /// The listening application turns it down.
+    Reject(Vec<u8>),
+}
+
+/// What the first bytes of a stream hold.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Decoded {
+    /// At least this many more bytes belong to the greeting.
+    Missing(usize),
+    /// All of it.
+    Whole(Greeting),
+}
+
+/// As much of an application's data as a greeting carries; `fi_cm(3)` has the rest cut silently.
+pub fn clip(data: &[u8]) -> Vec<u8> {
+    data[..data.len().min(DATA_LIMIT)].to_vec()
+}
+
+impl Greeting {
+    /// The bytes to send.
+    pub fn encode(&self) -> Vec<u8> {
+        let (kind, body) = match self {
+            Self::Hello(hello) => (1, hello.encode()),
+            Self::Challenge(challenge) => (2, challenge.to_vec()),
+            Self::Proof(proof) => (3, proof.to_vec()),
+            Self::Welcome(proof) => (4, proof.to_vec()),
+            Self::Refusal(refusal) => (5, vec![*refusal as u8]),
+            Self::Accept(data) => (6, clip(data)),
+            Self::Reject(data) => (7, clip(data)),
+        };
+        let header = Header {
+            magic: MAGIC,
+            version: VERSION.into(),
+            engine_version: WIRE_VERSION.into(),
+            kind: U16::new(kind),
+            body_len: U16::new(body.len() as u16),
+        };
+        [header.as_bytes(), &body].concat()
+    }
+
+    /// Reads untrusted bytes. A stranger is recognised from the first two.
+    pub fn decode(bytes: &[u8]) -> Result<Decoded> {
+        let refuse = |reason: &str| Err(Errno::EPROTO.because(reason));
+        if bytes.starts_with(&LIBFABRIC_OPENING) {
+            return refuse("the peer runs libfabric, whose tcp protocol is not Weft's");
+        }
+        if bytes.len() > 1 && bytes.iter().zip(MAGIC).any(|(&byte, expected)| byte != expected) {
+            return refuse("the peer does not speak Weft's tcp protocol");
+        }
+        let Ok((header, rest)) = Header::ref_from_prefix(bytes) else {
+            return Ok(Decoded::Missing(size_of::<Header>() - bytes.len()));
+        };
+        if header.version != VERSION || header.engine_version != WIRE_VERSION {
+            return refuse(&format!(
+                "the peer has Weft's wire version {}.{}, and this side {VERSION}.{WIRE_VERSION}",
+                header.version, header.engine_version
+            ));
+        }
+        let body_len = usize::from(header.body_len.get());
+        if body_len <= BODY_LIMIT && rest.len() < body_len {
+            return Ok(Decoded::Missing(body_len - rest.len()));
+        }
+        match rest.get(..body_len).and_then(|body| Self::from_body(header.kind.get(), body)) {
+            Some(greeting) => Ok(Decoded::Whole(greeting)),
+            None => refuse("the peer's greeting is malformed"),
+        }
+    }
+
+    fn from_body(kind: u16, body: &[u8]) -> Option<Self> {
+        Some(match (kind, body) {
+            (1, _) => Self::Hello(Hello::decode(body)?),
+            (2, _) => Self::Challenge(body.try_into().ok()?),
+            (3, _) => Self::Proof(body.try_into().ok()?),
+            (4, _) => Self::Welcome(body.try_into().ok()?),
+            (5, &[code]) => Self::Refusal(*Refusal::ALL.get(usize::from(code))?),
+            (6, _) if body.len() <= DATA_LIMIT => Self::Accept(body.to_vec()),
+            (7, _) if body.len() <= DATA_LIMIT => Self::Reject(body.to_vec()),
+            _ => return None,
+        })
+    }
+}
+
+impl Hello {
+    fn encode(&self) -> Vec<u8> {
+        let ip = match self.address {
+            SocketAddr::V4(v4) => v4.ip().to_ipv6_mapped(),
+            SocketAddr::V6(v6) => *v6.ip(),
+        };
+        let fields = HelloFields {
+            connected: self.connected.into(),
+            keyed: self.keyed.into(),
+            port: self.address.port().into(),
+            ip: ip.octets(),
+            challenge: self.challenge,
+        };
+        [fields.as_bytes(), &clip(&self.data)].concat()
+    }
+
+    fn decode(body: &[u8]) -> Option<Self> {
+        let (fields, data) = HelloFields::ref_from_prefix(body).ok()?;
+        (data.len() <= DATA_LIMIT).then_some(Self {
+            connected: fields.connected.try_into().ok()?,
+            keyed: fields.keyed.try_into().ok()?,
+            address: (Ipv6Addr::from(fields.ip).to_canonical(), fields.port.get()).into(),
+            challenge: fields.challenge,
+            data: data.to_vec(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::IpAddr;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn greetings() -> impl Strategy<Value = Greeting> {
+        let data = || vec(any::<u8>(), 0..=DATA_LIMIT);
+        let hello = (any::<(bool, bool, IpAddr, u16, Challenge)>(), data());
+        prop_oneof![
+            hello.prop_map(|((connected, keyed, ip, port, challenge), data)| {
+                let address = (ip.to_canonical(), port).into();
+                Greeting::Hello(Hello { connected, keyed, address, challenge, data })
+            }),
+            any::<Challenge>().prop_map(Greeting::Challenge),
+            any::<Proof>().prop_map(Greeting::Proof),
+            any::<Proof>().prop_map(Greeting::Welcome),
+            prop::sample::select(&Refusal::ALL[..]).prop_map(Greeting::Refusal),
+            data().prop_map(Greeting::Accept),
+            data().prop_map(Greeting::Reject),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_greeting_round_trips_and_never_asks_past_its_end(greeting in greetings()) {
+            let bytes = greeting.encode();
+            for len in 0..bytes.len() {
+                let decoded = Greeting::decode(&bytes[..len]).unwrap();
+                prop_assert!(matches!(decoded, Decoded::Missing(n) if (1..=bytes.len() - len).contains(&n)));
+            }
+            prop_assert_eq!(Greeting::decode(&bytes).unwrap(), Decoded::Whole(greeting));
+        }
+
+        /// Proofs cover the re-encoded greeting, so no two spellings may mean the same.
+        #[test]
+        fn damage_is_refused_or_means_what_it_says(
+            greeting in greetings(),
+            damage in vec((0..24usize, any::<u8>()), 1..3),
+        ) {
+            let mut bytes = greeting.encode();
+            for (at, byte) in damage {
+                let at = at % bytes.len();
+                bytes[at] = byte;
+            }
+            match Greeting::decode(&bytes) {
+                Ok(Decoded::Whole(read)) => prop_assert!(bytes.starts_with(&read.encode())),
+                Ok(Decoded::Missing(n)) => prop_assert!(n <= BODY_LIMIT),
+                Err(error) => prop_assert_eq!(error.errno(), Errno::EPROTO),
+            }
+        }
+    }
+
+    #[test]
+    fn strangers_are_told_apart() {
+        let reason = |bytes: &[u8]| Greeting::decode(bytes).unwrap_err().to_string();
+        assert!(reason(&[3, 0, 0, 12]).contains("runs libfabric"));
+        assert!(reason(b"GE").contains("does not speak"));
+        let mut newer = Greeting::Accept(Vec::new()).encode();
+        newer[8] = 9;
+        assert!(reason(&newer).contains("wire version 9."));
+    }
+}
