@@ -46,6 +46,7 @@ pub fn registry() -> &'static Registry {
         for provider in registered.into_iter().flatten() {
             registry.provider(provider);
         }
+        weft_import::load(&mut registry);
         add_built_in(&mut registry);
         registry.build()
     })

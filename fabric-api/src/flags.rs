@@ -279,6 +279,8 @@ bit_sets! {
         NUMERICHOST = 55;
         /// Node and service name this side, not the peer.
         SOURCE = 57;
+        /// Weft's mark for a C caller, which will use a C provider's objects directly.
+        UNADAPTED = 62;
     }
 
     /// Which operations to one peer stay in order.

@@ -339,7 +339,7 @@ impl Scope {
 
 impl Lookup for Scope {
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
-        self.ask(query).into_offers()
+        self.ask(&Query { flags: query.flags - QueryFlags::UNADAPTED, ..*query }).into_offers()
     }
 
     fn fabric(&self, attr: &FabricAttr) -> Result<Arc<dyn Fabric>> {

@@ -39,6 +39,7 @@ pub fn invalidate(address: usize, len: usize) {
     }
     // Pairs with the first load of `apply`.
     REPORTED.fetch_add(1, Release);
+    crate::monitor::tell_followers(address, len);
 }
 
 /// The counts of all the caches that are open, added up.

@@ -12,7 +12,7 @@ pub mod settings;
 
 pub use cache::{Cache, Limits, Origin, Request, Statistics};
 pub use changes::{invalidate, statistics};
-pub use monitor::{Import, Monitor, import};
+pub use monitor::{Import, Monitor, Shared, follow, import};
 
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -7,6 +7,7 @@ mod imported;
 mod memhooks;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod patch;
+mod shared;
 mod userfaultfd;
 
 use std::ops::Range;
@@ -15,6 +16,8 @@ use std::sync::OnceLock;
 use weft_api::{Errno, Result};
 
 pub use imported::{Import, import};
+pub(crate) use shared::tell_followers;
+pub use shared::{Shared, follow};
 pub(crate) use userfaultfd::settle;
 
 use crate::settings::MONITOR;
