@@ -6,6 +6,8 @@ use weft_api::{Errno, Provider, Registry, RegistryBuilder};
 
 fn add_built_in(registry: &mut RegistryBuilder) {
     // Providers.
+    #[cfg(feature = "efa")]
+    registry.provider(weft_efa::provider());
     #[cfg(feature = "verbs")]
     registry.provider(weft_verbs::provider());
     #[cfg(feature = "shm")]

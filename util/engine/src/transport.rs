@@ -11,7 +11,10 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use weft_api::{Address, Errno, Error, Info, MemoryKind, PassiveEndpoint, Result, Segment, Token};
+use weft_api::{
+    Address, EndpointOption, Errno, Error, Info, MemoryKind, PassiveEndpoint, Result, Segment,
+    Token,
+};
 use weft_domain::Addressing;
 
 /// The version of the engine's frames. A transport's handshake refuses a peer with another.
@@ -171,6 +174,16 @@ pub trait Transport: Send + 'static {
         _into: (Segment, Placement),
     ) -> bool {
         false
+    }
+
+    /// Reads an option that the engine does not know.
+    fn option(&self, _option: EndpointOption) -> Result<usize> {
+        Err(Errno::ENOPROTOOPT.into())
+    }
+
+    /// Sets an option that the engine does not know.
+    fn set_option(&mut self, _option: EndpointOption, _value: usize) -> Result<()> {
+        Err(Errno::ENOPROTOOPT.into())
     }
 
     /// `FI_EP_MSG`: the most data that a request or its answer carries.

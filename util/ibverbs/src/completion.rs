@@ -6,10 +6,10 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use weft_api::{Errno, Result};
+use weft_api::Result;
 
 use crate::Context;
-use crate::library::{self, checked, created, destroyed, owned_text, thread_safe};
+use crate::library::{self, checked, created, destroyed, driver, owned_text, thread_safe};
 use crate::sys::*;
 
 /// A descriptor that becomes readable when an armed queue gets an entry.
@@ -22,7 +22,6 @@ pub struct CompletionChannel {
 pub struct CompletionQueue {
     channel: Arc<CompletionChannel>,
     pub(crate) raw: NonNull<ibv_cq>,
-    poll: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
 }
 
 thread_safe!(CompletionChannel, CompletionQueue);
@@ -32,10 +31,6 @@ pub fn describe_status(status: u32) -> String {
     // SAFETY: the library has a static text for every number.
     let text = library::verbs().map(|verbs| unsafe { owned_text(verbs.ibv_wc_status_str(status)) });
     text.unwrap_or_else(|_| format!("status {status}"))
-}
-
-pub(crate) fn incomplete_driver() -> weft_api::Error {
-    Errno::EOPNOTSUPP.because("the device's driver lacks a call of the data path")
 }
 
 impl CompletionChannel {
@@ -77,7 +72,6 @@ impl CompletionQueue {
         label: usize,
     ) -> Result<Arc<Self>> {
         let context = &channel.context;
-        let poll = context.ops().poll_cq.ok_or_else(incomplete_driver)?;
         // SAFETY: the context and the channel are open.
         let raw = unsafe {
             context.verbs.ibv_create_cq(
@@ -89,7 +83,7 @@ impl CompletionQueue {
             )
         };
         let raw = created(raw, &format!("opening a completion queue of {entries} entries"))?;
-        Ok(Arc::new(Self { channel: channel.clone(), raw, poll }))
+        Ok(Arc::new(Self { channel: channel.clone(), raw }))
     }
 
     /// Takes as many entries as there is room for. A broken queue gives none, and says so in an
@@ -98,17 +92,20 @@ impl CompletionQueue {
     pub fn poll<'a>(&self, room: &'a mut [MaybeUninit<ibv_wc>]) -> &'a [ibv_wc] {
         // SAFETY: the queue is open, and the driver fills as many entries as it says.
         unsafe {
-            let count =
-                (self.poll)(self.raw.as_ptr(), room.len() as c_int, room.as_mut_ptr().cast());
+            let count = driver!(self.raw, poll_cq)(
+                self.raw.as_ptr(),
+                room.len() as c_int,
+                room.as_mut_ptr().cast(),
+            );
             room[..count.max(0) as usize].assume_init_ref()
         }
     }
 
     /// Has the next new entry announced.
     pub fn arm(&self) -> Result<()> {
-        let notify = self.channel.context.ops().req_notify_cq.ok_or_else(incomplete_driver)?;
         // SAFETY: the queue is open.
-        checked(unsafe { notify(self.raw.as_ptr(), 0) }, "arming a completion queue")
+        let code = unsafe { driver!(self.raw, req_notify_cq)(self.raw.as_ptr(), 0) };
+        checked(code, "arming a completion queue")
     }
 }
 

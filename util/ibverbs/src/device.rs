@@ -107,45 +107,50 @@ impl Context {
         Ok(Arc::new(context))
     }
 
-    pub(crate) fn ops(&self) -> ibv_context_ops {
-        // SAFETY: the context is open, and this field does not change.
-        unsafe { (*self.raw.as_ptr()).ops }
+    /// The driver's newer calls, which lie before the context.
+    fn extended(&self) -> Option<&verbs_context> {
+        let context = self.raw.as_ptr();
+        let whole =
+            context.wrapping_byte_sub(offset_of!(verbs_context, context)).cast::<verbs_context>();
+        // SAFETY: a context that is marked as extended ends a `verbs_context` of `sz` bytes.
+        unsafe {
+            ((*context).abi_compat == usize::MAX && (*whole).sz >= size_of::<verbs_context>())
+                .then(|| &*whole)
+        }
     }
 
     fn async_fd(&self) -> i32 {
-        // SAFETY: as above.
+        // SAFETY: the context is open, and this field does not change.
         unsafe { (*self.raw.as_ptr()).async_fd }
     }
 
     /// The device's limits and abilities.
     pub fn attributes(&self) -> Result<ibv_device_attr_ex> {
         let (context, mut attr) = (self.raw.as_ptr(), ibv_device_attr_ex::default());
-        // SAFETY: a context that is marked as extended ends a `verbs_context` of `sz` bytes.
-        unsafe {
-            let whole = context
-                .wrapping_byte_sub(offset_of!(verbs_context, context))
-                .cast::<verbs_context>();
-            if (*context).abi_compat == usize::MAX
-                && (*whole).sz >= size_of::<verbs_context>()
-                && let Some(query) = (*whole).query_device_ex
-                && query(context, ptr::null_mut(), &mut attr, size_of::<ibv_device_attr_ex>()) == 0
-            {
-                return Ok(attr);
+        // SAFETY: the context is open, and the structure is as long as we say.
+        let code = unsafe {
+            match self.extended().and_then(|calls| calls.query_device_ex) {
+                Some(query) => {
+                    query(context, ptr::null_mut(), &mut attr, size_of::<ibv_device_attr_ex>())
+                }
+                None => self.verbs.ibv_query_device(context, &mut attr.orig_attr),
             }
-            attr = ibv_device_attr_ex::default();
-            checked(
-                self.verbs.ibv_query_device(context, &mut attr.orig_attr),
-                "querying the device",
-            )?;
-        }
-        Ok(attr)
+        };
+        checked(code, "querying the device").map(|()| attr)
     }
 
     /// The state of a port. They are numbered from one.
     pub fn port(&self, port: u8) -> Result<ibv_port_attr> {
         let mut attr = ibv_port_attr::default();
-        // SAFETY: the context is open.
-        let code = unsafe { self.verbs.ibv_query_port(self.raw.as_ptr(), port, &mut attr) };
+        // SAFETY: the context is open, and the structure is as long as we say.
+        let code = unsafe {
+            match self.extended().and_then(|calls| calls.query_port) {
+                Some(query) => {
+                    query(self.raw.as_ptr(), port, &mut attr, size_of::<ibv_port_attr>())
+                }
+                None => self.verbs.ibv_query_port(self.raw.as_ptr(), port, &mut attr),
+            }
+        };
         checked(code, "querying a port")?;
         Ok(attr)
     }

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use weft_api::Result;
 
-use crate::completion::incomplete_driver;
-use crate::library::{checked, created, destroyed, thread_safe};
+use crate::library::{checked, created, destroyed, driver, thread_safe};
 use crate::sys::*;
 use crate::{CompletionQueue, ProtectionDomain};
 
@@ -44,8 +43,6 @@ impl PairAttr {
 /// A send queue and a receive queue. Dropping it ends the device's access to their buffers.
 pub struct QueuePair {
     pub(crate) raw: NonNull<ibv_qp>,
-    post_send: Post<ibv_qp, ibv_send_wr>,
-    post_recv: Post<ibv_qp, ibv_recv_wr>,
     pub(crate) attr: PairAttr,
 }
 
@@ -53,7 +50,6 @@ pub struct QueuePair {
 pub struct SharedReceiveQueue {
     domain: Arc<ProtectionDomain>,
     raw: NonNull<ibv_srq>,
-    post: Post<ibv_srq, ibv_recv_wr>,
 }
 
 thread_safe!(QueuePair, SharedReceiveQueue);
@@ -89,13 +85,10 @@ impl QueuePair {
     }
 
     pub(crate) fn adopt(attr: PairAttr, create: impl FnOnce() -> *mut ibv_qp) -> Result<Self> {
-        let ops = attr.domain.context.ops();
-        let (post_send, post_recv) =
-            ops.post_send.zip(ops.post_recv).ok_or_else(incomplete_driver)?;
         let ibv_qp_cap { max_send_wr, max_recv_wr, .. } = attr.cap;
         let action =
             format!("opening a queue pair for {max_send_wr} sends and {max_recv_wr} receives");
-        Ok(Self { raw: created(create(), &action)?, post_send, post_recv, attr })
+        Ok(Self { raw: created(create(), &action)?, attr })
     }
 
     /// The number by which peers know it.
@@ -161,7 +154,7 @@ impl QueuePair {
     ) -> Result<(), (weft_api::Error, *mut ibv_send_wr)> {
         let mut refused = first;
         // SAFETY: the caller's promise.
-        let code = unsafe { (self.post_send)(self.raw.as_ptr(), first, &mut refused) };
+        let code = unsafe { driver!(self.raw, post_send)(self.raw.as_ptr(), first, &mut refused) };
         checked(code, "posting a request").map_err(|error| (error, refused))
     }
 
@@ -172,7 +165,7 @@ impl QueuePair {
     #[inline]
     pub unsafe fn receive(&self, id: u64, into: &[ibv_sge]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { post_receive(self.post_recv, self.raw, id, into) }
+        unsafe { post_receive(driver!(self.raw, post_recv), self.raw, id, into) }
     }
 }
 
@@ -183,7 +176,6 @@ impl SharedReceiveQueue {
         receives: usize,
         segments: usize,
     ) -> Result<Arc<Self>> {
-        let post = domain.context.ops().post_srq_recv.ok_or_else(incomplete_driver)?;
         let attr = ibv_srq_attr { max_wr: receives as u32, max_sge: segments as u32, srq_limit: 0 };
         let mut init = ibv_srq_init_attr { attr, ..Default::default() };
         // SAFETY: the domain is open.
@@ -191,7 +183,6 @@ impl SharedReceiveQueue {
         Ok(Arc::new(Self {
             domain: domain.clone(),
             raw: created(raw, "opening a shared receive queue")?,
-            post,
         }))
     }
 
@@ -202,7 +193,7 @@ impl SharedReceiveQueue {
     #[inline]
     pub unsafe fn receive(&self, id: u64, into: &[ibv_sge]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { post_receive(self.post, self.raw, id, into) }
+        unsafe { post_receive(driver!(self.raw, post_srq_recv), self.raw, id, into) }
     }
 }
 

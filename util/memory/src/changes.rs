@@ -42,6 +42,12 @@ pub fn invalidate(address: usize, len: usize) {
     crate::monitor::tell_followers(address, len);
 }
 
+/// Drops the cached registrations of a range before it returns. Unlike [`invalidate`], it locks.
+pub fn evict(address: usize, len: usize) {
+    invalidate(address, len);
+    apply();
+}
+
 /// The counts of all the caches that are open, added up.
 pub fn statistics() -> Statistics {
     apply();

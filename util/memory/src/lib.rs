@@ -11,7 +11,7 @@ mod monitor;
 pub mod settings;
 
 pub use cache::{Cache, Limits, Origin, Request, Statistics};
-pub use changes::{invalidate, statistics};
+pub use changes::{evict, invalidate, statistics};
 pub use monitor::{Import, Monitor, Shared, follow, import};
 
 use std::ops::Range;

@@ -132,7 +132,17 @@ impl LowerEndpoint {
         &self.sending.endpoint
     }
 
-    /// The outcome of a transmit operation that the caller posted on the endpoint itself.
+    /// Opens a second endpoint that knows peers by the same numbers, and whose transmit operations
+    /// end in [`take_outcome`](Self::take_outcome).
+    pub fn sibling(&self, info: &Info) -> Result<Arc<dyn Endpoint>> {
+        let endpoint = self.domain.clone().endpoint(info, Token::default())?;
+        let queue = self.sending.queue.as_ref().unwrap_or(&self.receive_queue).clone();
+        endpoint.bind(Resource::AddressVector(self.sending.addresses.clone()), Bind::empty())?;
+        endpoint.bind(Resource::CompletionQueue(queue), Bind::SEND)?;
+        endpoint.enable().map(|()| endpoint)
+    }
+
+    /// The outcome of a transmit operation that the caller posted itself.
     pub fn take_outcome(&mut self) -> Option<Result<Completion, Failure>> {
         self.sending.foreign.pop_front()
     }

@@ -144,7 +144,13 @@ impl Endpoint for EndpointHandle {
                 self.with_port(|port| port.transport.connection_data_limit())
             }
             EndpointOption::TX_SIZE | EndpointOption::RX_SIZE => Ok(QUEUE_SIZE),
-            _ => size_limit(option).ok_or(Errno::ENOPROTOOPT.into()),
+            _ => size_limit(option).map_or_else(
+                || {
+                    self.with_port(|port| port.transport.option(option))
+                        .unwrap_or(Err(Errno::ENOPROTOOPT.into()))
+                },
+                Ok,
+            ),
         }
     }
 
@@ -159,7 +165,10 @@ impl Endpoint for EndpointHandle {
             // A lower limit is the application's promise, which we need not hold it to.
             (_, Some(limit)) if value <= limit => Ok(()),
             (_, Some(limit)) => Err(Errno::EINVAL.because(format!("{option} is at most {limit}"))),
-            _ => Err(Errno::ENOPROTOOPT.into()),
+            _ => {
+                let port = self.port().map_err(|_| Errno::ENOPROTOOPT)?;
+                self.core.lock().endpoints.ports[port].transport.set_option(option, value)
+            }
         }
     }
 

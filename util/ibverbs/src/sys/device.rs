@@ -75,6 +75,8 @@ structures! {
 
     // This one grows at its start, so it is declared from its end.
     verbs_context {
+        query_port: Option<unsafe extern "C" fn(*mut ibv_context, u8, *mut ibv_port_attr, usize) -> c_int>,
+        _before_query_device_ex: [Unused; 26],
         query_device_ex: Option<
             unsafe extern "C" fn(*mut ibv_context, Unused, *mut ibv_device_attr_ex, usize) -> c_int,
         >,

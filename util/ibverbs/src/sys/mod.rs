@@ -1,6 +1,6 @@
 //! rdma-core's structures and constants, under their C names. Its manual pages say what they mean.
 //!
-//! A structure that the library allocates is declared only as far as we read it. `tests/rdma/raw`
+//! A structure that the library allocates is declared only as far as we read it. `tests/rdma`
 //! checks each declaration against bindings generated from the installed headers.
 
 #![allow(missing_docs, non_camel_case_types)]

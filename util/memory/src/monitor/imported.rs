@@ -50,8 +50,7 @@ pub fn import(monitor: Arc<dyn Monitor>) -> Result<Import> {
 impl Drop for Import {
     fn drop(&mut self) {
         *lock(&CURRENT) = None;
-        changes::invalidate(0, usize::MAX);
-        changes::apply();
+        changes::evict(0, usize::MAX);
         *self.0.0.write().unwrap_or_else(PoisonError::into_inner) = None;
     }
 }

@@ -1,0 +1,168 @@
+//! The host's EFA devices, and their datagrams.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use weft_api::{Address, AddressFormat, Domain, Errno, Info, Result};
+use weft_domain::Addressing;
+use weft_ibverbs::sys::*;
+use weft_ibverbs::{Context, PairAttr, QueuePair, efa};
+use weft_rdma::{
+    DatagramDomain, Destination, Dialect, Limits, Policy, Port, SEGMENT_LIMIT, Service,
+};
+
+use crate::address::Name;
+use crate::settings;
+
+/// How often the device retries a peer that has no receive posted. After that the send fails, and
+/// the window backs off, which unlike the device's retries does not hold up other peers.
+const RNR_RETRIES: u8 = 3;
+
+/// An EFA device, which has one port.
+pub struct Adapter {
+    pub port: Port,
+    source: ibv_gid_entry,
+    limits: Limits,
+    retries: Option<u8>,
+}
+
+impl Adapter {
+    fn new(port: &Port) -> Result<Arc<Self>> {
+        let context = Context::open(&port.device.name)?;
+        let attr = efa::attributes(&context)?;
+        let port = Port { attr: context.port(port.number)?, ..port.clone() };
+        let has = |ability| attr.device_caps & ability != 0;
+        let most = Limits::of_port(&port, Service::Scalable);
+        let limits = Limits {
+            sends: most.sends.min(attr.max_sq_wr.saturating_sub(1) as usize),
+            receives: most.receives.min(attr.max_rq_wr as usize),
+            send_segments: SEGMENT_LIMIT.min(attr.max_sq_sge.into()),
+            receive_segments: SEGMENT_LIMIT.min(attr.max_rq_sge.into()),
+            inline: attr.inline_buf_size.into(),
+            message: most.message,
+            rma: if has(EFADV_DEVICE_ATTR_CAPS_RDMA_READ) {
+                attr.max_rdma_size as usize
+            } else {
+                0
+            },
+        };
+        let source = *port.gids.first().ok_or_else(|| Errno::ENODATA.because("it has no GID"))?;
+        Ok(Arc::new(Self {
+            port,
+            source,
+            limits,
+            retries: has(EFADV_DEVICE_ATTR_CAPS_RNR_RETRY).then_some(RNR_RETRIES),
+        }))
+    }
+
+    /// The adapters that the user allows, at least one.
+    pub fn all(rescan: bool) -> Result<Vec<Arc<Self>>> {
+        type Found = Vec<(String, Result<Arc<Adapter>>)>;
+        static FOUND: Mutex<Found> = Mutex::new(Vec::new());
+        let ports = weft_rdma::ports(rescan)?;
+        let mut found = FOUND.lock().unwrap_or_else(PoisonError::into_inner);
+        if rescan || found.is_empty() {
+            *found = ports.iter().map(|port| (port.device.name.clone(), Self::new(port))).collect();
+        }
+        let chosen = settings::IFACE.get();
+        let (mut adapters, mut obstacles) = (Vec::new(), Vec::new());
+        for (name, adapter) in found.iter() {
+            match adapter {
+                Err(error) if error.errno() == Errno::EOPNOTSUPP => {
+                    obstacles.push(format!("{name} is not an EFA device"))
+                }
+                Err(error) => obstacles.push(format!("{name}: {error}")),
+                Ok(adapter)
+                    if chosen.iter().any(|item| {
+                        [name, "all"].iter().any(|word| item.eq_ignore_ascii_case(word))
+                    }) =>
+                {
+                    adapters.push(adapter.clone());
+                }
+                Ok(_) => obstacles.push(format!("FI_EFA_IFACE leaves out {name}")),
+            }
+        }
+        if adapters.is_empty() {
+            Err(Errno::ENODATA.because(obstacles.join("; ")))
+        } else {
+            Ok(adapters)
+        }
+    }
+
+    /// The adapter of an offer's domain, or the first if it names none.
+    pub fn of_domain(info: &Info) -> Result<Arc<Self>> {
+        let name = info.domain.name.as_deref().unwrap_or_default().trim();
+        let device = name.rsplit_once('-').map_or(name, |(device, _)| device);
+        let mut all = Self::all(false)?.into_iter();
+        all.find(|adapter| name.is_empty() || adapter.port.device.name.eq_ignore_ascii_case(device))
+            .ok_or_else(|| Errno::ENODEV.because(format!("there is no EFA domain {name:?}")))
+    }
+
+    pub fn gid(&self) -> [u8; 16] {
+        self.source.gid.raw
+    }
+
+    /// Opens a domain of datagram endpoints.
+    pub fn domain(self: Arc<Self>, info: &Info) -> Result<Arc<dyn Domain>> {
+        let policy = Policy { dmabuf: self.port.takes_dmabufs, ..Policy::default() };
+        Ok(DatagramDomain::open(&self.port, self.clone(), policy, info)?)
+    }
+}
+
+impl Addressing for Adapter {
+    fn format(&self) -> AddressFormat {
+        AddressFormat::EFA
+    }
+
+    fn address_len(&self) -> Option<usize> {
+        Some(Name::LEN)
+    }
+
+    fn canonical(&self, address: &[u8]) -> Result<Address> {
+        match Name::read(address)? {
+            name if name.gid == [0; 16] => {
+                Err(Errno::EADDRNOTAVAIL.because(format!("{name} names no device")))
+            }
+            name => Ok(name.into()),
+        }
+    }
+
+    fn display(&self, address: &[u8]) -> String {
+        Name::read(address)
+            .map_or_else(|_| "fi_addr_efa://unknown".to_owned(), |name| name.to_string())
+    }
+}
+
+impl Dialect for Adapter {
+    fn service(&self) -> Service {
+        Service::Scalable
+    }
+
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn open(&self, attr: PairAttr) -> Result<(QueuePair, Address)> {
+        let pair = efa::queue_pair(attr, self.limits.rma > 0)?;
+        // Keys with the top bit set need privilege.
+        let key = RandomState::new().hash_one(pair.number()) as u32 >> 1;
+        pair.ready_for_datagrams(self.port.number, key, self.retries)?;
+        let number = u16::try_from(pair.number())
+            .map_err(|_| Errno::EOVERFLOW.because("an EFA queue pair's number has 16 bits"))?;
+        Ok((pair, Name::new(self.gid(), number, key).into()))
+    }
+
+    fn destination(&self, address: &[u8]) -> Result<Destination> {
+        let Name { gid, pair, key, .. } = Name::read(address)?;
+        let sgid_index = self.source.gid_index as u8;
+        let grh = ibv_global_route {
+            dgid: ibv_gid { raw: gid },
+            sgid_index,
+            hop_limit: u8::MAX,
+            ..Default::default()
+        };
+        let path =
+            ibv_ah_attr { grh, is_global: 1, port_num: self.port.number, ..Default::default() };
+        Ok(Destination { path, pair: pair.into(), key })
+    }
+}
