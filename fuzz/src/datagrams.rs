@@ -153,7 +153,7 @@ pub fn run(input: &[u8]) {
         second.pass_all(&mut first);
     }
     let mut script = Unstructured::new(script);
-    while let Some(&[step]) = script.bytes(1).ok() {
+    while let Ok(&[step]) = script.bytes(1) {
         let stepped = match step & 1 {
             0 => act(step >> 1, &mut script, &mut first, &mut second),
             _ => act(step >> 1, &mut script, &mut second, &mut first),

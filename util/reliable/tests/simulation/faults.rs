@@ -23,7 +23,8 @@ fn wait(net: &Net, hosts: &mut [Host], span: Nanos) {
 /// Sends `len` bytes to a host that may not exist. Returns how that ended, and after how long.
 fn send(net: &Net, hosts: &mut [Host], from: usize, to: u8, len: usize) -> (Option<Error>, Nanos) {
     let begun = net.world().now;
-    let payload: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
+    let mut payload = (0..251).collect::<Vec<u8>>().repeat(len / 251 + 1);
+    payload.truncate(len);
     let receive = hosts.get_mut(to as usize).map(|host| host.receive(from as u8, len));
     let context = hosts[from].send(to, payload.clone(), Flags::DELIVERY_COMPLETE).unwrap();
     assert!(run(net, hosts, 1000 * SECOND, |hosts| hosts[from].outcome(context).is_some()));
@@ -200,11 +201,12 @@ fn junk_and_the_datagrams_of_an_earlier_life_disturb_nothing() {
 #[test]
 fn datagrams_follow_the_size_of_the_path() {
     let net = calm();
+    net.world().weather.delay = MILLISECOND;
     let mut hosts = start(&net, 2, &Setup { datagram: 8972, ..Setup::default() });
     for limit in [8972, 1472, 600, 4000] {
         net.world().weather.path_limit = Some(limit);
         wait(&net, &mut hosts, 61 * SECOND);
-        talk(&net, &mut hosts, 0, 1, 4 << 20);
+        talk(&net, &mut hosts, 0, 1, 8 << 20);
         net.world().tap = Some(Vec::new());
         talk(&net, &mut hosts, 0, 1, 100_000);
         let sent = net.world().tap.take().unwrap();
