@@ -7,14 +7,21 @@
 
 mod addresses;
 mod datagrams;
+mod frames;
 mod settings;
 
 use std::sync::LazyLock;
 
 type Target = fn(&[u8]);
 
-const TARGETS: &[(&str, Target)] =
-    &[("addresses", addresses::run), ("datagrams", datagrams::run), ("settings", settings::run)];
+const TARGETS: &[(&str, Target)] = &[
+    ("addresses", addresses::run),
+    ("composite", weft_composite::fuzz),
+    ("datagrams", datagrams::run),
+    ("frames", frames::run),
+    ("settings", settings::run),
+    ("shm", weft_shm::fuzz),
+];
 
 static CHOSEN: LazyLock<Option<Target>> = LazyLock::new(|| {
     let name = std::env::var("WEFT_FUZZ_TARGET").ok()?;

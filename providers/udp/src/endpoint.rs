@@ -166,7 +166,7 @@ impl Endpoint for UdpEndpoint {
         self.in_state(false, |port, _| {
             if address != port.bound {
                 port.socket = socket::bind(address, false)?;
-                port.bound = port.socket.local_addr()?.as_socket().unwrap_or(address);
+                port.bound = port.socket.calls().local_addr()?.as_socket().unwrap_or(address);
             }
             Ok(())
         })
@@ -176,8 +176,8 @@ impl Endpoint for UdpEndpoint {
         // The kernel reports twice what it grants, the rest being for its own overhead.
         self.with(|port, _| match option {
             EndpointOption::MAX_MSG_SIZE | EndpointOption::INJECT_MSG_SIZE => Ok(self.longest),
-            EndpointOption::SEND_BUF_SIZE => Ok(port.socket.send_buffer_size()? / 2),
-            EndpointOption::RECV_BUF_SIZE => Ok(port.socket.recv_buffer_size()? / 2),
+            EndpointOption::SEND_BUF_SIZE => Ok(port.socket.calls().send_buffer_size()? / 2),
+            EndpointOption::RECV_BUF_SIZE => Ok(port.socket.calls().recv_buffer_size()? / 2),
             _ => Err(Errno::ENOPROTOOPT.into()),
         })
     }
@@ -185,8 +185,8 @@ impl Endpoint for UdpEndpoint {
     fn set_option(&self, option: EndpointOption, value: usize) -> Result<()> {
         let bytes = value.min(i32::MAX as usize);
         self.with(|port, _| match option {
-            EndpointOption::SEND_BUF_SIZE => Ok(port.socket.set_send_buffer_size(bytes)?),
-            EndpointOption::RECV_BUF_SIZE => Ok(port.socket.set_recv_buffer_size(bytes)?),
+            EndpointOption::SEND_BUF_SIZE => Ok(port.socket.calls().set_send_buffer_size(bytes)?),
+            EndpointOption::RECV_BUF_SIZE => Ok(port.socket.calls().set_recv_buffer_size(bytes)?),
             _ => Err(Errno::ENOPROTOOPT.into()),
         })
     }

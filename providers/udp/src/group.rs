@@ -3,10 +3,10 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use socket2::{SockAddr, Socket};
+use socket2::SockAddr;
 use weft_api::{Errno, Error, Flags, PeerId, Result};
 
-use crate::socket;
+use crate::socket::{self, Socket};
 
 /// Marks a group's number, which no address vector's can reach.
 const MARK: u64 = 1 << 62;
@@ -47,8 +47,8 @@ impl Membership {
         let mut member = Self { group, local: bound.ip(), destination: None, ear: Ear::None };
         if flags.contains(Flags::SEND) {
             match member.local {
-                IpAddr::V4(local) => own.set_multicast_if_v4(&local),
-                local => own.set_multicast_if_v6(socket::interface_index(local)),
+                IpAddr::V4(local) => own.calls().set_multicast_if_v4(&local),
+                local => own.calls().set_multicast_if_v6(socket::interface_index(local)),
             }
             .map_err(failed)?;
             member.destination = Some(group.into());
@@ -74,7 +74,7 @@ impl Membership {
 
     fn subscribe(&self, socket: &Socket, join: bool) -> io::Result<()> {
         let local = if let IpAddr::V4(local) = self.local { local } else { Ipv4Addr::UNSPECIFIED };
-        let index = socket::interface_index(self.local);
+        let (socket, index) = (socket.calls(), socket::interface_index(self.local));
         match (self.group.ip(), join) {
             (IpAddr::V4(group), true) => socket.join_multicast_v4(&group, &local),
             (IpAddr::V4(group), false) => socket.leave_multicast_v4(&group, &local),

@@ -1,8 +1,6 @@
 //! Datagrams read from a socket in batches, and handed out one by one.
 
-use socket2::Socket;
-
-use crate::socket::{self, Arrival, SLOT_BYTES, SLOTS};
+use crate::socket::{self, Arrival, SLOT_BYTES, SLOTS, Socket};
 
 pub struct Inbox {
     /// Only the pages that datagrams reach become resident.

@@ -2,10 +2,10 @@
 
 use std::io::{self, ErrorKind, IoSlice};
 
-use socket2::{SockAddr, Socket};
+use socket2::SockAddr;
 use weft_api::{Context, Flags};
 
-use crate::socket;
+use crate::socket::{self, Socket};
 
 /// The kernel's limits on one train: `UDP_MAX_SEGMENTS` at its lowest, and one IPv6 payload.
 const MOST_DATAGRAMS: usize = 64;

@@ -9,7 +9,7 @@ use std::{iter, ptr};
 
 use hashbrown::HashMap;
 use slab::Slab;
-use socket2::{SockAddr, Socket};
+use socket2::SockAddr;
 use weft_api::{
     Caps, Completion, Context, Errno, Error, Failure, Flags, Info, PeerId, Result, Segment,
 };
@@ -19,7 +19,8 @@ use crate::group::{self, Membership};
 use crate::inbox::Inbox;
 use crate::outbox::{Outbox, Waiting};
 use crate::report::Reporter;
-use crate::{QUEUE_SIZE, SEGMENT_LIMIT, socket};
+use crate::socket::{self, Socket};
+use crate::{QUEUE_SIZE, SEGMENT_LIMIT};
 
 /// A posted receive.
 pub struct Posted {
@@ -51,7 +52,7 @@ impl Port {
     pub fn new(info: &Info, address: SocketAddr) -> Result<Self> {
         let socket = socket::bind(address, false)?;
         Ok(Self {
-            bound: socket.local_addr()?.as_socket().unwrap_or(address),
+            bound: socket.calls().local_addr()?.as_socket().unwrap_or(address),
             socket,
             table: None,
             transmit: Reporter::default(),

@@ -3,11 +3,12 @@
 use std::io::{self, IoSlice};
 use std::mem;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use libc::c_int;
-use socket2::{Domain, MsgHdr, SockAddr, Socket, Type};
+use socket2::{Domain, MsgHdr, SockAddr, SockRef, Type};
 use weft_api::{Error, Result, Segment, ip};
+use weft_domain::CloseOnFork;
 
 /// Asked for each way; the kernel grants at most `net.core.rmem_max` and `wmem_max`.
 const BUFFER_BYTES: usize = 4 << 20;
@@ -18,10 +19,27 @@ pub const SLOT_BYTES: usize = 1 << 16;
 /// The most slots that one call fills.
 pub const SLOTS: usize = 8;
 
+/// A forked child neither keeps its port in use nor speaks in its parent's name.
+pub struct Socket(CloseOnFork);
+
+impl Socket {
+    /// The calls that `socket2` wraps.
+    pub fn calls(&self) -> SockRef<'_> {
+        SockRef::from(self)
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 /// A bound socket that never blocks and never fragments. With `shared`, others may bind there too.
 pub fn bind(address: SocketAddr, shared: bool) -> Result<Socket> {
     let open = || {
-        let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+        let socket =
+            socket2::Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
         socket.set_recv_buffer_size(BUFFER_BYTES)?;
         socket.set_send_buffer_size(BUFFER_BYTES)?;
         socket.set_reuse_address(shared)?;
@@ -35,12 +53,12 @@ pub fn bind(address: SocketAddr, shared: bool) -> Result<Socket> {
             set(&socket, libc::SOL_IPV6, libc::IPV6_DONTFRAG, 1)?;
         }
         socket.bind(&address.into())?;
-        io::Result::Ok(socket)
+        io::Result::Ok(Socket(OwnedFd::from(socket).into()))
     };
     open().map_err(|error| Error::from(error).during(format_args!("opening UDP port {address}")))
 }
 
-fn set(socket: &Socket, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
+fn set(socket: &socket2::Socket, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
     let (pointer, len) = ((&raw const value).cast(), size_of::<c_int>() as libc::socklen_t);
     // SAFETY: the value is readable for that length.
     match unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, len) } {
@@ -63,7 +81,7 @@ struct Control<T> {
 
 /// Sends one datagram.
 pub fn send(socket: &Socket, to: &SockAddr, parts: &[IoSlice<'_>]) -> io::Result<()> {
-    socket.sendmsg(&MsgHdr::new().with_addr(to).with_buffers(parts), 0).map(drop)
+    socket.calls().sendmsg(&MsgHdr::new().with_addr(to).with_buffers(parts), 0).map(drop)
 }
 
 /// Sends `train` as datagrams of `stride` bytes, but for a shorter last one.
@@ -80,7 +98,7 @@ pub fn send_train(socket: &Socket, to: &SockAddr, train: &[u8], stride: u16) -> 
         (message.msg_iov, message.msg_iovlen) = ((&raw mut iovec).cast(), 1);
         message.msg_controllen = control.header.cmsg_len;
         message.msg_control = (&raw mut control).cast();
-        libc::sendmsg(socket.as_raw_fd(), &message, 0)
+        libc::sendmsg(socket.as_fd().as_raw_fd(), &message, 0)
     };
     if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
@@ -122,8 +140,9 @@ pub fn receive(socket: &Socket, memory: &mut [u8], arrivals: &mut [Arrival]) -> 
     }
     let no_timeout = std::ptr::null_mut();
     // SAFETY: the first `count` messages point to memory that is writable for the lengths given.
-    let filled =
-        unsafe { libc::recvmmsg(socket.as_raw_fd(), messages.as_mut_ptr(), count, 0, no_timeout) };
+    let filled = unsafe {
+        libc::recvmmsg(socket.as_fd().as_raw_fd(), messages.as_mut_ptr(), count, 0, no_timeout)
+    };
     let filled = usize::try_from(filled).unwrap_or(0);
     for ((arrival, message), control) in arrivals[..filled].iter_mut().zip(&messages).zip(&controls)
     {
