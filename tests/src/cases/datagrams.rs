@@ -1,0 +1,46 @@
+//! What only unreliable endpoints have: a longest message, and multicast.
+
+use std::net::SocketAddr;
+
+use crate::harness::hosts;
+use crate::harness::prelude::*;
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case!(the_longest_message_and_no_more, Dgram),
+        case!(multicast_reaches_a_member, Dgram, hosts: true),
+    ]
+}
+
+fn the_longest_message_and_no_more(job: &Job) {
+    let node = job.open(Caps::MSG);
+    let most = node.info.endpoint.max_msg_size;
+    let (out, back) = (node.payload(1, most + 1), node.buffer(most));
+    assert_eq!(refusal(node.to(job.other()).try_send(&out)), Errno::EMSGSIZE);
+    let receive = node.any().recv(&back);
+    node.barrier();
+    node.done(node.to(job.other()).send(out.part(0..most)));
+    assert_eq!(node.done(receive).len, most);
+    back.holds(1);
+}
+
+fn multicast_reaches_a_member(job: &Job) {
+    hosts::become_host(job.rank);
+    hosts::run("ip route add 224.0.0.0/4 dev eth0");
+    let node = job.open(Caps::MSG | Caps::MULTICAST);
+    let address = Address::from("239.1.2.3:7471".parse::<SocketAddr>().unwrap());
+    let role = [Flags::SEND, Flags::RECV][job.rank];
+    let group = node.endpoint.clone().join_multicast(&address, role, Token(5)).unwrap();
+    assert_eq!(node.event(), Ok(Event::Joined { source: Token(5) }));
+    if job.rank == 0 {
+        // A datagram may be lost while the switch learns of the member.
+        node.until("word of its arrival", || {
+            node.with(group.address()).flags(Flags::MULTICAST).give(1, 100);
+            std::thread::sleep(millis(5));
+            job.try_hear(1)
+        });
+    } else {
+        node.any().get(1, 100);
+        job.tell(0, &[]);
+    }
+}

@@ -1,0 +1,56 @@
+//! The cases, a module for each feature.
+
+mod addresses;
+mod atomics;
+mod collectives;
+mod connections;
+mod contexts;
+mod counters;
+mod datagrams;
+mod efficiency;
+mod host_process;
+mod matching;
+mod messages;
+mod networks;
+mod peers;
+mod reference;
+mod regions;
+mod resources;
+mod rma;
+mod sleeping;
+mod soak;
+mod strangers;
+mod threads;
+
+use crate::harness::options::Options;
+use crate::harness::runner::Case;
+
+/// The cases that the command line chooses.
+pub fn all(options: &Options) -> Vec<Case> {
+    if options.soak.is_some() {
+        return soak::cases();
+    }
+    let modules = [
+        messages::cases(),
+        matching::cases(),
+        addresses::cases(),
+        rma::cases(),
+        regions::cases(),
+        atomics::cases(),
+        counters::cases(),
+        sleeping::cases(),
+        contexts::cases(),
+        collectives::cases(),
+        connections::cases(),
+        datagrams::cases(),
+        threads::cases(),
+        efficiency::cases(),
+        peers::cases(),
+        resources::cases(),
+        host_process::cases(),
+        networks::cases(),
+        strangers::cases(),
+        soak::cases(),
+    ];
+    modules.into_iter().flatten().filter(|case| options.selects(case.name)).collect()
+}

@@ -1,0 +1,232 @@
+//! Peers that die, close, start late, restart or stay away. Rank 0 lives through it.
+
+use rustix::process::{Signal, kill_process};
+
+use crate::harness::post::Update;
+use crate::harness::prelude::*;
+use crate::harness::process::set_env;
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case!(a_killed_peer_fails_its_operations_alone, Rdm, ranks: 3, mortal: true),
+        case!(a_closed_peer_fails_its_operations_alone, Rdm, ranks: 3),
+        case!(a_sender_dies_in_mid_message, Rdm, mortal: true),
+        case!(what_was_sent_before_closing_arrives, Rdm),
+        case!(a_late_server_is_reached, Rdm),
+        case!(a_restarted_server_is_reached_again, Rdm, ranks: 3, mortal: true),
+        case!(a_missing_peer_is_named_and_given_up, Rdm, ranks: 1),
+        case!(an_absent_peer_is_not_unreachable, Rdm),
+    ]
+}
+
+const CAPS: Caps = Caps::TAGGED.union(Caps::RMA).union(Caps::ATOMIC);
+const DELIVERED: Flags = Flags::DELIVERY_COMPLETE;
+
+pub fn give_up_quickly() {
+    set_env("FI_PEER_TIMEOUT", "1");
+}
+
+/// Rank 1 leaves the library, is sent one operation of each kind, and then ends.
+fn peer_ends(job: &Job, killed: bool) {
+    give_up_quickly();
+    let pids = job.pids();
+    let mut node = job.open(CAPS);
+    node.lingers = false;
+    let len = job.options.largest.min(4 * MIB);
+    let window = node.window(node.buffer(len));
+    match job.rank {
+        0 => job.others().for_each(|rank| node.greet(rank)),
+        _ => node.greet(0),
+    }
+    if job.rank == 1 {
+        job.tell(0, &[]);
+        job.hear(0);
+        return;
+    } else if job.rank == 2 {
+        node.hear(0);
+        node.greet(0);
+        node.hear(0);
+        return;
+    }
+    node.hear(1);
+    let (peer, remote, buffer) = (node.to(1).tag(0), window.of[1], &window.buffer);
+    let add = Update::new(AtomicOp::SUM, Datatype::UINT64, buffer.part(0..8))
+        .fetching(buffer.part(8..16));
+    let mut ops = vec![
+        peer.flags(DELIVERED).send(buffer.part(0..8)),
+        peer.flags(Flags::MATCH_COMPLETE).send(buffer.part(0..8)),
+        node.to(1).read(buffer, &[remote.at(0, len)]),
+        node.to(1).atomic(&add, &[remote.at(0, 8)]),
+        node.to(1).flags(DELIVERED).write(buffer, &[remote.at(0, len)]),
+    ];
+    ops.extend((0..4).map(|_| peer.flags(DELIVERED).send(buffer)));
+    node.linger(millis(20));
+    match killed {
+        true => kill_process(pids[1], Signal::KILL).unwrap(),
+        false => job.tell(1, &[]),
+    }
+    for (number, op) in ops.into_iter().enumerate() {
+        // A peer that closes may serve what has reached it first, but it matches nothing.
+        assert!(
+            node.outcome(op).is_err() || (!killed && number != 1),
+            "operation {number} succeeded"
+        );
+    }
+    if let Ok(late) = peer.flags(DELIVERED).try_send(buffer.part(0..8)) {
+        node.failed(late);
+    }
+    job.tell(2, &[]);
+    node.greet(2);
+    job.tell(2, &[]);
+}
+
+fn a_killed_peer_fails_its_operations_alone(job: &Job) {
+    peer_ends(job, true);
+}
+
+fn a_closed_peer_fails_its_operations_alone(job: &Job) {
+    peer_ends(job, false);
+}
+
+fn a_sender_dies_in_mid_message(job: &Job) {
+    give_up_quickly();
+    let mut node = job.open(Caps::TAGGED);
+    node.lingers = false;
+    let len = job.options.largest.min(32 * MIB);
+    node.greet(job.other());
+    if job.rank == 1 {
+        let buffer = node.payload(1, len);
+        node.to(0).tag(1).send(&buffer);
+        node.to(0).tag(2).send(&buffer);
+        node.to(0).tag(3).inject(&[]);
+        node.hear(0);
+        job.die();
+    }
+    let buffers = [(); 2].map(|()| node.buffer(len));
+    node.get(3, 0);
+    let matched = node.any().tag(1).recv(&buffers[0]);
+    node.until("first bytes", || (buffers[0].word(0) != 0).then_some(()));
+    job.tell(1, &[]);
+    std::thread::sleep(millis(100));
+    if node.outcome(matched).is_ok() {
+        buffers[0].holds(1);
+    }
+    // The other message was only announced. It is gone with its sender, or its receive fails.
+    let late = node.any().tag(2).recv(&buffers[1]);
+    node.linger(millis(50));
+    let _ = node.endpoint.cancel(late.0);
+    if node.outcome(late).is_ok() {
+        buffers[1].holds(1);
+    }
+}
+
+fn what_was_sent_before_closing_arrives(job: &Job) {
+    let mut node = job.open(Caps::TAGGED);
+    node.lingers = false;
+    if job.rank == 1 {
+        (0..20).for_each(|seed| node.to(0).tag(seed as u64).inject(&pattern(seed, 100)));
+        node.give(0, 20, 100);
+        drop(node);
+        return job.tell(0, &[]);
+    }
+    node.hear(1);
+    (0..=20).for_each(|seed| node.get(seed, 100));
+}
+
+/// An address that an endpoint can be opened at, and that none has now.
+fn vacant_address(job: &Job) -> Vec<u8> {
+    job.alone(Caps::TAGGED).address()
+}
+
+fn a_late_server_is_reached(job: &Job) {
+    if job.rank == 1 {
+        let address = vacant_address(job);
+        job.tell(0, &address);
+        job.hear(0);
+        std::thread::sleep(millis(300));
+        let node = job.alone(Wish::new(Caps::TAGGED).at(&address));
+        assert_eq!(node.address(), address);
+        node.get(1, 8);
+        node.get(2, MIB);
+        return node.barrier();
+    }
+    let node = job.alone(Caps::TAGGED);
+    let server = node.with(node.insert(&job.hear(1)));
+    job.tell(1, &[]);
+    server.tag(1).inject(&pattern(1, 8));
+    server.tag(2).give(2, MIB);
+    node.barrier();
+}
+
+/// Rank 2 takes over the address of rank 1.
+fn a_restarted_server_is_reached_again(job: &Job) {
+    if job.rank > 0 {
+        let mut wish = Wish::new(Caps::TAGGED);
+        wish.address = (job.rank == 2).then(|| job.hear(0));
+        // The address is free once the kernel has cleared up after its last owner.
+        let node = job.until("free address", || job.build(&wish, job.offer(&wish), None).ok());
+        job.tell(0, &node.address());
+        let client = node.insert(&node.hear(0));
+        node.get(job.rank, 1000);
+        node.with(client).tag(job.rank as u64).give(job.rank, 1000);
+        node.hear(0);
+        return if job.rank == 1 {
+            job.die()
+        };
+    }
+    let node = job.alone(Caps::TAGGED);
+    let address = job.hear(1);
+    let server = node.with(node.insert(&address));
+    for rank in 1..3 {
+        if rank == 2 {
+            job.tell(2, &address);
+            assert_eq!(job.hear(2), address);
+        }
+        job.tell(rank, &node.address());
+        let buffer = node.payload(rank, 1000);
+        let attempt = || node.outcome(server.tag(rank as u64).flags(DELIVERED).send(&buffer));
+        // The first attempt may be the one that finds the old server gone.
+        attempt().or_else(|_| attempt()).unwrap();
+        node.get(rank, 1000);
+        job.tell(rank, &[]);
+    }
+}
+
+fn a_missing_peer_is_named_and_given_up(job: &Job) {
+    give_up_quickly();
+    let node = job.alone(Caps::TAGGED);
+    let (address, buffer, start) = (vacant_address(job), node.buffer(8), Instant::now());
+    let send =
+        node.with(node.insert(&address)).tag(0).flags(Flags::TRANSMIT_COMPLETE).send(&buffer);
+    let error = node.failed(send).error;
+    assert!(start.elapsed() > millis(900), "it gave up after {:?}: {error}", start.elapsed());
+    let (log, shown) = (job.log(), node.vector().display(&address));
+    let mut words =
+        shown.split([';', ',', '+', ' ']).map(|part| part.rsplit("://").next().unwrap());
+    assert!(
+        log.contains("<warn>") && words.any(|word| log.contains(word)),
+        "no warning names {shown}"
+    );
+}
+
+/// Neither an open link nor a new one times out on a process that is only busy.
+fn an_absent_peer_is_not_unreachable(job: &Job) {
+    give_up_quickly();
+    let node = job.open(Caps::TAGGED);
+    let (second, len) = (node.sibling(&node.info, &[]), job.options.largest.min(8 * MIB));
+    node.greet(job.other());
+    if job.rank == 0 {
+        job.hear(1);
+        let buffer = node.payload(1, len);
+        let post = node.to(1).tag(1).flags(DELIVERED);
+        let mut sends = vec![post.send(&buffer), post.via(&second).send(&buffer)];
+        sends.extend((0..100).map(|_| post.tag(2).send(buffer.part(0..len.min(100 * KIB)))));
+        node.all_done(sends);
+    } else {
+        job.tell(0, &[]);
+        std::thread::sleep(millis(2200));
+        (0..2).for_each(|_| node.get(1, len));
+        (0..100).for_each(|_| _ = node.any().tag(2).get(1, len.min(100 * KIB)));
+    }
+    node.barrier();
+}

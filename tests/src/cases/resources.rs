@@ -1,0 +1,149 @@
+//! Memory and descriptors: flat under churn, and survivable when they run out. Rank 0 serves.
+
+use rustix::process::{Resource as Limit, Rlimit, getrlimit, setrlimit};
+
+use crate::harness::prelude::*;
+use crate::harness::process::{descriptors, processor_time, resident};
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case!(a_flood_is_held_back, Rdm),
+        case!(clients_come_and_go, Rdm),
+        case!(closing_gives_everything_back, Reliable, ranks: 1),
+        case!(descriptors_run_out_and_come_back, Rdm),
+        case!(memory_runs_out_and_comes_back, Rdm),
+    ]
+}
+
+/// Short messages that nobody receives, until the sender can post no more for a while.
+fn a_flood_is_held_back(job: &Job) {
+    if job.options.largest < 64 * MIB {
+        job.skip("transfers this long are left out");
+    }
+    let node = job.open(Caps::TAGGED);
+    node.greet(job.other());
+    let (before, payload) = (resident(), pattern(0, 200));
+    if job.rank == 1 {
+        let (mut count, mut last) = (0u64, Instant::now());
+        node.until("end to the flood", || {
+            while node.to(0).tag(count).try_inject(&payload).is_ok() {
+                (count, last) = (count + 1, Instant::now());
+                assert!(count < 1 << 20, "nothing holds the flood back");
+            }
+            (last.elapsed() > millis(200)).then_some(())
+        });
+        job.tell(0, &count.to_ne_bytes());
+        return;
+    }
+    let count = u64::from_ne_bytes(node.hear(1).try_into().unwrap());
+    assert!(resident() < before + 128 * MIB, "it took {} MiB", (resident() - before) / MIB);
+    // Enough to let the last ones through, which must still be there.
+    for tag in (0..count / 3).chain(count - 10..count) {
+        node.any().tag(tag).get(0, 200);
+    }
+}
+
+fn clients_come_and_go(job: &Job) {
+    const BATCH: usize = 25;
+    if job.rank == 1 {
+        let server = job.hear(0);
+        for seed in 0..3 * BATCH {
+            let node = job.alone(Caps::TAGGED);
+            let (peer, address) = (node.with(node.insert(&server)), node.address());
+            peer.tag(0).inject(&address);
+            peer.tag(1).give(seed, 200 * KIB);
+            node.get(seed, 200 * KIB);
+        }
+        return job.tell(0, &[]);
+    }
+    let node = job.alone(Caps::TAGGED);
+    job.tell(1, &node.address());
+    let (idle, address) = (descriptors().len(), node.buffer(256));
+    let mut sizes = Vec::new();
+    for seed in 0..3 * BATCH {
+        let len = node.done(node.any().tag(0).recv(&address)).len;
+        let client = node.insert(&address.read(0..len));
+        node.any().tag(1).get(seed, 200 * KIB);
+        let reply = node.payload(seed, 200 * KIB);
+        // The client may close before its last acknowledgement is through.
+        let _ = node.outcome(node.with(client).tag(seed as u64).send(&reply));
+        node.vector().remove(client).unwrap();
+        sizes.push(resident());
+    }
+    node.hear(1);
+    node.until("return of the descriptors", || (descriptors().len() <= idle + 4).then_some(()));
+    let grown = resident().saturating_sub(sizes[BATCH]);
+    assert!(grown < 2 * MIB, "{} clients left {} KiB behind", 2 * BATCH, grown / KIB);
+}
+
+fn closing_gives_everything_back(job: &Job) {
+    let cycle = || {
+        let node = job.alone(Wish::new(Caps::MSG).waiting(WaitObject::FD));
+        let buffer = node.buffer(8);
+        node.any().recv(&buffer);
+        drop(node);
+    };
+    (0..3).for_each(|_| cycle());
+    let before = (descriptors().len(), resident());
+    (0..30).for_each(|_| cycle());
+    job.until("return of the descriptors", || (descriptors().len() <= before.0).then_some(()));
+    assert!(resident() < before.1 + 2 * MIB, "memory grew from {} to {}", before.1, resident());
+}
+
+/// Lowers a limit for the length of `body`.
+fn limited<T>(resource: Limit, limit: usize, body: impl FnOnce() -> T) -> T {
+    let usual = getrlimit(resource);
+    setrlimit(resource, Rlimit { current: Some(limit as u64), ..usual }).unwrap();
+    let value = body();
+    setrlimit(resource, usual).unwrap();
+    value
+}
+
+fn descriptors_run_out_and_come_back(job: &Job) {
+    let node = job.open(Wish::new(Caps::TAGGED).waiting(WaitObject::UNSPEC));
+    if job.rank == 1 {
+        node.hear(0);
+        return node.to(0).tag(1).flags(Flags::MATCH_COMPLETE).give(1, 8);
+    }
+    let _ = node.queue.wait(1, Some(millis(1)));
+    // Not below what is open: poll(2) refuses to watch more descriptors than the limit.
+    let limit = descriptors().len() + 8;
+    let used = limited(Limit::Nofile, limit, || {
+        let _all: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+        if let Ok(info) = job.discover(&Wish::new(Caps::TAGGED), Query::default()) {
+            refusal(job.build(&Wish::new(Caps::TAGGED), info, None));
+        }
+        job.tell(1, &[]);
+        let before = processor_time();
+        let _ = node.queue.wait(1, Some(millis(400)));
+        processor_time() - before
+    });
+    assert!(used < millis(60), "it spun for {used:?}");
+    node.get(1, 8);
+    let complaints = job.log().lines().filter(|line| line.contains("escriptor")).count();
+    // A transport with one socket for all peers needs no further descriptor.
+    let needed = !job.target.provider.contains("ofi_rxd");
+    assert!(!needed || (1..=2).contains(&complaints), "{complaints} messages about descriptors");
+}
+
+fn memory_runs_out_and_comes_back(job: &Job) {
+    let node = job.open(Caps::TAGGED);
+    let (len, count) = (job.options.largest.min(60 * KIB), 600);
+    node.greet(job.other());
+    if job.rank == 1 {
+        let buffer = node.payload(0, len);
+        node.hear(0);
+        let sends: Vec<_> = (0..count).map(|_| node.to(0).tag(0).send(&buffer)).collect();
+        job.tell(0, &[]);
+        return node.all_done(sends);
+    }
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let data = status.lines().find_map(|line| line.strip_prefix("VmData:")).unwrap();
+    let data: usize = data.trim_end_matches("kB").trim().parse().unwrap();
+    limited(Limit::Data, data * KIB + 4 * MIB, || {
+        job.tell(1, &[]);
+        node.hear(1);
+        node.linger(millis(300));
+    });
+    (0..count).for_each(|_| node.get(0, len));
+}

@@ -1,0 +1,93 @@
+//! Eight threads on one `FI_THREAD_SAFE` endpoint, its queue and its address vector.
+
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::harness::prelude::*;
+
+pub fn cases() -> Vec<Case> {
+    vec![case!(eight_pollers_lose_nothing, Rdm), case!(eight_sleepers_lose_nothing, Rdm)]
+}
+
+const THREADS: usize = 8;
+const ROUNDS: usize = 150;
+
+/// Each thread exchanges checked messages with its twin. Any thread may read any completion, and
+/// ticks it off for the thread that waits for it.
+fn hammer(job: &Job, sleeps: bool) {
+    let wish = Wish::new(Caps::TAGGED).waiting(WaitObject::UNSPEC);
+    let node = job.open(wish.with(|wish| wish.hints.domain.threading = Threading::SAFE));
+    if node.info.domain.mr_mode.contains(MrMode::LOCAL) || !node.info.mode.is_empty() {
+        job.skip("it posts unregistered buffers with plain contexts");
+    }
+    let spare = node.sibling(&node.info, &[]).address().unwrap();
+    let (endpoint, queue, vector) = (&node.endpoint, &node.queue, node.vector());
+    let (peer, patience) = (node.peers[job.other()], job.options.patience);
+    let address = vector.lookup(peer).unwrap();
+    let ticks: Vec<AtomicUsize> = (0..2 * THREADS * ROUNDS).map(|_| AtomicUsize::new(0)).collect();
+    let read = || {
+        let mut entries = [MaybeUninit::uninit(); 4];
+        let entries = queue
+            .read(&mut entries, &mut [])
+            .unwrap_or_else(|_| panic!("{:?}", queue.read_failure()));
+        for entry in &*entries {
+            assert_eq!(
+                ticks[entry.context.0 - 1].fetch_add(1, Ordering::AcqRel),
+                0,
+                "a second completion"
+            );
+        }
+        if entries.is_empty() && sleeps {
+            // Another thread may take this one's completion, so the sleep is short.
+            let _ = queue.wait(1, Some(millis(1)));
+        } else if entries.is_empty() {
+            std::thread::yield_now();
+        }
+    };
+    let until = |done: &dyn Fn() -> bool| {
+        let start = Instant::now();
+        while !done() {
+            assert!(start.elapsed() < patience, "a thread is stuck");
+            read();
+        }
+    };
+    let accepted = |outcome: Result<()>| {
+        outcome.inspect_err(|error| assert_eq!(error.errno(), Errno::EAGAIN)).is_ok()
+    };
+    let work = |thread: usize| {
+        for round in 0..ROUNDS {
+            let (seed, len) = (thread * ROUNDS + round, [8, 8, 3000, 8, 140 * KIB][round % 5]);
+            let (out, mut back) = (pattern(seed, len), vec![0; len]);
+            let segments = [[Segment::from(&out[..])], [Segment::from(&mut back[..])]];
+            let [send, receive] = [0, 1].map(|side| Message {
+                tag: thread as u64,
+                flags: Flags::TAGGED,
+                ..Message::new(Buffers::new(&segments[side]), peer, Context(2 * seed + side + 1))
+            });
+            // SAFETY: the buffers stay untouched until both completions have been ticked off.
+            until(&|| accepted(unsafe { endpoint.recv(&receive) }));
+            // SAFETY: as above.
+            until(&|| accepted(unsafe { endpoint.send(&send) }));
+            assert_eq!(vector.insert(&address, AvFlags::empty()), Ok(peer));
+            let other = vector.insert(&spare, AvFlags::empty()).unwrap();
+            assert_eq!(vector.lookup(other).as_ref(), Ok(&spare));
+            vector.remove(other).and(vector.remove(peer)).unwrap();
+            until(&|| {
+                ticks[2 * seed..2 * seed + 2].iter().all(|tick| tick.load(Ordering::Acquire) == 1)
+            });
+            assert!(back == out, "round {round} of thread {thread}");
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..THREADS).for_each(|thread| _ = scope.spawn(move || work(thread)))
+    });
+    assert_eq!(vector.lookup(peer), Ok(address.clone()));
+}
+
+fn eight_pollers_lose_nothing(job: &Job) {
+    hammer(job, false);
+}
+
+fn eight_sleepers_lose_nothing(job: &Job) {
+    hammer(job, true);
+}

@@ -1,0 +1,83 @@
+//! Network namespaces: one around each case, and test hosts inside it.
+
+use std::os::fd::AsFd;
+use std::process::Command;
+
+use rustix::process::{getegid, geteuid, getppid};
+
+/// Runs a command whose words have no spaces.
+#[track_caller]
+pub fn run(command: &str) {
+    let mut words = command.split(' ');
+    let status = Command::new(words.next().unwrap()).args(words).status();
+    assert!(status.is_ok_and(|status| status.success()), "`{command}` failed");
+}
+
+fn unshare(flags: i32) {
+    // SAFETY: the call takes no pointer, and no flag here touches the descriptor table.
+    let outcome = unsafe { libc::unshare(flags) };
+    assert_eq!(outcome, 0, "cannot make a namespace: {}", std::io::Error::last_os_error());
+}
+
+/// Leaves this process with loopback alone and an empty `/dev/shm`.
+pub fn isolate(network: bool) {
+    let (user, group) = (geteuid(), getegid());
+    if !user.is_root() && network {
+        unshare(libc::CLONE_NEWUSER);
+        std::fs::write("/proc/self/setgroups", "deny").unwrap();
+        std::fs::write("/proc/self/uid_map", format!("0 {} 1", user.as_raw())).unwrap();
+        std::fs::write("/proc/self/gid_map", format!("0 {} 1", group.as_raw())).unwrap();
+    }
+    if network {
+        unshare(libc::CLONE_NEWNET | libc::CLONE_NEWNS);
+        use rustix::mount::{
+            MountFlags, MountPropagationFlags as Propagation, mount, mount_change,
+        };
+        mount_change("/", Propagation::PRIVATE | Propagation::REC).unwrap();
+        mount("tmpfs", "/dev/shm", "tmpfs", MountFlags::empty(), None).unwrap();
+        mount("sysfs", "/sys", "sysfs", MountFlags::empty(), None).ok();
+        run("ip link set lo up");
+    }
+}
+
+/// Makes the switch that test hosts plug into, in the case's own namespace.
+pub fn make_switch() {
+    run("ip link add name switch up type bridge");
+}
+
+/// Moves this rank to a host of its own, whose `eth0` is on the switch with the address 10.9.0.N
+/// and, for a second rail, 10.9.1.N.
+pub fn become_host(number: usize) {
+    let outside = getppid().unwrap().as_raw_nonzero();
+    unshare(libc::CLONE_NEWNET);
+    run("ip link set lo up");
+    run(&format!("ip link add name eth0 type veth peer name port{number} netns {outside}"));
+    run(&format!("nsenter -t {outside} -n ip link set port{number} master switch up"));
+    for rail in 0..2 {
+        run(&format!("ip address add 10.9.{rail}.{}/24 dev eth0", number + 1));
+    }
+    run("ip link set eth0 up");
+    choose_rails(number);
+    // The kernel notices the carrier a moment later, and until then the interface ranks last.
+    while weft_api::ip::interfaces().unwrap()[0].name != "eth0" {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+}
+
+/// Moves this rank to the host that another process has made.
+pub fn join_host(number: usize, founder: rustix::process::Pid) {
+    let namespace = std::fs::File::open(format!("/proc/{}/ns/net", founder.as_raw_nonzero()));
+    rustix::thread::move_into_link_name_space(namespace.unwrap().as_fd(), None).unwrap();
+    choose_rails(number);
+}
+
+fn choose_rails(number: usize) {
+    super::process::set_env("FI_OFI_MRAIL_ADDR", &format!("10.9.0.{0},10.9.1.{0}", number + 1));
+}
+
+/// Unplugs this rank's host from the switch, so that its packets vanish, or plugs it in again.
+pub fn plug(number: usize, connected: bool) {
+    let outside = getppid().unwrap().as_raw_nonzero();
+    let master = if connected { "master switch" } else { "nomaster" };
+    run(&format!("nsenter -t {outside} -n ip link set port{number} {master}"));
+}
