@@ -55,7 +55,9 @@ impl Pace {
             self.last_moved = now;
         }
         state.resources.hurried &= now - self.last_held < GRACE;
-        state.dormant = now - self.last_touched > GRACE;
+        // A sleeper makes system calls anyway, and the looks would cost it a percent of a core.
+        let grace = if state.resources.has_sleepers() { TICK } else { GRACE };
+        state.dormant = now - self.last_touched > grace;
         self.tick = if state.resources.hurried { HURRIED_TICK } else { TICK };
         self.next_visit = upkeep.deadline.into_iter().fold(now + LONGEST_ABSENCE, Instant::min);
 
