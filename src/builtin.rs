@@ -18,6 +18,8 @@ fn add_built_in(registry: &mut RegistryBuilder) {
     registry.provider(weft_lnx::provider());
     #[cfg(feature = "tcp")]
     registry.provider(weft_tcp::provider());
+    #[cfg(feature = "rxm")]
+    registry.provider(weft_rxm::provider());
     #[cfg(feature = "udp")]
     registry.provider(weft_udp::provider());
     #[cfg(feature = "rxd")]

@@ -1,0 +1,73 @@
+//! The `ofi_rxm` provider: unconnected reliable endpoints over any provider's `FI_EP_MSG` ones.
+//!
+//! Each peer gets a connection on first use. Short messages are copied through registered buffers
+//! under credits, and the receiver reads long ones straight from the sender's memory.
+
+mod connection;
+mod link;
+mod lower;
+mod network;
+mod settings;
+mod setup;
+mod slots;
+#[cfg(test)]
+mod tests;
+mod transport;
+mod wire;
+
+use std::sync::Arc;
+
+use weft_api::settings::Definition;
+use weft_api::{
+    AddressFormat, Caps, EndpointType, Fabric, FabricAttr, Info, Lookup, Progress, Protocol,
+    Provider, Query, Result, Role,
+};
+
+use network::{RxmCarrier, lower_hints};
+pub use wire::fuzz;
+
+/// The provider `ofi_rxm`.
+pub fn provider() -> Arc<dyn Provider> {
+    Arc::new(RxmProvider)
+}
+
+struct RxmProvider;
+
+impl Provider for RxmProvider {
+    fn name(&self) -> &str {
+        "ofi_rxm"
+    }
+
+    fn role(&self) -> Role {
+        Role::Layer
+    }
+
+    fn settings(&self) -> Vec<Definition> {
+        settings::definitions()
+    }
+
+    fn offers(&self, query: &Query<'_>, below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
+        let hints = lower_hints(query.hints.unwrap_or(&Info::default()), Caps::empty());
+        let offers = below.offers(&Query { hints: Some(&hints), ..*query })?.into_iter();
+        // Addresses of varying length are not handled.
+        Ok(offers.filter(|lower| lower.addr_format != AddressFormat::STR).map(offer).collect())
+    }
+
+    fn fabric(&self, attr: &FabricAttr, below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {
+        let carrier = RxmCarrier { fabric: below.fabric(attr)?, below: below.clone() };
+        Ok(weft_engine::fabric(Arc::new(carrier)))
+    }
+}
+
+fn offer(lower: Info) -> Info {
+    let mut info = weft_engine::offer(EndpointType::RDM);
+    let reach = (lower.caps | lower.domain.caps) & (Caps::LOCAL_COMM | Caps::REMOTE_COMM);
+    info.caps |= reach;
+    info.domain.caps |= reach;
+    info.addr_format = lower.addr_format;
+    (info.src_addr, info.dest_addr, info.nic) = (lower.src_addr, lower.dest_addr, lower.nic);
+    info.endpoint.protocol = Protocol::RXM;
+    (info.domain.name, info.domain.progress) = (lower.domain.name, Progress::AUTO);
+    (info.fabric.name, info.fabric.prov_name) = (lower.fabric.name, lower.fabric.prov_name);
+    info
+}

@@ -1,0 +1,93 @@
+//! rxm's fabric and domain, as the engine sees them.
+
+use std::sync::Arc;
+
+use weft_api::{
+    AddressFormat, Caps, EndpointType, Errno, Fabric, Info, Lookup, Mode, MrMode, Order, Progress,
+    Query, Result, Threading,
+};
+use weft_auth::Key;
+use weft_domain::{Addressing, OpaqueAddressing, Patience, SocketAddressing};
+use weft_engine::{Carrier, Network, Transport};
+
+use crate::link::Local;
+use crate::lower::Lower;
+use crate::transport::Rxm;
+
+/// What this layer needs below, and can put up with, at the place that `upper` names.
+pub fn lower_hints(upper: &Info, extra: Caps) -> Info {
+    let mut hints = Info::default();
+    hints.caps = Caps::MSG | extra;
+    hints.mode = Mode::CONTEXT | Mode::CONTEXT2 | Mode::RX_CQ_DATA | Mode::LOCAL_MR;
+    hints.addr_format = upper.addr_format;
+    (hints.src_addr, hints.dest_addr) = (upper.src_addr.clone(), upper.dest_addr.clone());
+    (hints.tx.msg_order, hints.rx.msg_order) = (Order::SAS, Order::SAS);
+    hints.endpoint.kind = EndpointType::MSG;
+    hints.domain.name = upper.domain.name.clone();
+    (hints.domain.threading, hints.domain.progress) = (Threading::DOMAIN, Progress::MANUAL);
+    hints.domain.mr_mode =
+        MrMode::LOCAL | MrMode::VIRT_ADDR | MrMode::ALLOCATED | MrMode::PROV_KEY | MrMode::HMEM;
+    hints.fabric.name = upper.fabric.name.clone();
+    hints
+}
+
+pub struct RxmCarrier {
+    pub fabric: Arc<dyn Fabric>,
+    pub below: Arc<dyn Lookup>,
+}
+
+impl RxmCarrier {
+    /// The ablest connected offer at the place that `upper` was made from.
+    fn lower_offer(&self, upper: &Info) -> Result<Info> {
+        let find = |extra| -> Result<Info> {
+            let mut hints = lower_hints(upper, extra);
+            hints.dest_addr = None;
+            let offers = self.below.offers(&Query { hints: Some(&hints), ..Query::default() })?;
+            offers.into_iter().next().ok_or(Errno::ENODATA.into())
+        };
+        find(Caps::RMA | (upper.caps & Caps::HMEM))
+            .or_else(|_| find(Caps::RMA))
+            .or_else(|_| find(Caps::empty()))
+            .map_err(|error| error.during("finding the connected endpoints below ofi_rxm"))
+    }
+}
+
+impl Carrier for RxmCarrier {
+    fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
+        use AddressFormat as F;
+        let offer = self.lower_offer(info)?;
+        let addressing: Arc<dyn Addressing> = match (offer.addr_format, &offer.src_addr) {
+            (format @ (F::SOCKADDR | F::SOCKADDR_IN | F::SOCKADDR_IN6 | F::SOCKADDR_IP), _) => {
+                Arc::new(SocketAddressing(format))
+            }
+            (format, Some(own)) => Arc::new(OpaqueAddressing { format, len: own.len() }),
+            _ => return Err(Errno::EINVAL.because("the provider below ofi_rxm gave no address")),
+        };
+        Ok(Arc::new(RxmNetwork { fabric: self.fabric.clone(), offer, addressing }))
+    }
+}
+
+struct RxmNetwork {
+    fabric: Arc<dyn Fabric>,
+    offer: Info,
+    addressing: Arc<dyn Addressing>,
+}
+
+impl Network for RxmNetwork {
+    fn addressing(&self) -> Arc<dyn Addressing> {
+        self.addressing.clone()
+    }
+
+    fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
+        if info.endpoint.kind == EndpointType::MSG {
+            return Err(Errno::EINVAL.because("ofi_rxm has only FI_EP_RDM endpoints"));
+        }
+        let key = Key::choose(&info.endpoint.auth_key)?;
+        let mut offer = self.offer.clone();
+        offer.src_addr = info.src_addr.clone().or(offer.src_addr);
+        let lower = Lower::open(&self.fabric, offer)?;
+        let (address, addressing) = (lower.listener.address()?, self.addressing.clone());
+        let patience = Patience::configured();
+        Ok(Box::new(Rxm::new(Local { lower, address, addressing, key, patience })))
+    }
+}

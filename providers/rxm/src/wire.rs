@@ -1,0 +1,168 @@
+//! What rxm sends: terms with a connection request and its answer, then frames.
+
+use weft_api::{Errno, Error, Result};
+use weft_auth::Challenge;
+use weft_engine::WIRE_VERSION;
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+/// The version of terms, frames and grants.
+const VERSION: u16 = 1;
+const MAGIC: [u8; 4] = *b"wrxm";
+
+/// The shortest frame that a side may offer to receive.
+pub const LEAST_FRAME: usize = 256;
+/// The fewest frames.
+pub const LEAST_WINDOW: u16 = 2;
+
+/// What one side says of itself. The first eight bytes keep their meaning in every version.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
+)]
+#[repr(C)]
+pub struct Terms {
+    magic: [u8; 4],
+    version: U16,
+    engine_version: U16,
+    frame_len: U32,
+    window: U16,
+    keyed: U16,
+    challenge: Challenge,
+}
+
+impl Terms {
+    pub fn new(frame_len: usize, window: u16, keyed: bool, challenge: Challenge) -> Self {
+        Self {
+            magic: MAGIC,
+            version: VERSION.into(),
+            engine_version: WIRE_VERSION.into(),
+            frame_len: U32::new(frame_len as u32),
+            window: window.into(),
+            keyed: U16::new(keyed.into()),
+            challenge,
+        }
+    }
+
+    /// Reads a peer's terms, which InfiniBand pads, and checks that we can work with them.
+    pub fn decode(bytes: &[u8], keyed: bool) -> Result<Self> {
+        let refuse = |reason: &str| Err(Errno::EPROTO.because(reason));
+        let terms = Self::read_from_prefix(bytes).ok().map(|(terms, _)| terms);
+        let Some(terms) = terms.filter(|terms| terms.magic == MAGIC) else {
+            return refuse("the peer is not Weft's ofi_rxm; libfabric's has another protocol");
+        };
+        if terms.version != VERSION || terms.engine_version != WIRE_VERSION {
+            return refuse(&format!(
+                "the peer has Weft's wire version {}.{}, and this side {VERSION}.{WIRE_VERSION}",
+                terms.version, terms.engine_version
+            ));
+        }
+        if terms.frame_len() < LEAST_FRAME || terms.window() < LEAST_WINDOW {
+            return refuse("the peer offers too few or too short buffers");
+        }
+        if terms.keyed != u16::from(keyed) {
+            let reason = "only one side has an auth_key or an FI_AUTH_KEY_FILE";
+            return Err(Errno::EKEYREJECTED.because(reason));
+        }
+        Ok(terms)
+    }
+
+    /// The longest frame that this side receives.
+    pub fn frame_len(&self) -> usize {
+        self.frame_len.get() as usize
+    }
+
+    /// How many frames it has room for.
+    pub fn window(&self) -> u16 {
+        self.window.get()
+    }
+}
+
+/// The start of every frame; a piece of the link's stream follows.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Header {
+    /// How many more frames the receiver may send.
+    pub credits: U16,
+    /// One if the frame spent a credit. Zero if it only returns some, and has nothing else.
+    pub cost: U16,
+}
+
+pub const HEADER_LEN: usize = size_of::<Header>();
+
+impl Header {
+    /// Splits an untrusted frame.
+    pub fn decode(frame: &[u8]) -> Result<(Self, &[u8])> {
+        let parts = Self::read_from_prefix(frame).ok();
+        let is_sound = |(header, rest): &(Self, &[u8])| {
+            header.cost == 1 || (header.cost == 0 && rest.is_empty())
+        };
+        parts.filter(is_sound).ok_or_else(|| violation("a malformed frame"))
+    }
+}
+
+/// Where a long message can be read.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Grant {
+    pub key: U64,
+    pub address: U64,
+    pub len: U64,
+}
+
+#[cold]
+pub fn violation(what: &str) -> Error {
+    Errno::EPROTO.because(format!("the peer sent {what}"))
+}
+
+/// Reads the bytes as terms and as a frame. It panics on a bug.
+#[doc(hidden)]
+pub fn fuzz(bytes: &[u8]) {
+    let ours = Terms::new(LEAST_FRAME, LEAST_WINDOW, false, Challenge::default());
+    // Random bytes would rarely get past the magic number.
+    for bytes in [bytes, &[&ours.as_bytes()[..8], bytes].concat()] {
+        if let Ok(terms) = Terms::decode(bytes, false) {
+            assert!(bytes.starts_with(terms.as_bytes()) && Terms::decode(bytes, true).is_err());
+            assert!(terms.frame_len() > HEADER_LEN && terms.window() > 0);
+        }
+    }
+    if let Ok((header, rest)) = Header::decode(bytes) {
+        assert_eq!([header.as_bytes(), rest].concat(), bytes);
+        assert!(rest.is_empty() || header.cost == 1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn terms_round_trip_through_padding(
+            (frame_len, window) in (LEAST_FRAME..1 << 30, LEAST_WINDOW..),
+            (keyed, challenge, padding) in (any::<bool>(), any::<Challenge>(), 0..100usize),
+        ) {
+            let terms = Terms::new(frame_len, window, keyed, challenge);
+            let read = Terms::decode(&[terms.as_bytes(), &vec![0; padding]].concat(), keyed).unwrap();
+            prop_assert_eq!((read, read.frame_len(), read.window()), (terms, frame_len, window));
+        }
+
+        #[test]
+        fn any_bytes_are_refused_or_sound(bytes in vec(prop_oneof![0..2u8, any::<u8>()], 0..40)) {
+            fuzz(&bytes);
+        }
+    }
+
+    #[test]
+    fn strangers_are_told_apart() {
+        let reason = |bytes: &[u8]| Terms::decode(bytes, false).unwrap_err().to_string();
+        assert!(reason(&[1; 24]).contains("libfabric"));
+        let newer = Terms { version: U16::new(9), ..Terms::new(4096, 8, false, [0; 16]) };
+        assert!(reason(newer.as_bytes()).contains("wire version 9."));
+    }
+}
