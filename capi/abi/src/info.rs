@@ -18,6 +18,8 @@ pub struct Layout(pub u32);
 impl Layout {
     /// `FABRIC_1.9`, which our headers have.
     pub const CURRENT: Self = Self(9);
+    /// `FABRIC_1.2`, in which `fi_info` gained `nic`.
+    pub const WITH_NIC: Self = Self(2);
 
     /// The size of a structure, given each version that made it grow and its size before that.
     fn size<T>(self, growth: &[(u32, usize)]) -> usize {
@@ -42,7 +44,7 @@ impl Parts {
     /// # Safety
     /// `info` is null, or valid in that layout; any of its pointers may be null.
     pub unsafe fn of(info: *const fi_info, layout: Layout) -> Option<Self> {
-        let info_size = layout.size::<fi_info>(&[(2, offset_of!(fi_info, nic))]);
+        let info_size = layout.size::<fi_info>(&[(Layout::WITH_NIC.0, offset_of!(fi_info, nic))]);
         let tx_size = layout.size::<fi_tx_attr>(&[(3, offset_of!(fi_tx_attr, tclass))]);
         let endpoint_size =
             layout.size::<fi_ep_attr>(&[(1, offset_of!(fi_ep_attr, auth_key_size))]);

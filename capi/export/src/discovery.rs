@@ -34,7 +34,11 @@ pub unsafe fn getinfo(
         *out = null_mut();
         let hints = hints.transpose()?;
         let (node, service) = (node.as_deref(), service.as_deref());
-        let offers = offers(&Query { version, node, service, flags, hints: hints.as_ref() })?;
+        let mut offers = offers(&Query { version, node, service, flags, hints: hints.as_ref() })?;
+        if layout < Layout::WITH_NIC {
+            // This caller's `fi_freeinfo` would not free it.
+            offers.iter_mut().for_each(|offer| offer.nic = None);
+        }
 
         *out = info::allocate_list(&offers);
         let mut next = *out;

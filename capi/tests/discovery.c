@@ -1,0 +1,144 @@
+/* fi_getinfo as real clients call it, and the life of an fi_info. */
+
+#include "harness.h"
+
+CASE(version_zero_is_answered_and_a_future_one_is_not)
+{
+	struct fi_info *info;
+
+	OK(fi_getinfo(0, NULL, NULL, 0, NULL, &info));
+	fi_freeinfo(info);
+	EQUAL(fi_getinfo(fi_version() + 1, NULL, NULL, 0, NULL, &info), -FI_ENOSYS);
+	EQUAL(info, NULL);
+
+	info = offer_for(FI_VERSION(1, 4), hints_for(FI_EP_RDM, FI_RMA));
+	HOLDS(info->domain_attr->mr_mode == FI_MR_BASIC ||
+			info->domain_attr->mr_mode == FI_MR_SCALABLE);
+	fi_freeinfo(info);
+}
+
+CASE(capabilities_offered_without_hints_are_accepted_as_hints)
+{
+	struct fi_info *all;
+	int seen = 0;
+
+	OK(fi_getinfo(CURRENT, NULL, NULL, 0, NULL, &all));
+	for (struct fi_info *info = all; info; info = info->next) {
+		if (info->nic)
+			HOLDS(info->nic->link_attr && info->nic->device_attr);
+		if (strcmp(info->fabric_attr->prov_name, provider))
+			continue;
+		struct fi_info *again =
+				offer_for(CURRENT, hints_for(info->ep_attr->type, info->caps));
+		EQUAL(again->caps & info->caps, info->caps);
+		OK(strcmp(again->fabric_attr->prov_name, provider));
+		fi_freeinfo(again);
+		seen++;
+	}
+	HOLDS(seen > 0);
+	fi_freeinfo(all);
+}
+
+CASE(choices_are_echoed_and_unknown_registration_modes_are_harmless)
+{
+	struct fi_info *hints = hints_for(FI_EP_RDM, FI_MSG | FI_RMA);
+
+	hints->domain_attr->threading = FI_THREAD_DOMAIN;
+	hints->domain_attr->av_type = FI_AV_MAP;
+	hints->domain_attr->mr_mode = ~3;
+	struct fi_info *info = offer_for(FI_VERSION(1, 18), hints);
+	EQUAL(info->domain_attr->threading, FI_THREAD_DOMAIN);
+	EQUAL(info->domain_attr->av_type, FI_AV_MAP);
+	EQUAL(info->domain_attr->mr_mode & (FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_RAW | ~0xFFF), 0);
+	EQUAL(info->fabric_attr->api_version, FI_VERSION(1, 18));
+	EQUAL(info->fabric_attr->prov_version, FI_VERSION(206, 0));
+	EQUAL(info->ep_attr->protocol, strcmp(provider, "tcp") ? FI_PROTO_SHM : FI_PROTO_XNET);
+	/* More would send Open MPI and OpenSHMEM down paths that they did not ask for. */
+	EQUAL(info->domain_attr->max_ep_tx_ctx, 1);
+	EQUAL(info->domain_attr->max_ep_stx_ctx, 0);
+	fi_freeinfo(info);
+}
+
+CASE(an_application_may_free_and_replace_any_field)
+{
+	struct fi_info *list = offer_for(CURRENT, hints_for(FI_EP_RDM, FI_MSG));
+
+	list->domain_attr->auth_key = (uint8_t *) strdup("secret");
+	list->domain_attr->auth_key_size = 6;
+	struct fi_info *copy = fi_dupinfo(list);
+	EQUAL(copy->next, NULL);
+	OK(strcmp(strcpy((char[8192]){ 0 }, fi_tostr(list, FI_TYPE_INFO)),
+			fi_tostr(copy, FI_TYPE_INFO)));
+	fi_freeinfo(list);
+
+	OK(memcmp(copy->domain_attr->auth_key, "secret", 6));
+	free(copy->fabric_attr->name);
+	copy->fabric_attr->name = NULL;
+	free(copy->tx_attr);
+	copy->tx_attr = NULL;
+	copy->next = fi_dupinfo(copy);
+	EQUAL(copy->next->tx_attr, NULL);
+	fi_freeinfo(copy);
+}
+
+int getinfo_1_0(uint32_t, const char *, const char *, uint64_t, const void *, struct fi_info **);
+struct fi_info *dupinfo_1_0(const void *);
+void freeinfo_1_0(void *);
+__asm__(".symver getinfo_1_0, fi_getinfo@FABRIC_1.0");
+__asm__(".symver dupinfo_1_0, fi_dupinfo@FABRIC_1.0");
+__asm__(".symver freeinfo_1_0, fi_freeinfo@FABRIC_1.0");
+
+/* Memory that ends where the structure did in 1.0, so that valgrind sees any access beyond. */
+static void *cut(const void *whole, size_t size)
+{
+	return memcpy(malloc(size), whole, size);
+}
+
+CASE(the_first_symbol_version_reads_only_the_first_structures)
+{
+	struct fi_ep_attr endpoint = { .type = FI_EP_RDM };
+	struct fi_domain_attr domain = { .threading = FI_THREAD_SAFE };
+	struct fi_fabric_attr fabric = { .prov_name = strdup(provider) };
+	struct fi_info whole = {
+		.caps = FI_TAGGED,
+		.ep_attr = cut(&endpoint, offsetof(struct fi_ep_attr, auth_key_size)),
+		.domain_attr = cut(&domain, offsetof(struct fi_domain_attr, cntr_cnt)),
+		.fabric_attr = cut(&fabric, offsetof(struct fi_fabric_attr, api_version)),
+	}, *info;
+	void *hints = cut(&whole, offsetof(struct fi_info, nic));
+
+	OK(getinfo_1_0(FI_VERSION(1, 0), NULL, NULL, 0, hints, &info));
+	HOLDS(info->caps & FI_TAGGED);
+	fi_freeinfo(info);
+	info = dupinfo_1_0(hints);
+	EQUAL(info->domain_attr->threading, FI_THREAD_SAFE);
+	freeinfo_1_0(info);
+	freeinfo_1_0(hints);
+}
+
+CASE(an_offer_is_freed_whole_under_any_symbol_version)
+{
+	struct fi_info *info;
+
+	OK(getinfo_1_0(FI_VERSION(1, 0), NULL, NULL, 0, NULL, &info));
+	HOLDS(info->fabric_attr->prov_name);
+	freeinfo_1_0(info);
+}
+
+CASE(an_open_domain_is_reported_and_selects_its_offers)
+{
+	struct pair pair = open_pair((struct wishes){ 0 });
+	struct fi_info *info = offer_for(CURRENT, hints_for(FI_EP_RDM, FI_MSG));
+
+	EQUAL(info->fabric_attr->fabric, pair.fabric);
+	EQUAL(info->domain_attr->domain, pair.a.domain);
+	fi_freeinfo(info);
+
+	struct fi_info *hints = fi_allocinfo();
+	hints->domain_attr->domain = pair.b.domain;
+	info = offer_for(CURRENT, hints);
+	OK(strcmp(info->fabric_attr->prov_name, provider));
+	EQUAL(info->domain_attr->domain, pair.b.domain);
+	fi_freeinfo(info);
+	close_pair(&pair);
+}

@@ -1,0 +1,97 @@
+/* Sleeping on queues, counters, descriptors and sets. */
+
+#include "harness.h"
+
+CASE(a_descriptor_wakes_a_receiver_that_makes_no_call)
+{
+	struct wishes wishes = { .progress = FI_PROGRESS_AUTO, .cq.wait_obj = FI_WAIT_FD };
+	struct pair pair = open_pair(wishes);
+	struct fid *queue = &pair.b.cq->fid;
+	struct pollfd sleeper = { .events = POLLIN };
+	struct fi_cq_tagged_entry entry;
+	enum fi_wait_obj kind;
+	char room[4];
+
+	OK(fi_control(queue, FI_GETWAITOBJ, &kind));
+	EQUAL(kind, FI_WAIT_FD);
+	OK(fi_control(queue, FI_GETWAIT, &sleeper.fd));
+	OK(fi_recv(pair.b.ep, room, 4, NULL, FI_ADDR_UNSPEC, room));
+	OK(fi_trywait(pair.fabric, &queue, 1));
+	POST(&pair, fi_inject(pair.a.ep, "weft", 4, pair.a.peer));
+	do
+		EQUAL(poll(&sleeper, 1, -1), 1);
+	while (fi_trywait(pair.fabric, &queue, 1) == 0);
+	EQUAL(fi_cq_read(pair.b.cq, &entry, 1), 1);
+	OK(memcmp(room, "weft", 4));
+	close_pair(&pair);
+}
+
+CASE(a_blocking_read_ends_at_its_threshold_its_timeout_or_a_signal)
+{
+	struct fi_cq_attr attr = { .wait_obj = FI_WAIT_UNSPEC, .wait_cond = FI_CQ_COND_THRESHOLD };
+	struct pair pair = open_pair((struct wishes){ .progress = FI_PROGRESS_AUTO, .cq = attr });
+	struct fi_cq_tagged_entry entries[3];
+
+	EQUAL(fi_cq_sread(pair.b.cq, entries, 1, NULL, 5), -FI_EAGAIN);
+	OK(fi_cq_signal(pair.b.cq));
+	EQUAL(fi_cq_sread(pair.b.cq, entries, 1, NULL, -1), -FI_EAGAIN);
+	EQUAL(fi_cntr_wait(pair.a.transmitted, 1, 5), -FI_ETIMEDOUT);
+
+	for (int i = 0; i < 3; i++) {
+		OK(fi_recv(pair.b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL));
+		POST(&pair, fi_inject(pair.a.ep, NULL, 0, pair.a.peer));
+	}
+	EQUAL(fi_cq_sread(pair.b.cq, entries, 3, (void *) 3, -1), 3);
+	OK(fi_cntr_wait(pair.a.transmitted, 3, -1));
+	close_pair(&pair);
+}
+
+CASE(wait_and_poll_sets_tell_of_their_members)
+{
+	struct pair pair = open_pair((struct wishes){ 0 });
+	struct fid_wait *waits;
+	struct fid_poll *polls;
+	struct fid_cntr *counter;
+	struct fid_eq *eq;
+	struct pollfd sleeper;
+	struct fi_wait_pollfd list = { .fd = &sleeper };
+	struct fi_eq_entry entry = { .data = 5 };
+	void *news[2];
+
+	OK(fi_wait_open(pair.fabric, &(struct fi_wait_attr){ .wait_obj = FI_WAIT_POLLFD }, &waits));
+	OK(fi_cntr_open(pair.a.domain,
+			&(struct fi_cntr_attr){ .wait_obj = FI_WAIT_SET, .wait_set = waits },
+			&counter, &counter));
+	OK(fi_eq_open(pair.fabric,
+			&(struct fi_eq_attr){ .flags = FI_WRITE,
+					.wait_obj = FI_WAIT_SET,
+					.wait_set = waits },
+			&eq, NULL));
+	EQUAL(fi_control(&waits->fid, FI_GETWAIT, &list), -FI_ETOOSMALL);
+	OK(fi_control(&waits->fid, FI_GETWAIT, &list));
+	EQUAL(fi_wait(waits, 5), -FI_ETIMEDOUT);
+	OK(fi_cntr_add(counter, 1));
+	EQUAL(poll(&sleeper, 1, -1), 1);
+	OK(fi_wait(waits, -1));
+	EQUAL(fi_eq_write(eq, FI_NOTIFY, &entry, sizeof entry, 0), sizeof entry);
+	OK(fi_wait(waits, -1));
+	EQUAL(fi_close(&waits->fid), -FI_EBUSY);
+
+	OK(fi_poll_open(pair.a.domain, &(struct fi_poll_attr){ 0 }, &polls));
+	OK(fi_poll_add(polls, &counter->fid, 0));
+	OK(fi_poll_add(polls, &pair.a.cq->fid, 0));
+	EQUAL(fi_poll(polls, news, 2), 1);
+	EQUAL(news[0], &counter);
+	EQUAL(fi_poll(polls, news, 2), 0);
+	pair.a.cq->fid.context = &pair;
+	POST(&pair, fi_send(pair.a.ep, NULL, 0, NULL, pair.a.peer, NULL));
+	UNTIL(&pair, fi_poll(polls, news, 2) == 1);
+	EQUAL(news[0], &pair);
+	OK(fi_poll_del(polls, &counter->fid, 0));
+
+	CLOSE(counter);
+	CLOSE(polls);
+	CLOSE(eq);
+	CLOSE(waits);
+	close_pair(&pair);
+}
