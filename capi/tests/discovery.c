@@ -67,8 +67,7 @@ CASE(an_application_may_free_and_replace_any_field)
 	list->domain_attr->auth_key_size = 6;
 	struct fi_info *copy = fi_dupinfo(list);
 	EQUAL(copy->next, NULL);
-	OK(strcmp(strcpy((char[8192]){ 0 }, fi_tostr(list, FI_TYPE_INFO)),
-			fi_tostr(copy, FI_TYPE_INFO)));
+	OK(strcmp(fi_tostr(list, FI_TYPE_INFO), fi_tostr(copy, FI_TYPE_INFO)));
 	fi_freeinfo(list);
 
 	OK(memcmp(copy->domain_attr->auth_key, "secret", 6));

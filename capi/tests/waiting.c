@@ -16,12 +16,13 @@ CASE(a_descriptor_wakes_a_receiver_that_makes_no_call)
 	EQUAL(kind, FI_WAIT_FD);
 	OK(fi_control(queue, FI_GETWAIT, &sleeper.fd));
 	OK(fi_recv(pair.b.ep, room, 4, NULL, FI_ADDR_UNSPEC, room));
-	OK(fi_trywait(pair.fabric, &queue, 1));
+	while (fi_trywait(pair.fabric, &queue, 1) == -FI_EAGAIN)
+		EQUAL(fi_cq_read(pair.b.cq, &entry, 1), -FI_EAGAIN);
 	POST(&pair, fi_inject(pair.a.ep, "weft", 4, pair.a.peer));
-	do
-		EQUAL(poll(&sleeper, 1, -1), 1);
-	while (fi_trywait(pair.fabric, &queue, 1) == 0);
-	EQUAL(fi_cq_read(pair.b.cq, &entry, 1), 1);
+	EQUAL(poll(&sleeper, 1, -1), 1);
+	while (fi_cq_read(pair.b.cq, &entry, 1) != 1)
+		if (fi_trywait(pair.fabric, &queue, 1) == FI_SUCCESS)
+			EQUAL(poll(&sleeper, 1, -1), 1);
 	OK(memcmp(room, "weft", 4));
 	close_pair(&pair);
 }

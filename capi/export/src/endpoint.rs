@@ -39,19 +39,15 @@ pub(crate) struct Profile {
     pub format: AddressFormat,
     /// The length of its addresses, where the description gave one.
     pub address_len: Option<usize>,
-    /// Default flags that tagged receives leave out.
-    pub untagged_only: Flags,
     tx: Flags,
     rx: Flags,
 }
 
 impl Profile {
     fn of(info: &Info) -> Self {
-        let tagged_multi = info.caps.contains(Caps::TAGGED_MULTI_RECV);
         Self {
             format: info.addr_format,
             address_len: info.dest_addr.as_ref().or(info.src_addr.as_ref()).map(|it| it.len()),
-            untagged_only: if tagged_multi { Flags::empty() } else { Flags::MULTI_RECV },
             tx: info.tx.op_flags,
             rx: info.rx.op_flags,
         }

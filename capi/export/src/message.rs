@@ -137,7 +137,8 @@ impl Endpoint {
         (tag, ignore): (u64, u64),
         context: Context,
     ) -> Result<()> {
-        let flags = (self.rx.get() - self.profile.untagged_only) | Flags::TAGGED;
+        // Programs that make this a default mean their untagged receives.
+        let flags = (self.rx.get() - Flags::MULTI_RECV) | Flags::TAGGED;
         // SAFETY: the caller's promise.
         unsafe { self.recv(&Message { buffers, peer, tag, ignore, data: 0, context, flags }) }
     }

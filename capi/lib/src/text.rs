@@ -24,17 +24,19 @@ extern "C" fn fi_strerror(code: c_int) -> *const c_char {
     enter("fi_strerror", || Ok(intern(known.map_or("Unknown error", |known| known.2)).as_ptr()))
 }
 
-/// The text lasts until the thread's next call.
+/// A thread's last few texts stay valid, since programs pass several to one `printf`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn fi_tostr(data: *const c_void, kind: fi_type) -> *const c_char {
-    thread_local!(static LAST: RefCell<CString> = RefCell::default());
+    thread_local!(static RECENT: RefCell<[CString; 8]> = RefCell::default());
     enter("fi_tostr", || {
         // SAFETY: the caller's promise.
         let text = CString::new(unsafe { describe(data, kind) }?).unwrap_or_default();
         // The thread's storage is gone in a handler that runs at exit.
-        let kept = LAST.try_with(|last| {
-            last.replace(text.clone());
-            last.borrow().as_ptr()
+        let kept = RECENT.try_with(|recent| {
+            let mut recent = recent.borrow_mut();
+            recent.rotate_right(1);
+            recent[0] = text.clone();
+            recent[0].as_ptr()
         });
         Ok(kept.unwrap_or_else(|_| intern(&text.to_string_lossy()).as_ptr()))
     })
