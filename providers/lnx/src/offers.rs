@@ -2,13 +2,13 @@
 
 use weft_api::settings::Setting;
 use weft_api::{AddressFormat, Caps, Errno, Info, Lookup, Protocol, Query, Result};
-use weft_composite::{Member, offer_over};
+use weft_composite::{Member, choose, offer_over};
 
 pub static LINKS: Setting<String> = Setting::new(
     "FI_LNX_PROV_LINKS",
     "",
     "What to link, such as shm+tcp or shm+tcp:eth0,eth1; alternatives are separated by |. Without \
-     it, the local provider is linked with each network.",
+     it, the local provider is linked with the best network.",
 );
 
 pub static DISABLE_SHM: Setting<bool> =
@@ -48,7 +48,7 @@ pub fn list(below: &dyn Lookup, query: &Query<'_>) -> Result<Vec<Info>> {
     Ok(groups.map_err(|error| error.during(LINKS.name()))?.concat())
 }
 
-/// An offer for each that the first of the networks makes.
+/// The offer of one alternative, if it has one.
 fn group_offers(
     below: &dyn Lookup,
     query: &Query<'_>,
@@ -71,5 +71,5 @@ fn group_offers(
         }
         offer
     };
-    Ok(leading.iter().map(offer).collect())
+    Ok(choose(leading.iter().map(offer).collect(), query))
 }

@@ -8,7 +8,7 @@ use weft_api::settings::{Definition, Setting};
 use weft_api::{
     Caps, Errno, Fabric, FabricAttr, Info, Lookup, Protocol, Provider, Query, Result, Role,
 };
-use weft_composite::{Member, bundle, offer_over};
+use weft_composite::{Member, bundle, choose, offer_over};
 use weft_engine::{Carrier, Network};
 
 static RAILS: Setting<Vec<String>> = Setting::new(
@@ -37,7 +37,6 @@ impl Provider for MultiRail {
         vec![RAILS.definition()]
     }
 
-    /// One offer for each provider and address format that all the rails have.
     fn offers(&self, query: &Query<'_>, below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
         let places = RAILS.get();
         let Some((main, others)) = places.split_first() else {
@@ -58,7 +57,9 @@ impl Provider for MultiRail {
                 Ok(offer_over(leading, &members, Protocol::MRAIL))
             })
             .partition(Result::is_ok);
-        if found.is_empty() { missing } else { found }.into_iter().collect()
+        let offers: Result<_> =
+            if found.is_empty() { missing } else { found }.into_iter().collect();
+        Ok(choose(offers?, query))
     }
 
     fn fabric(&self, _attr: &FabricAttr, below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {

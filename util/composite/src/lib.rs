@@ -13,7 +13,7 @@ mod rails;
 mod tests;
 
 pub use descriptors::Descriptors;
-pub use member::{Member, offer_over};
+pub use member::{Member, choose, offer_over};
 pub use rails::bundle;
 
 /// Reads the bytes as what a peer sends to the adapter and along a rail. It panics on a bug.

@@ -159,6 +159,17 @@ impl Network for Lower {
     }
 }
 
+/// The one offer to make of several: that whose domain the hints name, or else the best.
+///
+/// Open MPI deals the offers of one provider out among its ranks, which then have to reach each
+/// other. Offers over different providers or networks would not.
+pub fn choose(mut offers: Vec<Info>, query: &Query<'_>) -> Vec<Info> {
+    let named = query.hints.and_then(|hints| hints.domain.name.as_ref());
+    offers.sort_by_key(|offer| offer.domain.name.as_ref() != named);
+    offers.truncate(1);
+    offers
+}
+
 /// A composite's offer, with the addresses and the interface of its leading member's.
 pub fn offer_over(leading: &Info, members: &[Member], protocol: Protocol) -> Info {
     let mut offer = weft_engine::offer(EndpointType::RDM);

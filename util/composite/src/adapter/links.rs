@@ -11,7 +11,7 @@ use hashbrown::HashMap;
 use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
 use weft_api::{Address, AvFlags, Errno, Error, PeerId, Result};
-use weft_domain::Addressing;
+use weft_domain::{Addressing, Patience};
 use weft_engine::{LinkId, Sink, Transport, Written};
 use zerocopy::IntoBytes;
 
@@ -57,7 +57,7 @@ pub struct Links {
     finished: Vec<(u64, Result<()>)>,
     last_visit: Instant,
     last_probes: Instant,
-    peer_timeout: Option<Duration>,
+    patience: Patience,
 }
 
 impl Links {
@@ -71,7 +71,7 @@ impl Links {
             finished: Vec::new(),
             last_visit: Instant::now(),
             last_probes: Instant::now(),
-            peer_timeout: weft_api::settings::peer_timeout(),
+            patience: Patience::configured(),
         }
     }
 
@@ -228,15 +228,13 @@ impl Links {
     }
 
     fn check_on_peers(&mut self, now: Instant) {
-        let timeout = self.peer_timeout.unwrap_or(Duration::MAX);
+        let patience = self.patience;
         for id in self.links.iter().map(|(id, _)| id).collect::<Vec<_>>() {
             match &mut self.links[id] {
-                Link { state: State::Calling(since), .. } if now - *since >= timeout => {
-                    self.end(
-                        id,
-                        Errno::ETIMEDOUT.because(format!("unreachable for {timeout:?}")),
-                        None,
-                    );
+                Link { state: State::Calling(since), .. }
+                    if patience.is_exhausted_by(now - *since) =>
+                {
+                    self.end(id, patience.verdict("it takes no message"), None);
                 }
                 Link { state: State::Called | State::Open, owed: None, sending: 0, .. } => {
                     self.owe(id, Some(Kind::Probe));
@@ -308,9 +306,7 @@ impl Transport for Links {
         self.last_visit = now;
         self.note_finished_sends();
         self.read_packets(sink, false);
-        if now - self.last_probes
-            >= PROBE_INTERVAL.min(self.peer_timeout.unwrap_or(Duration::MAX) / 2)
-        {
+        if now - self.last_probes >= self.patience.share(2, IDLE_TICK, PROBE_INTERVAL) {
             self.last_probes = now;
             self.check_on_peers(now);
         }
