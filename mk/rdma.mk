@@ -2,7 +2,7 @@
 
 RDMA_PACKAGES := busybox-static ibverbs-providers iproute2 kmod libclang-common-14-dev libclang1-14 \
 	libfabric-bin libibverbs-dev libopenmpi-dev librdmacm-dev pkg-config qemu-system-x86
-# Some of: device conformance pingpong interop mpi
+# tests/rdma/run lists them.
 RDMA_CHECKS ?=
 
 TEST_PACKAGES += $(RDMA_PACKAGES)
@@ -19,7 +19,7 @@ rdma-packages:
 
 $(STAGE)/rdma/libefa.so.1: tests/stand-ins/efa.c | rdma-packages
 	@mkdir -p $(@D)
-	$(CC) -O2 -g -Wall -Werror -fPIC -shared -o $@ $< -libverbs
+	$(CC) -O2 -g -Wall -Werror -fPIC -shared -Wl,-soname,$(@F) -o $@ $< -libverbs
 
 $(STAGE)/rdma/mpi: tests/rdma/mpi.c | rdma-packages
 	@mkdir -p $(@D)

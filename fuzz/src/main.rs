@@ -18,9 +18,11 @@ const TARGETS: &[(&str, Target)] = &[
     ("addresses", addresses::run),
     ("composite", weft_composite::fuzz),
     ("datagrams", datagrams::run),
+    ("efa", weft_efa::fuzz),
     ("frames", frames::run),
     ("settings", settings::run),
     ("shm", weft_shm::fuzz),
+    ("verbs", weft_verbs::fuzz),
 ];
 
 static CHOSEN: LazyLock<Option<Target>> = LazyLock::new(|| {

@@ -5,6 +5,7 @@
 
 mod adapter;
 mod address;
+mod fuzz;
 mod offers;
 mod options;
 mod reads;
@@ -21,6 +22,7 @@ use weft_api::{
 use weft_domain::Events;
 
 use crate::adapter::Adapter;
+pub use crate::fuzz::fuzz;
 
 /// The provider.
 pub fn provider() -> Arc<dyn Provider> {

@@ -26,7 +26,7 @@ const PIECE: usize = 1 << 20;
 /// What lets the peer read a payload.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Grant {
+pub struct Grant {
     version: u8,
     address: U64,
     len: U64,
@@ -35,7 +35,7 @@ struct Grant {
 
 impl Grant {
     /// The start of a payload, if the grant is well formed and covers that many bytes.
-    fn covering(bytes: &[u8], len: usize) -> Option<RemoteSegment> {
+    pub fn covering(bytes: &[u8], len: usize) -> Option<RemoteSegment> {
         let grant =
             Self::read_from_bytes(bytes).ok().filter(|grant| grant.version == GRANT_VERSION)?;
         let address = grant.address.get();

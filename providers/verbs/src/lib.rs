@@ -4,6 +4,7 @@
 mod connected;
 mod datagram;
 mod device;
+mod fuzz;
 mod offers;
 mod settings;
 
@@ -15,6 +16,8 @@ use weft_api::{
     Query, QueueAttr, Result, Token,
 };
 use weft_domain::Events;
+
+pub use fuzz::fuzz;
 
 /// The provider.
 pub fn provider() -> Arc<dyn Provider> {

@@ -30,8 +30,12 @@ fn a_long_message_is_read_by_the_device_unless_that_is_turned_off() {
         let (payload, room) =
             (site.buffer(2 << 20, 9, Access::SEND), site.buffer(2 << 20, 0, Access::RECV));
 
-        let before = weft_memory::statistics();
-        for _ in 0..2 {
+        let mut before = weft_memory::statistics();
+        for round in 0..3 {
+            // The first message opens the link, and is streamed.
+            if round == 1 {
+                before = weft_memory::statistics();
+            }
             room.receive_on(&receiver.endpoint, 2);
             payload.send_on(&sender, peer);
             assert_eq!(receiver.completion().unwrap().len, 2 << 20);

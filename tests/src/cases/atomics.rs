@@ -142,10 +142,14 @@ fn injected_and_in_order(job: &Job) {
     let window = node.window(node.buffer(8));
     if job.rank == 0 {
         let (operand, remote, mut expected) = (node.buffer(8), [window.of[1].at(0, 8)], 0u64);
+        // Either makes the result depend on the order.
+        let multiplies =
+            node.domain.atomic_limit(AtomicClass::Base, Datatype::UINT64, AtomicOp::PROD).is_ok();
         for step in 1..=501u64 {
             operand.write(0, &(2 * step + 1).to_ne_bytes());
             let (op, next) = match step % 2 {
-                0 => (AtomicOp::PROD, expected.wrapping_mul(2 * step + 1)),
+                0 if multiplies => (AtomicOp::PROD, expected.wrapping_mul(2 * step + 1)),
+                0 => (AtomicOp::WRITE, 2 * step + 1),
                 _ => (AtomicOp::SUM, expected.wrapping_add(2 * step + 1)),
             };
             let post = node.to(1).flags(Flags::INJECT | Flags::SILENT);

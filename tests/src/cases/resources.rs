@@ -121,8 +121,8 @@ fn descriptors_run_out_and_come_back(job: &Job) {
     assert!(used < millis(60), "it spun for {used:?}");
     node.get(1, 8);
     let complaints = job.log().lines().filter(|line| line.contains("escriptor")).count();
-    // A transport with one socket for all peers needs no further descriptor.
-    let needed = !job.target.provider.contains("ofi_rxd");
+    // A transport with one socket or one device for all peers needs no further descriptor.
+    let needed = !["ofi_rxd", "verbs", "efa"].iter().any(|name| job.target.provider.contains(name));
     assert!(!needed || (1..=2).contains(&complaints), "{complaints} messages about descriptors");
 }
 

@@ -170,7 +170,8 @@ fn a_sleeping_target_serves_rma(job: &Job) {
     std::thread::sleep(millis(50));
     node.done(node.to(1).read(&inbox, &[remote.at(0, len)]));
     inbox.holds(1);
-    let same = Update::new(AtomicOp::WRITE, Datatype::UINT64, out.part(0..8));
+    let zero = node.buffer(8);
+    let same = Update::new(AtomicOp::SUM, Datatype::UINT64, &zero);
     node.done(node.to(1).atomic(&same.fetching(window.buffer.part(0..8)), &[remote.at(0, 8)]));
     window.buffer.check(0..8, 1);
     node.done(peer.send(&out));

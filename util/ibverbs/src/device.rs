@@ -208,3 +208,17 @@ impl Drop for Context {
         destroyed(unsafe { self.verbs.ibv_close_device(self.raw.as_ptr()) }, "closing a device");
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_without_devices_says_so_and_loads_nothing() {
+        if std::fs::read_dir(KERNEL_LIST).is_ok_and(|list| list.count() > 1) {
+            return eprintln!("skipped: this host has an RDMA device");
+        }
+        assert!(devices().unwrap_err().to_string().contains("no RDMA device"));
+        assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libibverbs"));
+    }
+}

@@ -27,7 +27,7 @@ use crate::device;
 /// InfiniBand leaves 56 bytes for a request, and the first of them is the length of the rest.
 const DATA_LIMIT: usize = 55;
 
-fn wrap(data: &[u8]) -> Result<Vec<u8>> {
+pub fn wrap(data: &[u8]) -> Result<Vec<u8>> {
     if data.len() > DATA_LIMIT {
         let len = data.len();
         return Err(Errno::EINVAL
@@ -36,7 +36,7 @@ fn wrap(data: &[u8]) -> Result<Vec<u8>> {
     Ok([&[data.len() as u8], data].concat())
 }
 
-fn unwrap(padded: &[u8]) -> Vec<u8> {
+pub fn unwrap(padded: &[u8]) -> Vec<u8> {
     padded
         .split_first()
         .map_or_else(Vec::new, |(&len, rest)| rest[..rest.len().min(len.into())].to_vec())
