@@ -20,6 +20,12 @@ impl Single {
         Ok(Self(Segment { base: buf.cast_mut().cast(), len }, descriptor))
     }
 
+    /// Programs that expect an empty message post a null buffer of any length. It holds nothing.
+    #[inline(always)]
+    fn room(buf: *mut c_void, len: usize, descriptor: Descriptor) -> Self {
+        Self(Segment { base: buf.cast(), len: if buf.is_null() { 0 } else { len } }, descriptor)
+    }
+
     #[inline(always)]
     pub fn buffers(&self) -> Buffers<'_> {
         Buffers { segments: slice::from_ref(&self.0), descriptors: slice::from_ref(&self.1) }
@@ -152,7 +158,7 @@ pub(crate) fn implied(tag: Option<u64>, data: Option<u64>) -> Flags {
 
 pub(crate) static UNTAGGED: fi_ops_msg = table!(fi_ops_msg {
     recv: |ep, buf, len, desc, peer, context| {
-        Endpoint::at(ep).recv_untagged(Single::new(buf, len, desc)?.buffers(), peer, context)
+        Endpoint::at(ep).recv_untagged(Single::room(buf, len, desc).buffers(), peer, context)
     },
     recvv: |ep, iov, desc, count, peer, context| {
         Endpoint::at(ep).recv_untagged(vector(iov, desc, count)?, peer, context)
@@ -178,7 +184,7 @@ pub(crate) static UNTAGGED: fi_ops_msg = table!(fi_ops_msg {
 
 pub(crate) static TAGGED: fi_ops_tagged = table!(fi_ops_tagged {
     recv: |ep, buf, len, desc, peer, tag, ignore, context| {
-        let single = Single::new(buf, len, desc)?;
+        let single = Single::room(buf, len, desc);
         Endpoint::at(ep).recv_tagged(single.buffers(), peer, (tag, ignore), context)
     },
     recvv: |ep, iov, desc, count, peer, tag, ignore, context| {

@@ -230,8 +230,7 @@ impl Scope<'_> {
         match phase {
             Phase::Connecting => station
                 .announce(|source| Err(EventFailure { source, error: cause, data: data.to_vec() })),
-            // The application knows of its own shutdown.
-            _ if cause.errno() == Errno::ESHUTDOWN && phase == Phase::Abandoned => {}
+            // Also after our own shutdown: when both sides shut down, each waits for this event.
             _ => station.announce(|source| Ok(Event::Shutdown { source })),
         }
     }
