@@ -4,10 +4,10 @@
 # make lint       check the formatting, and run clippy
 # make install    install under DESTDIR and PREFIX
 #
-# PROFILE is release, quick (nearly as fast, and much faster to build) or dev.
+# PROFILE is release, quick (nearly as fast, and much faster to build) or dev, which tests use.
 
 PREFIX ?= /usr/local
-PROFILE ?= release
+PROFILE ?= $(if $(filter-out test%,$(or $(MAKECMDGOALS),all)),release,dev)
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
 CFLAGS ?= -O2 -g
@@ -15,6 +15,10 @@ CFLAGS ?= -O2 -g
 # Such as: --no-default-features --features weft/shm,weft/tcp
 CARGO_FEATURES ?=
 CARGO_TARGETS := -p weft-lib -p weft-abi -p weft-info -p weft-perf
+# Cargo chooses features by the packages it is given, so all tests share one choice and one build.
+ifneq ($(filter test%,$(MAKECMDGOALS)),)
+CARGO_TARGETS := --workspace --lib --bins --tests
+endif
 
 # Files in mk/ add to these: Debian packages, and targets.
 BUILD_PACKAGES := gcc libc6-dev
@@ -26,9 +30,10 @@ BUILT = $(CARGO_TARGET_DIR)/$(patsubst dev,debug,$(PROFILE))
 STAGE = build/$(PROFILE)
 TOOLS := $(basename $(notdir $(wildcard fi_info/src/bin/*.rs fi_perf/src/bin/*.rs)))
 
-.PHONY: all cargo-build install demo test test-rust lint clean
+.PHONY: all cargo-build install demo test test-packages test-rust lint clean
 .DEFAULT_GOAL := all
 .DELETE_ON_ERROR:
+.NOTPARALLEL:
 
 include $(wildcard mk/*.mk)
 
@@ -73,10 +78,10 @@ demo: all
 		$$pingpong 127.0.0.1 && wait $$! || exit; \
 	done
 
-# One build of the dev profile serves Cargo's tests and those that need the C library.
-test:
+test: test-packages $(TEST_TARGETS)
+
+test-packages:
 	@mk/need $(BUILD_PACKAGES) $(TEST_PACKAGES)
-	$(MAKE) PROFILE=dev CARGO_TARGETS="--workspace --lib --bins --tests" $(TEST_TARGETS)
 
 test-rust:
 	$(CARGO) test --workspace

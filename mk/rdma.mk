@@ -26,7 +26,6 @@ $(STAGE)/rdma/mpi: tests/rdma/mpi.c | rdma-packages
 	mpicc.openmpi -O2 -g -Wall -Werror -o $@ $<
 
 test-rdma: $(STAGE)/lib/libfabric.so.1 $(STAGE)/rdma/libefa.so.1 $(STAGE)/rdma/mpi
-	$(CARGO) build --profile $(PROFILE) -p weft-tests
 	tests=$$($(WITH_RDMA_SYS) test --no-run $(DEVICE_TESTS) --message-format json-render-diagnostics | \
 		sed -n 's/.*"executable":"\([^"]*\)".*/\1/p') && [ -n "$$tests" ] && \
 		tests/rdma/run $(STAGE) $(BUILT)/conformance "$$tests" $(RDMA_CHECKS)

@@ -9,6 +9,8 @@ use super::Monitor;
 use crate::{changes, lock};
 
 static CURRENT: Mutex<Option<&'static Loan>> = Mutex::new(None);
+/// Loans are never freed. Listing them keeps an application's leak checker quiet.
+static EVER: Mutex<Vec<&'static Loan>> = Mutex::new(Vec::new());
 
 /// Outlives the lent monitor, since entries that are on their way out still refer to it.
 struct Loan(RwLock<Option<Arc<dyn Monitor>>>);
@@ -44,7 +46,9 @@ pub fn import(monitor: Arc<dyn Monitor>) -> Result<Import> {
     if current.is_some() {
         return Err(Errno::EBUSY.because("a memory monitor is imported already"));
     }
-    Ok(Import(current.insert(Box::leak(Box::new(Loan(RwLock::new(Some(monitor))))))))
+    let loan = &*Box::leak(Box::new(Loan(RwLock::new(Some(monitor)))));
+    lock(&EVER).push(loan);
+    Ok(Import(current.insert(loan)))
 }
 
 impl Drop for Import {
