@@ -20,8 +20,10 @@ const TARGETS: &[(&str, Target)] = &[
     ("datagrams", datagrams::run),
     ("efa", weft_efa::fuzz),
     ("frames", frames::run),
+    ("rxm", weft_rxm::fuzz),
     ("settings", settings::run),
     ("shm", weft_shm::fuzz),
+    ("tcp", weft_tcp::fuzz),
     ("verbs", weft_verbs::fuzz),
 ];
 

@@ -4,6 +4,7 @@
 //! under credits, and the receiver reads long ones straight from the sender's memory.
 
 mod connection;
+mod direct;
 mod link;
 mod lower;
 mod network;

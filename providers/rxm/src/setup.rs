@@ -75,7 +75,7 @@ impl Rxm {
         socket.map_or_else(|| self.me.addressing.display(address), |socket| socket.to_string())
     }
 
-    pub(crate) fn call(&mut self, peer: Address) -> LinkId {
+    pub fn call(&mut self, peer: Address) -> LinkId {
         let redial = Redial::new(self.me.patience, Instant::now());
         let id = LinkId(self.links.insert(Link::new(peer, Some(redial))) as u32);
         self.dial(id);
@@ -163,7 +163,7 @@ impl Rxm {
         }
     }
 
-    pub(crate) fn read_events(&mut self) {
+    pub fn read_events(&mut self) {
         loop {
             match self.me.lower.events.read(false) {
                 Ok(None) => return,
@@ -185,14 +185,14 @@ impl Rxm {
         }
     }
 
-    pub(crate) fn read_events_and_arm(&mut self) {
+    pub fn read_events_and_arm(&mut self) {
         self.read_events();
         while self.me.lower.events.try_wait().is_err_and(|error| error.errno() == Errno::EAGAIN) {
             self.read_events();
         }
     }
 
-    pub(crate) fn begin_closing(&mut self, id: LinkId) {
+    pub fn begin_closing(&mut self, id: LinkId) {
         let Some(link) = self.list(id) else { return };
         if link.stage == Stage::Open {
             (link.stage, link.since) = (Stage::Closing, Instant::now());
@@ -204,12 +204,7 @@ impl Rxm {
 
     /// Attends to a link that is opening or ending. Returns whether it has more to do.
     #[cold]
-    pub(crate) fn attend_to_change(
-        &mut self,
-        id: LinkId,
-        sink: &mut dyn Sink,
-        deliver: bool,
-    ) -> bool {
+    pub fn attend_to_change(&mut self, id: LinkId, sink: &mut dyn Sink, deliver: bool) -> bool {
         let link = &mut self.links[id.0 as usize];
         if link.stage == Stage::Closing
             && let Some(connection) = &mut link.connection
@@ -296,7 +291,7 @@ impl Rxm {
         }
     }
 
-    pub(crate) fn tick(&mut self, now: Instant) {
+    pub fn tick(&mut self, now: Instant) {
         if self.setup.next_tick.take_if(|due| *due <= now).is_none() {
             return;
         }

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use slab::Slab;
-use weft_api::{Access, Address, Context, MemoryRegion, RemoteSegment, Result, Segment};
+use weft_api::{Address, Context, MemoryRegion, Result, Segment};
 use weft_engine::{GRANT_LIMIT, LinkId, Placement, Sink, Ticket, Transport, Written};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
-use crate::connection::{Connection, Read};
+use crate::connection::Connection;
 use crate::link::{Link, Local, Stage};
 use crate::settings;
 use crate::setup::Setup;
@@ -28,10 +28,10 @@ const PAUSE: Duration = Duration::from_micros(2);
 const POLLS_PER_EVENT_READ: [u32; 2] = [4096, 16];
 
 pub struct Rxm {
-    pub(crate) links: Slab<Link>,
-    exposed: HashMap<Ticket, Arc<dyn MemoryRegion>>,
-    pub(crate) me: Local,
-    pub(crate) setup: Setup,
+    pub links: Slab<Link>,
+    pub exposed: HashMap<Ticket, Arc<dyn MemoryRegion>>,
+    pub me: Local,
+    pub setup: Setup,
     /// The links that have something to do.
     listed: Vec<LinkId>,
     burst: Burst,
@@ -67,7 +67,7 @@ impl Rxm {
 
     /// Has a link attended to by the next progress or upkeep.
     #[inline]
-    pub(crate) fn list(&mut self, id: LinkId) -> Option<&mut Link> {
+    pub fn list(&mut self, id: LinkId) -> Option<&mut Link> {
         let link = self.links.get_mut(id.0 as usize)?;
         if !mem::replace(&mut link.listed, true) {
             self.listed.push(id);
@@ -77,7 +77,7 @@ impl Rxm {
 
     /// Reads the completion queue once, and says whether it held anything.
     #[inline]
-    pub(crate) fn harvest(&mut self) -> bool {
+    pub fn harvest(&mut self) -> bool {
         let mut entries = [MaybeUninit::uninit(); 32];
         let entries = match self.me.lower.completions.read(&mut entries, &mut []) {
             Ok(entries) => entries,
@@ -294,18 +294,10 @@ impl Transport for Rxm {
         payload: (Segment, Placement),
         grant: &mut [u8; GRANT_LIMIT],
     ) -> Option<usize> {
-        let (lower, segment) = (&self.me.lower, payload.0);
-        if segment.len <= lower.shape.frame_len || !lower.can_read(payload) {
-            return None;
-        }
-        // SAFETY: the caller keeps the memory until `revoke` drops the region.
-        let region = unsafe { lower.register(payload, Access::REMOTE_READ) };
-        let region =
-            region.inspect_err(|error| tracing::debug!("copying a message: {error}")).ok()?;
-        let (address, len) = (lower.remote_address(segment).into(), (segment.len as u64).into());
-        let ours = Grant { key: region.key().into(), address, len };
-        self.exposed.insert(ticket, region);
-        ours.write_to_prefix(grant).ok().map(|()| size_of::<Grant>())
+        // SAFETY: the caller's promise.
+        let ours = unsafe { self.grant(ticket, payload) }?;
+        grant[..size_of::<Grant>()].copy_from_slice(ours.as_bytes());
+        Some(size_of::<Grant>())
     }
 
     fn revoke(&mut self, ticket: Ticket) {
@@ -319,24 +311,8 @@ impl Transport for Rxm {
         grant: &[u8],
         into: (Segment, Placement),
     ) -> bool {
-        let (lower, len) = (&self.me.lower, into.0.len);
-        let Some(Link { connection: Some(connection), stage: Stage::Open, .. }) =
-            self.links.get_mut(id.0 as usize)
-        else {
-            return false;
-        };
-        let grant =
-            Grant::read_from_bytes(grant).ok().filter(|grant| grant.len.get() >= len as u64);
-        let Some(grant) = grant.filter(|_| len > 0 && lower.can_read(into)) else { return false };
-        // SAFETY: the caller keeps the memory until the read has ended, and with it the region.
-        let Ok(region) = (unsafe { lower.register_local(into, Access::READ) }) else {
-            return false;
-        };
-        let from = RemoteSegment { address: grant.address.get(), len, key: grant.key.get() };
-        // SAFETY: as above.
-        unsafe { connection.start_read(Read { ticket, into: into.0, region, from }) };
-        self.list(id);
-        true
+        // SAFETY: the caller's promise.
+        unsafe { self.start_read(id, ticket, grant, into) }.is_some()
     }
 }
 

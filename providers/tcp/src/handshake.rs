@@ -10,7 +10,7 @@
 use weft_api::Result;
 use weft_auth::{Challenge, Exchange, Key, Proof, Side};
 
-use crate::wire::{Greeting, Hello, Refusal};
+use crate::wire::{Decoded, Greeting, Hello, Refusal};
 
 /// The greetings that both proofs vouch for.
 #[derive(Debug)]
@@ -158,11 +158,40 @@ impl Callee {
     }
 }
 
+/// Reads the bytes as a run of greetings, and has both sides hear them. It panics on a bug.
+#[doc(hidden)]
+pub fn fuzz(mut bytes: &[u8]) {
+    // Random bytes would rarely get past the magic number.
+    let preamble = &Greeting::Welcome(Proof::default()).encode()[..12];
+    let _ = Greeting::decode(bytes);
+    let key = Key::new(b"no input knows this");
+    let (address, challenge) = (([127, 0, 0, 1], 1).into(), Challenge::default());
+    let hello = Hello { connected: false, keyed: true, address, challenge, data: Vec::new() };
+    let (mut caller, mut callee) = (Caller::new(hello), Callee::new(false, challenge));
+    while let Ok(Decoded::Whole(greeting)) = Greeting::decode(&[preamble, bytes].concat()) {
+        bytes = bytes.strip_prefix(&greeting.encode()[preamble.len()..]).expect("one spelling");
+        assert!(!matches!(caller.hear(greeting.clone(), Some(&key)), Ok(CallerStep::Open(_))));
+        assert!(!matches!(callee.hear(greeting, Some(&key)), Ok((_, Some(_)))));
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
     use weft_api::Errno;
 
     use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn no_run_of_greetings_gets_past_a_key(greetings in vec(crate::wire::tests::greetings(), 1..5)) {
+            fuzz(&greetings.iter().flat_map(|greeting| greeting.encode().split_off(12)).collect::<Vec<_>>());
+        }
+    }
 
     fn keyed_caller() -> Caller {
         let address = "10.0.0.1:7".parse().unwrap();

@@ -5,7 +5,7 @@
 
 mod binding;
 mod call;
-pub mod handshake;
+mod handshake;
 mod line;
 mod link;
 mod links;
@@ -20,7 +20,7 @@ mod socket;
 #[cfg(test)]
 mod tests;
 mod transport;
-pub mod wire;
+mod wire;
 
 use std::sync::Arc;
 
@@ -30,7 +30,8 @@ use weft_api::{
     Result, ip,
 };
 
-pub use network::TcpCarrier;
+pub use handshake::fuzz;
+use network::TcpCarrier;
 
 static IFACE: Setting<Vec<String>> = Setting::new(
     "FI_TCP_IFACE",

@@ -217,7 +217,7 @@ impl Hello {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use std::net::IpAddr;
 
     use proptest::collection::vec;
@@ -226,7 +226,7 @@ mod tests {
 
     use super::*;
 
-    fn greetings() -> impl Strategy<Value = Greeting> {
+    pub fn greetings() -> impl Strategy<Value = Greeting> {
         let data = || vec(any::<u8>(), 0..=DATA_LIMIT);
         let hello = (any::<(bool, bool, IpAddr, u16, Challenge)>(), data());
         prop_oneof![
