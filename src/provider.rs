@@ -5,11 +5,11 @@
 //! these traits use is in [`raw`](crate::raw).
 
 pub use weft_api::{Lookup, Provider};
-pub use weft_domain::{Addressing, OpaqueAddressing, SocketAddressing};
+pub use weft_domain::{Addressing, OpaqueAddressing, Patience, Redial, SocketAddressing};
 pub use weft_dso::{export_hook, export_provider};
 pub use weft_engine::{
     Carrier, GRANT_LIMIT, LinkId, Network, Placement, Sink, Ticket, Transport, WIRE_VERSION,
-    Written,
+    Written, fabric, offer,
 };
 
 pub use crate::builtin::register;

@@ -26,9 +26,10 @@ impl Control {
         Ok(Self { stream, is_client })
     }
 
-    /// Waits for one client.
-    pub fn serve(port: u16, ipv6: bool) -> Result<Self> {
-        let listener = TcpListener::bind(any_address(ipv6, port));
+    /// Waits for one client, on every interface unless `only` names one.
+    pub fn serve(only: Option<IpAddr>, port: u16, ipv6: bool) -> Result<Self> {
+        let listener =
+            TcpListener::bind(only.map_or(any_address(ipv6, port), |ip| (ip, port).into()));
         let listener = listener.with_context(|| format!("cannot listen on port {port}"))?;
         Self::new(listener.accept()?.0, false)
     }

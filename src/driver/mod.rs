@@ -5,11 +5,14 @@
 //! a buffer stays in its slot for as long as the provider may reach it, and the provider's objects
 //! close before any such memory is freed.
 
+mod finish;
 mod memory;
 mod peers;
 mod sleep;
 mod slots;
+mod start;
 mod state;
+mod watch;
 mod work;
 
 use std::cell::RefCell;

@@ -39,7 +39,7 @@ pub fn main() -> ExitCode {
 fn serve(options: &Options) -> Result<()> {
     let control = match options.spawned {
         true => Control::new(io::stdin().as_fd().try_clone_to_owned()?.into(), false),
-        false => Control::serve(options.port, options.ipv6),
+        false => Control::serve(None, options.port, options.ipv6),
     }?;
     plan::greet(&control)?;
     let outcome = plan::receive::<Plan>(&control).and_then(|plan| {

@@ -3,6 +3,7 @@
 mod table;
 
 use std::io::{self, Write};
+use std::net::IpAddr;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -46,7 +47,7 @@ pub struct Options {
     /// The fabric
     #[arg(short, value_name = "NAME")]
     fabric: Option<String>,
-    /// The endpoint's own address
+    /// The endpoint's own address; a server given a loopback address listens only there
     #[arg(short, value_name = "ADDR")]
     source: Option<String>,
     /// The endpoint type: dgram, rdm or msg [default: the first of those on offer]
@@ -108,7 +109,12 @@ impl Options {
             Some(host) => {
                 Control::connect(host, self.server_port, self.source_port.unwrap_or(0), self.ipv6)
             }
-            None => Control::serve(self.source_port.unwrap_or(CONTROL_PORT), self.ipv6),
+            None => {
+                // An endpoint on loopback can have no client on another host.
+                let ip = self.source.as_ref().and_then(|source| source.trim().parse().ok());
+                let port = self.source_port.unwrap_or(CONTROL_PORT);
+                Control::serve(ip.filter(IpAddr::is_loopback), port, self.ipv6)
+            }
         }?;
         let Session { endpoint, peer } = Session::open(&query, &control)?;
         if self.verbose {

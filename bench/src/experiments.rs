@@ -1,0 +1,76 @@
+//! What is measured. Every figure is a cost, so less is better.
+
+/// One run of `workload.c`.
+pub struct Experiment {
+    pub provider: &'static str,
+    pub arguments: &'static str,
+    pub figures: &'static [Figure],
+}
+
+/// One number that a run prints.
+pub struct Figure {
+    pub label: &'static str,
+    pub unit: &'static str,
+    /// The most that Weft may cost. Without one, it may cost no more than libfabric.
+    pub limit: Option<f64>,
+}
+
+/// The unit of a figure that is itself a ratio.
+pub const TIMES: &str = "x";
+
+const fn cost(label: &'static str, unit: &'static str) -> Figure {
+    Figure { label, unit, limit: None }
+}
+
+const fn bounded(label: &'static str, unit: &'static str, limit: f64) -> Figure {
+    Figure { label, unit, limit: Some(limit) }
+}
+
+const ON_BOTH: &[(&str, &[Figure])] = &[
+    (
+        "growth crowd=256",
+        &[cost("latency, 256 idle peers", "ns"), bounded("  over none", TIMES, 1.2)],
+    ),
+    (
+        "growth posted=10000",
+        &[cost("latency behind 10,000 posted", "ns"), bounded("  over none", TIMES, 1.5)],
+    ),
+    (
+        "growth unexpected=10000",
+        &[cost("latency behind 10,000 unexpected", "ns"), bounded("  over none", TIMES, 1.5)],
+    ),
+    ("stream size=1048576 span=268435456", &[cost("stream 1 MiB, cold buffers", "ns")]),
+    ("stream both=1", &[cost("stream 8 B, both ways", "ns")]),
+    ("stream both=1 size=1048576", &[cost("stream 1 MiB, both ways", "ns")]),
+    ("latency safe=1", &[cost("latency, FI_THREAD_SAFE", "ns")]),
+    ("stream safe=1", &[cost("stream 8 B, FI_THREAD_SAFE", "ns")]),
+    ("ring ranks=8", &[cost("ring 8 B, 8 ranks on 2 cores", "ns")]),
+    ("ring ranks=8 size=1048576", &[cost("ring 1 MiB, 8 ranks on 2 cores", "ns")]),
+];
+
+const MEMORY: Experiment = Experiment {
+    provider: "shm",
+    arguments: "memory crowd=32 messages=500",
+    figures: &[
+        bounded("memory of an endpoint", "KiB", 4096.0),
+        bounded("memory for each peer", "KiB", 64.0),
+    ],
+};
+
+const ADDRESSES: Experiment = Experiment {
+    provider: "tcp",
+    arguments: "addresses ranks=1",
+    figures: &[
+        bounded("memory for each of 1M addresses", "B", 64.0),
+        cost("time for each of 1M addresses", "ns"),
+        // Ten would be quadratic; the rest is the table outgrowing the caches.
+        bounded("  over the first 100,000", TIMES, 3.0),
+    ],
+};
+
+pub fn all() -> impl Iterator<Item = Experiment> {
+    let on = |provider| {
+        ON_BOTH.iter().map(move |&(arguments, figures)| Experiment { provider, arguments, figures })
+    };
+    on("shm").chain([MEMORY]).chain(on("tcp")).chain([ADDRESSES])
+}

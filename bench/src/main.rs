@@ -1,0 +1,206 @@
+//! Runs one C program on Weft and on libfabric in turns, and reports the ratios.
+
+mod experiments;
+mod plot;
+mod safe_api;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, bail};
+use clap::Parser;
+
+use crate::experiments::{Figure, TIMES};
+
+/// How much slower than C the safe API may be.
+const SAFE_API_LIMIT: f64 = 1.1;
+
+/// Two runs of one library differ by about this much, so a ratio above it is a tie.
+const TIE: f64 = 0.9;
+
+/// Measure Weft beside libfabric. The exit status is 1 if a row misses its target.
+#[derive(Parser)]
+struct Options {
+    /// The compiled workload.c
+    #[arg(long, default_value = "workload")]
+    workload: PathBuf,
+    /// Weft's libfabric.so.1
+    #[arg(long, required_unless_present_any = ["lead", "follow"])]
+    weft: Option<PathBuf>,
+    /// libfabric's own
+    #[arg(long, required_unless_present_any = ["lead", "follow"])]
+    libfabric: Option<PathBuf>,
+    /// Each figure is the median of this many runs
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// Only rows that contain this text
+    #[arg(long, default_value = "")]
+    only: String,
+    /// Where to write the plot
+    #[arg(long, default_value = "bench.svg")]
+    svg: PathBuf,
+    #[arg(long, hide = true)]
+    lead: Option<String>,
+    #[arg(long, hide = true)]
+    follow: Option<String>,
+}
+
+/// The figures of each round, or why a run failed.
+type Rounds = Result<Vec<Vec<f64>>>;
+
+fn main() -> Result<ExitCode> {
+    let options = Options::parse();
+    if let Some(experiment) = options.lead.as_ref().or(options.follow.as_ref()) {
+        return safe_api::run(experiment, options.lead.is_some()).map(|()| ExitCode::SUCCESS);
+    }
+    let [weft, libfabric] = [&options.weft, &options.libfabric].map(|path| {
+        let path = path.as_deref().expect("clap requires it");
+        path.canonicalize().with_context(|| format!("there is no library {}", path.display()))
+    });
+    let (weft, libfabric) = (weft?, libfabric?);
+    let mut report = Report::default();
+
+    Report::heading("Weft", "libfabric");
+    for experiment in experiments::all() {
+        let label = |figure: &Figure| match figure.unit {
+            TIMES => figure.label.to_owned(),
+            _ => format!("{} {}", experiment.provider, figure.label),
+        };
+        if experiment.figures.iter().any(|figure| options.wants(&label(figure))) {
+            let on = |library| options.workload(library, experiment.provider, experiment.arguments);
+            let rounds = options.take_turns([on(&weft), on(&libfabric)]);
+            for (column, figure) in experiment.figures.iter().enumerate() {
+                let ratio = report.row(&label(figure), figure, &rounds, column, TIE);
+                report.bars.extend(ratio.map(|ratio| (label(figure), ratio)));
+            }
+        }
+    }
+
+    Report::heading("Rust", "C");
+    for experiment in ["latency", "stream"] {
+        let label = format!("shm {experiment} 8 B, safe API");
+        if options.wants(&label) {
+            let mut rust = Command::new(std::env::current_exe()?);
+            rust.args(["--lead", experiment]);
+            let rounds = options.take_turns([rust, options.workload(&weft, "shm", experiment)]);
+            let figure = Figure { label: "", unit: "ns", limit: None };
+            report.row(&label, &figure, &rounds, 0, SAFE_API_LIMIT.recip());
+        }
+    }
+    if report.rows == 0 {
+        bail!("no row contains {:?}", options.only);
+    }
+
+    println!("\nlibfabric is {}", libfabric.display());
+    if !report.bars.is_empty() {
+        std::fs::write(&options.svg, plot::svg("Weft against libfabric", &report.bars)?)
+            .with_context(|| format!("cannot write {}", options.svg.display()))?;
+        println!("The plot is in {}", options.svg.display());
+    }
+    Ok(ExitCode::from(u8::from(report.has_missed)))
+}
+
+impl Options {
+    fn wants(&self, label: &str) -> bool {
+        label.to_lowercase().contains(&self.only.trim().to_lowercase())
+    }
+
+    fn workload(&self, library: &Path, provider: &str, arguments: &str) -> Command {
+        let mut command = Command::new(&self.workload);
+        command.arg(library).arg(provider).args(arguments.split(' '));
+        command
+    }
+
+    /// Alternates, so that a machine that drifts treats both alike. One that fails is not run again.
+    fn take_turns(&self, mut commands: [Command; 2]) -> [Rounds; 2] {
+        let mut results = [Ok(Vec::new()), Ok(Vec::new())];
+        for _ in 0..self.rounds {
+            for (command, result) in commands.iter_mut().zip(&mut results) {
+                if let Ok(rounds) = result
+                    && let Err(error) = figures(command).map(|figures| rounds.push(figures))
+                {
+                    *result = Err(error);
+                }
+            }
+        }
+        results
+    }
+}
+
+fn figures(command: &mut Command) -> Result<Vec<f64>> {
+    let output = command.output().context("the workload does not start")?;
+    if !output.status.success() {
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        bail!("{}", complaint.lines().next().map_or(output.status.to_string(), str::to_owned));
+    }
+    Ok(String::from_utf8(output.stdout)?
+        .split_whitespace()
+        .map(str::parse)
+        .collect::<Result<_, _>>()?)
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+#[derive(Default)]
+struct Report {
+    bars: Vec<(String, f64)>,
+    rows: usize,
+    has_missed: bool,
+}
+
+impl Report {
+    fn heading(ours: &str, theirs: &str) {
+        println!("\n{:42}{ours:>11}{theirs:>11}{:>8}  target", "", "ratio");
+    }
+
+    /// Prints a row, and returns the peer's cost over ours if that means something.
+    fn row(
+        &mut self,
+        label: &str,
+        figure: &Figure,
+        rounds: &[Rounds; 2],
+        column: usize,
+        least: f64,
+    ) -> Option<f64> {
+        let series = |rounds: &Rounds| -> Option<Vec<f64>> {
+            rounds.as_ref().ok()?.iter().map(|figures| figures.get(column).copied()).collect()
+        };
+        let [ours, theirs] = rounds.each_ref().map(series);
+        let ratio = ours.as_ref().zip(theirs.as_ref()).filter(|_| figure.unit != TIMES);
+        let ratio = ratio
+            .map(|(ours, theirs)| median(theirs.iter().zip(ours).map(|(a, b)| a / b).collect()));
+        let ratio = ratio.filter(|ratio| ratio.is_normal() && *ratio > 0.0);
+        let [ours, theirs] = [ours, theirs].map(|series| series.map(median));
+        let (target, holds) = match figure.limit {
+            Some(limit) => (format!("at most {limit}"), ours.is_some_and(|ours| ours <= limit)),
+            None => (
+                format!("ratio {least:.2}"),
+                ours.is_some() && ratio.is_none_or(|ratio| ratio >= least),
+            ),
+        };
+        let cell = |value: Option<f64>| match value {
+            Some(value) if figure.unit == TIMES => format!("{value:.2}"),
+            Some(value) => format!("{value:.*}", usize::from(value < 100.0)),
+            None => "fails".to_owned(),
+        };
+        println!(
+            "{label:38}{:>4}{:>11}{:>11}{:>8}  {target}{}",
+            figure.unit,
+            cell(ours),
+            cell(theirs),
+            ratio.map_or(String::new(), |ratio| format!("{ratio:.2}")),
+            if holds { "" } else { "  MISSED" },
+        );
+        for error in
+            rounds.iter().filter_map(|rounds| rounds.as_ref().err()).filter(|_| column == 0)
+        {
+            println!("    failed at: {error:#}");
+        }
+        self.rows += 1;
+        self.has_missed |= !holds;
+        ratio
+    }
+}

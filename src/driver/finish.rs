@@ -1,0 +1,190 @@
+//! Ending operations: by a completion, a failure, an event or the caller's wish.
+
+use std::mem::{MaybeUninit, take};
+
+use weft_api::{Caps, Completion, EndpointType, Errno, Error, Event, Failure, PeerId};
+
+use super::slots::{Phase, Role, SlotId};
+use super::state::State;
+
+/// Completions taken from the queue in one call.
+const BATCH: usize = 32;
+
+impl State {
+    /// Whether the slot's operation has ended, after one look at the queue if it had not.
+    #[inline]
+    pub(crate) fn advance_to(&mut self, id: SlotId) -> bool {
+        match self.slots[id].phase {
+            Phase::Done => return true,
+            Phase::Expecting => self.read_events(),
+            _ => {}
+        }
+        self.advance();
+        self.slots[id].phase == Phase::Done
+    }
+
+    /// As [`advance_to`](Self::advance_to), for a caller that never sleeps and so would never
+    /// notice the end of a connection.
+    #[inline]
+    pub(crate) fn poll_once(&mut self, id: SlotId) -> bool {
+        let done = self.advance_to(id);
+        if !done && self.polls.is_due() {
+            self.read_events();
+        }
+        done
+    }
+
+    /// Drives the provider, and ends the operations that it has completed.
+    pub(crate) fn advance(&mut self) {
+        let mut entries = [MaybeUninit::<Completion>::uninit(); BATCH];
+        let mut sources =
+            self.parts.info.caps.contains(Caps::SOURCE).then_some([PeerId::ANY; BATCH]);
+        let sources = sources.as_mut().map_or(&mut [][..], |sources| sources);
+        match self.parts.queue.read(&mut entries, sources) {
+            Ok(entries) => {
+                for (position, entry) in entries.iter().enumerate() {
+                    let source = sources.get(position).copied().unwrap_or(PeerId::ANY);
+                    if let Some(id) = self.record(entry, source) {
+                        self.end(id);
+                    }
+                }
+            }
+            Err(_) => self.read_failure(),
+        }
+        if !self.backlog.is_empty() {
+            self.retry();
+        }
+    }
+
+    #[inline]
+    fn record(&mut self, completion: &Completion, source: PeerId) -> Option<SlotId> {
+        // SAFETY: every context on this queue came from `try_post`.
+        let id = unsafe { self.slots.of_context(completion.context) }?;
+        let slot = &mut self.slots[id];
+        assert!(slot.phase == Phase::Posted, "the provider completed an operation twice");
+        if slot.role == Role::Receive {
+            slot.buffer.set_received(completion.len);
+            (slot.completion, slot.source) = (*completion, source);
+        }
+        Some(id)
+    }
+
+    #[cold]
+    fn read_failure(&mut self) {
+        let Some(Failure { completion, error, overflow, source, .. }) =
+            self.parts.queue.read_failure()
+        else {
+            return;
+        };
+        let Some(id) = self.record(&completion, source) else { return };
+        let error = match error.errno() {
+            Errno::ETRUNC => Errno::ETRUNC.because(format!(
+                "a message of {} bytes does not fit a buffer of {}",
+                completion.len.saturating_add(overflow),
+                self.slots[id].buffer.capacity(),
+            )),
+            Errno::ECANCELED if self.parts.info.endpoint.kind == EndpointType::MSG => {
+                // A provider flushes a broken connection's operations before or after it says so.
+                self.read_events();
+                if self.ended {
+                    Errno::ECONNRESET.because("the connection has ended")
+                } else {
+                    error
+                }
+            }
+            _ => error,
+        };
+        self.fail(id, error);
+    }
+
+    /// Ends the slots that wait for a connection or a group, and notices a connection's end.
+    #[cold]
+    pub(crate) fn read_events(&mut self) {
+        let Some(events) = self.parts.events.clone() else { return };
+        loop {
+            let (token, outcome) = match events.read(false) {
+                Ok(None) => return,
+                Ok(Some(Event::Connected { source, data })) => (source, Ok(data)),
+                Ok(Some(Event::Joined { source })) => (source, Ok(Vec::new())),
+                Ok(Some(Event::Shutdown { source })) => {
+                    self.hang_up();
+                    (source, Err((Errno::ECONNRESET.into(), Vec::new())))
+                }
+                Ok(Some(_)) => continue,
+                Err(_) => match events.read_failure(false) {
+                    Some(failure) => (failure.source, Err((failure.error, failure.data))),
+                    None => return,
+                },
+            };
+            let Some(id) = self.slots.expecting(token) else { continue };
+            let (error, data) =
+                outcome.map_or_else(|(e, data)| (Some(e), data), |data| (None, data));
+            (self.slots[id].error, self.slots[id].buffer) = (error, data.into());
+            self.end(id);
+        }
+    }
+
+    /// Takes note that the connection has ended, so that no operation waits for ever.
+    pub(crate) fn hang_up(&mut self) {
+        self.ended = true;
+        // What arrived before the end still finds its receive.
+        self.advance();
+        let posted = self.slots.in_flight().filter(|(_, slot)| slot.phase == Phase::Posted);
+        for id in posted.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.cancel(id);
+        }
+    }
+
+    #[cold]
+    pub(super) fn fail(&mut self, id: SlotId, error: Error) {
+        self.slots[id].error = Some(error);
+        self.end(id);
+    }
+
+    #[inline]
+    fn end(&mut self, id: SlotId) {
+        let slot = &mut self.slots[id];
+        slot.phase = Phase::Done;
+        if slot.abandoned || slot.waker.is_some() {
+            self.unsubscribe(id);
+            if take(&mut self.slots[id].abandoned) {
+                self.discard(id);
+            }
+        }
+    }
+
+    fn discard(&mut self, id: SlotId) {
+        self.slots[id].error = None;
+        self.slots.release(id);
+    }
+
+    /// Ends the operation with `ECANCELED` if it has not started.
+    pub(crate) fn cancel(&mut self, id: SlotId) {
+        match self.slots[id].phase {
+            // If it is too late, the operation ends by itself.
+            Phase::Posted => drop(self.parts.endpoint.cancel(self.slots.context(id))),
+            Phase::Queued => {
+                let key = self.lane(id);
+                let lane = self.backlog.get_mut(&key).expect("a queued slot is in its lane");
+                lane.iter().position(|entry| entry.0 == id).map(|place| lane.remove(place));
+                if lane.is_empty() {
+                    self.backlog.remove(&key);
+                }
+                self.fail(id, Errno::ECANCELED.into());
+            }
+            _ => {}
+        }
+    }
+
+    /// Lets go of an operation whose outcome nobody will take.
+    pub(crate) fn abandon(&mut self, id: SlotId) {
+        if self.slots[id].phase == Phase::Done {
+            return self.discard(id);
+        }
+        self.unsubscribe(id);
+        self.slots[id].abandoned = true;
+        if self.slots[id].role == Role::Receive {
+            self.cancel(id);
+        }
+    }
+}

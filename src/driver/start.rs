@@ -1,0 +1,129 @@
+//! Starting operations, at once or when the provider has room.
+
+use std::mem::take;
+use std::sync::Arc;
+
+use weft_api::{Access, Caps, Errno, Error, Flags, PeerId, Result};
+
+use super::peers::stamp;
+use super::slots::{Phase, Role, SlotId};
+use super::state::{Lane, Membership, State};
+use super::work::Work;
+use crate::{Buffer, Envelope};
+
+impl State {
+    /// Starts an operation on `target`, or records why there is none. Either way the slot ends.
+    ///
+    /// # Safety
+    /// Every range that `work` names lies within `buffer`.
+    #[inline(always)]
+    pub(crate) unsafe fn start(
+        &mut self,
+        target: Result<PeerId>,
+        work: Work,
+        buffer: Buffer,
+    ) -> SlotId {
+        let id = self.slots.acquire();
+        let slot = &mut self.slots[id];
+        // A free slot's buffer is empty, so there is nothing to drop.
+        std::mem::forget(std::mem::replace(&mut slot.buffer, buffer));
+        slot.role = work.role();
+        match target {
+            Ok(target) => {
+                slot.target = target;
+                let behind = !self.backlog.is_empty() && self.backlog.contains_key(&self.lane(id));
+                if behind || !self.post(id, &work) {
+                    self.enqueue(id, work);
+                }
+            }
+            Err(error) => self.fail(id, error),
+        }
+        id
+    }
+
+    /// A slot that has failed already.
+    pub(crate) fn refuse(&mut self, error: Error) -> SlotId {
+        let id = self.slots.acquire();
+        self.fail(id, error);
+        id
+    }
+
+    /// Joins a group. The slot ends with the event, and notes the group's stamp.
+    pub(crate) fn join(&mut self, members: Vec<PeerId>, rank: usize) -> SlotId {
+        let (id, stamp) = (self.slots.acquire(), stamp());
+        self.slots[id].phase = Phase::Expecting;
+        self.slots[id].note.start = stamp as usize;
+        match Arc::clone(&self.parts.endpoint).join_collective(&members, id.token()) {
+            Ok(group) => drop(self.groups.insert(stamp, Membership { group, members, rank })),
+            Err(error) => self.fail(id, error),
+        }
+        id
+    }
+
+    #[inline]
+    pub(crate) fn inject(&mut self, peer: PeerId, to: &Envelope, payload: &[u8]) -> Result<()> {
+        let flags = to.flags & (Flags::TAGGED | Flags::REMOTE_CQ_DATA);
+        let outcome = match self.backlog.contains_key(&Some(peer)) {
+            false => self.parts.endpoint.inject(payload, peer, to.tag, to.data, flags),
+            true => Err(Errno::EAGAIN.into()),
+        };
+        outcome.inspect_err(|_| self.advance())
+    }
+
+    pub(super) fn lane(&self, id: SlotId) -> Lane {
+        let slot = &self.slots[id];
+        (slot.role != Role::Receive).then_some(slot.target)
+    }
+
+    #[cold]
+    fn enqueue(&mut self, id: SlotId, work: Work) {
+        self.slots[id].phase = Phase::Queued;
+        self.backlog.entry(self.lane(id)).or_default().push_back((id, work));
+    }
+
+    /// Hands the slot's work to the provider. Returns false if there is no room for it yet.
+    #[inline(always)]
+    fn post(&mut self, id: SlotId, work: &Work) -> bool {
+        match self.try_post(id, work) {
+            Ok(()) => {
+                self.slots[id].phase = Phase::Posted;
+                if self.ended {
+                    self.cancel(id);
+                }
+            }
+            Err(error) if error.errno() == Errno::EAGAIN => return false,
+            Err(error) => self.fail(id, error),
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn try_post(&mut self, id: SlotId, work: &Work) -> Result<()> {
+        let context = self.slots.context(id);
+        let slot = &mut self.slots[id];
+        let mut descriptor = None;
+        if self.memory.registers_buffers {
+            let collective =
+                Access::from_bits_retain((self.parts.info.caps & Caps::COLLECTIVE).bits());
+            descriptor = Some(self.memory.descriptor(&mut slot.buffer, collective)?);
+        }
+        let endpoint = &*self.parts.endpoint;
+        // SAFETY: `start` was promised that the work fits the buffer, which leaves its slot only
+        // once the slot is done or the endpoint has been dropped.
+        unsafe {
+            work.post(endpoint, slot.target, &mut slot.buffer, descriptor.as_slice(), context)
+        }
+    }
+
+    #[cold]
+    pub(super) fn retry(&mut self) {
+        let mut backlog = take(&mut self.backlog);
+        backlog.retain(|_, lane| {
+            while lane.front().is_some_and(|(id, work)| self.post(*id, work)) {
+                lane.pop_front();
+            }
+            !lane.is_empty()
+        });
+        self.backlog = backlog;
+    }
+}

@@ -1,0 +1,44 @@
+//! The safe API, as a program outside the crate uses it.
+
+mod collectives;
+mod connections;
+mod demanding;
+mod messages;
+mod one_sided;
+mod waiting;
+
+use std::sync::Once;
+use std::time::Duration;
+
+use weft::{Caps, Endpoint, Operation, Peer, Progress, Query};
+
+/// Far longer than anything here takes, so that a hang fails instead.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+const PROVIDERS: [&str; 3] = ["shm", "tcp", demanding::NAME];
+
+fn query(provider: &str, caps: Caps) -> Query {
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(|| weft::provider::register(demanding::provider()).unwrap());
+    // Both ends are often on one thread, which can drive only one of them at a time.
+    let query = Query::new().provider(provider).caps(caps).progress(Progress::AUTO);
+    if provider == "tcp" { query.local("127.0.0.1", 0) } else { query }
+}
+
+/// Two endpoints, each with its handle on the other.
+fn pair(provider: &str, caps: Caps) -> [(Endpoint, Peer); 2] {
+    let [a, b] = [(); 2].map(|()| query(provider, caps).open().unwrap());
+    let (to_b, to_a) = (a.insert(&b.address().unwrap()), b.insert(&a.address().unwrap()));
+    [(a, to_b.unwrap()), (b, to_a.unwrap())]
+}
+
+#[track_caller]
+fn outcome<R, T>(operation: Operation<'_, R, T>) -> weft::Result<R> {
+    assert!(operation.ends_within(PATIENCE), "the operation hangs");
+    operation.wait()
+}
+
+#[track_caller]
+fn done<R, T>(operation: Operation<'_, R, T>) -> R {
+    outcome(operation).unwrap()
+}
