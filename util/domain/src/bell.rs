@@ -1,20 +1,23 @@
 //! Waking those who sleep on a queue or counter. With no sleeper, ringing is one comparison.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::event::{EventfdFlags, PollFd, Timespec, eventfd, poll};
 use weft_api::{Error, Result};
 
+use crate::CloseOnFork;
+
 /// A descriptor that is readable from `raise` until `lower`.
 #[derive(Debug)]
-pub struct Wakeup(OwnedFd);
+pub struct Wakeup(CloseOnFork);
 
 impl Wakeup {
     pub fn new() -> Result<Self> {
         let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        fd.map(Self).map_err(|error| Error::from(error).during("opening an eventfd"))
+        fd.map(|fd| Self(fd.into()))
+            .map_err(|error| Error::from(error).during("opening an eventfd"))
     }
 
     pub fn raise(&self) {

@@ -46,13 +46,23 @@ impl AsFd for CloseOnFork {
 }
 
 extern "C" fn let_go() {
-    let Ok(dummy) = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC) else { return };
-    for (index, word) in MARKS[..WORDS_USED.load(Relaxed)].iter().enumerate() {
-        // A child that closes all descriptors may use these numbers for its own files.
-        let marks = word.swap(0, Relaxed);
-        for bit in (0..64).filter(|bit| marks >> bit & 1 != 0) {
-            // SAFETY: a marked number belongs to a live `CloseOnFork`, for which it stays open.
-            unsafe { libc::dup3(dummy.as_raw_fd(), index as i32 * 64 + bit, libc::O_CLOEXEC) };
+    // A child that closes all descriptors may use these numbers for its own files, so the marks go.
+    let words = MARKS[..WORDS_USED.load(Relaxed)].iter().map(|word| word.swap(0, Relaxed));
+    let mut numbers = (0..).zip(words).flat_map(|(index, marks)| {
+        (0..64).filter(move |bit| marks >> bit & 1 != 0).map(move |bit| index * 64 + bit)
+    });
+    let Some(first) = numbers.next() else { return };
+    // SAFETY: a marked number belongs to a live `CloseOnFork`. The child has one thread, so each is
+    // open again before its owner can run.
+    unsafe {
+        // Closing one first makes room in a full table.
+        libc::close(first);
+        let dummy = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
+        for number in numbers.chain([first]) {
+            libc::dup3(dummy, number, libc::O_CLOEXEC);
+        }
+        if dummy != first {
+            libc::close(dummy);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What a domain's endpoints report to and look up in, and the descriptors that it sleeps on.
 
 use std::ops::{Index, IndexMut};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Weak};
 
 use rustix::event::epoll;
@@ -9,7 +9,7 @@ use slab::Slab;
 use weft_api::Result;
 
 use crate::service::{Attendance, watch_readable};
-use crate::{AddressTable, Events, Queue, Tally};
+use crate::{AddressTable, CloseOnFork, Events, Queue, Tally};
 
 /// A domain's queues, counters and address tables, indexed by their ids.
 #[derive(Default)]
@@ -23,7 +23,7 @@ pub struct Resources {
     pub(crate) descriptors: Vec<RawFd>,
     /// The epoll sets handed to the application. Each holds `descriptors` itself, because the
     /// kernel allows few levels of nesting and layered providers need them.
-    pub(crate) exported: Vec<Weak<OwnedFd>>,
+    pub(crate) exported: Vec<Weak<CloseOnFork>>,
     /// Whether the service thread sleeps on `descriptors`.
     pub(crate) standing_in: bool,
     /// Whether output was held since the service thread's last visit.
@@ -129,7 +129,7 @@ impl Resources {
         self.descriptors.iter().map(|&fd| unsafe { BorrowedFd::borrow_raw(fd) })
     }
 
-    pub(crate) fn export(&mut self, set: &Arc<OwnedFd>) -> Result<()> {
+    pub(crate) fn export(&mut self, set: &Arc<CloseOnFork>) -> Result<()> {
         self.watched().try_for_each(|fd| watch_readable(set.as_fd(), fd))?;
         self.exported.push(Arc::downgrade(set));
         Ok(())

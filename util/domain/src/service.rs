@@ -4,7 +4,8 @@
 //! of its descriptors is readable. At exit it lets each task finish, and ends. A forked child
 //! forgets its parent's tasks and starts a thread of its own.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::cell::Cell;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
@@ -17,6 +18,7 @@ use std::{mem, ptr};
 use rustix::event::{PollFd, PollFlags, epoll};
 use weft_api::{Error, Result};
 
+use crate::CloseOnFork;
 use crate::bell::{Wakeup, sleep_on};
 
 /// How long closing an endpoint, or exiting, waits for output that has been reported as sent.
@@ -42,7 +44,7 @@ pub struct Attendance {
 
 struct Post {
     task: Weak<dyn Task>,
-    watched: OwnedFd,
+    watched: CloseOnFork,
     woken: AtomicBool,
 }
 
@@ -51,7 +53,7 @@ pub fn attend(task: Weak<dyn Task>) -> Result<Attendance> {
     let watched = epoll::create(epoll::CreateFlags::CLOEXEC)
         .map_err(|error| Error::from(error).during("opening an epoll descriptor"))?;
     let service = Service::current()?;
-    let post = Arc::new(Post { task, watched, woken: AtomicBool::new(false) });
+    let post = Arc::new(Post { task, watched: watched.into(), woken: AtomicBool::new(false) });
     service.admit(&post)?;
     Ok(Attendance { service, post })
 }
@@ -96,6 +98,8 @@ impl Drop for Attendance {
 struct Service {
     roster: Mutex<Roster>,
     wakeup: Wakeup,
+    /// Held while tasks run, and so while they hold locks.
+    working: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -117,17 +121,24 @@ impl Service {
 
     fn current() -> Result<&'static Self> {
         static HANDLERS: Once = Once::new();
-        // SAFETY: both handlers are sound to call at any time, and glibc drops them on `dlclose`.
+        // SAFETY: the handlers are sound to call at any time, and glibc drops them on `dlclose`.
         HANDLERS.call_once(|| unsafe {
-            libc::pthread_atfork(None, None, Some(forget_parent));
+            libc::pthread_atfork(
+                Some(pause_for_fork),
+                Some(resume_after_fork),
+                Some(forget_parent),
+            );
             libc::atexit(stop);
         });
         loop {
             if let Some(service) = Self::running() {
                 return Ok(service);
             }
-            let fresh =
-                Box::into_raw(Box::new(Self { roster: Mutex::default(), wakeup: Wakeup::new()? }));
+            let fresh = Box::into_raw(Box::new(Self {
+                roster: Mutex::default(),
+                wakeup: Wakeup::new()?,
+                working: Mutex::default(),
+            }));
             if CURRENT.compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: it was never published.
                 drop(unsafe { Box::from_raw(fresh) });
@@ -187,6 +198,7 @@ impl Service {
 
     /// Runs what is due and sleeps once. Returns whether the roster may have changed.
     fn round(&self, duties: &mut [Duty]) -> bool {
+        let working = self.working.lock();
         let now = Instant::now();
         for duty in duties.iter_mut() {
             let prompted = duty.post.woken.swap(false, AcqRel) | duty.readable;
@@ -196,6 +208,7 @@ impl Service {
                 duty.due = catch_unwind(AssertUnwindSafe(run)).unwrap_or(None);
             }
         }
+        drop(working);
         let watched =
             duties.iter().map(|duty| duty.post.watched.as_fd()).chain([self.wakeup.as_fd()]);
         let mut descriptors: Vec<_> =
@@ -227,7 +240,26 @@ fn with_signals_blocked<T>(action: impl FnOnce() -> T) -> T {
     }
 }
 
+thread_local! {
+    static PAUSE: Cell<Option<MutexGuard<'static, ()>>> = const { Cell::new(None) };
+}
+
+/// A child that was forked during a visit would find that domain locked for good, and hang if it
+/// closed it. The wait is bounded, since a task may need a lock that another fork handler has taken.
+extern "C" fn pause_for_fork() {
+    let Some(service) = Service::running() else { return };
+    let pause = (0..1000).find_map(|_| {
+        service.working.try_lock().inspect_err(|_| thread::sleep(Duration::from_micros(50))).ok()
+    });
+    let _ = PAUSE.try_with(|held| held.set(pause));
+}
+
+extern "C" fn resume_after_fork() {
+    let _ = PAUSE.try_with(Cell::take);
+}
+
 extern "C" fn forget_parent() {
+    resume_after_fork();
     CURRENT.store(ptr::null_mut(), Release);
 }
 

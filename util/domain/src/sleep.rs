@@ -1,7 +1,7 @@
 //! Sleeping on a queue or counter. The sleeper itself waits on the domain's descriptors, so a
 //! message wakes it directly.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use weft_api::{Errno, Result};
 
 use crate::bell::{Bell, Wakeup, sleep_on};
 use crate::service::watch_readable;
-use crate::{Core, Endpoints, Resources};
+use crate::{CloseOnFork, Core, Endpoints, Resources};
 
 /// A reply often comes sooner than a thread can go to sleep and wake again.
 const SPIN: Duration = Duration::from_micros(10);
@@ -21,14 +21,14 @@ pub fn deadline_after(timeout: Option<Duration>) -> Option<Instant> {
 
 /// The descriptor that an object hands to the application, made on first need.
 #[derive(Default)]
-pub struct Exported(OnceLock<(Arc<OwnedFd>, Arc<Wakeup>)>);
+pub struct Exported(OnceLock<(Arc<CloseOnFork>, Arc<Wakeup>)>);
 
 impl Exported {
-    fn parts(&self, resources: &mut Resources) -> Result<&(Arc<OwnedFd>, Arc<Wakeup>)> {
+    fn parts(&self, resources: &mut Resources) -> Result<&(Arc<CloseOnFork>, Arc<Wakeup>)> {
         if let Some(parts) = self.0.get() {
             return Ok(parts);
         }
-        let set = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let set = Arc::new(CloseOnFork::from(epoll::create(epoll::CreateFlags::CLOEXEC)?));
         let wakeup = Arc::new(Wakeup::new()?);
         watch_readable(set.as_fd(), wakeup.as_fd())?;
         resources.export(&set)?;

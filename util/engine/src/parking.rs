@@ -2,11 +2,11 @@
 //! left in one epoll set.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 
 use rustix::event::{Timespec, epoll};
 use weft_api::Result;
-use weft_domain::Resources;
+use weft_domain::{CloseOnFork, Resources};
 
 use crate::engine::Engine;
 use crate::port::{Port, PortId};
@@ -18,7 +18,7 @@ const LOOK_INTERVAL: u8 = 8;
 
 #[derive(Default)]
 pub struct Parking {
-    set: Option<OwnedFd>,
+    set: Option<CloseOnFork>,
     parked: usize,
     polls_until_look: u8,
 }
@@ -39,7 +39,7 @@ impl Parking {
             unset => {
                 let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
                 resources.watch(set.as_fd())?;
-                unset.insert(set)
+                unset.insert(set.into())
             }
         };
         let data = epoll::EventData::new_u64(port.station.id as u64);
