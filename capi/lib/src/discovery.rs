@@ -7,6 +7,7 @@ use weft_abi::info::{self, Layout};
 use weft_abi::{fi_fabric_attr, fi_info, fid_fabric};
 use weft_api::{Context, Errno, QueryFlags, Result, Version};
 use weft_export::{no_flags, required, required_mut};
+use weft_import::Plugin;
 
 use crate::enter;
 
@@ -28,7 +29,9 @@ unsafe extern "C" fn weft_getinfo(
     // SAFETY: the caller's promise.
     enter("fi_getinfo", || unsafe {
         weft_export::getinfo(version, node, service, flags, hints, out, Layout(layout), |query| {
-            registry().offers(query)
+            let mut query = *query;
+            query.flags.set(QueryFlags::UNADAPTED, !registry().hooks_chosen());
+            registry().offers(&query)
         })
     })
 }
@@ -84,6 +87,11 @@ unsafe fn open_fabric(
         (info::fabric_attr(attr, layout).map(|attr| attr.read()), required_mut(out, "fabric")?)
     };
     let attr = attr.ok_or_else(|| Errno::EINVAL.because("the fabric's attributes are NULL"))?;
-    *out = weft_export::fabric(registry().fabric(&attr)?, &attr, context);
+    let provider = attr.prov_name.as_deref().and_then(|name| registry().provider(name));
+    // Unless a hook must come between, the application gets a plug-in's own objects.
+    *out = match provider.as_deref().and_then(Plugin::behind) {
+        Some(plugin) if !registry().hooks_chosen() => plugin.open(&attr, context)?,
+        _ => weft_export::fabric(registry().fabric(&attr)?, &attr, context),
+    };
     Ok(())
 }

@@ -9,6 +9,7 @@ mod log;
 mod monitor;
 mod parameters;
 mod service;
+mod sharing;
 mod text;
 
 use std::collections::BTreeSet;

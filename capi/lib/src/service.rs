@@ -6,7 +6,7 @@ use weft_abi::*;
 use weft_api::{Context, Errno, Result, Version};
 use weft_export::{Kind, Object, kind, no_flags, required, required_mut};
 
-use crate::{enter, log, monitor};
+use crate::{enter, log, monitor, sharing};
 
 struct Service {
     /// What the lent object must be.
@@ -34,7 +34,7 @@ impl Kind for Service {
 unsafe extern "C" fn fi_open(
     version: Version,
     name: *const c_char,
-    _attr: *mut c_void,
+    attr: *mut c_void,
     attr_len: usize,
     flags: u64,
     out: *mut *mut fid,
@@ -49,6 +49,10 @@ unsafe extern "C" fn fi_open(
             "mr_cache" => {
                 let service = Service { class: FI_CLASS_MEM_MONITOR, import: monitor::import };
                 (FI_CLASS_MR_CACHE, service)
+            }
+            "weft_monitor" => {
+                // SAFETY: the caller's promise.
+                return unsafe { sharing::open(attr, attr_len, context) }.map(|fid| *out = fid);
             }
             _ => return Err(Errno::ENOSYS.because(format!("there is no service named {name:?}"))),
         };

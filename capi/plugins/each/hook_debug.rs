@@ -1,0 +1,3 @@
+//! The hook debug as a plug-in.
+
+weft_dso::export_hook!(weft_hooks::debug());

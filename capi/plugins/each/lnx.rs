@@ -1,0 +1,3 @@
+//! The provider lnx as a plug-in.
+
+weft_dso::export_provider!(weft_lnx::provider());

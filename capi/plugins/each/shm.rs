@@ -1,0 +1,3 @@
+//! The provider shm as a plug-in.
+
+weft_dso::export_provider!(weft_shm::provider());

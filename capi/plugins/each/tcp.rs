@@ -1,0 +1,3 @@
+//! The provider tcp as a plug-in.
+
+weft_dso::export_provider!(weft_tcp::provider());
