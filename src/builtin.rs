@@ -50,6 +50,7 @@ pub fn registry() -> &'static Registry {
         for provider in registered.into_iter().flatten() {
             registry.provider(provider);
         }
+        weft_api::settings::declare(weft_hmem::settings());
         weft_import::load(&mut registry);
         add_built_in(&mut registry);
         registry.build()

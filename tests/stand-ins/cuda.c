@@ -186,6 +186,22 @@ CUresult cuStreamQuery(CUstream stream)
 	return poll_copy(&stream->copy) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
+CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t len)
+{
+	ENTER_IN_CONTEXT;
+	struct copy copy = { 0 };
+
+	for (start_copy(&copy, to, from, len); !poll_copy(&copy);)
+		;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void)
+{
+	ENTER_IN_CONTEXT;
+	return CUDA_SUCCESS;
+}
+
 CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr base)
 {
 	ENTER_IN_CONTEXT;

@@ -42,7 +42,7 @@ impl Provider for Efa {
     }
 
     fn offers(&self, query: &Query<'_>, _below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
-        offers::all(query)
+        weft_engine::with_device_memory(offers::all(query)?, query)
     }
 
     fn fabric(&self, _attr: &FabricAttr, _below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {

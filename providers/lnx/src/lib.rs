@@ -40,7 +40,7 @@ impl Provider for Lnx {
     }
 
     fn offers(&self, query: &Query<'_>, below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
-        offers::list(&**below, query)
+        weft_engine::with_device_memory(offers::list(&**below, query)?, query)
     }
 
     fn fabric(&self, _attr: &FabricAttr, below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {

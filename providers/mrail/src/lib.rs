@@ -59,7 +59,7 @@ impl Provider for MultiRail {
             .partition(Result::is_ok);
         let offers: Result<_> =
             if found.is_empty() { missing } else { found }.into_iter().collect();
-        Ok(choose(offers?, query))
+        weft_engine::with_device_memory(choose(offers?, query), query)
     }
 
     fn fabric(&self, _attr: &FabricAttr, below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {

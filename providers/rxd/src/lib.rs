@@ -35,7 +35,8 @@ impl Provider for Rxd {
 
     fn offers(&self, query: &Query<'_>, below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
         let hints = lower_hints(query.hints.unwrap_or(&Info::default()));
-        Ok(below.offers(&Query { hints: Some(&hints), ..*query })?.into_iter().map(offer).collect())
+        let lower = below.offers(&Query { hints: Some(&hints), ..*query })?;
+        weft_engine::with_device_memory(lower.into_iter().map(offer).collect(), query)
     }
 
     fn fabric(&self, attr: &FabricAttr, below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {

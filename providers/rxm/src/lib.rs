@@ -51,7 +51,8 @@ impl Provider for RxmProvider {
         let hints = lower_hints(query.hints.unwrap_or(&Info::default()), Caps::empty());
         let offers = below.offers(&Query { hints: Some(&hints), ..*query })?.into_iter();
         // Addresses of varying length are not handled.
-        Ok(offers.filter(|lower| lower.addr_format != AddressFormat::STR).map(offer).collect())
+        let offers = offers.filter(|lower| lower.addr_format != AddressFormat::STR).map(offer);
+        weft_engine::with_device_memory(offers.collect(), query)
     }
 
     fn fabric(&self, attr: &FabricAttr, below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {

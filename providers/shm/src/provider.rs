@@ -65,7 +65,7 @@ impl Provider for Shm {
         if offer.src_addr.is_none() {
             offer.src_addr = Some(name::address_of(None, None)?);
         }
-        Ok(vec![offer])
+        weft_engine::with_device_memory(vec![offer], query)
     }
 
     fn fabric(&self, _attr: &FabricAttr, _below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {

@@ -62,7 +62,9 @@ impl Provider for TcpProvider {
 
     fn offers(&self, query: &Query<'_>, _below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
         let rdm = template(EndpointType::RDM, Protocol::XNET);
-        ip::offers(&[rdm, template(EndpointType::MSG, Protocol::SOCK_TCP)], query, &IFACE)
+        let offers =
+            ip::offers(&[rdm, template(EndpointType::MSG, Protocol::SOCK_TCP)], query, &IFACE)?;
+        weft_engine::with_device_memory(offers, query)
     }
 
     fn fabric(&self, _attr: &FabricAttr, _below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {

@@ -7,7 +7,9 @@ mod connections;
 mod contexts;
 mod counters;
 mod datagrams;
+mod device_memory;
 mod efficiency;
+mod hooks;
 mod host_process;
 mod matching;
 mod messages;
@@ -43,6 +45,8 @@ pub fn all(options: &Options) -> Vec<Case> {
         collectives::cases(),
         connections::cases(),
         datagrams::cases(),
+        device_memory::cases(options),
+        hooks::cases(),
         threads::cases(),
         efficiency::cases(),
         peers::cases(),

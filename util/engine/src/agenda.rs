@@ -7,6 +7,7 @@ use weft_api::{
 };
 use weft_domain::{CounterId, Resources};
 
+use crate::device::Devices;
 use crate::engine::{Engine, View};
 use crate::memory::Buffer;
 use crate::report::Report;
@@ -45,7 +46,7 @@ pub struct Saved {
 impl Saved {
     /// # Safety
     /// As for posting the operation.
-    pub unsafe fn new(operation: &Operation<'_>) -> Result<Box<Self>> {
+    pub unsafe fn new(operation: &Operation<'_>, devices: Option<&Devices>) -> Result<Box<Self>> {
         let none = Buffers::default();
         let bare_message = |message: &Message<'_>| Message {
             buffers: none,
@@ -99,7 +100,8 @@ impl Saved {
             ));
         }
         // SAFETY: the caller's promise.
-        let [operand, compare, result] = local.map(|buffers| unsafe { Buffer::new(&buffers) });
+        let [operand, compare, result] =
+            local.map(|buffers| unsafe { Buffer::new(&buffers, devices) });
         let buffers = AtomicBuffers { operand: operand?, compare: compare?, result: result? };
         Ok(Box::new(Self { operation: bare, buffers, remote: remote.to_vec() }))
     }

@@ -72,6 +72,7 @@ impl Scope<'_> {
             && let receive = &inbox.receives[slot as usize]
             && envelope.len <= receive.buffer.len()
             && !receive.flags.contains(Flags::MULTI_RECV)
+            && receive.buffer.is_host()
         {
             receive.buffer.write(0, take(bytes, envelope.len));
             let report = receive.report(receiver.reporter);
@@ -113,8 +114,8 @@ impl Scope<'_> {
                 if !whole {
                     return self.expect_payload(id, envelope.len, Place::Receive(delivery), ack);
                 }
-                delivery.buffer.write(0, take(bytes, envelope.len));
-                self.finish_delivery(delivery, Ok(()));
+                let stored = delivery.buffer.store(0, take(bytes, envelope.len));
+                self.finish_delivery(delivery, stored);
             }
             Err(origin) if whole => {
                 let bytes = self.common.pool.copy(take(bytes, envelope.len));
@@ -301,9 +302,9 @@ impl Scope<'_> {
     /// Fills a receive from a payload that we hold, or sets out to get an announced one.
     pub fn deliver(&mut self, mut delivery: Delivery, announced: Option<u32>, bytes: Vec<u8>) {
         let Some(send) = announced else {
-            delivery.buffer.write(0, &bytes);
+            let stored = delivery.buffer.store(0, &bytes);
             self.common.pool.give(bytes);
-            return self.finish_delivery(delivery, Ok(()));
+            return self.finish_delivery(delivery, stored);
         };
         let Some(id) = self.live_link(&delivery.origin) else {
             let cause =

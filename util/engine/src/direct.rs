@@ -14,12 +14,12 @@ pub fn expose<'a>(
     transport: &mut dyn Transport,
     link: LinkId,
     ticket: Ticket,
-    payload: &Buffer,
+    (payload, peer_to_peer): (&Buffer, bool),
     grant: &'a mut [u8; GRANT_LIMIT],
 ) -> Option<&'a [u8]> {
     // SAFETY: the payload is valid until its request completes, and the application learns of that
     // only after the domain's lock is released, by when the revocation has been carried out.
-    let len = unsafe { transport.expose(link, ticket, payload.contiguous()?, grant) }?;
+    let len = unsafe { transport.expose(link, ticket, payload.contiguous(peer_to_peer)?, grant) }?;
     Some(&grant[..len])
 }
 
@@ -29,7 +29,7 @@ impl Scope<'_> {
         let grant = std::mem::take(&mut delivery.rendezvous.grant);
         let link = delivery.origin.link;
         let started = self.station.links[link].phase != Phase::Abandoned
-            && delivery.buffer.contiguous().is_some_and(|into| {
+            && delivery.buffer.contiguous(self.station.peer_to_peer).is_some_and(|into| {
                 // SAFETY: the delivery ends only with `Sink::fetched`, with its link's closing,
                 // which comes later, or after the transport is dropped.
                 unsafe { transport.fetch(link, Ticket(slot), &grant, into) }

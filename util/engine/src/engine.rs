@@ -112,6 +112,16 @@ impl Engine {
         }
     }
 
+    /// Waits until no copy to or from a device is under way, so that a region can close.
+    pub fn release_device_memory(&mut self) {
+        for (_, Port { station, .. }) in &mut self.ports {
+            for id in station.links.ids().collect::<Vec<_>>() {
+                station.links[id].inflow.flush();
+                station.links[id].outflow.end();
+            }
+        }
+    }
+
     /// Writes what a call of the application has left on an endpoint's links.
     pub fn settle(&mut self, resources: &mut Resources, id: PortId) {
         let (mut scope, transport) = self.ports[id].split(&mut self.common, resources);

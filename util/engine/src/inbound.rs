@@ -3,7 +3,7 @@
 use weft_api::{Errno, Error, Result};
 
 use crate::deliver::Delivery;
-use crate::link::Phase;
+use crate::link::{Link, Phase};
 use crate::port::Scope;
 use crate::region::Span;
 use crate::wire::{Arithmetic, Envelope, Frame, HEAD_LIMIT, Header, Remote, Violation, Words};
@@ -59,15 +59,16 @@ impl Sink for Scope<'_> {
 
     fn landing(&mut self, id: LinkId) -> Option<&mut [u8]> {
         let link = self.station.links.get_mut(id).filter(|link| link.phase != Phase::Abandoned)?;
-        let Payload { len, arrived, place, .. } = link.payload.as_mut()?;
+        let (Payload { len, arrived, place, .. }, inflow) =
+            (link.payload.as_mut()?, &mut link.inflow);
         let run = match place {
-            Place::Receive(delivery) => delivery.buffer.run_mut(*arrived),
+            Place::Receive(delivery) => inflow.landing(&mut delivery.buffer, *arrived),
             Place::Region(_, span, lent) => {
                 *lent = self.common.regions.window(span, *arrived)?;
-                lent.run_mut(0)
+                inflow.landing(lent, 0)
             }
             Place::Result(slot, _) => {
-                self.station.requests[*slot as usize].result.run_mut(*arrived)
+                inflow.landing(&mut self.station.requests[*slot as usize].result, *arrived)
             }
             Place::Unmatched(..) | Place::Operands(..) | Place::Nowhere(_) => None,
         }?;
@@ -77,6 +78,7 @@ impl Sink for Scope<'_> {
 
     fn landed(&mut self, id: LinkId, len: usize) {
         self.station.idle_polls = 0;
+        self.station.links[id].inflow.landed(len);
         if let Err(violation) = self.advance_payload(id, len) {
             self.link_violated(id, violation);
         }
@@ -182,22 +184,25 @@ impl Scope<'_> {
 
     #[inline(never)]
     fn continue_payload(&mut self, id: LinkId, bytes: &mut &[u8]) -> Result<(), Violation> {
-        let Some(Payload { len, arrived, place, .. }) = &mut self.station.links[id].payload else {
+        let Link { payload, inflow, .. } = &mut self.station.links[id];
+        let Some(Payload { len, arrived, place, .. }) = payload else {
             return Ok(());
         };
         let piece = take(bytes, *len - *arrived);
+        let last = *arrived + piece.len() == *len;
         match place {
-            Place::Receive(delivery) => delivery.buffer.write(*arrived, piece),
+            Place::Receive(delivery) => inflow.write(&delivery.buffer, *arrived, piece, last),
             Place::Unmatched(_, staged) | Place::Operands(_, _, staged) => {
                 staged.extend_from_slice(piece)
             }
             Place::Region(_, span, _) => {
-                if !self.common.regions.write(span, *arrived, piece) {
+                let write = |window: &_, piece: &_| inflow.write(window, 0, piece, last);
+                if !self.common.regions.write(span, *arrived, piece, write) {
                     *place = Place::Nowhere(Errno::EKEYREJECTED);
                 }
             }
             Place::Result(slot, _) => {
-                self.station.requests[*slot as usize].result.write(*arrived, piece)
+                inflow.write(&self.station.requests[*slot as usize].result, *arrived, piece, last)
             }
             Place::Nowhere(_) => {}
         }
@@ -212,8 +217,15 @@ impl Scope<'_> {
         });
         let Some(Payload { place, answer, .. }) = finished else { return Ok(()) };
         let mut outcome = Ok(());
+        let stored = link.inflow.finish();
         match place {
-            Place::Receive(delivery) => self.finish_delivery(delivery, Ok(())),
+            Place::Receive(delivery) => self.finish_delivery(delivery, stored),
+            Place::Region(..) if let Err(error) = &stored => {
+                tracing::warn!("a peer's write has failed: {error}");
+                outcome = Err(Errno::EIO);
+            }
+            // Its outcome is the peer's to give, in a frame that cannot be told to fail.
+            Place::Result(..) if let Err(error) = stored => self.station.abandon(id, error),
             Place::Unmatched(envelope, bytes) => self.staged_message_arrived(id, envelope, bytes),
             Place::Region(remote, span, _) => {
                 self.access_ended(id, &remote, &span, weft_api::Flags::RMA, true)
@@ -239,6 +251,7 @@ impl Scope<'_> {
 
     /// Ends the payload that a closed link has cut short.
     pub fn fail_payload(&mut self, id: LinkId, cause: &Error) {
+        self.station.links[id].inflow = Default::default();
         if let Some(Payload { place: Place::Receive(delivery), .. }) =
             self.station.links[id].payload.take()
         {

@@ -6,7 +6,7 @@
 //!
 //! Every accepted operation completes exactly once, and a failure stays with its link. The
 //! protocol has no timers, makes no system call and is safe code: the application's memory is
-//! reached only through `memory`.
+//! reached only through `memory` and `device`.
 
 #![deny(unsafe_code)]
 
@@ -15,6 +15,8 @@ mod agenda;
 mod collective;
 mod credit;
 mod deliver;
+#[allow(unsafe_code)]
+mod device;
 #[allow(unsafe_code)]
 mod direct;
 mod engine;
@@ -43,6 +45,7 @@ mod transmit;
 mod transport;
 mod wire;
 
+pub use device::with_device_memory;
 pub use handles::{carrier_of, fabric};
 pub use offer::offer;
 pub use transport::*;

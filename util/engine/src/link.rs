@@ -8,6 +8,7 @@ use weft_api::Error;
 
 use crate::LinkId;
 use crate::credit::{Amount, Debt};
+use crate::device::{Inflow, Outflow};
 use crate::inbound::Payload;
 use crate::replies::Replies;
 
@@ -39,6 +40,8 @@ pub struct Link {
     pub partial_head: Vec<u8>,
     /// The payload that is arriving.
     pub payload: Option<Payload>,
+    pub inflow: Inflow,
+    pub outflow: Outflow,
 
     pub replies: Replies,
     /// The request whose frame is partly written. These are all slots of the endpoint's requests.
@@ -83,6 +86,8 @@ impl Links {
             debt: Debt::default(),
             partial_head: Vec::new(),
             payload: None,
+            inflow: Inflow::default(),
+            outflow: Outflow::default(),
             replies: Replies::default(),
             writing: None,
             fetched: VecDeque::new(),

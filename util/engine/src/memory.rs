@@ -1,10 +1,14 @@
 //! The application's memory. Making a [`Buffer`] is the one promise; using it is then safe.
+//!
+//! `run`, `run_mut`, `write`, `append_to` and `apply` are for host memory, and are the fast paths.
+//! `load`, `store` and `apply_anywhere` also reach devices, and can fail.
 
 use std::{ptr, slice};
 
-use weft_api::{Buffers, Errno, Result, Segment};
+use weft_api::{AtomicOp, Buffers, Errno, Result, Segment};
 
 use crate::Placement;
+use crate::device::{self, DeviceId, Devices};
 use crate::limits::SEGMENTS;
 use crate::wire::Arithmetic;
 
@@ -14,6 +18,10 @@ pub struct Buffer {
     /// Unused ones are empty.
     segments: [Segment; SEGMENTS],
     len: usize,
+    /// The one device that any of them are on.
+    device: Option<DeviceId>,
+    /// A bit for each that is.
+    on_device: u8,
 }
 
 impl Buffer {
@@ -21,24 +29,24 @@ impl Buffer {
     /// For as long as the buffer or any slice of it is used, the memory must be valid for those
     /// uses, and free of accesses that would race with them.
     #[inline(always)]
-    pub unsafe fn new(buffers: &Buffers<'_>) -> Result<Self> {
-        match *buffers.segments {
+    pub unsafe fn new(buffers: &Buffers<'_>, devices: Option<&Devices>) -> Result<Self> {
+        match (buffers.segments, devices) {
             // SAFETY: the caller's promise.
-            [only] => Ok(unsafe { Self::single(only) }),
-            _ => Self::gather(buffers),
+            (&[only], None) => Ok(unsafe { Self::single(only) }),
+            _ => Self::gather(buffers, devices),
         }
     }
 
     /// # Safety
-    /// As for [`new`](Self::new).
+    /// As for [`new`](Self::new), and it is host memory.
     #[inline(always)]
     pub unsafe fn single(segment: Segment) -> Self {
         let mut segments = [Segment::default(); SEGMENTS];
         segments[0] = segment;
-        Self { segments, len: segment.len }
+        Self { segments, len: segment.len, device: None, on_device: 0 }
     }
 
-    fn gather(buffers: &Buffers<'_>) -> Result<Self> {
+    fn gather(buffers: &Buffers<'_>, devices: Option<&Devices>) -> Result<Self> {
         let count = buffers.segments.len();
         let mut buffer = Self { len: buffers.total(), ..Self::default() };
         let room = buffer.segments.get_mut(..count);
@@ -46,7 +54,21 @@ impl Buffer {
             Errno::EINVAL.because(format!("{count} segments are more than the limit of {SEGMENTS}"))
         })?
         .copy_from_slice(buffers.segments);
+        let Some(devices) = devices else { return Ok(buffer) };
+        for (place, &segment) in buffers.segments.iter().enumerate() {
+            let descriptor = buffers.descriptors.get(place).copied().unwrap_or_default();
+            let Some(device) = devices.find(segment, descriptor)? else { continue };
+            if *buffer.device.get_or_insert(device) != device {
+                return Err(Errno::EINVAL.because("the segments of a buffer are on two devices"));
+            }
+            buffer.on_device |= 1 << place;
+        }
         Ok(buffer)
+    }
+
+    #[inline(always)]
+    pub fn is_host(&self) -> bool {
+        self.on_device == 0
     }
 
     #[inline(always)]
@@ -60,36 +82,58 @@ impl Buffer {
         self.segments[0].base as usize
     }
 
-    /// The whole buffer, if it is one range.
-    pub fn contiguous(&self) -> Option<(Segment, Placement)> {
-        (self.segments[0].len == self.len).then(|| (self.segments[0], Placement::default()))
+    /// The whole buffer, if it is one range that a transport may reach by itself.
+    pub fn contiguous(&self, peer_to_peer: bool) -> Option<(Segment, Placement)> {
+        let placement = match self.device_run(0).map(|(_, id)| id.get()) {
+            None => Placement::HOST,
+            Some(device) if peer_to_peer && device.copy.is_none() => device.placement,
+            Some(_) => return None,
+        };
+        (self.segments[0].len == self.len).then_some((self.segments[0], placement))
     }
 
-    /// The ranges from `offset` on, none of them empty.
+    /// The ranges from `offset` on, none of them empty, and the device of each.
     #[inline]
-    fn from(&self, mut offset: usize) -> impl Iterator<Item = Segment> {
-        self.segments.iter().filter_map(move |segment| {
+    pub fn runs(&self, mut offset: usize) -> impl Iterator<Item = (Segment, Option<DeviceId>)> {
+        self.segments.iter().enumerate().filter_map(move |(place, segment)| {
             let skipped = offset.min(segment.len);
             offset -= skipped;
             let rest =
                 Segment { base: segment.base.wrapping_add(skipped), len: segment.len - skipped };
-            (rest.len > 0).then_some(rest)
+            (rest.len > 0).then(|| (rest, self.device.filter(|_| self.on_device >> place & 1 == 1)))
         })
+    }
+
+    /// The same, of host memory.
+    #[inline]
+    fn from(&self, offset: usize) -> impl Iterator<Item = Segment> {
+        self.runs(offset).map(|(run, device)| {
+            debug_assert!(device.is_none(), "the processor cannot reach device memory");
+            run
+        })
+    }
+
+    /// The run that starts at `offset`, if it is on a device.
+    #[inline]
+    pub fn device_run(&self, offset: usize) -> Option<(Segment, DeviceId)> {
+        let (run, device) = self.device.and_then(|_| self.runs(offset).next())?;
+        Some((run, device?))
     }
 
     /// At most `len` bytes from `offset` on.
     #[inline]
     pub fn slice(&self, offset: usize, len: usize) -> Self {
-        let mut slice = Self::default();
+        let mut slice = Self { device: self.device, ..Self::default() };
         let first = self.segments[0];
         if offset.saturating_add(len) <= first.len {
             slice.segments[0] = Segment { base: first.base.wrapping_add(offset), len };
-            slice.len = len;
+            (slice.len, slice.on_device) = (len, self.on_device & 1);
             return slice;
         }
-        for (to, from) in slice.segments.iter_mut().zip(self.from(offset)) {
-            *to = Segment { base: from.base, len: from.len.min(len - slice.len) };
-            slice.len += to.len;
+        for (place, (from, device)) in self.runs(offset).enumerate() {
+            slice.segments[place] = Segment { base: from.base, len: from.len.min(len - slice.len) };
+            slice.len += slice.segments[place].len;
+            slice.on_device |= u8::from(device.is_some()) << place;
         }
         slice
     }
@@ -112,6 +156,7 @@ impl Buffer {
     /// Copies as much of `bytes` as fits at `offset`.
     #[inline(always)]
     pub fn write(&self, offset: usize, bytes: &[u8]) {
+        debug_assert!(self.is_host());
         let first = self.segments[0];
         if offset + bytes.len() <= first.len {
             // SAFETY: the range lies in the first segment.
@@ -139,6 +184,68 @@ impl Buffer {
             bytes.extend_from_slice(run);
             offset += run.len();
         }
+    }
+
+    /// Like [`write`](Self::write), for memory of any kind.
+    #[inline]
+    pub fn store(&self, offset: usize, mut bytes: &[u8]) -> Result<()> {
+        if self.is_host() {
+            self.write(offset, bytes);
+            return Ok(());
+        }
+        self.slice(offset, bytes.len()).runs(0).try_for_each(|(run, device)| {
+            // SAFETY: the promise of `new`.
+            unsafe { store_run(run, device, crate::inbound::take(&mut bytes, run.len)) }
+        })
+    }
+
+    /// Like [`append_to`](Self::append_to), for memory of any kind.
+    #[inline]
+    pub fn load(&self, bytes: &mut Vec<u8>) -> Result<()> {
+        for (run, device) in self.runs(0) {
+            let start = bytes.len();
+            // SAFETY: the promise of `new`.
+            unsafe {
+                if let Some(device) = device {
+                    bytes.resize(start + run.len, 0);
+                    device.get().read(run.base, &mut bytes[start..])?;
+                } else {
+                    bytes.extend_from_slice(slice::from_raw_parts(run.base, run.len));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives `act` a copy in host memory, which it must not keep.
+    #[cold]
+    pub fn through_host<T>(&self, act: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        let mut bytes = Vec::with_capacity(self.len);
+        self.load(&mut bytes)?;
+        // SAFETY: the bytes outlive the call.
+        act(&unsafe { Self::single(bytes.as_mut_slice().into()) })
+    }
+
+    /// Like [`apply`](Self::apply), for memory of any kind. On a device it is atomic among this
+    /// process's endpoints, but not against kernels.
+    #[cold]
+    pub fn apply_anywhere(
+        &self,
+        arithmetic: Arithmetic,
+        operand: &[u8],
+        compare: &[u8],
+        old: &mut [u8],
+    ) -> Result<()> {
+        if self.is_host() {
+            self.apply(arithmetic, operand, compare, old);
+            return Ok(());
+        }
+        device::exclusively(|| {
+            self.through_host(|copy| {
+                copy.apply(arithmetic, operand, compare, old);
+                if arithmetic.op == AtomicOp::READ { Ok(()) } else { self.store(0, copy.run(0)) }
+            })
+        })
     }
 
     /// Whether no element of that size would straddle two segments.
@@ -172,6 +279,19 @@ impl Buffer {
     }
 }
 
+/// # Safety
+/// `run` is writable memory of that device or of the host, and as long as `bytes`.
+pub unsafe fn store_run(run: Segment, device: Option<DeviceId>, bytes: &[u8]) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match device {
+            Some(device) => device.get().write(run.base, bytes)?,
+            None => copy(bytes, run.base),
+        }
+    }
+    Ok(())
+}
+
 /// Copies, without a call for the one or two words that most short messages are.
 ///
 /// # Safety
@@ -202,7 +322,7 @@ mod tests {
         let segments = [(0, 2), (3, 0), (4, 3), (8, 1)]
             .map(|(at, len)| Segment { base: base.wrapping_add(at), len });
         // SAFETY: `memory` outlives the buffer's last use.
-        let buffer = unsafe { Buffer::new(&Buffers::new(&segments)) }.unwrap();
+        let buffer = unsafe { Buffer::new(&Buffers::new(&segments), None) }.unwrap();
         buffer.slice(1, 100).write(0, b"abcdefgh");
         let mut read = Vec::new();
         buffer.slice(0, 4).append_to(&mut read);

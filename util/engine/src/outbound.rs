@@ -6,8 +6,9 @@
 use weft_api::{Context, Errno, Error, Result};
 
 use crate::credit::Amount;
+use crate::device::Outflow;
 use crate::inbound::{Place, take};
-use crate::link::Phase;
+use crate::link::{Link, Phase};
 use crate::memory::Buffer;
 use crate::port::{Errand, Scope};
 use crate::replies::Next;
@@ -63,7 +64,16 @@ impl Request {
 
     /// Writes what the link takes of the frame, and says whether that was all of it.
     #[inline]
-    fn write(&mut self, transport: &mut dyn Transport, more: bool, held: &mut bool) -> bool {
+    fn write(
+        &mut self,
+        transport: &mut dyn Transport,
+        outflow: &mut Outflow,
+        more: bool,
+        held: &mut bool,
+    ) -> bool {
+        if !self.payload.is_host() {
+            return self.write_from_device(transport, outflow, more, held);
+        }
         let total = self.head.len() + self.payload_len;
         while self.written < total {
             let head = self.head.get(self.written..).unwrap_or_default();
@@ -80,6 +90,35 @@ impl Request {
                 return false;
             }
         }
+        true
+    }
+
+    /// The head goes alone, so that nothing is read for a frame that may yet be overtaken.
+    #[cold]
+    fn write_from_device(
+        &mut self,
+        transport: &mut dyn Transport,
+        outflow: &mut Outflow,
+        more: bool,
+        held: &mut bool,
+    ) -> bool {
+        let total = self.head.len() + self.payload_len;
+        while self.written < total {
+            let head = self.head.get(self.written..).unwrap_or_default();
+            let offset = self.written.saturating_sub(self.head.len());
+            let rest = self.payload.slice(offset, self.payload_len - offset);
+            let body = if head.is_empty() { outflow.run(&rest) } else { Some(&[][..]) };
+            let Some(body) = body else { return false };
+            let offered = head.len() + body.len();
+            let written =
+                transport.write(self.link, head, body, more || self.written + offered < total);
+            self.written += written.taken;
+            *held |= written.held;
+            if written.taken < offered {
+                return false;
+            }
+        }
+        outflow.end();
         true
     }
 }
@@ -105,7 +144,7 @@ impl Scope<'_> {
         let request = &mut self.station.requests[slot as usize];
 
         let mut held = false;
-        let written = clear && request.write(transport, more, &mut held);
+        let written = clear && request.write(transport, &mut link.outflow, more, &mut held);
         if borrowed && !(written && request.stage == Stage::Whole) {
             if request.copy.is_empty() {
                 request.copy = self.common.pool.take(request.payload.len());
@@ -179,6 +218,9 @@ impl Scope<'_> {
             if self.pump(transport, id, &mut moved) {
                 self.station.links[id].phase = Phase::Idle;
                 self.station.busy.swap_remove(index);
+            } else if let Some(cause) = self.station.links[id].outflow.failure() {
+                // Half a frame has left, and the rest cannot follow.
+                self.station.abandon(id, cause);
             } else {
                 index += 1;
             }
@@ -210,7 +252,7 @@ impl Scope<'_> {
             if let Some(slot) = link.writing {
                 let request = &mut self.station.requests[slot as usize];
                 let before = request.written;
-                let whole = request.write(transport, true, &mut false);
+                let whole = request.write(transport, &mut link.outflow, true, &mut false);
                 *moved |= request.written > before;
                 if !whole {
                     // One that has not started can still be cancelled, and overtaken by replies.
@@ -242,7 +284,7 @@ impl Scope<'_> {
 
     /// Writes the next run of replies, and says whether the link took all of it.
     fn write_reply(&mut self, transport: &mut dyn Transport, id: LinkId, moved: &mut bool) -> bool {
-        let replies = &mut self.station.links[id].replies;
+        let Link { replies, outflow, .. } = &mut self.station.links[id];
         let (offered, taken) = match replies.next() {
             Next::Nothing => return true,
             Next::Bytes(bytes) => {
@@ -255,9 +297,13 @@ impl Scope<'_> {
                     self.common.regions.window(&read.span, read.sent).filter(|_| !read.revoked);
                 read.revoked = window.is_none();
                 let padding = &PADDING[..PADDING.len().min(read.len - read.sent)];
-                let run = window.as_ref().map_or(padding, |window| window.run(0));
+                let run = window.as_ref().map_or(Some(padding), |window| outflow.run(window));
+                let Some(run) = run else { return false };
                 let sizes = (run.len(), transport.write(id, &[], run, true).taken);
                 read.sent += sizes.1;
+                if read.sent == read.len {
+                    outflow.end();
+                }
                 if read.sent == read.len
                     && let Some(read) = replies.finish_read().filter(|read| !read.revoked)
                 {
@@ -306,7 +352,7 @@ impl Scope<'_> {
         let slot = oldest
             .filter(|&slot| self.station.requests[slot as usize].result.len() == len)
             .ok_or("a reply that fits no request")?;
-        if !last || len > bytes.len() {
+        if !last || len > bytes.len() || !self.station.requests[slot as usize].result.is_host() {
             return self.expect_payload(id, len, Place::Result(slot, last), false);
         }
         self.station.requests[slot as usize].result.write(0, take(bytes, len));
@@ -341,6 +387,7 @@ impl Scope<'_> {
     /// Fails a closed link's requests, oldest first.
     pub fn fail_requests(&mut self, id: LinkId, cause: &Error) {
         let link = &mut self.station.links[id];
+        link.outflow.end();
         let started: Vec<u32> = link
             .awaiting
             .drain(..)
@@ -381,6 +428,7 @@ fn refusal(errno: Errno) -> Error {
         Errno::EKEYREJECTED => "the peer has no region with that key",
         Errno::EACCES => "the access is outside the region's bounds or rights",
         Errno::EADDRNOTAVAIL => "the peer has no such receive context",
+        Errno::EIO => "the peer could not reach its device memory",
         Errno::EINVAL => "an element straddles two segments of the target",
         _ => "the peer refused the operation",
     })

@@ -8,6 +8,7 @@ use weft_domain::{Events, Resources, TableId};
 
 use crate::credit::Amount;
 use crate::deliver::Delivery;
+use crate::device::Devices;
 use crate::inbox::{Inbox, InboxId};
 use crate::link::{Links, Phase};
 use crate::outbound::Request;
@@ -34,6 +35,7 @@ pub struct Common {
     pub inboxes: Slab<Inbox>,
     pub regions: Regions,
     pub pool: Pool,
+    pub devices: Option<Arc<Devices>>,
 }
 
 /// One receive context, as an endpoint sees it.
@@ -61,6 +63,8 @@ pub struct Station {
     pub connected: bool,
     pub enabled: bool,
     pub eager_limit: usize,
+    /// Whether the transport may reach device memory by itself.
+    pub peer_to_peer: bool,
     pub table: Option<TableId>,
     pub events: Option<EventTarget>,
     pub receivers: Vec<Receiver>,

@@ -51,6 +51,7 @@ pub struct Regions {
 pub struct Span {
     parts: [Part; SEGMENTS],
     count: usize,
+    pub on_device: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -97,7 +98,8 @@ impl Regions {
     /// Checks key, rights and bounds of every segment.
     #[inline]
     pub fn check(&mut self, remote: &Remote, rights: Access, port: PortId) -> Result<Span, Errno> {
-        let mut span = Span { parts: [Part::default(); SEGMENTS], count: remote.count };
+        let mut span =
+            Span { parts: [Part::default(); SEGMENTS], count: remote.count, on_device: false };
         let mut single_use = false;
         for (part, segment) in span.parts.iter_mut().zip(&remote.segments[..remote.count]) {
             let slot = *self.by_key.get(&segment.key).ok_or(Errno::EKEYREJECTED)?;
@@ -110,6 +112,7 @@ impl Regions {
                 return Err(Errno::EACCES);
             }
             single_use |= region.single_use;
+            span.on_device |= !region.memory.is_host();
             *part = Part { slot, serial: *serial, offset, len: segment.len };
         }
         for part in span.parts().iter().filter(|_| single_use) {
@@ -143,13 +146,19 @@ impl Regions {
         None
     }
 
-    /// Copies bytes to `offset` of the span. Returns false if a region has closed.
+    /// Has `write` copy bytes to `offset` of the span. Returns false if a region has closed.
     #[inline]
-    pub fn write(&self, span: &Span, mut offset: usize, mut bytes: &[u8]) -> bool {
+    pub fn write(
+        &self,
+        span: &Span,
+        mut offset: usize,
+        mut bytes: &[u8],
+        mut write: impl FnMut(&Buffer, &[u8]),
+    ) -> bool {
         while !bytes.is_empty() {
             let Some(window) = self.window(span, offset) else { return false };
             let piece = crate::inbound::take(&mut bytes, window.len());
-            window.write(0, piece);
+            write(&window, piece);
             offset += piece.len();
         }
         true

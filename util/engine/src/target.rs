@@ -34,8 +34,9 @@ impl Scope<'_> {
         bytes: &mut &[u8],
     ) -> Result<(), Violation> {
         let place = match self.check(remote, Access::REMOTE_WRITE) {
-            Ok(span) if remote.len <= bytes.len() => {
-                self.common.regions.write(&span, 0, take(bytes, remote.len));
+            Ok(span) if remote.len <= bytes.len() && !span.on_device => {
+                let write = |window: &Buffer, piece: &_| window.write(0, piece);
+                self.common.regions.write(&span, 0, take(bytes, remote.len), write);
                 self.access_ended(id, remote, &span, Flags::RMA, true);
                 self.answer(id, Ok(()));
                 return Ok(());
@@ -52,7 +53,7 @@ impl Scope<'_> {
             Err(errno) => return self.answer(id, Err(errno)),
         };
         let replies = &mut self.station.links[id].replies;
-        if remote.len <= COPIED_READ {
+        if remote.len <= COPIED_READ && !span.on_device {
             let bytes = replies.push(Frame::Reply { len: remote.len, last: true });
             self.common.regions.windows(&span).for_each(|window| window.append_to(bytes));
             self.access_ended(id, remote, &span, Flags::RMA, false);
@@ -106,6 +107,9 @@ impl Scope<'_> {
             if whole { Ok(span) } else { Err(Errno::EINVAL) }
         });
         let span = match checked {
+            Ok(span) if span.on_device => {
+                return self.apply_on_device(id, remote, &span, arithmetic, inputs);
+            }
             Ok(span) => span,
             Err(errno) => return self.answer(id, Err(errno)),
         };
@@ -134,6 +138,44 @@ impl Scope<'_> {
         self.station.mark_busy(id);
         // As at the initiator, whatever fetches counts as a read.
         self.access_ended(id, remote, &span, Flags::ATOMIC, !fetches);
+    }
+
+    /// The copies can fail, so the answer is written last.
+    #[cold]
+    fn apply_on_device(
+        &mut self,
+        id: LinkId,
+        remote: &Remote,
+        span: &Span,
+        arithmetic: Arithmetic,
+        inputs: Vec<u8>,
+    ) {
+        let fetches = arithmetic.class != AtomicClass::Base;
+        let mut old = vec![0; if fetches { remote.len } else { 0 }];
+        let (mut operands, mut comparands) = inputs.split_at(arithmetic.inputs(remote.len).0);
+        let mut room = &mut old[..];
+        let applied = self.common.regions.windows(span).try_for_each(|window| {
+            let (len, old) = (window.len(), room.split_off_mut(..window.len()).unwrap_or_default());
+            window.apply_anywhere(
+                arithmetic,
+                take(&mut operands, len),
+                take(&mut comparands, len),
+                old,
+            )
+        });
+        self.common.pool.give(inputs);
+        if let Err(error) = applied {
+            tracing::warn!("a peer's atomic operation has failed: {error}");
+            return self.answer(id, Err(Errno::EIO));
+        }
+        if fetches {
+            let reply = Frame::Reply { len: remote.len, last: true };
+            self.station.links[id].replies.push(reply).extend_from_slice(&old);
+            self.station.mark_busy(id);
+        } else {
+            self.answer(id, Ok(()));
+        }
+        self.access_ended(id, remote, span, Flags::ATOMIC, !fetches);
     }
 
     /// Counts an access, and reports its immediate data.

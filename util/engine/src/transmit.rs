@@ -84,6 +84,9 @@ impl Engine {
         message: &Message<'_>,
         payload: &Buffer,
     ) -> Result<()> {
+        if !payload.is_host() {
+            return self.send_from_device(resources, view, message, payload);
+        }
         let (flags, run) = (message.flags, payload.run(0));
         let mut written = 0;
         if run.len() == payload.len()
@@ -108,6 +111,22 @@ impl Engine {
             }
         }
         self.send_slowly(resources, view, message, payload, written)
+    }
+
+    /// A short payload is copied out at once, and then goes the way of an injected one.
+    #[cold]
+    fn send_from_device(
+        &mut self,
+        resources: &mut Resources,
+        view: &View,
+        message: &Message<'_>,
+        payload: &Buffer,
+    ) -> Result<()> {
+        if payload.len() > INJECT {
+            return self.send_slowly(resources, view, message, payload, 0);
+        }
+        let message = Message { flags: message.flags | Flags::INJECT, ..*message };
+        payload.through_host(|copy| self.send_slowly(resources, view, &message, copy, 0))
     }
 
     #[inline(never)]
@@ -152,7 +171,15 @@ impl Engine {
             let lasting =
                 !flags.contains(Flags::INJECT) && matches!(link.phase, Phase::Idle | Phase::Busy);
             let grant = (lasting && len > 0)
-                .then(|| direct::expose(transport, id, Ticket(send), payload, &mut room))
+                .then(|| {
+                    direct::expose(
+                        transport,
+                        id,
+                        Ticket(send),
+                        (payload, scope.station.peer_to_peer),
+                        &mut room,
+                    )
+                })
                 .flatten();
             exposed = grant.is_some();
             Frame::Announce { envelope, send, grant: grant.unwrap_or_default() }.encode()
@@ -194,6 +221,9 @@ impl Engine {
         rma: &Rma<'_>,
         from: &Buffer,
     ) -> Result<()> {
+        if !from.is_host() && from.len() <= INJECT {
+            return self.write_from_device(resources, view, rma, from);
+        }
         let (id, remote) = self.prepare_access(resources, view, rma, from.len(), rma.flags)?;
         let report = view.write.report(rma.context, Flags::RMA | Flags::WRITE, rma.flags);
         self.start(
@@ -203,6 +233,18 @@ impl Engine {
             rma.flags,
         );
         Ok(())
+    }
+
+    #[cold]
+    fn write_from_device(
+        &mut self,
+        resources: &mut Resources,
+        view: &View,
+        rma: &Rma<'_>,
+        from: &Buffer,
+    ) -> Result<()> {
+        let rma = Rma { flags: rma.flags | Flags::INJECT, ..*rma };
+        from.through_host(|copy| self.write(resources, view, &rma, copy))
     }
 
     pub fn atomic(
@@ -222,8 +264,8 @@ impl Engine {
         let mut request = request(id, report, head, Buffer::default(), rma.flags);
         let (operands, comparands) = arithmetic.inputs(len);
         request.copy = self.common.pool.take(operands + comparands);
-        buffers.operand.slice(0, operands).append_to(&mut request.copy);
-        buffers.compare.slice(0, comparands).append_to(&mut request.copy);
+        buffers.operand.slice(0, operands).load(&mut request.copy)?;
+        buffers.compare.slice(0, comparands).load(&mut request.copy)?;
         (request.payload_len, request.len) = (request.copy.len(), len);
         if class != AtomicClass::Base {
             request.result = buffers.result.slice(0, len);

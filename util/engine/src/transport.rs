@@ -12,10 +12,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use weft_api::{
-    Address, EndpointOption, Errno, Error, Info, MemoryKind, PassiveEndpoint, Result, Segment,
-    Token,
+    Address, EndpointOption, Errno, Error, Info, PassiveEndpoint, Result, Segment, Token,
 };
 use weft_domain::Addressing;
+pub use weft_hmem::Placement;
 
 /// The version of the engine's frames. A transport's handshake refuses a peer with another.
 pub const WIRE_VERSION: u16 = 1;
@@ -61,15 +61,6 @@ pub struct Written {
     pub taken: usize,
     /// Whether bytes now wait in the transport for a later flush, progress or upkeep.
     pub held: bool,
-}
-
-/// Where a buffer lives.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Placement {
-    /// The kind of memory.
-    pub kind: MemoryKind,
-    /// Which device of that kind.
-    pub device: u64,
 }
 
 /// The engine's number for one direct transfer.

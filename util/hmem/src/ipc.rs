@@ -115,7 +115,7 @@ impl Importer {
         unsafe {
             copier.start(into.base as usize, base + offset, into.len, Direction::BetweenDevices)
         }?;
-        Ok(Fetch { copier, _mapping: mapping })
+        Ok(Fetch { running: Some((copier, mapping)), outcome: Ok(()) })
     }
 
     /// Lets go of the memory of a process that has left.
@@ -165,15 +165,27 @@ impl Importer {
     }
 }
 
-/// A copy that is under way. Dropping it waits for its end.
+/// A copy. Dropping it waits for its end.
 pub struct Fetch {
-    copier: Copier,
-    _mapping: Option<Arc<Mapping>>,
+    /// The lane and the mapping, until it has ended.
+    running: Option<(Copier, Option<Arc<Mapping>>)>,
+    outcome: Result<()>,
 }
 
 impl Fetch {
-    /// Whether the copy has ended.
-    pub fn finished(&mut self) -> Result<bool> {
-        self.copier.poll()
+    /// How it ended, once it has.
+    pub fn outcome(&mut self) -> Option<Result<()>> {
+        if let Some((copier, _)) = &mut self.running {
+            self.outcome = copier.poll().map(|ended| ended.then_some(())).transpose()?;
+            self.running = None;
+        }
+        Some(self.outcome.clone())
+    }
+
+    /// Returns when it has ended.
+    pub fn wait(&mut self) {
+        while self.outcome().is_none() {
+            std::hint::spin_loop();
+        }
     }
 }

@@ -39,7 +39,7 @@ impl SharedMemory {
     pub(super) fn keep_up(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.handle(self.sockets.rare_events(), sink);
         self.retry(now, sink);
-        if self.fetched.is_empty() {
+        if self.fetched.is_empty() && self.devices.is_idle() {
             self.report(sink, false);
         }
         if self.second_look.take_if(|due| *due <= now).is_some() && self.has_unannounced_work() {
@@ -96,6 +96,7 @@ impl SharedMemory {
         for (link, ticket) in self.fetched.drain(..) {
             sink.fetched(link, ticket, Ok(()));
         }
+        self.report_device_copies(sink);
         for id in mem::take(&mut self.ended) {
             let cause = match &self.links[id] {
                 Slot::Failed(cause) => cause.clone(),
@@ -140,12 +141,13 @@ impl SharedMemory {
     fn remove(&mut self, id: usize) {
         if let Slot::Open(mut link) | Slot::Lingering(mut link) = self.links.remove(id) {
             link.channel.forfeit(&mut self.pool);
+            self.devices.forget(link.owner);
             self.sockets.ignore(&link.socket);
         }
     }
 
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
-        if !self.ended.is_empty() || !self.fetched.is_empty() {
+        if !self.ended.is_empty() || !self.fetched.is_empty() || !self.devices.is_idle() {
             return false;
         }
         self.attention.fall_asleep(&mut self.links);

@@ -189,7 +189,8 @@ impl SharedMemory {
             _ => return Err(Errno::EPROTO.because("its greeting lacks its shared memory")),
         };
         let channel = Channel::new(id, side, &rings, Home::adopt(home.as_fd())?);
-        let process = Some(socket.identify()?).filter(|&process| self.uses_cma && process != 0);
+        let owner = socket.identify()?;
+        let process = Some(owner).filter(|&process| self.uses_cma && process != 0);
         self.sockets.await_wakeups(id, socket)?;
         if side == Side::Callee {
             let sent = socket.send(&ours, &[self.home_file.as_fd()]);
@@ -204,6 +205,7 @@ impl SharedMemory {
             listed: false,
             end: None,
             process,
+            owner,
             peer: theirs.name,
             socket,
         }))

@@ -2,6 +2,7 @@
 
 mod attention;
 mod chores;
+mod device;
 mod handshake;
 mod sockets;
 
@@ -10,11 +11,12 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
-use weft_api::{Address, Errno, Error, MemoryKind, Result, Segment};
+use weft_api::{Address, Errno, Error, Result, Segment};
 use weft_engine::{GRANT_LIMIT, LinkId, Placement, Sink, Ticket, Transport, Written};
 use zerocopy::IntoBytes;
 
 use self::attention::{Attention, Heat};
+use self::device::DeviceCopies;
 use self::handshake::{Handshake, Retries};
 use self::sockets::Sockets;
 use crate::channel::Channel;
@@ -40,6 +42,7 @@ pub struct SharedMemory {
     ended: Vec<usize>,
     /// Direct reads that are still to be reported.
     fetched: Vec<(LinkId, Ticket)>,
+    devices: DeviceCopies,
     /// The links that the doorbell has just named.
     rung: Vec<usize>,
     /// Whether a caller may be asleep on the descriptor.
@@ -79,6 +82,8 @@ struct Link {
     end: Option<End>,
     /// The peer's process, if its memory may be readable.
     process: Option<libc::pid_t>,
+    /// The same, whether it is or not; zero in another namespace.
+    owner: libc::pid_t,
     peer: Name,
     socket: Socket,
 }
@@ -126,6 +131,7 @@ impl SharedMemory {
             blocked: Vec::new(),
             ended: Vec::new(),
             fetched: Vec::new(),
+            devices: DeviceCopies::default(),
             rung: Vec::new(),
             armed: false,
             second_look: None,
@@ -289,7 +295,10 @@ impl Transport for SharedMemory {
         (payload, placement): (Segment, Placement),
         grant: &mut [u8; GRANT_LIMIT],
     ) -> Option<usize> {
-        if !self.uses_cma || placement.kind != MemoryKind::SYSTEM {
+        if !placement.is_host() {
+            return device::expose(payload, placement, grant);
+        }
+        if !self.uses_cma {
             return None;
         }
         if self.offers.is_none() {
@@ -312,11 +321,13 @@ impl Transport for SharedMemory {
         grant: &[u8],
         (into, placement): (Segment, Placement),
     ) -> bool {
+        if device::is_grant(grant) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.fetch_from_device(id, ticket, grant, (into, placement)) };
+        }
         let Some(link) = open(&mut self.links, id.0 as usize) else { return false };
         let Some(process) = link.process else { return false };
-        if placement.kind != MemoryKind::SYSTEM
-            || direct::is_attentive(&link.channel.peer, &self.home)
-        {
+        if !placement.is_host() || direct::is_attentive(&link.channel.peer, &self.home) {
             return false;
         }
         // SAFETY: the caller vouches for `into`.

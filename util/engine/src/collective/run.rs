@@ -59,7 +59,9 @@ impl Running {
         self.started = true;
         self.scratch = vec![0; self.plan.scratch];
         let mut input = Vec::with_capacity(self.input.len());
-        self.input.append_to(&mut input);
+        // The other members must hear of a failure, so the rounds are played all the same.
+        self.error = self.input.load(&mut input).err();
+        input.resize(self.input.len(), 0);
         let mut rest = &input[..];
         for piece in &self.plan.input {
             self.scratch[piece.clone()]
@@ -83,12 +85,13 @@ impl Running {
         (self.round, self.posted) = (self.round + 1, 0);
     }
 
-    fn write_output(&self) {
+    fn write_output(&self) -> Result<()> {
         let mut offset = 0;
         for piece in &self.plan.output {
-            self.output.write(offset, &self.scratch[piece.clone()]);
+            self.output.store(offset, &self.scratch[piece.clone()])?;
             offset += piece.len();
         }
+        Ok(())
     }
 }
 
@@ -151,7 +154,12 @@ impl Engine {
             }
             let descriptors = collective.descriptors.get(index..=index).unwrap_or_default();
             // SAFETY: the caller's promise, for as many bytes as the operation defines.
-            unsafe { Buffer::new(&Buffers { segments: &[Segment { base, len }], descriptors }) }
+            unsafe {
+                Buffer::new(
+                    &Buffers { segments: &[Segment { base, len }], descriptors },
+                    self.common.devices.as_deref(),
+                )
+            }
         };
         let input = buffer(collective.input, &plan.input, 0)?;
         let output = match kind {
@@ -281,10 +289,10 @@ impl Engine {
         let Some(running) = group.operations.pop_front() else { return };
         let station = &self.ports[group.view.port].station;
         match (&running.end, running.error.clone()) {
-            (End::Completion(report), None) => {
-                running.write_output();
-                report.succeed(resources, running.output.len());
-            }
+            (End::Completion(report), None) => match running.write_output() {
+                Ok(()) => report.succeed(resources, running.output.len()),
+                Err(error) => report.fail(resources, error),
+            },
             (End::Completion(report), Some(error)) => report.fail(resources, error),
             (End::Join(_), _) if group.left => {}
             (&End::Join(source), None) => station.announce(|_| Ok(Event::Joined { source })),

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use hashbrown::HashMap;
 use weft_api::{
     AddressVector, AtomicClass, AtomicOp, AvAttr, CollectiveOp, CompletionQueue, Context, Counter,
-    CounterEvents, Datatype, Deferred, Domain, Endpoint, EndpointType, Errno, Info, MemoryRegion,
-    QueueAttr, Registration, Result, RxAttr, Token, TxAttr, WaitObject, Work,
+    CounterEvents, Datatype, Deferred, DeviceCopy, Domain, Endpoint, EndpointType, Errno, Info,
+    MemoryRegion, QueueAttr, Registration, Result, RxAttr, Token, TxAttr, WaitObject, Work,
 };
 use weft_domain::{CounterHandle, CounterId};
 
@@ -14,6 +14,7 @@ use super::endpoint::EndpointHandle;
 use super::region::RegionHandle;
 use super::{Core, locked};
 use crate::agenda::{Action, Job, Saved};
+use crate::device::Devices;
 use crate::engine::{Engine, View};
 use crate::limits::ATOMIC;
 use crate::report::Owner;
@@ -25,6 +26,7 @@ pub struct DomainHandle {
     pub core: Arc<Core>,
     pub info: Info,
     pub network: Arc<dyn Network>,
+    pub devices: Option<Arc<Devices>>,
     /// The counters that deferred work names.
     watched: Mutex<Watched>,
     _carrier: Arc<dyn Carrier>,
@@ -38,9 +40,11 @@ impl DomainHandle {
         } else {
             Core::unattended(Engine::default(), info, network.addressing())
         };
+        let devices = Devices::of(info);
+        core.lock().endpoints.common.devices = devices.clone();
         let mut info = info.clone();
         info.handle = None;
-        Ok(Self { core, info, network, watched: Mutex::default(), _carrier: carrier })
+        Ok(Self { core, info, network, devices, watched: Mutex::default(), _carrier: carrier })
     }
 
     fn watch(&self, watched: &mut Watched, counter: &Arc<dyn Counter>) -> Result<CounterId> {
@@ -122,7 +126,7 @@ impl Domain for DomainHandle {
         }
         let trigger = self.watch(watched, deferred.trigger)?;
         // SAFETY: the caller's promise.
-        let save = |operation| unsafe { Saved::new(&operation) };
+        let save = |operation| unsafe { Saved::new(&operation, self.devices.as_deref()) };
         let action = match deferred.work {
             Work::Set(counter, value) => Action::Set(self.watch(watched, counter)?, value),
             Work::Add(counter, value) => Action::Add(self.watch(watched, counter)?, value),
@@ -150,6 +154,12 @@ impl Domain for DomainHandle {
         let state = &mut *self.core.lock();
         state.endpoints.agenda.add(trigger, deferred.threshold, job);
         state.endpoints.start_due_work(&mut state.resources);
+        Ok(())
+    }
+
+    fn override_device_copy(&self, copy: Arc<dyn DeviceCopy>) -> Result<()> {
+        // A domain without FI_HMEM makes no such copies.
+        self.devices.iter().for_each(|devices| devices.override_copies(copy.clone()));
         Ok(())
     }
 

@@ -12,6 +12,7 @@ use weft_domain::{Resources, State};
 use super::bindings::Bindings;
 use super::domain::DomainHandle;
 use super::{Core, Retained};
+use crate::device::Devices;
 use crate::engine::{Engine, View};
 use crate::inbox::InboxId;
 use crate::limits::{ATOMIC, INJECT, MESSAGE, POSTED};
@@ -54,6 +55,11 @@ impl EndpointHandle {
             Some(view) => Ok(view),
             None => self.view_on_first_use(),
         }
+    }
+
+    #[inline(always)]
+    fn devices(&self) -> Option<&Devices> {
+        self.domain.devices.as_deref()
     }
 
     #[cold]
@@ -144,6 +150,7 @@ impl Endpoint for EndpointHandle {
                 self.with_port(|port| port.transport.connection_data_limit())
             }
             EndpointOption::TX_SIZE | EndpointOption::RX_SIZE => Ok(QUEUE_SIZE),
+            EndpointOption::FI_HMEM_P2P => self.peer_to_peer(),
             _ => size_limit(option).map_or_else(
                 || {
                     self.with_port(|port| port.transport.option(option))
@@ -162,6 +169,8 @@ impl Endpoint for EndpointHandle {
                 engine.common.inboxes[inbox].min_multi_recv = value;
                 Ok(())
             }
+            (EndpointOption::FI_HMEM_P2P, _) => self.set_peer_to_peer(value),
+            (EndpointOption::CUDA_API_PERMITTED, _) => self.permit_cuda(value != 0),
             // A lower limit is the application's promise, which we need not hold it to.
             (_, Some(limit)) if value <= limit => Ok(()),
             (_, Some(limit)) => Err(Errno::EINVAL.because(format!("{option} is at most {limit}"))),
@@ -198,7 +207,7 @@ impl Endpoint for EndpointHandle {
 
     unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
         // SAFETY: the caller's promise; the engine copies an injected payload before returning.
-        let payload = unsafe { Buffer::new(&message.buffers) }?;
+        let payload = unsafe { Buffer::new(&message.buffers, self.devices()) }?;
         self.post(|engine, resources, view| engine.send(resources, view, message, &payload))
     }
 
@@ -210,6 +219,13 @@ impl Endpoint for EndpointHandle {
         data: u64,
         flags: Flags,
     ) -> Result<()> {
+        // Without FI_MR_HMEM, an injected payload may be on a device too.
+        if self.devices().is_some_and(|devices| !devices.described) {
+            let (segments, flags) = ([payload.into()], flags | Flags::INJECT | Flags::SILENT);
+            let plain = Message::new(Buffers::new(&segments), peer, Context(0));
+            // SAFETY: an injected payload is only read, and only during the call.
+            return unsafe { self.send(&Message { tag, data, flags, ..plain }) };
+        }
         self.post(|engine, resources, view| {
             let mut written = 0;
             if payload.len() <= INJECT {
@@ -249,19 +265,19 @@ impl Endpoint for EndpointHandle {
 
     unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        let buffer = unsafe { Buffer::new(&message.buffers) }?;
+        let buffer = unsafe { Buffer::new(&message.buffers, self.devices()) }?;
         self.post(|engine, resources, view| engine.receive(resources, view, message, buffer))
     }
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        let into = unsafe { Buffer::new(&rma.buffers) }?;
+        let into = unsafe { Buffer::new(&rma.buffers, self.devices()) }?;
         self.post(|engine, resources, view| engine.read(resources, view, rma, &into))
     }
 
     unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
         // SAFETY: the caller's promise; the engine copies an injected payload before returning.
-        let from = unsafe { Buffer::new(&rma.buffers) }?;
+        let from = unsafe { Buffer::new(&rma.buffers, self.devices()) }?;
         self.post(|engine, resources, view| engine.write(resources, view, rma, &from))
     }
 
@@ -273,7 +289,7 @@ impl Endpoint for EndpointHandle {
         ];
         // SAFETY: the caller's promise covers the buffers that the operation uses.
         let [operand, compare, result] = used.map(|(used, buffers)| unsafe {
-            Buffer::new(&if used { buffers } else { Buffers::default() })
+            Buffer::new(&if used { buffers } else { Buffers::default() }, self.devices())
         });
         let buffers = AtomicBuffers { operand: operand?, compare: compare?, result: result? };
         self.post(|engine, resources, view| engine.atomic(resources, view, atomic, &buffers))

@@ -2,6 +2,7 @@
 //! the state under the domain's lock holds only ids.
 
 mod bindings;
+mod device_options;
 mod domain;
 mod endpoint;
 mod region;

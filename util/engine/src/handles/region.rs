@@ -16,7 +16,9 @@ use crate::region::{Region, Regions};
 pub struct RegionHandle {
     domain: Arc<DomainHandle>,
     key: u64,
+    descriptor: Descriptor,
     remote: bool,
+    on_device: bool,
     counters: Retained,
 }
 
@@ -24,13 +26,21 @@ impl RegionHandle {
     /// # Safety
     /// As for `Domain::register`.
     pub unsafe fn open(domain: Arc<DomainHandle>, request: &Registration<'_>) -> Result<Self> {
-        if request.kind != MemoryKind::SYSTEM
-            || request.flags.intersects(MrFlags::DMABUF | MrFlags::RMA_PMEM)
-        {
-            return Err(Errno::ENOSYS.because("only volatile host memory can be registered"));
+        if request.flags.contains(MrFlags::RMA_PMEM) {
+            return Err(Errno::ENOSYS.because("persistent memory cannot be registered"));
         }
+        let (descriptors, descriptor) = match &domain.devices {
+            Some(devices) => devices.register(request)?,
+            None if request.kind != MemoryKind::SYSTEM
+                || request.flags.contains(MrFlags::DMABUF) =>
+            {
+                return Err(Errno::ENOSYS.because("device memory needs a domain with FI_HMEM"));
+            }
+            None => Default::default(),
+        };
+        let buffers = Buffers { segments: request.segments, descriptors: &descriptors };
         // SAFETY: the caller's promise lasts until `drop` closes the region.
-        let memory = unsafe { Buffer::new(&Buffers::new(request.segments)) }?;
+        let memory = unsafe { Buffer::new(&buffers, domain.devices.as_deref()) }?;
         let mode = domain.info.domain.mr_mode;
         let basic = mode == MrMode::BASIC;
         let remote = request.access.intersects(Access::REMOTE_READ | Access::REMOTE_WRITE);
@@ -58,7 +68,14 @@ impl RegionHandle {
                 },
             )?;
         }
-        Ok(Self { domain, key, remote, counters: Retained::default() })
+        Ok(Self {
+            domain,
+            key,
+            descriptor,
+            remote,
+            on_device: !memory.is_host(),
+            counters: Retained::default(),
+        })
     }
 
     fn change(&self, change: impl FnOnce(&mut Region)) {
@@ -88,7 +105,7 @@ impl MemoryRegion for RegionHandle {
     }
 
     fn descriptor(&self) -> Descriptor {
-        Descriptor(0)
+        self.descriptor
     }
 
     fn bind(&self, resource: Resource, flags: Bind) -> Result<()> {
@@ -127,7 +144,11 @@ impl MemoryRegion for RegionHandle {
 impl Drop for RegionHandle {
     fn drop(&mut self) {
         if self.remote {
-            self.domain.core.lock().endpoints.common.regions.close(self.key);
+            let engine = &mut self.domain.core.lock().endpoints;
+            if self.on_device {
+                engine.release_device_memory();
+            }
+            engine.common.regions.close(self.key);
         }
     }
 }

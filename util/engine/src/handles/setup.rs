@@ -65,6 +65,9 @@ impl EndpointHandle {
                 "a scalable endpoint has at most {CONTEXTS} contexts of each kind"
             )));
         }
+        if info.caps.contains(Caps::HMEM) && domain.devices.is_none() {
+            return Err(Errno::EINVAL.because("the domain was opened without FI_HMEM"));
+        }
         let transport = domain.network.open(&info)?;
         // The request now belongs to the transport.
         info.handle = None;
@@ -78,6 +81,7 @@ impl EndpointHandle {
                 counters: Default::default(),
             };
             let station = Station {
+                peer_to_peer: domain.devices.is_some() && weft_hmem::peer_to_peer_allowed(),
                 id: ports.vacant_key(),
                 caps,
                 connected: info.endpoint.kind == EndpointType::MSG,
