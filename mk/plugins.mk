@@ -44,8 +44,9 @@ install-plugins: plugins
 	$(if $(PLUGINS),install -Dm755 -t "$(DESTDIR)$(PREFIX)/lib/libfabric" $(STAGE)/lib/libfabric/*-fi.so)
 
 TEST_TARGETS += test-plugins
-TEST_PACKAGES += iproute2 libfabric-bin libibverbs1 libnuma1
+TEST_PACKAGES += iproute2 libfabric-bin libibverbs1 libnuma1 openmpi-bin hpcc
 
+test-plugins: CARGO_TARGETS += -p weft-tests --lib --bins
 test-plugins: all
 	$(call build_plugins,tcp udp rxd lnx hook-perf,build/test-plugins)
-	tests/plugins/run $(STAGE) build/test-plugins
+	tests/plugins/run $(STAGE) build/test-plugins $(CARGO_TARGET_DIR)/debug/conformance

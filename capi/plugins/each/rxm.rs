@@ -1,0 +1,3 @@
+//! The provider rxm as a plug-in.
+
+weft_dso::export_provider!(weft_rxm::provider());
