@@ -133,8 +133,14 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, copy: *mut c_void) -
     0
 }
 
+/// Appends, as libfabric's `fi_tostr` expects when it prints an offer of one of our plug-ins.
 unsafe extern "C" fn print(fid: *const fid, buffer: *mut c_char, len: usize) -> c_int {
-    // SAFETY: `fid` is a `fid_nic`, and the buffer has `len` bytes.
-    unsafe { heap::print(&text::nic(&(*fid.cast::<fid_nic>()).read()), buffer, len) };
+    // SAFETY: `fid` is a `fid_nic`, and the buffer has `len` bytes that start with a C string.
+    unsafe {
+        let text = text::nic(&(*fid.cast::<fid_nic>()).read());
+        let nested: String = text.lines().map(|line| format!("    {line}\n")).collect();
+        let used = libc::strnlen(buffer, len);
+        heap::print(&nested, buffer.add(used), len - used);
+    }
     0
 }
