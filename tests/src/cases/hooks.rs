@@ -5,11 +5,15 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
+use crate::harness::options::Options;
 use crate::harness::post::Local;
 use crate::harness::prelude::*;
 use crate::harness::process::{self, set_env};
 
-pub fn cases() -> Vec<Case> {
+pub fn cases(options: &Options) -> Vec<Case> {
+    if options.memory.iter().any(|kind| kind != "host") {
+        return Vec::new();
+    }
     let cases = [
         case!(debug_is_silent_about_correct_use, Rdm),
         case!(debug_names_a_context_reused_in_flight, Rdm),

@@ -46,7 +46,7 @@ pub fn all(options: &Options) -> Vec<Case> {
         connections::cases(),
         datagrams::cases(),
         device_memory::cases(options),
-        hooks::cases(),
+        hooks::cases(options),
         threads::cases(),
         efficiency::cases(),
         peers::cases(),

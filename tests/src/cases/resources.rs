@@ -127,6 +127,9 @@ fn descriptors_run_out_and_come_back(job: &Job) {
 }
 
 fn memory_runs_out_and_comes_back(job: &Job) {
+    if job.options.memory.iter().any(|kind| kind != "host") {
+        job.skip("the device runtimes need memory too");
+    }
     let node = job.open(Caps::TAGGED);
     let (len, count) = (job.options.largest.min(60 * KIB), 600);
     node.greet(job.other());

@@ -53,7 +53,7 @@ impl Scope<'_> {
             Err(errno) => return self.answer(id, Err(errno)),
         };
         let replies = &mut self.station.links[id].replies;
-        if remote.len <= COPIED_READ && !span.on_device {
+        if remote.len <= COPIED_READ && !span.on_device || remote.len == 0 {
             let bytes = replies.push(Frame::Reply { len: remote.len, last: true });
             self.common.regions.windows(&span).for_each(|window| window.append_to(bytes));
             self.access_ended(id, remote, &span, Flags::RMA, false);
