@@ -113,3 +113,20 @@ fn only_peers_with_the_same_key_get_in() {
         );
     }
 }
+
+#[test]
+fn listeners_keep_to_the_port_range() {
+    if !is_isolated() {
+        return;
+    }
+    // SAFETY: the process's other thread only waits for this one.
+    unsafe {
+        std::env::set_var("FI_TCP_PORT_LOW_RANGE", " 7000");
+        std::env::set_var("FI_TCP_PORT_HIGH_RANGE", "7001\n");
+    }
+    let [mut a, mut b] = [(); 2].map(|()| Peer::new());
+    assert_eq!([a.address().port(), b.address().port()], [7000, 7001]);
+    a.join(&mut b);
+    let third = crate::binding::bind_listener("127.0.0.1:0".parse().unwrap());
+    assert!(third.unwrap_err().to_string().contains("no port is free from 7000 to 7001"));
+}

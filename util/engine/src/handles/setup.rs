@@ -392,7 +392,9 @@ impl Drop for EndpointHandle {
             }
             Role::Rx(..) => {
                 if let Some(&View { inbox: Some(inbox), .. }) = self.view.get() {
-                    discard_receives(&mut self.core.lock(), inbox);
+                    let state = &mut *self.core.lock();
+                    discard_receives(state, inbox);
+                    state.endpoints.agenda.forget(|view| view.inbox == Some(inbox));
                 }
             }
             Role::SharedRx(inbox) => {
