@@ -168,7 +168,10 @@ impl Scope<'_> {
                 self.owe(id, Amount::ANNOUNCEMENT);
                 self.deliver(delivery, Some(send), grant);
             }
-            Err(origin) => self.keep(receiver, envelope, origin, Some(send), grant),
+            Err(origin) => {
+                self.reply(id, Frame::Unmatched { send });
+                self.keep(receiver, envelope, origin, Some(send), grant);
+            }
         }
         Ok(())
     }

@@ -162,8 +162,7 @@ impl Endpoints for Engine {
             upkeep.blocked |=
                 transport.flush() || station.has_output() || station.unsent_injects > 0;
             upkeep.deadline = upkeep.deadline.into_iter().chain(transport.deadline()).min();
-            upkeep.needs_progress |= station.unsent_injects > 0
-                && station.requests.iter().any(|(_, request)| request.is_stranded_inject());
+            upkeep.needs_progress |= station.has_stranded_inject();
         }
         upkeep
     }

@@ -157,6 +157,7 @@ impl Scope<'_> {
                 self.announcement_arrived(id, envelope, send, grant)
             }
             Frame::Fetch { send, delivery, len } => self.fetch_arrived(id, send, delivery, len),
+            Frame::Unmatched { send } => self.unmatched_arrived(id, send),
             Frame::Data { delivery, len, ack } => self.data_arrived(id, delivery, len, ack),
             Frame::Write(remote) => self.write_arrived(id, &remote, bytes),
             Frame::Read(remote) => {

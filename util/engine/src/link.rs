@@ -56,6 +56,8 @@ pub struct Link {
     pub requests: usize,
     /// Those that will need an answer.
     pub unanswered: usize,
+    /// Those in `Stage::Announced`.
+    pub undecided: usize,
     /// The bytes of injected payload that they hold.
     pub copied: usize,
     /// Receives that wait for an announced payload.
@@ -95,6 +97,7 @@ impl Links {
             awaiting: VecDeque::new(),
             requests: 0,
             unanswered: 0,
+            undecided: 0,
             copied: 0,
             deliveries: 0,
             cause: None,

@@ -10,7 +10,7 @@ use crate::device::Outflow;
 use crate::inbound::{Place, take};
 use crate::link::{Link, Phase};
 use crate::memory::Buffer;
-use crate::port::{Errand, Scope};
+use crate::port::{Errand, Scope, Station};
 use crate::replies::Next;
 use crate::report::Report;
 use crate::wire::{Frame, Head, Violation};
@@ -38,7 +38,7 @@ pub struct Request {
     pub cost: Amount,
     /// Whether the peer answers its last frame.
     pub answered: bool,
-    pub fenced: bool,
+    pub order: Order,
     pub exposed: bool,
     /// Whether the application takes it as sent, while we still hold its payload.
     pub unsent_inject: bool,
@@ -48,18 +48,55 @@ pub struct Request {
 pub enum Stage {
     /// The frame is an announcement.
     Announcing,
-    /// The peer has yet to fetch it.
+    /// The peer has yet to say whether it has a receive.
     Announced,
+    /// It had none, and will fetch the payload when it has.
+    Unmatched,
     /// The frame is the payload that the peer asked for.
     Fetched,
     /// The frame is its only one.
     Whole,
 }
 
+/// What a request waits for, beyond its turn on the link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    Turn,
+    /// The payloads of earlier messages that have a receive, which an access must not overtake.
+    AfterPayloads,
+    /// The end of all earlier requests.
+    Fence,
+}
+
+impl Station {
+    /// Whether something that the application takes as sent cannot leave until a peer has spoken.
+    pub fn has_stranded_inject(&self) -> bool {
+        let held_back = |id: &LinkId| {
+            let link = &self.links[*id];
+            link.queued.front().is_some_and(|&slot| self.requests[slot as usize].is_held_back(link))
+        };
+        self.unsent_injects > 0
+            && (self.busy.iter().any(held_back)
+                || self
+                    .requests
+                    .iter()
+                    .any(|(_, request)| request.unsent_inject && request.awaits_fetch()))
+    }
+}
+
 impl Request {
-    /// Whether the application takes it as sent, though it cannot leave until the peer has spoken.
-    pub fn is_stranded_inject(&self) -> bool {
-        self.unsent_inject && (self.fenced || self.stage == Stage::Announced)
+    /// Whether it must wait, though no queued request is ahead of it.
+    #[inline]
+    fn is_held_back(&self, link: &Link) -> bool {
+        match self.order {
+            Order::Turn => false,
+            Order::AfterPayloads => link.undecided > 0,
+            Order::Fence => link.requests > link.queued.len(),
+        }
+    }
+
+    fn awaits_fetch(&self) -> bool {
+        matches!(self.stage, Stage::Announced | Stage::Unmatched)
     }
 
     /// Writes what the link takes of the frame, and says whether that was all of it.
@@ -136,7 +173,7 @@ impl Scope<'_> {
     ) -> bool {
         let id = request.link;
         let link = &mut self.station.links[id];
-        let clear = link.phase == Phase::Idle && !(request.fenced && link.requests > 0);
+        let clear = link.phase == Phase::Idle && !request.is_held_back(link);
         link.requests += 1;
         link.unanswered += usize::from(request.answered);
         link.credit.subtract(request.cost);
@@ -173,6 +210,7 @@ impl Scope<'_> {
         let request = &mut self.station.requests[slot as usize];
         if request.stage == Stage::Announcing {
             request.stage = Stage::Announced;
+            self.station.links[request.link].undecided += 1;
         } else if request.answered {
             self.station.links[request.link].awaiting.push_back(slot);
             self.drop_copy(slot);
@@ -271,8 +309,7 @@ impl Scope<'_> {
             } else if let Some(slot) = link.fetched.pop_front() {
                 link.writing = Some(slot);
             } else if let Some(&slot) = link.queued.front() {
-                if self.station.requests[slot as usize].fenced && link.requests > link.queued.len()
-                {
+                if self.station.requests[slot as usize].is_held_back(link) {
                     return false;
                 }
                 link.writing = link.queued.pop_front();
@@ -327,9 +364,10 @@ impl Scope<'_> {
         let request = self.station.requests.get_mut(slot as usize);
         let request = request
             .filter(|request| {
-                request.link == id && request.stage == Stage::Announced && len <= Some(request.len)
+                request.link == id && request.awaits_fetch() && len <= Some(request.len)
             })
             .ok_or("a fetch of something that was not announced")?;
+        self.station.links[id].undecided -= usize::from(request.stage == Stage::Announced);
         let Some(len) = len else {
             self.finish_request(slot, Ok(()));
             return Ok(());
@@ -338,6 +376,15 @@ impl Scope<'_> {
         (request.payload_len, request.written, request.stage) = (len, 0, Stage::Fetched);
         self.station.links[id].fetched.push_back(slot);
         self.station.mark_busy(id);
+        Ok(())
+    }
+
+    pub fn unmatched_arrived(&mut self, id: LinkId, slot: u32) -> Result<(), Violation> {
+        let request = self.station.requests.get_mut(slot as usize);
+        let request =
+            request.filter(|request| request.link == id && request.stage == Stage::Announced);
+        request.ok_or("word of something that was not announced")?.stage = Stage::Unmatched;
+        self.station.links[id].undecided -= 1;
         Ok(())
     }
 
@@ -398,8 +445,8 @@ impl Scope<'_> {
         let mut announced = Vec::new();
         if link.requests > started.len() + queued.len() {
             let requests = self.station.requests.iter();
-            let waiting = requests
-                .filter(|(_, request)| request.link == id && request.stage == Stage::Announced);
+            let waiting =
+                requests.filter(|(_, request)| request.link == id && request.awaits_fetch());
             announced.extend(waiting.map(|(slot, _)| slot as u32));
         }
         for slot in announced.into_iter().chain(started).chain(queued) {

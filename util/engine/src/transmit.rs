@@ -8,7 +8,7 @@ use crate::engine::{Engine, View};
 use crate::limits::{ALWAYS_EAGER, ATOMIC, COPIES, INJECT, MESSAGE, QUEUED, SEGMENTS, UNANSWERED};
 use crate::link::Phase;
 use crate::memory::Buffer;
-use crate::outbound::{Request, Stage};
+use crate::outbound::{Order, Request, Stage};
 use crate::port::{Port, PortId};
 use crate::report::{Report, Reporter};
 use crate::wire::{Arithmetic, Envelope, Frame, Head, Remote};
@@ -190,6 +190,10 @@ impl Engine {
         let mut request = request(id, send_report(view, message), head, *payload, flags);
         (request.written, request.answered, request.exposed) = (written, ack, exposed);
         request.cost = if eager { wanted } else { Amount::ANNOUNCEMENT };
+        if request.order == Order::AfterPayloads {
+            // Messages are ordered by matching, which their announcements already settle.
+            request.order = Order::Turn;
+        }
         if !eager {
             (request.stage, request.payload_len) = (Stage::Announcing, 0);
         }
@@ -387,7 +391,7 @@ fn request(link: LinkId, report: Report, head: Head, payload: Buffer, flags: Fla
         stage: Stage::Whole,
         cost: Amount::default(),
         answered: true,
-        fenced: flags.contains(Flags::FENCE),
+        order: if flags.contains(Flags::FENCE) { Order::Fence } else { Order::AfterPayloads },
         exposed: false,
         unsent_inject: false,
     }

@@ -23,6 +23,7 @@ const ATOMIC: u8 = 7;
 const REPLY: u8 = 8;
 const ACK: u8 = 9;
 const CREDIT: u8 = 10;
+const UNMATCHED: u8 = 11;
 
 const TAGGED: u8 = 1;
 const HAS_DATA: u8 = 2;
@@ -94,6 +95,10 @@ pub enum Frame<'a> {
         send: u32,
         delivery: u32,
         len: Option<usize>,
+    },
+    /// An announced message has no receive yet, so nothing need wait for its payload.
+    Unmatched {
+        send: u32,
     },
     /// The payload that a fetch asked for.
     Data {
@@ -175,7 +180,7 @@ impl Header {
         let words = match self.kind() {
             MESSAGE => 2 + data,
             ANNOUNCE => 3 + data + if self.has(MARK) { GRANT_LIMIT / WORD } else { 0 },
-            FETCH | DATA | REPLY | ACK | CREDIT => 2,
+            FETCH | UNMATCHED | DATA | REPLY | ACK | CREDIT => 2,
             WRITE | READ | ATOMIC if self.count() <= SEGMENTS => {
                 3 * self.count().max(1) + data + usize::from(self.kind() == ATOMIC)
             }
@@ -293,6 +298,7 @@ impl<'a> Frame<'a> {
             Self::Data { delivery, len, ack } => {
                 head.push([control(DATA, ack, len), delivery.into()])
             }
+            Self::Unmatched { send } => head.push([control(UNMATCHED, false, 0), send.into()]),
             Self::Write(remote) => remote.encode(WRITE, &mut head),
             Self::Read(remote) => remote.encode(READ, &mut head),
             Self::Atomic(remote, Arithmetic { class, datatype, op }) => {
@@ -328,6 +334,7 @@ impl<'a> Frame<'a> {
                 let (send, delivery) = words.halves();
                 Self::Fetch { send, delivery, len: (!mark).then_some(len) }
             }
+            UNMATCHED => Self::Unmatched { send: words.halves().0 },
             DATA => Self::Data { delivery: words.halves().0, len, ack: mark },
             WRITE => Self::Write(Remote::decode(header, &mut words)?),
             READ => Self::Read(Remote::decode(header, &mut words)?),
@@ -395,7 +402,7 @@ mod tests {
 
         #[test]
         fn whatever_decodes_survives_encoding(
-            kind in 0u8..12,
+            kind in 0u8..13,
             flags in 0u8..0x60,
             mut bytes in prop::collection::vec(prop_oneof![4 => Just(0u8), 1 => any::<u8>()], HEAD_LIMIT),
         ) {
