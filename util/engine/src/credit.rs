@@ -5,9 +5,7 @@
 //! it withholds them until a match. Without byte credits a sender announces instead, so a message
 //! that nobody wants never blocks one behind it.
 
-use crate::limits::{
-    ALWAYS_EAGER, BYTE_WINDOW, MESSAGE_WINDOW, UNMATCHED_BYTES, UNMATCHED_MESSAGES,
-};
+use crate::limits::{ALWAYS_EAGER, BYTE_WINDOW, MESSAGE_WINDOW};
 use crate::wire::{Frame, Violation};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,14 +39,6 @@ impl Amount {
     pub fn subtract(&mut self, amount: Self) {
         self.bytes -= amount.bytes;
         self.messages -= amount.messages;
-    }
-
-    /// The part of `cost` to withhold, for an endpoint that holds this much unmatched.
-    pub fn excess(self, cost: Self) -> Self {
-        Self {
-            bytes: if self.bytes > UNMATCHED_BYTES { cost.bytes } else { 0 },
-            messages: if self.messages > UNMATCHED_MESSAGES { cost.messages } else { 0 },
-        }
     }
 }
 

@@ -261,8 +261,7 @@ impl Scope<'_> {
         let id = origin.link;
         let message = Unmatched { envelope, origin, announced, bytes };
         let mut cost = message.cost();
-        self.station.unmatched.add(cost);
-        let withheld = self.station.unmatched.excess(cost);
+        let withheld = self.station.unmatched.add(cost);
         cost.subtract(withheld);
         self.station.links[id].debt.withhold(withheld);
         self.owe(id, cost);

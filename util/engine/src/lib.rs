@@ -12,6 +12,7 @@
 
 #[allow(unsafe_code)]
 mod agenda;
+mod backlog;
 mod collective;
 mod credit;
 mod deliver;

@@ -6,7 +6,7 @@ use slab::Slab;
 use weft_api::{Caps, Event, EventFailure, Token};
 use weft_domain::{Events, Resources, TableId};
 
-use crate::credit::Amount;
+use crate::backlog::Backlog;
 use crate::deliver::Delivery;
 use crate::device::Devices;
 use crate::inbox::{Inbox, InboxId};
@@ -74,8 +74,7 @@ pub struct Station {
     pub directory: Directory,
     pub requests: Slab<Request>,
     pub deliveries: Slab<Delivery>,
-    /// What its unmatched messages cost.
-    pub unmatched: Amount,
+    pub unmatched: Backlog,
     /// Requests that the application believes sent, and that are not yet with the transport.
     pub unsent_injects: usize,
 
