@@ -1,18 +1,35 @@
-# The conformance suite; docs/testing.md describes it.
+# make test-conformance  run the conformance suite on every provider that needs no device
+# make soak              kill, restart and cut for SOAK_SECONDS on each reliable provider
+# make pages             rewrite the generated parts of docs/features.md and docs/settings.md
 
+CONFORMANCE_FLAGS ?= --jobs 4
 SOAK_SECONDS ?= 600
+SOAK_FLAGS ?=
 
-TEST_TARGETS += test-conformance
 TEST_PACKAGES += iproute2 nftables
+TEST_TARGETS += test-conformance test-pages test-unload
 
-.PHONY: test-conformance soak docs/features.md
+PAGES := features settings
+page = { sed '/^<!-- make pages/q' docs/$(1).md && $(BUILT)/conformance --page $(1); }
+
+.PHONY: test-conformance test-pages test-unload soak pages
 
 test-conformance: cargo-build
-	$(BUILT)/conformance --jobs 4
-	$(BUILT)/conformance --features | diff -u docs/features.md -
+	$(BUILT)/conformance $(CONFORMANCE_FLAGS)
 
 soak:
-	cargo run --quiet --profile quick -p weft-tests -- --jobs 1 --soak $(SOAK_SECONDS) $(SOAK_FLAGS)
+	@mk/need iproute2 nftables
+	$(CARGO) run --profile quick -p weft-tests -- --jobs 1 --soak $(SOAK_SECONDS) $(SOAK_FLAGS)
 
-docs/features.md:
-	page=$$(cargo run --quiet -p weft-tests -- --features) && echo "$$page" > $@
+test-pages: cargo-build
+	$(foreach name,$(PAGES),$(call page,$(name)) | diff -u docs/$(name).md - &&) true
+
+pages:
+	$(CARGO) build --profile $(PROFILE) -p weft-tests
+	$(foreach name,$(PAGES),$(call page,$(name)) >$(BUILT)/page && cp $(BUILT)/page docs/$(name).md &&) true
+
+$(STAGE)/unload: tests/unload.c $(STAGE)/include/rdma/fabric.h
+	$(CC) -g -Wall -Wextra -Werror -I$(STAGE)/include -o $@ $< -ldl
+
+test-unload: $(STAGE)/unload $(STAGE)/lib/libfabric.so.1
+	$^

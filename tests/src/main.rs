@@ -3,8 +3,8 @@
 //! This process never touches the library, so each process that it forks starts afresh.
 
 mod cases;
-mod features;
 mod harness;
+mod pages;
 mod targets;
 
 use std::process::ExitCode;
@@ -21,9 +21,11 @@ fn main() -> ExitCode {
         }
     };
     let targets = targets::chosen(&options);
-    if options.features {
-        print!("{}", features::page(&targets));
-        return ExitCode::SUCCESS;
+    match options.page.as_deref() {
+        Some("features") => print!("{}", pages::features::tables(&targets)),
+        Some("settings") => print!("{}", pages::settings::tables()),
+        Some(other) => panic!("there is no page {other}"),
+        None => return runner::run(&options, &targets, &cases::all(&options)),
     }
-    runner::run(&options, &targets, &cases::all(&options))
+    ExitCode::SUCCESS
 }

@@ -5,7 +5,9 @@
 use std::mem::MaybeUninit;
 
 use crate::harness::buffer::{REMOTE, Remote};
-use crate::harness::costs::{allocations, count_system_calls, system_calls};
+use crate::harness::costs::{
+    allocations, count_system_calls, explain_next_allocation, system_calls,
+};
 use crate::harness::post::Local;
 use crate::harness::prelude::*;
 
@@ -66,7 +68,10 @@ fn least_cost(job: &Job, len: usize, counter: fn() -> usize) -> usize {
     let remote = nodes[1].remote(buffers[2].all(), &region);
     let local = [Local::from(&buffers[0]), Local::from(&buffers[1])];
     let mut least = usize::MAX;
-    for _ in 0..20 {
+    for batch in 1..=20 {
+        if batch == 20 {
+            explain_next_allocation();
+        }
         let before = counter();
         (0..40).for_each(|number| round(&nodes, &local, remote, number));
         least = least.min(counter() - before);

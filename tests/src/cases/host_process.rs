@@ -12,6 +12,7 @@ pub fn cases() -> Vec<Case> {
         case!(signals_are_left_alone, Reliable),
         case!(nothing_survives_exec_or_stays_on_disk, Reliable),
         case!(a_forked_child_starts_afresh, Rdm),
+        case!(a_forked_child_does_not_hide_a_death, Rdm, mortal: true),
         case!(exit_while_threads_poll, Rdm),
     ]
 }
@@ -86,6 +87,29 @@ fn a_forked_child_starts_afresh(job: &Job) {
         assert_eq!(status.1.exit_status(), Some(0));
     }
     node.greet(job.other());
+}
+
+fn a_forked_child_does_not_hide_a_death(job: &Job) {
+    super::peers::give_up_quickly();
+    let mut node = job.open(Caps::TAGGED);
+    node.lingers = false;
+    node.greet(job.other());
+    if job.rank == 1 {
+        fork(|| {
+            // It outlives its parent; the runner ends it with the rest of the case.
+            rustix::process::set_parent_process_death_signal(None).unwrap();
+            job.tell(0, &[]);
+            std::thread::sleep(2 * job.options.patience);
+            0
+        });
+        node.hear(0);
+        job.die();
+    }
+    node.hear(1);
+    let send = node.to(1).tag(0).flags(Flags::MATCH_COMPLETE).send(());
+    node.linger(millis(10));
+    job.tell(1, &[]);
+    node.failed(send);
 }
 
 fn exit_while_threads_poll(job: &Job) {

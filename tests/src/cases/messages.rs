@@ -382,8 +382,14 @@ fn a_full_endpoint_says_try_again(job: &Job) {
     } else {
         job.tell(0, &[]);
         let count = usize::from_ne_bytes(job.hear(0).try_into().unwrap());
-        for number in 0..count {
-            assert_eq!(node.any().tag(0).get(0, len).0.data, number as u64);
+        let buffers = [(); 500].map(|()| node.buffer(len));
+        for first in (0..count).step_by(buffers.len()) {
+            let batch = buffers.iter().take(count - first);
+            let receives: Vec<_> = batch.map(|buffer| node.any().tag(0).recv(buffer)).collect();
+            for (at, receive) in receives.into_iter().enumerate() {
+                assert_eq!(node.done(receive).data, (first + at) as u64);
+                buffers[at].holds(0);
+            }
         }
     }
 }

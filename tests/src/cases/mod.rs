@@ -19,6 +19,7 @@ mod reference;
 mod regions;
 mod resources;
 mod rma;
+mod settings;
 mod sleeping;
 mod soak;
 mod strangers;
@@ -47,6 +48,7 @@ pub fn all(options: &Options) -> Vec<Case> {
         datagrams::cases(),
         device_memory::cases(options),
         hooks::cases(options),
+        settings::cases(),
         threads::cases(),
         efficiency::cases(),
         peers::cases(),

@@ -19,7 +19,7 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-const CAPS: Caps = Caps::TAGGED.union(Caps::RMA).union(Caps::ATOMIC);
+const CAPS: Caps = Caps::TAGGED.union(Caps::RMA).union(Caps::ATOMIC).union(Caps::DIRECTED_RECV);
 const DELIVERED: Flags = Flags::DELIVERY_COMPLETE;
 
 pub fn give_up_quickly() {
@@ -59,6 +59,7 @@ fn peer_ends(job: &Job, killed: bool) {
         node.to(1).atomic(&add, &[remote.at(0, 8)]),
         node.to(1).flags(DELIVERED).write(buffer, &[remote.at(0, len)]),
     ];
+    ops.push(peer.recv(buffer.part(16..24)));
     ops.extend((0..4).map(|_| peer.flags(DELIVERED).send(buffer)));
     node.linger(millis(20));
     match killed {
@@ -68,7 +69,7 @@ fn peer_ends(job: &Job, killed: bool) {
     for (number, op) in ops.into_iter().enumerate() {
         // A peer that closes may serve what has reached it first, but it matches nothing.
         assert!(
-            node.outcome(op).is_err() || (!killed && number != 1),
+            node.outcome(op).is_err() || (!killed && ![1, 5].contains(&number)),
             "operation {number} succeeded"
         );
     }

@@ -38,7 +38,7 @@ fn a_flood_is_held_back(job: &Job) {
     let count = u64::from_ne_bytes(node.hear(1).try_into().unwrap());
     assert!(resident() < before + 128 * MIB, "it took {} MiB", (resident() - before) / MIB);
     // Enough to let the last ones through, which must still be there.
-    for tag in (0..count / 3).chain(count - 10..count) {
+    for tag in (0..count / 6).chain(count - 10..count) {
         node.any().tag(tag).get(0, 200);
     }
 }
@@ -131,22 +131,28 @@ fn memory_runs_out_and_comes_back(job: &Job) {
         job.skip("the device runtimes need memory too");
     }
     let node = job.open(Caps::TAGGED);
-    let (len, count) = (job.options.largest.min(60 * KIB), 600);
+    let (len, count) = (job.options.largest.min(30 * KIB), 800);
     node.greet(job.other());
     if job.rank == 1 {
         let buffer = node.payload(0, len);
         node.hear(0);
-        let sends: Vec<_> = (0..count).map(|_| node.to(0).tag(0).send(&buffer)).collect();
-        job.tell(0, &[]);
+        let mut sends = Vec::new();
+        for number in 0..count {
+            sends.push(node.to(0).tag(0).send(&buffer));
+            // Paced, so that it always has the credit that the receiver gives.
+            if number % 8 == 7 {
+                node.to(0).tag(1).flags(Flags::MATCH_COMPLETE).give(0, 0);
+            }
+        }
         return node.all_done(sends);
     }
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let data = status.lines().find_map(|line| line.strip_prefix("VmData:")).unwrap();
     let data: usize = data.trim_end_matches("kB").trim().parse().unwrap();
-    limited(Limit::Data, data * KIB + 4 * MIB, || {
+    limited(Limit::Data, data * KIB + 12 * MIB, || {
         job.tell(1, &[]);
-        node.hear(1);
-        node.linger(millis(300));
+        (0..count / 8).for_each(|_| node.get(1, 0));
     });
     (0..count).for_each(|_| node.get(0, len));
+    assert_eq!(job.log().matches("memory is running out").count(), 1);
 }

@@ -17,7 +17,7 @@ settings pass through.
       --soak SECONDS     run the soak for that long on each provider, instead of the cases
   -j, --jobs COUNT       how many cases run at once [2]
   -v, --verbose          print each case and its output
-      --features         print the table of docs/features.md and stop
+      --page NAME        print the generated part of docs/NAME.md (features, settings) and stop
       --list             print the cases and stop";
 
 #[derive(Clone, Debug)]
@@ -33,7 +33,7 @@ pub struct Options {
     pub soak: Option<Duration>,
     pub jobs: usize,
     pub verbose: bool,
-    pub features: bool,
+    pub page: Option<String>,
     pub list: bool,
 }
 
@@ -53,7 +53,7 @@ impl Options {
             soak: line.opt_value_from_str("--soak")?.map(Duration::from_secs),
             jobs: line.opt_value_from_str(["-j", "--jobs"])?.unwrap_or(2).max(1),
             verbose: line.contains(["-v", "--verbose"]),
-            features: line.contains("--features"),
+            page: line.opt_value_from_str("--page")?,
             list: line.contains("--list"),
         };
         options.words = line.finish().iter().map(|word| word.to_string_lossy().into()).collect();

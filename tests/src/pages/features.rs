@@ -5,16 +5,6 @@ use weft_api::{Caps, Flags, Info, Mode, MrMode, Order, Progress, Query, SHARED_C
 use crate::harness::{hosts, process};
 use crate::targets::Target;
 
-const INTRODUCTION: &str = "\
-# Features by provider
-
-What `fi_getinfo` answers on a host with loopback alone. `make docs/features.md` writes this page,
-and `make test` checks that it is current. verbs and efa depend on the device; `fi_info -v` shows them.
-
-Capabilities that change a client's path are reported only when hints ask for them; see
-[discovery](discovery.md).
-";
-
 fn ask(target: &Target, change: impl FnOnce(&mut Info)) -> Option<Info> {
     let mut hints = Info::default();
     (hints.mode, hints.domain.mr_mode) = (Mode::all(), !(MrMode::BASIC | MrMode::SCALABLE));
@@ -87,7 +77,7 @@ fn sections() -> Vec<(&'static str, Vec<(String, Cell)>)> {
     ]
 }
 
-pub fn page(targets: &[Target]) -> String {
+pub fn tables(targets: &[Target]) -> String {
     hosts::isolate(true);
     // Whether a host has a GPU is no property of a provider.
     let rows = |rows: Vec<(String, Cell)>| rows.into_iter().filter(|row| row.0 != "FI_HMEM");
@@ -97,7 +87,7 @@ pub fn page(targets: &[Target]) -> String {
     let line = |first: &str, cell: &dyn Fn(&Target) -> String| {
         format!("| {first} | {} |\n", targets.iter().map(cell).collect::<Vec<_>>().join(" | "))
     };
-    let mut page = INTRODUCTION.to_owned();
+    let mut page = String::new();
     for (title, section) in sections() {
         page += &format!("\n## {title}\n\n{}", line("", &Target::name));
         page += &line("---", &|_| "---".to_owned());
