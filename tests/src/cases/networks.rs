@@ -89,7 +89,7 @@ fn a_short_cut_loses_nothing(job: &Job) {
 
 /// One operation is in flight at the cut, and another has arrived and waits for its answer.
 fn a_long_cut_fails_and_mends(job: &Job) {
-    give_up_quickly();
+    give_up_quickly(job);
     become_host(job.rank);
     let node = job.open(Caps::TAGGED);
     node.greet(job.other());

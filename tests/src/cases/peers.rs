@@ -22,13 +22,18 @@ pub fn cases() -> Vec<Case> {
 const CAPS: Caps = Caps::TAGGED.union(Caps::RMA).union(Caps::ATOMIC).union(Caps::DIRECTED_RECV);
 const DELIVERED: Flags = Flags::DELIVERY_COMPLETE;
 
-pub fn give_up_quickly() {
-    set_env("FI_PEER_TIMEOUT", "1");
+/// A second; but under an emulator, which is what the patience is raised for, connecting takes longer.
+fn peer_timeout(job: &Job) -> Duration {
+    Duration::from_secs(job.options.patience.as_secs().div_ceil(20).pow(2))
+}
+
+pub fn give_up_quickly(job: &Job) {
+    set_env("FI_PEER_TIMEOUT", &peer_timeout(job).as_secs().to_string());
 }
 
 /// Rank 1 leaves the library, is sent one operation of each kind, and then ends.
 fn peer_ends(job: &Job, killed: bool) {
-    give_up_quickly();
+    give_up_quickly(job);
     let pids = job.pids();
     let mut node = job.open(CAPS);
     node.lingers = false;
@@ -90,7 +95,7 @@ fn a_closed_peer_fails_its_operations_alone(job: &Job) {
 }
 
 fn a_sender_dies_in_mid_message(job: &Job) {
-    give_up_quickly();
+    give_up_quickly(job);
     let mut node = job.open(Caps::TAGGED);
     node.lingers = false;
     let len = job.options.largest.min(32 * MIB);
@@ -194,13 +199,17 @@ fn a_restarted_server_is_reached_again(job: &Job) {
 }
 
 fn a_missing_peer_is_named_and_given_up(job: &Job) {
-    give_up_quickly();
+    give_up_quickly(job);
     let node = job.alone(Caps::TAGGED);
     let (address, buffer, start) = (vacant_address(job), node.buffer(8), Instant::now());
     let send =
         node.with(node.insert(&address)).tag(0).flags(Flags::TRANSMIT_COMPLETE).send(&buffer);
     let error = node.failed(send).error;
-    assert!(start.elapsed() > millis(900), "it gave up after {:?}: {error}", start.elapsed());
+    assert!(
+        start.elapsed() > peer_timeout(job) * 9 / 10,
+        "it gave up after {:?}: {error}",
+        start.elapsed()
+    );
     let (log, shown) = (job.log(), node.vector().display(&address));
     let mut words =
         shown.split([';', ',', '+', ' ']).map(|part| part.rsplit("://").next().unwrap());
@@ -212,7 +221,7 @@ fn a_missing_peer_is_named_and_given_up(job: &Job) {
 
 /// Neither an open link nor a new one times out on a process that is only busy.
 fn an_absent_peer_is_not_unreachable(job: &Job) {
-    give_up_quickly();
+    give_up_quickly(job);
     let node = job.open(Caps::TAGGED);
     let (second, len) = (node.sibling(&node.info, &[]), job.options.largest.min(8 * MIB));
     node.greet(job.other());
@@ -225,7 +234,7 @@ fn an_absent_peer_is_not_unreachable(job: &Job) {
         node.all_done(sends);
     } else {
         job.tell(0, &[]);
-        std::thread::sleep(millis(2200));
+        std::thread::sleep(peer_timeout(job) * 11 / 5);
         (0..2).for_each(|_| node.get(1, len));
         (0..100).for_each(|_| _ = node.any().tag(2).get(1, len.min(100 * KIB)));
     }

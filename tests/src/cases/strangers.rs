@@ -21,7 +21,7 @@ pub fn cases() -> Vec<Case> {
 
 /// Rank 1 belongs, and the ranks after it do not.
 fn admit(job: &Job, wish: Wish) {
-    give_up_quickly();
+    give_up_quickly(job);
     let node = job.open(wish);
     if job.rank > 1 {
         let buffer = node.buffer(8);

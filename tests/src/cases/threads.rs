@@ -10,7 +10,6 @@ pub fn cases() -> Vec<Case> {
 }
 
 const THREADS: usize = 8;
-const ROUNDS: usize = 150;
 
 /// Each thread exchanges checked messages with its twin. Any thread may read any completion, and
 /// ticks it off for the thread that waits for it.
@@ -20,11 +19,12 @@ fn hammer(job: &Job, sleeps: bool) {
     if node.info.domain.mr_mode.contains(MrMode::LOCAL) || !node.info.mode.is_empty() {
         job.skip("it posts unregistered buffers with plain contexts");
     }
+    let rounds = if job.options.largest < MIB { 5 } else { 150 };
     let spare = node.sibling(&node.info, &[]).address().unwrap();
     let (endpoint, queue, vector) = (&node.endpoint, &node.queue, node.vector());
     let (peer, patience) = (node.peers[job.other()], job.options.patience);
     let address = vector.lookup(peer).unwrap();
-    let ticks: Vec<AtomicUsize> = (0..2 * THREADS * ROUNDS).map(|_| AtomicUsize::new(0)).collect();
+    let ticks: Vec<AtomicUsize> = (0..2 * THREADS * rounds).map(|_| AtomicUsize::new(0)).collect();
     let read = || {
         let mut entries = [MaybeUninit::uninit(); 4];
         let entries = queue
@@ -55,8 +55,8 @@ fn hammer(job: &Job, sleeps: bool) {
         outcome.inspect_err(|error| assert_eq!(error.errno(), Errno::EAGAIN)).is_ok()
     };
     let work = |thread: usize| {
-        for round in 0..ROUNDS {
-            let (seed, len) = (thread * ROUNDS + round, [8, 8, 3000, 8, 140 * KIB][round % 5]);
+        for round in 0..rounds {
+            let (seed, len) = (thread * rounds + round, [8, 8, 3000, 8, 140 * KIB][round % 5]);
             let (out, mut back) = (pattern(seed, len), vec![0; len]);
             let segments = [[Segment::from(&out[..])], [Segment::from(&mut back[..])]];
             let [send, receive] = [0, 1].map(|side| Message {

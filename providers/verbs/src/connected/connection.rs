@@ -151,6 +151,17 @@ impl Connections {
         std::mem::replace(&mut connection.stage, Stage::Ended(cause.clone()))
     }
 
+    /// Ends a connection at the application's wish. Programs wait for the event on this side too.
+    pub fn shut_down(&mut self, resources: &mut Resources, key: usize) {
+        let stage =
+            self.end(resources, key, &Errno::ESHUTDOWN.because("the connection was shut down"));
+        if let (Stage::Connected, Connection { events: Some(events), token, .. }) =
+            (stage, &self.all[key])
+        {
+            events.push(Event::Shutdown { source: *token });
+        }
+    }
+
     #[cold]
     fn fail(&mut self, resources: &mut Resources, key: usize, cause: Error, data: Vec<u8>) {
         let cause = match self.all[key].peer {

@@ -222,11 +222,7 @@ impl Endpoint for Connected {
         }
         self.base.linger();
         let State { endpoints, resources, .. } = &mut *self.domain.core.lock();
-        endpoints.end(
-            resources,
-            self.key,
-            &Errno::ESHUTDOWN.because("the connection was shut down"),
-        );
+        endpoints.shut_down(resources, self.key);
         Ok(())
     }
 
