@@ -178,6 +178,11 @@ impl Sink for Renumbering<'_> {
         self.sink.receive(joined(self.side, link), bytes);
     }
 
+    fn receive_split(&mut self, link: LinkId, head: &[u8], body: &[u8]) {
+        *self.busy = STRIDE;
+        self.sink.receive_split(joined(self.side, link), head, body);
+    }
+
     fn landing(&mut self, link: LinkId) -> Option<&mut [u8]> {
         self.sink.landing(joined(self.side, link))
     }

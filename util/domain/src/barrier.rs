@@ -15,8 +15,19 @@ pub const STREAK: u32 = 512;
 /// A number that no other live thread has, with its low three bits clear.
 #[inline]
 pub fn thread_id() -> usize {
+    let descriptor: usize;
+    // SAFETY: the ELF TLS ABI keeps the address of the thread's control block in its first word.
+    // A call instead would make every entry save its arguments.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) descriptor, options(pure, nomem, nostack));
+    }
     // SAFETY: no preconditions. The value is the address of an aligned thread descriptor.
-    unsafe { libc::pthread_self() as usize }
+    #[cfg(not(target_arch = "x86_64"))]
+    unsafe {
+        descriptor = libc::pthread_self() as usize;
+    }
+    descriptor
 }
 
 /// Whether [`heavy`] works here; a seccomp filter may forbid it.

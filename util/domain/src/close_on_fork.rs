@@ -66,3 +66,33 @@ extern "C" fn let_go() {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_living_child_does_not_keep_the_socket_open() {
+        let (mut ours, theirs) = UnixStream::pair().unwrap();
+        let theirs = CloseOnFork::from(OwnedFd::from(theirs));
+        // SAFETY: the child makes only async-signal-safe calls, and is the only process killed.
+        unsafe {
+            let child = libc::fork();
+            assert!(child >= 0);
+            if child == 0 {
+                libc::sleep(20);
+                libc::_exit(0);
+            }
+            drop(theirs);
+            ours.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+            let read = ours.read(&mut [0]);
+            libc::kill(child, libc::SIGKILL);
+            libc::waitpid(child, std::ptr::null_mut(), 0);
+            assert_eq!(read.unwrap(), 0);
+        }
+    }
+}

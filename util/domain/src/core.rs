@@ -112,6 +112,12 @@ impl<E: Endpoints> Core<E> {
         }
     }
 
+    /// The same, if that takes only two stores.
+    #[inline(always)]
+    pub fn lock_if_favoured(&self) -> Option<Guard<'_, State<E>>> {
+        self.lock.enter_favoured()
+    }
+
     /// Every first call after a visit comes this way, so the fast path needs no bookkeeping.
     #[cold]
     fn lock_slowly(&self) -> Guard<'_, State<E>> {

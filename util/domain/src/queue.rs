@@ -12,7 +12,7 @@ use weft_api::{
 
 use crate::bell::Bell;
 use crate::sleep::Exported;
-use crate::{Core, Endpoints, QueueId};
+use crate::{Core, Endpoints, Fifo, QueueId};
 
 /// A read that finds entries hands them out without driving the domain, but only this often in a
 /// row: a queue that is never empty must not starve input.
@@ -21,7 +21,7 @@ const READS_WITHOUT_PROGRESS: u8 = 16;
 /// The contents of a completion queue.
 #[derive(Default)]
 pub struct Queue {
-    entries: VecDeque<(Completion, PeerId)>,
+    entries: Fifo<(Completion, PeerId)>,
     /// Each with the count of entries, ever, that precede it.
     failures: VecDeque<(u64, Failure)>,
     entries_read: u64,
@@ -34,14 +34,14 @@ impl Queue {
     /// Reports a success.
     #[inline(always)]
     pub fn push(&mut self, completion: Completion, source: PeerId) {
-        self.entries.push_back((completion, source));
+        self.entries.push((completion, source));
         self.bell.ring();
     }
 
     /// Reports a failure.
     #[cold]
     pub fn fail(&mut self, failure: Failure) {
-        self.failures.push_back((self.entries_read + self.entries.len() as u64, failure));
+        self.failures.push_back((self.entries_read + self.entries.items().len() as u64, failure));
         self.bell.ring();
     }
 
@@ -52,12 +52,13 @@ impl Queue {
 
     /// Takes a success, or else a failure, from a queue that the provider keeps for itself.
     pub fn pop(&mut self) -> Option<Result<Completion, Failure>> {
-        let success = self.entries.pop_front().map(|(completion, _)| Ok(completion));
+        let success = self.entries.front().map(|&(completion, _)| Ok(completion));
+        self.entries.discard(1);
         success.or_else(|| self.failures.pop_front().map(|(_, failure)| Err(failure)))
     }
 
     fn holds(&self, count: usize) -> bool {
-        self.entries.len() >= count || !self.failures.is_empty()
+        self.entries.items().len() >= count || !self.failures.is_empty()
     }
 
     #[inline(always)]
@@ -66,21 +67,19 @@ impl Queue {
         entries: &'a mut [MaybeUninit<Completion>],
         sources: &mut [PeerId],
     ) -> Result<&'a mut [Completion]> {
+        if self.entries.is_empty() && self.failures.is_empty() {
+            return Ok(&mut []);
+        }
         let ready = match self.failures.front() {
-            None => self.entries.len(),
+            None => self.entries.items().len(),
             Some(&(after, _)) if after == self.entries_read => return Err(Errno::EAVAIL.into()),
             Some(&(after, _)) => (after - self.entries_read) as usize,
         };
-        let mut count = 0;
-        while count < ready.min(entries.len())
-            && let Some((completion, source)) = self.entries.pop_front()
-        {
-            entries[count].write(completion);
-            if let Some(slot) = sources.get_mut(count) {
-                *slot = source;
-            }
-            count += 1;
-        }
+        let count = ready.min(entries.len());
+        let taken = &self.entries.items()[..count];
+        entries.iter_mut().zip(taken).for_each(|(slot, entry)| _ = slot.write(entry.0));
+        sources.iter_mut().zip(taken).for_each(|(slot, entry)| *slot = entry.1);
+        self.entries.discard(count);
         self.entries_read += count as u64;
         // SAFETY: the loop wrote that many.
         Ok(unsafe { entries[..count].assume_init_mut() })

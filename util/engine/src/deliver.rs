@@ -60,6 +60,13 @@ impl Scope<'_> {
         ack: bool,
         bytes: &mut &[u8],
     ) -> Result<(), Violation> {
+        if !ack
+            && let Some((payload, rest)) = bytes.split_at_checked(envelope.len)
+            && self.deliver_in_line(id, envelope, payload)
+        {
+            *bytes = rest;
+            return Ok(());
+        }
         let station = &mut *self.station;
         let source = station.links[id].source;
         if !ack
@@ -201,6 +208,7 @@ impl Scope<'_> {
         origin: Origin,
     ) -> Result<Delivery, Origin> {
         let label = Label { tag: envelope.tag, source: origin.source };
+        self.common.inboxes[receiver.inbox].index_lines();
         while let Some(slot) =
             self.common.inboxes[receiver.inbox].posted[usize::from(envelope.tagged)].first(label)
         {

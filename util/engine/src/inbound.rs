@@ -38,22 +38,31 @@ impl Sink for Scope<'_> {
         self.link_opened(link, peer, data);
     }
 
-    fn receive(&mut self, id: LinkId, mut bytes: &[u8]) {
+    fn receive(&mut self, id: LinkId, bytes: &[u8]) {
         self.station.idle_polls = 0;
-        while !bytes.is_empty() {
-            let Some(link) = self.station.links.get_mut(id) else { return };
-            let outcome = if !matches!(link.phase, Phase::Idle | Phase::Busy) {
-                return;
-            } else if link.payload.is_some() {
-                self.continue_payload(id, &mut bytes)
-            } else if link.partial_head.is_empty() {
-                self.take_frame(id, &mut bytes)
-            } else {
-                self.continue_head(id, &mut bytes)
-            };
-            if let Err(violation) = outcome {
-                return self.link_violated(id, violation);
+        let lone =
+            Envelope::split_plain(bytes).filter(|(envelope, rest)| envelope.len == rest.len());
+        if !lone.is_some_and(|(envelope, payload)| self.deliver_in_line(id, envelope, payload)) {
+            self.receive_frames(id, bytes);
+        }
+    }
+
+    fn receive_split(&mut self, id: LinkId, head: &[u8], mut body: &[u8]) {
+        self.station.idle_polls = 0;
+        match Header::read(head) {
+            Some(header)
+                if header.head_size() == Ok(head.len())
+                    && self.station.links.get(id).is_some_and(|link| link.is_between_frames()) =>
+            {
+                let words = Words(&head[Header::SIZE..]);
+                if let Err(violation) = self.dispatch(id, header, words, &mut body) {
+                    return self.link_violated(id, violation);
+                }
             }
+            _ => self.receive_frames(id, head),
+        }
+        if !body.is_empty() {
+            self.receive_frames(id, body);
         }
     }
 
@@ -102,6 +111,25 @@ impl Sink for Scope<'_> {
 }
 
 impl Scope<'_> {
+    #[inline(never)]
+    fn receive_frames(&mut self, id: LinkId, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let Some(link) = self.station.links.get_mut(id) else { return };
+            let outcome = if !matches!(link.phase, Phase::Idle | Phase::Busy) {
+                return;
+            } else if link.payload.is_some() {
+                self.continue_payload(id, &mut bytes)
+            } else if link.partial_head.is_empty() {
+                self.take_frame(id, &mut bytes)
+            } else {
+                self.continue_head(id, &mut bytes)
+            };
+            if let Err(violation) = outcome {
+                return self.link_violated(id, violation);
+            }
+        }
+    }
+
     /// Handles the frame that `bytes` start with.
     #[inline(always)]
     fn take_frame(&mut self, id: LinkId, bytes: &mut &[u8]) -> Result<(), Violation> {

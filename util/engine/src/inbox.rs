@@ -3,10 +3,11 @@
 use hashbrown::HashMap;
 use slab::Slab;
 use weft_api::{Completion, Context, Error, Flags, PeerId};
-use weft_domain::{Resources, TableId};
+use weft_domain::{Fifo, Resources, TableId};
 
 use crate::LinkId;
 use crate::credit::Amount;
+use crate::express::Expected;
 use crate::link::PeerAddress;
 use crate::matching::{Label, NO_SOURCE, Pattern, Posted, Waiting};
 use crate::memory::Buffer;
@@ -71,6 +72,8 @@ pub struct Inbox {
     pub receives: Slab<Receive>,
     /// Untagged, then tagged.
     pub posted: [Posted; 2],
+    /// Likewise, newer receives that are in neither of those yet.
+    pub lines: [Fifo<Expected>; 2],
     pub messages: Slab<Unmatched>,
     /// Likewise. A claimed message is in neither.
     pub waiting: [Waiting; 2],
@@ -90,6 +93,7 @@ impl Inbox {
         Self {
             receives: Slab::new(),
             posted: Default::default(),
+            lines: Default::default(),
             messages: Slab::new(),
             waiting: Default::default(),
             claimed: HashMap::new(),
@@ -102,6 +106,12 @@ impl Inbox {
 
     #[inline(always)]
     pub fn post(&mut self, receive: Receive, pattern: Pattern) -> u32 {
+        self.index_lines();
+        self.index(receive, pattern)
+    }
+
+    #[inline(always)]
+    pub fn index(&mut self, receive: Receive, pattern: Pattern) -> u32 {
         let tagged = receive.flags.contains(Flags::TAGGED);
         let slot = self.receives.insert(receive) as u32;
         self.posted[usize::from(tagged)].push(slot, pattern);
@@ -149,6 +159,7 @@ impl Inbox {
         error: &Error,
         chosen: impl Fn(u32) -> bool,
     ) {
+        self.index_lines();
         let source = |slot: usize, receive: &Receive| {
             self.posted[usize::from(receive.flags.contains(Flags::TAGGED))].source(slot as u32)
         };

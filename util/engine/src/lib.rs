@@ -21,6 +21,7 @@ mod device;
 #[allow(unsafe_code)]
 mod direct;
 mod engine;
+mod express;
 #[allow(unsafe_code)]
 mod handles;
 mod inbound;

@@ -66,6 +66,16 @@ pub struct Link {
     pub cause: Option<Error>,
 }
 
+impl Link {
+    /// Whether its next bytes are wanted, and start a frame.
+    #[inline(always)]
+    pub fn is_between_frames(&self) -> bool {
+        matches!(self.phase, Phase::Idle | Phase::Busy)
+            && self.payload.is_none()
+            && self.partial_head.is_empty()
+    }
+}
+
 #[derive(Default)]
 pub struct Links {
     slots: Vec<Option<Box<Link>>>,

@@ -12,6 +12,44 @@ use crate::device::{self, DeviceId, Devices};
 use crate::limits::SEGMENTS;
 use crate::wire::Arithmetic;
 
+/// One range of host memory to receive into.
+#[derive(Clone, Copy)]
+pub struct Run(Segment);
+
+impl Run {
+    /// # Safety
+    /// As for [`Buffer::new`].
+    #[inline(always)]
+    pub unsafe fn new(segment: Segment) -> Self {
+        Self(segment)
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.0.len
+    }
+
+    #[inline(always)]
+    pub fn address(self) -> usize {
+        self.0.base as usize
+    }
+
+    /// Copies bytes that fit to its start.
+    #[inline(always)]
+    pub fn fill(self, bytes: &[u8]) {
+        assert!(bytes.len() <= self.0.len);
+        // SAFETY: the promise of `new`.
+        unsafe { copy(bytes, self.0.base) }
+    }
+}
+
+impl From<Run> for Buffer {
+    fn from(run: Run) -> Self {
+        // SAFETY: the same promise made the run.
+        unsafe { Self::single(run.0) }
+    }
+}
+
 /// Up to [`SEGMENTS`] ranges, seen as one. Accesses past its end are clipped.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Buffer {

@@ -214,6 +214,7 @@ impl Scope<'_> {
     fn fail_receives_from(&mut self, source: u32, cause: &Error) {
         for receiver in self.station.all_receivers() {
             let inbox = &mut self.common.inboxes[receiver.inbox];
+            inbox.index_lines();
             if inbox.posted.iter().any(|posted| posted.names_any_source()) {
                 inbox.fail_receives(self.resources, cause, |named| named == source);
             }

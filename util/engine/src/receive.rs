@@ -42,7 +42,7 @@ impl Engine {
         if flags.intersects(Flags::PEEK | Flags::CLAIM | Flags::DISCARD) {
             return self.inspect(resources, inbox_id, receive, pattern);
         }
-        if inbox.receives.len() >= POSTED {
+        if inbox.receive_count() >= POSTED {
             return Err(Errno::EAGAIN.into());
         }
         let slot = inbox.post(receive, pattern);
@@ -162,6 +162,7 @@ impl Engine {
         context: Context,
     ) -> bool {
         let inbox = &mut self.common.inboxes[inbox];
+        inbox.index_lines();
         let found =
             inbox.receives.iter().find(|(_, receive)| receive.open && receive.context == context);
         let Some((slot, _)) = found else { return false };

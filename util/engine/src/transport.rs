@@ -205,6 +205,12 @@ pub trait Sink {
     /// may lie in memory that the peer can still write.
     fn receive(&mut self, link: LinkId, bytes: &[u8]);
 
+    /// The same for two runs, which is faster than two calls if they are a write's head and body.
+    fn receive_split(&mut self, link: LinkId, head: &[u8], body: &[u8]) {
+        self.receive(link, head);
+        self.receive(link, body);
+    }
+
     /// Where the next bytes of a link will end up, if they are payload with a known place. A
     /// transport may read into it, and then call [`landed`](Self::landed) before anything else.
     fn landing(&mut self, link: LinkId) -> Option<&mut [u8]>;

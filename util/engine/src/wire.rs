@@ -222,6 +222,15 @@ impl Envelope {
         (words.map(u64::to_le_bytes), if self.data.is_some() { 3 * WORD } else { 2 * WORD })
     }
 
+    /// The reverse, if the bytes start with such a head; with what follows it.
+    #[inline(always)]
+    pub fn split_plain(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let header = Header::read(bytes).filter(|header| header.is_plain_message())?;
+        let (head, rest) =
+            bytes.split_at_checked(if header.has(HAS_DATA) { 3 * WORD } else { 2 * WORD })?;
+        Some((Self::decode(header, &mut Words(&head[WORD..])), rest))
+    }
+
     #[inline(always)]
     pub fn decode(header: Header, words: &mut Words<'_>) -> Self {
         let tag = words.next();

@@ -14,9 +14,10 @@ use super::domain::DomainHandle;
 use super::{Core, Retained};
 use crate::device::Devices;
 use crate::engine::{Engine, View};
+use crate::express::UNUSUAL;
 use crate::inbox::InboxId;
 use crate::limits::{ATOMIC, INJECT, MESSAGE, POSTED};
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Run};
 use crate::offer::QUEUE_SIZE;
 use crate::port::{Port, PortId};
 use crate::transmit::{AtomicBuffers, envelope};
@@ -73,13 +74,72 @@ impl EndpointHandle {
     #[inline(always)]
     fn post(&self, post: impl Fn(&mut Engine, &mut Resources, &View) -> Result<()>) -> Result<()> {
         let view = self.view()?;
-        let state = &mut *self.core.lock();
+        self.post_locked(&mut self.core.lock(), view, post)
+    }
+
+    #[inline(always)]
+    fn post_locked(
+        &self,
+        state: &mut State<Engine>,
+        view: &View,
+        post: impl Fn(&mut Engine, &mut Resources, &View) -> Result<()>,
+    ) -> Result<()> {
         loop {
             match post(&mut state.endpoints, &mut state.resources, view) {
                 Err(error) if error.errno() == Errno::EINVAL && self.learn_addresses(state) => {}
                 outcome => return outcome,
             }
         }
+    }
+
+    #[inline(never)]
+    fn inject_slowly(
+        &self,
+        state: &mut State<Engine>,
+        view: &View,
+        message: &Message<'_>,
+        payload: &[u8],
+        written: usize,
+    ) -> Result<()> {
+        // SAFETY: an injected payload is only read, and only during the call.
+        let payload = unsafe { Buffer::single(payload.into()) };
+        self.post_locked(state, view, |engine, resources, view| {
+            engine.send_slowly(resources, view, message, &payload, written)
+        })
+    }
+
+    /// The memory of a receive that can wait in line.
+    ///
+    /// # Safety
+    /// As for posting the receive.
+    #[inline(always)]
+    unsafe fn plain_room(&self, message: &Message<'_>) -> Option<Run> {
+        match *message.buffers.segments {
+            [only] if !message.flags.intersects(UNUSUAL) && self.devices().is_none() => {
+                // SAFETY: the caller's promise.
+                Some(unsafe { Run::new(only) })
+            }
+            _ => None,
+        }
+    }
+
+    /// # Safety
+    /// As for posting the receive.
+    #[inline(never)]
+    unsafe fn recv_slowly(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let buffer = unsafe { Buffer::new(&message.buffers, self.devices()) }?;
+        // SAFETY: as above.
+        let room = unsafe { self.plain_room(message) };
+        self.post(|engine, resources, view| {
+            if let Some(room) = room {
+                engine.widen_line(view, message.flags);
+                if engine.line_up(resources, view, message, room) {
+                    return Ok(());
+                }
+            }
+            engine.receive(resources, view, message, buffer)
+        })
     }
 
     /// Another process may have inserted the peer into a shared address vector.
@@ -199,7 +259,7 @@ impl Endpoint for EndpointHandle {
         let view = self.view()?;
         let engine = &self.core.lock().endpoints;
         let requests = engine.ports.get(view.port).map(|port| port.station.requests.len());
-        let receives = view.inbox.map(|inbox| engine.common.inboxes[inbox].receives.len());
+        let receives = view.inbox.map(|inbox| engine.common.inboxes[inbox].receive_count());
         let left =
             |limit: usize, used: Option<usize>| used.map_or(0, |used| limit.saturating_sub(used));
         Ok((left(crate::limits::UNANSWERED, requests), left(POSTED, receives).min(QUEUE_SIZE)))
@@ -226,47 +286,41 @@ impl Endpoint for EndpointHandle {
             // SAFETY: an injected payload is only read, and only during the call.
             return unsafe { self.send(&Message { tag, data, flags, ..plain }) };
         }
-        self.post(|engine, resources, view| {
-            let mut written = 0;
-            if payload.len() <= INJECT {
-                let envelope = envelope(payload.len(), tag, data, flags);
-                match engine.send_at_once(
-                    resources,
-                    view.port,
-                    peer,
-                    envelope,
-                    payload,
-                    flags.contains(Flags::MORE),
-                ) {
-                    Ok(()) => {
-                        view.send
-                            .counter
-                            .inspect(|&counter| resources[counter].count(payload.len()));
-                        return Ok(());
-                    }
-                    Err(taken) => written = taken,
+        let view = self.view()?;
+        let state = &mut *self.core.lock();
+        let State { endpoints: engine, resources, .. } = state;
+        let mut written = 0;
+        if payload.len() <= INJECT {
+            let (envelope, more) =
+                (envelope(payload.len(), tag, data, flags), flags.contains(Flags::MORE));
+            match engine.send_at_once(resources, view.port, peer, envelope, payload, more) {
+                Ok(()) => {
+                    view.send.counter.inspect(|&counter| resources[counter].count(payload.len()));
+                    return Ok(());
                 }
+                Err(taken) => written = taken,
             }
-            let flags = flags & (Flags::TAGGED | Flags::REMOTE_CQ_DATA | Flags::MORE)
-                | Flags::INJECT
-                | Flags::SILENT;
-            let message =
-                Message { tag, data, flags, ..Message::new(Buffers::default(), peer, Context(0)) };
-            // SAFETY: an injected payload is only read, and only during the call.
-            engine.send_slowly(
-                resources,
-                view,
-                &message,
-                &unsafe { Buffer::single(payload.into()) },
-                written,
-            )
-        })
+        }
+        let flags = flags & (Flags::TAGGED | Flags::REMOTE_CQ_DATA | Flags::MORE)
+            | Flags::INJECT
+            | Flags::SILENT;
+        let message =
+            Message { tag, data, flags, ..Message::new(Buffers::default(), peer, Context(0)) };
+        self.inject_slowly(state, view, &message, payload, written)
     }
 
     unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
+        if let Some(view) = self.view.get()
+            // SAFETY: the caller's promise.
+            && let Some(room) = unsafe { self.plain_room(message) }
+            && let Some(mut state) = self.core.lock_if_favoured()
+            && let State { endpoints: engine, resources, .. } = &mut *state
+            && engine.line_up(resources, view, message, room)
+        {
+            return Ok(());
+        }
         // SAFETY: the caller's promise.
-        let buffer = unsafe { Buffer::new(&message.buffers, self.devices()) }?;
-        self.post(|engine, resources, view| engine.receive(resources, view, message, buffer))
+        unsafe { self.recv_slowly(message) }
     }
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {

@@ -40,6 +40,11 @@ impl KeyedQueues {
         (mixed ^ mixed >> 32) as usize & (self.buckets.len() - 1)
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.keys == 0
+    }
+
     /// The oldest slot of a key.
     #[inline(always)]
     pub fn front(&self, key: Key) -> Option<u32> {

@@ -39,6 +39,12 @@ struct Shape {
 
 impl Pattern {
     #[inline(always)]
+    pub fn accepts(self, label: Label) -> bool {
+        (self.label.tag ^ label.tag) & !self.ignore == 0
+            && (self.label.source == NO_SOURCE || self.label.source == label.source)
+    }
+
+    #[inline(always)]
     fn shape(self) -> Shape {
         Shape {
             tag: self.ignore,
@@ -66,6 +72,11 @@ pub struct Posted {
 }
 
 impl Posted {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.queues.is_empty()
+    }
+
     #[inline(always)]
     pub fn push(&mut self, slot: u32, pattern: Pattern) {
         let shape = pattern.shape();

@@ -1,0 +1,87 @@
+//! A queue that is usually emptied as fast as it fills.
+
+/// Its items are one slice, so adding and taking cost half the instructions of a `VecDeque`'s.
+#[derive(Debug)]
+pub struct Fifo<T> {
+    items: Vec<T>,
+    /// How many of `items` have been taken.
+    taken: usize,
+}
+
+impl<T> Default for Fifo<T> {
+    fn default() -> Self {
+        Self { items: Vec::new(), taken: 0 }
+    }
+}
+
+impl<T: Copy> Fifo<T> {
+    /// The items, oldest first.
+    #[inline(always)]
+    pub fn items(&self) -> &[T] {
+        &self.items[self.taken..]
+    }
+
+    /// The oldest item.
+    #[inline(always)]
+    pub fn front(&self) -> Option<&T> {
+        self.items.get(self.taken)
+    }
+
+    /// Whether it holds nothing.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
+    /// Whether a push would have to move or grow the items.
+    #[inline(always)]
+    pub fn is_full(&self) -> bool {
+        self.items.len() == self.items.capacity()
+    }
+
+    /// Appends an item.
+    #[inline(always)]
+    pub fn push(&mut self, item: T) {
+        if self.is_full() {
+            self.make_room();
+        }
+        self.items.push(item);
+    }
+
+    /// Afterwards at least half is free, so moving costs a constant for each push.
+    #[cold]
+    #[inline(never)]
+    pub fn make_room(&mut self) {
+        self.items.drain(..std::mem::take(&mut self.taken));
+        self.items.reserve(self.items.len().max(16));
+    }
+
+    /// Drops that many of the oldest items.
+    #[inline(always)]
+    pub fn discard(&mut self, count: usize) {
+        self.taken += count;
+        if self.taken >= self.items.len() {
+            self.items.clear();
+            self.taken = 0;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queue_that_is_never_empty_keeps_its_order_and_its_size() {
+        let mut fifo = Fifo::default();
+        (0..100).for_each(|item| fifo.push(item));
+        for oldest in 0..10_000 {
+            assert_eq!((fifo.front(), fifo.items().len()), (Some(&oldest), 100));
+            fifo.push(oldest + 100);
+            fifo.discard(1);
+        }
+        assert!(fifo.items.capacity() <= 400);
+        fifo.discard(100);
+        assert!(fifo.is_empty());
+    }
+}
