@@ -11,7 +11,7 @@ use std::sync::Arc;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::home::Home;
-use crate::memory::Memory;
+use crate::memory::{LINE, Memory};
 use crate::pool::{self, Leases, Pool};
 use crate::ring::{self, Consumer, Garbled, Producer};
 use crate::segment::{Segment, Window};
@@ -26,6 +26,10 @@ pub const SEGMENT_LEN: usize = 2 * RING;
 /// Longer runs of bytes go through the pool.
 const INLINE_LIMIT: usize = 1024 + ring::SHORT;
 const PIECE_LIMIT: usize = 16 << 10;
+/// How much of the pool a sender claims ahead, and how much of a piece its receiver asks for
+/// before it knows where the bytes go.
+const CLAIMED: usize = 4 << 10;
+const PREVIEWED: usize = 12 * LINE;
 
 const BYTES: u16 = 0;
 const PIECE: u16 = 1;
@@ -51,6 +55,8 @@ pub struct Channel {
     pub outgoing: Producer<Window<RING>, LINES>,
     pub peer: Home,
     leases: Leases,
+    /// How much we had written when the peer was last heard.
+    written_when_heard: u64,
 }
 
 impl Channel {
@@ -61,12 +67,26 @@ impl Channel {
             outgoing: Producer::new(rings.window(ours)),
             peer,
             leases: Leases::new(link),
+            written_when_heard: 0,
         }
     }
 
-    /// Writes all of a short frame as one record, or nothing.
+    /// Writes all of a frame as a record of one line, or nothing.
     #[inline(always)]
     pub fn write_short(&mut self, head: &[u8], body: &[u8]) -> bool {
+        let fits = head.len() <= ring::SHORT
+            && body.len() <= ring::SHORT - head.len()
+            && self.outgoing.has_line();
+        if fits {
+            self.outgoing.push(BYTES, head, body);
+            self.outgoing.prepare_burst(self.outgoing.position() - self.written_when_heard);
+        }
+        fits
+    }
+
+    /// Writes all of a frame that is too short for the pool as one record, or nothing.
+    #[inline]
+    pub fn write_whole(&mut self, head: &[u8], body: &[u8]) -> bool {
         let len = head.len() + body.len();
         let fits = len <= INLINE_LIMIT && self.outgoing.fits(len);
         if fits {
@@ -112,6 +132,15 @@ impl Channel {
         })
     }
 
+    /// After a write of that length, starts to take the place of the next from the peer's cache.
+    pub fn prepare_pool(&mut self, home: &Home, pool: &mut Pool, len: usize) {
+        if len > INLINE_LIMIT
+            && let Some((offset, _)) = self.leases.reserve(pool, 0, self.outgoing.position())
+        {
+            (offset..offset + len.min(CLAIMED)).step_by(LINE).for_each(|at| home.pool.claim(at));
+        }
+    }
+
     /// Gives back the chunks that the peer has read. Returns whether that was all of them.
     pub fn reclaim(&mut self, pool: &mut Pool) -> bool {
         self.leases.release(pool, self.outgoing.refresh());
@@ -123,14 +152,25 @@ impl Channel {
         self.leases.release(pool, u64::MAX);
     }
 
-    /// Hands over all that had arrived before the call, and at most a ring's worth of records.
+    /// Hands over all that had arrived before the call, and at most a ring's worth of records,
+    /// each as bytes of the ring, or as a head and a piece of the pool.
     #[inline(always)]
-    pub fn read(&mut self, mut receive: impl FnMut(&[u8])) -> Result<(), Garbled> {
+    pub fn read(&mut self, mut receive: impl FnMut(Option<&[u8]>, &[u8])) -> Result<(), Garbled> {
+        // If we wrote since the last time, an answer is likely. Its line then crosses while the
+        // message is being handled, which hides nearly all of that work.
+        let written = self.outgoing.position();
+        if std::mem::replace(&mut self.written_when_heard, written) != written {
+            self.outgoing.prepare();
+        }
         let pool = &self.peer.pool;
-        for _ in 0..LINES {
-            if !self.incoming.pop(|kind, content| unpack(pool, kind, content, &mut receive))? {
+        for earlier in 0..LINES {
+            if !self.incoming.pop(
+                #[inline(always)]
+                |kind, content| unpack(pool, kind, content, &mut receive),
+            )? {
                 break;
             }
+            self.incoming.prepare_burst(earlier + 1);
         }
         Ok(())
     }
@@ -141,10 +181,10 @@ fn unpack(
     pool: &impl Memory,
     kind: u16,
     content: &[u8],
-    receive: &mut impl FnMut(&[u8]),
+    receive: &mut impl FnMut(Option<&[u8]>, &[u8]),
 ) -> Result<(), Garbled> {
     if kind == BYTES {
-        receive(content);
+        receive(None, content);
         return Ok(());
     }
     let (piece, head) = Piece::read_from_prefix(content).map_err(|_| Garbled)?;
@@ -152,9 +192,7 @@ fn unpack(
     if kind != PIECE || offset > pool::LEN || len > pool::LEN - offset {
         return Err(Garbled);
     }
-    if !head.is_empty() {
-        receive(head);
-    }
-    pool.lend(offset, len, receive);
+    (offset..offset + len.min(PREVIEWED)).step_by(LINE).for_each(|at| pool.preview(at));
+    pool.lend(offset, len, |body| receive(Some(head), body));
     Ok(())
 }

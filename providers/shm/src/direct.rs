@@ -1,6 +1,6 @@
 //! Reading a long payload straight from its sender with `process_vm_readv`.
 //!
-//! That is slower than two cores copying through the pool, but needs no help from the sender, so
+//! That is usually slower than two cores copying through the pool, but needs no help from the sender, so
 //! it serves when the sender computes or has lost its core.
 //!
 //! A grant names the payload and a secret word in the sender's own memory, which each read takes
@@ -33,6 +33,14 @@ pub struct Grant {
     len: u64,
     proof: u64,
     secret: u64,
+    /// What it costs the sender to copy into its pool for us.
+    pub copy_in: u64,
+}
+
+impl Grant {
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        Self::read_from_bytes(bytes).ok()
+    }
 }
 
 #[derive(Default)]
@@ -56,7 +64,7 @@ impl Offers {
         Ok(Self { table, last_secret: u64::from_ne_bytes(seed) >> 1 })
     }
 
-    pub fn make(&mut self, ticket: Ticket, payload: Segment) -> Option<Grant> {
+    pub fn make(&mut self, ticket: Ticket, payload: Segment, copy_in: u64) -> Option<Grant> {
         let offer = &mut self.table[ticket.0 as usize % OFFERS];
         if offer.secret.load(Relaxed) != 0 {
             return None;
@@ -69,6 +77,7 @@ impl Offers {
             len: payload.len as u64,
             proof: offer.secret.as_ptr().expose_provenance() as u64,
             secret: self.last_secret,
+            copy_in,
         })
     }
 
@@ -105,8 +114,7 @@ pub fn is_attentive(peer: &Home, own: &Home) -> bool {
 ///
 /// # Safety
 /// `into` is writable.
-pub unsafe fn read(process: libc::pid_t, grant: &[u8], into: Segment) -> Result<()> {
-    let grant = Grant::read_from_bytes(grant).map_err(|_| Errno::EPROTO)?;
+pub unsafe fn read(process: libc::pid_t, grant: Grant, into: Segment) -> Result<()> {
     if grant.len < into.len as u64 || grant.secret == 0 {
         return Err(Errno::EPROTO.into());
     }

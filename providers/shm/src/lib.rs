@@ -20,6 +20,7 @@ mod ring;
 mod segment;
 mod settings;
 mod socket;
+mod speeds;
 mod transport;
 
 #[cfg(test)]

@@ -22,6 +22,12 @@ pub trait Memory {
 
     fn copy_in(&self, at: usize, bytes: &[u8]);
 
+    /// Hints that a line will be written soon.
+    fn claim(&self, _at: usize) {}
+
+    /// Hints that a line will be read soon.
+    fn preview(&self, _at: usize) {}
+
     /// A peer that breaks the protocol can change the bytes meanwhile, so `reader` reads each once.
     fn lend<R>(&self, at: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R;
 }

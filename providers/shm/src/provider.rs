@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use weft_api::settings::{Definition, peer_timeout};
+use weft_api::settings::Definition;
 use weft_api::{
     AddressFormat, Caps, EndpointType, Errno, Fabric, FabricAttr, Info, Lookup, Progress, Protocol,
     Provider, Query, QueryFlags, Result,
 };
-use weft_domain::Addressing;
+use weft_domain::{Addressing, Patience};
 use weft_engine::{Carrier, Network, Transport};
 
 use crate::hello::Job;
@@ -88,6 +88,6 @@ impl Network for Shm {
         let name = Name::for_endpoint(info.src_addr.as_deref())?;
         let venue = settings::DIRECTORY.get().map_or(Venue::Abstract, Venue::Directory);
         let job = Job::of(&info.endpoint.auth_key)?;
-        Ok(Box::new(SharedMemory::open(name, venue, job, peer_timeout())?))
+        Ok(Box::new(SharedMemory::open(name, venue, job, Patience::configured())?))
     }
 }

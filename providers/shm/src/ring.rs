@@ -25,6 +25,10 @@ const STARVED: usize = APART + 8;
 const RECORDS: usize = 2 * APART;
 const HEADER: usize = 8;
 
+/// In a burst, each end asks for the line this far ahead, so that several cross at once.
+const WRITE_AHEAD: usize = 6;
+const READ_AHEAD: usize = 4;
+
 /// The most content in a record of one line.
 pub const SHORT: usize = LINE - HEADER;
 
@@ -34,7 +38,14 @@ pub const fn footprint(lines: usize) -> usize {
 }
 
 const fn lines_for(len: usize) -> usize {
-    (HEADER + len).div_ceil(LINE)
+    (HEADER + len + LINE - 1) >> LINE.ilog2()
+}
+
+/// Out of line, so that where a short record ends is predicted and does not wait for its header.
+#[cold]
+#[inline(never)]
+fn lines_for_long(len: usize) -> usize {
+    lines_for(len)
 }
 
 /// A line's place in the stream and in the ring, and the stamp of a record that starts there.
@@ -61,7 +72,7 @@ impl<const LINES: usize> Cursor<LINES> {
         let index = self.index + lines;
         Self {
             position: self.position + lines as u64,
-            index: if index < LINES { index } else { 0 },
+            index: if index < LINES { index } else { index - LINES },
         }
     }
 }
@@ -105,6 +116,12 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
         LINES - (self.next.position - self.consumed) as usize
     }
 
+    /// Whether a record of one line is known to fit.
+    #[inline(always)]
+    pub fn has_line(&self) -> bool {
+        self.free_lines() > 0 && self.next.index < LINES
+    }
+
     /// Whether a record of that much content is known to fit.
     #[inline(always)]
     pub fn fits(&self, len: usize) -> bool {
@@ -124,7 +141,7 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
     pub fn push(&mut self, kind: u16, first: &[u8], second: &[u8]) {
         let (record, len) = (self.next, first.len() + second.len());
         debug_assert!(self.fits(len));
-        self.next = record.after(lines_for(len));
+        self.next = record.after(if len <= SHORT { 1 } else { lines_for(len) });
         self.memory.copy_in(record.offset() + HEADER + first.len(), second);
         self.memory.copy_in(record.offset() + HEADER, first);
         // The consumer looks at the next line at once, and old content must not pass for a header.
@@ -139,6 +156,24 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
         let header = u64::from(record.stamp()) | (len as u64) << 32 | u64::from(kind) << 48;
         // Pairs with the acquire in `Consumer::header`.
         self.memory.store(record.offset(), header, Release);
+    }
+
+    /// Starts to take the next record's line from the consumer's cache.
+    #[inline(always)]
+    pub fn prepare(&self) {
+        self.memory.claim(self.next.offset());
+    }
+
+    /// The same for the lines that a burst will reach, which is so many lines long by now.
+    #[inline(always)]
+    pub fn prepare_burst(&self, lines: u64) {
+        if lines < 2 || self.free_lines() <= WRITE_AHEAD {
+            return;
+        }
+        if lines == 2 {
+            (1..WRITE_AHEAD).for_each(|ahead| self.memory.claim(self.next.after(ahead).offset()));
+        }
+        self.memory.claim(self.next.after(WRITE_AHEAD).offset());
     }
 
     /// Whether the consumer will find the records pushed so far without being told.
@@ -191,13 +226,30 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
     ) -> Result<bool, Garbled> {
         let Some(header) = self.header() else { return Ok(false) };
         let (len, kind) = (usize::from((header >> 32) as u16), (header >> 48) as u16);
-        if self.next.index + lines_for(len) > LINES {
+        let lines = if len <= SHORT { 1 } else { lines_for_long(len) };
+        if self.next.index + lines > LINES {
             return Err(Garbled);
         }
-        self.memory.lend(self.next.offset() + HEADER, len, |content| reader(kind, content))?;
-        self.next = self.next.after(lines_for(len));
+        self.memory.lend(
+            self.next.offset() + HEADER,
+            len,
+            #[inline(always)]
+            |content| reader(kind, content),
+        )?;
+        self.next = self.next.after(lines);
         self.memory.store(CONSUMED, self.next.position, Release);
         Ok(true)
+    }
+
+    /// Starts to fetch the lines of a burst, of which so many records have come back to back.
+    #[inline(always)]
+    pub fn prepare_burst(&self, records: usize) {
+        if records == 2 {
+            (1..READ_AHEAD).for_each(|ahead| self.memory.preview(self.next.after(ahead).offset()));
+        }
+        if records >= 2 {
+            self.memory.preview(self.next.after(READ_AHEAD).offset());
+        }
     }
 
     /// Says whether the producer may spare the doorbell. After a no, a record that was on its way

@@ -128,10 +128,32 @@ impl<const LEN: usize> Memory for Window<LEN> {
             match len {
                 8..=16 => copy_ends::<8>(from, to, len),
                 17..=32 => copy_ends::<16>(from, to, len),
+                33..=64 => copy_ends::<32>(from, to, len),
+                4..=7 => copy_ends::<4>(from, to, len),
+                2..=3 => copy_ends::<2>(from, to, len),
+                1 => to.write(from.read()),
                 0 => {}
                 _ => ptr::copy_nonoverlapping(from, to, len),
             }
         }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn claim(&self, at: usize) {
+        let line = self.base.as_ptr().wrapping_add(at);
+        // SAFETY: a prefetch changes nothing and never faults.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn preview(&self, at: usize) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: as above.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(self.base.as_ptr().wrapping_add(at).cast()) }
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use weft_api::{AuthKey, Errno, Segment};
+use weft_domain::Patience;
 use weft_engine::{GRANT_LIMIT, Placement, Ticket, Transport};
 
 use super::rig::{Log, Node, eventually, fresh_name, noise};
@@ -120,14 +121,14 @@ fn a_late_server_is_reached_and_so_is_its_successor() {
 
 #[test]
 fn an_absent_peer_times_out_by_name() {
-    let timeout = Some(Duration::from_millis(20));
+    let timeout = Patience(Some(Duration::from_millis(20)));
     let transport =
         SharedMemory::open(fresh_name(), Venue::Abstract, Job::default(), timeout).unwrap();
     let (mut client, name) = (Node { transport, log: Log::default() }, fresh_name());
     client.transport.connect(&name.address()).unwrap();
     client.poll_until(|log| !log.closed.is_empty());
     let cause = &client.log.closed[0].1;
-    assert_eq!(cause.errno(), Errno::ETIMEDOUT);
+    assert_eq!(cause.errno(), Errno::EHOSTUNREACH);
     assert!(cause.to_string().contains(name.as_str()));
 }
 
@@ -189,7 +190,7 @@ fn a_callee_of_another_version_is_refused_by_name() {
 #[test]
 fn another_job_is_refused() {
     let job = Job::of(&AuthKey(b"secret".into())).unwrap();
-    let transport = SharedMemory::open(fresh_name(), Venue::Abstract, job, None).unwrap();
+    let transport = SharedMemory::open(fresh_name(), Venue::Abstract, job, Patience(None)).unwrap();
     let (mut server, mut client) = (Node { transport, log: Log::default() }, Node::new());
     client.transport.connect(&server.transport.address()).unwrap();
     server.upkeep();
@@ -207,7 +208,8 @@ fn a_directory_serves_as_the_venue_and_is_left_empty() {
     // As a killed endpoint leaves it.
     drop(std::os::unix::net::UnixListener::bind(directory.join("weft-shm...%2fa")).unwrap());
     let mut server = Node::at(name.clone(), venue.clone());
-    let taken = SharedMemory::open(name, venue.clone(), Job::default(), None).err().unwrap();
+    let taken =
+        SharedMemory::open(name, venue.clone(), Job::default(), Patience(None)).err().unwrap();
     assert_eq!(taken.errno(), Errno::EADDRINUSE);
     Node::at(fresh_name(), venue).link_to(&mut server);
     drop(server);

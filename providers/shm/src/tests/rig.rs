@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use weft_api::{Error, Result};
+use weft_domain::Patience;
 use weft_engine::{LinkId, Sink, Ticket, Transport};
 
 use crate::hello::Job;
@@ -68,7 +69,7 @@ impl Node {
 
     pub fn at(name: Name, venue: Venue) -> Self {
         Self {
-            transport: SharedMemory::open(name, venue, Job::default(), None).unwrap(),
+            transport: SharedMemory::open(name, venue, Job::default(), Patience(None)).unwrap(),
             log: Log::default(),
         }
     }

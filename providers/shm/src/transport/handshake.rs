@@ -18,11 +18,10 @@ use crate::home::Home;
 use crate::name::Name;
 use crate::segment::Segment;
 use crate::socket::Socket;
+use crate::speeds::Speeds;
 
 const FIRST_RETRY: Duration = Duration::from_millis(4);
 const LAST_RETRY: Duration = Duration::from_millis(128);
-/// How long a peer stays unreachable before a warning, unless half its timeout is less.
-const WARNING: Duration = Duration::from_secs(10);
 /// How long a caller may stay silent. A real one calls again.
 const SILENCE: Duration = Duration::from_secs(10);
 
@@ -200,6 +199,7 @@ impl SharedMemory {
         Ok(handshake.socket.take().map(|socket| Link {
             channel,
             heat: Heat::default(),
+            speeds: Speeds::default(),
             bell: theirs.bell,
             blocked_at: None,
             listed: false,
@@ -270,7 +270,7 @@ impl SharedMemory {
     }
 
     fn check_patience(&mut self, id: usize, now: Instant) {
-        let timeout = self.peer_timeout.unwrap_or(Duration::MAX);
+        let patience = self.patience;
         let Some(handshake) = self.handshake(id) else { return };
         let waited = now - handshake.started;
         let Some(callee) = &handshake.callee else {
@@ -285,9 +285,9 @@ impl SharedMemory {
                 "no endpoint on this host and in this network namespace or FI_SHM_DIR has that name"
             }
         };
-        if waited >= timeout {
-            self.fail(id, Errno::ETIMEDOUT.because(format!("after {timeout:?}, {symptom}")));
-        } else if waited >= WARNING.min(timeout / 2) && !handshake.warned {
+        if patience.is_exhausted_by(waited) {
+            self.fail(id, patience.verdict(symptom));
+        } else if waited >= patience.warning_after() && !handshake.warned {
             tracing::warn!("still trying to reach {callee}: {symptom}");
             handshake.warned = true;
         }

@@ -8,10 +8,11 @@ mod sockets;
 
 use std::mem;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use slab::Slab;
 use weft_api::{Address, Errno, Error, Result, Segment};
+use weft_domain::Patience;
 use weft_engine::{GRANT_LIMIT, LinkId, Placement, Sink, Ticket, Transport, Written};
 use zerocopy::IntoBytes;
 
@@ -20,7 +21,7 @@ use self::device::DeviceCopies;
 use self::handshake::{Handshake, Retries};
 use self::sockets::Sockets;
 use crate::channel::Channel;
-use crate::direct::{self, Offers};
+use crate::direct::{self, Grant, Offers};
 use crate::hello::Job;
 use crate::home::Home;
 use crate::listener::{Listener, Venue};
@@ -29,6 +30,7 @@ use crate::pacing::Pacing;
 use crate::pool::Pool;
 use crate::settings;
 use crate::socket::Socket;
+use crate::speeds::Speeds;
 
 pub struct SharedMemory {
     links: Slab<Slot>,
@@ -52,7 +54,7 @@ pub struct SharedMemory {
     offers: Option<Offers>,
     uses_cma: bool,
     retries: Retries,
-    peer_timeout: Option<Duration>,
+    patience: Patience,
     name: Name,
     job: Job,
     venue: Venue,
@@ -80,6 +82,7 @@ struct Link {
     /// Whether it is listed in `blocked`.
     listed: bool,
     end: Option<End>,
+    speeds: Speeds,
     /// The peer's process, if its memory may be readable.
     process: Option<libc::pid_t>,
     /// The same, whether it is or not; zero in another namespace.
@@ -114,12 +117,7 @@ impl Link {
 }
 
 impl SharedMemory {
-    pub fn open(
-        name: Name,
-        venue: Venue,
-        job: Job,
-        peer_timeout: Option<Duration>,
-    ) -> Result<Self> {
+    pub fn open(name: Name, venue: Venue, job: Job, patience: Patience) -> Result<Self> {
         let listener = Listener::open(&venue, &name)?;
         let (home, home_file) = Home::create()?;
         Ok(Self {
@@ -138,7 +136,7 @@ impl SharedMemory {
             offers: None,
             uses_cma: !settings::DISABLE_CMA.get(),
             retries: Retries::default(),
-            peer_timeout,
+            patience,
             name,
             job,
             venue,
@@ -157,7 +155,20 @@ impl SharedMemory {
         }
         link.heat.note_traffic();
         self.pacing.note_traffic();
-        if link.channel.read(|bytes| sink.receive(LinkId(id as u32), bytes)).is_err() {
+        let number = LinkId(id as u32);
+        let outcome = link.channel.read(
+            #[inline(always)]
+            |head, body| match head {
+                None => sink.receive(number, body),
+                Some(head) => {
+                    _ = link.speeds.copy_out.sample(|| {
+                        sink.receive_split(number, head, body);
+                        body.len()
+                    })
+                }
+            },
+        );
+        if outcome.is_err() {
             self.end(id, End::Garbled);
         } else if link.channel.incoming.take_starving() {
             link.socket.wake_peer();
@@ -178,17 +189,25 @@ impl SharedMemory {
     }
 
     #[inline(never)]
-    fn write_long(&mut self, id: usize, mut head: &[u8], mut body: &[u8]) -> usize {
+    fn write_long(&mut self, id: usize, mut head: &[u8], mut body: &[u8]) -> Written {
+        let len = head.len() + body.len();
+        if let Some(link) = open(&mut self.links, id)
+            && link.channel.write_whole(head, body)
+        {
+            self.pacing.note_traffic();
+            link.announce();
+            return Written { taken: len, held: false };
+        }
         for holder in self.pool.holders_if_exhausted().iter().flatten() {
             if let Some(Slot::Open(link) | Slot::Lingering(link)) = self.links.get_mut(*holder) {
                 link.channel.reclaim(&mut self.pool);
             }
         }
-        let Some(link) = open(&mut self.links, id) else { return 0 };
-        let len = head.len() + body.len();
+        let Some(link) = open(&mut self.links, id) else { return Written::default() };
         link.blocked_at = None;
         while head.len() + body.len() > 0 {
-            let taken = link.channel.write_some(&self.home, &mut self.pool, head, body);
+            let write = || link.channel.write_some(&self.home, &mut self.pool, head, body);
+            let taken = link.speeds.copy_in.sample(write);
             if taken == 0 {
                 link.blocked_at = Some(link.channel.outgoing.consumed());
                 if !mem::replace(&mut link.listed, true) {
@@ -202,7 +221,10 @@ impl SharedMemory {
             let of_head = taken.min(head.len());
             (head, body) = (&head[of_head..], &body[taken - of_head..]);
         }
-        len - head.len() - body.len()
+        if link.blocked_at.is_none() {
+            link.channel.prepare_pool(&self.home, &mut self.pool, len);
+        }
+        Written { taken: len - head.len() - body.len(), held: false }
     }
 }
 
@@ -242,10 +264,10 @@ impl Transport for SharedMemory {
             return Written::default();
         };
         if !link.channel.write_short(head, body) {
-            return Written { taken: self.write_long(id, head, body), held: false };
+            return self.write_long(id, head, body);
         }
-        link.announce();
         self.pacing.note_traffic();
+        link.announce();
         Written { taken: head.len() + body.len(), held: false }
     }
 
@@ -290,7 +312,7 @@ impl Transport for SharedMemory {
 
     unsafe fn expose(
         &mut self,
-        _link: LinkId,
+        link: LinkId,
         ticket: Ticket,
         (payload, placement): (Segment, Placement),
         grant: &mut [u8; GRANT_LIMIT],
@@ -304,7 +326,8 @@ impl Transport for SharedMemory {
         if self.offers.is_none() {
             self.offers = Offers::new().ok();
         }
-        let made = self.offers.as_mut()?.make(ticket, payload)?;
+        let copy_in = open(&mut self.links, link.0 as usize)?.speeds.copy_in.per_kib();
+        let made = self.offers.as_mut()?.make(ticket, payload, copy_in)?;
         made.write_to_prefix(grant).ok().map(|()| size_of_val(&made))
     }
 
@@ -326,12 +349,18 @@ impl Transport for SharedMemory {
             return unsafe { self.fetch_from_device(id, ticket, grant, (into, placement)) };
         }
         let Some(link) = open(&mut self.links, id.0 as usize) else { return false };
-        let Some(process) = link.process else { return false };
-        if !placement.is_host() || direct::is_attentive(&link.channel.peer, &self.home) {
+        let (Some(process), Some(grant)) = (link.process, Grant::parse(grant)) else {
+            return false;
+        };
+        if !placement.is_host()
+            || link.speeds.favours_pool(grant.copy_in)
+                && direct::is_attentive(&link.channel.peer, &self.home)
+        {
             return false;
         }
         // SAFETY: the caller vouches for `into`.
-        if let Err(error) = unsafe { direct::read(process, grant, into) } {
+        let read = || unsafe { direct::read(process, grant, into) };
+        if let Err(error) = link.speeds.read.time(into.len, read) {
             tracing::info!("cannot read the memory of {}, so it must stream: {error}", link.peer);
             link.process = None;
             return false;
