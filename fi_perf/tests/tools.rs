@@ -64,7 +64,7 @@ fn pingpong_notices_wrong_data_and_a_peer_that_has_gone() {
 #[test]
 fn perftest_runs_every_test_with_its_data_checked() {
     for (verb, variant) in ["send", "tagged", "write", "read", "atomic"].into_iter().zip([
-        "-P udp -s 1,1k",
+        "-P udp -c dgram -s 1,1k",
         "-P shm -s 8,70k",
         "-P tcp -c msg -s 8,70k",
         "-P shm -s 8,70k",
@@ -98,7 +98,7 @@ fn perftest_prints_a_table_and_plots_it() {
 fn perftest_refuses_what_it_cannot_do_and_says_why() {
     for (words, cause) in [
         ("write_bw -P udp -c dgram", "no provider matches"),
-        ("send_bw -P udp -s 1m", "longest message"),
+        ("send_bw -P udp -c dgram -s 1m", "longest message"),
         ("send_bw -P shm -t 0", "the depth is from 1"),
         ("send_bw -P shm -s 1g --validate", "would exceed 8 GiB"),
         ("send_lat -P shm --cpu 0,1023", "cannot run on CPU 1023"),
