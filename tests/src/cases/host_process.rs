@@ -90,7 +90,7 @@ fn a_forked_child_starts_afresh(job: &Job) {
 }
 
 fn a_forked_child_does_not_hide_a_death(job: &Job) {
-    super::peers::give_up_quickly();
+    super::peers::give_up_quickly(job);
     let mut node = job.open(Caps::TAGGED);
     node.lingers = false;
     node.greet(job.other());
