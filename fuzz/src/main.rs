@@ -18,6 +18,7 @@ const TARGETS: &[(&str, Target)] = &[
     ("addresses", addresses::run),
     ("composite", weft_composite::fuzz),
     ("datagrams", datagrams::run),
+    ("devices", weft_hmem::ipc::fuzz),
     ("efa", weft_efa::fuzz),
     ("frames", frames::run),
     ("rxm", weft_rxm::fuzz),

@@ -37,6 +37,28 @@ struct Grant {
     handle: IpcHandle,
 }
 
+impl Grant {
+    /// A peer's grant, if it is well formed and has that many bytes.
+    fn covering(bytes: &[u8], len: usize) -> Result<Self> {
+        Self::read_from_bytes(bytes)
+            .ok()
+            .filter(|grant| grant.version == GRANT_VERSION && len as u64 <= grant.granted)
+            .filter(|grant| grant.offset <= grant.len && grant.granted <= grant.len - grant.offset)
+            .ok_or_else(|| Errno::EPROTO.because("the peer's grant of device memory is malformed"))
+    }
+}
+
+/// Reads the bytes as a length and a grant. It panics on a bug.
+#[doc(hidden)]
+pub fn fuzz(bytes: &[u8]) {
+    if let Some((&len, grant)) = bytes.split_first_chunk()
+        && let Ok(grant) = Grant::covering(grant, usize::from_le_bytes(len))
+    {
+        let end = grant.offset.checked_add(u64::from_le_bytes(len));
+        assert!(end.is_some_and(|end| end <= grant.len));
+    }
+}
+
 /// Describes a device buffer for another process's [`Importer`].
 pub fn grant(kind: MemoryKind, buffer: Segment) -> Result<[u8; GRANT_LEN]> {
     let allocation = crate::resident(kind, buffer)?;
@@ -92,13 +114,7 @@ impl Importer {
         into: Segment,
         placement: Placement,
     ) -> Result<Fetch> {
-        let grant = Grant::read_from_bytes(grant)
-            .ok()
-            .filter(|grant| grant.version == GRANT_VERSION && into.len as u64 <= grant.granted)
-            .filter(|grant| grant.offset <= grant.len && grant.granted <= grant.len - grant.offset)
-            .ok_or_else(|| {
-                Errno::EPROTO.because("the peer's grant of device memory is malformed")
-            })?;
+        let grant = Grant::covering(grant, into.len)?;
         let (kind, offset) = (MemoryKind(grant.kind), grant.offset as usize);
         if kind != placement.kind {
             let reason = format!("{kind} memory cannot be copied straight to {}", placement.kind);
