@@ -95,6 +95,10 @@ impl Link {
         self.end.is_some() || !matches!(&self.phase, Phase::Open(s) if !s.sender.is_drained())
     }
 
+    pub fn owes_report(&self) -> bool {
+        self.end.is_none() && matches!(&self.phase, Phase::Open(stream) if stream.owes_report())
+    }
+
     fn try_due(&self) -> Nanos {
         match &self.phase {
             Phase::Calling | Phase::Confirming => self.liveness.deadline(true, FIRST_TIMEOUT),

@@ -212,8 +212,9 @@ impl Protocol {
         self.made_room || !self.backlogged.is_empty()
     }
 
+    /// A report that is owed counts too: without it the peer would wait at its own exit.
     pub fn is_drained(&self) -> bool {
-        self.links.iter().all(|(_, link)| link.is_drained())
+        self.links.iter().all(|(_, link)| link.is_drained() && !link.owes_report())
     }
 
     pub fn close(&mut self, id: LinkId) {

@@ -71,6 +71,10 @@ impl Stream {
         [self.ack_due, self.trim_due, self.sender.deadline()].into_iter().flatten().min()
     }
 
+    pub fn owes_report(&self) -> bool {
+        self.ack_due.is_some()
+    }
+
     /// Takes in a data packet or a probe. Unless `deliver`, the payload is held.
     pub fn receive(
         &mut self,
