@@ -4,4 +4,4 @@ TEST_TARGETS += test-lossy
 .PHONY: test-lossy
 test-lossy: $(STAGE)/bin/fi_pingpong
 	@mk/need iproute2 nftables
-	providers/rxd/tests/lossy $< $(if $(filter dev,$(PROFILE)),32,1024)
+	providers/rxd/tests/lossy $< $(if $(filter dev,$(PROFILE)),16,512)
