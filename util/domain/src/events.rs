@@ -21,6 +21,8 @@ pub(crate) trait Source: Send + Sync {
 pub struct Events {
     contents: Mutex<Contents>,
     exported: Arc<Wakeup>,
+    /// Taken to report a request; see [`hold_requests`](Self::hold_requests).
+    requests: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -33,12 +35,20 @@ struct Contents {
 impl Events {
     /// An empty queue.
     pub fn new() -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { contents: Mutex::default(), exported: Arc::new(Wakeup::new()?) }))
+        let exported = Arc::new(Wakeup::new()?);
+        Ok(Arc::new(Self { contents: Mutex::default(), exported, requests: Mutex::default() }))
     }
 
     /// Reports an event.
     pub fn push(&self, event: Event) {
+        let _turn = matches!(event, Event::Request { .. }).then(|| self.hold_requests());
         self.append(Ok(event));
+    }
+
+    /// Makes new requests wait. A peer may ask again as soon as it is accepted, and servers expect
+    /// to hear of the first connection before the second request.
+    pub fn hold_requests(&self) -> MutexGuard<'_, ()> {
+        self.requests.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Reports a failure.

@@ -11,7 +11,7 @@ use weft_domain::{Resources, State};
 
 use super::bindings::Bindings;
 use super::domain::DomainHandle;
-use super::{Core, Retained};
+use super::{Core, Retained, locked};
 use crate::device::Devices;
 use crate::engine::{Engine, View};
 use crate::express::UNUSUAL;
@@ -365,7 +365,12 @@ impl Endpoint for EndpointHandle {
             Role::Endpoint { info, .. } => info.dest_addr.as_deref().unwrap_or_default(),
             _ => &[],
         };
-        self.open_link(peer, data, |transport, data| transport.accept(data))
+        let events = locked(&self.bindings).events.clone();
+        let _requests = events.as_ref().map(|events| events.hold_requests());
+        self.open_link(peer, data, |transport, data| transport.accept(data))?;
+        let State { endpoints: engine, resources, .. } = &mut *self.core.lock();
+        engine.poll_port(resources, self.port()?);
+        Ok(())
     }
 
     fn shutdown(&self) -> Result<()> {
