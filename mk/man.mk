@@ -19,4 +19,4 @@ install-man: man
 TEST_PACKAGES += groff-base
 TEST_TARGETS += test-man
 test-man: man
-	cd $(STAGE)/share/man && ! for page in man?/*; do groff -man -ww -z -k $$page; done 2>&1 | grep .
+	cd $(STAGE)/share/man && ! for page in man?/*; do groff -man -Tutf8 -Kutf8 -ww -z $$page; done 2>&1 | grep .
