@@ -55,7 +55,7 @@ fn round(nodes: &[Node; 2], local: &[Local; 2], remote: Remote, number: usize) {
 
 /// The least that a counter grows in a batch of rounds. Tables grow in the first batches, and a
 /// thread that was off its core for long has to take its domain back from the service thread.
-fn least_cost(job: &Job, len: usize, counter: fn() -> usize) -> usize {
+fn least_cost(job: &Job, len: usize, enough: usize, counter: fn() -> usize) -> usize {
     if std::env::var_os("FI_HOOK").is_some() || job.options.memory != ["host"] {
         job.skip("hooks and device memory have costs of their own");
     }
@@ -75,7 +75,7 @@ fn least_cost(job: &Job, len: usize, counter: fn() -> usize) -> usize {
         let before = counter();
         (0..40).for_each(|number| round(&nodes, &local, remote, number));
         least = least.min(counter() - before);
-        if least == 0 {
+        if least <= enough {
             break;
         }
     }
@@ -88,7 +88,15 @@ fn nothing_is_allocated(job: &Job) {
     drop(std::hint::black_box(Box::new(1)));
     assert_eq!(allocations(), before + 1, "allocations are not being counted");
     for len in [8, 4 * KIB, 200 * KIB] {
-        assert_eq!(least_cost(job, len, allocations), 0, "allocations in 40 rounds of {len} bytes");
+        let allowed = match job.target.provider {
+            // Its timers send probes, which allocate. The data path would in each of the 40 rounds.
+            name if name.ends_with("ofi_rxd") => 20,
+            // Each long message is registered with the provider below.
+            name if name.ends_with("ofi_rxm") && len > 128 * KIB => 40,
+            _ => 0,
+        };
+        let least = least_cost(job, len, allowed, allocations);
+        assert!(least <= allowed, "{least} allocations in 40 rounds of {len} bytes");
     }
 }
 
@@ -101,7 +109,7 @@ fn the_kernel_is_not_called(job: &Job) {
     assert_eq!(system_calls(), before + 1, "system calls are not being counted");
     for len in [8, 4 * KIB] {
         assert_eq!(
-            least_cost(job, len, system_calls),
+            least_cost(job, len, 0, system_calls),
             0,
             "system calls in 40 rounds of {len} bytes"
         );

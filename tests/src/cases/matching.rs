@@ -7,6 +7,7 @@ pub fn cases() -> Vec<Case> {
         case!(as_a_plain_list_would, Rdm),
         case!(tagged_and_untagged_stay_apart, Rdm),
         case!(by_source, Rdm, ranks: 3),
+        case!(by_source_for_tags_alone, Rdm),
         case!(the_source_is_ignored_unless_asked_for, Rdm),
         case!(peek_claim_and_discard, Rdm),
         case!(past_the_unexpected_budget, Rdm),
@@ -113,6 +114,20 @@ fn by_source(job: &Job) {
         }
         node.barrier();
     }
+}
+
+fn by_source_for_tags_alone(job: &Job) {
+    let node = job.open(Caps::MSG | Caps::TAGGED | Caps::TAGGED_DIRECTED_RECV);
+    let (other, buffer) = (node.to(job.other()), node.buffer(8));
+    let from_myself = node.to(job.rank).tag(0).recv(&buffer);
+    node.barrier();
+    other.tag(0).inject(&pattern(1, 8));
+    other.inject(&pattern(2, 8));
+    node.to(job.rank).get(2, 8);
+    other.tag(0).get(1, 8);
+    node.to(job.rank).tag(0).give(3, 8);
+    node.done(from_myself);
+    buffer.holds(3);
 }
 
 fn the_source_is_ignored_unless_asked_for(job: &Job) {

@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_small_queue_absorbs_overflow, Rdm),
         case!(a_full_endpoint_says_try_again, Rdm),
         case!(multi_receive, Rdm),
+        case!(tagged_multi_receive, Rdm),
         case!(multi_receive_buffer_is_cancelled, Rdm, ranks: 1),
         case!(a_receive_is_cancelled, Rdm),
         case!(a_waiting_send_is_cancelled, Rdm),
@@ -395,20 +396,29 @@ fn a_full_endpoint_says_try_again(job: &Job) {
 }
 
 fn multi_receive(job: &Job) {
-    let node = job.open(Caps::MSG | Caps::MULTI_RECV);
+    fill_shared_buffers(&job.open(Caps::MSG | Caps::MULTI_RECV), None);
+}
+
+fn tagged_multi_receive(job: &Job) {
+    fill_shared_buffers(&job.open(Caps::TAGGED | Caps::TAGGED_MULTI_RECV), Some(6));
+}
+
+fn fill_shared_buffers(node: &Node, tag: Option<u64>) {
+    let job = node.job;
     let (least, room) = (300 * KIB, MIB);
     node.endpoint.set_option(EndpointOption::MIN_MULTI_RECV, least).unwrap();
     assert_eq!(node.endpoint.option(EndpointOption::MIN_MULTI_RECV), Ok(least));
     let lengths: Vec<usize> = [200 * KIB, 8, 0, 70_001, 333, least].repeat(4);
     if job.rank == 0 {
         let buffers: Vec<_> = (0..lengths.len()).map(|at| node.payload(at, lengths[at])).collect();
-        return node
-            .all_done((0..buffers.len()).map(|at| node.to(1).data(at as u64).send(&buffers[at])));
+        return node.all_done(
+            (0..buffers.len()).map(|at| node.to(1).maybe(tag).data(at as u64).send(&buffers[at])),
+        );
     }
     let mut next = 0;
     while next < lengths.len() {
         let buffer = node.buffer(room);
-        let receive = node.any().flags(Flags::MULTI_RECV).recv(&buffer);
+        let receive = node.any().maybe(tag).flags(Flags::MULTI_RECV).recv(&buffer);
         let (mut places, mut released) = (Vec::new(), false);
         while !released && next + places.len() < lengths.len() {
             let entry = node.done(receive);
