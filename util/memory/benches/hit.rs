@@ -1,12 +1,17 @@
 //! The cost of a cache hit among 10,000 entries, as a ratio to a hit among ten.
 
 use std::hint::black_box;
-use std::time::Instant;
 
+use rustix::time::{ClockId, clock_gettime};
 use weft_memory::{Cache, Limits, Origin, Request};
 
 const HITS: usize = 1_000_000;
 const BUFFER: usize = 16 << 10;
+
+fn processor_nanoseconds() -> i64 {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    time.tv_sec * 1_000_000_000 + time.tv_nsec
+}
 
 /// Nanoseconds for one hit, when every entry is used in turn and in no address order.
 fn hit_among(entries: usize, memory: &[u8]) -> f64 {
@@ -17,13 +22,13 @@ fn hit_among(entries: usize, memory: &[u8]) -> f64 {
     };
     let requests: Vec<_> = (0..entries).map(request).collect();
     requests.iter().for_each(|request| _ = cache.get(request, || Ok(0_u64)));
-    let started = Instant::now();
+    let started = processor_nanoseconds();
     for request in requests.iter().cycle().take(HITS) {
         _ = black_box(cache.get(request, || Ok(0)));
     }
-    let elapsed = started.elapsed();
+    let elapsed = processor_nanoseconds() - started;
     assert_eq!(cache.statistics().hits, HITS as u64, "the monitor does not work here");
-    elapsed.as_secs_f64() * 1e9 / HITS as f64
+    elapsed as f64 / HITS as f64
 }
 
 fn main() {

@@ -2,7 +2,8 @@
 //!
 //! A range of at most 2^k bytes is filed under the one or two aligned cells of that size that it
 //! touches. Whatever covers an address is then one hash probe away for each size in use, however
-//! many ranges there are.
+//! many ranges there are. Most lookups repeat a range's own start, which a second table answers;
+//! it is small enough to stay in the processor's cache.
 
 use std::ops::Range;
 
@@ -23,6 +24,7 @@ pub(crate) struct Index<T> {
     nodes: Slab<Node<T>>,
     /// A cell's hash and a node, once for each cell that the node touches.
     cells: HashTable<(u64, u32)>,
+    starts: HashTable<u32>,
     population: [u32; SIZES],
     /// Bit k is set while `population[k]` is not zero.
     sizes: u64,
@@ -58,6 +60,7 @@ impl<T> Index<T> {
         Self {
             nodes: Slab::new(),
             cells: HashTable::new(),
+            starts: HashTable::new(),
             population: [0; SIZES],
             sizes: 0,
             oldest: NONE,
@@ -84,6 +87,8 @@ impl<T> Index<T> {
         for cell in cells {
             self.cells.insert_unique(hash(size, cell), (hash(size, cell), id), |entry| entry.0);
         }
+        let by_start = |&id: &u32| hash(0, self.nodes[id as usize].range.start);
+        self.starts.insert_unique(by_start(&id), id, by_start);
         self.population[size as usize] += 1;
         self.sizes |= 1 << size;
         self.append(id);
@@ -92,16 +97,15 @@ impl<T> Index<T> {
     /// Finds an accepted value whose range holds all of `wanted`, and marks it as just used.
     #[inline]
     pub fn touch(&mut self, wanted: &Range<usize>, accept: impl Fn(&T) -> bool) -> Option<&mut T> {
-        let large_enough = self.sizes & u64::MAX << size_of_range(wanted);
-        let id = set_bits(large_enough).find_map(|size| {
-            let hash = hash(size, wanted.start >> size);
-            let found = self.cells.find(hash, |&(filed_under, id)| {
-                filed_under == hash && {
-                    let Node { range, value, .. } = &self.nodes[id as usize];
-                    range.start <= wanted.start && wanted.end <= range.end && accept(value)
-                }
-            });
-            found.map(|entry| entry.1)
+        let suits = |&id: &u32| {
+            let Node { range, value, .. } = &self.nodes[id as usize];
+            range.start <= wanted.start && wanted.end <= range.end && accept(value)
+        };
+        let id = self.starts.find(hash(0, wanted.start), suits).copied().or_else(|| {
+            set_bits(self.sizes & u64::MAX << size_of_range(wanted)).find_map(|size| {
+                let hash = hash(size, wanted.start >> size);
+                Some(self.cells.find(hash, |(filed, id)| *filed == hash && suits(id))?.1)
+            })
         })?;
         if id != self.newest {
             self.unlink(id);
@@ -150,6 +154,9 @@ impl<T> Index<T> {
             if let Ok(entry) = self.cells.find_entry(hash, |&entry| entry == (hash, id)) {
                 entry.remove();
             }
+        }
+        if let Ok(entry) = self.starts.find_entry(hash(0, range.start), |&known| known == id) {
+            entry.remove();
         }
         self.bytes -= range.len();
         self.population[size as usize] -= 1;
