@@ -73,7 +73,7 @@ demo: all
 	@$(STAGE)/bin/fi_info --list
 	@for provider in shm tcp; do \
 		printf '\nPing-pong between two processes over %s\n' $$provider; \
-		pingpong="timeout 60 env FI_TCP_IFACE=lo $(STAGE)/bin/fi_pingpong -p $$provider -e rdm"; \
+		pingpong="timeout 60 env FI_TCP_IFACE=lo $(STAGE)/bin/fi_pingpong -p $$provider -e rdm -I 200"; \
 		$$pingpong -s 127.0.0.1 >/dev/null & \
 		$$pingpong 127.0.0.1 && wait $$! || exit; \
 	done
