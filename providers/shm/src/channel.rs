@@ -156,12 +156,6 @@ impl Channel {
     /// each as bytes of the ring, or as a head and a piece of the pool.
     #[inline(always)]
     pub fn read(&mut self, mut receive: impl FnMut(Option<&[u8]>, &[u8])) -> Result<(), Garbled> {
-        // If we wrote since the last time, an answer is likely. Its line then crosses while the
-        // message is being handled, which hides nearly all of that work.
-        let written = self.outgoing.position();
-        if std::mem::replace(&mut self.written_when_heard, written) != written {
-            self.outgoing.prepare();
-        }
         let pool = &self.peer.pool;
         for earlier in 0..LINES {
             if !self.incoming.pop(
@@ -171,6 +165,12 @@ impl Channel {
                 break;
             }
             self.incoming.prepare_burst(earlier + 1);
+        }
+        // If we wrote since the last time, an answer is likely, and its line can cross while the
+        // application turns around. Any sooner, the polling peer would have it back by then.
+        let written = self.outgoing.position();
+        if std::mem::replace(&mut self.written_when_heard, written) != written {
+            self.outgoing.prepare();
         }
         Ok(())
     }

@@ -141,7 +141,7 @@ impl Engine {
 }
 
 impl Endpoints for Engine {
-    #[inline]
+    #[inline(always)]
     fn progress(&mut self, resources: &mut Resources) {
         self.poll_ports(resources);
         if !self.agenda.is_empty() {
