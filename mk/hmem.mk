@@ -28,8 +28,9 @@ $(STAND_INS)/libze_loader.so.1: tests/stand-ins/ze.c $(DEVICE)
 
 stand-ins: $(addprefix $(STAND_INS)/,libcuda.so.1 libgdrapi.so.2 libhsa-runtime64.so.1 libze_loader.so.1)
 
-test-hmem: stand-ins
-	LD_LIBRARY_PATH=$(abspath $(STAND_INS)) tests/device-memory stand-ins $(CONFORMANCE)
+test-hmem: CARGO_TARGETS += -p weft-tests
+test-hmem: stand-ins cargo-build
+	LD_LIBRARY_PATH=$(abspath $(STAND_INS)) tests/device-memory stand-ins $(BUILT)/conformance
 
 $(CARGO_TARGET_DIR)/quick/conformance:
 	$(CARGO) build --profile quick -p weft-tests

@@ -49,4 +49,4 @@ TEST_PACKAGES += iproute2 libfabric-bin libibverbs1 libnuma1 openmpi-bin hpcc
 test-plugins: CARGO_TARGETS += -p weft-tests --lib --bins
 test-plugins: all
 	$(call build_plugins,tcp udp rxd lnx hook-perf,build/test-plugins)
-	tests/plugins/run $(STAGE) build/test-plugins $(CARGO_TARGET_DIR)/debug/conformance
+	tests/plugins/run $(STAGE) build/test-plugins $(BUILT)/conformance

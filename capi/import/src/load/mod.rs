@@ -21,8 +21,10 @@ use crate::fabric::OPEN_FABRICS;
 use crate::lock;
 use crate::plugin::Plugin;
 
-/// By these bytes in its file, a `libfabric.so.1` is known to be ours without loading it.
-static MARK: &[u8] = b"This library is Weft's core, and loads plug-ins.";
+/// By this section of its file, a `libfabric.so.1` is known to be ours without loading it.
+#[used]
+#[unsafe(link_section = ".weft_core")]
+static MARK: u8 = 1;
 
 static CLEANUPS: Mutex<Vec<unsafe extern "C" fn()>> = Mutex::new(Vec::new());
 
@@ -42,7 +44,7 @@ extern "C" fn clean_up() {
 pub fn load(registry: &mut RegistryBuilder) {
     settings::declare([search::PATH.definition()]);
     // A linker keeps only the parts of an archive that something refers to.
-    std::hint::black_box((&AT_EXIT, MARK));
+    std::hint::black_box((&AT_EXIT, &MARK));
     let own_file = file_of(AT_EXIT as usize).unwrap_or_default();
     let is_core = own_file
         .file_name()
@@ -85,12 +87,10 @@ fn beside_program() -> Option<PathBuf> {
 
 fn find_core(directory: &Path) -> Result<Core> {
     let is_ours = |file: &PathBuf| {
-        let bytes = fs::read(file).unwrap_or_default();
-        // SAFETY: both ranges are slices.
-        !unsafe {
-            libc::memmem(bytes.as_ptr().cast(), bytes.len(), MARK.as_ptr().cast(), MARK.len())
-        }
-        .is_null()
+        let library = File::open(file).ok().map(ElfStream::<NativeEndian, _>::open_stream);
+        library
+            .and_then(Result::ok)
+            .is_some_and(|mut it| matches!(it.section_header_by_name(".weft_core"), Ok(Some(_))))
     };
     if let Some(core) = Core::loaded() {
         let file = core.file().unwrap_or_default();
