@@ -28,7 +28,6 @@ $(STAND_INS)/libze_loader.so.1: tests/stand-ins/ze.c $(DEVICE)
 
 stand-ins: $(addprefix $(STAND_INS)/,libcuda.so.1 libgdrapi.so.2 libhsa-runtime64.so.1 libze_loader.so.1)
 
-test-hmem: CARGO_TARGETS += -p weft-tests
 test-hmem: stand-ins cargo-build
 	LD_LIBRARY_PATH=$(abspath $(STAND_INS)) tests/device-memory stand-ins $(BUILT)/conformance
 

@@ -20,7 +20,8 @@ endif
 
 # $(call build_plugins,NAMES,DIRECTORY): the directory ends up with those plug-ins and no others.
 define build_plugins
-	$(CARGO) build --profile $(PROFILE) $(CARGO_TARGETS) -p weft-plugins $(CARGO_FEATURES) \
+	$(CARGO) build --profile $(PROFILE) $(CARGO_TARGETS) $(CARGO_FEATURES) \
+		$(if $(filter --workspace,$(CARGO_TARGETS)),,-p weft-plugins) \
 		$(foreach name,$1,--features weft-plugins/$(name) --example $(subst -,_,$(name))_fi)
 	@rm -rf $2
 	@for name in $(subst -,_,$1); do \
@@ -46,7 +47,6 @@ install-plugins: plugins
 TEST_TARGETS += test-plugins
 TEST_PACKAGES += iproute2 libfabric-bin libibverbs1 libnuma1 openmpi-bin hpcc
 
-test-plugins: CARGO_TARGETS += -p weft-tests --lib --bins
 test-plugins: all
 	$(call build_plugins,tcp udp rxd lnx hook-perf,build/test-plugins)
 	tests/plugins/run $(STAGE) build/test-plugins $(BUILT)/conformance
