@@ -38,6 +38,11 @@ fn hello() {
 }
 
 #[test]
+fn the_readme_shows_hello_as_it_is() {
+    assert!(include_str!("../../README.md").contains(include_str!("../src/bin/hello.rs")));
+}
+
+#[test]
 fn tagged() {
     let output = Running::start(env!("CARGO_BIN_EXE_tagged"), &[]).output().unwrap();
     assert_eq!(output, "the total is 5050\nworker 0 says goodbye\nworker 1 says goodbye\n");
