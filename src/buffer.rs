@@ -15,12 +15,16 @@ use crate::driver::Lease;
 /// Where a provider needs local memory registered, that happens on the buffer's first use with an
 /// endpoint and lasts until it is used with another, so reuse buffers.
 #[derive(Default)]
-pub struct Buffer {
+pub struct Buffer(Option<Box<Storage>>);
+
+/// Behind one pointer, since every operation moves its buffer in and out.
+#[derive(Default)]
+struct Storage {
     /// Its length is the buffer's capacity. Unlike a `Box`, a `Vec` may move while a provider
     /// holds a pointer into it.
     bytes: Vec<u8>,
     len: usize,
-    pub(crate) lease: Option<Box<Lease>>,
+    lease: Option<Lease>,
 }
 
 impl Buffer {
@@ -32,18 +36,19 @@ impl Buffer {
     /// The longest message that it can receive.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.bytes.len()
+        self.0.as_ref().map_or(0, |storage| storage.bytes.len())
     }
 
     /// Sets the length, growing the capacity if need be. Bytes within the old capacity keep their
     /// values, and the rest are zero.
     #[inline]
     pub fn resize(&mut self, len: usize) {
-        if len > self.capacity() {
-            self.lease = None;
-            self.bytes.resize(len, 0);
+        let storage = self.0.get_or_insert_default();
+        if len > storage.bytes.len() {
+            storage.lease = None;
+            storage.bytes.resize(len, 0);
         }
-        self.len = len;
+        storage.len = len;
     }
 
     /// Replaces the contents with a copy of `bytes`.
@@ -54,32 +59,51 @@ impl Buffer {
     }
 
     /// The contents, without a copy.
-    pub fn into_vec(mut self) -> Vec<u8> {
-        self.bytes.truncate(self.len);
-        self.bytes
+    pub fn into_vec(self) -> Vec<u8> {
+        let Storage { mut bytes, len, .. } = *self.0.unwrap_or_default();
+        bytes.truncate(len);
+        bytes
     }
 
     /// A provider's word for the length is not taken on trust.
     #[inline]
     pub(crate) fn set_received(&mut self, len: usize) {
-        self.len = len.min(self.capacity());
+        if let Some(storage) = &mut self.0 {
+            storage.len = len.min(storage.bytes.len());
+        }
     }
 
     #[inline]
     pub(crate) fn contents(&mut self) -> Segment {
-        Segment { base: self.bytes.as_mut_ptr(), len: self.len }
+        self.segment(|storage| storage.len)
     }
 
     #[inline]
     pub(crate) fn room(&mut self) -> Segment {
-        Segment { base: self.bytes.as_mut_ptr(), len: self.bytes.len() }
+        self.segment(|storage| storage.bytes.len())
+    }
+
+    #[inline]
+    fn segment(&mut self, len: impl FnOnce(&Storage) -> usize) -> Segment {
+        match &mut self.0 {
+            Some(storage) => Segment { len: len(storage), base: storage.bytes.as_mut_ptr() },
+            None => Segment { base: std::ptr::dangling_mut(), len: 0 },
+        }
+    }
+
+    pub(crate) fn lease(&self) -> Option<&Lease> {
+        self.0.as_ref()?.lease.as_ref()
+    }
+
+    pub(crate) fn set_lease(&mut self, lease: Lease) {
+        self.0.get_or_insert_default().lease = Some(lease);
     }
 }
 
 impl From<Vec<u8>> for Buffer {
     #[inline]
     fn from(bytes: Vec<u8>) -> Self {
-        Self { len: bytes.len(), bytes, lease: None }
+        Self(Some(Box::new(Storage { len: bytes.len(), bytes, lease: None })))
     }
 }
 
@@ -106,14 +130,14 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.bytes[..self.len]
+        self.0.as_ref().map_or(&[], |storage| &storage.bytes[..storage.len])
     }
 }
 
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.bytes[..self.len]
+        self.0.as_mut().map_or(&mut [], |storage| &mut storage.bytes[..storage.len])
     }
 }
 
@@ -125,6 +149,6 @@ impl AsRef<[u8]> for Buffer {
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} of {} bytes)", self.len, self.capacity())
+        write!(f, "Buffer({} of {} bytes)", self.len(), self.capacity())
     }
 }

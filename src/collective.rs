@@ -36,7 +36,7 @@ impl<T> Endpoint<T> {
     pub fn join(&self, members: &[Peer]) -> Operation<'_, Group, T> {
         let start = |state: &mut State| match place_among(state, members) {
             Ok((members, rank)) => state.join(members, rank),
-            Err(error) => state.refuse(error),
+            Err(error) => state.refuse(error, Buffer::default()),
         };
         Operation::start(self, start, |state, slot| {
             let stamp = state.slots[slot].note.start as u32;
@@ -161,7 +161,7 @@ impl<T> Endpoint<T> {
                 state.slots[slot].note = output..output + kept * size_of::<N>();
                 slot
             }
-            Err(error) => state.refuse(error),
+            Err(error) => state.refuse(error, Buffer::default()),
         };
         Operation::start(self, start, finish)
     }

@@ -201,7 +201,7 @@ fn addresses(parts: &Parts) -> weft_api::Result<&dyn AddressVector> {
 
 fn received(state: &mut State, id: SlotId) -> Received {
     let slot = &state.slots[id];
-    let (flags, tag, data) = (slot.completion.flags, slot.completion.tag, slot.completion.data);
+    let (flags, tag, data) = (slot.flags, slot.tag, slot.data);
     Received {
         source: state.peers.handle(slot.source),
         tag: if flags.contains(Flags::TAGGED) { tag } else { 0 },

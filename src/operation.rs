@@ -106,11 +106,17 @@ impl<'a, R, T> Operation<'a, R, T> {
 
     #[inline]
     fn outcome(&self, state: &mut State) -> Result<R> {
-        match state.slots[self.slot()].error.take() {
+        match state.slots[self.slot()].error {
             None => Ok((self.finish)(state, self.slot())),
-            Some(cause) => Err(Error::new(cause, Some(state.slots.release(self.slot())))),
+            Some(_) => Err(failure(state, self.slot())),
         }
     }
+}
+
+#[cold]
+fn failure(state: &mut State, slot: SlotId) -> Error {
+    let cause = state.slots[slot].error.take().expect("the operation has failed");
+    Error::new(cause, Some(state.slots.release(slot)))
 }
 
 impl<R, T> Future for Operation<'_, R, T> {

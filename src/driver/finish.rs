@@ -56,7 +56,7 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn record(&mut self, completion: &Completion, source: PeerId) -> Option<SlotId> {
         // SAFETY: every context on this queue came from `try_post`.
         let id = unsafe { self.slots.of_context(completion.context) }?;
@@ -64,7 +64,8 @@ impl State {
         assert!(slot.phase == Phase::Posted, "the provider completed an operation twice");
         if slot.role == Role::Receive {
             slot.buffer.set_received(completion.len);
-            (slot.completion, slot.source) = (*completion, source);
+            (slot.flags, slot.tag, slot.data) = (completion.flags, completion.tag, completion.data);
+            slot.source = source;
         }
         Some(id)
     }
@@ -141,15 +142,20 @@ impl State {
         self.end(id);
     }
 
-    #[inline]
+    #[inline(always)]
     fn end(&mut self, id: SlotId) {
         let slot = &mut self.slots[id];
         slot.phase = Phase::Done;
         if slot.abandoned || slot.waker.is_some() {
-            self.unsubscribe(id);
-            if take(&mut self.slots[id].abandoned) {
-                self.discard(id);
-            }
+            self.announce_end(id);
+        }
+    }
+
+    #[inline(never)]
+    fn announce_end(&mut self, id: SlotId) {
+        self.unsubscribe(id);
+        if take(&mut self.slots[id].abandoned) {
+            self.discard(id);
         }
     }
 

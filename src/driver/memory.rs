@@ -64,7 +64,7 @@ impl Memory {
 
     /// The descriptor of a buffer, which is registered now if this domain has not seen it.
     pub(super) fn descriptor(&mut self, buffer: &mut Buffer, more: Access) -> Result<Descriptor> {
-        match &buffer.lease {
+        match buffer.lease() {
             Some(lease) if Arc::ptr_eq(&lease.retired, &self.retired) => Ok(lease.descriptor),
             _ if buffer.capacity() == 0 => Ok(Descriptor::default()),
             _ => {
@@ -75,7 +75,7 @@ impl Memory {
                     .map_err(|error| error.during("registering a buffer"))?;
                 let descriptor = self.regions[index].descriptor();
                 let retired = Arc::clone(&self.retired);
-                buffer.lease = Some(Box::new(Lease { retired, index, descriptor }));
+                buffer.set_lease(Lease { retired, index, descriptor });
                 Ok(descriptor)
             }
         }

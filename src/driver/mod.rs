@@ -17,7 +17,7 @@ mod work;
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Wake, Waker};
 use std::time::Instant;
 
@@ -62,25 +62,26 @@ impl Driver {
     /// Runs `action` on the state, which is gone if the endpoint was dropped.
     #[inline(always)]
     pub(crate) fn enter<R>(&self, action: impl FnOnce(&mut Option<State>) -> R) -> R {
-        if self.exclusive.load(Ordering::Relaxed) {
-            action(&mut self.state.borrow_mut())
-        } else {
-            self.locked(action)
+        let guard = (!self.exclusive.load(Ordering::Relaxed)).then(|| self.lock());
+        let outcome = action(&mut self.state.borrow_mut());
+        if let Some(guard) = guard {
+            self.unlock(guard);
         }
+        outcome
     }
 
     #[inline(never)]
-    fn locked<R>(&self, action: impl FnOnce(&mut Option<State>) -> R) -> R {
-        let (outcome, due) = {
-            let _guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
-            let mut state = self.state.borrow_mut();
-            let outcome = action(&mut state);
-            // Any call into the provider may undo its preparation to sleep.
-            (outcome, state.as_mut().map(State::watch))
-        };
-        // An executor may run a task as it is woken, so the lock must be free by now.
+    fn lock(&self) -> MutexGuard<'_, ()> {
+        self.lock.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline(never)]
+    fn unlock(&self, guard: MutexGuard<'_, ()>) {
+        // Any call into the provider may undo its preparation to sleep.
+        let due = self.state.borrow_mut().as_mut().map(State::watch);
+        // An executor may run a task as it is woken, so the lock must be free by then.
+        drop(guard);
         due.into_iter().flatten().for_each(Waker::wake);
-        outcome
     }
 
     /// Whether the slot's operation has ended. If not, `waker` is woken when it does.
@@ -132,6 +133,6 @@ impl Driver {
 /// The provider's descriptors wake the driver, which then wakes only the tasks that can go on.
 impl Wake for Driver {
     fn wake(self: Arc<Self>) {
-        self.locked(|_| ());
+        self.unlock(self.lock());
     }
 }

@@ -6,7 +6,7 @@ use std::ops::{Index, IndexMut, Range};
 use std::sync::Arc;
 use std::task::Waker;
 
-use weft_api::{Completion, Context, Error, PeerId, Token};
+use weft_api::{Context, Error, Flags, PeerId, Token};
 
 use crate::Buffer;
 
@@ -14,6 +14,8 @@ use crate::Buffer;
 pub(crate) struct SlotId(usize);
 
 impl SlotId {
+    const NONE: Self = Self(usize::MAX);
+
     /// The name under which the event queue reports on this slot.
     pub(crate) fn token(self) -> Token {
         Token(self.0 + 1)
@@ -42,7 +44,9 @@ pub(crate) enum Role {
     Collective,
 }
 
+#[repr(align(64))]
 pub(crate) struct Slot {
+    next_free: SlotId,
     pub(super) phase: Phase,
     pub(super) role: Role,
     /// Its handle was dropped, so nobody will take the outcome.
@@ -52,7 +56,10 @@ pub(crate) struct Slot {
     /// The peer or group that it names.
     pub(super) target: PeerId,
     pub(crate) buffer: Buffer,
-    pub(crate) completion: Completion,
+    /// What a receive has learnt of its message.
+    pub(crate) flags: Flags,
+    pub(crate) tag: u64,
+    pub(crate) data: u64,
     pub(crate) source: PeerId,
     /// Where a collective's result lies in the buffer. A join keeps its group's stamp as the start.
     pub(crate) note: Range<usize>,
@@ -70,19 +77,24 @@ unsafe impl Sync for Scratch {}
 
 pub(crate) struct Slots {
     all: Vec<Slot>,
-    free: Vec<SlotId>,
+    /// The head of the list of free slots.
+    free: SlotId,
     /// One for each slot, if the provider needs them. An `Arc` may move while others point into it.
     scratch: Option<Vec<Arc<Scratch>>>,
 }
 
 impl Slots {
     pub(super) fn new(needs_scratch: bool) -> Self {
-        Self { all: Vec::new(), free: Vec::new(), scratch: needs_scratch.then(Vec::new) }
+        Self { all: Vec::new(), free: SlotId::NONE, scratch: needs_scratch.then(Vec::new) }
     }
 
-    #[inline]
-    pub(super) fn acquire(&mut self) -> SlotId {
-        self.free.pop().unwrap_or_else(|| self.grow())
+    #[inline(always)]
+    pub(super) fn acquire(&mut self) -> (SlotId, Context, &mut Slot) {
+        let id = if self.free.0 < self.all.len() { self.free } else { self.grow() };
+        let context = self.context(id);
+        let slot = &mut self.all[id.0];
+        self.free = slot.next_free;
+        (id, context, slot)
     }
 
     #[cold]
@@ -92,6 +104,7 @@ impl Slots {
             scratch.push(Arc::new(Scratch { provider: UnsafeCell::default(), slot }));
         }
         self.all.push(Slot {
+            next_free: SlotId::NONE,
             phase: Phase::Free,
             role: Role::Transmit,
             abandoned: false,
@@ -99,7 +112,9 @@ impl Slots {
             error: None,
             target: PeerId::ANY,
             buffer: Buffer::default(),
-            completion: Completion::default(),
+            flags: Flags::empty(),
+            tag: 0,
+            data: 0,
             source: PeerId::ANY,
             note: 0..0,
         });
@@ -112,7 +127,7 @@ impl Slots {
         let slot = &mut self.all[id.0];
         assert!(slot.phase == Phase::Done, "the provider may still reach the buffer");
         slot.phase = Phase::Free;
-        self.free.push(id);
+        slot.next_free = std::mem::replace(&mut self.free, id);
         std::mem::take(&mut slot.buffer)
     }
 

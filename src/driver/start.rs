@@ -23,34 +23,54 @@ impl State {
         work: Work,
         buffer: Buffer,
     ) -> SlotId {
-        let id = self.slots.acquire();
-        let slot = &mut self.slots[id];
+        let target = match target {
+            Ok(target) => target,
+            Err(error) => return self.refuse(error, buffer),
+        };
+        let is_plain = self.backlog.is_empty() && !self.memory.registers_buffers && !self.ended;
+        let (id, context, slot) = self.slots.acquire();
         // A free slot's buffer is empty, so there is nothing to drop.
         std::mem::forget(std::mem::replace(&mut slot.buffer, buffer));
-        slot.role = work.role();
-        match target {
-            Ok(target) => {
-                slot.target = target;
-                let behind = !self.backlog.is_empty() && self.backlog.contains_key(&self.lane(id));
-                if behind || !self.post(id, &work) {
-                    self.enqueue(id, work);
-                }
-            }
-            Err(error) => self.fail(id, error),
+        (slot.phase, slot.role, slot.target) = (Phase::Posted, work.role(), target);
+        let endpoint = &*self.parts.endpoint;
+        // SAFETY: as in `try_post`.
+        match is_plain
+            .then(|| unsafe { work.post(endpoint, target, &mut slot.buffer, &[], context) })
+        {
+            Some(Ok(())) => {}
+            Some(Err(error)) => self.turned_down(id, work, error),
+            None => self.start_with_care(id, work),
         }
         id
     }
 
+    #[inline(never)]
+    fn start_with_care(&mut self, id: SlotId, work: Work) {
+        if self.backlog.contains_key(&self.lane(id)) || !self.post(id, &work) {
+            self.enqueue(id, work);
+        }
+    }
+
+    #[cold]
+    fn turned_down(&mut self, id: SlotId, work: Work, error: Error) {
+        match error.errno() {
+            Errno::EAGAIN => self.enqueue(id, work),
+            _ => self.fail(id, error),
+        }
+    }
+
     /// A slot that has failed already.
-    pub(crate) fn refuse(&mut self, error: Error) -> SlotId {
-        let id = self.slots.acquire();
+    #[cold]
+    pub(crate) fn refuse(&mut self, error: Error, buffer: Buffer) -> SlotId {
+        let (id, _, slot) = self.slots.acquire();
+        slot.buffer = buffer;
         self.fail(id, error);
         id
     }
 
     /// Joins a group. The slot ends with the event, and notes the group's stamp.
     pub(crate) fn join(&mut self, members: Vec<PeerId>, rank: usize) -> SlotId {
-        let (id, stamp) = (self.slots.acquire(), stamp());
+        let (id, stamp) = (self.slots.acquire().0, stamp());
         self.slots[id].phase = Phase::Expecting;
         self.slots[id].note.start = stamp as usize;
         match Arc::clone(&self.parts.endpoint).join_collective(&members, id.token()) {
@@ -63,7 +83,7 @@ impl State {
     #[inline]
     pub(crate) fn inject(&mut self, peer: PeerId, to: &Envelope, payload: &[u8]) -> Result<()> {
         let flags = to.flags & (Flags::TAGGED | Flags::REMOTE_CQ_DATA);
-        let outcome = match self.backlog.contains_key(&Some(peer)) {
+        let outcome = match !self.backlog.is_empty() && self.backlog.contains_key(&Some(peer)) {
             false => self.parts.endpoint.inject(payload, peer, to.tag, to.data, flags),
             true => Err(Errno::EAGAIN.into()),
         };
@@ -82,7 +102,6 @@ impl State {
     }
 
     /// Hands the slot's work to the provider. Returns false if there is no room for it yet.
-    #[inline(always)]
     fn post(&mut self, id: SlotId, work: &Work) -> bool {
         match self.try_post(id, work) {
             Ok(()) => {
@@ -97,7 +116,6 @@ impl State {
         true
     }
 
-    #[inline(always)]
     fn try_post(&mut self, id: SlotId, work: &Work) -> Result<()> {
         let context = self.slots.context(id);
         let slot = &mut self.slots[id];

@@ -55,7 +55,7 @@ impl State {
     ) -> Result<(Self, SlotId)> {
         let mut slots = Slots::new(mode.intersects(Mode::CONTEXT | Mode::CONTEXT2));
         // Never released, so that the endpoint's token cannot come to mean another slot.
-        let connection = slots.acquire();
+        let connection = slots.acquire().0;
         slots[connection].phase = Phase::Expecting;
         let parts = open(connection)?;
         let state = Self {
