@@ -28,7 +28,8 @@ pub struct Events {
 #[derive(Default)]
 struct Contents {
     entries: VecDeque<Result<Event, EventFailure>>,
-    sources: Vec<Weak<dyn Source>>,
+    /// Shared, so that a read can take the list along without allocating.
+    sources: Arc<Vec<Weak<dyn Source>>>,
     bell: Bell,
 }
 
@@ -81,7 +82,8 @@ impl Events {
 
     /// Returns whether the source is new.
     pub(crate) fn add_source(&self, source: Weak<dyn Source>) -> bool {
-        let sources = &mut self.contents().sources;
+        let mut contents = self.contents();
+        let sources = Arc::make_mut(&mut contents.sources);
         sources.retain(|known| known.strong_count() > 0);
         let new = !sources.iter().any(|known| known.ptr_eq(&source));
         sources.extend(new.then_some(source));
