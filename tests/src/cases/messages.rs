@@ -363,6 +363,9 @@ fn a_small_queue_absorbs_overflow(job: &Job) {
 }
 
 fn a_full_endpoint_says_try_again(job: &Job) {
+    if job.options.largest < 64 * MIB {
+        job.skip("transfers this long are left out");
+    }
     let node = job.open(Caps::TAGGED);
     node.greet(job.other());
     let len = 3000;

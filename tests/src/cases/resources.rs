@@ -23,23 +23,34 @@ fn a_flood_is_held_back(job: &Job) {
     let node = job.open(Caps::TAGGED);
     node.greet(job.other());
     let (before, payload) = (resident(), pattern(0, 200));
-    if job.rank == 1 {
-        let (mut count, mut last) = (0u64, Instant::now());
-        node.until("end to the flood", || {
-            while node.to(0).tag(count).try_inject(&payload).is_ok() {
-                (count, last) = (count + 1, Instant::now());
-                assert!(count < 1 << 20, "nothing holds the flood back");
-            }
-            (last.elapsed() > millis(200)).then_some(())
-        });
-        job.tell(0, &count.to_ne_bytes());
-        return;
+    // The ranks meet after each batch, so that the patience is for a batch and not for the flood.
+    const BATCH: u64 = 4096;
+    let mut count = 0;
+    while count % BATCH == 0 {
+        assert!(count < 1 << 20, "nothing holds the flood back");
+        let (start, mut last) = (count, Instant::now());
+        if job.rank == 1 {
+            node.until("end to the batch", || {
+                while count < start + BATCH && node.to(0).tag(count).try_inject(&payload).is_ok() {
+                    (count, last) = (count + 1, Instant::now());
+                }
+                (count == start + BATCH || last.elapsed() > millis(200)).then_some(())
+            });
+        }
+        count = u64::from_ne_bytes(node.swap(&count.to_ne_bytes()).remove(1).try_into().unwrap());
+        if count == start {
+            break;
+        }
     }
-    let count = u64::from_ne_bytes(node.hear(1).try_into().unwrap());
     assert!(resident() < before + 128 * MIB, "it took {} MiB", (resident() - before) / MIB);
     // Enough to let the last ones through, which must still be there.
     for tag in (0..count / 6).chain(count - 10..count) {
-        node.any().tag(tag).get(0, 200);
+        if job.rank == 0 {
+            node.any().tag(tag).get(0, 200);
+        }
+        if tag % BATCH == 0 {
+            node.barrier();
+        }
     }
 }
 

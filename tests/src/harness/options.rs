@@ -12,6 +12,7 @@ settings pass through.
       --skip WORD        leave out the cases whose names contain it; repeatable
       --memory KIND[,KIND]  where the buffers of even and of odd ranks live [host]
       --largest BYTES    leave out longer transfers
+      --brief            leave out floods and the longest transfers, except on shm and tcp
       --this-network     stay in the caller's network namespace, which has the device
       --patience SECONDS how long one step may take [20]
       --soak SECONDS     run the soak for that long on each provider, instead of the cases
@@ -28,6 +29,7 @@ pub struct Options {
     pub skipped_words: Vec<String>,
     pub memory: Vec<String>,
     pub largest: usize,
+    pub brief: bool,
     pub this_network: bool,
     pub patience: Duration,
     pub soak: Option<Duration>,
@@ -48,6 +50,7 @@ impl Options {
             skipped_words: line.values_from_str("--skip")?,
             memory: memory.split(',').map(|kind| kind.trim().to_lowercase()).collect(),
             largest: line.opt_value_from_str("--largest")?.unwrap_or(usize::MAX),
+            brief: line.contains("--brief"),
             this_network: line.contains("--this-network"),
             patience: Duration::from_secs(line.opt_value_from_str("--patience")?.unwrap_or(20)),
             soak: line.opt_value_from_str("--soak")?.map(Duration::from_secs),

@@ -87,6 +87,10 @@ fn supervise(options: &Options, target: &Target, case: &Case) -> i32 {
     for (name, value) in target.env {
         process::set_env(name, value);
     }
+    let mut options = options.clone();
+    if options.brief && !["shm", "tcp"].contains(&target.provider) {
+        options.largest = options.largest.min(3 << 20);
+    }
     let wiring = Wiring::new(case.ranks);
     let start = |rank| {
         process::fork(|| {
@@ -152,14 +156,15 @@ fn reap(running: &mut HashMap<Pid, Running>, tallies: &mut BTreeMap<String, Tall
     let mut bytes = Vec::new();
     output.rewind().and_then(|()| output.read_to_end(&mut bytes)).unwrap();
     let text = String::from_utf8_lossy(&bytes);
-    let show = |most| text.lines().take(most).for_each(|line| println!("        {line}"));
+    let show =
+        |text: &str, most| text.lines().take(most).for_each(|line| println!("        {line}"));
     let (tally, seconds) = (tallies.entry(target).or_default(), start.elapsed().as_secs_f32());
     match status.exit_status() {
         Some(0) => {
             tally[0] += 1;
             if loud {
                 println!("ok      {title} ({seconds:.2} s)");
-                show(usize::MAX);
+                show(&text, usize::MAX);
             }
         }
         Some(SKIPPED) => {
@@ -170,7 +175,9 @@ fn reap(running: &mut HashMap<Pid, Running>, tallies: &mut BTreeMap<String, Tall
         code => {
             tally[2] += 1;
             println!("FAILED  {title}{}", if code.is_none() { ": out of time" } else { "" });
-            show(if loud { usize::MAX } else { 12 });
+            // From the first panic on, since the log before it can be long.
+            let start = text.find("rank ").filter(|_| !loud).unwrap_or(0);
+            show(&text[start..], if loud { usize::MAX } else { 12 });
         }
     }
 }
