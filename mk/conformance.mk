@@ -2,7 +2,7 @@
 # make soak              kill, restart and cut for SOAK_SECONDS on each reliable provider
 # make pages             rewrite the generated parts of docs/features.md and docs/settings.md
 
-CONFORMANCE_FLAGS ?= --jobs 4 --brief --patience 40
+CONFORMANCE_FLAGS ?= --jobs 4 --brief
 SOAK_SECONDS ?= 600
 SOAK_FLAGS ?=
 
