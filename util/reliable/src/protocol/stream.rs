@@ -149,7 +149,7 @@ impl Stream {
         self.sender.wake(io.now);
         self.transmit(io, false);
         if self.ack_due.is_some_and(|due| due <= io.now) {
-            self.send_report(io, kind::DATA, self.sender.serial(), &[]);
+            self.send_report(io, kind::DATA, self.sender.serial(), [&[], &[]]);
         }
         if self.trim_due.take_if(|due| *due <= io.now).is_some() {
             self.sender.trim();
@@ -192,16 +192,16 @@ impl Stream {
 
     /// Asks for a report, or for a reset if the peer no longer knows the link.
     pub fn probe(&mut self, io: &mut Io<'_>, own_address: &[u8]) {
-        let serial = self.sender.probe(io.now);
-        self.send_report(io, kind::PROBE, serial, &[self.local.as_bytes(), own_address].concat());
+        let (serial, local) = (self.sender.probe(io.now), self.local);
+        self.send_report(io, kind::PROBE, serial, [local.as_bytes(), own_address]);
     }
 
-    fn send_report(&mut self, io: &mut Io<'_>, kind: u8, serial: u64, tail: &[u8]) {
+    fn send_report(&mut self, io: &mut Io<'_>, kind: u8, serial: u64, tail: [&[u8]; 2]) {
         let (offset, urgent) = (self.sender.next(), kind == kind::PROBE);
         let packet = Packet { offset, len: 0, serial, urgent, resent: false };
         let mut header = [0; HEADER_LIMIT];
         let len = self.header(&mut header, kind, &packet);
-        io.outlet.send(self.route, [&header[..len], tail, &[]], None, false);
+        io.outlet.send(self.route, [&header[..len], tail[0], tail[1]], None, false);
         self.ack_due = None;
     }
 

@@ -158,9 +158,10 @@ pub enum Unreadable {
     Malformed,
 }
 
-/// Whether the datagram may be answered at the address that it came from.
+/// Whether the datagram is a caller's, whose source is worth looking up.
 pub fn may_need_source(datagram: &[u8]) -> bool {
-    Head::ref_from_prefix(datagram).is_ok_and(|(head, _)| head.kind != kind::DATA)
+    Head::ref_from_prefix(datagram)
+        .is_ok_and(|(head, _)| matches!(head.kind, kind::HELLO | kind::CONFIRM))
 }
 
 #[inline]
