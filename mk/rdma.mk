@@ -1,9 +1,9 @@
 # make test-rdma  test verbs and efa on the host's RDMA device, or on Soft-RoCE in a virtual machine
+# make test-rdma-all  the same at full length, which under emulation takes many minutes
 
-RDMA_PACKAGES := busybox-static ibverbs-providers iproute2 kmod libclang-common-14-dev libclang1-14 \
-	libfabric-bin libibverbs-dev libopenmpi-dev librdmacm-dev pkg-config qemu-system-x86
-# tests/rdma/run lists them.
-RDMA_CHECKS ?=
+RDMA_PACKAGES := busybox-static ibverbs-providers iproute2 kmod libfabric-bin libibverbs-dev \
+	libopenmpi-dev qemu-system-x86
+RDMA_CHECKS ?= brief interop mpi
 
 TEST_PACKAGES += $(RDMA_PACKAGES)
 TEST_TARGETS += test-rdma
@@ -12,7 +12,7 @@ TEST_TARGETS += test-rdma
 WITH_RDMA_SYS = LIBCLANG_PATH=/usr/lib/llvm-14/lib $(CARGO)
 DEVICE_TESTS = -p weft-rdma-tests --features device --test device
 
-.PHONY: test-rdma lint-rdma rdma-packages
+.PHONY: test-rdma test-rdma-all rdma-packages $(STAGE)/rdma/device
 
 rdma-packages:
 	@mk/need $(RDMA_PACKAGES)
@@ -25,11 +25,15 @@ $(STAGE)/rdma/mpi: tests/rdma/mpi.c | rdma-packages
 	@mkdir -p $(@D)
 	mpicc.openmpi -O2 -g -Wall -Werror -o $@ $<
 
-test-rdma: $(STAGE)/lib/libfabric.so.1 $(STAGE)/rdma/libefa.so.1 $(STAGE)/rdma/mpi
-	tests=$$($(WITH_RDMA_SYS) test --no-run $(DEVICE_TESTS) --message-format json-render-diagnostics | \
-		sed -n 's/.*"executable":"\([^"]*\)".*/\1/p') && [ -n "$$tests" ] && \
-		tests/rdma/run $(STAGE) $(BUILT)/conformance "$$tests" $(RDMA_CHECKS)
-
-lint: lint-rdma
-lint-rdma: rdma-packages
+$(STAGE)/rdma/device: rdma-packages
+	@mk/need libclang-common-14-dev libclang1-14 librdmacm-dev pkg-config
 	$(WITH_RDMA_SYS) clippy $(DEVICE_TESTS) -- --deny warnings
+	install -D "$$($(WITH_RDMA_SYS) test --no-run $(DEVICE_TESTS) --message-format json-render-diagnostics | \
+		sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')" $@
+
+test-rdma: $(STAGE)/lib/libfabric.so.1 $(STAGE)/rdma/libefa.so.1 $(STAGE)/rdma/mpi \
+		$(if $(filter device,$(RDMA_CHECKS)),$(STAGE)/rdma/device)
+	tests/rdma/run $(STAGE) $(BUILT)/conformance $(STAGE)/rdma/device $(RDMA_CHECKS)
+
+test-rdma-all:
+	RDMA_VM_SECONDS=2400 $(MAKE) test-rdma RDMA_CHECKS="device plain reliable pingpong interop mpi"

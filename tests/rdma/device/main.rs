@@ -1,4 +1,4 @@
-//! What the conformance suite cannot see of verbs and efa. `make test-rdma` runs it beside a device.
+//! What the conformance suite cannot see of verbs and efa. `make test-rdma-all` runs it.
 
 mod cache;
 mod efa;
