@@ -108,7 +108,10 @@ impl Plugin {
     /// What discovery does for a provider that is built in, up to naming it.
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
         let Content::Provider(provider) = &self.content else { return Err(Errno::ENODATA.into()) };
-        let offers = provider.offers(query, &below::lookup(self.core, &**provider))?;
+        let offers = provider.offers(query, &below::lookup(self.core, &**provider));
+        // C has no way to pass the reason on.
+        let offers =
+            offers.inspect_err(|error| tracing::info!("{error}")).or(Err(Errno::ENODATA))?;
         let fitted = offers.into_iter().filter_map(|mut offer| {
             let lower = offer.fabric.prov_name.replace(provider.name().to_owned());
             offer.fabric.api_version = query.version;

@@ -470,7 +470,11 @@ fn a_receive_is_cancelled(job: &Job) {
         let failure = node.failed(second);
         assert_eq!(failure.error.errno(), Errno::ECANCELED);
         assert!(failure.completion.flags.contains(Flags::RECV));
-        assert_eq!(refusal(node.endpoint.cancel(second.0)), Errno::ENOENT);
+        match node.endpoint.cancel(second.0) {
+            // C's `fi_cancel` does not say whether it found anything, so a plug-in cannot.
+            Ok(()) => assert!(std::env::var_os("FI_PROVIDER_PATH").is_some()),
+            Err(error) => assert_eq!(error.errno(), Errno::ENOENT),
+        }
         node.barrier();
         (1..=2).for_each(|seed| node.to(job.other()).maybe(tag).give(seed, 8));
         node.all_done([first, third]);
