@@ -16,5 +16,5 @@ test-c-example: $(STAGE)/lib/libfabric.so.1
 	done
 
 test-example-provider: cargo-build
-	FI_PROVIDER_PATH=+$(abspath $(BUILT))/libunix_fi.so $(BUILT)/conformance --jobs 4 \
+	FI_PROVIDER_PATH=+$(abspath $(BUILT))/libunix_fi.so $(BUILT)/conformance --jobs 4 --brief \
 		--provider unix --complete --skip networks:: --skip strangers::

@@ -5,7 +5,9 @@
 //! these traits use is in [`raw`](crate::raw).
 
 pub use weft_api::{Lookup, Provider};
-pub use weft_domain::{Addressing, OpaqueAddressing, Patience, Redial, SocketAddressing};
+pub use weft_domain::{
+    Addressing, CloseOnFork, OpaqueAddressing, Patience, Redial, SocketAddressing,
+};
 pub use weft_dso::{export_hook, export_provider};
 pub use weft_engine::{
     Carrier, GRANT_LIMIT, LinkId, Network, Placement, Sink, Ticket, Transport, WIRE_VERSION,

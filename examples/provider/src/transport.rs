@@ -1,17 +1,17 @@
 //! One listening socket for each endpoint, and one connected socket for each link.
 
-use std::io::{ErrorKind::WouldBlock, IoSlice, Read};
+use std::io::{ErrorKind::WouldBlock, IoSlice};
 use std::mem::{MaybeUninit, take};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::{Errno as OsError, read};
 use rustix::net::{SendFlags, sockopt::socket_peercred};
 use rustix::rand::{GetRandomFlags, getrandom};
-use socket2::{Domain, SockAddr, Socket, Type};
-use weft::provider::{
-    Addressing, LinkId, Patience, Redial, Sink, Transport, WIRE_VERSION, Written,
-};
+use socket2::{Domain, SockAddr, SockRef, Socket, Type};
+use weft::provider::{Addressing, CloseOnFork, LinkId, Patience, Redial};
+use weft::provider::{Sink, Transport, WIRE_VERSION, Written};
 use weft::raw::{Address, Errno, Error, Result};
 
 use crate::ADDRESSING;
@@ -24,10 +24,11 @@ const NO_LINK: LinkId = LinkId(u32::MAX);
 
 pub struct Sockets {
     address: Address,
-    listener: Socket,
+    listener: CloseOnFork,
     /// When to accept again, after running out of descriptors.
     deaf_until: Option<Instant>,
-    links: slab::Slab<Socket>,
+    /// A forked child that kept these open would hide this process's death.
+    links: slab::Slab<CloseOnFork>,
     /// Links to peers that do not listen yet, with those peers' names.
     dialing: Vec<(LinkId, String, Redial)>,
     /// Links that the engine has closed, and has yet to hear the end of.
@@ -67,6 +68,7 @@ impl Sockets {
         let traffic = epoll::create(CreateFlags::CLOEXEC)?;
         epoll::add(&setup, &listener, data(NO_LINK), EventFlags::IN)?;
         epoll::add(&traffic, &setup, data(NO_LINK), EventFlags::IN)?;
+        let listener = OwnedFd::from(listener).into();
         let (deaf_until, links, dialing, closing) = Default::default();
         let scratch = vec![0; 64 << 10].into();
         Ok(Self { address, listener, deaf_until, links, dialing, closing, setup, traffic, scratch })
@@ -74,7 +76,8 @@ impl Sockets {
 
     /// Returns whether the link has connected. If not, `redial` says when to try again.
     fn dial(&self, link: LinkId, peer: &str, redial: &mut Redial) -> Result<bool> {
-        match self.links[link.0 as usize].connect(&SockAddr::unix(format!("\0{peer}"))?) {
+        let socket = SockRef::from(&self.links[link.0 as usize]);
+        match socket.connect(&SockAddr::unix(format!("\0{peer}"))?) {
             Ok(()) => self.greet(link).map(|()| true),
             Err(error) => redial.set_back(error.into(), Instant::now()).map(|()| false),
         }
@@ -85,16 +88,16 @@ impl Sockets {
         if socket_peercred(socket)?.uid != rustix::process::geteuid() {
             return Err(Errno::EACCES.because("the peer belongs to another user"));
         }
-        socket.set_nonblocking(true)?;
+        rustix::io::ioctl_fionbio(socket, true)?;
         // The socket is empty, so this is sent, and later received, in one piece.
         rustix::net::send(socket, &[&GREETING, &self.address[..]].concat(), SendFlags::NOSIGNAL)?;
         Ok(epoll::add(&self.setup, socket, data(link), EventFlags::IN)?)
     }
 
     fn hear_greeting(&self, link: LinkId, sink: &mut dyn Sink) -> Result<()> {
-        let mut socket = &self.links[link.0 as usize];
+        let socket = &self.links[link.0 as usize];
         let mut heard = [0; GREETING.len() + ADDRESSING.len];
-        socket.read_exact(&mut heard).map_err(|_| Errno::ECONNRESET)?;
+        (read(socket, &mut heard) == Ok(heard.len())).then_some(()).ok_or(Errno::ECONNRESET)?;
         let stranger = || Errno::EPROTO.because("the peer speaks another version");
         let peer = heard.strip_prefix(&GREETING).ok_or_else(stranger)?;
         epoll::delete(&self.setup, socket)?;
@@ -104,9 +107,9 @@ impl Sockets {
     }
 
     fn take_call(&mut self, now: Instant) {
-        match self.listener.accept() {
+        match SockRef::from(&self.listener).accept() {
             Ok((socket, _)) => {
-                let link = LinkId(self.links.insert(socket) as u32);
+                let link = LinkId(self.links.insert(OwnedFd::from(socket).into()) as u32);
                 // A peer that is turned away sees its socket close.
                 self.greet(link).unwrap_or_else(|_| drop(self.links.remove(link.0 as usize)));
             }
@@ -121,7 +124,7 @@ impl Sockets {
 
     fn end(&mut self, link: LinkId, cause: Error, sink: &mut dyn Sink) {
         let socket = self.links.remove(link.0 as usize);
-        // Closing it is not enough while a forked child holds a copy.
+        // Closing it is not enough while a child that is just being forked holds a copy.
         let _ = epoll::delete(&self.setup, &socket).or(epoll::delete(&self.traffic, &socket));
         self.dialing.retain(|dial| dial.0 != link);
         sink.closed(link, cause);
@@ -135,7 +138,7 @@ impl Transport for Sockets {
 
     fn connect(&mut self, peer: &[u8]) -> Result<LinkId> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-        let link = LinkId(self.links.insert(socket) as u32);
+        let link = LinkId(self.links.insert(OwnedFd::from(socket).into()) as u32);
         let mut redial = Redial::new(Patience::configured(), Instant::now());
         let outcome = self.dial(link, &name(peer), &mut redial);
         if !outcome.inspect_err(|_| drop(self.links.remove(link.0 as usize)))? {
@@ -151,8 +154,8 @@ impl Transport for Sockets {
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], _more: bool) -> Written {
         let (socket, flags) = (&self.links[link.0 as usize], SendFlags::NOSIGNAL.bits() as i32);
         // A socket that has broken takes nothing, and says so when it is next read.
-        let sent = socket.send_vectored_with_flags(&[head, body].map(IoSlice::new), flags);
-        let taken = sent.unwrap_or(0);
+        let parts = [head, body].map(IoSlice::new);
+        let taken = SockRef::from(socket).send_vectored_with_flags(&parts, flags).unwrap_or(0);
         if taken < head.len() + body.len() {
             let _ =
                 epoll::modify(&self.traffic, socket, data(link), EventFlags::IN | EventFlags::OUT);
@@ -165,21 +168,21 @@ impl Transport for Sockets {
             self.upkeep(Instant::now(), sink);
         }
         let Some((link, events)) = ready(&self.traffic) else { return };
-        let Some(mut socket) = self.links.get(link.0 as usize) else {
+        let Some(socket) = self.links.get(link.0 as usize) else {
             return self.upkeep(Instant::now(), sink);
         };
         if events.contains(EventFlags::OUT) {
             let _ = epoll::modify(&self.traffic, socket, data(link), EventFlags::IN);
         }
-        let scratch = &mut self.scratch;
-        let read = match sink.landing(link) {
+        let room = &mut self.scratch[..];
+        let outcome = match sink.landing(link) {
             // The rest of a long message goes straight to its buffer.
-            Some(room) => socket.read(room).inspect(|&len| sink.landed(link, len)),
-            None => socket.read(scratch).inspect(|&len| sink.receive(link, &scratch[..len])),
+            Some(place) => read(socket, place).inspect(|&len| sink.landed(link, len)),
+            None => read(socket, &mut *room).inspect(|&len| sink.receive(link, &room[..len])),
         };
-        match read {
+        match outcome {
             Ok(0) => self.end(link, Errno::ECONNRESET.into(), sink),
-            Err(error) if error.kind() != WouldBlock => self.end(link, error.into(), sink),
+            Err(error) if error != OsError::AGAIN => self.end(link, error.into(), sink),
             _ => {}
         }
     }
