@@ -34,9 +34,8 @@ impl State {
         (slot.phase, slot.role, slot.target) = (Phase::Posted, work.role(), target);
         let endpoint = &*self.parts.endpoint;
         // SAFETY: as in `try_post`.
-        match is_plain
-            .then(|| unsafe { work.post(endpoint, target, &mut slot.buffer, &[], context) })
-        {
+        let post = || unsafe { work.post(endpoint, target, &mut slot.buffer, &[], context) };
+        match is_plain.then(post) {
             Some(Ok(())) => {}
             Some(Err(error)) => self.turned_down(id, work, error),
             None => self.start_with_care(id, work),
