@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use weft_api::{Errno, Provider, Registry, RegistryBuilder};
 
+#[allow(unused_variables, reason = "every feature may be off")]
 fn add_built_in(registry: &mut RegistryBuilder) {
     // Providers.
     #[cfg(feature = "efa")]
