@@ -44,8 +44,9 @@ fn a_shared_receive_context_serves_each_endpoint(job: &Job) {
             0 => node.with(peer).maybe(tag).give(seed, len),
             _ => assert_eq!(node.any().via(&shared).maybe(tag).get(seed, len).1, node.peers[0]),
         }
+        // Messages to different endpoints have no order among themselves.
+        node.barrier();
     }
-    node.barrier();
 }
 
 fn a_shared_transmit_context_keeps_each_source(job: &Job) {
