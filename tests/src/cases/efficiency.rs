@@ -67,15 +67,17 @@ fn least_cost(job: &Job, len: usize, enough: usize, counter: fn() -> usize) -> u
     let region = nodes[1].register(&nodes[1].request(&[buffers[2].all().0], REMOTE));
     let remote = nodes[1].remote(buffers[2].all(), &region);
     let local = [Local::from(&buffers[0]), Local::from(&buffers[1])];
-    let mut least = usize::MAX;
-    for batch in 1..=20 {
-        if batch == 20 {
+    let (mut least, start) = (usize::MAX, Instant::now());
+    loop {
+        // Bounded by time, not by a count: a busy spell of the machine can outlast many batches.
+        let last = start.elapsed() > job.options.patience / 2;
+        if last {
             explain_next_allocation();
         }
         let before = counter();
         (0..40).for_each(|number| round(&nodes, &local, remote, number));
         least = least.min(counter() - before);
-        if least <= enough {
+        if least <= enough || last {
             break;
         }
     }
