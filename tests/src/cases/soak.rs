@@ -18,8 +18,10 @@ pub fn cases() -> Vec<Case> {
 }
 
 const LONGEST: usize = 300 * KIB;
+/// A killed worker's last write may land after its successor's first, so lives take turns at these.
+const AREAS: usize = 4;
 /// A peer's part of a window: a word to add to, and room to write.
-const SLOT: usize = 8 + LONGEST;
+const SLOT: usize = 8 + AREAS * LONGEST;
 /// Ranks below this are never killed, and so can tell whether anything leaks.
 const SURVIVORS: usize = 4;
 
@@ -98,7 +100,8 @@ impl Lane {
             self.len = random.usize(1..1 << bits).min(LONGEST);
             self.out.fill(0..self.len, (name + self.step) as usize);
         }
-        let (out, place) = (self.out.part(0..self.len), [remote.at(slot + 8, self.len)]);
+        let area = slot + 8 + (name >> 40) as usize % AREAS * LONGEST;
+        let (out, place) = (self.out.part(0..self.len), [remote.at(area, self.len)]);
         let posted = match self.step % 4 {
             0 => post.tag(name).data(self.step).try_send(out),
             1 => post.flags(Flags::DELIVERY_COMPLETE).try_write(out, &place),
