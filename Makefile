@@ -14,7 +14,7 @@ CFLAGS ?= -O2 -g
 
 # Such as: --no-default-features --features weft/shm,weft/tcp
 CARGO_FEATURES ?=
-CARGO_TARGETS := -p weft-lib -p weft-abi -p weft-info -p weft-perf
+CARGO_TARGETS := -p weft-lib -p weft-abi -p weft-tools
 # Cargo chooses features by the packages it is given, so all tests share one choice and one build.
 ifneq ($(filter test%,$(MAKECMDGOALS)),)
 CARGO_TARGETS := --workspace --lib --bins --tests
@@ -43,9 +43,10 @@ cargo-build:
 	@mk/need $(BUILD_PACKAGES)
 	$(CARGO) build --profile $(PROFILE) $(CARGO_TARGETS) $(CARGO_FEATURES)
 
-$(BUILT)/libweft_lib.a $(BUILT)/weft-headers $(TOOLS:%=$(BUILT)/%): cargo-build ;
+$(BUILT)/libweft_lib.a $(BUILT)/weft-headers $(BUILT)/weft-tools: cargo-build ;
 
-$(STAGE)/bin/%: $(BUILT)/%
+# The tools are one program, which goes by the name that it is called by.
+$(STAGE)/bin/%: $(BUILT)/weft-tools
 	@install -D $< $@
 
 $(STAGE)/include/rdma/fabric.h: $(BUILT)/weft-headers
@@ -63,7 +64,8 @@ $(STAGE)/lib/libfabric.so.1: capi/lib/symbols.c capi/lib/libfabric.ld $(BUILT)/l
 install: all
 	install -Dm755 -t "$(DESTDIR)$(PREFIX)/lib" $(STAGE)/lib/libfabric.so.1
 	ln -sf libfabric.so.1 "$(DESTDIR)$(PREFIX)/lib/libfabric.so"
-	install -Dm755 -t "$(DESTDIR)$(PREFIX)/bin" $(TOOLS:%=$(STAGE)/bin/%)
+	install -Dm755 -t "$(DESTDIR)$(PREFIX)/bin" $(STAGE)/bin/fi_info
+	cd "$(DESTDIR)$(PREFIX)/bin" && for tool in $(filter-out fi_info,$(TOOLS)); do ln -f fi_info $$tool || exit; done
 	install -Dm644 -t "$(DESTDIR)$(PREFIX)/include/rdma" $(STAGE)/include/rdma/*.h
 	install -Dm644 -t "$(DESTDIR)$(PREFIX)/include/rdma/providers" $(STAGE)/include/rdma/providers/*.h
 	{ printf 'prefix=%s\n' "$$(realpath -ms "$(PREFIX)" | sed 's/ /\\ /g')"; cat capi/lib/libfabric.pc.in; } | \

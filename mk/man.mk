@@ -8,7 +8,8 @@ $(BUILT)/weft-man: cargo-build ;
 # Providers that were built as plug-ins have settings too.
 man: all $(BUILT)/weft-man
 	rm -rf $(STAGE)/share/man
-	FI_PROVIDER_PATH=$(STAGE)/lib/libfabric $(BUILT)/weft-man $(STAGE)/include $(STAGE)/share/man
+	FI_PROVIDER_PATH=$(STAGE)/lib/libfabric $(STAGE)/bin/fi_info --env --json >$(STAGE)/settings.json
+	$(BUILT)/weft-man $(STAGE)/include $(STAGE)/settings.json $(STAGE)/share/man
 
 install: install-man
 install-man: man

@@ -100,6 +100,7 @@ impl Buffer {
     }
 }
 
+/// Takes the vector without a copy. Its length, not its capacity, becomes the buffer's capacity.
 impl From<Vec<u8>> for Buffer {
     #[inline]
     fn from(bytes: Vec<u8>) -> Self {
@@ -110,6 +111,18 @@ impl From<Vec<u8>> for Buffer {
 impl From<&[u8]> for Buffer {
     fn from(bytes: &[u8]) -> Self {
         bytes.to_vec().into()
+    }
+}
+
+impl<const N: usize> From<&[u8; N]> for Buffer {
+    fn from(bytes: &[u8; N]) -> Self {
+        bytes.as_slice().into()
+    }
+}
+
+impl<const N: usize> From<[u8; N]> for Buffer {
+    fn from(bytes: [u8; N]) -> Self {
+        bytes.as_slice().into()
     }
 }
 

@@ -42,7 +42,7 @@ fn add_built_in(registry: &mut RegistryBuilder) {
 /// The program's own providers; `None` once the registry has taken them.
 static REGISTERED: Mutex<Option<Vec<Arc<dyn Provider>>>> = Mutex::new(Some(Vec::new()));
 
-/// The providers and hooks of this process, which the C library uses too.
+/// The providers and hooks of this process.
 pub fn registry() -> &'static Registry {
     static REGISTRY: OnceLock<Registry> = OnceLock::new();
     REGISTRY.get_or_init(|| {
@@ -58,8 +58,12 @@ pub fn registry() -> &'static Registry {
     })
 }
 
-/// Adds a provider to this process without a plug-in. Call it before the first query.
-pub fn register(provider: Arc<dyn Provider>) -> crate::Result<()> {
+/// Adds a provider with objects of its own, before the first query.
+///
+/// # Safety
+/// The safe API frees buffers on the word of those objects. They must keep to the documentation of
+/// their traits, and its offers must state every mode that they need.
+pub unsafe fn register(provider: Arc<dyn Provider>) -> crate::Result<()> {
     let late = || Errno::EOPBADSTATE.because("providers are registered before the first query");
     let mut registered = REGISTERED.lock().unwrap_or_else(PoisonError::into_inner);
     registered.as_mut().ok_or_else(late)?.push(provider);

@@ -29,7 +29,7 @@ pub struct Listener {
 impl Listener {
     pub(crate) fn open(offer: &Offer) -> weft_api::Result<Self> {
         let fabric = offer.fabric()?;
-        let open = |wait| Arc::clone(&fabric).event_queue(&QueueAttr { size: 0, wait });
+        let open = |wait| Arc::clone(&fabric).event_queue(&QueueAttr::new(0, wait));
         let events = open(WaitObject::FD).or_else(|_| open(WaitObject::NONE))?;
         let passive = Arc::clone(&fabric).passive_endpoint(offer, Token(0))?;
         passive.bind(Arc::clone(&events))?;

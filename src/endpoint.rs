@@ -45,7 +45,9 @@ struct Closer(Arc<Driver>);
 
 impl Drop for Closer {
     fn drop(&mut self) {
-        drop(self.0.enter(Option::take));
+        if let Some(state) = self.0.enter(Option::take) {
+            state.close();
+        }
     }
 }
 
@@ -179,8 +181,8 @@ impl<T> Endpoint<T> {
         self.driver.with(State::advance);
     }
 
-    /// The provider's own objects, for use with [`raw`](crate::raw). Regions close, and the buffers
-    /// of unfinished operations are leaked.
+    /// The provider's own objects, for use with [`raw`](crate::raw). Regions close. Operations
+    /// that were dropped unfinished leak their buffers, and may still appear in the queue.
     ///
     /// # Safety
     /// Calls on the parts, and dropping them, must never overlap: the domain is `FI_THREAD_DOMAIN`.

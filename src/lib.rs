@@ -37,6 +37,8 @@ mod driver;
 mod element;
 mod endpoint;
 mod error;
+#[doc(hidden)]
+pub mod internal;
 mod offer;
 mod operation;
 mod peer;

@@ -85,7 +85,7 @@ impl Offer {
                 endpoint.bind(Resource::EventQueue(events.insert(queue).clone()), Bind::empty())?;
             }
             if !self.is_connected() {
-                let attr = AvAttr { kind: AvType::TABLE, ..AvAttr::default() };
+                let attr = AvAttr::new(AvType::TABLE);
                 let table = addresses.insert(Arc::clone(&domain).address_vector(&attr)?);
                 endpoint.bind(Resource::AddressVector(table.clone()), Bind::empty())?;
             }
@@ -102,10 +102,10 @@ impl Offer {
         size: usize,
         open: impl Fn(&QueueAttr) -> weft_api::Result<Q>,
     ) -> weft_api::Result<Q> {
-        let sleeping = self.may_sleep.then(|| open(&QueueAttr { size, wait: WaitObject::FD }));
+        let sleeping = self.may_sleep.then(|| open(&QueueAttr::new(size, WaitObject::FD)));
         match sleeping {
             Some(Ok(queue)) => Ok(queue),
-            _ => open(&QueueAttr { size, wait: WaitObject::NONE }),
+            _ => open(&QueueAttr::new(size, WaitObject::NONE)),
         }
     }
 }

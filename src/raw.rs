@@ -3,10 +3,24 @@
 //! It reaches what the safe API leaves out: counters, triggers, scalable endpoints, shared queues,
 //! multi-receive buffers, peeking, segment lists and device memory. Start from [`registry`], or
 //! set up safely and then call [`Endpoint::into_raw`](crate::Endpoint::into_raw).
+//!
+//! The traits here are for calling. Apart from [`DeviceCopy`] only Weft implements them, and it
+//! may add methods. A new network is added through [`provider`](crate::provider).
 
 use std::sync::Arc;
 
-pub use weft_api::*;
+pub use weft_api::{
+    Access, Address, AddressFormat, AddressVector, Answer, Atomic, AtomicClass, AtomicOp, AuthKey,
+    AvAttr, AvFlags, AvType, Bind, Buffers, Caps, Collective, CollectiveOp, Completion,
+    CompletionQueue, ConnectionRequest, Context, Counter, CounterEvents, Datatype, Deferred,
+    Descriptor, DeviceCopy, DmaBuf, Domain, DomainAttr, Endpoint, EndpointAttr, EndpointOption,
+    EndpointType, Errno, Error, Event, EventFailure, EventQueue, Fabric, FabricAttr, Failure,
+    Flags, Group, Handle, Info, LinkState, MemoryKind, MemoryRegion, Message, Mode, MrFlags,
+    MrMode, Nic, Operation, Order, PassiveEndpoint, PciAddress, PeerId, Progress, Protocol, Query,
+    QueryFlags, QueueAttr, Refusal, Registration, Registry, RemoteSegment, Resource,
+    ResourceManagement, Result, Rma, RxAttr, SHARED_CONTEXT, Segment, Threading, Token, TxAttr,
+    Version, WaitObject, Waitable, Work,
+};
 
 pub use crate::builtin::registry;
 

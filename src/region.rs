@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use weft_api::{Access, RemoteSegment};
 
-use crate::driver::Driver;
+use crate::driver::{Driver, Words};
 use crate::{Caps, Endpoint, Errno, Local, Result};
 
 const WORD: usize = size_of::<u64>();
@@ -27,7 +27,7 @@ const WORD: usize = size_of::<u64>();
 pub struct Region<T = Local> {
     driver: Arc<Driver>,
     index: usize,
-    words: Arc<[AtomicU64]>,
+    words: Words,
     key: Key,
     level: PhantomData<T>,
 }
@@ -48,7 +48,12 @@ impl<T> Endpoint<T> {
         if !self.info().caps.contains(Caps::ATOMIC) {
             self.driver.with(|state| state.require(Caps::RMA))?;
         }
-        let words: Arc<[_]> = (0..len.div_ceil(WORD)).map(|_| AtomicU64::new(0)).collect();
+        let (mut words, count) = (Vec::new(), len.div_ceil(WORD));
+        let no_room =
+            |_| Errno::ENOMEM.because(format!("there is no room for a region of {len} bytes"));
+        words.try_reserve_exact(count).map_err(no_room)?;
+        words.resize_with(count, AtomicU64::default);
+        let words = Arc::new(words);
         let (index, key, address) =
             self.driver.with(|state| state.memory.expose(&words, len, access))?;
         let key = Key { key, address, len: len as u64 };

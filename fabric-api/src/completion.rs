@@ -22,6 +22,7 @@ pub struct Completion {
 
 /// An operation that failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Failure {
     /// The operation, and as much of it as happened.
     pub completion: Completion,
@@ -39,6 +40,7 @@ pub struct Failure {
 
 impl Failure {
     /// A failure with nothing more to report.
+    #[doc(hidden)]
     pub fn new(completion: Completion, error: impl Into<Error>) -> Self {
         Self {
             completion,
@@ -49,6 +51,26 @@ impl Failure {
             data: Vec::new(),
         }
     }
+
+    #[doc(hidden)]
+    pub fn with_source(self, source: PeerId) -> Self {
+        Self { source, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn with_overflow(self, overflow: usize) -> Self {
+        Self { overflow, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn with_provider_errno(self, provider_errno: i32) -> Self {
+        Self { provider_errno, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn with_data(self, data: Vec<u8>) -> Self {
+        Self { data, ..self }
+    }
 }
 
 /// The caller's name for an object, handed back in the object's events.
@@ -57,6 +79,7 @@ pub struct Token(pub usize);
 
 /// Something that happened off the data path.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Event {
     /// A peer asks to connect.
     Request {
@@ -95,6 +118,7 @@ pub enum Event {
 
 /// A connection or a join that failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct EventFailure {
     /// The object.
     pub source: Token,
@@ -102,4 +126,11 @@ pub struct EventFailure {
     pub error: Error,
     /// What a rejecting peer sent along.
     pub data: Vec<u8>,
+}
+
+impl EventFailure {
+    #[doc(hidden)]
+    pub fn new(source: Token, error: Error, data: Vec<u8>) -> Self {
+        Self { source, error, data }
+    }
 }

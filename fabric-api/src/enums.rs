@@ -25,6 +25,7 @@ macro_rules! enumerations {
             $($(#[$meaning])* pub const $name: Self = Self($value);)*
 
             /// Every known value, with its C name.
+            #[doc(hidden)]
             pub const ALL: &[(Self, &str)] = &[$((Self::$name, c_name!($prefix $name $($exact)?))),*];
 
             /// The C name, if the value is known.

@@ -19,6 +19,7 @@ macro_rules! codes {
             )*
 
             /// Every code that libfabric names, with that name and its meaning.
+            #[doc(hidden)]
             pub const ALL: &[(Self, &str, &str)] =
                 &[$((Self::$name, concat!("FI_", stringify!($name)), $meaning)),*];
         }

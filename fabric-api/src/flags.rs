@@ -1,14 +1,13 @@
 //! Bit sets. Each has libfabric's bit positions and keeps bits that it does not know.
 
 macro_rules! bit_sets {
-    ($($(#[$doc:meta])* $set:ident: $bits:ty { $($(#[doc = $meaning:literal])* $name:ident = $bit:literal;)* })*) => {
+    ($($(#[$doc:meta])* $set:ident: $bits:ty { $($(#[$($meaning:tt)*])* $name:ident = $bit:literal;)* })*) => {
         bitflags::bitflags! {$(
             $(#[$doc])*
-            #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+            #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
             #[repr(transparent)]
-            #[serde(transparent)]
             pub struct $set: $bits {
-                $($(#[doc = $meaning])* const $name = 1 << $bit;)*
+                $($(#[$($meaning)*])* const $name = 1 << $bit;)*
                 const _ = !0;
             }
         )*}
@@ -244,6 +243,7 @@ bit_sets! {
         AUTH_KEY = 57;
         /// Weft's mark for a layer's own regions: remote access may outlast the region, so that
         /// its registration can be cached.
+        #[doc(hidden)]
         RETAIN = 60;
     }
 
@@ -280,6 +280,7 @@ bit_sets! {
         /// Node and service name this side, not the peer.
         SOURCE = 57;
         /// Weft's mark for a C caller, which will use a C provider's objects directly.
+        #[doc(hidden)]
         UNADAPTED = 62;
     }
 

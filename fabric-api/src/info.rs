@@ -259,6 +259,7 @@ impl fmt::Debug for AuthKey {
 
 /// An object that an [`Info`] refers to.
 #[derive(Clone)]
+#[non_exhaustive]
 pub enum Handle {
     /// A peer's request, which the new endpoint will accept.
     Request(Arc<dyn ConnectionRequest>),
@@ -294,6 +295,7 @@ impl Version {
     /// The libfabric API that Weft implements.
     pub const API: Self = Self::new(2, 6);
     /// The version that our providers report: libfabric 2.6.0's, since clients compare it.
+    #[doc(hidden)]
     pub const PROVIDER: Self = Self::new(206, 0);
 
     /// The version `major.minor`.

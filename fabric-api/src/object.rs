@@ -49,15 +49,24 @@ pub trait Fabric: Any + Send + Sync {
 
 /// How to open a completion or event queue.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct QueueAttr {
     /// The least number of entries; zero leaves it to the provider.
     pub size: usize,
-    /// `NONE`, `UNSPEC` or `FD`. The C boundary builds the other kinds from these.
+    /// `NONE`, `UNSPEC` or `FD`.
     pub wait: WaitObject,
+}
+
+impl QueueAttr {
+    /// A queue with room for `size` entries.
+    pub const fn new(size: usize, wait: WaitObject) -> Self {
+        Self { size, wait }
+    }
 }
 
 /// How to open an address vector.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct AvAttr {
     /// How entries are numbered.
     pub kind: AvType,
@@ -69,6 +78,13 @@ pub struct AvAttr {
     pub name: Option<String>,
     /// Options.
     pub flags: AvFlags,
+}
+
+impl AvAttr {
+    /// A private vector of this kind, without options.
+    pub fn new(kind: AvType) -> Self {
+        Self { kind, ..Self::default() }
+    }
 }
 
 /// The application's own way to copy device memory: `FI_SET_OPS_HMEM_OVERRIDE`.
@@ -188,6 +204,7 @@ pub trait Domain: Any + Send + Sync {
 
 /// Something to bind to an endpoint or a region.
 #[derive(Clone)]
+#[non_exhaustive]
 pub enum Resource {
     /// An address vector.
     AddressVector(Arc<dyn AddressVector>),

@@ -199,6 +199,7 @@ pub enum Operation<'a> {
 
 /// What happens when a counter reaches its threshold.
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub enum Work<'a> {
     /// A triggered operation, which completes like any other of its endpoint.
     Triggered(&'a Arc<dyn Endpoint>, Operation<'a>),
@@ -235,6 +236,7 @@ pub struct DmaBuf {
 
 /// A request to register memory.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct Registration<'a> {
     /// The ranges, which peers see as one.
     pub segments: &'a [Segment],
@@ -252,4 +254,35 @@ pub struct Registration<'a> {
     pub device: u64,
     /// The dma-buf behind the one segment, under `MrFlags::DMABUF`.
     pub dmabuf: Option<DmaBuf>,
+}
+
+impl<'a> Registration<'a> {
+    /// Host memory, with the key zero unless the provider chooses it.
+    pub fn new(segments: &'a [Segment], access: Access) -> Self {
+        Self { segments, access, ..Self::default() }
+    }
+
+    /// Asks for this key.
+    #[must_use]
+    pub fn with_key(self, requested_key: u64) -> Self {
+        Self { requested_key, ..self }
+    }
+
+    /// Gives the first byte this address.
+    #[must_use]
+    pub fn with_offset(self, offset: u64) -> Self {
+        Self { offset, ..self }
+    }
+
+    /// Replaces the options.
+    #[must_use]
+    pub fn with_flags(self, flags: MrFlags) -> Self {
+        Self { flags, ..self }
+    }
+
+    /// Says where the memory lives.
+    #[must_use]
+    pub fn on_device(self, kind: MemoryKind, device: u64) -> Self {
+        Self { kind, device, ..self }
+    }
 }

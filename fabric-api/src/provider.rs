@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::settings::Definition;
 use crate::{Fabric, FabricAttr, Info, QueryFlags, Result, Version};
 
-/// The arguments of `fi_getinfo`.
+/// The arguments of `fi_getinfo`. The default asks for everything.
 #[derive(Clone, Copy, Debug)]
 pub struct Query<'a> {
     /// The API version that the application was written for.

@@ -42,6 +42,19 @@ bit_names! {
         RMA_EVENT ENDPOINT HMEM COLLECTIVE;
 }
 
+macro_rules! serialize_as_names {
+    ($($set:ident: $names:ident),*) => {$(
+        /// A list of the bits' C names.
+        impl serde::Serialize for $set {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_seq($names(*self).split_terminator(", "))
+            }
+        }
+    )*};
+}
+
+serialize_as_names!(Caps: caps, Mode: mode, Flags: op_flags, Order: order, MrMode: mr_mode);
+
 /// The names of some bits, or their number if none has a name.
 pub(crate) fn or_number(names: String, bits: u64) -> String {
     if names.is_empty() { format!("{bits:#x}") } else { names }

@@ -4,18 +4,19 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use serde_json::{Value, json};
-use weft::raw::settings::{self, Definition, Kind};
 use weft::raw::{
     self, AddressFormat, Answer, Caps, EndpointType, Errno, Error, Info, Mode, MrMode, Query,
-    QueryFlags, Version, text,
+    QueryFlags, Version,
 };
+use weft_api::settings::{self, Definition, Kind};
+use weft_api::{logging, text};
 
 use crate::{names, strerror};
 
 /// List the fabric interfaces that match a query
 #[derive(Parser)]
 #[command(name = "fi_info", after_help = "The exit status is 61 if nothing matches.")]
-#[command(args_override_self = true)]
+#[command(args_override_self = true, infer_long_args = true)]
 pub struct Options {
     /// Only interfaces at this local name or address
     #[arg(short, long = "src_addr", value_name = "ADDR", value_parser = names::trimmed)]
@@ -77,7 +78,7 @@ pub struct Options {
 /// Runs the tool.
 pub fn main() -> ExitCode {
     let options = Options::parse();
-    raw::logging::install();
+    logging::install();
     if options.version {
         let (weft, api) = (env!("CARGO_PKG_VERSION"), Version::API);
         let output =

@@ -22,7 +22,7 @@ fn the_summary_has_libfabrics_form_however_the_query_is_typed() {
         ["provider", "    fabric", "    domain", "    version", "    type", "    protocol"]
     );
     assert!(clean.1.starts_with("provider: shm\n") && clean.1.contains("type: FI_EP_RDM\n"));
-    assert_eq!(fi_info(&["--provider", " SHM\r\n", "--ep_type=rdm", "-c", " msg, fi_rma "]), clean);
+    assert_eq!(fi_info(&["--prov", " SHM\r\n", "--ep_type=rdm", "-c", " msg, fi_rma "]), clean);
     assert!(fi_info(&["-l"]).1.contains("shm:\n    version: 206.0\n"));
     assert!(fi_info(&["-p", "shm", "-v"]).1.starts_with("---\nfi_info:\n    caps: [ FI_MSG"));
     assert_eq!(fi_info(&["-p", "shm", "-i", "no such text"]).1, "");
@@ -48,6 +48,28 @@ fn a_failing_query_points_to_the_reason() {
 
     let (status, _, complaint) = fi_info(&["-c", "FI_MSG|FI_TELEPATHY"]);
     assert!(status == Some(2) && complaint.contains("\"FI_TELEPATHY\" is not one of FI_MSG"));
+}
+
+#[test]
+fn json_lists_bits_by_their_c_names() {
+    let output = fi_info(&["-p", "shm", "-c", "tagged", "--json"]).1;
+    let offer = &serde_json::from_str::<serde_json::Value>(&output).unwrap()["offers"][0];
+    assert_eq!((&offer["caps"][0], &offer["mode"]), (&"FI_TAGGED".into(), &serde_json::json!([])));
+}
+
+#[test]
+fn a_bad_value_is_named_once_even_if_nothing_reads_it() {
+    for (name, value) in
+        [("FI_PEER_TIMEOUT", "soon"), ("FI_LOG_LEVEL", "loud"), ("FI_UDP_IFACE", "x9")]
+    {
+        let output =
+            Command::new(env!("CARGO_BIN_EXE_fi_info")).env_clear().env(name, value).output();
+        let warnings = String::from_utf8(output.unwrap().stderr).unwrap();
+        assert!(
+            warnings.lines().count() == 1 && warnings.contains(name) && warnings.contains(value),
+            "{warnings}"
+        );
+    }
 }
 
 #[test]

@@ -6,13 +6,15 @@ pub mod pingpong;
 mod session;
 mod typed;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 fn exit_status(tool: &str, outcome: anyhow::Result<()>) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("{tool}: {error:#}");
+            // The failure may be that the reader of both outputs, such as `head`, has gone.
+            let _ = writeln!(io::stderr(), "{tool}: {error:#}");
             ExitCode::FAILURE
         }
     }

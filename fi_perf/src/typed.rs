@@ -1,7 +1,7 @@
 //! Option values as people type them.
 
 use weft::EndpointType;
-use weft::raw::settings::Value;
+use weft_api::settings::Value;
 
 /// Reads a value as the settings do: `64k`, ` 250ms `, `YES`.
 pub fn value<T: Value>(text: &str) -> Result<T, String> {

@@ -98,6 +98,7 @@ fn perftest_prints_a_table_and_plots_it() {
 fn perftest_refuses_what_it_cannot_do_and_says_why() {
     for (words, cause) in [
         ("write_bw -P udp -c dgram", "no provider matches"),
+        ("send_bw -P tpc", "no provider matches \"tpc\"; there are: "),
         ("send_bw -P udp -c dgram -s 1m", "longest message"),
         ("send_bw -P shm -t 0", "the depth is from 1"),
         ("send_bw -P shm -s 1g --validate", "would exceed 8 GiB"),

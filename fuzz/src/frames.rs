@@ -210,7 +210,8 @@ impl Application {
         endpoint.enable()?;
         let mut exposed = Guarded::new(100, false);
         let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
-        let request = Registration { segments: &[exposed.segment()], access, ..Default::default() };
+        let segments = &[exposed.segment()];
+        let request = Registration::new(segments, access);
         // SAFETY: the memory outlives the region.
         let region = Some(unsafe { domain.register(&request) }?);
         Ok(Self { endpoint, queue, region, peer, fake, buffers: vec![exposed] })

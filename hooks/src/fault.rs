@@ -124,7 +124,7 @@ impl FaultyQueue {
             let own = !completion.flags.intersects(Flags::REMOTE_READ | Flags::REMOTE_WRITE);
             let entry = if own && failed < self.odds.error {
                 let error = Errno::EIO.because("the fault hook failed this operation");
-                Err(Failure { source, ..Failure::new(completion, error) })
+                Err(Failure::new(completion, error).with_source(source))
             } else {
                 Ok((completion, source))
             };

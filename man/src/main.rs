@@ -11,7 +11,8 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
-use weft::raw::settings;
+use serde::Deserialize;
+use weft_api::settings;
 
 /// The pages of `docs/` that are also in section 7, besides the providers', and their subjects.
 const TOPICS: &[(&str, &str)] = &[
@@ -26,6 +27,8 @@ const TOPICS: &[(&str, &str)] = &[
 struct Manual {
     /// The directory that holds the generated rdma/ headers
     include: PathBuf,
+    /// The output of fi_info --env --json, which spares this program from linking the providers
+    settings: PathBuf,
     /// The directory to put man1/, man3/ and man7/ in
     output: PathBuf,
 }
@@ -36,7 +39,11 @@ fn main() -> Result<()> {
     manual.tools()?;
     calls::write(&manual, &here.join("calls"), &manual.include)?;
     let mut pages = manual.topics(&here.join("../docs"))?;
-    pages.push(manual.topic("weft-settings", "environment variables", &settings_page())?);
+    pages.push(manual.topic(
+        "weft-settings",
+        "environment variables",
+        &settings_page(&manual.settings)?,
+    )?);
     let overview = fs::read_to_string(here.join("weft.md"))? + &pages.concat();
     manual.topic("weft", "libfabric, in Rust", &overview).map(drop)
 }
@@ -114,14 +121,27 @@ impl Manual {
     }
 }
 
-fn settings_page() -> String {
-    // Providers and hooks declare their settings as they load.
-    weft::raw::registry();
+#[derive(Deserialize)]
+struct Listing {
+    settings: Vec<Setting>,
+}
+
+#[derive(Deserialize)]
+struct Setting {
+    name: String,
+    expected: String,
+    default: String,
+    help: String,
+}
+
+fn settings_page(listing: &Path) -> Result<String> {
+    let text = fs::read(listing).with_context(|| listing.display().to_string())?;
+    let listing: Listing = serde_json::from_slice(&text)?;
     let literal = |text: &str| -> String {
         let escaped = |c: char| c.is_ascii_punctuation().then_some('\\').into_iter().chain([c]);
         text.replace('\n', " ").chars().flat_map(escaped).collect()
     };
-    let row = |setting: &settings::Definition| {
+    let row = |setting: &Setting| {
         let default = match setting.default.as_str() {
             "" => String::new(),
             default => format!(" The default is {}.", literal(default)),
@@ -129,13 +149,13 @@ fn settings_page() -> String {
         let (help, expected) = (literal(&setting.help), literal(&setting.expected));
         format!("| `{}` | {help} It takes {expected}.{default} |\n", setting.name)
     };
-    format!(
+    Ok(format!(
         "Letter case in a value does not matter, nor do spaces around it or around the items of a \
          list. A bad value draws a warning and is ignored, and so is a name that is one slip away \
          from a real one. `fi_info -e` lists the settings with their present values.\n\n\
          ## Settings\n| | |\n|-|-|\n{}\n\
          ## Ignored\nThese settings of libfabric have no effect here.\n\n{}\n",
-        settings::all().iter().map(row).collect::<String>(),
+        listing.settings.iter().map(row).collect::<String>(),
         literal(&settings::ignored().collect::<Vec<_>>().join(", ")),
-    )
+    ))
 }

@@ -171,10 +171,12 @@ impl State {
             Phase::Posted => drop(self.parts.endpoint.cancel(self.slots.context(id))),
             Phase::Queued => {
                 let key = self.lane(id);
-                let lane = self.backlog.get_mut(&key).expect("a queued slot is in its lane");
-                lane.iter().position(|entry| entry.0 == id).map(|place| lane.remove(place));
-                if lane.is_empty() {
-                    self.backlog.remove(&key);
+                // There is no lane if a provider panicked while the backlog was being posted.
+                if let Some(lane) = self.backlog.get_mut(&key) {
+                    lane.iter().position(|entry| entry.0 == id).map(|place| lane.remove(place));
+                    if lane.is_empty() {
+                        self.backlog.remove(&key);
+                    }
                 }
                 self.fail(id, Errno::ECANCELED.into());
             }

@@ -17,6 +17,9 @@ use crate::Buffer;
 /// into the domain itself.
 type Retired = Arc<Mutex<Vec<usize>>>;
 
+/// The memory of an exposed region.
+pub(crate) type Words = Arc<Vec<AtomicU64>>;
+
 /// A buffer's claim on its registration.
 pub(crate) struct Lease {
     retired: Retired,
@@ -33,7 +36,7 @@ impl Drop for Lease {
 pub(crate) struct Memory {
     regions: Slab<Arc<dyn MemoryRegion>>,
     /// The memory of the regions that peers can reach, by index. It is dropped after them.
-    exposed: HashMap<usize, Arc<[AtomicU64]>>,
+    exposed: HashMap<usize, Words>,
     retired: Retired,
     domain: Arc<dyn Domain>,
     /// The endpoint to bind regions to, where the provider asks for that.
@@ -84,11 +87,11 @@ impl Memory {
     /// Opens the first `len` bytes to peers. Returns the region's index, key and base address.
     pub(crate) fn expose(
         &mut self,
-        words: &Arc<[AtomicU64]>,
+        words: &Words,
         len: usize,
         access: Access,
     ) -> Result<(usize, u64, u64)> {
-        assert!(len <= size_of_val(&**words));
+        assert!(len <= size_of_val(words.as_slice()));
         let base = words.as_ptr().cast_mut().cast::<u8>();
         // SAFETY: `exposed` keeps the words alive until the region is dropped, and Rust code
         // reaches them only atomically.
@@ -104,6 +107,16 @@ impl Memory {
         self.exposed.remove(&index);
     }
 
+    /// The memory of the exposed regions, which the caller keeps until `self` is dropped.
+    pub(super) fn take_exposed(&mut self) -> HashMap<usize, Words> {
+        std::mem::take(&mut self.exposed)
+    }
+
+    pub(super) fn leak_buffer_registrations(&mut self) {
+        let local = self.regions.iter().filter(|(index, _)| !self.exposed.contains_key(index));
+        local.for_each(|(_, region)| std::mem::forget(Arc::clone(region)));
+    }
+
     /// # Safety
     /// As for [`Domain::register`].
     unsafe fn register(&mut self, segment: Segment, access: Access) -> Result<usize> {
@@ -114,8 +127,8 @@ impl Memory {
         }
         self.next_key = self.next_key.wrapping_add(1);
         let requested_key = self.next_key & self.key_mask;
-        let request =
-            Registration { segments: &[segment], access, requested_key, ..Default::default() };
+        let segments = &[segment];
+        let request = Registration::new(segments, access).with_key(requested_key);
         // SAFETY: the caller's promise.
         let region = unsafe { Arc::clone(&self.domain).register(&request) }?;
         if let Some(owner) = &self.owner {

@@ -21,7 +21,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Wake, Waker};
 use std::time::Instant;
 
-pub(crate) use memory::Lease;
+pub(crate) use memory::{Lease, Words};
 pub(crate) use sleep::{Alarm, Waiting, block_on};
 pub(crate) use slots::SlotId;
 pub(crate) use state::{Membership, State};
@@ -49,8 +49,12 @@ impl Driver {
 
     /// From now on any thread may call.
     pub(crate) fn share(&self) {
-        // Whatever hands the driver to another thread also publishes this store.
-        self.exclusive.store(false, Ordering::Relaxed);
+        if self.exclusive.load(Ordering::Relaxed) {
+            // A log subscriber could get here from inside a call that has taken no lock.
+            drop(self.state.borrow_mut());
+            // Whatever hands the driver to another thread also publishes this store.
+            self.exclusive.store(false, Ordering::Relaxed);
+        }
     }
 
     /// Runs `action` on the state of an endpoint that the caller knows to be open.

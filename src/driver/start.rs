@@ -102,17 +102,15 @@ impl State {
 
     /// Hands the slot's work to the provider. Returns false if there is no room for it yet.
     fn post(&mut self, id: SlotId, work: &Work) -> bool {
+        // Set first, since a provider that panics may have taken the buffer.
+        self.slots[id].phase = Phase::Posted;
         match self.try_post(id, work) {
-            Ok(()) => {
-                self.slots[id].phase = Phase::Posted;
-                if self.ended {
-                    self.cancel(id);
-                }
-            }
-            Err(error) if error.errno() == Errno::EAGAIN => return false,
+            Ok(()) if self.ended => self.cancel(id),
+            Ok(()) => {}
+            Err(error) if error.errno() == Errno::EAGAIN => self.slots[id].phase = Phase::Queued,
             Err(error) => self.fail(id, error),
         }
-        true
+        self.slots[id].phase != Phase::Queued
     }
 
     fn try_post(&mut self, id: SlotId, work: &Work) -> Result<()> {

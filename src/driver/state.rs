@@ -1,6 +1,7 @@
 //! Everything that one endpoint owns.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -24,7 +25,7 @@ pub(crate) struct Membership {
     pub(crate) rank: usize,
 }
 
-/// Fields drop in order: the endpoint, the registrations that it uses, and then the buffers.
+/// Fields drop in order: the endpoint, and then the registrations that it uses.
 pub(crate) struct State {
     pub(super) alarm: Option<(Alarm, Waker)>,
     pub(crate) groups: HashMap<u32, Membership>,
@@ -76,9 +77,19 @@ impl State {
         Ok((state, connection))
     }
 
-    /// Gives the provider's objects up. Memory that they may still reach is leaked.
-    pub(crate) fn into_parts(self) -> Parts {
+    /// Closes the provider's objects, and then frees the memory that they could reach. If closing
+    /// panics, as a transport may, there is no telling what is still reached, so the memory leaks.
+    pub(crate) fn close(mut self) {
+        let slots = std::mem::replace(&mut self.slots, Slots::new(false));
+        let reached = ManuallyDrop::new((slots, self.memory.take_exposed()));
+        drop(self);
+        drop(ManuallyDrop::into_inner(reached));
+    }
+
+    /// Gives the provider's objects up. What operations in flight still use is leaked.
+    pub(crate) fn into_parts(mut self) -> Parts {
         if self.slots.in_flight().next().is_some() {
+            self.memory.leak_buffer_registrations();
             std::mem::forget(self.slots);
         }
         self.parts

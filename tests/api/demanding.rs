@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use weft::raw::*;
+use weft_api::*;
 
 pub const NAME: &str = "demanding";
 
@@ -107,8 +107,7 @@ impl Domain for Strict<dyn Domain> {
         let (start, len) = (request.segments[0].base.addr(), request.segments[0].len);
         let mut regions = self.ledger.regions.lock().unwrap();
         let descriptor = Descriptor(regions.len() + 1);
-        let request =
-            Registration { offset: start as u64, requested_key: descriptor.0 as u64, ..*request };
+        let request = request.with_key(descriptor.0 as u64).with_offset(start as u64);
         // SAFETY: the caller's promise.
         let inner = unsafe { self.inner.clone().register(&request) }?;
         let region = Arc::new(Region { inner, range: start..start + len, descriptor });

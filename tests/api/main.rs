@@ -1,10 +1,12 @@
 //! The safe API, as a program outside the crate uses it.
 
+mod allocator;
 mod collectives;
 mod connections;
 mod demanding;
 mod messages;
 mod one_sided;
+mod unruly;
 mod waiting;
 
 use std::sync::Once;
@@ -19,7 +21,11 @@ const PROVIDERS: [&str; 3] = ["shm", "tcp", demanding::NAME];
 
 fn query(provider: &str, caps: Caps) -> Query {
     static REGISTERED: Once = Once::new();
-    REGISTERED.call_once(|| weft::provider::register(demanding::provider()).unwrap());
+    REGISTERED.call_once(|| {
+        // SAFETY: it passes every call on to shm, and its offers state its demands.
+        unsafe { weft::internal::register(demanding::provider()) }.unwrap();
+        weft::provider::register(unruly::Unruly).unwrap();
+    });
     // Both ends are often on one thread, which can drive only one of them at a time.
     let query = Query::new().provider(provider).caps(caps).progress(Progress::AUTO);
     if provider == "tcp" { query.local("127.0.0.1", 0) } else { query }

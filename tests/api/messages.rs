@@ -1,8 +1,6 @@
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use weft::{Buffer, Caps, Errno, Peer};
 
+use crate::allocator::ALLOCATIONS;
 use crate::{PROVIDERS, done, outcome, pair, query};
 
 #[test]
@@ -116,27 +114,6 @@ fn a_buffer_outlives_its_endpoint_and_serves_another() {
     }
     assert!(buffer.starts_with(b"again\0"));
 }
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn the_steady_path_does_not_allocate() {

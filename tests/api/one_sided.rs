@@ -70,3 +70,9 @@ fn other_bytes_are_no_key() {
         assert_eq!(Key::from_bytes(bytes).unwrap_err().errno(), Errno::EINVAL);
     }
 }
+
+#[test]
+fn a_region_too_large_for_memory_is_an_error() {
+    let endpoint = crate::query("shm", Caps::RMA).open().unwrap();
+    assert_eq!(endpoint.expose(usize::MAX).unwrap_err().errno(), Errno::ENOMEM);
+}

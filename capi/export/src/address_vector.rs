@@ -80,8 +80,10 @@ pub(crate) unsafe fn open(
     let kinds = [attr.r#type, domain.info.domain.av_type];
     let kind = kinds.into_iter().find(|&kind| kind != AvType::UNSPEC).unwrap_or(AvType::TABLE);
     let (rx_ctx_bits, count, flags) = (attr.rx_ctx_bits as u32, attr.count, attr.flags);
-    let inner =
-        domain.inner.clone().address_vector(&AvAttr { kind, rx_ctx_bits, count, name, flags })?;
+    let mut wanted = AvAttr::new(kind);
+    (wanted.rx_ctx_bits, wanted.count, wanted.name, wanted.flags) =
+        (rx_ctx_bits, count, name, flags);
+    let inner = domain.inner.clone().address_vector(&wanted)?;
 
     let mut numbers = Vec::new();
     if attr.r#type == AvType::UNSPEC {

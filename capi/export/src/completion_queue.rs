@@ -53,7 +53,7 @@ pub(crate) unsafe fn open(
         return Err(Errno::EINVAL.because(format!("there is no wait_cond {}", attr.wait_cond)));
     }
     let open = |wait| {
-        let queue = domain.inner.clone().completion_queue(&QueueAttr { size: attr.size, wait })?;
+        let queue = domain.inner.clone().completion_queue(&QueueAttr::new(attr.size, wait))?;
         Ok((queue.clone(), queue as _))
     };
     // SAFETY: the caller's promise.

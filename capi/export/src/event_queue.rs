@@ -42,7 +42,7 @@ pub(crate) unsafe fn open(
     let (attr, out) = unsafe { (required(attr, "attr")?, required_mut(out, "eq")?) };
     no_flags(attr.flags & !(FI_AFFINITY | Flags::WRITE.bits()))?;
     let open = |wait| {
-        let queue = fabric.inner.clone().event_queue(&QueueAttr { size: attr.size, wait })?;
+        let queue = fabric.inner.clone().event_queue(&QueueAttr::new(attr.size, wait))?;
         Ok((queue.clone(), queue as _))
     };
     // SAFETY: the caller's promise.
@@ -93,7 +93,7 @@ fn subject(event: &Event) -> (Option<Token>, usize) {
         | Event::Connected { source, .. }
         | Event::Shutdown { source } => (Some(source), size_of::<fi_eq_cm_entry>()),
         Event::Joined { source } => (Some(source), size_of::<fi_eq_entry>()),
-        Event::Other { .. } => (None, 0),
+        _ => (None, 0),
     }
 }
 
@@ -188,6 +188,7 @@ impl EventQueue {
                     (FI_JOIN_COMPLETE, Vec::new())
                 }
                 Event::Other { kind, bytes } => (kind, bytes),
+                _ => return Err(Errno::ENOSYS.into()),
             };
             let fits = data.len().min(len - header);
             std::ptr::copy_nonoverlapping(data.as_ptr(), buf.cast::<u8>().add(header), fits);

@@ -70,16 +70,14 @@ unsafe fn register(
         } else {
             (array(attr.mr_iov, attr.iov_count, "iov")?, None)
         };
-        let inner = domain.inner.clone().register(&Registration {
-            segments,
-            access: attr.access,
-            offset: attr.offset,
-            requested_key: attr.requested_key,
-            flags: flags - MrFlags::RETAIN,
-            kind: attr.iface,
-            device: if attr.iface == MemoryKind::SYSTEM { 0 } else { attr.device.cuda as u64 },
-            dmabuf,
-        })?;
+        let device = if attr.iface == MemoryKind::SYSTEM { 0 } else { attr.device.cuda as u64 };
+        let mut request = Registration::new(segments, attr.access)
+            .with_offset(attr.offset)
+            .with_key(attr.requested_key)
+            .with_flags(flags - MrFlags::RETAIN)
+            .on_device(attr.iface, device);
+        request.dmabuf = dmabuf;
+        let inner = domain.inner.clone().register(&request)?;
         let base = match segments.first() {
             Some(first) if domain.has_virtual_addresses() => first.base as u64,
             _ => attr.offset,

@@ -50,6 +50,7 @@ impl ForeignDomain {
             }
             Work::Set(target, value) => Body::Set(counter(target, value)?),
             Work::Add(target, value) => Body::Add(counter(target, value)?),
+            _ => return Err(Errno::ENOSYS.into()),
         };
         // Unlike a box, a vector may be moved while pointers into it are out.
         let mut kept = vec![Kept { body, _arrays: arrays }];

@@ -58,6 +58,7 @@ impl Bindings {
             Resource::Endpoint(it) => {
                 object.bind(&downcast::<ForeignEndpoint>(it.clone())?.object, flags).map(|()| it)?
             }
+            _ => return Err(Errno::ENOSYS.into()),
         };
         lock(&self.0).push(kept);
         Ok(())

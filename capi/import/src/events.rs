@@ -126,11 +126,11 @@ impl ForeignEvents {
             };
             // A provider that has no data may leave the size as it found it.
             let len = entry.err_data_size % ERROR_DATA_LEN;
-            Some(EventFailure {
-                source: Token(entry.fid.as_ref().map_or(entry.context, |fid| fid.context).0),
-                error: explain(entry.err, describe),
-                data: heap::slice(entry.err_data.cast::<u8>(), len).to_vec(),
-            })
+            Some(EventFailure::new(
+                Token(entry.fid.as_ref().map_or(entry.context, |fid| fid.context).0),
+                explain(entry.err, describe),
+                heap::slice(entry.err_data.cast::<u8>(), len).to_vec(),
+            ))
         }
     }
 

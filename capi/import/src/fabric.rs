@@ -49,9 +49,9 @@ impl ForeignFabric {
         open: impl FnOnce(*mut fi_info, *mut *mut T) -> Result<usize>,
     ) -> Result<Object<T>> {
         let handle: *mut fid = match info.handle.clone() {
-            None => null_mut(),
             Some(Handle::Listener(it)) => downcast::<Listener>(it)?.object.fid(),
             Some(Handle::Request(it)) => downcast::<Request>(it)?.handle(),
+            _ => null_mut(),
         };
         let mut info = info.clone();
         for mode in [&mut info.mode, &mut info.tx.mode, &mut info.rx.mode] {

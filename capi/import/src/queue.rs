@@ -186,14 +186,10 @@ impl CompletionQueue for ForeignQueue {
             let len = entry.err_data_size % ERROR_DATA_LEN;
             (explain(entry.err, describe), heap::slice(entry.err_data.cast::<u8>(), len).to_vec())
         };
-        Some(Failure {
-            completion: completion[0],
-            error,
-            overflow: entry.olen,
-            source: entry.src_addr,
-            provider_errno: entry.prov_errno,
-            data,
-        })
+        let mut failure = Failure::new(completion[0], error);
+        (failure.overflow, failure.source) = (entry.olen, entry.src_addr);
+        (failure.provider_errno, failure.data) = (entry.prov_errno, data);
+        Some(failure)
     }
 
     fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<()> {

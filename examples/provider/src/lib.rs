@@ -6,14 +6,10 @@ mod transport;
 
 use std::sync::Arc;
 
-use weft::provider::{
-    self, Addressing, Carrier, Lookup, Network, OpaqueAddressing, Provider, Transport,
-};
-use weft::raw::{
-    AddressFormat, Caps, EndpointType, Errno, Fabric, FabricAttr, Info, Query, Result,
-};
+use weft::provider::{self, Addressing, Network, OpaqueAddressing, Provider, Transport};
+use weft::raw::{AddressFormat, Caps, Errno, Info, Query, Result};
 
-provider::export_provider!(Arc::new(Unix));
+provider::export_provider!(Unix);
 
 const ADDRESSING: OpaqueAddressing = OpaqueAddressing { format: AddressFormat::UNSPEC, len: 16 };
 
@@ -24,23 +20,17 @@ impl Provider for Unix {
         "unix"
     }
 
-    fn offers(&self, query: &Query<'_>, _below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
+    fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
         if query.node.is_some() || query.service.is_some() {
             return Err(Errno::ENODATA.because("its addresses have no node and service"));
         }
-        let mut offer = provider::offer(EndpointType::RDM);
+        let mut offer = provider::offer();
         offer.caps |= Caps::LOCAL_COMM;
         offer.fabric.name = Some("unix".into());
         offer.domain.name = Some("unix".into());
         Ok(vec![offer])
     }
 
-    fn fabric(&self, _attr: &FabricAttr, _below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {
-        Ok(provider::fabric(Arc::new(Unix)))
-    }
-}
-
-impl Carrier for Unix {
     fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
         Ok(Arc::new(Unix))
     }

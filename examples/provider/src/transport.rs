@@ -10,7 +10,7 @@ use rustix::io::{Errno as OsError, read};
 use rustix::net::{SendFlags, sockopt::socket_peercred};
 use rustix::rand::{GetRandomFlags, getrandom};
 use socket2::{Domain, SockAddr, SockRef, Socket, Type};
-use weft::provider::{Addressing, CloseOnFork, LinkId, Patience, Redial};
+use weft::provider::{Addressing, CloseOnFork, LinkId, Redial};
 use weft::provider::{Sink, Transport, WIRE_VERSION, Written};
 use weft::raw::{Address, Errno, Error, Result};
 
@@ -139,7 +139,7 @@ impl Transport for Sockets {
     fn connect(&mut self, peer: &[u8]) -> Result<LinkId> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
         let link = LinkId(self.links.insert(OwnedFd::from(socket).into()) as u32);
-        let mut redial = Redial::new(Patience::configured(), Instant::now());
+        let mut redial = Redial::start(Instant::now());
         let outcome = self.dial(link, &name(peer), &mut redial);
         if !outcome.inspect_err(|_| drop(self.links.remove(link.0 as usize)))? {
             self.dialing.push((link, name(peer), redial));

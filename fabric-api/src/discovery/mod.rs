@@ -74,6 +74,10 @@ impl Answer {
             _ => 0,
         };
         Err(Errno::ENODATA.because(match self.refusals.iter().min_by_key(dull) {
+            Some(Refusal { attribute, asked, .. }) if *attribute == "fabric_attr.prov_name" => {
+                let names: Vec<_> = self.refusals.iter().map(|each| &*each.provider).collect();
+                format!("no provider matches {asked:?}; there are: {}", names.join(", "))
+            }
             Some(refusal) => format!("no provider matches; {refusal}"),
             None => "there are no providers".to_owned(),
         }))
@@ -121,23 +125,28 @@ pub struct Registry {
     hooks: Arc<[Arc<dyn Hook>]>,
 }
 
+// What is hidden here serves Weft's own crates, and is no part of `weft::raw`.
 impl Registry {
     /// Starts an empty registry.
+    #[doc(hidden)]
     pub fn builder() -> RegistryBuilder {
         RegistryBuilder::default()
     }
 
     /// Every provider.
+    #[doc(hidden)]
     pub fn providers(&self) -> impl Iterator<Item = &Arc<dyn Provider>> {
         self.entries.iter().filter(|entry| !entry.is_alias).map(|entry| &entry.provider)
     }
 
     /// Every hook.
+    #[doc(hidden)]
     pub fn hooks(&self) -> &[Arc<dyn Hook>] {
         &self.hooks
     }
 
     /// The provider that opens fabrics of this name: of a layered name, the top one.
+    #[doc(hidden)]
     pub fn provider(&self, name: &str) -> Option<Arc<dyn Provider>> {
         self.entry(name).map(|entry| entry.provider.clone())
     }
@@ -213,6 +222,7 @@ impl Registry {
     }
 
     /// Whether `FI_HOOK` names anything.
+    #[doc(hidden)]
     pub fn hooks_chosen(&self) -> bool {
         !chosen_hooks().is_empty()
     }
@@ -295,7 +305,7 @@ impl Scope {
             && !chosen.iter().any(|selection| selection.names(name))
             && provider.settings().iter().all(|setting| setting.value().is_none())
         {
-            return refuse("FI_PROVIDER", "no name".into(), "only by its name".into());
+            return refuse("FI_PROVIDER", "any provider".into(), "only when named".into());
         }
         // Our layers can use any version; an application gets the one it was written for.
         let version = query.version.min(provider.api_version());

@@ -240,8 +240,6 @@ pub fn select(items: &[String]) -> Result<Vec<Interface>> {
     if chosen.is_empty() && !items.is_empty() {
         let present: Vec<_> = all.iter().map(|each| format!("{} {}", each.name, each.ip)).collect();
         let reason = format!("{:?} leaves none of: {}", items.join(","), present.join(", "));
-        static WARNED: std::sync::Once = std::sync::Once::new();
-        WARNED.call_once(|| tracing::warn!("the choice of interfaces {reason}"));
         return Err(Errno::ENODATA.because(reason));
     }
     Ok(chosen)

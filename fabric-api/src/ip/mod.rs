@@ -104,7 +104,11 @@ pub fn offers(
         interface::forget();
     }
     let chosen = choice.get();
-    let mut allowed = select(&chosen).map_err(|error| error.during(choice.name()))?;
+    let mut allowed = select(&chosen).map_err(|error| {
+        let error = error.during(choice.name());
+        crate::settings::warn_once(choice.name(), error.reason().unwrap_or_default());
+        error
+    })?;
     allowed.retain(|interface| resolve::admits(format, interface.ip));
     let domain = hints.and_then(|hints| hints.domain.name.as_deref());
     let domain = domain.filter(|&name| allowed.iter().any(|interface| interface.name == name));

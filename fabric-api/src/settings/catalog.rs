@@ -12,6 +12,7 @@ pub struct Definition {
     /// The environment variable.
     pub name: String,
     /// The nearest C type.
+    #[doc(hidden)]
     pub kind: Kind,
     /// What a good value looks like.
     pub expected: String,
@@ -19,6 +20,9 @@ pub struct Definition {
     pub default: String,
     /// What it does.
     pub help: String,
+    /// What was wrong with its value when it was declared.
+    #[serde(skip)]
+    pub(super) complaint: Option<String>,
 }
 
 impl Definition {
@@ -83,7 +87,7 @@ pub fn define(provider: Option<&str>, parameter: &str, kind: Kind, help: &str) -
         Kind::Size => usize::EXPECTED,
     };
     let (expected, help) = (expected.to_owned(), help.to_owned());
-    declare([Definition { name, kind, expected, default: String::new(), help }]);
+    declare([Definition { name, kind, expected, default: String::new(), help, complaint: None }]);
     Ok(())
 }
 
@@ -119,10 +123,13 @@ fn intended<'a>(given: &str, declared: &'a [String]) -> Option<&'a String> {
     near.or_else(|| declared.iter().find(|name| name.replacen("_OFI_", "_", 1) == upper))
 }
 
-/// Warns of each variable in the environment whose name nearly is a setting's.
+/// Warns of each bad value, and of each variable whose name nearly is a setting's.
 pub fn warn_of_slips() {
     const LONGEST_NAME: usize = 100;
     let declared: Vec<String> = catalog().iter().map(|known| known.name.clone()).collect();
+    let complaint = |known: &Definition| Some((known.name.clone(), known.complaint.clone()?));
+    let complaints: Vec<_> = catalog().iter().filter_map(complaint).collect();
+    complaints.iter().for_each(|(name, complaint)| super::warn_once(name, complaint));
     for (given, _) in std::env::vars_os() {
         let given = given.to_string_lossy();
         let ours = given.get(..2).is_some_and(|start| start.eq_ignore_ascii_case("FI"));

@@ -7,16 +7,16 @@ mod catalog;
 mod ignored;
 mod value;
 
+use std::collections::BTreeSet;
 use std::marker::PhantomData;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 pub use catalog::{Definition, Reading, all, declare, define, read, variable, warn_of_slips};
 pub use ignored::ignored;
 pub use value::{Kind, Value};
 
-use crate::{Errno, Result};
+use crate::{Errno, Error, Result};
 
 /// Which providers discovery may use.
 pub static PROVIDER: Setting<Vec<String>> = Setting::new(
@@ -60,22 +60,32 @@ fn text_of(variable: &str) -> Option<String> {
     Some(value::tidy(&raw).to_owned()).filter(|text| !text.is_empty())
 }
 
-/// One setting.
+/// Warns about a variable, unless that has been done.
+pub(crate) fn warn_once(variable: &str, complaint: &str) {
+    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let is_new = WARNED.lock().unwrap_or_else(PoisonError::into_inner).insert(variable.to_owned());
+    if is_new {
+        tracing::warn!("{complaint}");
+    }
+}
+
+/// One environment variable, declared as a `static`. A bad value draws a warning and counts as unset.
+///
+/// `T` is an integer, `f64`, `bool`, `Duration`, `String`, `PathBuf` or `Vec<String>`, or an
+/// `Option` of one of those.
 pub struct Setting<T> {
     name: &'static str,
     default: &'static str,
     help: &'static str,
     bounds: Option<(u64, u64)>,
     choices: &'static [&'static str],
-    warned: AtomicBool,
     value: PhantomData<fn() -> T>,
 }
 
 impl<T: Value> Setting<T> {
     /// A setting whose default is written as a user would type it.
     pub const fn new(name: &'static str, default: &'static str, help: &'static str) -> Self {
-        let warned = AtomicBool::new(false);
-        Self { name, default, help, bounds: None, choices: &[], warned, value: PhantomData }
+        Self { name, default, help, bounds: None, choices: &[], value: PhantomData }
     }
 
     /// Accepts only numbers from `least` to `most`.
@@ -107,13 +117,13 @@ impl<T: Value> Setting<T> {
 
     /// The value that the user gave, if it is a good one.
     pub fn given(&self) -> Option<T> {
-        self.parse(&text_of(self.name)?)
-            .inspect_err(|error| {
-                if !self.warned.swap(true, Ordering::Relaxed) {
-                    tracing::warn!("{}; it is ignored", error.reason().unwrap_or_default());
-                }
-            })
-            .ok()
+        self.read()?.inspect_err(|complaint| warn_once(self.name, complaint)).ok()
+    }
+
+    fn read(&self) -> Option<Result<T, String>> {
+        let complaint =
+            |error: Error| format!("{}; it is ignored", error.reason().unwrap_or_default());
+        Some(self.parse(&text_of(self.name)?).map_err(complaint))
     }
 
     /// What the setting would be if its variable held `text`.
@@ -149,6 +159,7 @@ impl<T: Value> Setting<T> {
             expected: self.expected(),
             default: self.default.to_owned(),
             help: self.help.to_owned(),
+            complaint: self.read().and_then(Result::err),
         }
     }
 }

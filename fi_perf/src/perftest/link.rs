@@ -47,7 +47,7 @@ impl Link {
         if plan.test.is_one_sided() || mode.contains(MrMode::LOCAL) || !placement.is_host() {
             let (kind, device) = (placement.kind, placement.device);
             let segments = &[memory.whole()];
-            let request = Registration { segments, access, kind, device, ..Default::default() };
+            let request = Registration::new(segments, access).on_device(kind, device);
             // SAFETY: the memory is dropped after the region, here and in `Link`.
             let registered = unsafe { Arc::clone(&parts.domain).register(&request) };
             let region = region.insert(registered.context("cannot register the buffers")?);

@@ -31,7 +31,7 @@ impl Memory {
             Place::HugePages => {
                 let mapping =
                     MmapOptions::new().len(len.next_multiple_of(HUGE_PAGE)).huge(None).map_anon();
-                mapping.context("cannot allocate huge pages; is vm.nr_hugepages high enough?")?
+                mapping.context("cannot allocate huge pages (see vm.nr_hugepages)")?
             }
         };
         // Pages that were never written are all one page, which would always be in the cache.

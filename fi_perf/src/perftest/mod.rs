@@ -12,6 +12,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
@@ -31,7 +32,7 @@ const WARM_UP_COUNT: u64 = 16;
 /// Runs the tool.
 pub fn main() -> ExitCode {
     let options = Options::parse();
-    weft::raw::logging::install();
+    weft_api::logging::install();
     let is_client = !options.spawned && (options.local || options.server.is_some());
     crate::exit_status("fi_perftest", if is_client { lead(&options) } else { serve(&options) })
 }
@@ -67,6 +68,8 @@ fn lead(options: &Options) -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("loopback is unusable")?;
     let ours = TcpStream::connect(listener.local_addr()?).context("loopback is unusable")?;
     let mut peer = Command::new(std::env::current_exe()?)
+        // Installed, all tools are one program that goes by this name.
+        .arg0("fi_perftest")
         .arg("--spawned")
         .args(std::env::args_os().skip(1))
         .stdin(OwnedFd::from(listener.accept()?.0))

@@ -1,5 +1,6 @@
 //! Results as table rows, as JSON and as a plot.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -82,13 +83,8 @@ impl Heading {
         let points =
             |column: usize| rows.iter().map(move |row| (row.bytes as f64, row.values()[column]));
         let all: Vec<_> = curves.iter().flat_map(|curve| points(curve.1)).collect();
-        let span = |of: fn(&(f64, f64)) -> f64| {
-            let (low, high) = (
-                all.iter().map(of).fold(f64::MAX, f64::min),
-                all.iter().map(of).fold(0.0, f64::max),
-            );
-            (low.max(1e-6) / 1.5..high.max(1e-6) * 1.5).log_scale()
-        };
+        let (sizes, size_labels) = whole_powers(2.0, all.iter().map(|point| point.0));
+        let (figures, _) = whole_powers(10.0, all.iter().map(|point| point.1));
 
         let mut svg = String::new();
         let area = SVGBackend::with_string(&mut svg, (800, 480)).into_drawing_area();
@@ -98,10 +94,11 @@ impl Heading {
             .margin(16)
             .x_label_area_size(44)
             .y_label_area_size(72)
-            .build_cartesian_2d(span(|point| point.0).base(2.0), span(|point| point.1))?;
+            .build_cartesian_2d(sizes.log_scale().base(2.0), figures.log_scale())?;
         let plain = |value: &f64| format!("{}", *value as f32);
         (chart.configure_mesh().x_desc("bytes").y_desc(unit).max_light_lines(0))
-            .x_label_formatter(&plain)
+            .x_labels(size_labels.min(13))
+            .x_label_formatter(&|&bytes| size_label(bytes))
             .y_label_formatter(&plain)
             .draw()?;
         for &(name, column) in curves {
@@ -110,12 +107,26 @@ impl Heading {
                 .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
         }
         (chart.configure_series_labels().position(SeriesLabelPosition::UpperLeft))
-            .background_style(WHITE)
+            .background_style(WHITE.mix(0.7))
             .draw()?;
         area.present()?;
         drop((chart, area));
         Ok(svg)
     }
+}
+
+/// An axis that starts and ends at a power, so that it has labels, and how many powers it covers.
+fn whole_powers(base: f64, values: impl Iterator<Item = f64> + Clone) -> (Range<f64>, usize) {
+    let exponents = values.map(|value| value.max(1e-6).log(base));
+    let low = exponents.clone().fold(f64::MAX, f64::min).floor();
+    let high = exponents.fold(f64::MIN, f64::max).floor() + 1.0;
+    // The margin keeps rounding from dropping the label at either end.
+    (base.powf(low) / 1.1..base.powf(high) * 1.1, (high - low) as usize + 1)
+}
+
+fn size_label(bytes: f64) -> String {
+    let unit = (bytes.round().log2() as usize / 10).min(3);
+    format!("{}{}", (bytes / 1024_f64.powi(unit as i32)) as f32, ["", "k", "m", "g"][unit])
 }
 
 impl Row {
@@ -169,7 +180,12 @@ impl Row {
     }
 
     pub fn text(&self) -> String {
-        let values: String = self.values().iter().map(|value| format!(" {value:11.3}")).collect();
+        let values = match self.figures {
+            Figures::Bandwidth { megabytes_per_second, million_operations_per_second } => {
+                format!(" {megabytes_per_second:11.3} {million_operations_per_second:11.6}")
+            }
+            _ => self.values().iter().map(|value| format!(" {value:11.3}")).collect(),
+        };
         format!("{:10} {:11}{values}", self.bytes, self.iterations)
     }
 }

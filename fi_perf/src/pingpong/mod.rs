@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
-use weft::raw::{logging, text};
 use weft::{
     AddressFormat, Buffer, Caps, Endpoint, EndpointType, Envelope, Errno, Operation, Peer, Query,
     Received,
 };
+use weft_api::{logging, text};
 
 use crate::control::{Control, Patience};
 use crate::session::{Session, kind_on_offer};

@@ -130,6 +130,7 @@ impl Domain for HookedDomain {
             }
             Work::Set(counter, value) => queue(Work::Set(&unwrap_counter(counter)?, value)),
             Work::Add(counter, value) => queue(Work::Add(&unwrap_counter(counter)?, value)),
+            _ => Err(weft_api::Errno::ENOSYS.into()),
         }
     }
 

@@ -146,7 +146,7 @@ impl Endpoint for HookedEndpoint {
             Resource::Endpoint(shared) => {
                 _ = downcast::<Self>(shared)?.reporting.fallback.set(self.reporting.clone());
             }
-            Resource::AddressVector(_) | Resource::EventQueue(_) => {}
+            _ => {}
         }
         Ok(())
     }

@@ -142,6 +142,7 @@ fn unwrap_resource(resource: Resource) -> Result<(Resource, Object)> {
         Resource::Endpoint(endpoint) => {
             part(&downcast::<HookedEndpoint>(endpoint)?.endpoint, Resource::Endpoint)
         }
+        _ => return Err(weft_api::Errno::ENOSYS.into()),
     })
 }
 

@@ -85,14 +85,9 @@ unsafe fn register(
     access: Access,
 ) -> Option<Arc<dyn MemoryRegion>> {
     let Placement { kind, device } = placement;
-    let request = Registration {
-        segments: &[segment],
-        access,
-        flags: MrFlags::RETAIN,
-        kind,
-        device,
-        ..Registration::default()
-    };
+    let segments = &[segment];
+    let request =
+        Registration::new(segments, access).with_flags(MrFlags::RETAIN).on_device(kind, device);
     // SAFETY: the caller's promise.
     let region = unsafe { below.domain().clone().register(&request) };
     region.inspect_err(|error| tracing::debug!("a payload is streamed: {error}")).ok()

@@ -201,7 +201,7 @@ impl Peer {
 
         // SAFETY: the domain is thread safe.
         let domain = unsafe { registry.fabric(&info.fabric).unwrap().domain(&info) }.unwrap();
-        let attr = QueueAttr { size: 0, wait: WaitObject::UNSPEC };
+        let attr = QueueAttr::new(0, WaitObject::UNSPEC);
         let queue = domain.clone().completion_queue(&attr).unwrap();
         let addresses = domain.clone().address_vector(&AvAttr::default()).unwrap();
         let endpoint = domain.endpoint(&info, Token(0)).unwrap();

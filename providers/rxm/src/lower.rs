@@ -64,7 +64,7 @@ impl Lower {
     pub fn open(fabric: &Arc<dyn Fabric>, mut info: Info) -> Result<Self> {
         let shape = Shape::within(&info)?;
         (info.tx.size, info.rx.size) = (shape.sends + shape.reads, shape.receives);
-        let sleeping = QueueAttr { size: 0, wait: WaitObject::FD };
+        let sleeping = QueueAttr::new(0, WaitObject::FD);
         // SAFETY: the domain serves one transport, whose calls never overlap.
         let domain = unsafe { fabric.clone().domain(&info) }?;
         let completions = domain.clone().completion_queue(&sleeping)?;
@@ -135,16 +135,12 @@ impl Lower {
             let len = self.info.domain.mr_key_size.clamp(1, key.len());
             key[..len].copy_from_slice(&weft_auth::challenge()?[..len]);
         }
-        let request = Registration {
-            segments: &[segment],
-            access,
-            requested_key: u64::from_le_bytes(key),
-            // Programs send from the same buffers again and again, and registering is slow.
-            flags: MrFlags::RETAIN,
-            kind,
-            device,
-            ..Registration::default()
-        };
+        let segments = &[segment];
+        // Programs send from the same buffers again and again, and registering is slow.
+        let request = Registration::new(segments, access)
+            .with_key(u64::from_le_bytes(key))
+            .with_flags(MrFlags::RETAIN)
+            .on_device(kind, device);
         // SAFETY: the caller's promise.
         unsafe { self.domain.clone().register(&request) }
     }

@@ -65,7 +65,7 @@ pub fn open(info: &Info, patience: Patience) -> Result<Tcp> {
         Some(Handle::Listener(listener)) => {
             calling_from(listener.address()?.to_socket().ok_or(Errno::EINVAL)?)?
         }
-        None => calling_from(source_of(info)?)?,
+        _ => calling_from(source_of(info)?)?,
     };
     Tcp::new(Identity { bound, address: ip::advertised(bound), key, patience }, origin)
 }

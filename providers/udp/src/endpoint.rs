@@ -83,7 +83,7 @@ impl UdpEndpoint {
                 });
             }
             Resource::EventQueue(queue) => return downcast::<Events>(queue).map(drop),
-            Resource::Endpoint(_) => {
+            _ => {
                 return Err(Errno::ENOSYS.because("udp has no shared contexts"));
             }
         };

@@ -175,10 +175,11 @@ impl Port {
             let source = known.unwrap_or(PeerId::ANY);
             if !rest.is_empty() {
                 let truncated = Failure::new(entry, Errno::ETRUNC);
-                self.receive.fail(resources, Failure { overflow: rest.len(), source, ..truncated });
+                self.receive
+                    .fail(resources, truncated.with_overflow(rest.len()).with_source(source));
             } else if known.is_none() && self.caps.contains(Caps::SOURCE | Caps::SOURCE_ERR) {
                 let unknown = Failure::new(entry, Errno::EADDRNOTAVAIL);
-                self.receive.fail(resources, Failure { data: sender.into(), ..unknown });
+                self.receive.fail(resources, unknown.with_data(sender.into()));
             } else {
                 self.receive.succeed(resources, entry, posted.flags, source);
             }

@@ -27,7 +27,7 @@ fn open(node: &str, hints: &Info) -> Result<Peer> {
     let fabric = registry.fabric(&info.fabric)?;
     // SAFETY: the domain is thread safe.
     let domain = unsafe { fabric.clone().domain(&info) }?;
-    let attr = QueueAttr { size: 0, wait: WaitObject::FD };
+    let attr = QueueAttr::new(0, WaitObject::FD);
     let (queue, events) = (domain.clone().completion_queue(&attr)?, fabric.event_queue(&attr)?);
     let addresses = domain.clone().address_vector(&AvAttr::default())?;
     let endpoint = domain.endpoint(&info, Token(0))?;

@@ -32,11 +32,8 @@ impl Monitor for Lent {
 fn rounds(site: &Site, writer: &End, window: &Buffer, thread: u8, reports: bool) -> HashSet<usize> {
     let round = |round| {
         let mut source = site.buffer(LEN, thread * ROUNDS + round, Access::WRITE);
-        let request = weft_api::Registration {
-            segments: &[source.segment],
-            access: Access::WRITE,
-            ..Default::default()
-        };
+        let segments = &[source.segment];
+        let request = weft_api::Registration::new(segments, Access::WRITE);
         // SAFETY: the buffer drops its region before its memory.
         source.region = Some(unsafe { site.domain.clone().register(&request) }.unwrap());
         source.write_on(writer, window.remote()).unwrap();

@@ -77,7 +77,7 @@ impl Site {
     }
 
     pub fn end(&self, info: &Info) -> End {
-        let attr = QueueAttr { size: 1, wait: WaitObject::FD };
+        let attr = QueueAttr::new(1, WaitObject::FD);
         let endpoint = self.domain.clone().endpoint(info, Token(0)).unwrap();
         let queue = self.domain.clone().completion_queue(&attr).unwrap();
         let events = self.fabric.clone().event_queue(&attr).unwrap();
@@ -117,7 +117,8 @@ impl Site {
             let base = libc::mmap(ptr::null_mut(), len, rights, flags, -1, 0).cast::<u8>();
             base.write_bytes(fill, len);
             let segment = Segment { base, len };
-            let request = Registration { segments: &[segment], access, ..Registration::default() };
+            let segments = &[segment];
+            let request = Registration::new(segments, access);
             Ok(Buffer { segment, region: Some(self.domain.clone().register(&request)?) })
         }
     }

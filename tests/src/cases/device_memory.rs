@@ -181,8 +181,7 @@ fn managed_memory(job: &Job) {
     // SAFETY: as above.
     assert!(unsafe { std::slice::from_raw_parts(base, MIB) } == vec![5; MIB]);
     assert_count(&node, c"imports", 0);
-    let request =
-        Registration { flags: MrFlags::HMEM_DEVICE_ONLY, ..node.request(&segments, REMOTE) };
+    let request = node.request(&segments, REMOTE).with_flags(MrFlags::HMEM_DEVICE_ONLY);
     assert!(refused(&node, &request).contains("managed memory"));
 }
 
@@ -208,7 +207,7 @@ fn a_pointer_of_the_wrong_kind_is_named(job: &Job) {
     let (buffer, mut host, kind) = (node.buffer(100), [0u8; 8], node.memory.kind());
     let (on_device, on_host) = ([buffer.all().0], [host.as_mut_slice().into()]);
     let too_long = [Segment { len: 1 << 40, ..on_device[0] }];
-    let request = |segments, kind| Registration { kind, ..node.request(segments, REMOTE) };
+    let request = |segments, kind| node.request(segments, REMOTE).on_device(kind, 0);
     for (request, cause) in [
         (request(&on_host, kind), format!("is not {kind} memory, but FI_HMEM_SYSTEM")),
         (request(&on_device, MemoryKind::SYSTEM), format!("is {kind} memory")),
@@ -218,8 +217,8 @@ fn a_pointer_of_the_wrong_kind_is_named(job: &Job) {
         let error = refused(&node, &request);
         assert!(error.contains(&cause), "{error}");
     }
-    node.register(&Registration { flags: MrFlags::HMEM_DEVICE_ONLY, ..request(&on_device, kind) });
-    node.register(&Registration { flags: MrFlags::HMEM_HOST_ALLOC, ..request(&on_host, kind) });
+    node.register(&request(&on_device, kind).with_flags(MrFlags::HMEM_DEVICE_ONLY));
+    node.register(&request(&on_host, kind).with_flags(MrFlags::HMEM_HOST_ALLOC));
 }
 
 fn endpoint_options(job: &Job) {
@@ -382,11 +381,8 @@ fn a_dmabuf_shows_the_buffer(job: &Job) {
         File::from(file.try_clone().unwrap()).read_exact_at(&mut bytes, dmabuf.offset).unwrap();
         assert!(bytes == buffer.read(100..5100));
     }
-    let request = Registration {
-        flags: MrFlags::DMABUF,
-        dmabuf: Some(dmabuf),
-        ..node.request(&segments, REMOTE)
-    };
+    let mut request = node.request(&segments, REMOTE).with_flags(MrFlags::DMABUF);
+    request.dmabuf = Some(dmabuf);
     let (region, back) = (node.register(&request), node.buffer(5000));
     let remote = node.share(bare(segments[0]), &region)[job.other()].at(0, 5000);
     node.done(node.to(job.other()).read(&back, &[remote]));

@@ -39,8 +39,7 @@ fn the_caller_chooses_keys(job: &Job) {
     for (key, offset) in [(0, 0), (1, 0), (0x7FFF_1234_5678, 0), (u64::MAX - 1, 4096)] {
         let buffer = node.buffer(64);
         let segments = [buffer.all().0];
-        let request =
-            Registration { requested_key: key, offset, ..node.request(&segments, REMOTE) };
+        let request = node.request(&segments, REMOTE).with_key(key).with_offset(offset);
         let region = node.register(&request);
         assert_eq!(region.key(), key);
         // SAFETY: the buffer outlives any region.

@@ -146,8 +146,7 @@ fn work(job: &Job, life: u64, end: Instant) -> i32 {
     let (name, survivor) = ((job.rank as u64) << 56 | life << 40, job.rank < SURVIVORS);
     let memory = node.buffer(job.size * SLOT);
     let segments = [memory.all().0];
-    let region =
-        node.register(&Registration { requested_key: name, ..node.request(&segments, REMOTE) });
+    let region = node.register(&node.request(&segments, REMOTE).with_key(name));
     let (path, ours) = (format!("/dev/shm/worker{}", job.rank), node.remote(memory.all(), &region));
     std::fs::write(format!("{path}.new"), [ours.to_bytes(), node.address()].concat()).unwrap();
     std::fs::rename(format!("{path}.new"), path).unwrap();

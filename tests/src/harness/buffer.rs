@@ -163,7 +163,10 @@ impl Node<'_> {
         static KEYS: AtomicU64 = AtomicU64::new(1000);
         let (requested_key, kind) = (KEYS.fetch_add(1, Ordering::Relaxed), self.memory.kind());
         let flags = MrFlags::empty();
-        Registration { segments, access, requested_key, kind, flags, ..Registration::default() }
+        Registration::new(segments, access)
+            .with_key(requested_key)
+            .with_flags(flags)
+            .on_device(kind, 0)
     }
 
     #[track_caller]

@@ -112,7 +112,7 @@ impl<'a> Job<'a> {
     pub fn listen(&self, wish: &Wish) -> Listener {
         let info = self.offer(wish);
         let fabric = weft::raw::registry().fabric(&info.fabric).unwrap();
-        let attr = QueueAttr { size: 0, wait: WaitObject::FD };
+        let attr = QueueAttr::new(0, WaitObject::FD);
         let events = fabric.clone().event_queue(&attr).unwrap();
         let endpoint = fabric.clone().passive_endpoint(&info, LISTENER).unwrap();
         endpoint.bind(events.clone()).and_then(|()| endpoint.listen()).unwrap();
@@ -163,7 +163,7 @@ impl<'a> Job<'a> {
         }
         let joins = weft_api::Caps::COLLECTIVE | weft_api::Caps::MULTICAST;
         if connects || info.caps.intersects(joins) {
-            let attr = QueueAttr { size: 0, wait: WaitObject::FD };
+            let attr = QueueAttr::new(0, WaitObject::FD);
             let events = events.insert(fabric.clone().event_queue(&attr)?);
             endpoint.bind(Resource::EventQueue(events.clone()), Bind::empty())?;
         }

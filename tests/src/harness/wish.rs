@@ -35,7 +35,7 @@ impl From<Caps> for Wish {
             hints,
             queue: QueueAttr::default(),
             bind: Bind::SEND | Bind::RECV,
-            vector: AvAttr { kind: AvType::TABLE, ..AvAttr::default() },
+            vector: AvAttr::new(AvType::TABLE),
             counters: Vec::new(),
             mr_mode: MrMode::empty(),
             address: None,

@@ -61,7 +61,13 @@ pub struct Redial {
 }
 
 impl Redial {
-    /// Starts the clock, with the first attempt under way.
+    /// Starts the clock of `FI_PEER_TIMEOUT`, with the first attempt under way.
+    pub fn start(now: Instant) -> Self {
+        Self::new(Patience::configured(), now)
+    }
+
+    /// The same, with this patience.
+    #[doc(hidden)]
     pub fn new(patience: Patience, now: Instant) -> Self {
         Self {
             patience,

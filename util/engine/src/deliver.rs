@@ -409,18 +409,15 @@ impl Scope<'_> {
             Ok(()) if envelope.len > buffer.len() => {
                 let reason =
                     format!("a message of {} bytes met a buffer of {}", envelope.len, buffer.len());
-                Failure {
-                    overflow: envelope.len - buffer.len(),
-                    ..Failure::new(entry, Errno::ETRUNC.because(reason))
-                }
+                Failure::new(entry, Errno::ETRUNC.because(reason))
+                    .with_overflow(envelope.len - buffer.len())
             }
-            Ok(()) if unknown => Failure {
-                data: origin.address.to_vec(),
-                ..Failure::new(entry, Errno::EADDRNOTAVAIL)
-            },
+            Ok(()) if unknown => {
+                Failure::new(entry, Errno::EADDRNOTAVAIL).with_data(origin.address.to_vec())
+            }
             Ok(()) => return report.succeed_with(self.resources, entry, source),
         };
-        report.fail_with(self.resources, Failure { source, ..failure });
+        report.fail_with(self.resources, failure.with_source(source));
     }
 
     /// The sender's entry in the address vector, which may have changed since the message came.

@@ -229,8 +229,9 @@ impl Scope<'_> {
             self.common.inboxes[receiver.inbox].fail_receives(self.resources, &cancelled, |_| true);
         }
         match phase {
-            Phase::Connecting => station
-                .announce(|source| Err(EventFailure { source, error: cause, data: data.to_vec() })),
+            Phase::Connecting => {
+                station.announce(|source| Err(EventFailure::new(source, cause, data.to_vec())))
+            }
             // Also after our own shutdown: when both sides shut down, each waits for this event.
             _ => station.announce(|source| Ok(Event::Shutdown { source })),
         }

@@ -95,7 +95,8 @@ pub trait Transport: Send + 'static {
     /// Takes as much of `head` and then `body` as there is room for, keeping no reference to
     /// either. Only links that have opened are written to; one that has broken takes nothing.
     ///
-    /// With `more`, another write or a flush follows at once.
+    /// With `more`, another write or a flush follows at once. `body` may lie in a region that
+    /// its owner is changing, so only copy it.
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written;
 
     /// Sends what is held. Returns whether some of it has to stay.
@@ -177,25 +178,30 @@ pub trait Transport: Send + 'static {
         Err(Errno::ENOPROTOOPT.into())
     }
 
+    // Connections need a listener, which only Weft's own providers can make.
+
     /// `FI_EP_MSG`: the most data that a request or its answer carries.
+    #[doc(hidden)]
     fn connection_data_limit(&self) -> usize {
         0
     }
 
     /// `FI_EP_MSG`: asks a listener for the endpoint's one link. [`Sink::opened`],
     /// [`Sink::rejected`] or [`Sink::closed`] follows.
+    #[doc(hidden)]
     fn request(&mut self, _listener: &[u8], _data: &[u8]) -> Result<LinkId> {
         Err(Errno::ENOSYS.because("this provider has no connected endpoints"))
     }
 
     /// `FI_EP_MSG`: accepts the request that the transport was opened from. [`Sink::opened`] or
     /// [`Sink::closed`] follows.
+    #[doc(hidden)]
     fn accept(&mut self, _data: &[u8]) -> Result<LinkId> {
         Err(Errno::ENOSYS.because("this provider has no connected endpoints"))
     }
 }
 
-/// Where a transport reports what happened.
+/// Where a transport reports what happened. Only Weft implements it, and may add methods.
 pub trait Sink {
     /// A link, ours or a peer's, is ready. `peer` is the canonical address that the peer's
     /// endpoint calls its own; `data` is what an accepting `FI_EP_MSG` peer sent along.
@@ -225,5 +231,6 @@ pub trait Sink {
     fn closed(&mut self, link: LinkId, cause: Error);
 
     /// `FI_EP_MSG`: the listener turned the request down. This also closes the link.
+    #[doc(hidden)]
     fn rejected(&mut self, link: LinkId, data: &[u8]);
 }

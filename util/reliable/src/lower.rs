@@ -82,10 +82,10 @@ impl LowerEndpoint {
         let slots = Slots::new(&domain, &info, send_slots, 2)?;
 
         let open_queue =
-            |size| domain.clone().completion_queue(&QueueAttr { size, wait: WaitObject::FD });
+            |size| domain.clone().completion_queue(&QueueAttr::new(size, WaitObject::FD));
         let receive_queue = open_queue(info.rx.size + if injects { info.tx.size } else { 0 })?;
         let queue = (!injects).then(|| open_queue(info.tx.size)).transpose()?;
-        let table = AvAttr { kind: AvType::TABLE, ..AvAttr::default() };
+        let table = AvAttr::new(AvType::TABLE);
         let addresses = domain.clone().address_vector(&table)?;
         let send_queue = queue.as_ref().unwrap_or(&receive_queue).clone();
         endpoint.bind(Resource::AddressVector(addresses.clone()), Bind::empty())?;

@@ -34,12 +34,8 @@ impl Slots {
         let descriptor = Descriptor::default();
         let mut slots = Self { memory, region: None, descriptor, stride, prefix, capacity };
         if needs_registration(info) && count > 0 {
-            let request = Registration {
-                segments: &[Segment { base: memory.cast(), len: count * stride }],
-                access: Access::SEND | Access::RECV,
-                requested_key: key,
-                ..Registration::default()
-            };
+            let segments = &[Segment { base: memory.cast(), len: count * stride }];
+            let request = Registration::new(segments, Access::SEND | Access::RECV).with_key(key);
             // SAFETY: the region is dropped before the memory.
             let region = unsafe { domain.clone().register(&request) }?;
             (slots.descriptor, slots.region) = (region.descriptor(), Some(region));

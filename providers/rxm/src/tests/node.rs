@@ -46,10 +46,8 @@ impl Node {
         info.src_addr = address.map(Address::from).or(info.src_addr);
         // SAFETY: the offer is for `FI_THREAD_SAFE`.
         let domain = unsafe { registry().fabric(&info.fabric).unwrap().domain(&info) }.unwrap();
-        let queue = domain
-            .clone()
-            .completion_queue(&QueueAttr { size: 0, wait: WaitObject::UNSPEC })
-            .unwrap();
+        let queue =
+            domain.clone().completion_queue(&QueueAttr::new(0, WaitObject::UNSPEC)).unwrap();
         let vector = domain.clone().address_vector(&AvAttr::default()).unwrap();
         let endpoint = domain.endpoint(&info, Token(0)).unwrap();
         endpoint.bind(Resource::AddressVector(vector.clone()), Bind::empty()).unwrap();

@@ -176,7 +176,7 @@ impl Connections {
                 events.push(Event::Shutdown { source: *source });
             }
             Stage::Resolving(_) | Stage::Connecting | Stage::Accepting => {
-                events.fail(EventFailure { source: *source, error: cause, data });
+                events.fail(EventFailure::new(*source, cause, data));
             }
             Stage::Idle | Stage::Requested(_) | Stage::Ended(_) => {}
         }

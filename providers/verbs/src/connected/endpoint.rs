@@ -47,7 +47,7 @@ impl Connected {
             Some(Handle::Listener(listener)) => {
                 connection.local = Some(downcast::<Listener>(listener.clone())?.give_up_address()?)
             }
-            None => {
+            _ => {
                 connection.local =
                     Some(own_address(&domain.port.device.name, info, &domain.channel)?)
             }

@@ -75,7 +75,7 @@ impl Port {
         let arena = Arena::new();
         // SAFETY: only this port uses the domain, and a transport's calls never overlap.
         let domain = unsafe { fabric.domain(info) }?;
-        let attr = QueueAttr { size: 2 * (RECEIVES + SENDS), wait: WaitObject::FD };
+        let attr = QueueAttr::new(2 * (RECEIVES + SENDS), WaitObject::FD);
         let queue = domain.clone().completion_queue(&attr);
         let queue = queue.map_err(|error| error.during("opening a queue with FI_WAIT_FD"))?;
         let peers = domain.clone().address_vector(&AvAttr::default())?;
@@ -88,9 +88,7 @@ impl Port {
             let segments = &[Segment { base: arena.0.cast(), len: (RECEIVES + SENDS) * SLOT }];
             let access = Access::SEND | Access::RECV;
             // SAFETY: the arena outlives the region.
-            let registered = unsafe {
-                domain.register(&Registration { segments, access, ..Registration::default() })
-            }?;
+            let registered = unsafe { domain.register(&Registration::new(segments, access)) }?;
             if info.domain.mr_mode.contains(MrMode::ENDPOINT) {
                 registered.bind(Resource::Endpoint(endpoint.clone()), Bind::empty())?;
                 registered.enable()?;

@@ -297,7 +297,7 @@ impl Engine {
             (End::Join(_), _) if group.left => {}
             (&End::Join(source), None) => station.announce(|_| Ok(Event::Joined { source })),
             (&End::Join(source), Some(error)) => {
-                station.announce(|_| Err(EventFailure { source, error, data: Vec::new() }))
+                station.announce(|_| Err(EventFailure::new(source, error, Vec::new())))
             }
         }
     }

@@ -145,6 +145,7 @@ impl Domain for DomainHandle {
                     [view.send, view.read, view.write].map(|reporter| reporter.under(owner));
                 Action::Post(View { send, read, write, owner, ..view }, save(operation)?)
             }
+            _ => return Err(Errno::ENOSYS.into()),
         };
         let job = Job {
             id: deferred.id,

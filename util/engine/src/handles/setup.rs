@@ -197,6 +197,7 @@ impl EndpointHandle {
                     }
                 }
             }
+            _ => return Err(Errno::ENOSYS.into()),
         }
         Ok(())
     }

@@ -58,12 +58,8 @@ fn access(peer: &Peer, writes: bool, memory: &mut Memory, context: usize, flags:
 
 fn expose(peer: &Peer, memory: &mut Memory) -> Arc<dyn MemoryRegion> {
     let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
-    let request = Registration {
-        segments: &segments(memory),
-        access,
-        requested_key: 7,
-        ..Default::default()
-    };
+    let segments = &segments(memory);
+    let request = Registration::new(segments, access).with_key(7);
     // SAFETY: see `Memory`.
     unsafe { peer.domain.clone().register(&request) }.unwrap()
 }

@@ -66,7 +66,7 @@ impl Reporter {
     ) {
         if let Some(queue) = self.queue {
             resources[queue]
-                .fail(Failure { provider_errno: status as i32, ..Failure::new(completion, error) });
+                .fail(Failure::new(completion, error).with_provider_errno(status as i32));
         }
         if let Some(counter) = self.counter(completion.flags) {
             resources[counter].count_error();
