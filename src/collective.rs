@@ -7,7 +7,7 @@ use weft_api::{CollectiveOp, Datatype, PeerId};
 use crate::driver::{Membership, SlotId, State, Work};
 use crate::element::{ALIGNMENT, aligned};
 use crate::operation::Finish;
-use crate::{AtomicOp, Buffer, Caps, Element, Endpoint, Errno, Operation, Peer};
+use crate::{AtomicOp, Buffer, Caps, Element, Endpoint, Errno, Operation, Outcome, Peer};
 
 /// An endpoint's handle on a group that it has joined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,12 +38,7 @@ impl<T> Endpoint<T> {
             Ok((members, rank)) => state.join(members, rank),
             Err(error) => state.refuse(error, Buffer::default()),
         };
-        Operation::start(self, start, |state, slot| {
-            let stamp = state.slots[slot].note.start as u32;
-            state.slots.release(slot);
-            let Membership { rank, members, .. } = &state.groups[&stamp];
-            Group { stamp, rank: *rank, size: members.len() }
-        })
+        Operation::start(self, start)
     }
 
     /// Leaves a group. This fails while one of its operations is in flight.
@@ -60,7 +55,7 @@ impl<T> Endpoint<T> {
     /// Ends once every member has started it.
     pub fn barrier(&self, group: Group) -> Operation<'_, (), T> {
         let call = Call::new(CollectiveOp::BARRIER, group);
-        self.collective::<u8, _>(call, &[], |state, slot| drop(state.slots.release(slot)))
+        self.collective::<u8, _>(call, &[])
     }
 
     /// Gives every member the root's `data`. Of the others' `data` only the length counts.
@@ -70,7 +65,7 @@ impl<T> Endpoint<T> {
         root: usize,
         data: &[N],
     ) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::BROADCAST, group).at(root), data, elements)
+        self.collective(Call::new(CollectiveOp::BROADCAST, group).at(root), data)
     }
 
     /// Combines the members' `data` element by element, and gives every member the result.
@@ -80,7 +75,7 @@ impl<T> Endpoint<T> {
         op: AtomicOp,
         data: &[N],
     ) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::ALLREDUCE, group).by(op), data, elements)
+        self.collective(Call::new(CollectiveOp::ALLREDUCE, group).by(op), data)
     }
 
     /// As [`allreduce`](Self::allreduce), but the outcome is empty except at the root.
@@ -91,7 +86,7 @@ impl<T> Endpoint<T> {
         op: AtomicOp,
         data: &[N],
     ) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::REDUCE, group).at(root).by(op), data, elements)
+        self.collective(Call::new(CollectiveOp::REDUCE, group).at(root).by(op), data)
     }
 
     /// As [`allreduce`](Self::allreduce), but each member gets only its equal share of the result.
@@ -101,12 +96,12 @@ impl<T> Endpoint<T> {
         op: AtomicOp,
         data: &[N],
     ) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::REDUCE_SCATTER, group).by(op), data, elements)
+        self.collective(Call::new(CollectiveOp::REDUCE_SCATTER, group).by(op), data)
     }
 
     /// Gives every member all members' `data`, in order of rank.
     pub fn allgather<N: Element>(&self, group: Group, data: &[N]) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::ALLGATHER, group), data, elements)
+        self.collective(Call::new(CollectiveOp::ALLGATHER, group), data)
     }
 
     /// As [`allgather`](Self::allgather), but the outcome is empty except at the root.
@@ -116,7 +111,7 @@ impl<T> Endpoint<T> {
         root: usize,
         data: &[N],
     ) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::GATHER, group).at(root), data, elements)
+        self.collective(Call::new(CollectiveOp::GATHER, group).at(root), data)
     }
 
     /// Gives each member its equal share of the root's `data`. Of the others' `data` only the
@@ -127,20 +122,15 @@ impl<T> Endpoint<T> {
         root: usize,
         data: &[N],
     ) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::SCATTER, group).at(root), data, elements)
+        self.collective(Call::new(CollectiveOp::SCATTER, group).at(root), data)
     }
 
     /// Gives each member its equal share of every member's `data`, in order of rank.
     pub fn alltoall<N: Element>(&self, group: Group, data: &[N]) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::ALLTOALL, group), data, elements)
+        self.collective(Call::new(CollectiveOp::ALLTOALL, group), data)
     }
 
-    fn collective<N: Element, R>(
-        &self,
-        call: Call,
-        data: &[N],
-        finish: Finish<R>,
-    ) -> Operation<'_, R, T> {
+    fn collective<N: Element, R: Outcome>(&self, call: Call, data: &[N]) -> Operation<'_, R, T> {
         let Call { kind, group, root, op } = call;
         let (count, produced) = call.counts(data.len());
         let input_len = size_of_val(data).next_multiple_of(ALIGNMENT);
@@ -163,7 +153,7 @@ impl<T> Endpoint<T> {
             }
             Err(error) => state.refuse(error, Buffer::default()),
         };
-        Operation::start(self, start, finish)
+        Operation::start(self, start)
     }
 }
 
@@ -233,7 +223,18 @@ fn place_among(state: &State, members: &[Peer]) -> weft_api::Result<(Vec<PeerId>
     Ok((ids, rank.ok_or_else(absent)?))
 }
 
-fn elements<N: Element>(state: &mut State, slot: SlotId) -> Vec<N> {
-    let range: Range<usize> = state.slots[slot].note.clone();
-    state.slots.release(slot)[range].chunks_exact(size_of::<N>()).map(N::load).collect()
+impl Finish for Group {
+    fn finish(state: &mut State, slot: SlotId) -> Self {
+        let stamp = state.slots[slot].note.start as u32;
+        state.slots.release(slot);
+        let Membership { rank, members, .. } = &state.groups[&stamp];
+        Self { stamp, rank: *rank, size: members.len() }
+    }
+}
+
+impl<N: Element> Finish for Vec<N> {
+    fn finish(state: &mut State, slot: SlotId) -> Self {
+        let range: Range<usize> = state.slots[slot].note.clone();
+        state.slots.release(slot)[range].chunks_exact(size_of::<N>()).map(N::load).collect()
+    }
 }

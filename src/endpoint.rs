@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use weft_api::{AddressVector, AvFlags, Flags, PeerId};
 
-use crate::driver::{Driver, SlotId, State, Work};
+use crate::driver::{Driver, Slot, SlotId, State, Work};
+use crate::operation::Finish;
 use crate::raw::Parts;
 use crate::{
     Address, Buffer, Caps, EndpointType, Envelope, Errno, Info, Local, Operation, Peer, Result,
@@ -123,7 +124,7 @@ impl<T> Endpoint<T> {
     }
 
     /// Sends the buffer's contents. The outcome is the buffer, free to use again.
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &self,
         to: impl Into<Envelope>,
@@ -131,48 +132,56 @@ impl<T> Endpoint<T> {
     ) -> Operation<'_, Buffer, T> {
         let (to, buffer) = (to.into(), buffer.into());
         let work = Work::Send { tag: to.tag, data: to.data, flags: to.flags };
-        let start = |state: &mut State| {
-            let target = state.require(family(&to)).and_then(|()| state.peers.id(to.peer));
-            // SAFETY: a send names only the buffer's contents.
-            unsafe { state.start(target, work, buffer) }
-        };
-        Operation::start(self, start, |state, slot| state.slots.release(slot))
+        Operation::start(
+            self,
+            #[inline(always)]
+            |state: &mut State| {
+                let target = state.require(family(&to)).and_then(|()| state.peers.id(to.peer));
+                // SAFETY: a send names only the buffer's contents.
+                unsafe { state.start(target, work, buffer) }
+            },
+        )
     }
 
     /// Sends a copy of a message of up to `info().tx.inject_size` bytes, with no operation to wait
     /// for. This is the fastest way to send, but a failure after the call is not reported.
     ///
     /// [`Errno::EAGAIN`] says that there is no room just now: try again, or [`send`](Self::send).
-    #[inline]
+    #[inline(always)]
     pub fn inject(&self, to: impl Into<Envelope>, message: &[u8]) -> Result<()> {
         let (to, limit) = (to.into(), self.info.tx.inject_size);
         if message.len() > limit {
-            let reason = format!("{} bytes exceed the inject size of {limit}", message.len());
-            return Err(Errno::EMSGSIZE.because(reason).into());
+            return Err(too_long_to_inject(message.len(), limit));
         }
-        Ok(self.driver.with(|state| {
-            state.require(family(&to))?;
-            state.inject(state.peers.id(to.peer)?, &to, message)
-        })?)
+        Ok(self.driver.with(
+            #[inline(always)]
+            |state| {
+                state.require(family(&to))?;
+                state.inject(state.peers.id(to.peer)?, &to, message)
+            },
+        )?)
     }
 
     /// Receives the next matching message into the buffer's capacity. Naming a sender other than
     /// [`Peer::ANY`] needs [`Caps::DIRECTED_RECV`].
-    #[inline]
+    #[inline(always)]
     pub fn recv(&self, from: impl Into<Envelope>, buffer: Buffer) -> Operation<'_, Received, T> {
         let from = from.into();
         let work =
             Work::Recv { tag: from.tag, ignore: from.ignore, flags: from.flags & Flags::TAGGED };
-        let start = |state: &mut State| {
-            let target = state.require(family(&from)).and_then(|()| match from.peer {
-                Peer::ANY => Ok(PeerId::ANY),
-                peer if self.info.endpoint.kind == EndpointType::MSG => state.peers.id(peer),
-                peer => state.require(Caps::DIRECTED_RECV).and_then(|()| state.peers.id(peer)),
-            });
-            // SAFETY: a receive names only the buffer's capacity.
-            unsafe { state.start(target, work, buffer) }
-        };
-        Operation::start(self, start, received)
+        Operation::start(
+            self,
+            #[inline(always)]
+            |state: &mut State| {
+                let target = state.require(family(&from)).and_then(|()| match from.peer {
+                    Peer::ANY => Ok(PeerId::ANY),
+                    peer if self.info.endpoint.kind == EndpointType::MSG => state.peers.id(peer),
+                    peer => state.require(Caps::DIRECTED_RECV).and_then(|()| state.peers.id(peer)),
+                });
+                // SAFETY: a receive names only the buffer's capacity.
+                unsafe { state.start(target, work, buffer) }
+            },
+        )
     }
 
     /// Drives the endpoint once without blocking. Under [`Progress::MANUAL`](crate::Progress::MANUAL)
@@ -201,15 +210,24 @@ fn addresses(parts: &Parts) -> weft_api::Result<&dyn AddressVector> {
     parts.addresses.as_deref().ok_or_else(connected)
 }
 
-fn received(state: &mut State, id: SlotId) -> Received {
-    let slot = &state.slots[id];
-    let (flags, tag, data) = (slot.flags, slot.tag, slot.data);
-    Received {
-        source: state.peers.handle(slot.source),
-        tag: if flags.contains(Flags::TAGGED) { tag } else { 0 },
-        data: flags.contains(Flags::REMOTE_CQ_DATA).then_some(data),
-        buffer: state.slots.release(id),
+impl Finish for Received {
+    #[inline(always)]
+    fn finish(state: &mut State, id: SlotId) -> Self {
+        let Slot { flags, len, tag, data, source, .. } = state.slots[id];
+        let mut buffer = state.slots.release(id);
+        buffer.set_received(len);
+        Self {
+            buffer,
+            source: state.peers.handle(source),
+            tag: if flags.contains(Flags::TAGGED) { tag } else { 0 },
+            data: flags.contains(Flags::REMOTE_CQ_DATA).then_some(data),
+        }
     }
+}
+
+#[cold]
+fn too_long_to_inject(len: usize, limit: usize) -> crate::Error {
+    Errno::EMSGSIZE.because(format!("{len} bytes exceed the inject size of {limit}")).into()
 }
 
 impl<T> fmt::Debug for Endpoint<T> {

@@ -56,7 +56,7 @@ pub use element::Element;
 pub use endpoint::{Endpoint, Received};
 pub use error::{Error, Result};
 pub use offer::Offer;
-pub use operation::Operation;
+pub use operation::{Operation, Outcome};
 pub use peer::{Envelope, Peer};
 pub use query::Query;
 pub use region::{Key, Region};

@@ -1,16 +1,33 @@
 //! The handle on one operation, and the three ways to wait for it.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use crate::driver::{SlotId, State};
-use crate::{Endpoint, Error, Local, Result};
+use crate::driver::{SlotId, State, Waiting};
+use crate::{Buffer, Endpoint, Error, Local, Result};
 
-/// Turns the slot of an operation that succeeded into its outcome, and releases it.
-pub(crate) type Finish<R> = fn(&mut State, SlotId) -> R;
+/// What an [`Operation`] can end with: a [`Buffer`], a [`Received`](crate::Received),
+/// a [`Group`](crate::Group), an [`Element`](crate::Element), a vector of those, or nothing.
+pub trait Outcome: Finish {}
+
+impl<R: Finish> Outcome for R {}
+
+/// Seals [`Outcome`]. Going by the type lets `wait` build the outcome in its caller's registers.
+pub trait Finish {
+    /// Turns the slot of an operation that succeeded into its outcome, and releases it.
+    fn finish(state: &mut State, slot: SlotId) -> Self;
+}
+
+impl Finish for Buffer {
+    #[inline(always)]
+    fn finish(state: &mut State, slot: SlotId) -> Self {
+        state.slots.release(slot)
+    }
+}
 
 /// An operation that has started. It owns its buffer, and hands it back with its outcome `R`.
 ///
@@ -53,19 +70,18 @@ pub(crate) type Finish<R> = fn(&mut State, SlotId) -> R;
 #[must_use = "an operation reports its failure only to those who wait for it"]
 pub struct Operation<'a, R, T = Local> {
     endpoint: &'a Endpoint<T>,
-    /// `None` once `.await` has taken the outcome.
-    slot: Option<SlotId>,
-    finish: Finish<R>,
+    /// `NONE` once `.await` has taken the outcome. An `Option` would not fit a register.
+    slot: SlotId,
+    outcome: PhantomData<fn() -> R>,
 }
 
-impl<'a, R, T> Operation<'a, R, T> {
+impl<'a, R: Outcome, T> Operation<'a, R, T> {
     #[inline(always)]
     pub(crate) fn start(
         endpoint: &'a Endpoint<T>,
         start: impl FnOnce(&mut State) -> SlotId,
-        finish: Finish<R>,
     ) -> Self {
-        Self { endpoint, slot: Some(endpoint.driver.with(start)), finish }
+        Self { endpoint, slot: endpoint.driver.with(start), outcome: PhantomData }
     }
 
     /// Drives the endpoint once, and says whether [`wait`](Self::wait) would return at once.
@@ -75,16 +91,21 @@ impl<'a, R, T> Operation<'a, R, T> {
     }
 
     /// Blocks until the operation ends. It polls for some microseconds, and then sleeps.
-    #[inline]
+    #[inline(always)]
     pub fn wait(self) -> Result<R> {
         let this = ManuallyDrop::new(self);
         let (driver, slot) = (&this.endpoint.driver, this.slot());
+        let mut waiting = Waiting::until(None);
         loop {
-            let ended = |state: &mut State| state.advance_to(slot).then(|| this.outcome(state));
-            if let Some(outcome) = driver.with(ended) {
-                return outcome;
+            let ended = driver.with(
+                #[inline(always)]
+                |state| if state.advance_to(slot) { Some(outcome(state, slot)) } else { None },
+            );
+            match ended {
+                Some(outcome) => return outcome,
+                None if waiting.is_due() => _ = driver.rest(slot, &mut waiting),
+                None => {}
             }
-            driver.wait(slot, None);
         }
     }
 
@@ -101,15 +122,16 @@ impl<'a, R, T> Operation<'a, R, T> {
 
     #[inline]
     fn slot(&self) -> SlotId {
-        self.slot.expect("the operation's outcome was already taken")
+        assert!(self.slot != SlotId::NONE, "the operation's outcome was already taken");
+        self.slot
     }
+}
 
-    #[inline]
-    fn outcome(&self, state: &mut State) -> Result<R> {
-        match state.slots[self.slot()].error {
-            None => Ok((self.finish)(state, self.slot())),
-            Some(_) => Err(failure(state, self.slot())),
-        }
+#[inline(always)]
+fn outcome<R: Outcome>(state: &mut State, slot: SlotId) -> Result<R> {
+    match state.slots[slot].error {
+        None => Ok(R::finish(state, slot)),
+        Some(_) => Err(failure(state, slot)),
     }
 }
 
@@ -119,21 +141,20 @@ fn failure(state: &mut State, slot: SlotId) -> Error {
     Error::new(cause, Some(state.slots.release(slot)))
 }
 
-impl<R, T> Future for Operation<'_, R, T> {
+impl<R: Outcome, T> Future for Operation<'_, R, T> {
     type Output = Result<R>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
         ready!(self.endpoint.driver.poll(self.slot(), context.waker()));
-        let outcome = self.endpoint.driver.with(|state| self.outcome(state));
-        self.slot = None;
-        Poll::Ready(outcome)
+        let slot = std::mem::replace(&mut self.slot, SlotId::NONE);
+        Poll::Ready(self.endpoint.driver.with(|state| outcome(state, slot)))
     }
 }
 
 impl<R, T> Drop for Operation<'_, R, T> {
     fn drop(&mut self) {
-        if let Some(slot) = self.slot {
-            self.endpoint.driver.with(|state| state.abandon(slot));
+        if self.slot != SlotId::NONE {
+            self.endpoint.driver.with(|state| state.abandon(self.slot));
         }
     }
 }

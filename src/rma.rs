@@ -5,7 +5,7 @@ use weft_api::{AtomicClass, RemoteSegment};
 use crate::driver::{ATOMIC_STRIDE, SlotId, State, Work};
 use crate::element::{ALIGNMENT, aligned};
 use crate::operation::Finish;
-use crate::{AtomicOp, Buffer, Caps, Element, Endpoint, Key, Operation, Peer};
+use crate::{AtomicOp, Buffer, Caps, Element, Endpoint, Key, Operation, Outcome, Peer};
 
 /// Room for an operand, a comparand and a result, however the allocation is aligned.
 const OPERANDS_LEN: usize = ALIGNMENT + 3 * ATOMIC_STRIDE;
@@ -37,7 +37,7 @@ impl<T> Endpoint<T> {
         op: AtomicOp,
         operand: N,
     ) -> Operation<'_, (), T> {
-        self.atomic(peer, at, (AtomicClass::Base, op), [operand, N::default()], recycle)
+        self.atomic(peer, at, (AtomicClass::Base, op), [operand, N::default()])
     }
 
     /// As [`update`](Self::update), and the outcome is the number as it was before.
@@ -49,7 +49,7 @@ impl<T> Endpoint<T> {
         op: AtomicOp,
         operand: N,
     ) -> Operation<'_, N, T> {
-        self.atomic(peer, at, (AtomicClass::Fetch, op), [operand, N::default()], previous)
+        self.atomic(peer, at, (AtomicClass::Fetch, op), [operand, N::default()])
     }
 
     /// Replaces a number in a peer's region with `new` if it equals `expected`. The outcome is the
@@ -61,7 +61,7 @@ impl<T> Endpoint<T> {
         expected: N,
         new: N,
     ) -> Operation<'_, N, T> {
-        self.atomic(peer, at, (AtomicClass::Compare, AtomicOp::CSWAP), [new, expected], previous)
+        self.atomic(peer, at, (AtomicClass::Compare, AtomicOp::CSWAP), [new, expected])
     }
 
     #[inline(always)]
@@ -78,16 +78,15 @@ impl<T> Endpoint<T> {
             // SAFETY: reads and writes name only the buffer's contents.
             unsafe { state.start(target, work(remote), buffer) }
         };
-        Operation::start(self, start, |state, slot| state.slots.release(slot))
+        Operation::start(self, start)
     }
 
-    fn atomic<N: Element, R>(
+    fn atomic<N: Element, R: Outcome>(
         &self,
         peer: Peer,
         key: Key,
         (class, op): (AtomicClass, AtomicOp),
         [operand, comparand]: [N; 2],
-        finish: Finish<R>,
     ) -> Operation<'_, R, T> {
         let (remote, fits) = key.segment(size_of::<N>());
         let start = |state: &mut State| {
@@ -104,18 +103,26 @@ impl<T> Endpoint<T> {
             // SAFETY: every spare buffer has `OPERANDS_LEN` bytes, and no element exceeds the stride.
             unsafe { state.start(target, work, buffer) }
         };
-        Operation::start(self, start, finish)
+        Operation::start(self, start)
     }
 }
 
-fn recycle(state: &mut State, slot: SlotId) {
-    let buffer = state.slots.release(slot);
-    state.spare.push(buffer);
+/// The end of an update, or of a barrier.
+impl Finish for () {
+    fn finish(state: &mut State, slot: SlotId) {
+        let buffer = state.slots.release(slot);
+        if buffer.len() == OPERANDS_LEN {
+            state.spare.push(buffer);
+        }
+    }
 }
 
-fn previous<N: Element>(state: &mut State, slot: SlotId) -> N {
-    let buffer = &state.slots[slot].buffer;
-    let value = N::load(&buffer[aligned(buffer) + 2 * ATOMIC_STRIDE..]);
-    recycle(state, slot);
-    value
+/// The number as it was before.
+impl<N: Element> Finish for N {
+    fn finish(state: &mut State, slot: SlotId) -> N {
+        let buffer = &state.slots[slot].buffer;
+        let value = N::load(&buffer[aligned(buffer) + 2 * ATOMIC_STRIDE..]);
+        <()>::finish(state, slot);
+        value
+    }
 }

@@ -4,15 +4,15 @@ use std::mem::{MaybeUninit, take};
 
 use weft_api::{Caps, Completion, EndpointType, Errno, Error, Event, Failure, PeerId};
 
-use super::slots::{Phase, Role, SlotId};
+use super::slots::{Phase, Role, Slot, SlotId};
 use super::state::State;
 
 /// Completions taken from the queue in one call.
-const BATCH: usize = 32;
+const BATCH: usize = 64;
 
 impl State {
     /// Whether the slot's operation has ended, after one look at the queue if it had not.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn advance_to(&mut self, id: SlotId) -> bool {
         match self.slots[id].phase {
             Phase::Done => return true,
@@ -36,48 +36,59 @@ impl State {
 
     /// Drives the provider, and ends the operations that it has completed.
     pub(crate) fn advance(&mut self) {
-        let mut entries = [MaybeUninit::<Completion>::uninit(); BATCH];
-        let mut sources =
-            self.parts.info.caps.contains(Caps::SOURCE).then_some([PeerId::ANY; BATCH]);
-        let sources = sources.as_mut().map_or(&mut [][..], |sources| sources);
-        match self.parts.queue.read(&mut entries, sources) {
-            Ok(entries) => {
-                for (position, entry) in entries.iter().enumerate() {
-                    let source = sources.get(position).copied().unwrap_or(PeerId::ANY);
-                    if let Some(id) = self.record(entry, source) {
-                        self.end(id);
-                    }
-                }
-            }
-            Err(_) => self.read_failure(),
+        if self.parts.info.caps.contains(Caps::SOURCE) {
+            self.read_completions_with_sources();
+        } else {
+            self.read_completions(&mut []);
         }
         if !self.backlog.is_empty() {
             self.retry();
         }
     }
 
+    #[inline(never)]
+    fn read_completions_with_sources(&mut self) {
+        self.read_completions(&mut [PeerId::ANY; BATCH]);
+    }
+
     #[inline(always)]
-    fn record(&mut self, completion: &Completion, source: PeerId) -> Option<SlotId> {
-        // SAFETY: every context on this queue came from `try_post`.
+    fn read_completions(&mut self, sources: &mut [PeerId]) {
+        let mut entries = [const { MaybeUninit::<Completion>::uninit() }; BATCH];
+        let Ok(entries) = self.parts.queue.read(&mut entries, sources) else {
+            return self.read_failure();
+        };
+        for (position, entry) in entries.iter().enumerate() {
+            let Some((id, slot)) = self.completed(entry) else { continue };
+            (slot.flags, slot.len, slot.tag, slot.data) =
+                (entry.flags, entry.len, entry.tag, entry.data);
+            if let Some(&source) = sources.get(position) {
+                slot.source = source;
+            }
+            if slot.end() {
+                self.announce_end(id);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn completed(&mut self, completion: &Completion) -> Option<(SlotId, &mut Slot)> {
+        // SAFETY: every context on this queue came from these slots.
         let id = unsafe { self.slots.of_context(completion.context) }?;
         let slot = &mut self.slots[id];
         assert!(slot.phase == Phase::Posted, "the provider completed an operation twice");
-        if slot.role == Role::Receive {
-            slot.buffer.set_received(completion.len);
-            (slot.flags, slot.tag, slot.data) = (completion.flags, completion.tag, completion.data);
-            slot.source = source;
-        }
-        Some(id)
+        Some((id, slot))
     }
 
     #[cold]
     fn read_failure(&mut self) {
-        let Some(Failure { completion, error, overflow, source, .. }) =
-            self.parts.queue.read_failure()
+        let Some(Failure { completion, error, overflow, .. }) = self.parts.queue.read_failure()
         else {
             return;
         };
-        let Some(id) = self.record(&completion, source) else { return };
+        let Some((id, slot)) = self.completed(&completion) else { return };
+        if slot.role == Role::Receive {
+            slot.buffer.set_received(completion.len);
+        }
         let error = match error.errno() {
             Errno::ETRUNC => Errno::ETRUNC.because(format!(
                 "a message of {} bytes does not fit a buffer of {}",
@@ -127,7 +138,7 @@ impl State {
 
     /// Takes note that the connection has ended, so that no operation waits for ever.
     pub(crate) fn hang_up(&mut self) {
-        self.ended = true;
+        (self.ended, self.is_plain) = (true, false);
         // What arrived before the end still finds its receive.
         self.advance();
         let posted = self.slots.in_flight().filter(|(_, slot)| slot.phase == Phase::Posted);
@@ -142,16 +153,13 @@ impl State {
         self.end(id);
     }
 
-    #[inline(always)]
     fn end(&mut self, id: SlotId) {
-        let slot = &mut self.slots[id];
-        slot.phase = Phase::Done;
-        if slot.abandoned || slot.waker.is_some() {
+        if self.slots[id].end() {
             self.announce_end(id);
         }
     }
 
-    #[inline(never)]
+    #[cold]
     fn announce_end(&mut self, id: SlotId) {
         self.unsubscribe(id);
         if take(&mut self.slots[id].abandoned) {

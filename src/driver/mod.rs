@@ -23,7 +23,7 @@ use std::time::Instant;
 
 pub(crate) use memory::{Lease, Words};
 pub(crate) use sleep::{Alarm, Waiting, block_on};
-pub(crate) use slots::SlotId;
+pub(crate) use slots::{Slot, SlotId};
 pub(crate) use state::{Membership, State};
 pub(crate) use work::{ATOMIC_STRIDE, Work};
 
@@ -60,7 +60,10 @@ impl Driver {
     /// Runs `action` on the state of an endpoint that the caller knows to be open.
     #[inline(always)]
     pub(crate) fn with<R>(&self, action: impl FnOnce(&mut State) -> R) -> R {
-        self.enter(|state| action(state.as_mut().expect("an endpoint outlives its operations")))
+        self.enter(
+            #[inline(always)]
+            |state| action(state.as_mut().expect("an endpoint outlives its operations")),
+        )
     }
 
     /// Runs `action` on the state, which is gone if the endpoint was dropped.
@@ -112,7 +115,7 @@ impl Driver {
 
     /// Sleeps if polling has gone on for long enough. Returns false once the deadline has passed.
     #[cold]
-    fn rest(self: &Arc<Self>, slot: SlotId, waiting: &mut Waiting) -> bool {
+    pub(crate) fn rest(self: &Arc<Self>, slot: SlotId, waiting: &mut Waiting) -> bool {
         let may_sleep = self.with(|state| {
             state.read_events();
             state.may_sleep

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use weft_api::{Errno, PeerId, Result};
+use weft_api::{Errno, Error, PeerId, Result};
 
 use crate::Peer;
 
@@ -37,8 +37,7 @@ impl Peers {
     pub(crate) fn id(&self, peer: Peer) -> Result<PeerId> {
         match self.0.get(peer.index as usize) {
             Some(&stamp) if stamp == peer.stamp => Ok(PeerId(peer.index.into())),
-            _ if peer == Peer::ANY => Err(Errno::EINVAL.because("only a receive takes Peer::ANY")),
-            _ => Err(Errno::EINVAL.because("the peer was removed, or is another endpoint's")),
+            _ => Err(unknown(peer)),
         }
     }
 
@@ -47,4 +46,12 @@ impl Peers {
         let stamp = *self.0.get(usize::try_from(id.0).ok()?)?;
         (stamp != 0).then_some(Peer { index: id.0 as u32, stamp })
     }
+}
+
+#[cold]
+fn unknown(peer: Peer) -> Error {
+    Errno::EINVAL.because(match peer {
+        Peer::ANY => "only a receive takes Peer::ANY",
+        _ => "the peer was removed, or is another endpoint's",
+    })
 }

@@ -26,13 +26,13 @@ pub(crate) struct Waiting {
 
 impl Waiting {
     #[inline]
-    pub(super) fn until(deadline: Option<Instant>) -> Self {
+    pub(crate) fn until(deadline: Option<Instant>) -> Self {
         Self { deadline, polls: 0, since: None }
     }
 
     /// Counts a fruitless poll, and says whether it is time to look at the clock.
     #[inline]
-    pub(super) fn is_due(&mut self) -> bool {
+    pub(crate) fn is_due(&mut self) -> bool {
         self.polls = self.polls.wrapping_add(1);
         self.polls.is_multiple_of(POLLS_BETWEEN_CLOCK_READINGS)
     }

@@ -11,10 +11,16 @@ use weft_api::{Context, Error, Flags, PeerId, Token};
 use crate::Buffer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct SlotId(usize);
+pub struct SlotId(usize);
 
 impl SlotId {
-    const NONE: Self = Self(usize::MAX);
+    pub(crate) const NONE: Self = Self(usize::MAX);
+
+    /// Its context, where the provider needs no memory behind one.
+    #[inline(always)]
+    pub(super) fn context(self) -> Context {
+        Context(self.0 + 1)
+    }
 
     /// The name under which the event queue reports on this slot.
     pub(crate) fn token(self) -> Token {
@@ -58,11 +64,28 @@ pub(crate) struct Slot {
     pub(crate) buffer: Buffer,
     /// What a receive has learnt of its message.
     pub(crate) flags: Flags,
+    pub(crate) len: usize,
     pub(crate) tag: u64,
     pub(crate) data: u64,
     pub(crate) source: PeerId,
     /// Where a collective's result lies in the buffer. A join keeps its group's stamp as the start.
     pub(crate) note: Range<usize>,
+}
+
+impl Slot {
+    #[inline(always)]
+    pub(super) fn begin(&mut self, target: PeerId, role: Role, buffer: Buffer) {
+        // A free slot's buffer is empty, so there is nothing to drop.
+        std::mem::forget(std::mem::replace(&mut self.buffer, buffer));
+        (self.phase, self.role, self.target) = (Phase::Posted, role, target);
+    }
+
+    /// Marks the operation as ended, and says whether a task waits for it or nobody ever will.
+    #[inline(always)]
+    pub(super) fn end(&mut self) -> bool {
+        self.phase = Phase::Done;
+        self.abandoned || self.waker.is_some()
+    }
 }
 
 /// What a context points to where the provider asks for a `fi_context2` of its own.
@@ -88,13 +111,18 @@ impl Slots {
         Self { all: Vec::new(), free: SlotId::NONE, scratch: needs_scratch.then(Vec::new) }
     }
 
+    /// Takes a free slot, if there is one.
     #[inline(always)]
-    pub(super) fn acquire(&mut self) -> (SlotId, Context, &mut Slot) {
-        let id = if self.free.0 < self.all.len() { self.free } else { self.grow() };
-        let context = self.context(id);
-        let slot = &mut self.all[id.0];
-        self.free = slot.next_free;
-        (id, context, slot)
+    pub(super) fn reuse(&mut self) -> Option<(SlotId, &mut Slot)> {
+        let slot = self.all.get_mut(self.free.0)?;
+        Some((std::mem::replace(&mut self.free, slot.next_free), slot))
+    }
+
+    pub(super) fn acquire(&mut self) -> (SlotId, &mut Slot) {
+        if self.free == SlotId::NONE {
+            self.free = self.grow();
+        }
+        self.reuse().expect("a slot is free")
     }
 
     #[cold]
@@ -113,6 +141,7 @@ impl Slots {
             target: PeerId::ANY,
             buffer: Buffer::default(),
             flags: Flags::empty(),
+            len: 0,
             tag: 0,
             data: 0,
             source: PeerId::ANY,
@@ -122,7 +151,7 @@ impl Slots {
     }
 
     /// Frees a slot whose operation has ended, and hands out its buffer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn release(&mut self, id: SlotId) -> Buffer {
         let slot = &mut self.all[id.0];
         assert!(slot.phase == Phase::Done, "the provider may still reach the buffer");
@@ -133,10 +162,10 @@ impl Slots {
 
     #[inline]
     pub(super) fn context(&self, id: SlotId) -> Context {
-        Context(match &self.scratch {
-            None => id.0 + 1,
-            Some(scratch) => Arc::as_ptr(&scratch[id.0]).expose_provenance(),
-        })
+        match &self.scratch {
+            None => id.context(),
+            Some(scratch) => Context(Arc::as_ptr(&scratch[id.0]).expose_provenance()),
+        }
     }
 
     /// The slot of a completion. Injects and peers' writes have no context, and so no slot.

@@ -27,27 +27,28 @@ impl State {
             Ok(target) => target,
             Err(error) => return self.refuse(error, buffer),
         };
-        let is_plain = self.backlog.is_empty() && !self.memory.registers_buffers && !self.ended;
-        let (id, context, slot) = self.slots.acquire();
-        // A free slot's buffer is empty, so there is nothing to drop.
-        std::mem::forget(std::mem::replace(&mut slot.buffer, buffer));
-        (slot.phase, slot.role, slot.target) = (Phase::Posted, work.role(), target);
+        let is_plain = self.is_plain && self.backlog.is_empty();
+        let Some((id, slot)) = is_plain.then(|| self.slots.reuse()).flatten() else {
+            return self.start_with_care(target, work, buffer);
+        };
+        slot.begin(target, work.role(), buffer);
         let endpoint = &*self.parts.endpoint;
         // SAFETY: as in `try_post`.
-        let post = || unsafe { work.post(endpoint, target, &mut slot.buffer, &[], context) };
-        match is_plain.then(post) {
-            Some(Ok(())) => {}
-            Some(Err(error)) => self.turned_down(id, work, error),
-            None => self.start_with_care(id, work),
+        let posted = unsafe { work.post(endpoint, target, &mut slot.buffer, &[], id.context()) };
+        if let Err(error) = posted {
+            self.turned_down(id, work, error);
         }
         id
     }
 
-    #[inline(never)]
-    fn start_with_care(&mut self, id: SlotId, work: Work) {
+    #[cold]
+    fn start_with_care(&mut self, target: PeerId, work: Work, buffer: Buffer) -> SlotId {
+        let (id, slot) = self.slots.acquire();
+        slot.begin(target, work.role(), buffer);
         if self.backlog.contains_key(&self.lane(id)) || !self.post(id, &work) {
             self.enqueue(id, work);
         }
+        id
     }
 
     #[cold]
@@ -61,7 +62,7 @@ impl State {
     /// A slot that has failed already.
     #[cold]
     pub(crate) fn refuse(&mut self, error: Error, buffer: Buffer) -> SlotId {
-        let (id, _, slot) = self.slots.acquire();
+        let (id, slot) = self.slots.acquire();
         slot.buffer = buffer;
         self.fail(id, error);
         id
@@ -79,14 +80,19 @@ impl State {
         id
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn inject(&mut self, peer: PeerId, to: &Envelope, payload: &[u8]) -> Result<()> {
         let flags = to.flags & (Flags::TAGGED | Flags::REMOTE_CQ_DATA);
-        let outcome = match !self.backlog.is_empty() && self.backlog.contains_key(&Some(peer)) {
+        let outcome = match !self.backlog.is_empty() && self.has_backlog_for(peer) {
             false => self.parts.endpoint.inject(payload, peer, to.tag, to.data, flags),
             true => Err(Errno::EAGAIN.into()),
         };
         outcome.inspect_err(|_| self.advance())
+    }
+
+    #[cold]
+    fn has_backlog_for(&self, peer: PeerId) -> bool {
+        self.backlog.contains_key(&Some(peer))
     }
 
     pub(super) fn lane(&self, id: SlotId) -> Lane {

@@ -26,7 +26,7 @@ pub(crate) struct Membership {
 }
 
 /// Fields drop in order: the endpoint, and then the registrations that it uses.
-pub(crate) struct State {
+pub struct State {
     pub(super) alarm: Option<(Alarm, Waker)>,
     pub(crate) groups: HashMap<u32, Membership>,
     pub(crate) parts: Parts,
@@ -44,6 +44,8 @@ pub(crate) struct State {
     pub(super) polls: Waiting,
     /// The peer has ended the connection.
     pub(super) ended: bool,
+    /// It has not ended, and the provider needs neither registration nor memory behind a context.
+    pub(super) is_plain: bool,
     pub(crate) may_sleep: bool,
 }
 
@@ -54,15 +56,18 @@ impl State {
         may_sleep: bool,
         open: impl FnOnce(SlotId) -> Result<Parts>,
     ) -> Result<(Self, SlotId)> {
-        let mut slots = Slots::new(mode.intersects(Mode::CONTEXT | Mode::CONTEXT2));
+        let needs_scratch = mode.intersects(Mode::CONTEXT | Mode::CONTEXT2);
+        let mut slots = Slots::new(needs_scratch);
         // Never released, so that the endpoint's token cannot come to mean another slot.
         let connection = slots.acquire().0;
         slots[connection].phase = Phase::Expecting;
         let parts = open(connection)?;
+        let memory = Memory::new(&parts.info, &parts.domain, &parts.endpoint);
         let state = Self {
+            is_plain: !needs_scratch && !memory.registers_buffers,
             alarm: None,
             groups: HashMap::new(),
-            memory: Memory::new(&parts.info, &parts.domain, &parts.endpoint),
+            memory,
             parts,
             slots,
             peers: Peers::default(),

@@ -12,7 +12,7 @@ mod waiting;
 use std::sync::Once;
 use std::time::Duration;
 
-use weft::{Caps, Endpoint, Operation, Peer, Progress, Query};
+use weft::{Caps, Endpoint, Operation, Outcome, Peer, Progress, Query};
 
 /// Far longer than anything here takes, so that a hang fails instead.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -39,12 +39,12 @@ fn pair(provider: &str, caps: Caps) -> [(Endpoint, Peer); 2] {
 }
 
 #[track_caller]
-fn outcome<R, T>(operation: Operation<'_, R, T>) -> weft::Result<R> {
+fn outcome<R: Outcome, T>(operation: Operation<'_, R, T>) -> weft::Result<R> {
     assert!(operation.ends_within(PATIENCE), "the operation hangs");
     operation.wait()
 }
 
 #[track_caller]
-fn done<R, T>(operation: Operation<'_, R, T>) -> R {
+fn done<R: Outcome, T>(operation: Operation<'_, R, T>) -> R {
     outcome(operation).unwrap()
 }

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use weft::{
-    AddressFormat, Buffer, Caps, Endpoint, EndpointType, Envelope, Errno, Operation, Peer, Query,
-    Received,
+    AddressFormat, Buffer, Caps, Endpoint, EndpointType, Envelope, Errno, Operation, Outcome, Peer,
+    Query, Received,
 };
 use weft_api::{logging, text};
 
@@ -318,7 +318,7 @@ impl<'a> Player<'a> {
     }
 }
 
-fn finish<R>(operation: Operation<'_, R>, patience: &mut Patience<'_>) -> Result<R> {
+fn finish<R: Outcome>(operation: Operation<'_, R>, patience: &mut Patience<'_>) -> Result<R> {
     patience.reset();
     while !operation.is_done() {
         patience.idle()?;
