@@ -5,10 +5,10 @@
 CARGO_TARGETS += $(if $(filter --workspace,$(CARGO_TARGETS)),,-p weft-man)
 $(BUILT)/weft-man: cargo-build ;
 
-# Providers that were built as plug-ins have settings too.
+# An empty path loads the plug-ins that were built here, which have settings too, and no others.
 man: all $(BUILT)/weft-man
 	rm -rf $(STAGE)/share/man
-	FI_PROVIDER_PATH=$(STAGE)/lib/libfabric $(STAGE)/bin/fi_info --env --json >$(STAGE)/settings.json
+	FI_PROVIDER_PATH= $(STAGE)/bin/fi_info --env --json >$(STAGE)/settings.json
 	$(BUILT)/weft-man $(STAGE)/include $(STAGE)/settings.json $(STAGE)/share/man
 
 install: install-man
