@@ -15,6 +15,7 @@ use crate::memory::{LINE, Memory};
 use crate::pool::{self, Leases, Pool};
 use crate::ring::{self, Consumer, Garbled, Producer};
 use crate::segment::{Segment, Window};
+use crate::speeds::{Cost, Route, Speeds};
 
 /// Both rings together take 24 KiB.
 pub const LINES: usize = 188;
@@ -54,6 +55,7 @@ pub struct Channel {
     pub incoming: Consumer<Window<RING>, LINES>,
     pub outgoing: Producer<Window<RING>, LINES>,
     pub peer: Home,
+    pub speeds: Speeds,
     leases: Leases,
     /// How much we had written when the peer was last heard.
     written_when_heard: u64,
@@ -66,6 +68,7 @@ impl Channel {
             incoming: Consumer::new(rings.window(theirs)),
             outgoing: Producer::new(rings.window(ours)),
             peer,
+            speeds: Speeds::default(),
             leases: Leases::new(link),
             written_when_heard: 0,
         }
@@ -106,7 +109,10 @@ impl Channel {
                 return 0;
             }
             if let Some((offset, len)) = self.reserve(pool, body.len().min(PIECE_LIMIT)) {
-                home.pool.copy_in(offset, &body[..len]);
+                self.speeds.copy_in(len, |route| match route {
+                    Route::Cache => home.pool.copy_in(offset, &body[..len]),
+                    Route::Memory => home.pool.copy_past_cache(offset, &body[..len]),
+                });
                 let piece = Piece { offset: offset as u32, len: len as u32 };
                 self.outgoing.push(PIECE, piece.as_bytes(), head);
                 return head.len() + len;
@@ -135,6 +141,7 @@ impl Channel {
     /// After a write of that length, starts to take the place of the next from the peer's cache.
     pub fn prepare_pool(&mut self, home: &Home, pool: &mut Pool, len: usize) {
         if len > INLINE_LIMIT
+            && self.speeds.route() == Route::Cache
             && let Some((offset, _)) = self.leases.reserve(pool, 0, self.outgoing.position())
         {
             (offset..offset + len.min(CLAIMED)).step_by(LINE).for_each(|at| home.pool.claim(at));
@@ -156,11 +163,11 @@ impl Channel {
     /// each as bytes of the ring, or as a head and a piece of the pool.
     #[inline(always)]
     pub fn read(&mut self, mut receive: impl FnMut(Option<&[u8]>, &[u8])) -> Result<(), Garbled> {
-        let pool = &self.peer.pool;
+        let (pool, cost) = (&self.peer.pool, &mut self.speeds.copy_out);
         for earlier in 0..LINES {
             if !self.incoming.pop(
                 #[inline(always)]
-                |kind, content| unpack(pool, kind, content, &mut receive),
+                |kind, content| unpack(pool, cost, kind, content, &mut receive),
             )? {
                 break;
             }
@@ -179,6 +186,7 @@ impl Channel {
 #[inline(always)]
 fn unpack(
     pool: &impl Memory,
+    cost: &mut Cost,
     kind: u16,
     content: &[u8],
     receive: &mut impl FnMut(Option<&[u8]>, &[u8]),
@@ -193,6 +201,6 @@ fn unpack(
         return Err(Garbled);
     }
     (offset..offset + len.min(PREVIEWED)).step_by(LINE).for_each(|at| pool.preview(at));
-    pool.lend(offset, len, |body| receive(Some(head), body));
+    cost.sample(len, || pool.lend(offset, len, |body| receive(Some(head), body)));
     Ok(())
 }

@@ -53,6 +53,7 @@ struct Offer {
 /// The sender's side.
 pub struct Offers {
     table: Box<[Offer]>,
+    standing: usize,
     last_secret: u64,
 }
 
@@ -61,7 +62,7 @@ impl Offers {
         let mut seed = [0; 8];
         getrandom(&mut seed, GetRandomFlags::empty())?;
         let table = (0..OFFERS).map(|_| Offer::default()).collect();
-        Ok(Self { table, last_secret: u64::from_ne_bytes(seed) >> 1 })
+        Ok(Self { table, standing: 0, last_secret: u64::from_ne_bytes(seed) >> 1 })
     }
 
     pub fn make(&mut self, ticket: Ticket, payload: Segment, copy_in: u64) -> Option<Grant> {
@@ -70,6 +71,7 @@ impl Offers {
             return None;
         }
         self.last_secret += 1;
+        self.standing += 1;
         offer.secret.store(self.last_secret, Relaxed);
         offer.ticket = ticket.0;
         Some(Grant {
@@ -83,10 +85,14 @@ impl Offers {
 
     pub fn withdraw(&mut self, ticket: Ticket) {
         let offer = &self.table[ticket.0 as usize % OFFERS];
-        if offer.ticket == ticket.0 {
-            // The reader must see this before any change to the payload.
-            offer.secret.store(0, SeqCst);
+        // The reader must see this before any change to the payload.
+        if offer.ticket == ticket.0 && offer.secret.swap(0, SeqCst) != 0 {
+            self.standing -= 1;
         }
+    }
+
+    pub fn any_stands(&self) -> bool {
+        self.standing > 0
     }
 }
 

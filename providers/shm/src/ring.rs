@@ -26,7 +26,9 @@ const RECORDS: usize = 2 * APART;
 const HEADER: usize = 8;
 
 /// In a burst, each end asks for the line this far ahead, so that several cross at once.
-const WRITE_AHEAD: usize = 6;
+/// The writer asks twice, since a reader that has caught up takes the nearest lines back.
+const WRITE_AHEAD: [usize; 2] = [3, 16];
+const FIRST_CLAIMS: usize = 6;
 const READ_AHEAD: usize = 4;
 
 /// The most content in a record of one line.
@@ -167,13 +169,13 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
     /// The same for the lines that a burst will reach, which is so many lines long by now.
     #[inline(always)]
     pub fn prepare_burst(&self, lines: u64) {
-        if lines < 2 || self.free_lines() <= WRITE_AHEAD {
-            return;
-        }
+        let claim = |ahead| self.memory.claim(self.next.after(ahead).offset());
         if lines == 2 {
-            (1..WRITE_AHEAD).for_each(|ahead| self.memory.claim(self.next.after(ahead).offset()));
+            (1..FIRST_CLAIMS).for_each(claim);
         }
-        self.memory.claim(self.next.after(WRITE_AHEAD).offset());
+        if lines >= 2 {
+            WRITE_AHEAD.into_iter().for_each(claim);
+        }
     }
 
     /// Whether the consumer will find the records pushed so far without being told.

@@ -139,6 +139,21 @@ impl<const LEN: usize> Memory for Window<LEN> {
     }
 
     #[cfg(target_arch = "x86_64")]
+    fn copy_past_cache(&self, at: usize, bytes: &[u8]) {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        let (lines, rest) = bytes.as_chunks::<{ crate::memory::LINE }>();
+        let to = self.range(at, bytes.len()).cast::<__m128i>();
+        assert!(to.is_aligned());
+        for (place, part) in lines.as_flattened().as_chunks::<16>().0.iter().enumerate() {
+            // SAFETY: the part lies in the range, which is aligned, and the fence follows.
+            unsafe { _mm_stream_si128(to.add(place), _mm_loadu_si128(part.as_ptr().cast())) }
+        }
+        // SAFETY: every x86-64 has it. A release store does not order streaming stores.
+        unsafe { _mm_sfence() };
+        self.copy_in(at + bytes.len() - rest.len(), rest);
+    }
+
+    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn claim(&self, at: usize) {
         let line = self.base.as_ptr().wrapping_add(at);

@@ -1,20 +1,36 @@
-//! Which way of getting a long payload from one peer is faster, by timing both.
+//! Which way of moving long payloads between two peers is fastest, by timing them.
 //!
 //! Two cores that share a cache copy through the pool several times as fast as the kernel reads.
-//! Between cores that share none, or when memory is the limit, the kernel's one copy can win.
+//! Between cores that share none, taking each line back from the reader's cache costs more than
+//! sending it through memory. And when memory is the limit, the kernel's one copy can win.
 
 #![forbid(unsafe_code)]
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 use std::time::Instant;
 
 /// Shorter copies say more about latency than about speed.
-const SHORTEST_SAMPLE: usize = 8 << 10;
+const SHORTEST_SAMPLE: usize = 4 << 10;
 /// One piece in so many is timed.
 const PIECES_PER_SAMPLE: u32 = 16;
-/// One payload in so many goes the other way, in case that has become faster.
+/// One piece in so many takes the other route, in case that has become faster.
+const PIECES_PER_TRIAL: u32 = 128;
+/// The same, of payloads and the kernel.
 const PAYLOADS_PER_TRIAL: u32 = 32;
 /// No kernel read has been seen to take much less, in nanoseconds for each KiB.
 const BEST_READ: u64 = 80;
+
+/// Below this, a copy into the cache keeps up with a reader that copies out of memory.
+const SLOW_CACHE: u64 = 100;
+
+/// Where a piece is left for its reader.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Route {
+    #[default]
+    Cache,
+    Memory,
+}
 
 /// What one way of copying takes, in nanoseconds for each KiB; zero until it is known.
 #[derive(Default)]
@@ -28,16 +44,13 @@ impl Cost {
         self.estimate
     }
 
-    /// Makes a copy that returns its length, and times it now and then.
-    #[inline]
-    pub fn sample(&mut self, copy: impl FnOnce() -> usize) -> usize {
-        let start = (self.copies >= PIECES_PER_SAMPLE).then(Instant::now);
-        let len = copy();
+    /// Makes a copy of that length, and times it now and then.
+    #[inline(always)]
+    pub fn sample(&mut self, len: usize, copy: impl FnOnce()) {
         self.copies += u32::from(len >= SHORTEST_SAMPLE);
-        if let Some(start) = start.filter(|_| len > 0) {
-            self.note(start, len);
-        }
-        len
+        let start = (self.copies >= PIECES_PER_SAMPLE).then(Instant::now);
+        copy();
+        start.inspect(|&start| self.note(start, len));
     }
 
     /// Makes a copy of that length, and times it.
@@ -49,6 +62,8 @@ impl Cost {
 
     /// A faster sample counts at once. A slower one may have been interrupted, so it counts little.
     fn note(&mut self, start: Instant, len: usize) {
+        // Stores that still wait for their lines are a part of the cost.
+        fence(SeqCst);
         self.copies = 0;
         if len >= SHORTEST_SAMPLE {
             let sample = (start.elapsed().as_nanos() as u64 / (len as u64 >> 10)).max(1);
@@ -60,16 +75,53 @@ impl Cost {
 
 #[derive(Default)]
 pub struct Speeds {
-    pub copy_in: Cost,
+    /// For each route.
+    copy_in: [Cost; 2],
     pub copy_out: Cost,
     pub read: Cost,
+    pieces: u32,
     payloads: u32,
 }
 
 impl Speeds {
+    /// The better route for the pieces that we send. Memory must win clearly, since its reader
+    /// pays more, and other cores need the bandwidth.
+    #[inline(always)]
+    pub fn route(&self) -> Route {
+        let [cache, memory] = self.copy_in.each_ref().map(Cost::per_kib);
+        if cache > SLOW_CACHE && (1..cache * 2 / 3).contains(&memory) {
+            Route::Memory
+        } else {
+            Route::Cache
+        }
+    }
+
+    /// What that route costs us.
+    pub fn copy_in_cost(&self) -> u64 {
+        self.copy_in[self.route() as usize].per_kib()
+    }
+
+    /// Has a piece copied in, by the route that it should take.
+    #[inline(always)]
+    pub fn copy_in(&mut self, len: usize, copy: impl FnOnce(Route)) {
+        if len < SHORTEST_SAMPLE {
+            return copy(Route::Cache);
+        }
+        let (route, cache) = (self.route(), self.copy_in[Route::Cache as usize].per_kib());
+        self.pieces = self.pieces.wrapping_add(1);
+        if cache > SLOW_CACHE && self.pieces.is_multiple_of(PIECES_PER_TRIAL) {
+            let other = if route == Route::Cache { Route::Memory } else { Route::Cache };
+            self.copy_in[other as usize].time(len, || copy(other));
+        } else {
+            self.copy_in[route as usize].sample(len, || copy(route));
+        }
+    }
+
     /// Whether the next payload should go through the pool, if its sender will help at that cost.
-    pub fn favours_pool(&mut self, copy_in: u64) -> bool {
-        let pool = self.copy_out.per_kib().max(copy_in);
+    /// While payloads go `both_ways`, each core makes both copies.
+    pub fn favours_pool(&mut self, copy_in: u64, both_ways: bool) -> bool {
+        let copy_out = self.copy_out.per_kib();
+        let pool = if both_ways { copy_out + copy_in } else { copy_out.max(copy_in) };
         if pool <= BEST_READ {
             return true;
         }
@@ -84,7 +136,24 @@ mod tests {
 
     fn pooled_of_64(copy_in: u64, read: u64) -> usize {
         let mut speeds = Speeds { read: Cost { estimate: read, copies: 0 }, ..Speeds::default() };
-        (0..64).filter(|_| speeds.favours_pool(copy_in)).count()
+        (0..64).filter(|_| speeds.favours_pool(copy_in, false)).count()
+    }
+
+    /// How many of 64 pieces go through memory, while the sender has seen these costs.
+    fn bypassing_of_64(costs: [u64; 2]) -> usize {
+        let mut routes = Vec::new();
+        for pieces in PIECES_PER_TRIAL - 64..PIECES_PER_TRIAL {
+            let copy_in = costs.map(|estimate| Cost { estimate, copies: 0 });
+            Speeds { copy_in, pieces, ..Speeds::default() }
+                .copy_in(16 << 10, |route| routes.push(route));
+        }
+        routes.iter().filter(|&&route| route == Route::Memory).count()
+    }
+
+    #[test]
+    fn pieces_go_through_memory_only_where_that_is_clearly_faster() {
+        let costs = [[25, 0], [25, 10], [300, 0], [120, 100], [300, 40]];
+        assert_eq!(costs.map(bypassing_of_64), [0, 0, 1, 1, 63]);
     }
 
     #[test]

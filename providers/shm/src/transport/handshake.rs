@@ -18,7 +18,6 @@ use crate::home::Home;
 use crate::name::Name;
 use crate::segment::Segment;
 use crate::socket::Socket;
-use crate::speeds::Speeds;
 
 const FIRST_RETRY: Duration = Duration::from_millis(4);
 const LAST_RETRY: Duration = Duration::from_millis(128);
@@ -199,7 +198,6 @@ impl SharedMemory {
         Ok(handshake.socket.take().map(|socket| Link {
             channel,
             heat: Heat::default(),
-            speeds: Speeds::default(),
             bell: theirs.bell,
             blocked_at: None,
             listed: false,

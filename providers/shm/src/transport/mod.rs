@@ -30,7 +30,6 @@ use crate::pacing::Pacing;
 use crate::pool::Pool;
 use crate::settings;
 use crate::socket::Socket;
-use crate::speeds::Speeds;
 
 pub struct SharedMemory {
     links: Slab<Slot>,
@@ -82,7 +81,6 @@ struct Link {
     /// Whether it is listed in `blocked`.
     listed: bool,
     end: Option<End>,
-    speeds: Speeds,
     /// The peer's process, if its memory may be readable.
     process: Option<libc::pid_t>,
     /// The same, whether it is or not; zero in another namespace.
@@ -160,12 +158,7 @@ impl SharedMemory {
             #[inline(always)]
             |head, body| match head {
                 None => sink.receive(number, body),
-                Some(head) => {
-                    _ = link.speeds.copy_out.sample(|| {
-                        sink.receive_split(number, head, body);
-                        body.len()
-                    })
-                }
+                Some(head) => sink.receive_split(number, head, body),
             },
         );
         if outcome.is_err() {
@@ -206,8 +199,7 @@ impl SharedMemory {
         let Some(link) = open(&mut self.links, id) else { return Written::default() };
         link.blocked_at = None;
         while head.len() + body.len() > 0 {
-            let write = || link.channel.write_some(&self.home, &mut self.pool, head, body);
-            let taken = link.speeds.copy_in.sample(write);
+            let taken = link.channel.write_some(&self.home, &mut self.pool, head, body);
             if taken == 0 {
                 link.blocked_at = Some(link.channel.outgoing.consumed());
                 if !mem::replace(&mut link.listed, true) {
@@ -326,7 +318,7 @@ impl Transport for SharedMemory {
         if self.offers.is_none() {
             self.offers = Offers::new().ok();
         }
-        let copy_in = open(&mut self.links, link.0 as usize)?.speeds.copy_in.per_kib();
+        let copy_in = open(&mut self.links, link.0 as usize)?.channel.speeds.copy_in_cost();
         let made = self.offers.as_mut()?.make(ticket, payload, copy_in)?;
         made.write_to_prefix(grant).ok().map(|()| size_of_val(&made))
     }
@@ -352,15 +344,16 @@ impl Transport for SharedMemory {
         let (Some(process), Some(grant)) = (link.process, Grant::parse(grant)) else {
             return false;
         };
+        let both_ways = self.offers.as_ref().is_some_and(Offers::any_stands);
         if !placement.is_host()
-            || link.speeds.favours_pool(grant.copy_in)
+            || link.channel.speeds.favours_pool(grant.copy_in, both_ways)
                 && direct::is_attentive(&link.channel.peer, &self.home)
         {
             return false;
         }
         // SAFETY: the caller vouches for `into`.
         let read = || unsafe { direct::read(process, grant, into) };
-        if let Err(error) = link.speeds.read.time(into.len, read) {
+        if let Err(error) = link.channel.speeds.read.time(into.len, read) {
             tracing::info!("cannot read the memory of {}, so it must stream: {error}", link.peer);
             link.process = None;
             return false;
