@@ -111,8 +111,12 @@ impl Saved {
         match self.operation {
             Operation::Send(message) => engine.send(resources, view, &message, buffer),
             Operation::Recv(message) => engine.receive(resources, view, &message, *buffer),
-            Operation::Read(rma) => engine.read(resources, view, &Rma { remote, ..rma }, buffer),
-            Operation::Write(rma) => engine.write(resources, view, &Rma { remote, ..rma }, buffer),
+            Operation::Read(rma) => {
+                engine.read(resources, view, &Rma { remote, ..rma }, (buffer, 0))
+            }
+            Operation::Write(rma) => {
+                engine.write(resources, view, &Rma { remote, ..rma }, (buffer, 0))
+            }
             Operation::Atomic(atomic) => engine.atomic(
                 resources,
                 view,

@@ -28,7 +28,7 @@ pub enum Place {
     /// The inputs of an atomic operation, which is applied when they are whole.
     Operands(Remote, Arithmetic, Vec<u8>),
     /// The result of one of our requests, and whether it ends that request.
-    Result(u32, bool),
+    Result(memory::Buffer, bool),
     /// It was refused, and is skipped.
     Nowhere(Errno),
 }
@@ -76,9 +76,7 @@ impl Sink for Scope<'_> {
                 *lent = self.common.regions.window(span, *arrived)?;
                 inflow.landing(lent, 0)
             }
-            Place::Result(slot, _) => {
-                inflow.landing(&mut self.station.requests[*slot as usize].result, *arrived)
-            }
+            Place::Result(result, _) => inflow.landing(result, *arrived),
             Place::Unmatched(..) | Place::Operands(..) | Place::Nowhere(_) => None,
         }?;
         let wanted = run.len().min(*len - *arrived);
@@ -133,6 +131,9 @@ impl Scope<'_> {
     /// Handles the frame that `bytes` start with.
     #[inline(always)]
     fn take_frame(&mut self, id: LinkId, bytes: &mut &[u8]) -> Result<(), Violation> {
+        if self.serve_at_once(id, bytes) {
+            return Ok(());
+        }
         let Some(header) = Header::read(bytes) else { return self.continue_head(id, bytes) };
         let size = header.head_size()?;
         let Some((head, rest)) = bytes.split_at_checked(size) else {
@@ -142,6 +143,8 @@ impl Scope<'_> {
         let mut words = Words(&head[Header::SIZE..]);
         if header.is_plain_message() {
             self.message_arrived(id, Envelope::decode(header, &mut words), false, bytes)
+        } else if let Some(len) = header.whole_result() {
+            self.reply_arrived(id, len, true, bytes)
         } else {
             self.dispatch(id, header, words, bytes)
         }
@@ -230,9 +233,7 @@ impl Scope<'_> {
                     *place = Place::Nowhere(Errno::EKEYREJECTED);
                 }
             }
-            Place::Result(slot, _) => {
-                inflow.write(&self.station.requests[*slot as usize].result, *arrived, piece, last)
-            }
+            Place::Result(result, _) => inflow.write(result, *arrived, piece, last),
             Place::Nowhere(_) => {}
         }
         self.advance_payload(id, piece.len())

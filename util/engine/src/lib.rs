@@ -12,6 +12,7 @@
 
 #[allow(unsafe_code)]
 mod agenda;
+mod answers;
 mod backlog;
 mod collective;
 mod credit;
@@ -22,6 +23,7 @@ mod device;
 mod direct;
 mod engine;
 mod express;
+mod express_access;
 #[allow(unsafe_code)]
 mod handles;
 mod inbound;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use weft_api::Error;
 
 use crate::LinkId;
+use crate::answers::Awaited;
 use crate::credit::{Amount, Debt};
 use crate::device::{Inflow, Outflow};
 use crate::inbound::Payload;
@@ -51,7 +52,7 @@ pub struct Link {
     /// Requests that have not started.
     pub queued: VecDeque<u32>,
     /// Requests that are written and wait for their answer, oldest first.
-    pub awaiting: VecDeque<u32>,
+    pub awaiting: VecDeque<Awaited>,
     /// All of its requests, queued or started.
     pub requests: usize,
     /// Those that will need an answer.
@@ -126,6 +127,11 @@ impl Links {
     #[inline(always)]
     pub fn get_mut(&mut self, id: LinkId) -> Option<&mut Link> {
         self.slots.get_mut(id.0 as usize)?.as_deref_mut()
+    }
+
+    /// The most requests that any one link has.
+    pub fn most_requests(&self) -> usize {
+        self.slots.iter().flatten().map(|link| link.requests).max().unwrap_or(0)
     }
 
     pub fn ids(&self) -> impl Iterator<Item = LinkId> {

@@ -12,11 +12,13 @@ use crate::device::{self, DeviceId, Devices};
 use crate::limits::SEGMENTS;
 use crate::wire::Arithmetic;
 
-/// One range of host memory to receive into.
+/// One range of host memory.
 #[derive(Clone, Copy)]
 pub struct Run(Segment);
 
 impl Run {
+    pub const EMPTY: Self = Self(Segment { base: ptr::null_mut(), len: 0 });
+
     /// # Safety
     /// As for [`Buffer::new`].
     #[inline(always)]
@@ -32,6 +34,16 @@ impl Run {
     #[inline(always)]
     pub fn address(self) -> usize {
         self.0.base as usize
+    }
+
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the promise of `new`; only an empty run may be null.
+        if self.0.len == 0 {
+            &[]
+        } else {
+            unsafe { slice::from_raw_parts(self.0.base, self.0.len) }
+        }
     }
 
     /// Copies bytes that fit to its start.
@@ -118,6 +130,14 @@ impl Buffer {
     #[inline(always)]
     pub fn address(&self) -> usize {
         self.segments[0].base as usize
+    }
+
+    /// `len` bytes at `offset`, if they lie in its first range and that is host memory.
+    #[inline(always)]
+    pub fn plain_part(&self, offset: usize, len: usize) -> Option<Run> {
+        let first = self.segments[0];
+        (self.is_host() && offset.checked_add(len)? <= first.len)
+            .then(|| Run(Segment { base: first.base.wrapping_add(offset), len }))
     }
 
     /// The whole buffer, if it is one range that a transport may reach by itself.

@@ -5,9 +5,9 @@
 
 use weft_api::{Context, Errno, Error, Result};
 
+use crate::answers::Awaited;
 use crate::credit::Amount;
 use crate::device::Outflow;
-use crate::inbound::{Place, take};
 use crate::link::{Link, Phase};
 use crate::memory::Buffer;
 use crate::port::{Errand, Scope, Station};
@@ -212,7 +212,7 @@ impl Scope<'_> {
             request.stage = Stage::Announced;
             self.station.links[request.link].undecided += 1;
         } else if request.answered {
-            self.station.links[request.link].awaiting.push_back(slot);
+            self.station.links[request.link].awaiting.push_back(Awaited::Request(slot));
             self.drop_copy(slot);
         } else {
             self.finish_request(slot, Ok(()));
@@ -230,7 +230,7 @@ impl Scope<'_> {
     }
 
     #[inline]
-    fn finish_request(&mut self, slot: u32, outcome: Result<()>) {
+    pub fn finish_request(&mut self, slot: u32, outcome: Result<()>) {
         self.drop_copy(slot);
         let Request { link, report, len, answered, exposed, .. } =
             self.station.requests.remove(slot as usize);
@@ -240,10 +240,7 @@ impl Scope<'_> {
         if exposed {
             self.station.errands.push(Errand::Revoke(Ticket(slot)));
         }
-        match outcome {
-            Ok(()) => report.succeed(self.resources, len),
-            Err(error) => report.fail(self.resources, error),
-        }
+        report.finish(self.resources, len, outcome);
     }
 
     /// Carries out the errands and writes to the busy links. Returns whether any bytes left.
@@ -388,38 +385,6 @@ impl Scope<'_> {
         Ok(())
     }
 
-    pub fn reply_arrived(
-        &mut self,
-        id: LinkId,
-        len: usize,
-        last: bool,
-        bytes: &mut &[u8],
-    ) -> Result<(), Violation> {
-        let oldest = self.station.links[id].awaiting.front().copied();
-        let slot = oldest
-            .filter(|&slot| self.station.requests[slot as usize].result.len() == len)
-            .ok_or("a reply that fits no request")?;
-        if !last || len > bytes.len() || !self.station.requests[slot as usize].result.is_host() {
-            return self.expect_payload(id, len, Place::Result(slot, last), false);
-        }
-        self.station.requests[slot as usize].result.write(0, take(bytes, len));
-        self.ack_arrived(id, 1, None)
-    }
-
-    pub fn ack_arrived(
-        &mut self,
-        id: LinkId,
-        count: usize,
-        error: Option<Errno>,
-    ) -> Result<(), Violation> {
-        for _ in 0..count {
-            let slot =
-                self.station.links[id].awaiting.pop_front().ok_or("an answer to no request")?;
-            self.finish_request(slot, error.map_or(Ok(()), |errno| Err(refusal(errno))));
-        }
-        Ok(())
-    }
-
     pub fn credit_arrived(
         &mut self,
         id: LinkId,
@@ -435,22 +400,20 @@ impl Scope<'_> {
     pub fn fail_requests(&mut self, id: LinkId, cause: &Error) {
         let link = &mut self.station.links[id];
         link.outflow.end();
-        let started: Vec<u32> = link
-            .awaiting
-            .drain(..)
-            .chain(link.writing.take())
-            .chain(link.fetched.drain(..))
-            .collect();
+        let awaiting = std::mem::take(&mut link.awaiting);
+        let started: Vec<u32> =
+            link.writing.take().into_iter().chain(link.fetched.drain(..)).collect();
         let queued = std::mem::take(&mut link.queued);
         let mut announced = Vec::new();
-        if link.requests > started.len() + queued.len() {
+        if link.requests > awaiting.len() + started.len() + queued.len() {
             let requests = self.station.requests.iter();
             let waiting =
                 requests.filter(|(_, request)| request.link == id && request.awaits_fetch());
             announced.extend(waiting.map(|(slot, _)| slot as u32));
         }
-        for slot in announced.into_iter().chain(started).chain(queued) {
-            self.finish_request(slot, Err(cause.clone()));
+        let later = started.into_iter().chain(queued).map(Awaited::Request);
+        for request in announced.into_iter().map(Awaited::Request).chain(awaiting).chain(later) {
+            self.finish_awaited(id, request, Err(cause.clone()));
         }
     }
 
@@ -467,16 +430,4 @@ impl Scope<'_> {
         });
         found.inspect(|&slot| self.finish_request(slot, Err(Errno::ECANCELED.into()))).is_some()
     }
-}
-
-#[cold]
-fn refusal(errno: Errno) -> Error {
-    errno.because(match errno {
-        Errno::EKEYREJECTED => "the peer has no region with that key",
-        Errno::EACCES => "the access is outside the region's bounds or rights",
-        Errno::EADDRNOTAVAIL => "the peer has no such receive context",
-        Errno::EIO => "the peer could not reach its device memory",
-        Errno::EINVAL => "an element straddles two segments of the target",
-        _ => "the peer refused the operation",
-    })
 }

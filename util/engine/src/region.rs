@@ -3,11 +3,11 @@
 
 use hashbrown::HashMap;
 use slab::Slab;
-use weft_api::{Access, Errno, Result};
+use weft_api::{Access, Errno, RemoteSegment, Result};
 use weft_domain::{CounterId, Resources};
 
 use crate::limits::SEGMENTS;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Run};
 use crate::port::PortId;
 use crate::wire::Remote;
 
@@ -20,6 +20,13 @@ pub struct Region {
     /// The one endpoint that serves it, if it is bound to one.
     pub port: Option<PortId>,
     pub counters: RemoteCounters,
+}
+
+impl Region {
+    #[inline(always)]
+    fn allows(&self, rights: Access, port: PortId) -> bool {
+        self.access.contains(rights) && self.port.is_none_or(|bound| bound == port)
+    }
 }
 
 /// Counters of the accesses that peers make.
@@ -95,6 +102,20 @@ impl Regions {
         }
     }
 
+    /// The memory and counters of an access that is allowed, and needs nothing but a copy.
+    #[inline(always)]
+    pub fn plain(
+        &self,
+        range: RemoteSegment,
+        rights: Access,
+        port: PortId,
+    ) -> Option<(Run, RemoteCounters)> {
+        let (_, region) = self.slots.get(*self.by_key.get(&range.key)?)?;
+        let offset = range.address.checked_sub(region.base)? as usize;
+        let memory = region.memory.plain_part(offset, range.len)?;
+        (region.allows(rights, port) && !region.single_use).then_some((memory, region.counters))
+    }
+
     /// Checks key, rights and bounds of every segment.
     #[inline]
     pub fn check(&mut self, remote: &Remote, rights: Access, port: PortId) -> Result<Span, Errno> {
@@ -105,8 +126,7 @@ impl Regions {
             let slot = *self.by_key.get(&segment.key).ok_or(Errno::EKEYREJECTED)?;
             let (serial, region) = &self.slots[slot];
             let offset = segment.address.checked_sub(region.base).ok_or(Errno::EACCES)? as usize;
-            if !region.access.contains(rights)
-                || region.port.is_some_and(|bound| bound != port)
+            if !region.allows(rights, port)
                 || offset.checked_add(segment.len).is_none_or(|end| end > region.memory.len())
             {
                 return Err(Errno::EACCES);

@@ -7,7 +7,7 @@ use weft_api::Errno;
 
 use crate::limits::REPLY_BYTES;
 use crate::region::{RemoteCounters, Span};
-use crate::wire::Frame;
+use crate::wire::{Frame, result_head};
 
 #[derive(Default)]
 pub struct Replies {
@@ -44,6 +44,7 @@ impl Replies {
     }
 
     /// Whether the peer has asked for more answers than it may leave unread.
+    #[inline]
     pub fn is_overrun(&self) -> bool {
         self.bytes.len() - self.sent + self.reads.len() * size_of::<LongRead>() > REPLY_BYTES
     }
@@ -63,6 +64,14 @@ impl Replies {
         self.write_acks();
         self.bytes.extend_from_slice(&frame.encode());
         &mut self.bytes
+    }
+
+    /// Answers the oldest unanswered request with its whole result.
+    #[inline(always)]
+    pub fn push_result(&mut self, result: &[u8]) {
+        self.write_acks();
+        self.bytes.extend_from_slice(result_head(result.len()).as_flattened());
+        self.bytes.extend_from_slice(result);
     }
 
     pub fn push_read(&mut self, span: Span, len: usize, counters: RemoteCounters) {

@@ -1,6 +1,6 @@
 //! Where an operation's outcome goes.
 
-use weft_api::{Completion, Context, Error, Failure, Flags, PeerId};
+use weft_api::{Completion, Context, Error, Failure, Flags, PeerId, Result};
 use weft_domain::{CounterId, QueueId, Resources};
 
 /// The queue and the counter bound for one kind of operation.
@@ -66,6 +66,14 @@ impl Report {
         }
         if let Some(counter) = self.counter {
             resources[counter].count(entry.len);
+        }
+    }
+
+    #[inline(always)]
+    pub fn finish(&self, resources: &mut Resources, len: usize, outcome: Result<()>) {
+        match outcome {
+            Ok(()) => self.succeed(resources, len),
+            Err(error) => self.fail(resources, error),
         }
     }
 

@@ -12,7 +12,7 @@ use crate::region::Span;
 use crate::wire::{Arithmetic, Frame, Remote, Violation};
 
 /// A read this short is copied into its reply at once, so that many share one write to the link.
-const COPIED_READ: usize = 1024;
+pub const COPIED_READ: usize = 1024;
 
 impl Scope<'_> {
     fn check(&mut self, remote: &Remote, rights: Access) -> Result<Span, Errno> {

@@ -150,10 +150,7 @@ impl Engine {
             answer: ack,
             copies: flags.contains(Flags::INJECT) && len > ALWAYS_EAGER,
         };
-        let (id, context) = match self.port(view)?.station.directory.route(message.peer) {
-            Some(id) if written > 0 => (id, 0),
-            _ => self.admit(resources, view, message.peer, needs)?,
-        };
+        let (id, context) = self.admit(resources, view, message.peer, needs, written)?;
 
         let (mut scope, transport) = self.ports[view.port].split(&mut self.common, resources);
         let envelope = Envelope {
@@ -206,14 +203,14 @@ impl Engine {
         resources: &mut Resources,
         view: &View,
         rma: &Rma<'_>,
-        into: &Buffer,
+        (into, written): (&Buffer, usize),
     ) -> Result<()> {
         let flags = rma.flags - Flags::INJECT - Flags::REMOTE_CQ_DATA;
-        let (id, remote) = self.prepare_access(resources, view, rma, into.len(), flags)?;
+        let (id, remote) = self.prepare_access(resources, view, rma, into.len(), flags, written)?;
         let report = view.read.report(rma.context, Flags::RMA | Flags::READ, flags);
         let mut request =
             request(id, report, Frame::Read(remote).encode(), Buffer::default(), flags);
-        (request.result, request.len) = (*into, remote.len);
+        (request.result, request.len, request.written) = (*into, remote.len, written);
         self.start(resources, view, request, flags);
         Ok(())
     }
@@ -223,19 +220,16 @@ impl Engine {
         resources: &mut Resources,
         view: &View,
         rma: &Rma<'_>,
-        from: &Buffer,
+        (from, written): (&Buffer, usize),
     ) -> Result<()> {
         if !from.is_host() && from.len() <= INJECT {
             return self.write_from_device(resources, view, rma, from);
         }
-        let (id, remote) = self.prepare_access(resources, view, rma, from.len(), rma.flags)?;
+        let (id, remote) =
+            self.prepare_access(resources, view, rma, from.len(), rma.flags, written)?;
         let report = view.write.report(rma.context, Flags::RMA | Flags::WRITE, rma.flags);
-        self.start(
-            resources,
-            view,
-            request(id, report, Frame::Write(remote).encode(), *from, rma.flags),
-            rma.flags,
-        );
+        let request = request(id, report, Frame::Write(remote).encode(), *from, rma.flags);
+        self.start(resources, view, Request { written, ..request }, rma.flags);
         Ok(())
     }
 
@@ -248,7 +242,7 @@ impl Engine {
         from: &Buffer,
     ) -> Result<()> {
         let rma = Rma { flags: rma.flags | Flags::INJECT, ..*rma };
-        from.through_host(|copy| self.write(resources, view, &rma, copy))
+        from.through_host(|copy| self.write(resources, view, &rma, (copy, 0)))
     }
 
     pub fn atomic(
@@ -261,7 +255,7 @@ impl Engine {
         let Atomic { rma, class, datatype, op, .. } = *atomic;
         let arithmetic = Arithmetic { class, datatype, op };
         let len = check_atomic(arithmetic, &rma, buffers)?;
-        let (id, remote) = self.prepare_access(resources, view, &rma, len, rma.flags)?;
+        let (id, remote) = self.prepare_access(resources, view, &rma, len, rma.flags, 0)?;
         let (reporter, kind) = atomic_report(view, class);
         let report = reporter.report(rma.context, kind, rma.flags);
         let head = Frame::Atomic(remote, arithmetic).encode();
@@ -286,6 +280,7 @@ impl Engine {
         rma: &Rma<'_>,
         len: usize,
         flags: Flags,
+        written: usize,
     ) -> Result<(LinkId, Remote)> {
         check_length(len, flags)?;
         let mut segments = [RemoteSegment::default(); SEGMENTS];
@@ -311,12 +306,13 @@ impl Engine {
             answer: true,
             copies: flags.contains(Flags::INJECT),
         };
-        let (id, context) = self.admit(resources, view, rma.peer, needs)?;
+        let (id, context) = self.admit(resources, view, rma.peer, needs, written)?;
         let data = flags.contains(Flags::REMOTE_CQ_DATA).then_some(rma.data);
         Ok((id, Remote { context, len, data, segments, count: rma.remote.len() }))
     }
 
     /// Finds the peer's link and checks that it has room, polling once if it is short of any.
+    /// A frame of which some is written has its place already.
     #[inline(always)]
     fn admit(
         &mut self,
@@ -324,8 +320,11 @@ impl Engine {
         view: &View,
         peer: PeerId,
         needs: Needs,
+        written: usize,
     ) -> Result<(LinkId, u8)> {
-        self.port(view)?;
+        if let (1.., Some(id)) = (written, self.port(view)?.station.directory.route(peer)) {
+            return Ok((id, 0));
+        }
         for credit in [needs.wanted, needs.least] {
             let (mut scope, transport) = self.ports[view.port].split(&mut self.common, resources);
             let (id, context) = scope.route(transport, peer)?;

@@ -173,6 +173,12 @@ impl Header {
         self.kind() == MESSAGE && !self.has(MARK)
     }
 
+    /// The length of a reply that is the last word on its request.
+    #[inline(always)]
+    pub fn whole_result(self) -> Option<usize> {
+        (self.kind() == REPLY && self.has(MARK)).then(|| self.len())
+    }
+
     /// The size of the whole head.
     #[inline(always)]
     pub fn head_size(self) -> Result<usize, Violation> {
@@ -271,6 +277,45 @@ impl Remote {
         let data = header.has(HAS_DATA).then(|| words.next());
         Ok(Self { context: header.context(), len, data, segments, count })
     }
+}
+
+/// A read or write of one segment of the first context, with no immediate data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PlainAccess {
+    pub writes: bool,
+    pub key: u64,
+    pub address: u64,
+    pub len: usize,
+}
+
+impl PlainAccess {
+    #[inline(always)]
+    fn header(writes: bool, len: usize) -> u64 {
+        Header::new(if writes { WRITE } else { READ }, 1 << COUNT_SHIFT, 0, len).0
+    }
+
+    /// Its head, without the cost of a [`Head`].
+    #[inline(always)]
+    pub fn head(self) -> [[u8; WORD]; 3] {
+        [Self::header(self.writes, self.len), self.key, self.address].map(u64::to_le_bytes)
+    }
+
+    /// The reverse, if the bytes start with such a head; with what follows it.
+    #[inline(always)]
+    pub fn split(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let (head, rest) = bytes.split_at_checked(3 * WORD)?;
+        let mut words = Words(head);
+        let header = Header(words.next());
+        let (writes, len) = (header.kind() == WRITE, header.len());
+        (header.0 == Self::header(writes, len))
+            .then(|| (Self { writes, len, key: words.next(), address: words.next() }, rest))
+    }
+}
+
+/// The head of a reply that is the last word on its request, without the cost of a [`Head`].
+#[inline(always)]
+pub fn result_head(len: usize) -> [[u8; WORD]; 2] {
+    [Header::new(REPLY, MARK, 0, len).0, 0].map(u64::to_le_bytes)
 }
 
 #[inline(always)]
@@ -422,6 +467,21 @@ mod tests {
                 prop_assert_eq!(decode(&head), Ok(frame));
             }
         }
+    }
+
+    #[test]
+    fn the_short_ways_write_the_same_heads() {
+        let mut segments = [RemoteSegment::default(); SEGMENTS];
+        segments[0] = RemoteSegment { key: 7, address: 9, len: 300 };
+        let remote = Remote { context: 0, len: 300, data: None, segments, count: 1 };
+        for (writes, frame) in [(true, Frame::Write(remote)), (false, Frame::Read(remote))] {
+            let access = PlainAccess { writes, key: 7, address: 9, len: 300 };
+            assert_eq!(access.head().as_flattened(), &*frame.encode());
+            assert_eq!(PlainAccess::split(&frame.encode()), Some((access, &[][..])));
+        }
+        let with_data = Frame::Write(Remote { data: Some(1), ..remote }).encode();
+        assert_eq!(PlainAccess::split(&with_data), None);
+        assert_eq!(result_head(5).as_flattened(), &*Frame::Reply { len: 5, last: true }.encode());
     }
 
     #[test]

@@ -142,6 +142,39 @@ impl EndpointHandle {
         })
     }
 
+    /// # Safety
+    /// As for posting the read or write.
+    #[inline(always)]
+    unsafe fn access(&self, rma: &Rma<'_>, writes: bool) -> Result<()> {
+        let view = self.view()?;
+        let (&[only], None) = (rma.buffers.segments, self.devices()) else {
+            // SAFETY: the caller's promise; the engine copies an injected payload before returning.
+            let local = unsafe { Buffer::new(&rma.buffers, self.devices()) }?;
+            return self.access_slowly(&mut self.core.lock(), view, rma, (&local, 0), writes);
+        };
+        // SAFETY: as above.
+        let local = unsafe { Run::new(only) };
+        let state = &mut *self.core.lock();
+        (state.endpoints.access_at_once(&mut state.resources, view, rma, (local, writes))).or_else(
+            |written| self.access_slowly(state, view, rma, (&local.into(), written), writes),
+        )
+    }
+
+    #[inline(never)]
+    fn access_slowly(
+        &self,
+        state: &mut State<Engine>,
+        view: &View,
+        rma: &Rma<'_>,
+        local: (&Buffer, usize),
+        writes: bool,
+    ) -> Result<()> {
+        self.post_locked(state, view, |engine, resources, view| match writes {
+            true => engine.write(resources, view, rma, local),
+            false => engine.read(resources, view, rma, local),
+        })
+    }
+
     /// Another process may have inserted the peer into a shared address vector.
     #[cold]
     fn learn_addresses(&self, state: &mut State<Engine>) -> bool {
@@ -258,7 +291,7 @@ impl Endpoint for EndpointHandle {
     fn room(&self) -> Result<(usize, usize)> {
         let view = self.view()?;
         let engine = &self.core.lock().endpoints;
-        let requests = engine.ports.get(view.port).map(|port| port.station.requests.len());
+        let requests = engine.ports.get(view.port).map(|port| port.station.links.most_requests());
         let receives = view.inbox.map(|inbox| engine.common.inboxes[inbox].receive_count());
         let left =
             |limit: usize, used: Option<usize>| used.map_or(0, |used| limit.saturating_sub(used));
@@ -325,14 +358,12 @@ impl Endpoint for EndpointHandle {
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        let into = unsafe { Buffer::new(&rma.buffers, self.devices()) }?;
-        self.post(|engine, resources, view| engine.read(resources, view, rma, &into))
+        unsafe { self.access(rma, false) }
     }
 
     unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
-        // SAFETY: the caller's promise; the engine copies an injected payload before returning.
-        let from = unsafe { Buffer::new(&rma.buffers, self.devices()) }?;
-        self.post(|engine, resources, view| engine.write(resources, view, rma, &from))
+        // SAFETY: the caller's promise.
+        unsafe { self.access(rma, true) }
     }
 
     unsafe fn atomic(&self, atomic: &Atomic<'_>) -> Result<()> {
