@@ -106,7 +106,9 @@ pub fn offers(
     let chosen = choice.get();
     let mut allowed = select(&chosen).map_err(|error| {
         let error = error.during(choice.name());
-        crate::settings::warn_once(choice.name(), error.reason().unwrap_or_default());
+        if error.errno() == Errno::ENODATA {
+            crate::settings::warn_once(choice.name(), error.reason().unwrap_or_default());
+        }
         error
     })?;
     allowed.retain(|interface| resolve::admits(format, interface.ip));
