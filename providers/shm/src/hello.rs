@@ -37,6 +37,9 @@ struct Fixed {
 pub struct Job(Proof);
 
 impl Job {
+    /// What a refused peer is shown, since it could repeat the real one.
+    pub const REFUSING: Self = Self([0xff; _]);
+
     pub fn of(auth_key: &AuthKey) -> Result<Self> {
         let exchange = Exchange { protocol: "shm", caller: &[], callee: &[] };
         let key = Key::choose(auth_key)?;

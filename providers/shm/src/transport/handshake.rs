@@ -13,7 +13,7 @@ use super::attention::Heat;
 use super::{Link, SharedMemory, Slot};
 use crate::channel::{Channel, SEGMENT_LEN, Side};
 use crate::doorbell::LINK_LIMIT;
-use crate::hello::Hello;
+use crate::hello::{Hello, Job};
 use crate::home::Home;
 use crate::name::Name;
 use crate::segment::Segment;
@@ -23,6 +23,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(4);
 const LAST_RETRY: Duration = Duration::from_millis(128);
 /// How long a caller may stay silent. A real one calls again.
 const SILENCE: Duration = Duration::from_secs(10);
+/// So that a flood of callers cannot hold the domain's lock.
+const CALLERS_AT_ONCE: usize = 256;
 
 pub struct Handshake {
     /// Whom we call, or `None` if the peer has called.
@@ -50,6 +52,9 @@ pub struct Retries {
     prompt_hellos: usize,
     /// Whether a shortage has been reported, and has not passed.
     short: bool,
+    /// Whether callers may wait in the listener's backlog, which signals only new ones.
+    callers_wait: bool,
+    refusals: u64,
 }
 
 impl Retries {
@@ -127,10 +132,11 @@ impl SharedMemory {
     }
 
     pub(super) fn accept_callers(&mut self, sink: &mut dyn Sink) {
-        loop {
+        self.retries.callers_wait = true;
+        for _ in 0..CALLERS_AT_ONCE {
             let socket = match self.check_room().and_then(|()| self.listener.accept()) {
                 Ok(Some(socket)) => socket,
-                Ok(None) => return,
+                Ok(None) => return self.retries.callers_wait = false,
                 Err(error) => return self.retries.note_shortage(&self.name, &error),
             };
             let id = self.links.vacant_key();
@@ -145,6 +151,7 @@ impl SharedMemory {
                 self.retries.prompt_hellos += 1;
             }
         }
+        self.retries.soon();
     }
 
     /// Opens the link if the peer's hello has come.
@@ -169,7 +176,7 @@ impl SharedMemory {
         let Some(Slot::Starting(handshake)) = self.links.get_mut(id) else { return Ok(None) };
         let Some(socket) = &handshake.socket else { return Ok(None) };
         let Some(letter) = socket.peek()? else { return Ok(None) };
-        let ours = Hello { bell: id, name: self.name.clone(), job: self.job }.encode();
+        let ours = |job| Hello { bell: id, name: self.name.clone(), job }.encode();
         let theirs = Hello::decode(&letter.message).and_then(|theirs| {
             let stranger = || Errno::EACCES.because("it does not hold the same key");
             if theirs.job == self.job { Ok(theirs) } else { Err(stranger()) }
@@ -177,7 +184,7 @@ impl SharedMemory {
         let theirs = theirs.inspect_err(|_| {
             // The answer shows a caller why. Closing with unread input would hide it.
             socket.discard();
-            let _ = socket.send(&ours, &[]);
+            let _ = socket.send(&ours(Job::REFUSING), &[]);
         })?;
         let (side, home, rings) = match (&handshake.rings, &letter.files[..]) {
             (Some(rings), [home]) => (Side::Caller, home, rings.clone()),
@@ -191,7 +198,7 @@ impl SharedMemory {
         let process = Some(owner).filter(|&process| self.uses_cma && process != 0);
         self.sockets.await_wakeups(id, socket)?;
         if side == Side::Callee {
-            let sent = socket.send(&ours, &[self.home_file.as_fd()]);
+            let sent = socket.send(&ours(self.job), &[self.home_file.as_fd()]);
             sent.inspect_err(|_| self.sockets.ignore_wakeups(socket))?;
         }
         socket.discard();
@@ -228,8 +235,10 @@ impl SharedMemory {
         handshake.socket.take().inspect(|socket| self.sockets.ignore(socket));
         let is_refusal = matches!(cause.errno(), Errno::EACCES | Errno::EPROTO);
         let Some(callee) = handshake.callee.take() else {
-            if is_refusal {
-                tracing::warn!("{} refused a peer: {cause}", self.name);
+            self.retries.refusals += u64::from(is_refusal);
+            if is_refusal && self.retries.refusals.is_power_of_two() {
+                let count = self.retries.refusals;
+                tracing::warn!("{} refused a peer ({count} so far): {cause}", self.name);
             }
             self.links.remove(id);
             return;
@@ -249,7 +258,7 @@ impl SharedMemory {
             return;
         }
         self.retries.prompt_hellos = 0;
-        if self.retries.short {
+        if self.retries.callers_wait {
             self.accept_callers(sink);
         }
         let starting = self.links.iter().filter(|(_, slot)| matches!(slot, Slot::Starting(_)));
@@ -280,7 +289,8 @@ impl SharedMemory {
         let symptom = match handshake.socket {
             Some(_) => "it does not answer",
             None => {
-                "no endpoint on this host and in this network namespace or FI_SHM_DIR has that name"
+                "no Weft endpoint on this host and in this network namespace or FI_SHM_DIR has that \
+                 name, and libfabric's shm is not compatible"
             }
         };
         if patience.is_exhausted_by(waited) {
