@@ -16,7 +16,7 @@ use weft_engine::{LinkId, Sink, Transport, Written};
 use zerocopy::IntoBytes;
 
 use super::packet::{self, Header, Kind};
-use super::port::{PACKET_LIMIT, Port};
+use super::port::{PACKET_LIMIT, Port, RECEIVES};
 
 /// So that a peer that takes nothing cannot hold all the send buffers.
 const SENDS_PER_LINK: usize = 32;
@@ -42,6 +42,13 @@ struct Link {
     /// A control packet that found no room yet.
     owed: Option<Kind>,
     sending: usize,
+    /// The numbers of the next packets. The endpoint below may lose some when it reconnects.
+    next_out: u32,
+    next_in: u32,
+    /// Whether its data is delivered. That goes on after a send has failed, until the end is told.
+    listening: bool,
+    /// Whether data came since it was last settled, so that more may wait below.
+    heard: bool,
     /// Why it ended, until the engine has been told.
     cause: Option<Error>,
 }
@@ -57,6 +64,8 @@ pub struct Links {
     finished: Vec<(u64, Result<()>)>,
     last_visit: Instant,
     last_probes: Instant,
+    /// Whether a packet waits that only `progress` may deliver.
+    has_data: bool,
     patience: Patience,
 }
 
@@ -71,6 +80,7 @@ impl Links {
             finished: Vec::new(),
             last_visit: Instant::now(),
             last_probes: Instant::now(),
+            has_data: false,
             patience: Patience::configured(),
         }
     }
@@ -84,6 +94,10 @@ impl Links {
             state,
             owed: None,
             sending: 0,
+            next_out: 0,
+            next_in: 0,
+            listening: state == State::Open,
+            heard: false,
             cause: None,
         });
         self.by_key.insert(key, id);
@@ -109,12 +123,15 @@ impl Links {
     /// Returns whether the packet was taken.
     fn send(&mut self, id: usize, kind: Kind, head: &[u8], body: &[u8]) -> bool {
         let (link, address) = (&mut self.links[id], mem::take(&mut self.port.address));
-        let header = Header::new(kind, link.key, &address);
+        let header = Header::new(kind, link.key, link.next_out, &address);
         let outcome =
             self.port.send(link.peer, link.key, &[header.as_bytes(), &address, head, body]);
         self.port.address = address;
         match outcome {
-            Ok(()) => link.sending += 1,
+            Ok(()) => {
+                link.sending += 1;
+                link.next_out = link.next_out.wrapping_add((kind != Kind::Open).into());
+            }
             Err(error) if error.errno() == Errno::EAGAIN => return false,
             Err(error) => {
                 link.owed = None;
@@ -144,25 +161,49 @@ impl Links {
 
     /// Deals with the packets that have arrived; unless `delivering`, only up to the first data.
     fn read_packets(&mut self, sink: &mut dyn Sink, delivering: bool) {
-        while let Some(bytes) = self.port.packet() {
-            if let Some((header, address, payload)) = packet::parse(bytes) {
-                let id = self.by_key.get(&header.key()).copied();
-                match id
-                    .filter(|&id| header.kind == Kind::Data && self.links[id].state == State::Open)
-                {
-                    Some(_) if !delivering => return,
-                    Some(id) => sink.receive(LinkId(id as u32), payload),
-                    None => {
-                        let address = self.addressing.canonical(address);
-                        if let Err(error) =
-                            address.and_then(|address| self.control(id, &header, address, sink))
-                        {
-                            tracing::info!("a peer's packet is dropped: {error}");
-                        }
+        let mut next = 0;
+        self.has_data = false;
+        while let Some((place, bytes)) = self.port.packet(next) {
+            next = place;
+            let Some((header, address, payload)) = packet::parse(bytes) else {
+                self.port.discard_packet(place);
+                continue;
+            };
+            let id = self.by_key.get(&header.key()).copied();
+            let ours = id.filter(|_| header.has_our_version());
+            match ours.map(|id| (id, header.gap_after(self.links[id].next_in) as usize)) {
+                // Those before it may be in earlier receives, which have yet to end.
+                Some((_, gap @ 1..RECEIVES)) if gap <= place => {
+                    next += 1;
+                    continue;
+                }
+                Some((id, 1..)) => {
+                    self.links[id].listening = false;
+                    self.end(id, Errno::ECONNRESET.because("packets were lost"), Some(Kind::Close));
+                }
+                Some((id, _)) if header.kind == Kind::Data && self.links[id].listening => {
+                    if !delivering {
+                        self.has_data = true;
+                        return;
+                    }
+                    let link = &mut self.links[id];
+                    (link.next_in, link.heard) = (link.next_in.wrapping_add(1), true);
+                    sink.receive(LinkId(id as u32), payload);
+                }
+                _ => {
+                    if let Some(link) = ours.map(|id| &mut self.links[id]) {
+                        link.next_in =
+                            link.next_in.wrapping_add((header.kind != Kind::Open).into());
+                    }
+                    let address = self.addressing.canonical(address);
+                    if let Err(error) =
+                        address.and_then(|address| self.control(id, &header, address, sink))
+                    {
+                        tracing::info!("a peer's packet is dropped: {error}");
                     }
                 }
             }
-            self.port.discard_packet();
+            self.port.discard_packet(place);
         }
     }
 
@@ -189,7 +230,8 @@ impl Links {
                 self.end(id, Errno::EPROTO.because("it has another wire version"), None);
             }
             (Some((id, State::Calling(_) | State::Called)), Kind::Accept) => {
-                (self.links[id].state, self.links[id].owed) = (State::Open, None);
+                let link = &mut self.links[id];
+                (link.state, link.owed, link.listening) = (State::Open, None, true);
                 sink.opened(LinkId(id as u32), &address, &[]);
             }
             (Some((id, _)), Kind::Close) => self.end(id, Errno::ECONNRESET.into(), None),
@@ -208,8 +250,10 @@ impl Links {
             }
             let link = &mut self.links[id];
             if let Some(sink) = &mut sink
+                && !mem::take(&mut link.heard)
                 && let Some(cause) = link.cause.take()
             {
+                link.listening = false;
                 sink.closed(LinkId(id as u32), cause);
             }
             let is_ended = link.state == State::Ended;
@@ -267,7 +311,8 @@ impl Transport for Links {
     }
 
     fn close(&mut self, link: LinkId) {
-        if self.links.contains(link.0 as usize) {
+        if let Some(closing) = self.links.get_mut(link.0 as usize) {
+            closing.listening = false;
             self.end(link.0 as usize, Errno::ESHUTDOWN.into(), Some(Kind::Close));
         }
     }
@@ -310,7 +355,7 @@ impl Transport for Links {
             self.last_probes = now;
             self.check_on_peers(now);
         }
-        self.settle(self.port.packet().is_none().then_some(sink));
+        self.settle((!self.has_data).then_some(sink));
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -325,7 +370,9 @@ impl Transport for Links {
     }
 
     fn arm(&mut self) -> bool {
-        self.unsettled.iter().all(|&id| self.links[id].cause.is_none()) && self.port.arm()
+        !self.has_data
+            && self.unsettled.iter().all(|&id| self.links[id].cause.is_none())
+            && self.port.arm()
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

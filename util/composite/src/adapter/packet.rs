@@ -4,7 +4,7 @@
 
 #![forbid(unsafe_code)]
 
-use zerocopy::little_endian::{U16, U64};
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
 const MAGIC: [u8; 4] = *b"weft";
@@ -30,24 +30,32 @@ pub struct Header {
     engine_version: U16,
     /// The receiver's name for the link. The sender's differs in the lowest bit.
     key: U64,
+    /// How many packets the sender has sent on the link before, not counting `Open`.
+    number: U32,
     address_len: U16,
 }
 
 impl Header {
     /// For a link that the sender calls `key`.
-    pub fn new(kind: Kind, key: u64, address: &[u8]) -> Self {
+    pub fn new(kind: Kind, key: u64, number: u32, address: &[u8]) -> Self {
         Self {
             magic: MAGIC,
             version: VERSION,
             kind,
             engine_version: weft_engine::WIRE_VERSION.into(),
             key: (key ^ 1).into(),
+            number: number.into(),
             address_len: (address.len() as u16).into(),
         }
     }
 
     pub fn key(&self) -> u64 {
         self.key.get()
+    }
+
+    /// How many packets lie between the expected one and this. An old one seems far ahead.
+    pub fn gap_after(&self, expected: u32) -> u32 {
+        if self.kind == Kind::Open { 0 } else { self.number.get().wrapping_sub(expected) }
     }
 
     pub fn has_our_version(&self) -> bool {

@@ -14,7 +14,7 @@ use weft_api::{
 
 /// The most bytes in a packet.
 pub const PACKET_LIMIT: usize = 16 << 10;
-const RECEIVES: usize = 64;
+pub const RECEIVES: usize = 64;
 const SENDS: usize = 128;
 /// Each slot starts with the `fi_context2` that the provider may use.
 const SCRATCH: usize = 64;
@@ -63,6 +63,7 @@ pub struct Port {
     unposted: Vec<usize>,
     /// The length that each finished receive got.
     received: [Option<usize>; RECEIVES],
+    arrived: usize,
     idle_sends: Vec<usize>,
     /// The caller's key for each send under way.
     keys: [u64; SENDS],
@@ -105,6 +106,7 @@ impl Port {
             posted: VecDeque::with_capacity(RECEIVES),
             unposted: (0..RECEIVES).collect(),
             received: [None; RECEIVES],
+            arrived: 0,
             idle_sends: (RECEIVES..RECEIVES + SENDS).collect(),
             keys: [0; SENDS],
             arena,
@@ -170,7 +172,8 @@ impl Port {
         }
         let mut finish = |context, outcome: Result<usize>| match self.arena.slot_of(context) {
             Some(slot @ ..RECEIVES) => {
-                self.received[slot] = Some(outcome.unwrap_or(0).min(PACKET_LIMIT))
+                self.received[slot] = Some(outcome.unwrap_or(0).min(PACKET_LIMIT));
+                self.arrived += 1;
             }
             Some(slot) => {
                 self.idle_sends.push(slot);
@@ -188,17 +191,21 @@ impl Port {
         }
     }
 
-    /// The oldest packet that has arrived. It is empty if its receive failed.
-    pub fn packet(&self) -> Option<&[u8]> {
-        let slot = *self.posted.front()?;
-        let packet = self.arena.packet(slot, self.received[slot]?);
+    /// The first packet that has arrived from `place` on in the order of posting, and its place.
+    /// It is empty if its receive failed.
+    pub fn packet(&self, place: usize) -> Option<(usize, &[u8])> {
+        let mut slots = self.posted.iter().enumerate().skip(place).take_while(|_| self.arrived > 0);
+        let (place, packet) = slots.find_map(|(place, &slot)| {
+            Some((place, self.arena.packet(slot, self.received[slot]?)))
+        })?;
         // SAFETY: its receive has ended, and only `discard_packet` has it posted again.
-        Some(unsafe { slice::from_raw_parts(packet.base, packet.len) })
+        Some((place, unsafe { slice::from_raw_parts(packet.base, packet.len) }))
     }
 
-    pub fn discard_packet(&mut self) {
-        if let Some(slot) = self.posted.pop_front_if(|slot| self.received[*slot].take().is_some()) {
-            self.unposted.push(slot);
+    pub fn discard_packet(&mut self, place: usize) {
+        if self.received[self.posted[place]].take().is_some() {
+            self.unposted.extend(self.posted.remove(place));
+            self.arrived -= 1;
         }
     }
 
@@ -207,7 +214,7 @@ impl Port {
     }
 
     pub fn arm(&mut self) -> bool {
-        self.packet().is_none() && self.post_receives().is_ok() && self.queue.try_wait().is_ok()
+        self.post_receives().is_ok() && self.queue.try_wait().is_ok()
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
