@@ -25,6 +25,7 @@ const TARGETS: &[(&str, Target)] = &[
     ("settings", settings::run),
     ("shm", weft_shm::fuzz),
     ("tcp", weft_tcp::fuzz),
+    ("vectors", weft_domain::fuzz_address_log),
     ("verbs", weft_verbs::fuzz),
 ];
 

@@ -116,6 +116,10 @@ impl Transport for Linked {
         self.sides.iter().all(|side| side.drained())
     }
 
+    fn awaits_input(&self) -> bool {
+        self.sides.iter().any(|side| side.awaits_input())
+    }
+
     fn arm(&mut self) -> bool {
         self.skips = 0;
         self.sides.iter_mut().all(|side| side.arm())

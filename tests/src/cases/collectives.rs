@@ -1,5 +1,7 @@
 //! Collective operations, on groups whose size is and is not a power of two.
 
+use super::peers::give_up_quickly;
+use crate::harness::hosts::{become_host, plug};
 use crate::harness::prelude::*;
 
 pub fn cases() -> Vec<Case> {
@@ -9,6 +11,8 @@ pub fn cases() -> Vec<Case> {
         case!(of_five, Rdm, ranks: 5),
         case!(a_barrier_waits_for_the_last, Rdm, ranks: 3),
         case!(overlapping_groups_and_messages_stay_apart, Rdm, ranks: 3),
+        case!(a_dead_member_fails_the_operation_everywhere, Rdm, ranks: 4, mortal: true),
+        case!(a_broken_link_gives_no_wrong_sum, Rdm, hosts: true, except: Some("shm")),
     ]
 }
 
@@ -175,4 +179,51 @@ fn overlapping_groups_and_messages_stay_apart(job: &Job) {
     node.give((job.rank + 1) % 3, 1, 8);
     node.done(receive);
     inbox.holds(1);
+}
+
+fn sum(node: &Node, group: &Arc<dyn Group>, value: u32) -> Part {
+    start(node, group, (CollectiveOp::ALLREDUCE, AtomicOp::SUM), 0, 1, &[value], 1)
+}
+
+fn a_dead_member_fails_the_operation_everywhere(job: &Job) {
+    give_up_quickly(job);
+    let mut node = job.open(CAPS);
+    node.lingers = false;
+    let group = join(&node, &[0, 1, 2, 3]);
+    node.barrier();
+    if job.rank == 3 {
+        job.die();
+    }
+    for _ in 0..2 {
+        let part = sum(&node, &group, 1);
+        node.failed(part.op);
+    }
+    let survivors = join(&node, &[0, 1, 2]);
+    let part = sum(&node, &survivors, 1);
+    node.done(part.op);
+    assert_eq!(part.output.read(0..4), 3u32.to_ne_bytes());
+    (0..3).for_each(|rank| job.tell(rank, &[]));
+    (0..3).for_each(|rank| _ = node.hear(rank));
+}
+
+/// Rank 1 enters the first operation only after rank 0 has given it up, and the link has mended.
+fn a_broken_link_gives_no_wrong_sum(job: &Job) {
+    give_up_quickly(job);
+    become_host(job.rank);
+    let node = job.open(CAPS);
+    let group = join(&node, &[0, 1]);
+    node.barrier();
+    if job.rank == 0 {
+        plug(0, false);
+        let part = sum(&node, &group, 1);
+        node.failed(part.op);
+        plug(0, true);
+    }
+    node.barrier();
+    for value in 2 - job.rank as u32..4 {
+        let part = sum(&node, &group, value);
+        if node.outcome(part.op).is_ok() {
+            assert_eq!(part.output.read(0..4), (2 * value).to_ne_bytes());
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 use crate::harness::post::{Local, Update};
 use crate::harness::prelude::*;
+use crate::harness::process::processor_time;
 
 pub fn cases() -> Vec<Case> {
     vec![
@@ -10,6 +11,7 @@ pub fn cases() -> Vec<Case> {
         case!(failures_are_counted_apart, Rdm),
         case!(a_region_counts_its_accesses, Rdm),
         case!(triggered_sends_wait_for_their_thresholds, Rdm),
+        case!(triggered_work_without_room_lets_a_sleeper_sleep, Rdm, only: Some("shm")),
         case!(deferred_work_runs_in_a_chain, Rdm),
         case!(deferred_work_is_withdrawn, Rdm, ranks: 1),
     ]
@@ -170,6 +172,26 @@ fn triggered_sends_wait_for_their_thresholds(job: &Job) {
     assert!(node.pending(sends[2]));
     trigger.set(5).unwrap();
     node.all_done([sends[2], sends[0]]);
+}
+
+fn triggered_work_without_room_lets_a_sleeper_sleep(job: &Job) {
+    let node = job.open(Wish::new(Caps::TAGGED | Caps::TRIGGER).waiting(WaitObject::UNSPEC));
+    node.greet(job.other());
+    if job.rank == 1 {
+        job.hear(0);
+        return node.get(1, 0);
+    }
+    while node.to(1).tag(0).try_inject(&[]).is_ok() {}
+    let (trigger, op, nothing) =
+        (counter(&node, CounterEvents::COMP), node.expect(false), Local::from(()));
+    let send = Operation::Send(node.to(1).tag(1).message(&nothing, op.0));
+    defer(&node, op.0, &trigger, 0, Work::Triggered(&node.endpoint, send));
+    let before = processor_time();
+    assert!(node.queue.wait(1, Some(millis(400))).is_err(), "the send found room");
+    let used = processor_time() - before;
+    assert!(used < millis(100), "it spun for {used:?}");
+    job.tell(1, &[]);
+    node.done(op);
 }
 
 /// Rank 1 sets all its work up in advance: on a message, write it back, and then say so.

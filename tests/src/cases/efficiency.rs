@@ -91,8 +91,6 @@ fn nothing_is_allocated(job: &Job) {
     assert_eq!(allocations(), before + 1, "allocations are not being counted");
     for len in [8, 4 * KIB, 200 * KIB] {
         let allowed = match job.target.provider {
-            // Its timers and path trials may allocate. The data path would in each of the 40 rounds.
-            name if name.ends_with("ofi_rxd") => 20,
             // Each long message is registered with the provider below.
             name if name.ends_with("ofi_rxm") && len > 128 * KIB => 40,
             _ => 0,

@@ -12,8 +12,9 @@ pub fn cases() -> Vec<Case> {
         case!(signals_are_left_alone, Reliable),
         case!(nothing_survives_exec_or_stays_on_disk, Reliable),
         case!(a_forked_child_starts_afresh, Rdm),
-        case!(a_forked_child_does_not_hide_a_death, Rdm, mortal: true),
-        case!(exit_while_threads_poll, Rdm),
+        case!(a_forked_child_does_not_hide_a_death, Reliable, mortal: true),
+        case!(a_forked_child_closes_what_it_inherited, Rdm, only: Some("shm")),
+        case!(exit_while_threads_poll, Reliable),
     ]
 }
 
@@ -110,6 +111,28 @@ fn a_forked_child_does_not_hide_a_death(job: &Job) {
     node.linger(millis(10));
     job.tell(1, &[]);
     node.failed(send);
+}
+
+/// Output is still queued at the fork, which closing would otherwise try to send.
+fn a_forked_child_closes_what_it_inherited(job: &Job) {
+    const COUNT: usize = 1000;
+    let mut node = Some(job.open(Caps::TAGGED));
+    node.as_ref().unwrap().greet(job.other());
+    if job.rank == 1 {
+        job.hear(0);
+        return (0..COUNT).for_each(|seed| _ = node.as_ref().unwrap().any().tag(0).get(seed, 40));
+    }
+    (0..COUNT).for_each(|seed| node.as_ref().unwrap().to(1).tag(0).inject(&pattern(seed, 40)));
+    let child = fork(|| {
+        let start = Instant::now();
+        let mut inherited = node.take().unwrap();
+        inherited.lingers = false;
+        drop(inherited);
+        i32::from(start.elapsed() > millis(2500))
+    });
+    let status = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1;
+    assert_eq!(status.exit_status(), Some(0), "the child lingered over its parent's output");
+    job.tell(1, &[]);
 }
 
 fn exit_while_threads_poll(job: &Job) {

@@ -1,7 +1,7 @@
 //! Real interfaces: their ranking, links that are cut, and a client behind NAT.
 
 use super::peers::give_up_quickly;
-use crate::harness::hosts::{become_host, plug, run};
+use crate::harness::hosts::{become_host, join_host, plug, run};
 use crate::harness::prelude::*;
 use crate::harness::process::set_env;
 
@@ -14,6 +14,8 @@ pub fn cases() -> Vec<Case> {
         case!(a_short_cut_loses_nothing, Rdm, hosts: true, except: SHM),
         case!(a_long_cut_fails_and_mends, Rdm, hosts: true, except: SHM),
         case!(a_client_behind_nat_gets_its_reply, Rdm, hosts: true, except: SHM),
+        case!(a_reply_does_not_wait_for_a_hopeless_call, Rdm, hosts: true, except: SHM),
+        case!(a_client_that_vanished_is_answered_anew, Rdm, ranks: 3, hosts: true, mortal: true, except: SHM),
     ]
 }
 
@@ -114,7 +116,7 @@ fn a_long_cut_fails_and_mends(job: &Job) {
 }
 
 /// Rank 1's own addresses mean nothing to rank 0, which sees others in its packets.
-fn a_client_behind_nat_gets_its_reply(job: &Job) {
+fn hide_behind_nat(job: &Job) {
     become_host(job.rank);
     if job.rank == 1 {
         for rail in 0..2 {
@@ -134,6 +136,10 @@ fn a_client_behind_nat_gets_its_reply(job: &Job) {
             set_env(setting, "10.7.0.0/16");
         }
     }
+}
+
+fn a_client_behind_nat_gets_its_reply(job: &Job) {
+    hide_behind_nat(job);
     let node = job.open(Caps::TAGGED);
     for len in node.few_sizes() {
         if job.rank == 1 {
@@ -144,4 +150,60 @@ fn a_client_behind_nat_gets_its_reply(job: &Job) {
             node.give(1, 2, len);
         }
     }
+}
+
+/// The server speaks first, towards a router that swallows its calls.
+fn a_reply_does_not_wait_for_a_hopeless_call(job: &Job) {
+    hide_behind_nat(job);
+    let node = job.open(Caps::TAGGED);
+    if job.rank == 1 {
+        node.hear(0);
+        node.give(0, 1, 8);
+        return node.get(2, 8);
+    }
+    run("ip route add 10.7.0.0/16 via 10.9.0.254");
+    let buffer = node.payload(2, 8);
+    let early = node.to(1).tag(2).send(&buffer);
+    job.tell(1, &[]);
+    node.get(1, 8);
+    node.done(early);
+}
+
+/// Rank 1 dies while its host is unplugged, so no word of that gets out. Rank 2 takes its address.
+fn a_client_that_vanished_is_answered_anew(job: &Job) {
+    if job.rank < 2 {
+        become_host(job.rank);
+    }
+    let pids = job.pids();
+    if job.rank == 0 {
+        let node = job.alone(Caps::TAGGED);
+        job.others().for_each(|rank| job.tell(rank, &node.address()));
+        let client = node.with(node.insert(&job.hear(1)));
+        for rank in job.others() {
+            node.get(rank, 8);
+            client.tag(rank as u64).inject(&pattern(rank, 8));
+        }
+        node.hear(2);
+        return;
+    }
+    let mut wish = Wish::new(Caps::TAGGED);
+    if job.rank == 2 {
+        join_host(1, pids[1]);
+        job.tell(1, &[]);
+        wish.address = Some(job.hear(1));
+    }
+    let node = job.until("free address", || job.build(&wish, job.offer(&wish), None).ok());
+    match job.rank {
+        1 => job.tell(0, &node.address()),
+        _ => plug(1, true),
+    }
+    node.with(node.insert(&job.hear(0))).tag(job.rank as u64).give(job.rank, 8);
+    node.get(job.rank, 8);
+    if job.rank == 1 {
+        node.hear(2);
+        plug(1, false);
+        job.tell(2, &node.address());
+        job.die();
+    }
+    job.tell(0, &[]);
 }

@@ -15,6 +15,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_late_server_is_reached, Rdm),
         case!(a_restarted_server_is_reached_again, Rdm, ranks: 3, mortal: true),
         case!(a_missing_peer_is_named_and_given_up, Rdm, ranks: 1),
+        case!(a_timeout_of_zero_never_gives_up, Rdm, ranks: 1),
         case!(an_absent_peer_is_not_unreachable, Rdm),
     ]
 }
@@ -217,6 +218,16 @@ fn a_missing_peer_is_named_and_given_up(job: &Job) {
         log.contains("<warn>") && words.any(|word| log.contains(word)),
         "no warning names {shown}"
     );
+}
+
+fn a_timeout_of_zero_never_gives_up(job: &Job) {
+    set_env("FI_PEER_TIMEOUT", "0");
+    let node = job.alone(Caps::TAGGED);
+    let buffer = node.buffer(8);
+    let send = node.with(node.insert(&vacant_address(job))).tag(0).send(&buffer);
+    node.linger(millis(600));
+    node.endpoint.cancel(send.0).unwrap();
+    assert_eq!(node.failed(send).error.errno(), Errno::ECANCELED);
 }
 
 /// Neither an open link nor a new one times out on a process that is only busy.

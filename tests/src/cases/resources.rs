@@ -7,8 +7,9 @@ use crate::harness::process::{descriptors, processor_time, resident};
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(a_flood_is_held_back, Rdm),
+        case!(a_flood_is_held_back, Reliable),
         case!(clients_come_and_go, Rdm),
+        case!(what_departed_clients_leave_is_bounded, Rdm, only: Some("shm")),
         case!(closing_gives_everything_back, Reliable, ranks: 1),
         case!(descriptors_run_out_and_come_back, Rdm),
         case!(memory_runs_out_and_comes_back, Rdm),
@@ -85,6 +86,37 @@ fn clients_come_and_go(job: &Job) {
     node.until("return of the descriptors", || (descriptors().len() <= idle + 4).then_some(()));
     let grown = resident().saturating_sub(sizes[BATCH]);
     assert!(grown < 2 * MIB, "{} clients left {} KiB behind", 2 * BATCH, grown / KIB);
+}
+
+/// Each client brings a window of its own, and nobody receives until one is turned away.
+fn what_departed_clients_leave_is_bounded(job: &Job) {
+    if job.options.largest < 64 * MIB {
+        job.skip("transfers this long are left out");
+    }
+    const LEN: usize = 100 * KIB;
+    if job.rank == 0 {
+        let node = job.alone(Caps::TAGGED);
+        job.tell(1, &node.address());
+        while node.hear(1).is_empty() {}
+        assert_eq!(job.log().matches("new peers are refused").count(), 1);
+        (0..100).for_each(|_| node.get(0, LEN));
+        job.tell(1, &[]);
+        node.hear(1);
+        return;
+    }
+    let server = job.hear(0);
+    let leaves_a_mebibyte = || {
+        let node = job.alone(Caps::TAGGED);
+        let (post, buffer) = (node.with(node.insert(&server)).tag(0), node.payload(0, LEN));
+        (0..10).all(|_| node.outcome(post.flags(Flags::DELIVERY_COMPLETE).send(&buffer)).is_ok())
+    };
+    let admitted =
+        (0..200).take_while(|_| leaves_a_mebibyte()).inspect(|_| job.tell(0, &[])).count();
+    assert!((128..140).contains(&admitted), "{admitted} clients were let in");
+    job.tell(0, &[1]);
+    job.hear(0);
+    assert!(leaves_a_mebibyte());
+    job.tell(0, &[]);
 }
 
 fn closing_gives_everything_back(job: &Job) {

@@ -14,6 +14,8 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(only_holders_of_the_key_get_in, Rdm, ranks: 4, hosts: true, except: SHM),
         case!(a_key_file_serves_programs_that_set_none, Rdm, ranks: 4, hosts: true, except: SHM),
+        case!(local_peers_need_the_key_too, Rdm, ranks: 4, only: SHM),
+        case!(a_missing_key_file_is_named, Rdm, ranks: 1),
         case!(another_user_is_refused, Rdm, ranks: 3, only: SHM),
         case!(junk_disturbs_nobody, Rdm, ranks: 3, except: SHM),
     ]
@@ -45,6 +47,10 @@ const KEYS: [&[u8]; 4] =
 
 fn only_holders_of_the_key_get_in(job: &Job) {
     crate::harness::hosts::become_host(job.rank);
+    local_peers_need_the_key_too(job);
+}
+
+fn local_peers_need_the_key_too(job: &Job) {
     let key = AuthKey(KEYS[job.rank].to_vec());
     admit(
         job,
@@ -66,6 +72,13 @@ fn a_key_file_serves_programs_that_set_none(job: &Job) {
         set_env("FI_AUTH_KEY_FILE", &path);
     }
     admit(job, Wish::new(Caps::TAGGED));
+}
+
+fn a_missing_key_file_is_named(job: &Job) {
+    set_env("FI_AUTH_KEY_FILE", "/dev/shm/no-such-key");
+    let wish = Wish::new(Caps::MSG);
+    let error = job.build(&wish, job.offer(&wish), None).err().expect("it opened without a key");
+    assert!(error.to_string().contains("no-such-key"), "{error}");
 }
 
 fn another_user_is_refused(job: &Job) {

@@ -16,9 +16,47 @@ const INSERT: u8 = 1;
 const REMOVE: u8 = 2;
 
 /// One change. In the file it is a kind byte, a length byte and that many bytes.
+#[derive(Debug, PartialEq)]
 pub enum Record {
     Insert(Address),
     Remove(u32),
+}
+
+impl Record {
+    fn encode(&self) -> Result<Vec<u8>> {
+        let (kind, body) = match self {
+            Self::Insert(address) => (INSERT, &address[..]),
+            Self::Remove(number) => (REMOVE, &number.to_ne_bytes()[..]),
+        };
+        let len = u8::try_from(body.len())
+            .map_err(|_| Errno::EINVAL.because("the address is too long"))?;
+        Ok([&[kind, len], body].concat())
+    }
+
+    /// The whole records that the bytes start with, and the rest.
+    fn decode(mut rest: &[u8]) -> (Vec<Self>, &[u8]) {
+        let mut records = Vec::new();
+        while let [kind, len, tail @ ..] = rest
+            && let Some((body, next)) = tail.split_at_checked((*len).into())
+        {
+            records.extend(match *kind {
+                INSERT => Some(Self::Insert(body.into())),
+                _ => body.try_into().ok().map(u32::from_ne_bytes).map(Self::Remove),
+            });
+            rest = next;
+        }
+        (records, rest)
+    }
+}
+
+/// Decodes the bytes as a named vector's file. It panics on a bug.
+#[doc(hidden)]
+pub fn fuzz_address_log(bytes: &[u8]) {
+    let (records, rest) = Record::decode(bytes);
+    let encoded = records.iter().flat_map(|record| record.encode().expect("it was decoded"));
+    let encoded: Vec<u8> = encoded.collect();
+    assert!(encoded.len() + rest.len() <= bytes.len());
+    assert_eq!(Record::decode(&encoded), (records, &[][..]));
 }
 
 pub struct AddressLog {
@@ -27,6 +65,8 @@ pub struct AddressLog {
     reader: File,
     writer: Option<File>,
     unparsed: Vec<u8>,
+    /// A forked child shares this process's lock, so it would seem to be alone.
+    opener: u32,
 }
 
 impl AddressLog {
@@ -59,6 +99,7 @@ impl AddressLog {
                     reader,
                     writer: (!read_only).then_some(writer),
                     unparsed: Vec::new(),
+                    opener: std::process::id(),
                 });
             }
         }
@@ -68,29 +109,13 @@ impl AddressLog {
         let writer = self.writer.as_mut();
         let writer = writer
             .ok_or_else(|| Errno::EACCES.because("the address vector is open for reading"))?;
-        let (kind, body) = match record {
-            Record::Insert(address) => (INSERT, &address[..]),
-            Record::Remove(number) => (REMOVE, &number.to_ne_bytes()[..]),
-        };
-        let len = u8::try_from(body.len())
-            .map_err(|_| Errno::EINVAL.because("the address is too long"))?;
         // One write, so that records of different processes do not interleave.
-        Ok(writer.write_all(&[&[kind, len], body].concat())?)
+        Ok(writer.write_all(&record.encode()?)?)
     }
 
     pub fn read_new(&mut self) -> Result<Vec<Record>> {
         self.reader.read_to_end(&mut self.unparsed)?;
-        let mut rest = &self.unparsed[..];
-        let mut records = Vec::new();
-        while let [kind, len, tail @ ..] = rest
-            && let Some((body, next)) = tail.split_at_checked((*len).into())
-        {
-            records.extend(match *kind {
-                INSERT => Some(Record::Insert(body.into())),
-                _ => body.try_into().ok().map(u32::from_ne_bytes).map(Record::Remove),
-            });
-            rest = next;
-        }
+        let (records, rest) = Record::decode(&self.unparsed);
         self.unparsed = rest.to_vec();
         Ok(records)
     }
@@ -98,7 +123,7 @@ impl AddressLog {
 
 impl Drop for AddressLog {
     fn drop(&mut self) {
-        if self.reader.try_lock().is_ok() {
+        if self.opener == std::process::id() && self.reader.try_lock().is_ok() {
             let _ = std::fs::remove_file(&self.path);
         }
     }

@@ -11,7 +11,7 @@ use weft_api::{Errno, Info, Progress, Result};
 use crate::attendant::Pace;
 use crate::events::Source;
 use crate::lock::{Guard, Lock};
-use crate::service::{self, LINGER};
+use crate::service::{self, Attendance, LINGER};
 use crate::{AddressChange, Addressing, Events, Resources, TableId};
 
 /// The state of all of a domain's endpoints, and how to drive it.
@@ -144,6 +144,10 @@ impl<E: Endpoints> Core<E> {
             let mut state = self.lock();
             if done(&mut state) {
                 return true;
+            }
+            // A forked child shares memory with its parent's peers, and must leave it alone.
+            if state.resources.attendance.as_ref().is_some_and(Attendance::is_inherited) {
+                return false;
             }
             self.progress(&mut state);
             if state.resources.attendance.is_none() || start.elapsed() > LINGER {

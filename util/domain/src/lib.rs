@@ -24,6 +24,7 @@ mod resources;
 pub mod service;
 mod sleep;
 
+pub use address_log::fuzz_address_log;
 pub use address_table::{AddressChange, AddressTable};
 pub use address_vector::AddressVectorHandle;
 pub use addressing::{Addressing, OpaqueAddressing, SocketAddressing};

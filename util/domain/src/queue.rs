@@ -57,8 +57,13 @@ impl Queue {
         success.or_else(|| self.failures.pop_front().map(|(_, failure)| Err(failure)))
     }
 
+    /// Whether so many successes wait to be read.
+    pub fn holds_successes(&self, count: usize) -> bool {
+        self.entries.items().len() >= count
+    }
+
     fn holds(&self, count: usize) -> bool {
-        self.entries.items().len() >= count || !self.failures.is_empty()
+        self.holds_successes(count) || !self.failures.is_empty()
     }
 
     #[inline(always)]

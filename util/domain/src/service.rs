@@ -59,6 +59,11 @@ pub fn attend(task: Weak<dyn Task>) -> Result<Attendance> {
 }
 
 impl Attendance {
+    /// Whether it came from the parent of a forked process.
+    pub fn is_inherited(&self) -> bool {
+        !ptr::eq(self.service, CURRENT.load(Acquire))
+    }
+
     /// Has the task run soon.
     pub fn wake(&self) {
         if !self.post.woken.swap(true, AcqRel) {
@@ -88,7 +93,7 @@ pub(crate) fn watch_readable(set: BorrowedFd<'_>, fd: BorrowedFd<'_>) -> Result<
 impl Drop for Attendance {
     fn drop(&mut self) {
         // In a forked child the parent's roster may be locked for good.
-        if ptr::eq(self.service, CURRENT.load(Acquire)) {
+        if !self.is_inherited() {
             self.service.roster().posts.retain(|post| !Arc::ptr_eq(post, &self.post));
             self.service.wakeup.raise();
         }

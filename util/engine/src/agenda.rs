@@ -1,6 +1,7 @@
 //! Work that waits for a counter: triggered operations and the deferred work queue.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use weft_api::{
     Atomic, Buffers, Context, Errno, Flags, Message, Operation, RemoteSegment, Result, Rma,
@@ -16,9 +17,14 @@ use crate::transmit::{AtomicBuffers, atomic_report};
 /// The counter, the threshold, and the order of arrival.
 type Due = (CounterId, u64, u64);
 
+/// Room usually comes with input, which wakes a sleeper; but another call may have read that.
+const RETRY: Duration = Duration::from_millis(20);
+
 #[derive(Default)]
 pub struct Agenda {
     jobs: BTreeMap<Due, Job>,
+    /// The jobs that found no room when they were last tried.
+    stalled: Vec<Due>,
     added: u64,
 }
 
@@ -195,8 +201,15 @@ impl Agenda {
         }
     }
 
+    /// Whether some job could start that has not been tried.
     pub fn is_due(&self, resources: &Resources) -> bool {
-        self.next_due(resources, None).is_some()
+        let next = |due: &Due| self.next_due(resources, Some(due.0));
+        std::iter::successors(self.next_due(resources, None), next)
+            .any(|due| !self.stalled.contains(&due))
+    }
+
+    pub fn next_attempt(&self, now: Instant) -> Option<Instant> {
+        self.stalled.iter().any(|due| self.jobs.contains_key(due)).then(|| now + RETRY)
     }
 }
 
@@ -204,6 +217,7 @@ impl Engine {
     #[inline(never)]
     pub fn start_due_work(&mut self, resources: &mut Resources) {
         let mut blocked = None;
+        self.agenda.stalled.clear();
         while let Some(due) = self.agenda.next_due(resources, blocked) {
             let Some(job) = self.agenda.jobs.remove(&due) else { return };
             match &job.action {
@@ -214,6 +228,7 @@ impl Engine {
                     Err(error) if error.errno() == Errno::EAGAIN => {
                         // It keeps its place, so that this counter's work starts in order.
                         self.agenda.jobs.insert(due, job);
+                        self.agenda.stalled.push(due);
                         blocked = Some(due.0);
                     }
                     Err(error) => saved.report(self, view).fail(resources, error),

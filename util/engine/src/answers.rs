@@ -89,11 +89,12 @@ impl Scope<'_> {
 }
 
 #[cold]
-fn refusal(errno: Errno) -> Error {
+pub fn refusal(errno: Errno) -> Error {
     errno.because(match errno {
         Errno::EKEYREJECTED => "the peer has no region with that key",
         Errno::EACCES => "the access is outside the region's bounds or rights",
         Errno::EADDRNOTAVAIL => "the peer has no such receive context",
+        Errno::EOVERRUN => "the peer has too many unread completions for more immediate data",
         Errno::EIO => "the peer could not reach its device memory",
         Errno::EINVAL => "an element straddles two segments of the target",
         _ => "the peer refused the operation",

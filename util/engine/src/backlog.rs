@@ -9,6 +9,9 @@ use crate::limits::{UNMATCHED_BYTES, UNMATCHED_MESSAGES};
 /// The growth between two checks: about a mebibyte of either.
 const STEP: Amount = Amount { bytes: 1 << 20, messages: 2048 };
 
+/// How much of the room that a backlog once had is still counted on after it has shrunk.
+const TRUSTED: Amount = Amount { bytes: 8 * STEP.bytes, messages: 8 * STEP.messages };
+
 /// Above the sizes from which glibc's allocator learns, so that a check leaves no trace.
 const SPARE: usize = 33 << 20;
 
@@ -45,6 +48,15 @@ impl Backlog {
     #[inline]
     pub fn subtract(&mut self, cost: Amount) {
         self.held.subtract(cost);
+        self.checked.bytes = self.checked.bytes.min(self.held.bytes + TRUSTED.bytes);
+        self.checked.messages = self.checked.messages.min(self.held.messages + TRUSTED.messages);
+    }
+
+    /// Whether peers that are gone have left more than a whole budget: each of the `links` that
+    /// live can have added only its window.
+    pub fn is_swamped(&self, links: usize) -> bool {
+        self.held.bytes > 2 * self.budget.bytes + links * Amount::WINDOW.bytes
+            || self.held.messages > 2 * self.budget.messages + links * Amount::WINDOW.messages
     }
 
     #[cold]

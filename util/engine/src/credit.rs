@@ -2,8 +2,8 @@
 //!
 //! A sender spends a message credit on each message or announcement, and byte credits on eager
 //! payload. The receiver gives them back at once, unless it holds too much that is unmatched; then
-//! it withholds them until a match. Without byte credits a sender announces instead, so a message
-//! that nobody wants never blocks one behind it.
+//! it withholds them until a match, and says so. Without byte credits a sender waits for them, or
+//! announces if they are withheld, so a message that nobody wants never blocks one behind it.
 
 use crate::limits::{ALWAYS_EAGER, BYTE_WINDOW, MESSAGE_WINDOW};
 use crate::wire::{Frame, Violation};
@@ -65,7 +65,9 @@ impl Debt {
     #[inline(always)]
     pub fn owe(&mut self, amount: Amount) -> bool {
         self.owed.add(amount);
-        self.owed.bytes >= BYTE_WINDOW / 2 || self.owed.messages >= MESSAGE_WINDOW / 2
+        // Half of what the sender can still get.
+        2 * self.owed.bytes + self.withheld.bytes >= BYTE_WINDOW
+            || 2 * self.owed.messages + self.withheld.messages >= MESSAGE_WINDOW
     }
 
     pub fn withhold(&mut self, amount: Amount) {
@@ -87,8 +89,8 @@ impl Debt {
         self.owed.bytes >= BYTE_WINDOW / 4
     }
 
-    pub fn repay(&mut self) -> Option<Frame<'static>> {
+    pub fn repay(&mut self) -> Frame<'static> {
         let Amount { bytes, messages } = std::mem::take(&mut self.owed);
-        (bytes > 0 || messages > 0).then_some(Frame::Credit { bytes, messages })
+        Frame::Credit { bytes, messages, full: self.withheld.bytes > 0 }
     }
 }

@@ -166,7 +166,7 @@ impl Scope<'_> {
         self.station.links[id].debt.admit(Amount::ANNOUNCEMENT)?;
         let Some(&receiver) = self.station.receiver(envelope.context) else {
             self.owe(id, Amount::ANNOUNCEMENT);
-            self.reply(id, Frame::Fetch { send, delivery: 0, len: None });
+            self.reply(id, Frame::Done { send, error: Some(Errno::EADDRNOTAVAIL) });
             return Ok(());
         };
         let grant = self.common.pool.copy(grant);
@@ -272,9 +272,8 @@ impl Scope<'_> {
         let withheld = self.station.unmatched.add(cost);
         cost.subtract(withheld);
         self.station.links[id].debt.withhold(withheld);
-        self.owe(id, cost);
-        if withheld.messages > 0 {
-            // The sender is about to stop, and should not stop early for credit that we owe.
+        // The sender must hear of it, and should not stop early for credit that we owe.
+        if self.station.links[id].debt.owe(cost) || withheld != Amount::default() {
             self.repay(id);
         }
         self.common.inboxes[receiver.inbox].keep(message);
@@ -299,9 +298,8 @@ impl Scope<'_> {
 
     #[cold]
     pub fn repay(&mut self, id: LinkId) {
-        if let Some(credit) = self.station.links[id].debt.repay() {
-            self.reply(id, credit);
-        }
+        let credit = self.station.links[id].debt.repay();
+        self.reply(id, credit);
     }
 
     pub fn reply(&mut self, id: LinkId, frame: Frame<'_>) {
@@ -322,7 +320,7 @@ impl Scope<'_> {
             return self.finish_delivery(delivery, Err(cause));
         };
         if delivery.buffer.len() == 0 {
-            self.reply(id, Frame::Fetch { send, delivery: 0, len: None });
+            self.reply(id, Frame::Done { send, error: None });
             return self.finish_delivery(delivery, Ok(()));
         }
         let direct = !bytes.is_empty();
@@ -342,7 +340,7 @@ impl Scope<'_> {
         let fetch = Frame::Fetch {
             send: delivery.rendezvous.send,
             delivery: slot,
-            len: Some(delivery.buffer.len()),
+            len: delivery.buffer.len(),
         };
         let id = delivery.origin.link;
         self.reply(id, fetch);

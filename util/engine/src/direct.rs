@@ -49,7 +49,7 @@ impl Scope<'_> {
             return self.ask_to_stream(slot);
         }
         let delivery = self.take_delivery(slot);
-        self.reply(id, Frame::Fetch { send: delivery.rendezvous.send, delivery: 0, len: None });
+        self.reply(id, Frame::Done { send: delivery.rendezvous.send, error: None });
         self.finish_delivery(delivery, Ok(()));
     }
 }

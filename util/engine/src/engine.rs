@@ -162,8 +162,9 @@ impl Endpoints for Engine {
             upkeep.blocked |=
                 transport.flush() || station.has_output() || station.unsent_injects > 0;
             upkeep.deadline = upkeep.deadline.into_iter().chain(transport.deadline()).min();
-            upkeep.needs_progress |= station.has_stranded_inject();
+            upkeep.needs_progress |= station.has_stranded_inject(transport);
         }
+        upkeep.deadline = upkeep.deadline.into_iter().chain(self.agenda.next_attempt(now)).min();
         upkeep
     }
 

@@ -12,7 +12,6 @@ use crate::limits::{INJECT, UNANSWERED};
 use crate::link::Phase;
 use crate::memory::Run;
 use crate::port::{Port, Scope};
-use crate::target::COPIED_READ;
 use crate::wire::PlainAccess;
 
 impl Engine {
@@ -84,7 +83,7 @@ impl Scope<'_> {
             memory.fill(payload);
             link.replies.answer(Ok(()));
             *bytes = rest;
-        } else if len <= COPIED_READ && !link.replies.is_overrun() {
+        } else if link.replies.may_copy(len) && !link.replies.is_overrun() {
             link.replies.push_result(memory.bytes());
             *bytes = rest;
         } else {

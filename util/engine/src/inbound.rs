@@ -2,6 +2,7 @@
 
 use weft_api::{Errno, Error, Result};
 
+use crate::credit::Amount;
 use crate::deliver::Delivery;
 use crate::link::{Link, Phase};
 use crate::port::Scope;
@@ -188,6 +189,7 @@ impl Scope<'_> {
                 self.announcement_arrived(id, envelope, send, grant)
             }
             Frame::Fetch { send, delivery, len } => self.fetch_arrived(id, send, delivery, len),
+            Frame::Done { send, error } => self.done_arrived(id, send, error),
             Frame::Unmatched { send } => self.unmatched_arrived(id, send),
             Frame::Data { delivery, len, ack } => self.data_arrived(id, delivery, len, ack),
             Frame::Write(remote) => self.write_arrived(id, &remote, bytes),
@@ -198,7 +200,9 @@ impl Scope<'_> {
             Frame::Atomic(remote, arithmetic) => self.atomic_arrived(id, &remote, arithmetic),
             Frame::Reply { len, last } => self.reply_arrived(id, len, last, bytes),
             Frame::Ack { count, error } => self.ack_arrived(id, count, error),
-            Frame::Credit { bytes, messages } => self.credit_arrived(id, bytes, messages),
+            Frame::Credit { bytes, messages, full } => {
+                self.credit_arrived(id, Amount { bytes, messages }, full)
+            }
         }
     }
 

@@ -33,6 +33,8 @@ pub const COPIES: usize = 32 << 20;
 pub const REPLY_BYTES: usize = 2 * UNANSWERED * ATOMIC;
 /// Receives that may be posted to one context.
 pub const POSTED: usize = 1 << 22;
+/// Unread completions past which a queue takes no more of peers' immediate data.
+pub const UNREAD: usize = 1 << 20;
 /// Collective operations that may wait in one group.
 pub const QUEUED_COLLECTIVES: usize = 1024;
 /// The bytes that one member may hold for one collective operation.

@@ -35,7 +35,11 @@ pub struct Link {
     /// The peer's entry in the address vector, or `NO_SOURCE`.
     pub source: u32,
     pub credit: Amount,
+    /// Whether the peer withholds byte credits.
+    pub peer_is_full: bool,
     pub debt: Debt,
+    /// Whether the peer opened it.
+    pub inbound: bool,
 
     /// The start of a head whose rest has not arrived.
     pub partial_head: Vec<u8>,
@@ -59,6 +63,8 @@ pub struct Link {
     pub unanswered: usize,
     /// Those in `Stage::Announced`.
     pub undecided: usize,
+    /// Those in `Stage::Unfunded`.
+    pub unfunded: usize,
     /// The bytes of injected payload that they hold.
     pub copied: usize,
     /// Receives that wait for an announced payload.
@@ -96,7 +102,9 @@ impl Links {
             address,
             source,
             credit: Amount::WINDOW,
+            peer_is_full: false,
             debt: Debt::default(),
+            inbound: false,
             partial_head: Vec::new(),
             payload: None,
             inflow: Inflow::default(),
@@ -109,10 +117,15 @@ impl Links {
             requests: 0,
             unanswered: 0,
             undecided: 0,
+            unfunded: 0,
             copied: 0,
             deliveries: 0,
             cause: None,
         }));
+    }
+
+    pub fn swap(&mut self, first: LinkId, second: LinkId) {
+        self.slots.swap(first.0 as usize, second.0 as usize);
     }
 
     pub fn remove(&mut self, id: LinkId) -> Option<Box<Link>> {

@@ -5,7 +5,7 @@
 
 use weft_api::{Context, Errno, Error, Result};
 
-use crate::answers::Awaited;
+use crate::answers::{Awaited, refusal};
 use crate::credit::Amount;
 use crate::device::Outflow;
 use crate::link::{Link, Phase};
@@ -13,7 +13,7 @@ use crate::memory::Buffer;
 use crate::port::{Errand, Scope, Station};
 use crate::replies::Next;
 use crate::report::Report;
-use crate::wire::{Frame, Head, Violation};
+use crate::wire::{Envelope, Frame, Head, Violation};
 use crate::{LinkId, Ticket, Transport};
 
 /// What stands in for the rest of a read whose region has closed.
@@ -46,6 +46,9 @@ pub struct Request {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
+    /// A short message that waits for byte credits. Those behind it wait too, since credit that
+    /// they held could never come back.
+    Unfunded(Envelope),
     /// The frame is an announcement.
     Announcing,
     /// The peer has yet to say whether it has a receive.
@@ -70,13 +73,14 @@ pub enum Order {
 
 impl Station {
     /// Whether something that the application takes as sent cannot leave until a peer has spoken.
-    pub fn has_stranded_inject(&self) -> bool {
+    pub fn has_stranded_inject(&self, transport: &dyn Transport) -> bool {
         let held_back = |id: &LinkId| {
             let link = &self.links[*id];
             link.queued.front().is_some_and(|&slot| self.requests[slot as usize].is_held_back(link))
         };
         self.unsent_injects > 0
-            && (self.busy.iter().any(held_back)
+            && (transport.awaits_input()
+                || self.busy.iter().any(held_back)
                 || self
                     .requests
                     .iter()
@@ -88,10 +92,28 @@ impl Request {
     /// Whether it must wait, though no queued request is ahead of it.
     #[inline]
     fn is_held_back(&self, link: &Link) -> bool {
+        if matches!(self.stage, Stage::Unfunded(_))
+            && link.credit.bytes < self.len
+            && !link.peer_is_full
+        {
+            return true;
+        }
         match self.order {
             Order::Turn => false,
             Order::AfterPayloads => link.undecided > 0,
             Order::Fence => link.requests > link.queued.len(),
+        }
+    }
+
+    /// Spends the credit that it has waited for, or else becomes an announcement.
+    fn fund(&mut self, link: &mut Link, slot: u32) {
+        let Stage::Unfunded(envelope) = self.stage else { return };
+        link.unfunded -= 1;
+        if let Some(left) = link.credit.bytes.checked_sub(self.len) {
+            (link.credit.bytes, self.cost.bytes, self.stage) = (left, self.len, Stage::Whole);
+        } else {
+            self.head = Frame::Announce { envelope, send: slot, grant: &[] }.encode();
+            (self.stage, self.payload_len) = (Stage::Announcing, 0);
         }
     }
 
@@ -176,6 +198,7 @@ impl Scope<'_> {
         let clear = link.phase == Phase::Idle && !request.is_held_back(link);
         link.requests += 1;
         link.unanswered += usize::from(request.answered);
+        link.unfunded += usize::from(matches!(request.stage, Stage::Unfunded(_)));
         link.credit.subtract(request.cost);
         let slot = self.station.requests.insert(request) as u32;
         let request = &mut self.station.requests[slot as usize];
@@ -232,11 +255,12 @@ impl Scope<'_> {
     #[inline]
     pub fn finish_request(&mut self, slot: u32, outcome: Result<()>) {
         self.drop_copy(slot);
-        let Request { link, report, len, answered, exposed, .. } =
+        let Request { link, report, len, answered, exposed, stage, .. } =
             self.station.requests.remove(slot as usize);
         let link = &mut self.station.links[link];
         link.requests -= 1;
         link.unanswered -= usize::from(answered);
+        link.unfunded -= usize::from(matches!(stage, Stage::Unfunded(_)));
         if exposed {
             self.station.errands.push(Errand::Revoke(Ticket(slot)));
         }
@@ -306,9 +330,11 @@ impl Scope<'_> {
             } else if let Some(slot) = link.fetched.pop_front() {
                 link.writing = Some(slot);
             } else if let Some(&slot) = link.queued.front() {
-                if self.station.requests[slot as usize].is_held_back(link) {
+                let request = &mut self.station.requests[slot as usize];
+                if request.is_held_back(link) {
                     return false;
                 }
+                request.fund(link, slot);
                 link.writing = link.queued.pop_front();
             } else {
                 return true;
@@ -351,24 +377,35 @@ impl Scope<'_> {
         taken == offered
     }
 
+    /// The announced request that the peer has now decided on.
+    fn decided(&mut self, id: LinkId, slot: u32, len: usize) -> Result<&mut Request, Violation> {
+        let request = self.station.requests.get_mut(slot as usize);
+        let request = request
+            .filter(|request| request.link == id && request.awaits_fetch() && len <= request.len)
+            .ok_or("a fetch of something that was not announced")?;
+        self.station.links[id].undecided -= usize::from(request.stage == Stage::Announced);
+        Ok(request)
+    }
+
+    pub fn done_arrived(
+        &mut self,
+        id: LinkId,
+        slot: u32,
+        error: Option<Errno>,
+    ) -> Result<(), Violation> {
+        self.decided(id, slot, 0)?;
+        self.finish_request(slot, error.map_or(Ok(()), |errno| Err(refusal(errno))));
+        Ok(())
+    }
+
     pub fn fetch_arrived(
         &mut self,
         id: LinkId,
         slot: u32,
         delivery: u32,
-        len: Option<usize>,
+        len: usize,
     ) -> Result<(), Violation> {
-        let request = self.station.requests.get_mut(slot as usize);
-        let request = request
-            .filter(|request| {
-                request.link == id && request.awaits_fetch() && len <= Some(request.len)
-            })
-            .ok_or("a fetch of something that was not announced")?;
-        self.station.links[id].undecided -= usize::from(request.stage == Stage::Announced);
-        let Some(len) = len else {
-            self.finish_request(slot, Ok(()));
-            return Ok(());
-        };
+        let request = self.decided(id, slot, len)?;
         request.head = Frame::Data { delivery, len, ack: request.answered }.encode();
         (request.payload_len, request.written, request.stage) = (len, 0, Stage::Fetched);
         self.station.links[id].fetched.push_back(slot);
@@ -388,11 +425,12 @@ impl Scope<'_> {
     pub fn credit_arrived(
         &mut self,
         id: LinkId,
-        bytes: usize,
-        messages: usize,
+        amount: Amount,
+        full: bool,
     ) -> Result<(), Violation> {
-        let credit = &mut self.station.links[id].credit;
-        credit.add(Amount { bytes, messages });
+        let Link { credit, peer_is_full, .. } = &mut self.station.links[id];
+        credit.add(amount);
+        *peer_is_full = full;
         if Amount::WINDOW.covers(*credit) { Ok(()) } else { Err("more credit than it owed") }
     }
 

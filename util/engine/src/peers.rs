@@ -26,6 +26,14 @@ pub struct Directory {
     by_address: HashMap<PeerAddress, Vec<LinkId>>,
     /// The entries of the address vector that have a link.
     by_source: HashMap<u32, PeerAddress>,
+    /// How many links there are.
+    links: usize,
+    /// How often a known peer has lost its last link.
+    pub losses: u64,
+    /// For collectives: that count, at each peer's latest loss.
+    pub lost: HashMap<u32, u64>,
+    /// Whether the last peer to call was turned away.
+    refusing: bool,
 }
 
 impl Directory {
@@ -42,6 +50,7 @@ impl Station {
             self.directory.by_source.insert(source, address.clone());
         }
         self.directory.by_address.entry(address.clone()).or_default().push(id);
+        self.directory.links += 1;
         self.links.insert(id, address, source);
     }
 
@@ -148,11 +157,10 @@ impl Scope<'_> {
     }
 
     pub fn link_opened(&mut self, id: LinkId, peer: &[u8], data: &[u8]) {
-        let station = &mut *self.station;
-        if station.links.get(id).is_none() {
-            let source = station.table.and_then(|table| self.resources[table].find(peer));
-            station.add_link(id, peer.into(), source.unwrap_or(NO_SOURCE));
+        if self.station.links.get(id).is_none() {
+            self.peer_called(id, peer);
         }
+        let station = &mut *self.station;
         let link = &mut station.links[id];
         if link.phase != Phase::Connecting {
             return;
@@ -164,6 +172,44 @@ impl Scope<'_> {
             station.announce(|source| Ok(Event::Connected { source, data: data.to_vec() }));
         }
         station.mark_busy(id);
+    }
+
+    /// Adds a link that a peer has opened, and looks again at our other links to that address.
+    fn peer_called(&mut self, id: LinkId, peer: &[u8]) {
+        let station = &mut *self.station;
+        let source = station.table.and_then(|table| self.resources[table].find(peer));
+        let older = station.directory.by_address.get(peer).cloned().unwrap_or_default();
+        station.add_link(id, peer.into(), source.unwrap_or(NO_SOURCE));
+        let swamped = station.unmatched.is_swamped(station.directory.links);
+        let warned = std::mem::replace(&mut station.directory.refusing, swamped);
+        if swamped {
+            let cause = "departed peers have left too many messages that are not received";
+            if !warned {
+                tracing::warn!("new peers are refused: {cause}");
+            }
+            return station.abandon(id, Errno::ENOBUFS.because(cause));
+        }
+        if let Some(route) =
+            source.and_then(|entry| station.directory.routes.get_mut(entry as usize))
+            && let Some(current) = station.links.get(*route)
+        {
+            if current.phase == Phase::Connecting {
+                // Our call may never get through, as to a client behind NAT. Nothing has left on it.
+                current.queued.iter().for_each(|&slot| station.requests[slot as usize].link = id);
+                station.links.swap(*route, id);
+                *route = id;
+            } else if current.inbound {
+                // A peer calls again only when it has lost the earlier link.
+                *route = id;
+            }
+        }
+        station.links[id].inbound = true;
+        // If the peer has restarted, a write is what shows that its old links are dead.
+        for other in older {
+            if matches!(self.station.links[other].phase, Phase::Idle | Phase::Busy) {
+                self.repay(other);
+            }
+        }
     }
 
     #[cold]
@@ -190,6 +236,7 @@ impl Scope<'_> {
         let station = &mut *self.station;
         let Some(link) = station.links.remove(id) else { return };
         let directory = &mut station.directory;
+        directory.links -= 1;
         if let Some(route) =
             directory.routes.get_mut(link.source as usize).filter(|route| **route == id)
         {
@@ -206,6 +253,10 @@ impl Scope<'_> {
         if station.connected {
             self.disconnected(phase, cause, data);
         } else if link.source != NO_SOURCE {
+            directory.losses += 1;
+            if station.collective_receiver.is_some() {
+                directory.lost.insert(link.source, directory.losses);
+            }
             self.fail_receives_from(link.source, &cause);
         }
     }

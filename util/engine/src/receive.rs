@@ -184,7 +184,7 @@ impl Scope<'_> {
         let message = self.common.inboxes[receiver.inbox].messages.remove(message as usize);
         self.unkeep(&message);
         if let (Some(send), Some(id)) = (message.announced, self.live_link(&message.origin)) {
-            self.reply(id, Frame::Fetch { send, delivery: 0, len: None });
+            self.reply(id, Frame::Done { send, error: None });
         }
         self.common.pool.give(message.bytes);
     }

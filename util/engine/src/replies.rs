@@ -9,6 +9,9 @@ use crate::limits::REPLY_BYTES;
 use crate::region::{RemoteCounters, Span};
 use crate::wire::{Frame, result_head};
 
+/// A read this short is copied into its reply at once, so that many share one write to the link.
+const COPIED_READ: usize = 1024;
+
 #[derive(Default)]
 pub struct Replies {
     /// Whole frames, of which `sent` bytes have left.
@@ -47,6 +50,12 @@ impl Replies {
     #[inline]
     pub fn is_overrun(&self) -> bool {
         self.bytes.len() - self.sent + self.reads.len() * size_of::<LongRead>() > REPLY_BYTES
+    }
+
+    /// Whether a read is short enough to carry out now, and would not overtake a long one.
+    #[inline(always)]
+    pub fn may_copy(&self, len: usize) -> bool {
+        len <= COPIED_READ && self.reads.is_empty()
     }
 
     /// Answers the oldest unanswered request.

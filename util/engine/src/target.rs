@@ -5,18 +5,19 @@ use weft_api::{Access, AtomicClass, AtomicOp, Completion, Errno, Flags};
 
 use crate::LinkId;
 use crate::inbound::{Place, take};
-use crate::limits::ATOMIC;
+use crate::limits::{ATOMIC, UNREAD};
 use crate::memory::Buffer;
 use crate::port::Scope;
 use crate::region::Span;
 use crate::wire::{Arithmetic, Frame, Remote, Violation};
 
-/// A read this short is copied into its reply at once, so that many share one write to the link.
-pub const COPIED_READ: usize = 1024;
-
 impl Scope<'_> {
     fn check(&mut self, remote: &Remote, rights: Access) -> Result<Span, Errno> {
-        self.station.receivers.get(usize::from(remote.context)).ok_or(Errno::EADDRNOTAVAIL)?;
+        let receiver = self.station.receivers.get(usize::from(remote.context));
+        let queue = remote.data.and(receiver.ok_or(Errno::EADDRNOTAVAIL)?.reporter.queue);
+        if queue.is_some_and(|queue| self.resources[queue].holds_successes(UNREAD)) {
+            return Err(Errno::EOVERRUN);
+        }
         self.common.regions.check(remote, rights, self.station.id).inspect_err(|errno| {
             let first = remote.segments[0];
             tracing::info!(
@@ -53,7 +54,7 @@ impl Scope<'_> {
             Err(errno) => return self.answer(id, Err(errno)),
         };
         let replies = &mut self.station.links[id].replies;
-        if remote.len <= COPIED_READ && !span.on_device || remote.len == 0 {
+        if replies.may_copy(remote.len) && !span.on_device || remote.len == 0 {
             let bytes = replies.push(Frame::Reply { len: remote.len, last: true });
             self.common.regions.windows(&span).for_each(|window| window.append_to(bytes));
             self.access_ended(id, remote, &span, Flags::RMA, false);

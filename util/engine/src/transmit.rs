@@ -158,7 +158,8 @@ impl Engine {
             ..envelope(len, message.tag, message.data, flags)
         };
         let link = &scope.station.links[id];
-        let eager = short && link.credit.covers(wanted);
+        let funded = wanted.bytes == 0 || link.unfunded == 0 && link.credit.covers(wanted);
+        let eager = short && (funded || !link.peer_is_full);
         let mut exposed = false;
         let head = if eager {
             Frame::Message { envelope, ack }.encode()
@@ -186,13 +187,15 @@ impl Engine {
         }
         let mut request = request(id, send_report(view, message), head, *payload, flags);
         (request.written, request.answered, request.exposed) = (written, ack, exposed);
-        request.cost = if eager { wanted } else { Amount::ANNOUNCEMENT };
+        request.cost = if funded { wanted } else { Amount::ANNOUNCEMENT };
         if request.order == Order::AfterPayloads {
             // Messages are ordered by matching, which their announcements already settle.
             request.order = Order::Turn;
         }
         if !eager {
             (request.stage, request.payload_len) = (Stage::Announcing, 0);
+        } else if !funded {
+            request.stage = Stage::Unfunded(envelope);
         }
         self.start(resources, view, request, flags);
         Ok(())
@@ -325,7 +328,11 @@ impl Engine {
         if let (1.., Some(id)) = (written, self.port(view)?.station.directory.route(peer)) {
             return Ok((id, 0));
         }
-        for credit in [needs.wanted, needs.least] {
+        for (credit, polls) in [(needs.wanted, false), (needs.least, true)] {
+            if polls {
+                self.unpark(resources, view.port);
+                self.poll_port(resources, view.port);
+            }
             let (mut scope, transport) = self.ports[view.port].split(&mut self.common, resources);
             let (id, context) = scope.route(transport, peer)?;
             let link = &scope.station.links[id];
@@ -336,7 +343,6 @@ impl Engine {
             {
                 return Ok((id, context));
             }
-            self.poll_port(resources, view.port);
         }
         Err(Errno::EAGAIN.into())
     }

@@ -120,6 +120,11 @@ pub trait Transport: Send + 'static {
     /// Whether all bytes taken would reach their peers even if this process ended now.
     fn drained(&self) -> bool;
 
+    /// Whether some link takes no more bytes until `progress` has read what its peer sent.
+    fn awaits_input(&self) -> bool {
+        false
+    }
+
     /// Prepares to sleep, until the next `progress`. Returns false if there is work already.
     /// Otherwise the descriptor becomes readable when there is, which includes room on a link
     /// whose last write was cut short.

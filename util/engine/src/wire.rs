@@ -27,7 +27,7 @@ const UNMATCHED: u8 = 11;
 
 const TAGGED: u8 = 1;
 const HAS_DATA: u8 = 2;
-/// The one yes-or-no of each kind: acknowledge, has a grant, done, or last.
+/// The one yes-or-no of each kind: acknowledge, has a grant, done, last, or full.
 const MARK: u8 = 4;
 /// The upper flags of a remote access count its segments.
 const COUNT_SHIFT: u8 = 4;
@@ -90,11 +90,16 @@ pub enum Frame<'a> {
         send: u32,
         grant: &'a [u8],
     },
-    /// Asks for the start of an announced payload, or says that no more of it is needed.
+    /// Asks for the start of an announced payload.
     Fetch {
         send: u32,
         delivery: u32,
-        len: Option<usize>,
+        len: usize,
+    },
+    /// No more of an announced payload is needed.
+    Done {
+        send: u32,
+        error: Option<Errno>,
     },
     /// An announced message has no receive yet, so nothing need wait for its payload.
     Unmatched {
@@ -121,10 +126,11 @@ pub enum Frame<'a> {
         count: usize,
         error: Option<Errno>,
     },
-    /// Reopens the sender's windows.
+    /// Reopens the sender's windows. With `full`, more bytes come only after a match.
     Credit {
         bytes: usize,
         messages: usize,
+        full: bool,
     },
 }
 
@@ -323,6 +329,14 @@ fn flag(bit: u8, set: bool) -> u8 {
     if set { bit } else { 0 }
 }
 
+fn error_code(error: Option<Errno>) -> u32 {
+    error.map_or(0, |errno| errno.raw() as u32)
+}
+
+fn error_of(code: u32) -> Option<Errno> {
+    (code != 0).then(|| Errno::from_raw(code as i32))
+}
+
 fn join(low: u32, high: u32) -> u64 {
     u64::from(low) | u64::from(high) << 32
 }
@@ -347,7 +361,10 @@ impl<'a> Frame<'a> {
                 }
             }
             Self::Fetch { send, delivery, len } => {
-                head.push([control(FETCH, len.is_none(), len.unwrap_or(0)), join(send, delivery)]);
+                head.push([control(FETCH, false, len), join(send, delivery)]);
+            }
+            Self::Done { send, error } => {
+                head.push([control(FETCH, true, 0), join(send, error_code(error))]);
             }
             Self::Data { delivery, len, ack } => {
                 head.push([control(DATA, ack, len), delivery.into()])
@@ -361,13 +378,10 @@ impl<'a> Frame<'a> {
             }
             Self::Reply { len, last } => head.push([control(REPLY, last, len), 0]),
             Self::Ack { count, error } => {
-                head.push([
-                    control(ACK, false, count),
-                    error.map_or(0, |errno| errno.raw() as u64),
-                ]);
+                head.push([control(ACK, false, count), error_code(error).into()]);
             }
-            Self::Credit { bytes, messages } => {
-                head.push([control(CREDIT, false, bytes), messages as u64])
+            Self::Credit { bytes, messages, full } => {
+                head.push([control(CREDIT, full, bytes), messages as u64])
             }
         }
         head
@@ -384,9 +398,13 @@ impl<'a> Frame<'a> {
                 let grant = words.0.get(..grant_len as usize).ok_or("an overlong grant")?;
                 Self::Announce { envelope, send, grant }
             }
+            FETCH if mark => {
+                let (send, code) = words.halves();
+                Self::Done { send, error: error_of(code) }
+            }
             FETCH => {
                 let (send, delivery) = words.halves();
-                Self::Fetch { send, delivery, len: (!mark).then_some(len) }
+                Self::Fetch { send, delivery, len }
             }
             UNMATCHED => Self::Unmatched { send: words.halves().0 },
             DATA => Self::Data { delivery: words.halves().0, len, ack: mark },
@@ -403,11 +421,8 @@ impl<'a> Frame<'a> {
                 )
             }
             REPLY => Self::Reply { len, last: mark },
-            ACK => {
-                let code = words.halves().0;
-                Self::Ack { count: len, error: (code != 0).then(|| Errno::from_raw(code as i32)) }
-            }
-            CREDIT => Self::Credit { bytes: len, messages: words.halves().0 as usize },
+            ACK => Self::Ack { count: len, error: error_of(words.halves().0) },
+            CREDIT => Self::Credit { bytes: len, messages: words.halves().0 as usize, full: mark },
             _ => return Err("an unknown kind of frame"),
         })
     }

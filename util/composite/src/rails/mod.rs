@@ -250,6 +250,10 @@ impl Transport for Rails {
         self.state.pending.is_empty() && self.rails.iter().all(|rail| rail.drained())
     }
 
+    fn awaits_input(&self) -> bool {
+        self.state.bonds.iter().any(|(_, bond)| bond.uncredited + HEADER + BODY_LIMIT > WINDOW)
+    }
+
     fn arm(&mut self) -> bool {
         self.flush();
         self.state.ended.is_empty() && self.rails.iter_mut().all(|rail| rail.arm())

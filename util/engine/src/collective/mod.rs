@@ -1,9 +1,8 @@
 //! Collective operations, carried by tagged messages in a receive context of their own.
 //!
-//! A group runs one operation at a time, and messages between two members stay in order, so the
-//! group's tag and the source are all the matching that is needed. A member that meets an error
-//! still plays its remaining rounds, and passes the error on as immediate data: nobody is left
-//! waiting for it.
+//! A group runs one operation at a time, each with a tag of its own, and messages between two
+//! members stay in order. A member that meets an error still plays its remaining rounds, and passes
+//! the error on as immediate data: nobody is left waiting for it.
 
 mod plan;
 #[allow(unsafe_code)]
@@ -41,7 +40,10 @@ struct Group {
     queue: QueueId,
     members: Vec<PeerId>,
     rank: usize,
+    /// That of the present operation.
     tag: u64,
+    /// The endpoint's count of lost links when it joined.
+    losses: u64,
     operations: VecDeque<Running>,
     /// Whether the application has let go of it.
     left: bool,
@@ -151,6 +153,7 @@ impl Engine {
             members: members.to_vec(),
             rank,
             tag,
+            losses: station.directory.losses,
             operations: VecDeque::new(),
             left: false,
         };

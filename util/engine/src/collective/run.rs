@@ -9,8 +9,12 @@ use weft_domain::Resources;
 use super::plan::{Bytes, Plan, Seat, plan};
 use crate::engine::{Engine, View};
 use crate::limits::{COLLECTIVE_BYTES, QUEUED_COLLECTIVES};
+use crate::matching::{Label, Pattern};
 use crate::memory::Buffer;
 use crate::report::Report;
+
+/// From one operation's tag to the next. Joins of the same members count up by one.
+const TAG_STEP: u64 = 1 << 32;
 
 pub struct Running {
     plan: Plan,
@@ -55,21 +59,28 @@ impl Running {
         Self::new(plan(CollectiveOp::BARRIER, Seat { rank, size, root: 0 }, 0), End::Join(token))
     }
 
-    fn start(&mut self) {
-        self.started = true;
-        self.scratch = vec![0; self.plan.scratch];
-        let mut input = Vec::with_capacity(self.input.len());
-        // The other members must hear of a failure, so the rounds are played all the same.
-        self.error = self.input.load(&mut input).err();
-        input.resize(self.input.len(), 0);
+    fn load(&mut self) -> Result<()> {
+        let mut input = Vec::new();
+        (input.try_reserve_exact(self.input.len()))
+            .and_then(|()| self.scratch.try_reserve_exact(self.plan.scratch))
+            .map_err(|_| {
+                Errno::ENOMEM.because("there is no memory for the collective operation")
+            })?;
+        self.input.load(&mut input)?;
+        self.scratch.resize(self.plan.scratch, 0);
         let mut rest = &input[..];
         for piece in &self.plan.input {
             self.scratch[piece.clone()]
                 .copy_from_slice(crate::inbound::take(&mut rest, piece.len()));
         }
+        Ok(())
     }
 
+    /// After an error the rounds are played with empty messages.
     fn buffer(&mut self, bytes: Bytes) -> Buffer {
+        if self.error.is_some() {
+            return Buffer::default();
+        }
         assert!(bytes.end <= self.scratch.len());
         let segment =
             Segment { base: self.scratch.as_mut_ptr().wrapping_add(bytes.start), len: bytes.len() };
@@ -78,7 +89,7 @@ impl Running {
     }
 
     fn end_round(&mut self) {
-        if self.plan.rounds[self.round].reduces {
+        if self.plan.rounds[self.round].reduces && self.error.is_none() {
             let (accumulator, operand) = self.scratch.split_at_mut(self.plan.scratch / 2);
             weft_atomics::reduce(self.reduction.0, self.reduction.1, accumulator, operand);
         }
@@ -237,8 +248,8 @@ impl Engine {
     fn step(&mut self, resources: &mut Resources, slot: usize) -> bool {
         let group = &mut self.groups.groups[slot];
         let Some(running) = group.operations.front_mut() else { return false };
-        if !running.started {
-            running.start();
+        if !std::mem::replace(&mut running.started, true) {
+            running.error = running.load().err();
         }
         let Some(round) = running.plan.rounds.get(running.round) else {
             self.end_operation(resources, slot);
@@ -255,7 +266,25 @@ impl Engine {
             return false;
         };
 
-        let (view, buffer) = (group.view, running.buffer(bytes));
+        // A message may have been lost with the link, so what has not come by now never will.
+        let (view, station) = (group.view, &self.ports[group.view.port].station);
+        let entry = station.table.and_then(|table| resources[table].entry(group.members[rank]));
+        if let (Some(source), Some(inbox)) = (entry, view.inbox)
+            && station.directory.lost.get(&source).is_some_and(|&loss| loss > group.losses)
+            && let pattern = (Pattern { label: Label { tag: group.tag, source }, ignore: 0 })
+            && !(receives && self.common.inboxes[inbox].find(resources, true, pattern).is_some())
+        {
+            running.error.get_or_insert_with(|| {
+                Errno::ECONNRESET
+                    .because("the link to a member has ended since the group was joined")
+            });
+            if receives {
+                running.posted += 1;
+                return true;
+            }
+        }
+
+        let buffer = running.buffer(bytes);
         let mut message = Message {
             tag: group.tag,
             flags: Flags::TAGGED,
@@ -287,6 +316,7 @@ impl Engine {
     fn end_operation(&mut self, resources: &mut Resources, slot: usize) {
         let group = &mut self.groups.groups[slot];
         let Some(running) = group.operations.pop_front() else { return };
+        group.tag = group.tag.wrapping_add(TAG_STEP);
         let station = &self.ports[group.view.port].station;
         match (&running.end, running.error.clone()) {
             (End::Completion(report), None) => match running.write_output() {

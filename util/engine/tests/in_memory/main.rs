@@ -171,7 +171,6 @@ fn a_flood_stays_with_its_sender_and_does_not_block_a_wanted_message() {
     let mut pair = Pair::new(1, 1 << 20);
     for context in 1..=COUNT {
         message(&pair.peers[0], true, &mut flood, 1, context, Flags::empty()).unwrap();
-        (0..30).for_each(|_| pair.poll());
     }
     message(&pair.peers[0], true, &mut wanted, 2, 1000, Flags::INJECT).unwrap();
     message(&pair.peers[1], false, &mut got, 2, 1000, Flags::empty()).unwrap();
@@ -190,23 +189,93 @@ fn a_flood_stays_with_its_sender_and_does_not_block_a_wanted_message() {
 }
 
 #[test]
+fn a_burst_beyond_the_window_completes_with_no_receive_posted() {
+    let mut payload = pattern(1, 1000);
+    let mut pair = Pair::new(1, 1 << 20);
+    for context in 1..=3000 {
+        message(&pair.peers[0], true, &mut payload, 1, context, Flags::empty()).unwrap();
+    }
+    pair.peers[0].endpoint.cancel(Context(2000)).unwrap();
+    for context in 1..=3000 {
+        assert_eq!(pair.outcome(0, context).is_ok(), context != 2000);
+    }
+}
+
+/// Says whether the sender found room in the end.
+fn inject(pair: &mut Pair, tag: u64) -> bool {
+    (0..50).any(|_| {
+        let accepted = pair.peers[0].endpoint.inject(&[1; 8], OTHER, tag, 0, Flags::TAGGED).is_ok();
+        if !accepted {
+            (0..100).for_each(|_| pair.poll());
+        }
+        accepted
+    })
+}
+
+#[test]
 fn too_many_unmatched_messages_stop_the_sender_until_one_is_received() {
     let mut got = vec![0; 8];
     let mut pair = Pair::new(1, 1 << 20);
-    let inject = |pair: &mut Pair| {
-        (0..50).any(|_| {
-            let accepted =
-                pair.peers[0].endpoint.inject(&[1; 8], OTHER, 1, 0, Flags::TAGGED).is_ok();
-            if !accepted {
-                (0..100).for_each(|_| pair.poll());
-            }
-            accepted
-        })
-    };
-    let accepted = (0..1 << 18).take_while(|_| inject(&mut pair)).count();
+    let accepted = (0..1 << 18).take_while(|_| inject(&mut pair, 1)).count();
     assert_eq!(accepted, (128 + 16) << 10);
     message(&pair.peers[1], false, &mut got, 1, 1, Flags::empty()).unwrap();
-    assert!(pair.outcome(1, 1).is_ok() && inject(&mut pair));
+    assert!(pair.outcome(1, 1).is_ok());
+    // The one credit that this frees keeps coming back, as long as its messages are wanted.
+    for context in 2..10 {
+        message(&pair.peers[1], false, &mut got, 2, context, Flags::empty()).unwrap();
+        assert!(inject(&mut pair, 2) && pair.outcome(1, context).is_ok());
+    }
+}
+
+/// An access of one segment at each end, which can take the short way.
+fn plain_access(peer: &Peer, writes: bool, memory: &mut [u8], address: usize, context: usize) {
+    let remote = [RemoteSegment { address: address as u64, len: memory.len(), key: 7 }];
+    let (segments, context, flags) = ([memory.into()], Context(context), Flags::empty());
+    let rma = Rma {
+        buffers: Buffers::new(&segments),
+        peer: OTHER,
+        remote: &remote,
+        data: 0,
+        context,
+        flags,
+    };
+    // SAFETY: see `Memory`.
+    unsafe { if writes { peer.endpoint.write(&rma) } else { peer.endpoint.read(&rma) } }.unwrap();
+}
+
+#[test]
+fn short_accesses_complete_once_wherever_their_frames_and_their_link_are_cut() {
+    for seed in 0..60 {
+        let (mut target, mut out, mut back) = (vec![0; 6000], pattern(seed, 2000), vec![0; 2000]);
+        let mut pair = Pair::new(seed as u64, 300);
+        let _region = expose(&pair.peers[1], &mut target);
+        for (step, (out, back)) in out.chunks_mut(50).zip(back.chunks_mut(50)).enumerate() {
+            plain_access(&pair.peers[0], true, out, 50 * step, 2 * step);
+            plain_access(&pair.peers[0], false, back, 50 * step, 2 * step + 1);
+            (0..seed % 12).for_each(|_| pair.poll());
+        }
+        plain_access(&pair.peers[0], true, &mut out[..8], 5999, 100);
+        pair.wire.lock().unwrap().cut = seed % 2 == 1;
+        for (step, (out, back)) in out.chunks(50).zip(back.chunks(50)).enumerate() {
+            let (wrote, read) = (pair.outcome(0, 2 * step), pair.outcome(0, 2 * step + 1));
+            assert!(seed % 2 == 1 || wrote.is_ok() && read.is_ok(), "seed {seed}");
+            assert!(read.is_err() || out == back, "seed {seed}");
+        }
+        assert!(pair.outcome(0, 100).is_err() && target[5999] == 0, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_short_read_does_not_overtake_a_long_one() {
+    let (mut target, mut long, mut short) = (vec![1; 1 << 20], vec![0; 1 << 20], vec![0; 8]);
+    let mut pair = Pair::new(1, 5000);
+    let _region = expose(&pair.peers[1], &mut target);
+    access(&pair.peers[0], false, &mut long, 1, Flags::empty());
+    plain_access(&pair.peers[0], false, &mut short, 0, 2);
+    (0..100).for_each(|_| pair.poll());
+    target.fill(2);
+    assert!(pair.outcome(0, 1).is_ok() && pair.outcome(0, 2).is_ok());
+    assert_eq!((long[0], long[long.len() - 1], short[0]), (1, 2, 2));
 }
 
 #[test]
