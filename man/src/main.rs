@@ -150,9 +150,10 @@ fn settings_page(listing: &Path) -> Result<String> {
         format!("| `{}` | {help} It takes {expected}.{default} |\n", setting.name)
     };
     Ok(format!(
-        "Letter case in a value does not matter, nor do spaces around it or around the items of a \
-         list. A bad value draws a warning and is ignored, and so is a name that is one slip away \
-         from a real one. `fi_info -e` lists the settings with their present values.\n\n\
+        "Letter case in a value does not matter, except in a path, nor do spaces around it or around \
+         the items of a list. A bad value draws a warning and is ignored, and so is a name that is \
+         one slip away from a real one. `fi_info -e` lists the settings with their present \
+         values.\n\n\
          ## Settings\n| | |\n|-|-|\n{}\n\
          ## Ignored\nThese settings of libfabric have no effect here.\n\n{}\n",
         listing.settings.iter().map(row).collect::<String>(),

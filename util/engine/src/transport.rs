@@ -49,6 +49,7 @@ pub trait Network: Send + Sync + 'static {
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>>;
 
     /// Whether the service thread attends to the domain. A simulation says no, to stay repeatable.
+    #[doc(hidden)]
     fn wants_service_thread(&self) -> bool {
         true
     }
