@@ -189,10 +189,11 @@ impl Scope<'_> {
     pub fn submit(
         &mut self,
         transport: &mut dyn Transport,
-        request: Request,
+        mut request: Request,
         borrowed: bool,
         more: bool,
     ) -> bool {
+        request.head.pad_for(request.payload.address(), request.payload_len);
         let id = request.link;
         let link = &mut self.station.links[id];
         let clear = link.phase == Phase::Idle && !request.is_held_back(link);
@@ -407,6 +408,7 @@ impl Scope<'_> {
     ) -> Result<(), Violation> {
         let request = self.decided(id, slot, len)?;
         request.head = Frame::Data { delivery, len, ack: request.answered }.encode();
+        request.head.pad_for(request.payload.address(), len);
         (request.payload_len, request.written, request.stage) = (len, 0, Stage::Fetched);
         self.station.links[id].fetched.push_back(slot);
         self.station.mark_busy(id);

@@ -11,7 +11,7 @@ use crate::memory::Buffer;
 use crate::outbound::{Order, Request, Stage};
 use crate::port::{Port, PortId};
 use crate::report::{Report, Reporter};
-use crate::wire::{Arithmetic, Envelope, Frame, Head, Remote};
+use crate::wire::{Arithmetic, Envelope, Frame, Head, PADDED_FROM, Remote};
 use crate::{GRANT_LIMIT, LinkId, Ticket, direct};
 
 /// Completion levels that need word from the peer.
@@ -57,7 +57,7 @@ impl Engine {
         let Some(id) = station.directory.route(peer) else { return Err(0) };
         let Some(link) = station.links.get_mut(id).filter(|link| {
             link.phase == Phase::Idle
-                && payload.len() <= station.eager_limit
+                && payload.len() <= station.eager_limit.min(PADDED_FROM - 1)
                 && link.credit.covers(cost)
                 && !link.debt.is_worth_a_ride()
         }) else {

@@ -24,6 +24,11 @@ const REPLY: u8 = 8;
 const ACK: u8 = 9;
 const CREDIT: u8 = 10;
 const UNMATCHED: u8 = 11;
+const PADDING: u8 = 12;
+
+const PADDING_SIZE: usize = 4 * WORD;
+/// A payload this long may get padding before its frame.
+pub const PADDED_FROM: usize = 32 << 10;
 
 const TAGGED: u8 = 1;
 const HAS_DATA: u8 = 2;
@@ -132,6 +137,8 @@ pub enum Frame<'a> {
         messages: usize,
         full: bool,
     },
+    /// See [`Head::pad_for`].
+    Padding,
 }
 
 /// The first word of a frame.
@@ -193,6 +200,7 @@ impl Header {
             MESSAGE => 2 + data,
             ANNOUNCE => 3 + data + if self.has(MARK) { GRANT_LIMIT / WORD } else { 0 },
             FETCH | UNMATCHED | DATA | REPLY | ACK | CREDIT => 2,
+            PADDING => PADDING_SIZE / WORD,
             WRITE | READ | ATOMIC if self.count() <= SEGMENTS => {
                 3 * self.count().max(1) + data + usize::from(self.kind() == ATOMIC)
             }
@@ -369,6 +377,7 @@ impl<'a> Frame<'a> {
             Self::Data { delivery, len, ack } => {
                 head.push([control(DATA, ack, len), delivery.into()])
             }
+            Self::Padding => head.push([control(PADDING, false, 0), 0, 0, 0]),
             Self::Unmatched { send } => head.push([control(UNMATCHED, false, 0), send.into()]),
             Self::Write(remote) => remote.encode(WRITE, &mut head),
             Self::Read(remote) => remote.encode(READ, &mut head),
@@ -406,6 +415,7 @@ impl<'a> Frame<'a> {
                 let (send, delivery) = words.halves();
                 Self::Fetch { send, delivery, len }
             }
+            PADDING => Self::Padding,
             UNMATCHED => Self::Unmatched { send: words.halves().0 },
             DATA => Self::Data { delivery: words.halves().0, len, ack: mark },
             WRITE => Self::Write(Remote::decode(header, &mut words)?),
@@ -436,6 +446,20 @@ pub struct Head {
 }
 
 impl Head {
+    /// Puts padding first, if a long payload would otherwise be copied to just beyond its own place
+    /// in a page. The kernel copies a frame to the start of one with `rep movsb`, which on AMD
+    /// processors takes twice as long when it writes less than 32 bytes ahead of where it reads.
+    #[inline]
+    pub fn pad_for(&mut self, address: usize, len: usize) {
+        if len >= PADDED_FROM
+            && (1..PADDING_SIZE).contains(&(self.len.wrapping_sub(address) % 4096))
+        {
+            self.bytes.copy_within(..self.len, PADDING_SIZE);
+            self.bytes[..PADDING_SIZE].copy_from_slice(&Frame::Padding.encode());
+            self.len += PADDING_SIZE;
+        }
+    }
+
     #[inline(always)]
     fn push(&mut self, words: impl IntoIterator<Item = u64>) {
         for word in words {
@@ -471,7 +495,7 @@ mod tests {
 
         #[test]
         fn whatever_decodes_survives_encoding(
-            kind in 0u8..13,
+            kind in 0u8..14,
             flags in 0u8..0x60,
             mut bytes in prop::collection::vec(prop_oneof![4 => Just(0u8), 1 => any::<u8>()], HEAD_LIMIT),
         ) {
@@ -497,6 +521,18 @@ mod tests {
         let with_data = Frame::Write(Remote { data: Some(1), ..remote }).encode();
         assert_eq!(PlainAccess::split(&with_data), None);
         assert_eq!(result_head(5).as_flattened(), &*Frame::Reply { len: 5, last: true }.encode());
+    }
+
+    #[test]
+    fn only_a_long_payload_that_would_land_just_ahead_is_padded() {
+        let frame = Frame::Data { delivery: 3, len: 5, ack: true };
+        for (address, len, size) in [(8192, 1 << 20, 48), (8192 + 16, 1 << 20, 16), (8192, 100, 16)]
+        {
+            let mut head = frame.encode();
+            head.pad_for(address, len);
+            assert_eq!((head.len(), decode(&head[size - 16..])), (size, Ok(frame)));
+            assert_eq!(decode(&head) == Ok(Frame::Padding), size > 16);
+        }
     }
 
     #[test]
