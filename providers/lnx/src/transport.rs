@@ -187,6 +187,10 @@ impl Sink for Renumbering<'_> {
         self.sink.receive_split(joined(self.side, link), head, body);
     }
 
+    fn prefers_pause(&mut self) -> bool {
+        self.sink.prefers_pause()
+    }
+
     fn landing(&mut self, link: LinkId) -> Option<&mut [u8]> {
         self.sink.landing(joined(self.side, link))
     }

@@ -8,6 +8,7 @@
 
 use std::sync::Arc;
 
+use weft_engine::{LinkId, Sink};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::home::Home;
@@ -49,6 +50,36 @@ const HEAD_LIMIT: usize = ring::SHORT - size_of::<Piece>();
 pub enum Side {
     Caller,
     Callee,
+}
+
+/// Where a link's records go.
+pub trait Reader {
+    fn take(&mut self, head: Option<&[u8]>, body: &[u8]);
+
+    fn prefers_pause(&mut self) -> bool {
+        false
+    }
+}
+
+impl Reader for (&mut dyn Sink, LinkId) {
+    #[inline(always)]
+    fn take(&mut self, head: Option<&[u8]>, body: &[u8]) {
+        match head {
+            None => self.0.receive(self.1, body),
+            Some(head) => self.0.receive_split(self.1, head, body),
+        }
+    }
+
+    fn prefers_pause(&mut self) -> bool {
+        self.0.prefers_pause()
+    }
+}
+
+impl Reader for Vec<u8> {
+    fn take(&mut self, head: Option<&[u8]>, body: &[u8]) {
+        self.extend_from_slice(head.unwrap_or_default());
+        self.extend_from_slice(body);
+    }
 }
 
 pub struct Channel {
@@ -160,15 +191,19 @@ impl Channel {
     }
 
     /// Hands over all that had arrived before the call, and at most a ring's worth of records,
-    /// each as bytes of the ring, or as a head and a piece of the pool.
+    /// each as bytes of the ring, or as a head and a piece of the pool. With `may_pause` it stops
+    /// when the sink would rather.
     #[inline(always)]
-    pub fn read(&mut self, mut receive: impl FnMut(Option<&[u8]>, &[u8])) -> Result<(), Garbled> {
+    pub fn read(&mut self, sink: &mut impl Reader, may_pause: bool) -> Result<(), Garbled> {
         let (pool, cost) = (&self.peer.pool, &mut self.speeds.copy_out);
         for earlier in 0..LINES {
             if !self.incoming.pop(
                 #[inline(always)]
-                |kind, content| unpack(pool, cost, kind, content, &mut receive),
+                |kind, content| unpack(pool, cost, kind, content, sink),
             )? {
+                break;
+            }
+            if may_pause && earlier % 4 == 3 && sink.prefers_pause() {
                 break;
             }
             self.incoming.prepare_burst(earlier + 1);
@@ -189,10 +224,10 @@ fn unpack(
     cost: &mut Cost,
     kind: u16,
     content: &[u8],
-    receive: &mut impl FnMut(Option<&[u8]>, &[u8]),
+    sink: &mut impl Reader,
 ) -> Result<(), Garbled> {
     if kind == BYTES {
-        receive(None, content);
+        sink.take(None, content);
         return Ok(());
     }
     let (piece, head) = Piece::read_from_prefix(content).map_err(|_| Garbled)?;
@@ -201,6 +236,6 @@ fn unpack(
         return Err(Garbled);
     }
     (offset..offset + len.min(PREVIEWED)).step_by(LINE).for_each(|at| pool.preview(at));
-    cost.sample(len, || pool.lend(offset, len, |body| receive(Some(head), body)));
+    cost.sample(len, || pool.lend(offset, len, |body| sink.take(Some(head), body)));
     Ok(())
 }

@@ -67,6 +67,10 @@ impl Sink for Scope<'_> {
         }
     }
 
+    fn prefers_pause(&mut self) -> bool {
+        self.station.just_kept.take().is_some_and(|queue| !self.resources[queue].is_empty())
+    }
+
     fn landing(&mut self, id: LinkId) -> Option<&mut [u8]> {
         let link = self.station.links.get_mut(id).filter(|link| link.phase != Phase::Abandoned)?;
         let (Payload { len, arrived, place, .. }, inflow) =

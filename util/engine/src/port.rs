@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 use weft_api::{Caps, Event, EventFailure, Token};
-use weft_domain::{Events, Resources, TableId};
+use weft_domain::{Events, QueueId, Resources, TableId};
 
 use crate::backlog::Backlog;
 use crate::deliver::Delivery;
@@ -75,6 +75,8 @@ pub struct Station {
     pub requests: Slab<Request>,
     pub deliveries: Slab<Delivery>,
     pub unmatched: Backlog,
+    /// The receive queue of a message that was kept since the transport last asked for a pause.
+    pub just_kept: Option<QueueId>,
     /// Requests that the application believes sent, and that are not yet with the transport.
     pub unsent_injects: usize,
 

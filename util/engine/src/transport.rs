@@ -223,6 +223,12 @@ pub trait Sink {
         self.receive(link, body);
     }
 
+    /// Whether what else has arrived had better wait for the next `progress`, if it can. Messages
+    /// are finding no receive, and the application has yet to hear of others that did.
+    fn prefers_pause(&mut self) -> bool {
+        false
+    }
+
     /// Where the next bytes of a link will end up, if they are payload with a known place. A
     /// transport may read into it, and then call [`landed`](Self::landed) before anything else.
     fn landing(&mut self, link: LinkId) -> Option<&mut [u8]>;

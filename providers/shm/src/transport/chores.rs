@@ -28,7 +28,7 @@ impl SharedMemory {
         self.retry(now, sink);
         self.attention.review(&mut self.links, now);
         for place in 0..self.ended.len() {
-            self.deliver(self.ended[place], sink);
+            self.deliver(self.ended[place], sink, false);
         }
         self.report(sink, true);
         if idle && !slept {

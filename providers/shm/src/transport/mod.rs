@@ -144,24 +144,16 @@ impl SharedMemory {
         })
     }
 
-    /// Delivers what has arrived on a link.
+    /// Delivers what has arrived on a link. Only one that is polled again may leave some of it.
     #[inline(always)]
-    fn deliver(&mut self, id: usize, sink: &mut dyn Sink) {
+    fn deliver(&mut self, id: usize, sink: &mut dyn Sink, polled: bool) {
         let Some(link) = open(&mut self.links, id) else { return };
         if link.channel.incoming.is_empty() || !matches!(link.end, None | Some(End::PeerLeft)) {
             return;
         }
         link.heat.note_traffic();
         self.pacing.note_traffic();
-        let number = LinkId(id as u32);
-        let outcome = link.channel.read(
-            #[inline(always)]
-            |head, body| match head {
-                None => sink.receive(number, body),
-                Some(head) => sink.receive_split(number, head, body),
-            },
-        );
-        if outcome.is_err() {
+        if link.channel.read(&mut (sink, LinkId(id as u32)), polled).is_err() {
             self.end(id, End::Garbled);
         } else if link.channel.incoming.take_starving() {
             link.socket.wake_peer();
@@ -175,7 +167,7 @@ impl SharedMemory {
         for id in rung.drain(..) {
             if let Some(link) = open(&mut self.links, id) {
                 self.attention.note_ring(id, link);
-                self.deliver(id, sink);
+                self.deliver(id, sink, false);
             }
         }
         self.rung = rung;
@@ -270,7 +262,7 @@ impl Transport for SharedMemory {
         }
         let mut place = 0;
         while let Some(id) = self.attention.polled(place) {
-            self.deliver(id, sink);
+            self.deliver(id, sink, true);
             place += 1;
         }
         if self.pacing.tick() {
