@@ -41,6 +41,8 @@ pub struct Request {
     pub rights: u32,
     /// Where the memory lives.
     pub origin: Origin,
+    /// Whether a hit is worth a system call that rules out a change still on its way to the cache.
+    pub confirm: bool,
 }
 
 /// What a cache has done, and what it holds.
@@ -173,9 +175,9 @@ impl<T: Send + Sync + 'static> Cache<T> {
             changes::apply();
             let mut state = lock(&self.state);
             let entry = state.entries.touch(&request.range, suits)?;
-            let handed_over = entry.last_user != thread;
+            let suspect = request.confirm || entry.last_user != thread;
             let doubter = entry.watch.as_ref().map(|watch| watch.monitor);
-            let Some(monitor) = doubter.filter(|monitor| !vouched && monitor.doubts(handed_over))
+            let Some(monitor) = doubter.filter(|monitor| !vouched && monitor.doubts(suspect))
             else {
                 entry.last_user = thread;
                 let registration = Arc::clone(&entry.registration);
@@ -194,7 +196,7 @@ impl<T: Send + Sync + 'static> Cache<T> {
 
     #[cold]
     fn add(&self, request: &Request, register: &dyn Fn() -> Result<T>) -> Result<Arc<T>> {
-        let Request { range, rights, origin } = request.clone();
+        let Request { range, rights, origin, .. } = request.clone();
         let fits = self.limits.count > 0 && (1..=self.limits.bytes).contains(&range.len());
         // Watching starts first, so that no change can fall between the two.
         let watch = (fits && origin == Origin::Host).then(|| watch(&range)).flatten();

@@ -31,8 +31,8 @@ pub trait Monitor: Send + Sync {
     fn unwatch(&self, pages: Range<usize>);
 
     /// Whether a hit needs [`vouches_for`](Self::vouches_for), given whether another thread used
-    /// the entry last. It is asked under the cache's lock.
-    fn doubts(&self, _handed_over: bool) -> bool {
+    /// the entry last or the request wants it confirmed. It is asked under the cache's lock.
+    fn doubts(&self, _suspect: bool) -> bool {
         true
     }
 

@@ -53,7 +53,7 @@ fn unmap(at: usize, len: usize) {
 }
 
 fn host(at: usize, len: usize) -> Request {
-    Request { range: at..at + len, rights: 1, origin: Origin::Host }
+    Request { range: at..at + len, rights: 1, origin: Origin::Host, confirm: false }
 }
 
 /// Gives the memory a new stamp, and checks that a registration sees it.
@@ -154,6 +154,27 @@ fn eight_threads_that_reuse_addresses_never_get_a_stale_registration() {
         let counts = cache.statistics();
         assert_eq!((counts.misses, counts.invalidations, counts.entries), (4000, 4000, 0));
         assert!(counts.hits > 400, "{counts:?}");
+    });
+}
+
+#[test]
+fn a_confirmed_hit_is_never_for_memory_that_another_thread_is_freeing() {
+    const LEN: usize = 64 << 10;
+    under(BOTH, || {
+        let (cache, at) = (Cache::with_limits(ROOMY), map(0, 2 * LEN) + LEN / 2);
+        let request = Request { confirm: true, ..host(at, LEN) };
+        let (free, to_free) = std::sync::mpsc::channel();
+        thread::spawn(move || to_free.iter().for_each(|()| unmap(at, LEN)));
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+        for round in 0..300 {
+            assert_eq!(*cache.get(&request, || Ok(round)).unwrap(), round, "a stale registration");
+            free.send(()).unwrap();
+            // SAFETY: the call replaces nothing, and so succeeds as soon as the address is free.
+            while unsafe { libc::mmap(at as _, LEN, libc::PROT_READ, flags, -1, 0) } as usize != at
+            {
+                thread::yield_now();
+            }
+        }
     });
 }
 
@@ -300,7 +321,7 @@ fn an_imported_monitor_is_in_charge_until_it_is_withdrawn() {
 }
 
 fn device(range: Range<usize>, allocation: u64) -> Request {
-    Request { range, rights: 1, origin: Origin::Device { allocation } }
+    Request { range, rights: 1, origin: Origin::Device { allocation }, confirm: false }
 }
 
 #[test]

@@ -126,18 +126,20 @@ impl Registrar {
                 None => self.register_host(range.clone(), rights),
             }
         };
-        let region =
-            if request.dmabuf.is_some() || (remote && !request.flags.contains(MrFlags::RETAIN)) {
-                Arc::new(self.cache.bypass(make)?)
-            } else {
-                let origin = match on_device {
-                    true => Origin::Device {
-                        allocation: weft_hmem::allocation(request.kind, start)?.id,
-                    },
-                    false => Origin::Host,
-                };
-                self.cache.get(&Request { range: range.clone(), rights, origin }, make)?
+        let for_a_layer = request.flags.contains(MrFlags::RETAIN);
+        let region = if request.dmabuf.is_some() || (remote && !for_a_layer) {
+            Arc::new(self.cache.bypass(make)?)
+        } else {
+            let origin = match on_device {
+                true => {
+                    Origin::Device { allocation: weft_hmem::allocation(request.kind, start)?.id }
+                }
+                false => Origin::Host,
             };
+            // A layer registers only long payloads, beside which a system call costs nothing.
+            let wanted = Request { range: range.clone(), rights, origin, confirm: for_a_layer };
+            self.cache.get(&wanted, make)?
+        };
         let unreadable = on_device || request.dmabuf.is_some();
         Ok(Arc::new(Handle {
             region: Some(region),

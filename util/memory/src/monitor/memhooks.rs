@@ -174,7 +174,7 @@ impl Monitor for Memhooks {
 
     fn unwatch(&self, _pages: Range<usize>) {}
 
-    fn doubts(&self, _handed_over: bool) -> bool {
+    fn doubts(&self, _suspect: bool) -> bool {
         !self.intact()
     }
 

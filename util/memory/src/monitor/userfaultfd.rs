@@ -169,8 +169,8 @@ impl Monitor for Userfaultfd {
     }
 
     /// The kernel frees an address before it tells us, so a second thread can be given it first.
-    fn doubts(&self, handed_over: bool) -> bool {
-        handed_over
+    fn doubts(&self, suspect: bool) -> bool {
+        suspect
     }
 
     fn vouches_for(&self, _range: Range<usize>) -> bool {
