@@ -7,7 +7,7 @@
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
 
-use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 use weft_api::{Errno, Error, Result};
 
 use crate::pages_of;
@@ -79,13 +79,20 @@ fn map_near(code: usize, page: usize) -> Result<usize> {
     let distances = (STEP..arch::REACH - 4 * STEP).step_by(STEP);
     let places =
         distances.flat_map(|distance| [centre.checked_sub(distance), centre.checked_add(distance)]);
-    let flags = MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE;
-    // SAFETY: `FIXED_NOREPLACE` disturbs no mapping.
-    let map =
-        |at| unsafe { mmap_anonymous(at as _, page, ProtFlags::READ | ProtFlags::WRITE, flags) };
+    // The address is only a hint, since some emulators take `MAP_FIXED_NOREPLACE` as one anyway.
+    // SAFETY: a hint disturbs no mapping, and only the new page is unmapped.
+    let map = |at: usize| unsafe {
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
+        let mapped = mmap_anonymous(at as _, page, rights, MapFlags::PRIVATE).ok()?;
+        if mapped.addr() != at {
+            _ = munmap(mapped, page);
+            return None;
+        }
+        Some(mapped)
+    };
     places
         .flatten()
-        .find_map(|at| map(at).ok())
+        .find_map(map)
         .map(<*mut c_void>::expose_provenance)
         .ok_or_else(|| Errno::ENOMEM.because("no free page lies near the C library"))
 }
