@@ -3,7 +3,7 @@
 //! A child that holds its parent's sockets hides the parent's death from its peers, and keeps its
 //! addresses in use. Linux has no flag against that, so a fork handler swaps them for a dummy.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -30,12 +30,24 @@ impl From<OwnedFd> for CloseOnFork {
     }
 }
 
+fn unmark(fd: RawFd) {
+    let number = fd as usize;
+    if let Some(word) = MARKS.get(number / 64) {
+        word.fetch_and(!(1 << (number % 64)), Relaxed);
+    }
+}
+
 impl Drop for CloseOnFork {
     fn drop(&mut self) {
-        let number = self.0.as_raw_fd() as usize;
-        if let Some(word) = MARKS.get(number / 64) {
-            word.fetch_and(!(1 << (number % 64)), Relaxed);
-        }
+        unmark(self.0.as_raw_fd());
+    }
+}
+
+impl IntoRawFd for CloseOnFork {
+    fn into_raw_fd(self) -> RawFd {
+        let fd = std::mem::ManuallyDrop::new(self).0.as_raw_fd();
+        unmark(fd);
+        fd
     }
 }
 

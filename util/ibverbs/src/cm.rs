@@ -13,7 +13,7 @@ use std::sync::Arc;
 use weft_api::{Address, Result};
 
 use crate::Device;
-use crate::library::{self, Cm, checked, created, destroyed, thread_safe};
+use crate::library::{self, Cm, KeptFromChildren, checked, created, destroyed, thread_safe};
 use crate::sys::*;
 
 const RESOLVE_MILLISECONDS: i32 = 2000;
@@ -22,6 +22,7 @@ const RESOLVE_MILLISECONDS: i32 = 2000;
 pub struct Channel {
     cm: &'static Cm,
     raw: NonNull<rdma_event_channel>,
+    descriptor: KeptFromChildren,
 }
 
 /// One end of a connection, or a listener: the counterpart of a socket.
@@ -68,7 +69,9 @@ impl Channel {
         // SAFETY: the call has no argument.
         let raw =
             created(unsafe { cm.rdma_create_event_channel() }, "opening /dev/infiniband/rdma_cm")?;
-        let channel = Self { cm, raw };
+        // SAFETY: the channel is open, and releases the descriptor before it closes.
+        let descriptor = unsafe { KeptFromChildren::new(raw.as_ref().fd) };
+        let channel = Self { cm, raw, descriptor };
         library::never_block(channel.as_fd().as_raw_fd())?;
         Ok(Arc::new(channel))
     }
@@ -274,6 +277,7 @@ impl Drop for Id {
 
 impl Drop for Channel {
     fn drop(&mut self) {
+        self.descriptor.release();
         // SAFETY: its identifiers own it, so they are gone.
         unsafe { self.cm.rdma_destroy_event_channel(self.raw.as_ptr()) }
     }

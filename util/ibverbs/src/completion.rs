@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use weft_api::Result;
+use weft_api::{Errno, Result};
 
 use crate::Context;
 use crate::library::{self, checked, created, destroyed, driver, owned_text, thread_safe};
@@ -82,7 +82,14 @@ impl CompletionQueue {
                 0,
             )
         };
-        let raw = created(raw, &format!("opening a completion queue of {entries} entries"))?;
+        let raw = created(raw, &format!("opening a completion queue of {entries} entries"))
+            .map_err(|error| match error.errno() {
+                // libefa's answer on an adapter without completion events.
+                Errno::EOPNOTSUPP => {
+                    error.during("the device or its driver has no completion events")
+                }
+                _ => error,
+            })?;
         Ok(Arc::new(Self { channel: channel.clone(), raw }))
     }
 

@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use weft_api::{Errno, Result};
 
-use crate::library::{self, Verbs, checked, created, destroyed, failure, owned_text, thread_safe};
+use crate::library::{
+    self, KeptFromChildren, Verbs, checked, created, destroyed, failure, owned_text, thread_safe,
+};
 use crate::sys::*;
 
 const KERNEL_LIST: &str = "/sys/class/infiniband_verbs";
@@ -87,6 +89,7 @@ pub struct AsyncEvent {
 pub struct Context {
     pub(crate) verbs: &'static Verbs,
     pub(crate) raw: NonNull<ibv_context>,
+    commands: KeptFromChildren,
 }
 
 thread_safe!(Context);
@@ -101,7 +104,9 @@ impl Context {
                 list.into_iter().find(|(device, _)| device.name == name).ok_or_else(missing)?;
             // SAFETY: the list keeps the device alive during the call, and the context afterwards.
             let raw = unsafe { verbs.ibv_open_device(device) };
-            Ok(Self { verbs, raw: created(raw, &format!("opening the RDMA device {name}"))? })
+            let raw = created(raw, &format!("opening the RDMA device {name}"))?;
+            // SAFETY: the context is open, and releases the descriptor before it closes.
+            Ok(Self { verbs, raw, commands: unsafe { KeptFromChildren::new(raw.as_ref().cmd_fd) } })
         })?;
         library::never_block(context.async_fd())?;
         Ok(Arc::new(context))
@@ -204,6 +209,7 @@ impl AsFd for Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        self.commands.release();
         // SAFETY: its children own it, so they are gone.
         destroyed(unsafe { self.verbs.ibv_close_device(self.raw.as_ptr()) }, "closing a device");
     }

@@ -4,13 +4,14 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::ptr::NonNull;
 use std::sync::LazyLock;
 
 use dlopen2::wrapper::{Container, WrapperApi};
 use rustix::process::{Resource, getrlimit};
 use weft_api::{Errno, Error, Result};
+use weft_domain::CloseOnFork;
 
 use crate::sys::*;
 
@@ -228,6 +229,24 @@ pub(crate) fn destroyed(code: c_int, action: &str) {
 pub(crate) fn never_block(fd: RawFd) -> Result<()> {
     // SAFETY: callers pass a descriptor of an object that they hold.
     Ok(rustix::io::ioctl_fionbio(unsafe { BorrowedFd::borrow_raw(fd) }, true)?)
+}
+
+/// Keeps one of the library's descriptors from forked children. A child that held it would hide
+/// its parent's death from peers, and could close its parent's objects.
+pub(crate) struct KeptFromChildren(Option<CloseOnFork>);
+
+impl KeptFromChildren {
+    /// # Safety
+    /// `fd` must stay open until [`release`](Self::release) is called.
+    pub unsafe fn new(fd: RawFd) -> Self {
+        // SAFETY: the caller's promise; `release` gives the descriptor back unclosed.
+        Self(Some(unsafe { OwnedFd::from_raw_fd(fd) }.into()))
+    }
+
+    /// Leaves the descriptor for the library to close.
+    pub fn release(&mut self) {
+        _ = self.0.take().map(IntoRawFd::into_raw_fd);
+    }
 }
 
 /// # Safety
