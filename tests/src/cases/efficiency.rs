@@ -91,8 +91,8 @@ fn nothing_is_allocated(job: &Job) {
     assert_eq!(allocations(), before + 1, "allocations are not being counted");
     for len in [8, 4 * KIB, 200 * KIB] {
         let allowed = match job.target.provider {
-            // Each long message is registered with the provider below.
-            name if name.ends_with("ofi_rxm") && len > 128 * KIB => 40,
+            // Each long message is registered with tcp, which caches nothing.
+            "tcp;ofi_rxm" if len > 128 * KIB => 40,
             _ => 0,
         };
         let least = least_cost(job, len, allowed, allocations);

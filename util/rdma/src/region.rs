@@ -61,12 +61,13 @@ impl Policy {
 pub struct Registrar {
     domain: Arc<ProtectionDomain>,
     policy: Policy,
-    cache: Arc<Cache<Region>>,
+    cache: Arc<Cache<Handle>>,
 }
 
+/// The cache holds these, so that a hit allocates nothing.
 struct Handle {
     /// The device cannot register an empty range, and nothing needs it to.
-    region: Option<Arc<Region>>,
+    region: Option<Region>,
     marks: usize,
 }
 
@@ -118,33 +119,30 @@ impl Registrar {
             range
         };
 
-        // SAFETY: the caller's promise.
-        let make = || unsafe {
-            match request.dmabuf {
-                Some(dmabuf) => self.domain.register(range.clone(), Some(dmabuf), rights),
-                None if on_device => self.register_device(request.kind, segment, rights),
-                None => self.register_host(range.clone(), rights),
-            }
+        let unreadable = on_device || request.dmabuf.is_some();
+        let marks = REGISTERED | if unreadable { ON_DEVICE } else { 0 };
+        let make = || {
+            // SAFETY: the caller's promise.
+            let region = unsafe {
+                match request.dmabuf {
+                    Some(dmabuf) => self.domain.register(range.clone(), Some(dmabuf), rights),
+                    None if on_device => self.register_device(request.kind, segment, rights),
+                    None => self.register_host(range.clone(), rights),
+                }
+            }?;
+            Ok(Handle { region: Some(region), marks })
         };
         let for_a_layer = request.flags.contains(MrFlags::RETAIN);
-        let region = if request.dmabuf.is_some() || (remote && !for_a_layer) {
-            Arc::new(self.cache.bypass(make)?)
-        } else {
-            let origin = match on_device {
-                true => {
-                    Origin::Device { allocation: weft_hmem::allocation(request.kind, start)?.id }
-                }
-                false => Origin::Host,
-            };
-            // A layer registers only long payloads, beside which a system call costs nothing.
-            let wanted = Request { range: range.clone(), rights, origin, confirm: for_a_layer };
-            self.cache.get(&wanted, make)?
+        if request.dmabuf.is_some() || (remote && !for_a_layer) {
+            return Ok(Arc::new(self.cache.bypass(make)?));
+        }
+        let origin = match on_device {
+            true => Origin::Device { allocation: weft_hmem::allocation(request.kind, start)?.id },
+            false => Origin::Host,
         };
-        let unreadable = on_device || request.dmabuf.is_some();
-        Ok(Arc::new(Handle {
-            region: Some(region),
-            marks: REGISTERED | if unreadable { ON_DEVICE } else { 0 },
-        }))
+        // A layer registers only long payloads, beside which a system call costs nothing.
+        let wanted = Request { range: range.clone(), rights, origin, confirm: for_a_layer };
+        Ok(self.cache.get(&wanted, make)?)
     }
 
     unsafe fn register_host(&self, range: Range<usize>, rights: u32) -> Result<Region> {

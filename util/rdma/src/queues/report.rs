@@ -79,6 +79,8 @@ impl Reporter {
 pub(super) fn error_of(entry: &ibv_wc) -> Error {
     let (errno, meaning) = match entry.status {
         IBV_WC_WR_FLUSH_ERR => return Errno::ECANCELED.because("the queue pair has stopped"),
+        // On EFA this is everyday flow control, so it must not allocate.
+        IBV_WC_RNR_RETRY_EXC_ERR => return Errno::ENORX.into(),
         IBV_WC_LOC_LEN_ERR => (Errno::ETRUNC, "the message is longer than its buffer"),
         IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR => {
             (Errno::EACCES, "the buffer's descriptor does not allow this")
@@ -93,7 +95,6 @@ pub(super) fn error_of(entry: &ibv_wc) -> Error {
             (Errno::ETIMEDOUT, "the peer does not answer")
         }
         IBV_WC_REM_INV_RD_REQ_ERR => (Errno::EHOSTUNREACH, "the peer has no such queue pair"),
-        IBV_WC_RNR_RETRY_EXC_ERR => (Errno::ENORX, "the peer has no receive posted"),
         _ => (Errno::EIO, "the device failed it"),
     };
     errno.because(format!(
