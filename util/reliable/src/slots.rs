@@ -3,26 +3,25 @@
 use std::sync::Arc;
 use std::{ptr, slice};
 
+use memmap2::{MmapMut, MmapRaw};
 use weft_api::{
-    Access, Context, Descriptor, Domain, Info, MemoryRegion, Mode, MrMode, Registration, Result,
-    Segment,
+    Access, Context, Descriptor, Domain, Error, Info, MemoryRegion, Mode, MrMode, Registration,
+    Result, Segment,
 };
 
 /// A slot starts with the `fi_context2` that the provider may scribble on.
 const CONTEXT_BYTES: usize = 64;
 
 pub struct Slots {
-    /// Words, for the contexts' alignment. The provider writes there, so no reference is kept.
-    memory: *mut [u64],
+    /// Before the memory, so that it is dropped first.
     region: Option<Arc<dyn MemoryRegion>>,
+    /// A mapping, since the allocator would keep the pages that a device has made resident.
+    memory: MmapRaw,
     descriptor: Descriptor,
     stride: usize,
     prefix: usize,
     capacity: usize,
 }
-
-// SAFETY: it owns the allocation.
-unsafe impl Send for Slots {}
 
 impl Slots {
     /// `count` slots, each for the longest message and the prefix that `info` asks for.
@@ -30,11 +29,13 @@ impl Slots {
         let prefix = prefix(info);
         let capacity = info.endpoint.max_msg_size;
         let stride = (CONTEXT_BYTES + prefix + capacity).next_multiple_of(64);
-        let memory = Box::into_raw(vec![0; count * stride / 8].into_boxed_slice());
+        let memory = MmapMut::map_anon(count * stride)
+            .map_err(|error| Error::from(error).during("mapping buffers for datagrams"))?
+            .into();
         let descriptor = Descriptor::default();
         let mut slots = Self { memory, region: None, descriptor, stride, prefix, capacity };
         if needs_registration(info) && count > 0 {
-            let segments = &[Segment { base: memory.cast(), len: count * stride }];
+            let segments = &[Segment { base: slots.start(0), len: count * stride }];
             let request = Registration::new(segments, Access::SEND | Access::RECV).with_key(key);
             // SAFETY: the region is dropped before the memory.
             let region = unsafe { domain.clone().register(&request) }?;
@@ -44,12 +45,12 @@ impl Slots {
     }
 
     pub fn count(&self) -> usize {
-        size_of::<u64>() * self.memory.len() / self.stride
+        self.memory.len() / self.stride
     }
 
     fn start(&self, index: usize) -> *mut u8 {
         debug_assert!(index < self.count());
-        self.memory.cast::<u8>().wrapping_add(index * self.stride)
+        self.memory.as_mut_ptr().wrapping_add(index * self.stride)
     }
 
     pub fn context(&self, index: usize) -> Context {
@@ -58,8 +59,8 @@ impl Slots {
 
     /// The slot whose context this is.
     pub fn index(&self, context: Context) -> Option<usize> {
-        let offset = context.0.checked_sub(self.memory.addr())?;
-        (offset < size_of::<u64>() * self.memory.len()).then(|| offset / self.stride)
+        let offset = context.0.checked_sub(self.memory.as_ptr().addr())?;
+        (offset < self.memory.len()).then(|| offset / self.stride)
     }
 
     /// The prefix and `len` bytes of payload, or all the room.
@@ -90,14 +91,6 @@ impl Slots {
             unsafe { ptr::copy_nonoverlapping(part.as_ptr(), to, part.len()) };
             len + part.len()
         })
-    }
-}
-
-impl Drop for Slots {
-    fn drop(&mut self) {
-        self.region = None;
-        // SAFETY: it came from a box, and the owner drops the endpoint first.
-        drop(unsafe { Box::from_raw(self.memory) });
     }
 }
 
