@@ -59,11 +59,19 @@ pub fn next_event(events: &Arc<dyn EventQueue>) -> Event {
 
 impl Site {
     pub fn open(provider: Arc<dyn Provider>, kind: EndpointType) -> Result<Self> {
+        Self::offering([provider], kind, Caps::empty())
+    }
+
+    pub fn offering(
+        providers: impl IntoIterator<Item = Arc<dyn Provider>>,
+        kind: EndpointType,
+        caps: Caps,
+    ) -> Result<Self> {
         let mut registry = Registry::builder();
-        registry.provider(provider);
+        providers.into_iter().for_each(|provider| _ = registry.provider(provider));
         let registry = registry.build();
         let mut hints = Info::default();
-        (hints.endpoint.kind, hints.mode) = (kind, Mode::RX_CQ_DATA);
+        (hints.endpoint.kind, hints.caps, hints.mode) = (kind, caps, Mode::RX_CQ_DATA);
         hints.domain.mr_mode =
             MrMode::LOCAL | MrMode::VIRT_ADDR | MrMode::ALLOCATED | MrMode::PROV_KEY;
         let info = registry.offers(&Query { hints: Some(&hints), ..Query::default() })?.remove(0);

@@ -26,6 +26,20 @@ fn a_choice_of_no_device_is_named() {
 }
 
 #[test]
+fn infiniband_socket_addresses_are_not_offered() {
+    let mut registry = weft_api::Registry::builder();
+    registry.provider(weft_verbs::provider());
+    let mut hints = Site::verbs().info;
+    (hints.src_addr, hints.addr_format) = (None, weft_api::AddressFormat::SOCKADDR_IB);
+    let query = weft_api::Query { hints: Some(&hints), ..Default::default() };
+    let error = registry.build().offers(&query).unwrap_err();
+    assert!(
+        error.errno() == Errno::ENODATA && error.to_string().contains("SOCKADDR_IB"),
+        "{error}"
+    );
+}
+
+#[test]
 fn queues_deeper_than_any_completion_queue_work_side_by_side() {
     let mut site = Site::verbs();
     (site.info.tx.size, site.info.rx.size, site.info.tx.inject_size) = (9000, 9000, 8);
