@@ -13,7 +13,7 @@ WITH_RDMA_SYS = LIBCLANG_PATH=/usr/lib/llvm-14/lib $(CARGO)
 # The whole workspace, so that everything but rdma-sys is shared with the other builds.
 DEVICE_TESTS = --workspace --features weft-rdma-tests/device --test device
 
-.PHONY: test-rdma test-rdma-all rdma-packages $(STAGE)/rdma/device
+.PHONY: lint-rdma test-rdma test-rdma-all rdma-packages $(STAGE)/rdma/device
 
 rdma-packages:
 	@mk/need $(RDMA_PACKAGES)
@@ -31,9 +31,12 @@ $(STAGE)/rdma/mpi: tests/rdma/mpi.c | rdma-packages
 	mpicc.openmpi -O2 -g -Wall -Werror -o $@ $<
 
 $(STAGE)/rdma/device: rdma-packages
-	$(WITH_RDMA_SYS) clippy $(DEVICE_TESTS) -- --deny warnings
 	install -D "$$($(WITH_RDMA_SYS) test --no-run $(DEVICE_TESTS) --message-format json-render-diagnostics | \
 		sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')" $@
+
+lint: lint-rdma
+lint-rdma: rdma-packages
+	$(WITH_RDMA_SYS) clippy $(DEVICE_TESTS) -- --deny warnings
 
 test-rdma: $(STAGE)/lib/libfabric.so.1 $(addprefix $(STAGE)/rdma/,libefa.so.1 peer-memory.so mpi) \
 		$(if $(filter device,$(RDMA_CHECKS)),$(STAGE)/rdma/device)
