@@ -38,10 +38,10 @@ impl Run {
 
     #[inline(always)]
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the promise of `new`; only an empty run may be null.
         if self.0.len == 0 {
             &[]
         } else {
+            // SAFETY: the promise of `new`; only an empty run may be null.
             unsafe { slice::from_raw_parts(self.0.base, self.0.len) }
         }
     }
