@@ -2,6 +2,11 @@
 
 #include "harness.h"
 
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
 CASE(a_descriptor_wakes_a_receiver_that_makes_no_call)
 {
 	struct wishes wishes = { .progress = FI_PROGRESS_AUTO, .cq.wait_obj = FI_WAIT_FD };
@@ -94,5 +99,72 @@ CASE(wait_and_poll_sets_tell_of_their_members)
 	CLOSE(polls);
 	CLOSE(eq);
 	CLOSE(waits);
+	close_pair(&pair);
+}
+
+CASE(reading_one_count_does_not_hide_a_change_of_the_other)
+{
+	struct pair pair = open_pair((struct wishes){ 0 });
+	struct fid_cntr *counter;
+
+	OK(fi_cntr_open(pair.a.domain, &(struct fi_cntr_attr){ .wait_obj = FI_WAIT_FD }, &counter, NULL));
+	struct fid *waited = &counter->fid;
+	OK(fi_cntr_add(counter, 1));
+	EQUAL(fi_cntr_readerr(counter), 0);
+	EQUAL(fi_trywait(pair.fabric, &waited, 1), -FI_EAGAIN);
+	OK(fi_cntr_adderr(counter, 1));
+	EQUAL(fi_cntr_read(counter), 1);
+	EQUAL(fi_trywait(pair.fabric, &waited, 1), -FI_EAGAIN);
+	CLOSE(counter);
+	close_pair(&pair);
+}
+
+CASE(a_poll_set_leaves_a_signal_for_the_sleeper)
+{
+	struct pair pair = open_pair((struct wishes){ .cq.wait_obj = FI_WAIT_UNSPEC });
+	struct fi_cq_tagged_entry entry;
+	struct fid_poll *polls;
+	void *news;
+
+	OK(fi_poll_open(pair.a.domain, &(struct fi_poll_attr){ 0 }, &polls));
+	OK(fi_poll_add(polls, &pair.a.cq->fid, 0));
+	OK(fi_cq_signal(pair.a.cq));
+	EQUAL(fi_poll(polls, &news, 1), 0);
+	EQUAL(fi_cq_sread(pair.a.cq, &entry, 1, NULL, -1), -FI_EAGAIN);
+	CLOSE(polls);
+	close_pair(&pair);
+}
+
+static atomic_bool woken;
+
+static void take_signal(int number)
+{
+	(void) number;
+}
+
+static void *keep_signalling(void *sleeper)
+{
+	for (; !woken; usleep(5000))
+		pthread_kill(*(pthread_t *) sleeper, SIGUSR1);
+	return NULL;
+}
+
+CASE(a_signal_handler_ends_the_sleep_of_a_queue_but_not_of_a_counter)
+{
+	struct pair pair = open_pair((struct wishes){ .cq.wait_obj = FI_WAIT_UNSPEC });
+	pthread_t sleeper = pthread_self(), signaller;
+	struct fi_cq_tagged_entry entry;
+	struct fid_eq *eq;
+	uint32_t kind;
+
+	OK(fi_eq_open(pair.fabric, &(struct fi_eq_attr){ .wait_obj = FI_WAIT_UNSPEC }, &eq, NULL));
+	OK(sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = take_signal }, NULL));
+	OK(pthread_create(&signaller, NULL, keep_signalling, &sleeper));
+	EQUAL(fi_cq_sread(pair.a.cq, &entry, 1, NULL, -1), -FI_EAGAIN);
+	EQUAL(fi_eq_sread(eq, &kind, &entry, sizeof entry, -1, 0), -FI_EAGAIN);
+	EQUAL(fi_cntr_wait(pair.a.transmitted, 1, 50), -FI_ETIMEDOUT);
+	woken = true;
+	OK(pthread_join(signaller, NULL));
+	CLOSE(eq);
 	close_pair(&pair);
 }

@@ -232,6 +232,19 @@ pub struct Nic {
     pub state: LinkState,
     /// The kind of network, such as Ethernet.
     pub network_type: Option<String>,
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub original: Option<Original>,
+}
+
+/// A C provider's own form of a description, where that holds more than ours can.
+#[derive(Clone, Debug)]
+pub struct Original(pub Arc<dyn std::any::Any + Send + Sync>);
+
+impl PartialEq for Original {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
 }
 
 /// A place on the PCI bus.

@@ -437,7 +437,8 @@ pub trait CompletionQueue: Waitable {
     fn read_failure(&self) -> Option<Failure>;
 
     /// Sleeps until there is a failure or `threshold` entries. `ETIMEDOUT` after the timeout,
-    /// `ECANCELED` after [`signal`](Self::signal). Another thread may still read them first.
+    /// `ECANCELED` after [`signal`](Self::signal), `EINTR` after a signal handler has run. Another
+    /// thread may still read them first.
     fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<()>;
 
     /// Wakes a thread that waits, or else the next one to wait. Any thread may call it.
@@ -480,7 +481,8 @@ pub trait EventQueue: Waitable {
     /// Appends the application's own event.
     fn write(&self, kind: u32, bytes: &[u8]) -> Result<()>;
 
-    /// Sleeps until there is an event or a failure. `ETIMEDOUT` after the timeout.
+    /// Sleeps until there is an event or a failure. `ETIMEDOUT` after the timeout, `EINTR` after a
+    /// signal handler has run.
     fn wait(&self, timeout: Option<Duration>) -> Result<()>;
 }
 

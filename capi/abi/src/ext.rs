@@ -59,3 +59,16 @@ declare! { EXT:
     /// A logger, to bind to fi_open's "logging".
     struct fid_logging { fid: fid, ops: *mut fi_ops_log, }
 }
+
+/// How many bytes C gives the value of an endpoint's option.
+pub fn option_width(option: EndpointOption) -> usize {
+    let efa_switches = FI_OPT_EFA_EMULATED_READ..=FI_OPT_EFA_USE_UNSOLICITED_WRITE_RECV;
+    match option {
+        EndpointOption::CUDA_API_PERMITTED
+        | EndpointOption::SHARED_MEMORY_PERMITTED
+        | EndpointOption::FIREWALL_ADDR => size_of::<bool>(),
+        _ if efa_switches.contains(&(option.0 as c_int)) => size_of::<bool>(),
+        EndpointOption::FI_HMEM_P2P => size_of::<c_int>(),
+        _ => size_of::<usize>(),
+    }
+}

@@ -1,12 +1,36 @@
 //! The `fid_nic` of an `fi_info`. All three of its parts are always there: clients do not check.
 
+use std::sync::Arc;
+
+use weft_api::Original;
+
 use crate::heap::{self, boxed, string};
 use crate::prelude::*;
 
 static OPS: fi_ops =
     fi_ops { close: Some(close), control: Some(control), tostr: Some(print), ..REFUSING };
 
+/// A copy of a provider's interface with its `prov_attr`, which it may need back to open a domain.
+struct Foreign(*mut fid_nic);
+
+// SAFETY: it is only copied and closed, which any thread may do.
+unsafe impl Send for Foreign {}
+// SAFETY: as above.
+unsafe impl Sync for Foreign {}
+
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        // SAFETY: the copy is ours.
+        unsafe { free(self.0) }
+    }
+}
+
 pub(crate) fn allocate(nic: &Nic) -> *mut fid_nic {
+    let foreign = nic.original.as_ref().and_then(|original| original.0.downcast_ref::<Foreign>());
+    // SAFETY: it is valid until it is dropped.
+    if let Some(copy) = foreign.and_then(|foreign| unsafe { own_copy(foreign.0) }) {
+        return copy;
+    }
     let mut bus = fi_bus_attr::default();
     if let Some(PciAddress { domain, bus: bus_id, device, function }) = nic.pci {
         bus.bus_type = FI_BUS_PCI;
@@ -36,7 +60,7 @@ pub(crate) fn allocate(nic: &Nic) -> *mut fid_nic {
 }
 
 impl fid_nic {
-    /// All but the provider's own attributes.
+    /// The interface as our own type.
     ///
     /// # Safety
     /// Each pointer is null or valid.
@@ -67,6 +91,10 @@ impl fid_nic {
                 (nic.mtu, nic.speed, nic.state) = (link.mtu, link.speed, link.state);
                 nic.network_type = text(link.network_type);
             }
+            if !self.prov_attr.is_null() && !std::ptr::eq(self.fid.ops, &OPS) {
+                let copy = own_copy(std::ptr::from_ref(self).cast_mut());
+                nic.original = copy.map(|copy| Original(Arc::new(Foreign(copy))));
+            }
         }
         nic
     }
@@ -74,15 +102,20 @@ impl fid_nic {
 
 /// Copies any provider's interface, through its own operation if it has one.
 pub(crate) unsafe fn duplicate(nic: *mut fid_nic) -> *mut fid_nic {
-    let mut copy = std::ptr::null_mut::<fid_nic>();
-    // SAFETY: `nic` is null or valid, and FI_DUP takes the address of a pointer.
+    // SAFETY: `nic` is null or valid.
     unsafe {
-        let Some(original) = nic.as_ref() else { return copy };
-        match original.fid.ops.as_ref().and_then(|ops| ops.control) {
-            Some(control) if control(nic.cast(), FI_DUP, (&raw mut copy).cast()) == 0 => copy,
-            _ => allocate(&original.read()),
-        }
+        let Some(original) = nic.as_ref() else { return nic };
+        own_copy(nic).unwrap_or_else(|| allocate(&original.read()))
     }
+}
+
+/// What the interface's own `FI_DUP` gives.
+unsafe fn own_copy(nic: *mut fid_nic) -> Option<*mut fid_nic> {
+    let mut copy = std::ptr::null_mut::<fid_nic>();
+    // SAFETY: `nic` is valid, and FI_DUP takes the address of a pointer.
+    let status =
+        unsafe { (*nic).fid.ops.as_ref()?.control?(nic.cast(), FI_DUP, (&raw mut copy).cast()) };
+    (status == 0 && !copy.is_null()).then_some(copy)
 }
 
 /// Frees any provider's interface. One without operations is not ours to free.
@@ -143,4 +176,40 @@ unsafe extern "C" fn print(fid: *const fid, buffer: *mut c_char, len: usize) -> 
         heap::print(&nested, buffer.add(used), len - used);
     }
     0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    static VENDOR: fi_ops = fi_ops { close: Some(close), control: Some(copy), ..REFUSING };
+
+    fn vendors() -> *mut fid_nic {
+        let nic = allocate(&Nic::default());
+        // SAFETY: it was just allocated.
+        unsafe {
+            ((*nic).fid.ops, (*nic).prov_attr) =
+                ((&raw const VENDOR).cast_mut(), std::ptr::dangling_mut())
+        };
+        nic
+    }
+
+    unsafe extern "C" fn copy(_fid: *mut fid, _command: c_int, out: *mut c_void) -> c_int {
+        // SAFETY: the command is FI_DUP.
+        unsafe { out.cast::<*mut fid_nic>().write(vendors()) };
+        0
+    }
+
+    #[test]
+    fn a_providers_own_attributes_survive_our_form() {
+        // SAFETY: each interface is used until it is freed.
+        unsafe {
+            let offered = vendors();
+            let ours = (*offered).read();
+            free(offered);
+            let returned = allocate(&ours);
+            assert!(!(*returned).prov_attr.is_null());
+            free(returned);
+        }
+    }
 }

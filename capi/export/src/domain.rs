@@ -45,8 +45,10 @@ pub(crate) unsafe fn open(
     let version = fabric.attr.api_version;
     // SAFETY: the caller's promise, which includes keeping to the threading level.
     let (out, info, inner) = unsafe {
-        let (out, info) = (required_mut(out, "domain")?, description(info, version)?);
+        let (out, mut info) = (required_mut(out, "domain")?, description(info, version)?);
         let inner = fabric.inner.clone().domain(&info)?;
+        // Kept, it would keep a listener's port bound after its closing.
+        info.handle = None;
         (out, info, inner)
     };
     let fid = fid_domain {

@@ -121,6 +121,15 @@ pub(crate) unsafe fn open(
     }
 }
 
+/// Transmit attributes, which a program for an API before 1.9 has without `tclass`.
+unsafe fn tx_attr(attr: *const fi_tx_attr, version: api::Version) -> Option<api::TxAttr> {
+    let is_old = version < api::Version::new(1, 9);
+    let size =
+        if is_old { std::mem::offset_of!(fi_tx_attr, tclass) } else { size_of::<fi_tx_attr>() };
+    // SAFETY: the caller's promise.
+    unsafe { Some(heap::prefix(attr, size)?.read()) }
+}
+
 pub(crate) unsafe fn open_shared_tx(
     domain: &Object<Domain>,
     attr: *const fi_tx_attr,
@@ -128,7 +137,7 @@ pub(crate) unsafe fn open_shared_tx(
     context: Context,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    let (attr, out) = unsafe { (attr.as_ref().map(|it| it.read()), required_mut(out, "stx")?) };
+    let (attr, out) = unsafe { (tx_attr(attr, domain.version), required_mut(out, "stx")?) };
     let attr = attr.unwrap_or_else(|| domain.info.tx.clone());
     let profile = Profile { tx: attr.op_flags, ..Profile::of(&domain.info) };
     let open = |_| domain.inner.clone().shared_tx(&attr);
@@ -279,7 +288,7 @@ static OPERATIONS: fi_ops_ep = table!(fi_ops_ep {
     },
     tx_ctx: |sep, index, attr, out, context| {
         let (sep, out) = (Endpoint::at(sep), required_mut(out, "tx_ep")?);
-        let (attr, mut profile) = (attr.as_ref().map(|attr| attr.read()), sep.inheritance());
+        let (attr, mut profile) = (tx_attr(attr, sep.domain().version), sep.inheritance());
         profile.tx = attr.as_ref().map_or(profile.tx, |attr| attr.op_flags);
         let open = |_| sep.inner.clone().tx_context(context_index(index)?, attr.as_ref());
         *out = create(sep.domain(), (FI_CLASS_TX_CTX, context), profile, open)?.using(sep).as_ptr();

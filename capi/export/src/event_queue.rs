@@ -18,6 +18,8 @@ pub(crate) struct EventQueue {
     pub inner: Arc<dyn api::EventQueue>,
     version: Version,
     waiting: Waiting,
+    /// Held from a peek until its entry is taken, and until a request has its handle.
+    reading: Mutex<()>,
     last_error: Mutex<LastError>,
     /// The last request that was reported: after a peek, it keeps its handle.
     last_request: Mutex<*mut fid>,
@@ -51,6 +53,7 @@ pub(crate) unsafe fn open(
         inner,
         version: fabric.attr.api_version,
         waiting,
+        reading: Mutex::default(),
         last_error: Mutex::default(),
         last_request: Mutex::new(null_mut()),
     };
@@ -157,6 +160,7 @@ impl EventQueue {
         if buf.is_null() {
             return Err(missing("buf"));
         }
+        let _turn = locked(&self.reading);
         let (event, object) = self.next(len, flags.contains(Flags::PEEK))?;
         let (fid, header) = (object.fid(), subject(&event).1);
         // SAFETY: `next` checked that the buffer has room for the header, and the data is cut.
@@ -200,6 +204,7 @@ impl EventQueue {
         if entry.is_null() {
             return Err(missing("buf"));
         }
+        let _turn = locked(&self.reading);
         while self.drop_stale_failure() {}
         let failure = self.inner.read_failure(flags.contains(Flags::PEEK)).ok_or(Errno::EAGAIN)?;
         let object = directory::named(failure.source).unwrap_or_default();

@@ -11,18 +11,6 @@ fn option(level: c_int, name: c_int) -> Result<EndpointOption> {
     }
 }
 
-fn width(option: EndpointOption) -> usize {
-    let efa_switches = FI_OPT_EFA_EMULATED_READ..=FI_OPT_EFA_USE_UNSOLICITED_WRITE_RECV;
-    match option {
-        EndpointOption::CUDA_API_PERMITTED
-        | EndpointOption::SHARED_MEMORY_PERMITTED
-        | EndpointOption::FIREWALL_ADDR => size_of::<bool>(),
-        _ if efa_switches.contains(&(option.0 as c_int)) => size_of::<bool>(),
-        EndpointOption::FI_HMEM_P2P => size_of::<c_int>(),
-        _ => size_of::<usize>(),
-    }
-}
-
 /// `fi_getopt`.
 pub(crate) unsafe fn get(
     level: c_int,
@@ -32,7 +20,7 @@ pub(crate) unsafe fn get(
     ask: impl FnOnce(EndpointOption) -> Result<usize>,
 ) -> Result<()> {
     let option = option(level, name)?;
-    let (value, width) = (ask(option).map_err(|error| error.during(option))?, width(option));
+    let (value, width) = (ask(option).map_err(|error| error.during(option))?, option_width(option));
     // SAFETY: `out` is null or has `*len` bytes.
     unsafe {
         if std::mem::replace(required_mut(len, "optlen")?, width) < width {
@@ -63,7 +51,7 @@ pub(crate) unsafe fn read(
             8 => usize::from_ne_bytes(*required(value.cast(), "optval")?),
             _ if option.name().is_none() => return Err(Errno::ENOPROTOOPT.into()),
             _ => {
-                let reason = format!("{option} has {} bytes, not {len}", width(option));
+                let reason = format!("{option} has {} bytes, not {len}", option_width(option));
                 return Err(Errno::EINVAL.because(reason));
             }
         }

@@ -36,8 +36,12 @@ impl Member {
                 return (std::mem::replace(&mut self.seen, now) != now).then(|| counter.context());
             }
             let queue = Object::<CompletionQueue>::at(self.fid.cast());
-            let waited = queue.inner.wait(1, Some(Duration::ZERO));
-            (!waited.is_err_and(|error| error.errno() == Errno::ETIMEDOUT)).then(|| queue.context())
+            match queue.inner.wait(1, Some(Duration::ZERO)).map_err(|error| error.errno()) {
+                Err(Errno::ETIMEDOUT) => None,
+                // The signal is for a thread that waits.
+                Err(Errno::ECANCELED) => queue.inner.signal().ok().and(None),
+                _ => Some(queue.context()),
+            }
         }
     }
 }

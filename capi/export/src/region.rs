@@ -97,15 +97,21 @@ impl Kind for Region {
 
     unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
         // SAFETY: the caller's promise.
-        let resource = unsafe {
-            match Object::<Endpoint>::find(other) {
-                Some(endpoint) => Resource::Endpoint(endpoint.inner.clone()),
-                None => {
-                    Resource::Counter(Object::<Counter>::argument(other, "bfid")?.inner.clone())
-                }
+        let endpoint = unsafe { Object::<Endpoint>::find(other) };
+        let resource = match endpoint {
+            Some(endpoint) => Resource::Endpoint(endpoint.inner.clone()),
+            None => {
+                // SAFETY: the caller's promise.
+                let counter = unsafe { Object::<Counter>::argument(other, "bfid") }?;
+                Resource::Counter(counter.inner.clone())
             }
         };
-        this.inner.bind(resource, Bind::from_bits_retain(flags))
+        this.inner.bind(resource, Bind::from_bits_retain(flags))?;
+        // The region keeps the provider's endpoint open, receives and all. A counter does no harm.
+        if let Some(endpoint) = endpoint {
+            this.using(endpoint);
+        }
+        Ok(())
     }
 
     unsafe fn control(this: &Object<Self>, command: c_int, argument: *mut c_void) -> Result<()> {

@@ -52,6 +52,8 @@ impl Waiting {
             let data = epoll::EventData::new_u64(0);
             epoll::add(&set.members.epoll, member.descriptor()?, data, epoll::EventFlags::IN)?;
             locked(&set.members.list).push(member.clone());
+            // Arms it for a thread that is in `fi_wait` already. A new member has no news.
+            let _ = member.try_wait();
         }
         Ok((opened, Self { kind, member, set: set.map(|set| (set.members.clone(), set.hold())) }))
     }
@@ -156,10 +158,7 @@ impl Members {
                 return Err(Errno::ETIMEDOUT.into());
             }
             let left = left.and_then(|left| Timespec::try_from(left).ok());
-            match poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], left.as_ref()) {
-                Ok(_) | Err(rustix::io::Errno::INTR) => {}
-                Err(error) => return Err(error.into()),
-            }
+            poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], left.as_ref())?;
         }
     }
 }

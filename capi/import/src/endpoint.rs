@@ -25,17 +25,6 @@ pub struct ForeignEndpoint {
     pub domain: Arc<ForeignDomain>,
 }
 
-/// How many bytes C gives an option's value.
-fn width(option: EndpointOption) -> usize {
-    match option {
-        EndpointOption::CUDA_API_PERMITTED
-        | EndpointOption::SHARED_MEMORY_PERMITTED
-        | EndpointOption::FIREWALL_ADDR => size_of::<bool>(),
-        EndpointOption::FI_HMEM_P2P => size_of::<c_int>(),
-        _ => size_of::<usize>(),
-    }
-}
-
 const _: () = assert!(cfg!(target_endian = "little"), "options use the low bytes of a usize");
 
 /// # Safety
@@ -45,7 +34,7 @@ pub unsafe fn read_option(
     table: *mut fi_ops_ep,
     option: EndpointOption,
 ) -> Result<usize> {
-    let (mut value, mut len, name) = (0usize, width(option), option.0 as c_int);
+    let (mut value, mut len, name) = (0usize, option_width(option), option.0 as c_int);
     // SAFETY: the caller's promise, and the value is at least `len` bytes long.
     unsafe { call!(table, getopt(fid, FI_OPT_ENDPOINT, name, (&raw mut value).cast(), &mut len)) }?;
     Ok(value)
@@ -136,8 +125,10 @@ impl Endpoint for ForeignEndpoint {
     fn set_option(&self, option: EndpointOption, value: usize) -> Result<()> {
         let (fid, name, value) = (self.object.fid(), option.0 as c_int, (&raw const value).cast());
         // SAFETY: the endpoint is open, and the value is at least that wide.
-        unsafe { call!(self.table(), setopt(fid, FI_OPT_ENDPOINT, name, value, width(option))) }
-            .map(drop)
+        unsafe {
+            call!(self.table(), setopt(fid, FI_OPT_ENDPOINT, name, value, option_width(option)))
+        }
+        .map(drop)
     }
 
     fn cancel(&self, context: Context) -> Result<()> {

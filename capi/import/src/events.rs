@@ -21,6 +21,10 @@ use crate::waiting::Waiting;
 /// Room for an entry and its connection data, in words.
 const ENTRY_WORDS: usize = 1024;
 
+/// The application's events pass through the provider as this kind, with their own kind first.
+/// Under that one, their bytes could be taken for a connection's pointers.
+const WRITTEN: u32 = u32::from_be_bytes(*b"weft");
+
 pub struct ForeignEvents {
     /// What has been read for a peek or a wait. Requests must go before the queue closes.
     held: Mutex<VecDeque<Event>>,
@@ -65,9 +69,7 @@ impl ForeignEvents {
             };
             match outcome {
                 Ok(len) => self.translate(kind, heap::slice(entry.cast(), len.min(room))),
-                Err(error)
-                    if matches!(error.errno(), Errno::EAGAIN | Errno::ETIMEDOUT | Errno::EINTR) =>
-                {
+                Err(error) if matches!(error.errno(), Errno::EAGAIN | Errno::ETIMEDOUT) => {
                     return Ok(());
                 }
                 Err(error) => return Err(error),
@@ -80,6 +82,9 @@ impl ForeignEvents {
     /// # Safety
     /// `bytes` is an aligned entry of that kind, whose object is open.
     unsafe fn translate(&self, kind: u32, bytes: &[u8]) -> Event {
+        if let (WRITTEN, Some((kind, bytes))) = (kind, bytes.split_first_chunk()) {
+            return Event::Other { kind: u32::from_ne_bytes(*kind), bytes: bytes.to_vec() };
+        }
         let other = || Event::Other { kind, bytes: bytes.to_vec() };
         let known = matches!(kind, FI_CONNREQ | FI_CONNECTED | FI_SHUTDOWN | FI_JOIN_COMPLETE);
         let Some(data) = bytes.get(size_of::<fi_eq_cm_entry>()..).filter(|_| known) else {
@@ -173,9 +178,11 @@ impl EventQueue for ForeignEvents {
     }
 
     fn write(&self, kind: u32, bytes: &[u8]) -> Result<()> {
+        let bytes = [&kind.to_ne_bytes(), bytes].concat();
         let (eq, entry) = (self.object().raw(), bytes.as_ptr().cast());
         // SAFETY: the queue is open.
-        unsafe { call!((*eq).ops, write(eq, kind, entry, bytes.len(), Flags::empty())) }.map(drop)
+        unsafe { call!((*eq).ops, write(eq, WRITTEN, entry, bytes.len(), Flags::empty())) }
+            .map(drop)
     }
 
     fn wait(&self, timeout: Option<Duration>) -> Result<()> {

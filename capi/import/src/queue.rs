@@ -208,12 +208,7 @@ impl CompletionQueue for ForeignQueue {
                     self.holding.store(true, Ordering::Relaxed);
                 }
                 Err(error) if error.errno() == Errno::EAVAIL => break,
-                Err(error)
-                    if !matches!(
-                        error.errno(),
-                        Errno::ECANCELED | Errno::EINTR | Errno::ETIMEDOUT
-                    ) =>
-                {
+                Err(error) if !matches!(error.errno(), Errno::ECANCELED | Errno::ETIMEDOUT) => {
                     return Err(error);
                 }
                 _ if signalled() => return Err(Errno::ECANCELED.into()),

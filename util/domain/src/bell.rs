@@ -37,13 +37,16 @@ impl AsFd for Wakeup {
     }
 }
 
-/// Sleeps until a descriptor is ready, the deadline passes or a signal comes.
-pub fn sleep_on(descriptors: &mut [PollFd<'_>], deadline: Option<Instant>) {
+/// Sleeps until a descriptor is ready, the deadline passes or a signal comes, which gives `EINTR`.
+pub fn sleep_on(descriptors: &mut [PollFd<'_>], deadline: Option<Instant>) -> Result<()> {
     let timeout = deadline.and_then(|deadline| {
         Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok()
     });
-    // Every caller checks its condition again, so any outcome will do.
-    let _ = poll(descriptors, timeout.as_ref());
+    match poll(descriptors, timeout.as_ref()) {
+        Err(signal @ rustix::io::Errno::INTR) => Err(signal.into()),
+        // Every caller checks its condition again, so any other outcome will do.
+        _ => Ok(()),
+    }
 }
 
 /// The sleepers of one object. Each has a wakeup of its own, or one could lower another's.

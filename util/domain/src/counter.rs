@@ -3,7 +3,7 @@
 use std::mem;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use weft_api::{Counter, CounterEvents, Errno, Result, Waitable, downcast};
 
@@ -17,8 +17,9 @@ pub struct Tally {
     value: u64,
     errors: u64,
     counts_bytes: bool,
-    /// Whether it has changed since the application last looked.
+    /// Whether each count has changed since the application last read it.
     unseen: bool,
+    errors_unseen: bool,
     /// The error count that the application has been told of.
     errors_reported: u64,
     pub(crate) bell: Bell,
@@ -62,7 +63,7 @@ impl Tally {
 
     fn set_errors(&mut self, errors: u64) {
         self.errors = errors;
-        self.unseen = true;
+        self.errors_unseen = true;
         self.bell.ring();
     }
 }
@@ -83,7 +84,6 @@ impl<E: Endpoints> CounterHandle<E> {
     fn look<T>(&self, read: impl FnOnce(&mut Tally) -> T) -> T {
         let state = &mut *self.core.lock();
         self.core.progress(state);
-        state.resources[self.id].unseen = false;
         read(&mut state.resources[self.id])
     }
 
@@ -128,12 +128,15 @@ impl<E: Endpoints> Core<E> {
 
 impl<E: Endpoints> Counter for CounterHandle<E> {
     fn read(&self) -> u64 {
-        self.look(|tally| tally.value)
+        self.look(|tally| {
+            tally.unseen = false;
+            tally.value
+        })
     }
 
     fn read_errors(&self) -> u64 {
         self.look(|tally| {
-            tally.errors_reported = tally.errors;
+            (tally.errors_reported, tally.errors_unseen) = (tally.errors, false);
             tally.errors
         })
     }
@@ -158,18 +161,25 @@ impl<E: Endpoints> Counter for CounterHandle<E> {
         // A failure that came before the call and was never reported ends the wait too: the
         // threshold may be out of reach because of it.
         let known_errors = self.core.lock().resources[self.id].errors_reported;
-        self.core.wait(
-            timeout,
-            |resources| &mut resources[self.id].bell,
-            |resources| {
-                let tally = &mut resources[self.id];
-                if tally.value >= threshold {
-                    return Some(Ok(()));
-                }
-                tally.errors_reported = tally.errors;
-                (tally.errors != known_errors).then(|| Err(Errno::EAVAIL.into()))
-            },
-        )
+        let start = Instant::now();
+        loop {
+            let outcome = self.core.wait(
+                timeout.map(|timeout| timeout.saturating_sub(start.elapsed())),
+                |resources| &mut resources[self.id].bell,
+                |resources| {
+                    let tally = &mut resources[self.id];
+                    if tally.value >= threshold {
+                        return Some(Ok(()));
+                    }
+                    tally.errors_reported = tally.errors;
+                    (tally.errors != known_errors).then(|| Err(Errno::EAVAIL.into()))
+                },
+            );
+            // Only a queue's wait is ended by a signal.
+            if outcome != Err(Errno::EINTR.into()) {
+                return outcome;
+            }
+        }
     }
 }
 
@@ -182,7 +192,10 @@ impl<E: Endpoints> Waitable for CounterHandle<E> {
         self.exported.try_wait(
             &self.core,
             |resources| &mut resources[self.id].bell,
-            |resources| mem::take(&mut resources[self.id].unseen),
+            |resources| {
+                let tally = &mut resources[self.id];
+                mem::take(&mut tally.unseen) | mem::take(&mut tally.errors_unseen)
+            },
         )
     }
 }

@@ -129,8 +129,9 @@ impl EventQueue for Events {
             }
             let wakeup = contents.bell.lend()?;
             drop(contents);
-            sleep_on(&mut [PollFd::new(&wakeup, PollFlags::IN)], deadline);
+            let slept = sleep_on(&mut [PollFd::new(&wakeup, PollFlags::IN)], deadline);
             self.contents().bell.take_back(wakeup);
+            slept?;
         }
     }
 }

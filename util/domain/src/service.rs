@@ -218,7 +218,8 @@ impl Service {
             duties.iter().map(|duty| duty.post.watched.as_fd()).chain([self.wakeup.as_fd()]);
         let mut descriptors: Vec<_> =
             watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        sleep_on(&mut descriptors, duties.iter().filter_map(|duty| duty.due).min());
+        // This thread blocks all signals.
+        let _ = sleep_on(&mut descriptors, duties.iter().filter_map(|duty| duty.due).min());
         let mut ready: Vec<bool> = descriptors.iter().map(|fd| !fd.revents().is_empty()).collect();
         let changed = ready.pop() == Some(true);
         duties.iter_mut().zip(ready).for_each(|(duty, readable)| duty.readable = readable);

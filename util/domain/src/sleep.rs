@@ -60,7 +60,7 @@ impl Exported {
 }
 
 impl<E: Endpoints> Core<E> {
-    /// Drives the domain, sleeping when it is idle, until `outcome` gives one.
+    /// Drives the domain, sleeping when it is idle, until `outcome` gives one or a signal comes.
     pub(crate) fn wait(
         &self,
         timeout: Option<Duration>,
@@ -99,9 +99,10 @@ impl<E: Endpoints> Core<E> {
                 .chain([wakeup.as_fd()])
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
                 .collect();
-            sleep_on(&mut polled, deadline);
+            let slept = sleep_on(&mut polled, deadline);
             drop(polled);
             bell(&mut self.lock().resources).take_back(wakeup);
+            slept?;
         }
     }
 }

@@ -46,9 +46,12 @@ pub fn load(registry: &mut RegistryBuilder) {
     // A linker keeps only the parts of an archive that something refers to.
     std::hint::black_box((&AT_EXIT, &MARK));
     let own_file = file_of(AT_EXIT as usize).unwrap_or_default();
-    let is_core = own_file
+    // Under another name the library is known by its soname. Asking so makes its symbols global.
+    let has_usual_name = own_file
         .file_name()
         .is_some_and(|name| name.as_encoded_bytes().starts_with(b"libfabric.so"));
+    let is_core = has_usual_name
+        || Core::loaded().and_then(|core| core.file()).is_some_and(|file| file == own_file);
     let directory = if is_core { own_file.parent().map(Path::to_owned) } else { beside_program() };
     let directory = directory.unwrap_or_default();
 
