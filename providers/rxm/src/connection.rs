@@ -171,16 +171,28 @@ impl Connection {
             self.credits = credits
                 .filter(|&credits| credits <= self.peer_window)
                 .ok_or_else(|| violation("more credits than it owed"))?;
+            // Otherwise a peer could keep us reading for ever.
+            if (header.cost.get(), header.credits.get()) == (0, 0)
+                || self.held() + usize::from(header.cost.get()) > self.shape.window.into()
+            {
+                return Err(violation("a frame that it had no credit for"));
+            }
             let frame = Frame { slot, len, cost: header.cost.get(), limit: len };
             if rest.is_empty() { self.recycle(frame) } else { self.arrived.push_back(frame) }
         }
         Ok(())
     }
 
+    /// How many of the peer's credits are with us.
+    #[inline]
+    fn held(&self) -> usize {
+        usize::from(self.owed) + self.arrived.len()
+    }
+
     #[inline]
     fn recycle(&mut self, frame: Frame) {
         self.post_receive(frame.slot);
-        self.owed = self.owed.saturating_add(frame.cost);
+        self.owed += frame.cost;
     }
 
     #[inline]
@@ -205,7 +217,8 @@ impl Connection {
         while !rest.is_empty() {
             let Some(frame) = self.outgoing.back_mut().filter(|frame| frame.len < frame.limit)
             else {
-                if self.begin_frame(1) {
+                // The last credit is kept for a probe.
+                if self.credits > 1 && self.begin_frame(1) {
                     continue;
                 }
                 break;
@@ -246,7 +259,7 @@ impl Connection {
 
     /// Sends an empty frame on an idle connection: RDMA notices a lost peer only when it sends.
     pub fn probe(&mut self) {
-        if !std::mem::take(&mut self.used) && self.credits > 1 {
+        if !std::mem::take(&mut self.used) {
             self.begin_frame(1);
         }
     }
@@ -254,7 +267,9 @@ impl Connection {
     /// Posts what waits: frames, credits that have become urgent, and reads.
     #[inline]
     pub fn pump(&mut self) {
-        if self.outgoing.is_empty() && self.owed >= self.shape.window.div_ceil(2) {
+        let window = self.shape.window;
+        let frees_probe = self.owed > 0 && self.held() == window.into();
+        if self.outgoing.is_empty() && (self.owed >= window.div_ceil(2) || frees_probe) {
             self.begin_frame(0);
         }
         while let Some(&frame) = self.outgoing.front()

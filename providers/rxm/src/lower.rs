@@ -13,8 +13,8 @@ use crate::settings;
 use crate::wire::{LEAST_FRAME, LEAST_WINDOW, Terms};
 
 /// Receives beyond the window, for frames that only return credits. Each returns at least half a
-/// window, so no more than two can be under way.
-const CREDIT_RECEIVES: usize = 2;
+/// window, or the credit of a last probe, so no more than three can be under way.
+const CREDIT_RECEIVES: usize = 3;
 /// RMA reads under way on one connection.
 const READS: usize = 4;
 /// What a buffer has beyond its nominal size, so that headers do not split a message of that size.
