@@ -46,6 +46,7 @@ pub struct Port {
     outbox: Outbox,
     /// Sleepers watch the sockets only while a receive is posted, or they would spin.
     watched: bool,
+    turn: usize,
 }
 
 impl Port {
@@ -66,18 +67,19 @@ impl Port {
             inbox: Inbox::new(),
             outbox: Outbox::default(),
             watched: false,
+            turn: 0,
         })
     }
 
     pub fn set_watched(&mut self, resources: &mut Resources, wanted: bool) -> Result<()> {
         if self.watched != wanted {
-            self.watched = wanted;
             for socket in sockets(&self.socket, &self.groups) {
                 match wanted {
                     true => resources.watch(socket.as_fd())?,
                     false => resources.unwatch(socket.as_fd()),
                 }
             }
+            self.watched = wanted;
         }
         Ok(())
     }
@@ -146,7 +148,13 @@ impl Port {
     fn progress(&mut self, resources: &mut Resources) {
         self.flush(resources);
         if !self.posted.is_empty() {
-            sockets(&self.socket, &self.groups).for_each(|socket| self.inbox.refill(socket));
+            // The first socket with input fills the inbox, so each gets its turn to be first.
+            self.turn = if self.turn < self.groups.len() { self.turn + 1 } else { 0 };
+            let all = || sockets(&self.socket, &self.groups);
+            all()
+                .skip(self.turn)
+                .chain(all().take(self.turn))
+                .for_each(|socket| self.inbox.refill(socket));
             self.deliver(resources);
         }
     }

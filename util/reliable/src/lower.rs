@@ -207,6 +207,7 @@ impl Datagrams for LowerEndpoint {
         }
         let mut entries = [MaybeUninit::uninit(); BATCH];
         let mut sources = [PeerId::ANY; BATCH];
+        let mut failed = false;
         match self.receive_queue.read(&mut entries, &mut sources) {
             Ok(completions) => {
                 for (completion, &source) in completions.iter().zip(&sources) {
@@ -223,12 +224,13 @@ impl Datagrams for LowerEndpoint {
                 }
             }
             Err(_) => {
-                if let Some(failure) = self.receive_queue.read_failure() {
-                    self.on_failure(failure, each);
+                while let Some(failure) = self.receive_queue.read_failure() {
+                    self.on_failure(failure, &mut each);
+                    failed = true;
                 }
             }
         }
-        let arrived = !self.unposted.is_empty();
+        let arrived = failed || !self.unposted.is_empty();
         if let Err(error) = self.post_receives() {
             self.sending.mention(&error);
         }
