@@ -9,7 +9,7 @@
 
 enum { SYNCHRONOUS = 1, STACK_LIMIT = 8 };
 
-struct CUctx_st { int retained; };
+struct CUctx_st { int retained; unsigned int flags; };
 struct CUstream_st { CUcontext context; struct copy copy; };
 
 static bool initialised;
@@ -93,6 +93,21 @@ CUresult cuCtxPopCurrent(CUcontext *context)
 {
 	ENTER_IN_CONTEXT;
 	*context = stack[--depth];
+	return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetFlags(unsigned int *flags)
+{
+	ENTER_IN_CONTEXT;
+	*flags = stack[depth - 1]->flags;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetFlags(unsigned int flags)
+{
+	ENTER_IN_CONTEXT;
+	REQUIRE(flags == CU_CTX_SYNC_MEMOPS);
+	stack[depth - 1]->flags = flags;
 	return CUDA_SUCCESS;
 }
 

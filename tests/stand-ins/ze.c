@@ -4,6 +4,7 @@
  */
 #include <level_zero/ze_api.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "device.h"
 
@@ -82,22 +83,14 @@ ze_result_t zeMemAllocDevice(ze_context_handle_t context, const ze_device_mem_al
 			     size_t len, size_t alignment, ze_device_handle_t device, void **base)
 {
 	ENTER;
-	const ze_external_memory_import_fd_t *import = desc->pNext;
 	const ze_external_memory_export_desc_t *export = desc->pNext;
 	struct allocation *made;
 
 	REQUIRE(context && desc->stype == ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC && alignment == 0);
 	REQUIRE(desc->flags == 0 && desc->ordinal == 0);
-	if (import && import->stype == ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_IMPORT_FD) {
-		REQUIRE(import->flags == ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF);
-		made = import_descriptor(import->fd, number_of(device), len);
-	} else {
-		REQUIRE(!export || export->stype == ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_DESC);
-		made = allocate(KIND_DEVICE, number_of(device), len);
-		made->flags = export ? export->flags : 0;
-	}
-	if (!made)
-		return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+	REQUIRE(!export || export->stype == ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_DESC);
+	made = allocate(KIND_DEVICE, number_of(device), len);
+	made->flags = export ? export->flags : 0;
 	*base = (void *)made->base;
 	return ZE_RESULT_SUCCESS;
 }
@@ -116,7 +109,45 @@ ze_result_t zeMemFree(ze_context_handle_t context, void *base)
 	ENTER;
 	struct allocation *it = find((uintptr_t)base);
 
-	REQUIRE(context && it && it->base == (uintptr_t)base);
+	REQUIRE(context && it && it->base == (uintptr_t)base && it->kind != KIND_IMPORTED);
+	release(it);
+	return ZE_RESULT_SUCCESS;
+}
+
+/* As in Intel's, a handle starts with a descriptor of the process that passes it. */
+struct handle { int fd; size_t len; };
+
+ze_result_t zeMemGetIpcHandle(ze_context_handle_t context, const void *base, ze_ipc_mem_handle_t *handle)
+{
+	ENTER;
+	struct allocation *it = find((uintptr_t)base);
+
+	REQUIRE(context && it && it->base == (uintptr_t)base && it->kind == KIND_DEVICE);
+	memcpy(handle->data, &(struct handle){ export(it).fd, it->len }, sizeof(struct handle));
+	return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeMemOpenIpcHandle(ze_context_handle_t context, ze_device_handle_t device,
+			       ze_ipc_mem_handle_t handle, ze_ipc_memory_flags_t flags, void **base)
+{
+	ENTER;
+	struct handle named;
+
+	REQUIRE(context && flags == 0);
+	memcpy(&named, handle.data, sizeof(named));
+	struct allocation *made = import_descriptor(named.fd, number_of(device), named.len);
+	if (!made)
+		return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+	*base = (void *)made->base;
+	return ZE_RESULT_SUCCESS;
+}
+
+ze_result_t zeMemCloseIpcHandle(ze_context_handle_t context, const void *base)
+{
+	ENTER;
+	struct allocation *it = find((uintptr_t)base);
+
+	REQUIRE(context && it && it->base == (uintptr_t)base && it->kind == KIND_IMPORTED);
 	release(it);
 	return ZE_RESULT_SUCCESS;
 }

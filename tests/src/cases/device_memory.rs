@@ -181,6 +181,8 @@ fn managed_memory(job: &Job) {
     // SAFETY: as above.
     assert!(unsafe { std::slice::from_raw_parts(base, MIB) } == vec![5; MIB]);
     assert_count(&node, c"imports", 0);
+    let (get_flags, mut flags) = (cuda::<extern "C" fn(&mut u32) -> u32>(c"cuCtxGetFlags"), 0);
+    assert!(get_flags(&mut flags) == 0 && flags & 0x80 != 0, "CU_CTX_SYNC_MEMOPS is not set");
     let request = node.request(&segments, REMOTE).with_flags(MrFlags::HMEM_DEVICE_ONLY);
     assert!(refused(&node, &request).contains("managed memory"));
 }

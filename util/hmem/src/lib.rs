@@ -23,6 +23,7 @@ use weft_api::{DmaBuf, Errno, MemoryKind, Result, Segment};
 use crate::backend::Residence;
 pub use crate::backend::{Allocation, Placement};
 pub use crate::buffer::DeviceBuffer;
+pub use crate::pool::has_stages_to_spare;
 pub use crate::runtimes::{available, supports};
 use crate::runtimes::{backend, backends};
 pub use crate::settings::{peer_to_peer_allowed, settings};

@@ -2,6 +2,8 @@
 //! copies, so the process keeps all that it has made.
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use weft_api::Result;
 
@@ -32,6 +34,14 @@ impl<T> Shelf<T> {
 
 static LANES: Shelf<Box<dyn Lane>> = Shelf(Mutex::new(Vec::new()));
 static STAGES: Shelf<usize> = Shelf(Mutex::new(Vec::new()));
+
+static STAGES_LENT: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether another transfer may keep pinned buffers between calls. Each that waits for a slow peer
+/// holds two, so without a limit they would grow with the job.
+pub fn has_stages_to_spare() -> bool {
+    STAGES_LENT.load(Relaxed) * STAGE_LEN < 32 << 20
+}
 
 /// A borrowed lane. Dropping it waits for its copy.
 pub struct Copier {
@@ -114,6 +124,7 @@ impl Stage {
                 base as usize
             }
         };
+        STAGES_LENT.fetch_add(1, Relaxed);
         Ok(Self { copier, address })
     }
 
@@ -128,6 +139,7 @@ impl Stage {
 impl Drop for Stage {
     fn drop(&mut self) {
         _ = self.copier.wait();
+        STAGES_LENT.fetch_sub(1, Relaxed);
         STAGES.put(self.copier.placement, self.address);
     }
 }

@@ -4,14 +4,14 @@
 //! is in, first ends the flow, which waits for that.
 
 use weft_api::{Error, Result, Segment};
-use weft_hmem::{Reader, Writer};
+use weft_hmem::{Reader, Writer, has_stages_to_spare};
 
 use super::{Device, DeviceId};
 use crate::limits::INJECT;
 use crate::memory::Buffer;
 
-/// How much one call of the application's own copy is asked for.
-const OVERRIDE_PIECE: usize = 256 << 10;
+/// How much is read at once without a reader.
+const PIECE: usize = 256 << 10;
 
 /// A payload on its way out.
 #[derive(Default)]
@@ -63,10 +63,11 @@ unsafe fn read<'a>(
     reader.take_if(|reader| reader.placement() != device.placement);
     // SAFETY: the caller's promise that `rest` is readable while the reader lives.
     unsafe {
-        if device.copy.is_none() && (reader.is_some() || rest.len > INJECT) {
+        if device.copy.is_none() && (reader.is_some() || rest.len > INJECT && has_stages_to_spare())
+        {
             return reader.get_or_insert_with(|| Reader::new(device.placement)).bytes(rest);
         }
-        piece.resize(rest.len.min(OVERRIDE_PIECE), 0);
+        piece.resize(rest.len.min(PIECE), 0);
         *start = rest.base as usize;
         device.read(rest.base, piece)?;
     }
@@ -92,12 +93,13 @@ impl Filling {
         }
     }
 
-    /// `None` where the application's own copy is to be used.
+    /// `None` where each piece is to be stored at once.
     fn writer(&mut self, id: DeviceId) -> Option<&mut Writer> {
         if self.writer.as_ref().is_none_or(|(current, _)| *current != id) {
             self.flush();
             let Device { placement, copy } = id.get();
-            self.writer = copy.is_none().then(|| (id, Writer::new(placement)));
+            self.writer =
+                (copy.is_none() && has_stages_to_spare()).then(|| (id, Writer::new(placement)));
         }
         self.writer.as_mut().map(|(_, writer)| writer)
     }

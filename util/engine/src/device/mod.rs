@@ -142,8 +142,7 @@ impl Devices {
     pub fn find(&self, segment: Segment, descriptor: Descriptor) -> Result<Option<DeviceId>> {
         match descriptor {
             _ if segment.len == 0 => Ok(None),
-            HOST => Ok(None),
-            Descriptor(0) if self.described => Ok(None),
+            _ if self.means_host(descriptor) => Ok(None),
             Descriptor(0) | MIXED => Ok(self.id(weft_hmem::locate(segment)?)),
             _ => {
                 let known = lock(&self.known);
@@ -154,6 +153,12 @@ impl Devices {
                 id.map(Some).ok_or_else(stray)
             }
         }
+    }
+
+    /// Whether a descriptor says that its buffer is the host's, with no lookup.
+    #[inline(always)]
+    pub fn means_host(&self, descriptor: Descriptor) -> bool {
+        descriptor == HOST || self.described && descriptor == Descriptor(0)
     }
 
     /// A descriptor for each segment of a new region, and the one for all of them.

@@ -114,13 +114,22 @@ impl EndpointHandle {
     /// As for posting the receive.
     #[inline(always)]
     unsafe fn plain_room(&self, message: &Message<'_>) -> Option<Run> {
-        match *message.buffers.segments {
-            [only] if !message.flags.intersects(UNUSUAL) && self.devices().is_none() => {
-                // SAFETY: the caller's promise.
-                Some(unsafe { Run::new(only) })
-            }
-            _ => None,
-        }
+        // SAFETY: the caller's promise.
+        unsafe { self.host_run(&message.buffers) }.filter(|_| !message.flags.intersects(UNUSUAL))
+    }
+
+    /// The buffers, if they are plainly one range of host memory.
+    ///
+    /// # Safety
+    /// As for [`Run::new`].
+    #[inline(always)]
+    unsafe fn host_run(&self, buffers: &Buffers<'_>) -> Option<Run> {
+        let &[only] = buffers.segments else { return None };
+        let descriptor = || buffers.descriptors.first().copied().unwrap_or_default();
+        // SAFETY: the caller's promise.
+        self.devices()
+            .is_none_or(|devices| devices.means_host(descriptor()))
+            .then(|| unsafe { Run::new(only) })
     }
 
     /// # Safety
@@ -147,13 +156,12 @@ impl EndpointHandle {
     #[inline(always)]
     unsafe fn access(&self, rma: &Rma<'_>, writes: bool) -> Result<()> {
         let view = self.view()?;
-        let (&[only], None) = (rma.buffers.segments, self.devices()) else {
-            // SAFETY: the caller's promise; the engine copies an injected payload before returning.
+        // SAFETY: the caller's promise; the engine copies an injected payload before returning.
+        let Some(local) = (unsafe { self.host_run(&rma.buffers) }) else {
+            // SAFETY: as above.
             let local = unsafe { Buffer::new(&rma.buffers, self.devices()) }?;
             return self.access_slowly(&mut self.core.lock(), view, rma, (&local, 0), writes);
         };
-        // SAFETY: as above.
-        let local = unsafe { Run::new(only) };
         let state = &mut *self.core.lock();
         (state.endpoints.access_at_once(&mut state.resources, view, rma, (local, writes))).or_else(
             |written| self.access_slowly(state, view, rma, (&local.into(), written), writes),

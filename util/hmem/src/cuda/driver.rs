@@ -13,8 +13,11 @@ pub type Handle = usize;
 pub const SUCCESS: Status = 0;
 pub const ERROR_INVALID_VALUE: Status = 1;
 pub const ERROR_OUT_OF_MEMORY: Status = 2;
+pub const ERROR_NOT_INITIALIZED: Status = 3;
+pub const ERROR_DEINITIALIZED: Status = 4;
 pub const ERROR_NO_DEVICE: Status = 100;
 pub const ERROR_INVALID_DEVICE: Status = 101;
+pub const ERROR_INVALID_CONTEXT: Status = 201;
 pub const ERROR_NOT_READY: Status = 600;
 pub const ERROR_NOT_SUPPORTED: Status = 801;
 
@@ -27,6 +30,7 @@ pub const POINTER_RANGE_START_ADDR: c_uint = 11;
 pub const POINTER_RANGE_SIZE: c_uint = 12;
 
 pub const MEMORYTYPE_HOST: c_uint = 1;
+pub const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const MEMHOSTALLOC_PORTABLE: c_uint = 1;
 pub const IPC_MEM_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
@@ -47,6 +51,8 @@ pub struct Driver {
     cuDevicePrimaryCtxRetain: unsafe extern "C" fn(context: *mut Handle, device: c_int) -> Status,
     cuCtxPushCurrent_v2: unsafe extern "C" fn(context: Handle) -> Status,
     cuCtxPopCurrent_v2: unsafe extern "C" fn(context: *mut Handle) -> Status,
+    cuCtxGetFlags: unsafe extern "C" fn(flags: *mut c_uint) -> Status,
+    cuCtxSetFlags: Option<unsafe extern "C" fn(flags: c_uint) -> Status>,
     cuPointerGetAttributes: unsafe extern "C" fn(
         count: c_uint,
         attributes: *mut c_uint,

@@ -8,7 +8,7 @@ mod gdrcopy;
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 
 use rustix::process::Pid;
 use weft_api::{Errno, MemoryKind, Result};
@@ -23,6 +23,8 @@ pub struct Cuda {
     driver: &'static Driver,
     /// By ordinal. A context costs hundreds of megabytes, so only devices in use get one.
     contexts: Box<[OnceLock<Result<Handle>>]>,
+    /// Likewise, whether a context was asked to make all of its copies synchronous.
+    synchronous: Box<[Once]>,
     windows: Option<Windows>,
 }
 
@@ -64,7 +66,8 @@ impl Cuda {
             return Err(Errno::ENODEV.because("the CUDA driver finds no device"));
         }
         let contexts = (0..count).map(|_| OnceLock::new()).collect();
-        Ok(Self { driver, contexts, windows: Windows::open() })
+        let synchronous = (0..count).map(|_| Once::new()).collect();
+        Ok(Self { driver, contexts, synchronous, windows: Windows::open() })
     }
 
     fn device(&self, ordinal: u64) -> Result<c_int> {
@@ -94,18 +97,37 @@ impl Cuda {
 
     /// Without this, the application's own `cudaMemcpy` may return before its data has landed.
     fn make_synchronous(&self, allocation: &Allocation) -> Result<()> {
-        self.in_context(allocation.placement.device, || {
+        let device = allocation.placement.device;
+        self.in_context(device, || {
             let on: c_uint = 1;
             let value = (&raw const on).cast();
-            // SAFETY: the attribute takes an unsigned int.
-            match unsafe {
-                self.driver.cuPointerSetAttribute(value, POINTER_SYNC_MEMOPS, allocation.base)
-            } {
-                // Memory from `cuMemCreate` lacks the attribute.
-                ERROR_NOT_SUPPORTED => Ok(()),
-                status => check(self.driver, "cuPointerSetAttribute", status),
+            let status = match allocation.resident {
+                // SAFETY: the attribute takes an unsigned int.
+                true => unsafe { self.driver.cuPointerSetAttribute(value, POINTER_SYNC_MEMOPS, allocation.base) },
+                false => ERROR_NOT_SUPPORTED,
+            };
+            if status != ERROR_NOT_SUPPORTED {
+                return check(self.driver, "cuPointerSetAttribute", status);
             }
+            // Managed memory, and that from `cuMemCreate`, can have it only through the context.
+            self.synchronous[device as usize].call_once(|| {
+                if let Err(error) = self.make_context_synchronous() {
+                    tracing::warn!("synchronise device {device} before passing managed or cuMemCreate memory: {error}");
+                }
+            });
+            Ok(())
         })
+    }
+
+    fn make_context_synchronous(&self) -> Result<()> {
+        let mut flags = 0;
+        // SAFETY: the out parameter is a local.
+        let status = unsafe {
+            call!(self.driver, cuCtxGetFlags(&mut flags))?;
+            self.driver.cuCtxSetFlags(flags | CONTEXT_SYNC_MEMOPS)
+        };
+        let lacks = || Errno::EOPNOTSUPP.because("cuCtxSetFlags needs CUDA 12.1");
+        check(self.driver, "cuCtxSetFlags", status.ok_or_else(lacks)?)
     }
 
     fn resident_id(&self, address: usize) -> Option<u64> {
@@ -132,9 +154,15 @@ impl Backend for Cuda {
         let (mut names, mut values) = (query.map(|pair| pair.0), query.map(|pair| pair.1));
         let (count, names, values) = (query.len() as c_uint, &raw mut names, &raw mut values);
         // SAFETY: each value has its attribute's type. An unknown address is no error here.
-        unsafe {
-            call!(self.driver, cuPointerGetAttributes(count, names.cast(), values.cast(), address))
-        }?;
+        match unsafe {
+            self.driver.cuPointerGetAttributes(count, names.cast(), values.cast(), address)
+        } {
+            // Host buffers must go on working in a forked child, and once the driver has shut down.
+            ERROR_NOT_INITIALIZED | ERROR_DEINITIALIZED | ERROR_INVALID_CONTEXT => {
+                return Ok(Residence::Unknown);
+            }
+            status => check(self.driver, "cuPointerGetAttributes", status)?,
+        }
         let resident = managed == 0;
         match kind {
             0 => return Ok(Residence::Unknown),
@@ -143,7 +171,7 @@ impl Backend for Cuda {
         }
         let placement = Placement { kind: MemoryKind::CUDA, device: ordinal.max(0) as u64 };
         let allocation = Allocation { placement, base, len, id, resident };
-        if synchronous == 0 && resident {
+        if synchronous == 0 {
             self.make_synchronous(&allocation)?;
         }
         Ok(Residence::Device(allocation))

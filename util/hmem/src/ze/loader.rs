@@ -67,9 +67,11 @@ bodies! {
     HostAllocDesc = 0x16 { flags: u32 }
     AllocProperties = 0x17 { kind: u32, id: u64, page_size: u64 }
     ExportDesc = 0x18 { flags: u32 }
-    ImportFd = 0x19 { flags: u32, fd: c_int }
     ExportFd = 0x1a { flags: u32, fd: c_int }
 }
+
+#[repr(C)]
+pub struct IpcMemHandle(pub [u8; 64]);
 
 #[derive(WrapperApi)]
 pub struct Loader {
@@ -112,6 +114,16 @@ pub struct Loader {
         base: *mut *mut u8,
     ) -> Status,
     zeMemFree: unsafe extern "C" fn(context: Handle, base: usize) -> Status,
+    zeMemGetIpcHandle:
+        unsafe extern "C" fn(context: Handle, base: usize, handle: *mut IpcMemHandle) -> Status,
+    zeMemOpenIpcHandle: unsafe extern "C" fn(
+        context: Handle,
+        device: Handle,
+        handle: IpcMemHandle,
+        flags: u32,
+        base: *mut usize,
+    ) -> Status,
+    zeMemCloseIpcHandle: unsafe extern "C" fn(context: Handle, base: usize) -> Status,
     zeCommandListCreateImmediate: unsafe extern "C" fn(
         context: Handle,
         device: Handle,

@@ -3,7 +3,7 @@
 //! libfabric's API cannot carry the application's context, so we have one of our own for each
 //! driver. That relies on Intel's driver, which keeps one table of allocations for all contexts.
 //!
-//! An allocation reaches another process as a dma-buf, which that one takes with `pidfd_getfd`.
+//! Intel's IPC handle starts with a descriptor, which the importer takes with `pidfd_getfd`.
 
 mod loader;
 
@@ -25,9 +25,22 @@ pub struct LevelZero {
     loader: &'static Loader,
     contexts: Vec<Handle>,
     devices: Vec<Device>,
-    /// The id and the descriptor of what was last exported at each base address. The driver owns
-    /// the descriptors, and some versions open another for each request.
-    exported: Mutex<HashMap<usize, (u64, RawFd)>>,
+    dmabufs: Exports<RawFd>,
+    handles: Exports<IpcHandle>,
+}
+
+/// What was last exported at each base address, with the allocation's id. The driver owns the
+/// descriptors, and some versions open another for each request.
+struct Exports<T>(Mutex<HashMap<usize, (u64, T)>>);
+
+impl<T: Copy> Exports<T> {
+    fn get(&self, of: &Allocation, export: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut known = lock(&self.0);
+        if let Some(&(_, made)) = known.get(&of.base).filter(|(id, _)| *id == of.id) {
+            return Ok(made);
+        }
+        export().inspect(|&made| _ = known.insert(of.base, (of.id, made)))
+    }
 }
 
 struct Device {
@@ -91,7 +104,13 @@ impl LevelZero {
         if devices.is_empty() {
             return Err(Errno::ENODEV.because("Level Zero finds no GPU"));
         }
-        Ok(Self { loader, contexts, devices, exported: Mutex::default() })
+        Ok(Self {
+            loader,
+            contexts,
+            devices,
+            dmabufs: Exports(Mutex::default()),
+            handles: Exports(Mutex::default()),
+        })
     }
 
     fn device(&self, number: u64) -> Result<&Device> {
@@ -100,19 +119,7 @@ impl LevelZero {
         self.devices.iter().find(|device| device.number == number).ok_or_else(missing)
     }
 
-    fn allocate_with<E>(&self, device: u64, len: usize, mut extension: Typed<E>) -> Result<usize> {
-        let Device { context, handle, .. } = *self.device(device)?;
-        let (desc, mut base) = (DeviceAllocDesc::default().extended(&mut extension), 0);
-        // SAFETY: the description, its extension and the out parameter are locals.
-        unsafe { call!(self.loader, zeMemAllocDevice(context, &desc, len, 0, handle, &mut base)) }?;
-        Ok(base)
-    }
-
     fn descriptor(&self, of: &Allocation) -> Result<RawFd> {
-        let mut exported = lock(&self.exported);
-        if let Some(&(_, fd)) = exported.get(&of.base).filter(|(id, _)| *id == of.id) {
-            return Ok(fd);
-        }
         let context = self.device(of.placement.device)?.context;
         let mut export = ExportFd { flags: EXTERNAL_DMA_BUF, fd: -1 }.typed();
         let mut properties = AllocProperties::default().extended(&mut export);
@@ -126,7 +133,6 @@ impl LevelZero {
         if export.body.fd < 0 {
             return Err(Errno::EOPNOTSUPP.because("the Level Zero driver exports no dma-buf"));
         }
-        exported.insert(of.base, (of.id, export.body.fd));
         Ok(export.body.fd)
     }
 }
@@ -170,7 +176,12 @@ impl Backend for LevelZero {
     }
 
     fn allocate(&self, device: u64, len: usize) -> Result<usize> {
-        self.allocate_with(device, len, ExportDesc { flags: EXTERNAL_DMA_BUF }.typed())
+        let Device { context, handle, .. } = *self.device(device)?;
+        let mut export = ExportDesc { flags: EXTERNAL_DMA_BUF }.typed();
+        let (desc, mut base) = (DeviceAllocDesc::default().extended(&mut export), 0);
+        // SAFETY: the description, its extension and the out parameter are locals.
+        unsafe { call!(self.loader, zeMemAllocDevice(context, &desc, len, 0, handle, &mut base)) }?;
+        Ok(base)
     }
 
     unsafe fn free(&self, device: u64, base: usize) -> Result<()> {
@@ -203,29 +214,46 @@ impl Backend for LevelZero {
     }
 
     fn export(&self, allocation: &Allocation) -> Result<IpcHandle> {
-        let mut handle = [0; 16];
-        handle[0] = self.descriptor(allocation)?;
-        Ok(zerocopy::transmute!(handle))
+        self.handles.get(allocation, || {
+            let (context, mut handle) =
+                (self.device(allocation.placement.device)?.context, IpcMemHandle([0; _]));
+            // SAFETY: the out parameter is a local.
+            unsafe {
+                call!(self.loader, zeMemGetIpcHandle(context, allocation.base, &mut handle))
+            }?;
+            Ok(handle.0)
+        })
     }
 
-    fn import(&self, device: u64, owner: Pid, handle: &IpcHandle, len: usize) -> Result<Imported> {
-        let [theirs, ..]: [RawFd; 16] = zerocopy::transmute!(*handle);
+    fn import(&self, device: u64, owner: Pid, handle: &IpcHandle, _: usize) -> Result<Imported> {
+        // The rest stays as it is: it places the allocation within what the descriptor names.
+        let mut words: [RawFd; 16] = zerocopy::transmute!(*handle);
         let descriptor = pidfd_open(owner, PidfdFlags::empty())
-            .and_then(|process| pidfd_getfd(process, theirs, PidfdGetfdFlags::empty()))
+            .and_then(|process| pidfd_getfd(process, words[0], PidfdGetfdFlags::empty()))
             .map_err(|errno| Error::from(errno).during("taking a dma-buf with pidfd_getfd"))?;
-        let import = ImportFd { flags: EXTERNAL_DMA_BUF, fd: descriptor.as_raw_fd() };
-        let address = self.allocate_with(device, len, import.typed())?;
+        words[0] = descriptor.as_raw_fd();
+        let (device, ours, mut address) =
+            (self.device(device)?, IpcMemHandle(zerocopy::transmute!(words)), 0);
+        // SAFETY: the out parameter is a local, and the driver checks the handle.
+        unsafe {
+            call!(
+                self.loader,
+                zeMemOpenIpcHandle(device.context, device.handle, ours, 0, &mut address)
+            )
+        }?;
         Ok(Imported { address, _descriptor: Some(descriptor) })
     }
 
     unsafe fn unimport(&self, device: u64, address: usize) -> Result<()> {
-        // SAFETY: the caller's; an import is freed like any allocation.
-        unsafe { self.free(device, address) }
+        let context = self.device(device)?.context;
+        // SAFETY: the caller's.
+        unsafe { call!(self.loader, zeMemCloseIpcHandle(context, address)) }
     }
 
     fn dmabuf(&self, of: &Allocation, address: usize, _: usize) -> Result<(OwnedFd, u64)> {
+        let descriptor = self.dmabufs.get(of, || self.descriptor(of))?;
         // SAFETY: the driver keeps the descriptor open as long as the allocation lives.
-        let descriptor = unsafe { BorrowedFd::borrow_raw(self.descriptor(of)?) };
+        let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
         Ok((descriptor.try_clone_to_owned()?, (address - of.base) as u64))
     }
 }
