@@ -171,6 +171,7 @@ impl Connection {
             self.credits = credits
                 .filter(|&credits| credits <= self.peer_window)
                 .ok_or_else(|| violation("more credits than it owed"))?;
+            let is_empty = rest.is_empty();
             // Otherwise a peer could keep us reading for ever.
             if (header.cost.get(), header.credits.get()) == (0, 0)
                 || self.held() + usize::from(header.cost.get()) > self.shape.window.into()
@@ -178,7 +179,7 @@ impl Connection {
                 return Err(violation("a frame that it had no credit for"));
             }
             let frame = Frame { slot, len, cost: header.cost.get(), limit: len };
-            if rest.is_empty() { self.recycle(frame) } else { self.arrived.push_back(frame) }
+            if is_empty { self.recycle(frame) } else { self.arrived.push_back(frame) }
         }
         Ok(())
     }

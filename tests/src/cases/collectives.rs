@@ -194,7 +194,8 @@ fn a_dead_member_fails_the_operation_everywhere(job: &Job) {
     if job.rank == 3 {
         job.die();
     }
-    for _ in 0..2 {
+    // So many that they cannot each wait for the peer to time out.
+    for _ in 0..40 {
         let part = sum(&node, &group, 1);
         node.failed(part.op);
     }

@@ -194,6 +194,7 @@ impl Scope<'_> {
             }
             Frame::Fetch { send, delivery, len } => self.fetch_arrived(id, send, delivery, len),
             Frame::Done { send, error } => self.done_arrived(id, send, error),
+            Frame::Route(turn) => self.route_arrived(id, turn),
             Frame::Padding => Ok(()),
             Frame::Unmatched { send } => self.unmatched_arrived(id, send),
             Frame::Data { delivery, len, ack } => self.data_arrived(id, delivery, len, ack),

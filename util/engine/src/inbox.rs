@@ -172,6 +172,13 @@ impl Inbox {
         }
     }
 
+    pub fn fail_receives_from(&mut self, resources: &mut Resources, error: &Error, source: u32) {
+        self.index_lines();
+        if self.posted.iter().any(Posted::names_any_source) {
+            self.fail_receives(resources, error, |named| named == source);
+        }
+    }
+
     pub fn keep(&mut self, message: Unmatched) {
         let label = Label { tag: message.envelope.tag, source: message.origin.source };
         let waiting = &mut self.waiting[usize::from(message.envelope.tagged)];

@@ -12,6 +12,7 @@ use crate::credit::{Amount, Debt};
 use crate::device::{Inflow, Outflow};
 use crate::inbound::Payload;
 use crate::replies::Replies;
+use crate::wire::Turn;
 
 /// A peer's canonical address, shared by whatever came from it.
 pub type PeerAddress = Arc<[u8]>;
@@ -38,8 +39,9 @@ pub struct Link {
     /// Whether the peer withholds byte credits.
     pub peer_is_full: bool,
     pub debt: Debt,
-    /// Whether the peer opened it.
-    pub inbound: bool,
+    /// Whether our requests take it, and its turn if the peer's do.
+    pub is_route: bool,
+    pub peer_turn: Option<Turn>,
 
     /// The start of a head whose rest has not arrived.
     pub partial_head: Vec<u8>,
@@ -104,7 +106,8 @@ impl Links {
             credit: Amount::WINDOW,
             peer_is_full: false,
             debt: Debt::default(),
-            inbound: false,
+            is_route: false,
+            peer_turn: None,
             partial_head: Vec::new(),
             payload: None,
             inflow: Inflow::default(),

@@ -1,15 +1,16 @@
 //! Which link reaches which peer, and what happens when a link opens and closes.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 use weft_api::{Errno, Error, Event, EventFailure, PeerId, Result};
 use weft_domain::AddressChange;
 
-use crate::link::{PeerAddress, Phase};
+use crate::link::{Link, PeerAddress, Phase};
 use crate::matching::NO_SOURCE;
 use crate::port::{Errand, Scope, Station};
-use crate::wire::Violation;
+use crate::wire::{Frame, Turn, Violation};
 use crate::{LinkId, Transport};
 
 const NO_LINK: LinkId = LinkId(u32::MAX);
@@ -26,14 +27,23 @@ pub struct Directory {
     by_address: HashMap<PeerAddress, Vec<LinkId>>,
     /// The entries of the address vector that have a link.
     by_source: HashMap<u32, PeerAddress>,
+    /// That of our newest route.
+    pub turn: Turn,
     /// How many links there are.
     links: usize,
-    /// How often a known peer has lost its last link.
-    pub losses: u64,
-    /// For collectives: that count, at each peer's latest loss.
-    pub lost: HashMap<u32, u64>,
+    /// How many links have closed.
+    pub closed: u64,
+    /// For collectives: what each entry of the address vector has lost.
+    pub losses: HashMap<u32, Losses>,
     /// Whether the last peer to call was turned away.
     refusing: bool,
+}
+
+/// The count of closed links when messages to a peer, and from it, may last have been lost.
+#[derive(Clone, Copy, Default)]
+pub struct Losses {
+    pub to: u64,
+    pub from: u64,
 }
 
 impl Directory {
@@ -64,6 +74,18 @@ impl Station {
         let (address, ids) = self.directory.by_address.get_key_value(address)?;
         ids.iter().for_each(|&id| self.links[id].source = source);
         Some(address.clone())
+    }
+
+    fn take_route(&mut self, entry: u32, id: LinkId) {
+        let earlier = std::mem::replace(&mut self.directory.routes[entry as usize], id);
+        self.links.get_mut(earlier).into_iter().for_each(|link| link.is_route = false);
+        let link = &mut self.links[id];
+        if !std::mem::replace(&mut link.is_route, true) {
+            self.directory.turn.number += 1;
+            let alias = self.directory.by_address.hasher().hash_one(&link.address);
+            link.replies.push(Frame::Route(Turn { alias, ..self.directory.turn }));
+            self.mark_busy(id);
+        }
     }
 
     /// Gives a link up. Its operations fail when the transport has closed it.
@@ -113,8 +135,8 @@ impl Scope<'_> {
             let address = table.address(entry);
             // A link that the peer opened serves both ways, even where we could not open one.
             let known = station.directory.by_address.get(&*address).into_iter().flatten();
-            let usable = known.copied().rfind(|&id| station.links[id].phase != Phase::Abandoned);
-            station.directory.routes[index] = match usable {
+            let usable = known.copied().filter(|&id| station.links[id].phase != Phase::Abandoned);
+            let id = match usable.max_by_key(|&id| station.links[id].is_route) {
                 Some(id) => id,
                 None => {
                     let id = transport.connect(&address)?;
@@ -123,6 +145,7 @@ impl Scope<'_> {
                     id
                 }
             };
+            station.take_route(entry, id);
         }
         Ok((station.directory.routes[index], context))
     }
@@ -189,27 +212,51 @@ impl Scope<'_> {
             }
             return station.abandon(id, Errno::ENOBUFS.because(cause));
         }
+        // Our call may never get through, as to a client behind NAT. Nothing has left on it.
         if let Some(route) =
             source.and_then(|entry| station.directory.routes.get_mut(entry as usize))
-            && let Some(current) = station.links.get(*route)
+            && let Some(call) =
+                station.links.get(*route).filter(|link| link.phase == Phase::Connecting)
         {
-            if current.phase == Phase::Connecting {
-                // Our call may never get through, as to a client behind NAT. Nothing has left on it.
-                current.queued.iter().for_each(|&slot| station.requests[slot as usize].link = id);
-                station.links.swap(*route, id);
-                *route = id;
-            } else if current.inbound {
-                // A peer calls again only when it has lost the earlier link.
-                *route = id;
-            }
+            call.queued.iter().for_each(|&slot| station.requests[slot as usize].link = id);
+            station.links.swap(std::mem::replace(route, id), id);
         }
-        station.links[id].inbound = true;
         // If the peer has restarted, a write is what shows that its old links are dead.
         for other in older {
             if matches!(self.station.links[other].phase, Phase::Idle | Phase::Busy) {
                 self.repay(other);
             }
         }
+    }
+
+    /// Settles which of a peer's links is the present one.
+    pub fn route_arrived(&mut self, id: LinkId, turn: Turn) -> Result<(), Violation> {
+        let station = &mut *self.station;
+        if station.links[id].peer_turn.replace(turn).is_some() {
+            return Err("a second claim to its route");
+        }
+        let siblings = station.directory.by_address.get(&station.links[id].address);
+        for other in siblings.cloned().into_iter().flatten().filter(|&other| other != id) {
+            let Link { peer_turn: Some(rival), serial, source, .. } = station.links[other] else {
+                continue;
+            };
+            let replaced = if rival.life != turn.life {
+                // The peer has restarted. What its earlier life sent is still wanted.
+                serial < station.links[id].serial
+            } else if rival.alias == turn.alias {
+                // It has given a link up. What is still on its way there must not take effect
+                // after its later requests.
+                let stale = if rival.number < turn.number { other } else { id };
+                station.abandon(stale, Errno::ECONNRESET.because("the peer has given the link up"));
+                stale == other
+            } else {
+                false
+            };
+            if replaced && station.directory.route(PeerId(source.into())) == Some(other) {
+                station.take_route(source, id);
+            }
+        }
+        Ok(())
     }
 
     #[cold]
@@ -242,33 +289,53 @@ impl Scope<'_> {
         {
             *route = NO_LINK;
         }
-        if let Some(ids) = directory.by_address.get_mut(&link.address) {
-            ids.retain(|&other| other != id);
-            if !ids.is_empty() {
-                return;
+        let mut others = directory.by_address.remove(&link.address).unwrap_or_default();
+        others.retain(|&other| other != id);
+        self.note_losses(&link, others.is_empty(), &cause);
+
+        let station = &mut *self.station;
+        if !others.is_empty() {
+            // A call that nothing waits on must not hide the peer's end.
+            let is_spare = |link: &Link| link.phase == Phase::Connecting && !link.is_route;
+            if others.iter().all(|&other| is_spare(&station.links[other])) {
+                others.iter().for_each(|&other| station.abandon(other, cause.clone()));
             }
+            station.directory.by_address.insert(link.address, others);
+            return;
         }
-        directory.by_address.remove(&link.address);
-        directory.by_source.remove(&link.source);
+        station.directory.by_source.remove(&link.source);
         if station.connected {
             self.disconnected(phase, cause, data);
         } else if link.source != NO_SOURCE {
-            directory.losses += 1;
-            if station.collective_receiver.is_some() {
-                directory.lost.insert(link.source, directory.losses);
+            // With its last link gone, a peer cannot satisfy the receives that name it.
+            for receiver in &station.receivers {
+                self.common.inboxes[receiver.inbox].fail_receives_from(
+                    self.resources,
+                    &cause,
+                    link.source,
+                );
             }
-            self.fail_receives_from(link.source, &cause);
         }
     }
 
-    /// With its last link gone, a peer cannot satisfy the receives that name it.
-    fn fail_receives_from(&mut self, source: u32, cause: &Error) {
-        for receiver in self.station.all_receivers() {
-            let inbox = &mut self.common.inboxes[receiver.inbox];
-            inbox.index_lines();
-            if inbox.posted.iter().any(|posted| posted.names_any_source()) {
-                inbox.fail_receives(self.resources, cause, |named| named == source);
-            }
+    /// A collective cannot wait for a message that may have been lost, though its sender lives.
+    fn note_losses(&mut self, link: &Link, was_last: bool, cause: &Error) {
+        let Station { directory, collective_receiver, .. } = &mut *self.station;
+        let Some(receiver) = collective_receiver.filter(|_| link.source != NO_SOURCE) else {
+            return;
+        };
+        directory.closed += 1;
+        let losses = directory.losses.entry(link.source).or_default();
+        if was_last || link.is_route {
+            losses.to = directory.closed;
+        }
+        if was_last || link.peer_turn.is_some() {
+            losses.from = directory.closed;
+            self.common.inboxes[receiver.inbox].fail_receives_from(
+                self.resources,
+                cause,
+                link.source,
+            );
         }
     }
 

@@ -25,6 +25,7 @@ const ACK: u8 = 9;
 const CREDIT: u8 = 10;
 const UNMATCHED: u8 = 11;
 const PADDING: u8 = 12;
+const ROUTE: u8 = 13;
 
 const PADDING_SIZE: usize = 4 * WORD;
 /// A payload this long may get padding before its frame.
@@ -78,6 +79,16 @@ impl Arithmetic {
             if self.class == AtomicClass::Compare { len } else { 0 },
         )
     }
+}
+
+/// A link's place among those that one endpoint has sent its requests on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Turn {
+    /// Tells the endpoint from earlier ones at its address.
+    pub life: u64,
+    /// A digest of the address by which it knows us. It may know several, and use a link for each.
+    pub alias: u64,
+    pub number: usize,
 }
 
 /// Requests that are answered (`Write`, `Read`, `Atomic`, and whatever has `ack`) are answered in
@@ -137,6 +148,8 @@ pub enum Frame<'a> {
         messages: usize,
         full: bool,
     },
+    /// The sender's requests take this link from now on.
+    Route(Turn),
     /// See [`Head::pad_for`].
     Padding,
 }
@@ -200,6 +213,7 @@ impl Header {
             MESSAGE => 2 + data,
             ANNOUNCE => 3 + data + if self.has(MARK) { GRANT_LIMIT / WORD } else { 0 },
             FETCH | UNMATCHED | DATA | REPLY | ACK | CREDIT => 2,
+            ROUTE => 3,
             PADDING => PADDING_SIZE / WORD,
             WRITE | READ | ATOMIC if self.count() <= SEGMENTS => {
                 3 * self.count().max(1) + data + usize::from(self.kind() == ATOMIC)
@@ -377,6 +391,9 @@ impl<'a> Frame<'a> {
             Self::Data { delivery, len, ack } => {
                 head.push([control(DATA, ack, len), delivery.into()])
             }
+            Self::Route(turn) => {
+                head.push([control(ROUTE, false, turn.number), turn.life, turn.alias])
+            }
             Self::Padding => head.push([control(PADDING, false, 0), 0, 0, 0]),
             Self::Unmatched { send } => head.push([control(UNMATCHED, false, 0), send.into()]),
             Self::Write(remote) => remote.encode(WRITE, &mut head),
@@ -415,6 +432,7 @@ impl<'a> Frame<'a> {
                 let (send, delivery) = words.halves();
                 Self::Fetch { send, delivery, len }
             }
+            ROUTE => Self::Route(Turn { number: len, life: words.next(), alias: words.next() }),
             PADDING => Self::Padding,
             UNMATCHED => Self::Unmatched { send: words.halves().0 },
             DATA => Self::Data { delivery: words.halves().0, len, ack: mark },
@@ -495,7 +513,7 @@ mod tests {
 
         #[test]
         fn whatever_decodes_survives_encoding(
-            kind in 0u8..14,
+            kind in 0u8..15,
             flags in 0u8..0x60,
             mut bytes in prop::collection::vec(prop_oneof![4 => Just(0u8), 1 => any::<u8>()], HEAD_LIMIT),
         ) {

@@ -23,6 +23,8 @@ const SENDS_PER_LINK: usize = 32;
 /// Between visits while something is under way. A foreign provider may need polls to move.
 const BUSY_TICK: Duration = Duration::from_millis(2);
 const IDLE_TICK: Duration = Duration::from_millis(20);
+/// Enough to read 1 GiB that waits below, and an end even while other peers never pause.
+const LAST_POLLS: u32 = 1024;
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,8 +49,8 @@ struct Link {
     next_in: u32,
     /// Whether its data is delivered. That goes on after a send has failed, until the end is told.
     listening: bool,
-    /// Whether data came since it was last settled, so that more may wait below.
-    heard: bool,
+    /// For how many more polls that find packets its end is put off, since its own may wait below.
+    grace: u32,
     /// Why it ended, until the engine has been told.
     cause: Option<Error>,
 }
@@ -66,6 +68,8 @@ pub struct Links {
     last_probes: Instant,
     /// Whether a packet waits that only `progress` may deliver.
     has_data: bool,
+    /// Whether the last poll found any.
+    found_packets: bool,
     patience: Patience,
 }
 
@@ -81,6 +85,7 @@ impl Links {
             last_visit: Instant::now(),
             last_probes: Instant::now(),
             has_data: false,
+            found_packets: false,
             patience: Patience::configured(),
         }
     }
@@ -97,7 +102,7 @@ impl Links {
             next_out: 0,
             next_in: 0,
             listening: state == State::Open,
-            heard: false,
+            grace: LAST_POLLS,
             cause: None,
         });
         self.by_key.insert(key, id);
@@ -162,7 +167,7 @@ impl Links {
     /// Deals with the packets that have arrived; unless `delivering`, only up to the first data.
     fn read_packets(&mut self, sink: &mut dyn Sink, delivering: bool) {
         let mut next = 0;
-        self.has_data = false;
+        (self.has_data, self.found_packets) = (false, self.port.packet(0).is_some());
         while let Some((place, bytes)) = self.port.packet(next) {
             next = place;
             let Some((header, address, payload)) = packet::parse(bytes) else {
@@ -187,7 +192,7 @@ impl Links {
                         return;
                     }
                     let link = &mut self.links[id];
-                    (link.next_in, link.heard) = (link.next_in.wrapping_add(1), true);
+                    link.next_in = link.next_in.wrapping_add(1);
                     sink.receive(LinkId(id as u32), payload);
                 }
                 _ => {
@@ -249,8 +254,9 @@ impl Links {
                 self.links[id].owed = None;
             }
             let link = &mut self.links[id];
-            if let Some(sink) = &mut sink
-                && !mem::take(&mut link.heard)
+            if self.found_packets && link.cause.is_some() && link.listening && link.grace > 0 {
+                link.grace -= 1;
+            } else if let Some(sink) = &mut sink
                 && let Some(cause) = link.cause.take()
             {
                 link.listening = false;

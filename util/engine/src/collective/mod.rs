@@ -42,8 +42,8 @@ struct Group {
     rank: usize,
     /// That of the present operation.
     tag: u64,
-    /// The endpoint's count of lost links when it joined.
-    losses: u64,
+    /// The endpoint's count of closed links when it joined.
+    closed: u64,
     operations: VecDeque<Running>,
     /// Whether the application has let go of it.
     left: bool,
@@ -153,7 +153,7 @@ impl Engine {
             members: members.to_vec(),
             rank,
             tag,
-            losses: station.directory.losses,
+            closed: station.directory.closed,
             operations: VecDeque::new(),
             left: false,
         };

@@ -8,6 +8,7 @@ use weft_domain::Resources;
 
 use super::plan::{Bytes, Plan, Seat, plan};
 use crate::engine::{Engine, View};
+use crate::inbox::Inbox;
 use crate::limits::{COLLECTIVE_BYTES, QUEUED_COLLECTIVES};
 use crate::matching::{Label, Pattern};
 use crate::memory::Buffer;
@@ -15,6 +16,8 @@ use crate::report::Report;
 
 /// From one operation's tag to the next. Joins of the same members count up by one.
 const TAG_STEP: u64 = 1 << 32;
+/// Word of a failure to a member that may be dead, which no operation waits to get through.
+const UNAWAITED: Context = Context(usize::MAX);
 
 pub struct Running {
     plan: Plan,
@@ -235,6 +238,9 @@ impl Engine {
                 Ok(entry) => (entry.context, None),
                 Err(failure) => (failure.completion.context, Some(failure.error)),
             };
+            if context == UNAWAITED {
+                continue;
+            }
             let running = &mut self.groups.groups[context.0].operations[0];
             running.unfinished -= 1;
             running.error = running.error.take().or(error);
@@ -266,29 +272,37 @@ impl Engine {
             return false;
         };
 
-        // A message may have been lost with the link, so what has not come by now never will.
         let (view, station) = (group.view, &self.ports[group.view.port].station);
-        let entry = station.table.and_then(|table| resources[table].entry(group.members[rank]));
-        if let (Some(source), Some(inbox)) = (entry, view.inbox)
-            && station.directory.lost.get(&source).is_some_and(|&loss| loss > group.losses)
-            && let pattern = (Pattern { label: Label { tag: group.tag, source }, ignore: 0 })
-            && !(receives && self.common.inboxes[inbox].find(resources, true, pattern).is_some())
+        let source = station.table.and_then(|table| resources[table].entry(group.members[rank]));
+        let cut_off = match source
+            .and_then(|source| station.directory.losses.get_key_value(&source))
         {
-            running.error.get_or_insert_with(|| {
-                Errno::ECONNRESET
-                    .because("the link to a member has ended since the group was joined")
-            });
+            None => false,
+            Some((_, losses)) if !receives => losses.to > group.closed,
+            // What has not come by now never will.
+            Some((&source, losses)) => {
+                let pattern = Pattern { label: Label { tag: group.tag, source }, ignore: 0 };
+                let waits = |inbox| {
+                    Inbox::find(&mut self.common.inboxes[inbox], resources, true, pattern).is_some()
+                };
+                losses.from > group.closed && !view.inbox.is_some_and(waits)
+            }
+        };
+        if cut_off {
+            let cause = "the link to a member has ended since the group was joined";
+            running.error.get_or_insert_with(|| Errno::ECONNRESET.because(cause));
             if receives {
                 running.posted += 1;
                 return true;
             }
         }
 
+        let context = if cut_off { UNAWAITED } else { Context(slot) };
         let buffer = running.buffer(bytes);
         let mut message = Message {
             tag: group.tag,
             flags: Flags::TAGGED,
-            ..Message::new(Buffers::default(), group.members[rank], Context(slot))
+            ..Message::new(Buffers::default(), group.members[rank], context)
         };
         let posted = if receives {
             // With a link to the member, its death fails the receive.
@@ -305,6 +319,7 @@ impl Engine {
         };
         let running = &mut self.groups.groups[slot].operations[0];
         match posted {
+            _ if cut_off => {}
             Ok(()) => running.unfinished += 1,
             Err(error) if error.errno() == Errno::EAGAIN => return false,
             Err(error) => running.error = running.error.take().or(Some(error)),

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
+use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{
     Bind, Caps, Endpoint, EndpointType, Errno, Info, QueueAttr, Resource, Result, RxAttr,
     SHARED_CONTEXT, Token, downcast,
@@ -68,6 +69,8 @@ impl EndpointHandle {
         if info.caps.contains(Caps::HMEM) && domain.devices.is_none() {
             return Err(Errno::EINVAL.because("the domain was opened without FI_HMEM"));
         }
+        let mut life = [0; 8];
+        getrandom(&mut life, GetRandomFlags::empty())?;
         let transport = domain.network.open(&info)?;
         // The request now belongs to the transport.
         info.handle = None;
@@ -80,7 +83,7 @@ impl EndpointHandle {
                 reporter: Reporter::default(),
                 counters: Default::default(),
             };
-            let station = Station {
+            let mut station = Station {
                 peer_to_peer: domain.devices.is_some() && weft_hmem::peer_to_peer_allowed(),
                 id: ports.vacant_key(),
                 caps,
@@ -88,6 +91,7 @@ impl EndpointHandle {
                 receivers: (0..counts[1]).map(receiver).collect(),
                 ..Station::default()
             };
+            station.directory.turn.life = u64::from_ne_bytes(life);
             ports.insert(Port { transport, station })
         };
         Ok(Self::new(

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use pipes::{OTHER, Pair, Peer};
 use weft_api::*;
+use weft_engine::LinkId;
 
 /// Declared before the pair that uses it, so that it outlives every operation.
 type Memory = Vec<u8>;
@@ -290,5 +291,36 @@ fn a_peer_that_breaks_the_protocol_loses_its_link() {
         (0..100).for_each(|_| pair.poll());
         pair.wire.lock().unwrap().bytes[0].extend(first_word.iter().chain(&[0; 8]));
         assert_eq!(pair.outcome(0, 1), Err(Errno::EPROTO));
+    }
+}
+
+#[test]
+fn a_link_that_its_peer_has_given_up_delivers_no_more() {
+    let words =
+        |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
+    let route = |life: u64, alias: u64, number: u64| words(&[13 | number << 24, life, alias]);
+    // The old link's claim may even come second. Another life or alias is no successor.
+    for (first, second, dropped) in [
+        (route(5, 6, 1), route(5, 6, 2), Some(1)),
+        (route(5, 6, 2), route(5, 6, 1), Some(2)),
+        (route(5, 6, 1), route(4, 6, 2), None),
+        (route(5, 6, 1), route(5, 7, 2), None),
+    ] {
+        let mut pair = Pair::new(1, 5000);
+        let empty_message = |link: u32| (LinkId(link), words(&[0x101, link.into()]));
+        pair.wire.lock().unwrap().strays =
+            vec![(LinkId(1), first), (LinkId(2), second), empty_message(1), empty_message(2)];
+        for link in [1, 2] {
+            message(&pair.peers[0], false, &mut vec![], link, link as usize, Flags::empty())
+                .unwrap();
+        }
+        pair.poll();
+        assert_eq!(pair.wire.lock().unwrap().dropped, Vec::from_iter(dropped.map(LinkId)));
+        for link in [1, 2] {
+            assert_eq!(
+                pair.peers[0].outcomes.contains_key(&(link as usize)),
+                dropped != Some(link)
+            );
+        }
     }
 }

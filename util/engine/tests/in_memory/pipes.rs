@@ -17,6 +17,9 @@ pub struct Wire {
     pub bytes: [VecDeque<u8>; 2],
     pub capacity: usize,
     pub cut: bool,
+    /// Bytes for side 0 on further links from side 1, and those of them that it has closed.
+    pub strays: Vec<(LinkId, Vec<u8>)>,
+    pub dropped: Vec<LinkId>,
     connected: bool,
     state: u64,
 }
@@ -73,11 +76,15 @@ impl Transport for Pipe {
         if wire.cut { Err(Errno::ECONNREFUSED.into()) } else { Ok(LINK) }
     }
 
-    fn close(&mut self, _link: LinkId) {
-        self.side.1.lock().unwrap().cut = true;
+    fn close(&mut self, link: LinkId) {
+        let mut wire = self.side.1.lock().unwrap();
+        if link == LINK { wire.cut = true } else { wire.dropped.push(link) }
     }
 
-    fn write(&mut self, _link: LinkId, head: &[u8], body: &[u8], _more: bool) -> Written {
+    fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], _more: bool) -> Written {
+        if link != LINK {
+            return Written { taken: head.len() + body.len(), held: false };
+        }
         let mut wire = self.side.1.lock().unwrap();
         let room = if wire.cut { 0 } else { wire.piece() };
         let room = room.min(wire.capacity - wire.bytes[1 - self.side.0].len());
@@ -94,6 +101,10 @@ impl Transport for Pipe {
         let mut wire = self.side.1.lock().unwrap();
         if wire.cut {
             return sink.closed(LINK, Errno::ECONNRESET.into());
+        }
+        for (link, bytes) in wire.strays.extract_if(.., |_| self.side.0 == 0) {
+            sink.opened(link, &[1], &[]);
+            sink.receive(link, &bytes);
         }
         if wire.connected && !std::mem::replace(&mut self.open, true) {
             sink.opened(LINK, &[1 - self.side.0 as u8], &[]);
@@ -165,8 +176,15 @@ pub struct Pair {
 
 impl Pair {
     pub fn new(seed: u64, capacity: usize) -> Self {
-        let wire =
-            Wire { bytes: Default::default(), capacity, cut: false, connected: false, state: seed };
+        let wire = Wire {
+            bytes: Default::default(),
+            capacity,
+            cut: false,
+            strays: vec![],
+            dropped: vec![],
+            connected: false,
+            state: seed,
+        };
         let wire = Arc::new(Mutex::new(wire));
         let peers = [0, 1].map(|side| {
             let mut info = weft_engine::offer(EndpointType::RDM);
