@@ -67,6 +67,7 @@ fn sockets_is_answered_by_tcp(job: &Job) {
     let wish = Wish::new(Caps::TAGGED);
     let mut hints = wish.hints.clone();
     hints.endpoint.kind = EndpointType::RDM;
+    hints.caps.set(Caps::HMEM, job.memory().kind() != MemoryKind::SYSTEM);
     let offers = weft::raw::registry().offers(&Query { hints: Some(&hints), ..Query::default() });
     let mut node = job.build(&wish, offers.unwrap().remove(0), None).unwrap();
     (node.peers, node.lingers) = (node.introduce(&node.endpoint), true);
