@@ -17,6 +17,7 @@ use crate::pool::{self, Leases, Pool};
 use crate::ring::{self, Consumer, Garbled, Producer};
 use crate::segment::{Segment, Window};
 use crate::speeds::{Cost, Route, Speeds};
+use crate::turnaround::Turnaround;
 
 /// Both rings together take 24 KiB.
 pub const LINES: usize = 188;
@@ -32,6 +33,9 @@ const PIECE_LIMIT: usize = 16 << 10;
 /// before it knows where the bytes go.
 const CLAIMED: usize = 4 << 10;
 const PREVIEWED: usize = 12 * LINE;
+
+/// The most bytes of short records that are handed over together.
+const RUN_LIMIT: usize = 512;
 
 const BYTES: u16 = 0;
 const PIECE: u16 = 1;
@@ -88,6 +92,7 @@ pub struct Channel {
     pub peer: Home,
     pub speeds: Speeds,
     leases: Leases,
+    turnaround: Turnaround,
     /// How much we had written when the peer was last heard.
     written_when_heard: u64,
 }
@@ -99,6 +104,7 @@ impl Channel {
             incoming: Consumer::new(rings.window(theirs)),
             outgoing: Producer::new(rings.window(ours)),
             peer,
+            turnaround: Turnaround::default(),
             speeds: Speeds::default(),
             leases: Leases::new(link),
             written_when_heard: 0,
@@ -113,6 +119,7 @@ impl Channel {
             && self.outgoing.has_line();
         if fits {
             self.outgoing.push(BYTES, head, body);
+            self.turnaround.note_write();
             self.outgoing.prepare_burst(self.outgoing.position() - self.written_when_heard);
         }
         fits
@@ -190,24 +197,22 @@ impl Channel {
         self.leases.release(pool, u64::MAX);
     }
 
-    /// Hands over all that had arrived before the call, and at most a ring's worth of records,
-    /// each as bytes of the ring, or as a head and a piece of the pool. With `may_pause` it stops
+    /// Hands over all that had arrived before the call, and at most two rings' worth of records,
+    /// as bytes of the ring, or as a head and a piece of the pool. With `may_pause` it stops
     /// when the sink would rather.
     #[inline(always)]
     pub fn read(&mut self, sink: &mut impl Reader, may_pause: bool) -> Result<(), Garbled> {
-        let (pool, cost) = (&self.peer.pool, &mut self.speeds.copy_out);
-        for earlier in 0..LINES {
-            if !self.incoming.pop(
-                #[inline(always)]
-                |kind, content| unpack(pool, cost, kind, content, sink),
-            )? {
-                break;
+        let mut records = 0;
+        while records < LINES && self.read_one(sink)? {
+            records += 1;
+            if !self.incoming.is_empty() {
+                records += self.read_run(sink);
+                if may_pause && sink.prefers_pause() {
+                    break;
+                }
             }
-            if may_pause && earlier % 4 == 3 && sink.prefers_pause() {
-                break;
-            }
-            self.incoming.prepare_burst(earlier + 1);
         }
+        self.turnaround.note_answer();
         // If we wrote since the last time, an answer is likely, and its line can cross while the
         // application turns around. Any sooner, the polling peer would have it back by then.
         let written = self.outgoing.position();
@@ -215,6 +220,35 @@ impl Channel {
             self.outgoing.prepare();
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn read_one(&mut self, sink: &mut impl Reader) -> Result<bool, Garbled> {
+        let (pool, cost) = (&self.peer.pool, &mut self.speeds.copy_out);
+        self.incoming.pop(
+            #[inline(always)]
+            |kind, content| unpack(pool, cost, kind, content, sink),
+        )
+    }
+
+    /// Hands over the short records that come next in one piece, which costs the sink far less.
+    #[inline(never)]
+    fn read_run(&mut self, sink: &mut impl Reader) -> usize {
+        let mut run = [0; RUN_LIMIT];
+        let (len, records) = self.incoming.gather(BYTES, &mut run);
+        if len > 0 {
+            sink.take(None, &run[..len]);
+        }
+        records
+    }
+
+    /// Before a poll of the only busy link: keeps off the line that an answer is about to take.
+    #[inline(always)]
+    pub fn await_answer(&mut self) {
+        if self.turnaround.before_look() {
+            // The peer is not looking yet, so the line of our next write stays ours.
+            self.outgoing.prepare();
+        }
     }
 }
 

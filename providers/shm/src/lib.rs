@@ -22,6 +22,7 @@ mod settings;
 mod socket;
 mod speeds;
 mod transport;
+mod turnaround;
 
 #[cfg(test)]
 mod tests;

@@ -156,7 +156,7 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
             self.content_until = self.next.position + LINES as u64;
         }
         let header = u64::from(record.stamp()) | (len as u64) << 32 | u64::from(kind) << 48;
-        // Pairs with the acquire in `Consumer::header`.
+        // Pairs with the acquire in `Consumer::header_at`.
         self.memory.store(record.offset(), header, Release);
     }
 
@@ -209,15 +209,17 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
         Self { memory, next: Cursor::default() }
     }
 
+    /// The length and the kind of the record there, if it has been written.
     #[inline(always)]
-    fn header(&self) -> Option<u64> {
-        let header = self.memory.load(self.next.offset(), Acquire);
-        (header as u32 == self.next.stamp()).then_some(header)
+    fn header_at(&self, place: Cursor<LINES>) -> Option<(usize, u16)> {
+        let header = self.memory.load(place.offset(), Acquire);
+        (header as u32 == place.stamp())
+            .then_some((usize::from((header >> 32) as u16), (header >> 48) as u16))
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.header().is_none()
+        self.header_at(self.next).is_none()
     }
 
     /// Hands the next record's kind and content to `reader`. Returns whether there was one.
@@ -226,8 +228,7 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
         &mut self,
         reader: impl FnOnce(u16, &[u8]) -> Result<(), Garbled>,
     ) -> Result<bool, Garbled> {
-        let Some(header) = self.header() else { return Ok(false) };
-        let (len, kind) = (usize::from((header >> 32) as u16), (header >> 48) as u16);
+        let Some((len, kind)) = self.header_at(self.next) else { return Ok(false) };
         let lines = if len <= SHORT { 1 } else { lines_for_long(len) };
         if self.next.index + lines > LINES {
             return Err(Garbled);
@@ -243,15 +244,25 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
         Ok(true)
     }
 
-    /// Starts to fetch the lines of a burst, of which so many records have come back to back.
+    /// Copies the content of one-line records of that kind to `run`, while such records come next
+    /// and it has room. Returns how many bytes and how many records that was.
     #[inline(always)]
-    pub fn prepare_burst(&self, records: usize) {
-        if records == 2 {
-            (1..READ_AHEAD).for_each(|ahead| self.memory.preview(self.next.after(ahead).offset()));
+    pub fn gather(&mut self, kind: u16, run: &mut [u8]) -> (usize, usize) {
+        let (mut next, mut filled, mut records) = (self.next, 0, 0);
+        (1..READ_AHEAD).for_each(|ahead| self.memory.preview(next.after(ahead).offset()));
+        // Empty records take no room, so they are counted too.
+        while records < LINES
+            && let Some(room) = run[filled..].first_chunk_mut::<SHORT>()
+            && let Some((len @ ..=SHORT, found)) = self.header_at(next)
+            && found == kind
+        {
+            self.memory.lend(next.offset() + HEADER, SHORT, |line| room.copy_from_slice(line));
+            self.memory.preview(next.after(READ_AHEAD).offset());
+            (next, filled, records) = (next.after(1), filled + len, records + 1);
         }
-        if records >= 2 {
-            self.memory.preview(self.next.after(READ_AHEAD).offset());
-        }
+        self.next = next;
+        self.memory.store(CONSUMED, next.position, Release);
+        (filled, records)
     }
 
     /// Says whether the producer may spare the doorbell. After a no, a record that was on its way

@@ -65,7 +65,12 @@ impl Debt {
     #[inline(always)]
     pub fn owe(&mut self, amount: Amount) -> bool {
         self.owed.add(amount);
-        // Half of what the sender can still get.
+        self.is_urgent()
+    }
+
+    /// Whether half of what the sender can still get is owed.
+    #[inline(always)]
+    pub fn is_urgent(&self) -> bool {
         2 * self.owed.bytes + self.withheld.bytes >= BYTE_WINDOW
             || 2 * self.owed.messages + self.withheld.messages >= MESSAGE_WINDOW
     }

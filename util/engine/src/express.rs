@@ -5,18 +5,17 @@
 //! Every indexed receive is older than all those in line.
 
 use weft_api::{Caps, Context, Flags, Message, PeerId};
-use weft_domain::Resources;
+use weft_domain::{Fifo, Resources};
 
 use crate::LinkId;
-use crate::credit::Amount;
+use crate::credit::{Amount, Debt};
 use crate::deliver::entry_for;
 use crate::engine::{Engine, View};
 use crate::inbox::{Inbox, Receive};
-use crate::link::Link;
 use crate::matching::{Label, NO_SOURCE, Pattern, Posted};
 use crate::memory::Run;
 use crate::port::Scope;
-use crate::report::Owner;
+use crate::report::{Owner, Reporter};
 use crate::wire::Envelope;
 
 /// What makes a receive other than plain.
@@ -113,41 +112,106 @@ fn has_receive(posted: &Posted, label: Label) -> bool {
     posted.first(label).is_some()
 }
 
+/// All that delivering needs, looked up once for a run of messages of one kind from one link.
+struct Lane<'a> {
+    line: &'a mut Fifo<Expected>,
+    /// The older receives, if there are any.
+    indexed: Option<&'a Posted>,
+    reporter: Reporter,
+    kind: Flags,
+    source: u32,
+    reported_source: PeerId,
+    debt: &'a mut Debt,
+    resources: &'a mut Resources,
+}
+
+impl Lane<'_> {
+    #[inline(always)]
+    fn deliver(&mut self, envelope: Envelope, payload: &[u8]) -> bool {
+        let label = Label { tag: envelope.tag, source: self.source };
+        let fits =
+            |first: &&Expected| first.pattern.accepts(label) && payload.len() <= first.room.len();
+        let Some(&Expected { room, context, flags, .. }) = self.line.front().filter(fits) else {
+            return false;
+        };
+        if self.indexed.is_some_and(|posted| has_receive(posted, label)) {
+            return false;
+        }
+        self.line.discard(1);
+        self.debt.owe(Amount::of(payload.len()));
+        let report = self.reporter.report(context, self.kind, flags);
+        let entry = entry_for(&report, &envelope, room.address(), payload.len());
+        room.fill(payload);
+        report.succeed_with(self.resources, entry, self.reported_source);
+        true
+    }
+}
+
 impl Scope<'_> {
+    /// Lends the lane of messages like this one, unless they must go the long way.
+    #[inline(always)]
+    fn in_lane(
+        &mut self,
+        id: LinkId,
+        like: Envelope,
+        deliver: impl FnOnce(&mut Lane<'_>) -> bool,
+    ) -> bool {
+        let Some(source) = self.station.links.get(id).map(|link| link.source) else { return false };
+        let reported_source = self.reported_source(source);
+        let station = &mut *self.station;
+        let link = &mut station.links[id];
+        let Some(receiver) = station.receivers.get(usize::from(like.context)) else { return false };
+        let Some(inbox) = self.common.inboxes.get_mut(receiver.inbox) else { return false };
+        if !link.is_between_frames() || station.caps.contains(Caps::SOURCE_ERR) {
+            return false;
+        }
+        let index = usize::from(like.tagged);
+        let delivered = deliver(&mut Lane {
+            line: &mut inbox.lines[index],
+            indexed: Some(&inbox.posted[index]).filter(|posted| !posted.is_empty()),
+            reporter: receiver.reporter,
+            kind: Flags::RECV | if like.tagged { Flags::TAGGED } else { Flags::MSG },
+            source,
+            reported_source,
+            debt: &mut link.debt,
+            resources: self.resources,
+        });
+        if delivered && link.debt.is_urgent() {
+            self.repay(id);
+        }
+        delivered
+    }
+
     /// Delivers a whole message that asks for no answer, if the first receive in line is its own.
     #[inline(always)]
     pub fn deliver_in_line(&mut self, id: LinkId, envelope: Envelope, payload: &[u8]) -> bool {
-        let station = &mut *self.station;
-        let kind = usize::from(envelope.tagged);
-        let link = station.links.get_mut(id).filter(|link| link.is_between_frames());
-        let Some(Link { source, debt, .. }) = link else { return false };
-        let Some(receiver) = station.receivers.get(usize::from(envelope.context)) else {
-            return false;
-        };
-        let Some(inbox) = self.common.inboxes.get_mut(receiver.inbox) else { return false };
-        let label = Label { tag: envelope.tag, source: *source };
-        if station.caps.contains(Caps::SOURCE_ERR)
-            || !inbox.posted[kind].is_empty() && has_receive(&inbox.posted[kind], label)
-        {
-            return false;
-        }
-        let fits =
-            |first: &&Expected| first.pattern.accepts(label) && payload.len() <= first.room.len();
-        let Some(&Expected { room, context, flags, .. }) = inbox.lines[kind].front().filter(fits)
-        else {
-            return false;
-        };
-        inbox.lines[kind].discard(1);
-        let owes_much = debt.owe(Amount::of(payload.len()));
-        let kind = if envelope.tagged { Flags::TAGGED } else { Flags::MSG };
-        let report = receiver.reporter.report(context, kind | Flags::RECV, flags);
-        let entry = entry_for(&report, &envelope, room.address(), payload.len());
-        room.fill(payload);
-        let source = self.reported_source(label.source);
-        report.succeed_with(self.resources, entry, source);
-        if owes_much {
-            self.repay(id);
-        }
-        true
+        self.in_lane(
+            id,
+            envelope,
+            #[inline(always)]
+            |lane| lane.deliver(envelope, payload),
+        )
+    }
+
+    /// The same for each such message that `bytes` start with, taking it from them. Returns
+    /// whether there was one.
+    #[inline(never)]
+    pub fn deliver_run(&mut self, id: LinkId, like: Envelope, bytes: &mut &[u8]) -> bool {
+        self.in_lane(
+            id,
+            like,
+            #[inline(always)]
+            |lane| {
+                let mut unread = *bytes;
+                while let Some((envelope, rest)) = Envelope::split_plain(unread)
+                    && (envelope.tagged, envelope.context) == (like.tagged, like.context)
+                    && let Some((payload, rest)) = rest.split_at_checked(envelope.len)
+                    && lane.deliver(envelope, payload)
+                {
+                    unread = rest;
+                }
+                std::mem::replace(bytes, unread).len() > unread.len()
+            },
+        )
     }
 }

@@ -139,6 +139,10 @@ impl Scope<'_> {
         if self.serve_at_once(id, bytes) {
             return Ok(());
         }
+        if Envelope::split_plain(bytes).is_some_and(|(first, _)| self.deliver_run(id, first, bytes))
+        {
+            return Ok(());
+        }
         let Some(header) = Header::read(bytes) else { return self.continue_head(id, bytes) };
         let size = header.head_size()?;
         let Some((head, rest)) = bytes.split_at_checked(size) else {

@@ -260,6 +260,11 @@ impl Transport for SharedMemory {
         if self.home.doorbell.has_rung() {
             self.answer_doorbell(sink);
         }
+        if let &[only] = self.attention.all_polled()
+            && let Some(link) = open(&mut self.links, only)
+        {
+            link.channel.await_answer();
+        }
         let mut place = 0;
         while let Some(id) = self.attention.polled(place) {
             self.deliver(id, sink, true);
