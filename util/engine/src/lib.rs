@@ -43,6 +43,7 @@ mod receive;
 mod region;
 mod replies;
 mod report;
+mod routes;
 mod target;
 mod transmit;
 #[allow(unsafe_code)]

@@ -12,10 +12,10 @@ use crate::device::Devices;
 use crate::inbox::{Inbox, InboxId};
 use crate::link::{Links, Phase};
 use crate::outbound::Request;
-use crate::peers::Directory;
 use crate::pool::Pool;
 use crate::region::{Regions, RemoteCounters};
 use crate::report::Reporter;
+use crate::routes::Directory;
 use crate::{LinkId, Ticket, Transport};
 
 pub type PortId = usize;

@@ -9,8 +9,8 @@ use crate::inbox::{InboxId, Receive, Unmatched};
 use crate::limits::POSTED;
 use crate::matching::{Label, NO_SOURCE, Pattern};
 use crate::memory::Buffer;
-use crate::peers::unknown_peer;
 use crate::port::{Receiver, Scope};
+use crate::routes::unknown_peer;
 use crate::wire::Frame;
 
 impl Engine {

@@ -18,9 +18,9 @@ use weft_domain::{QueueId, Resources};
 use crate::engine::{Engine, View};
 use crate::inbox::Inbox;
 use crate::limits::COLLECTIVE_BYTES;
-use crate::peers::unknown_peer;
 use crate::port::{COLLECTIVE_CONTEXT, PortId, Receiver};
 use crate::report::{Owner, Reporter};
+use crate::routes::unknown_peer;
 use run::Running;
 
 #[derive(Default)]

@@ -4,8 +4,13 @@
 //! the lowest bit, the kind (8 bits), flags (8), the receive context (8) and a length (40), and so
 //! gives the size of the head.
 
+mod plain;
+#[cfg(test)]
+mod tests;
+
 use weft_api::{AtomicClass, AtomicOp, Datatype, Errno, RemoteSegment};
 
+pub use self::plain::{PlainAccess, result_head};
 use crate::GRANT_LIMIT;
 use crate::limits::SEGMENTS;
 
@@ -249,22 +254,6 @@ impl Envelope {
         Header::new(kind, flags, self.context, self.len)
     }
 
-    /// The head of a plain message and its size, without the cost of a [`Head`].
-    #[inline(always)]
-    pub fn plain_head(&self) -> ([[u8; WORD]; 3], usize) {
-        let words = [self.header(MESSAGE, false).0, self.tag, self.data.unwrap_or(0)];
-        (words.map(u64::to_le_bytes), if self.data.is_some() { 3 * WORD } else { 2 * WORD })
-    }
-
-    /// The reverse, if the bytes start with such a head; with what follows it.
-    #[inline(always)]
-    pub fn split_plain(bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let header = Header::read(bytes).filter(|header| header.is_plain_message())?;
-        let (head, rest) =
-            bytes.split_at_checked(if header.has(HAS_DATA) { 3 * WORD } else { 2 * WORD })?;
-        Some((Self::decode(header, &mut Words(&head[WORD..])), rest))
-    }
-
     #[inline(always)]
     pub fn decode(header: Header, words: &mut Words<'_>) -> Self {
         let tag = words.next();
@@ -305,45 +294,6 @@ impl Remote {
         let data = header.has(HAS_DATA).then(|| words.next());
         Ok(Self { context: header.context(), len, data, segments, count })
     }
-}
-
-/// A read or write of one segment of the first context, with no immediate data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PlainAccess {
-    pub writes: bool,
-    pub key: u64,
-    pub address: u64,
-    pub len: usize,
-}
-
-impl PlainAccess {
-    #[inline(always)]
-    fn header(writes: bool, len: usize) -> u64 {
-        Header::new(if writes { WRITE } else { READ }, 1 << COUNT_SHIFT, 0, len).0
-    }
-
-    /// Its head, without the cost of a [`Head`].
-    #[inline(always)]
-    pub fn head(self) -> [[u8; WORD]; 3] {
-        [Self::header(self.writes, self.len), self.key, self.address].map(u64::to_le_bytes)
-    }
-
-    /// The reverse, if the bytes start with such a head; with what follows it.
-    #[inline(always)]
-    pub fn split(bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let (head, rest) = bytes.split_at_checked(3 * WORD)?;
-        let mut words = Words(head);
-        let header = Header(words.next());
-        let (writes, len) = (header.kind() == WRITE, header.len());
-        (header.0 == Self::header(writes, len))
-            .then(|| (Self { writes, len, key: words.next(), address: words.next() }, rest))
-    }
-}
-
-/// The head of a reply that is the last word on its request, without the cost of a [`Head`].
-#[inline(always)]
-pub fn result_head(len: usize) -> [[u8; WORD]; 2] {
-    [Header::new(REPLY, MARK, 0, len).0, 0].map(u64::to_le_bytes)
 }
 
 #[inline(always)]
@@ -493,72 +443,5 @@ impl std::ops::Deref for Head {
     #[inline(always)]
     fn deref(&self) -> &[u8] {
         &self.bytes[..self.len]
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    fn decode(bytes: &[u8]) -> Result<Frame<'_>, Violation> {
-        let header = Header::read(bytes).unwrap();
-        Frame::decode(header, Words(&bytes[WORD..header.head_size()?]))
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn whatever_decodes_survives_encoding(
-            kind in 0u8..15,
-            flags in 0u8..0x60,
-            mut bytes in prop::collection::vec(prop_oneof![4 => Just(0u8), 1 => any::<u8>()], HEAD_LIMIT),
-        ) {
-            (bytes[0], bytes[1]) = (kind, flags);
-            if let Ok(frame) = decode(&bytes) {
-                let head = frame.encode();
-                prop_assert_eq!(Header::read(&head).unwrap().head_size(), Ok(head.len()));
-                prop_assert_eq!(decode(&head), Ok(frame));
-            }
-        }
-    }
-
-    #[test]
-    fn the_short_ways_write_the_same_heads() {
-        let mut segments = [RemoteSegment::default(); SEGMENTS];
-        segments[0] = RemoteSegment { key: 7, address: 9, len: 300 };
-        let remote = Remote { context: 0, len: 300, data: None, segments, count: 1 };
-        for (writes, frame) in [(true, Frame::Write(remote)), (false, Frame::Read(remote))] {
-            let access = PlainAccess { writes, key: 7, address: 9, len: 300 };
-            assert_eq!(access.head().as_flattened(), &*frame.encode());
-            assert_eq!(PlainAccess::split(&frame.encode()), Some((access, &[][..])));
-        }
-        let with_data = Frame::Write(Remote { data: Some(1), ..remote }).encode();
-        assert_eq!(PlainAccess::split(&with_data), None);
-        assert_eq!(result_head(5).as_flattened(), &*Frame::Reply { len: 5, last: true }.encode());
-    }
-
-    #[test]
-    fn only_a_long_payload_that_would_land_just_ahead_is_padded() {
-        let frame = Frame::Data { delivery: 3, len: 5, ack: true };
-        for (address, len, size) in [(8192, 1 << 20, 48), (8192 + 16, 1 << 20, 16), (8192, 100, 16)]
-        {
-            let mut head = frame.encode();
-            head.pad_for(address, len);
-            assert_eq!((head.len(), decode(&head[size - 16..])), (size, Ok(frame)));
-            assert_eq!(decode(&head) == Ok(Frame::Padding), size > 16);
-        }
-    }
-
-    #[test]
-    fn a_tagged_message_has_its_documented_bytes() {
-        let envelope = Envelope { tagged: true, context: 2, len: 0x0304, tag: 5, data: None };
-        let expected = [1, 1, 2, 4, 3, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 0];
-        assert_eq!(*Frame::Message { envelope, ack: false }.encode(), expected);
-        let (words, size) = envelope.plain_head();
-        assert_eq!(words.as_flattened()[..size], expected);
     }
 }

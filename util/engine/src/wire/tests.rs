@@ -1,0 +1,62 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+fn decode(bytes: &[u8]) -> Result<Frame<'_>, Violation> {
+    let header = Header::read(bytes).unwrap();
+    Frame::decode(header, Words(&bytes[WORD..header.head_size()?]))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn whatever_decodes_survives_encoding(
+        kind in 0u8..15,
+        flags in 0u8..0x60,
+        mut bytes in prop::collection::vec(prop_oneof![4 => Just(0u8), 1 => any::<u8>()], HEAD_LIMIT),
+    ) {
+        (bytes[0], bytes[1]) = (kind, flags);
+        if let Ok(frame) = decode(&bytes) {
+            let head = frame.encode();
+            prop_assert_eq!(Header::read(&head).unwrap().head_size(), Ok(head.len()));
+            prop_assert_eq!(decode(&head), Ok(frame));
+        }
+    }
+}
+
+#[test]
+fn the_short_ways_write_the_same_heads() {
+    let mut segments = [RemoteSegment::default(); SEGMENTS];
+    segments[0] = RemoteSegment { key: 7, address: 9, len: 300 };
+    let remote = Remote { context: 0, len: 300, data: None, segments, count: 1 };
+    for (writes, frame) in [(true, Frame::Write(remote)), (false, Frame::Read(remote))] {
+        let access = PlainAccess { writes, key: 7, address: 9, len: 300 };
+        assert_eq!(access.head().as_flattened(), &*frame.encode());
+        assert_eq!(PlainAccess::split(&frame.encode()), Some((access, &[][..])));
+    }
+    let with_data = Frame::Write(Remote { data: Some(1), ..remote }).encode();
+    assert_eq!(PlainAccess::split(&with_data), None);
+    assert_eq!(result_head(5).as_flattened(), &*Frame::Reply { len: 5, last: true }.encode());
+}
+
+#[test]
+fn only_a_long_payload_that_would_land_just_ahead_is_padded() {
+    let frame = Frame::Data { delivery: 3, len: 5, ack: true };
+    for (address, len, size) in [(8192, 1 << 20, 48), (8192 + 16, 1 << 20, 16), (8192, 100, 16)] {
+        let mut head = frame.encode();
+        head.pad_for(address, len);
+        assert_eq!((head.len(), decode(&head[size - 16..])), (size, Ok(frame)));
+        assert_eq!(decode(&head) == Ok(Frame::Padding), size > 16);
+    }
+}
+
+#[test]
+fn a_tagged_message_has_its_documented_bytes() {
+    let envelope = Envelope { tagged: true, context: 2, len: 0x0304, tag: 5, data: None };
+    let expected = [1, 1, 2, 4, 3, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 0];
+    assert_eq!(*Frame::Message { envelope, ack: false }.encode(), expected);
+    let (words, size) = envelope.plain_head();
+    assert_eq!(words.as_flattened()[..size], expected);
+}
