@@ -10,6 +10,8 @@ use crate::socket::Socket;
 
 /// What a read asks for when a long payload may be next, since all of it is then copied twice.
 const FIRST_READ: usize = (8 << 10) + 256;
+/// The same after a long payload, which another is likely to follow.
+const NEXT_HEAD: usize = 256;
 /// A shorter payload is cheaper to copy than to give a system call of its own.
 const SHORTEST_LANDING: usize = 4 << 10;
 const READS_PER_TURN: usize = 8;
@@ -75,7 +77,7 @@ impl Link {
             let landing = sink.landing(id).filter(|landing| landing.len() >= SHORTEST_LANDING);
             let (room, len) = match landing {
                 Some(landing) => {
-                    window = FIRST_READ;
+                    window = if landing.len() > 2 * FIRST_READ { NEXT_HEAD } else { FIRST_READ };
                     (landing.len(), self.socket.receive(landing, &mut scratch[..window])?)
                 }
                 None => (0, self.socket.receive(&mut scratch[..window], &mut [])?),
