@@ -16,7 +16,7 @@ use crate::memory::{LINE, Memory};
 use crate::pool::{self, Leases, Pool};
 use crate::ring::{self, Consumer, Garbled, Producer};
 use crate::segment::{Segment, Window};
-use crate::speeds::{Cost, Route, Speeds};
+use crate::speeds::{Route, Speeds};
 use crate::turnaround::Turnaround;
 
 /// Both rings together take 24 KiB.
@@ -93,6 +93,8 @@ pub struct Channel {
     pub speeds: Speeds,
     leases: Leases,
     turnaround: Turnaround,
+    /// The position from which the next crossing is timed.
+    next_timing: u64,
     /// How much we had written when the peer was last heard.
     written_when_heard: u64,
 }
@@ -105,6 +107,7 @@ impl Channel {
             outgoing: Producer::new(rings.window(ours)),
             peer,
             turnaround: Turnaround::default(),
+            next_timing: 0,
             speeds: Speeds::default(),
             leases: Leases::new(link),
             written_when_heard: 0,
@@ -140,6 +143,12 @@ impl Channel {
     /// None are taken only while the peer has records to consume.
     #[inline]
     pub fn write_some(&mut self, home: &Home, pool: &mut Pool, head: &[u8], body: &[u8]) -> usize {
+        // Once a lap; and not again while the ring stays full.
+        if !self.outgoing.has_line() && self.outgoing.position() >= self.next_timing {
+            self.next_timing = self.outgoing.position() + LINES as u64 / 2;
+            let known = self.outgoing.consumed();
+            self.turnaround.time_crossing(|| self.outgoing.refresh() > known);
+        }
         let (head, body) = if head.len() > HEAD_LIMIT { (&[][..], head) } else { (head, body) };
         let len = head.len() + body.len();
         if len > INLINE_LIMIT {
@@ -224,10 +233,10 @@ impl Channel {
 
     #[inline(always)]
     fn read_one(&mut self, sink: &mut impl Reader) -> Result<bool, Garbled> {
-        let (pool, cost) = (&self.peer.pool, &mut self.speeds.copy_out);
+        let (pool, speeds) = (&self.peer.pool, &mut self.speeds);
         self.incoming.pop(
             #[inline(always)]
-            |kind, content| unpack(pool, cost, kind, content, sink),
+            |kind, content| unpack(pool, speeds, kind, content, sink),
         )
     }
 
@@ -255,7 +264,7 @@ impl Channel {
 #[inline(always)]
 fn unpack(
     pool: &impl Memory,
-    cost: &mut Cost,
+    speeds: &mut Speeds,
     kind: u16,
     content: &[u8],
     sink: &mut impl Reader,
@@ -270,6 +279,7 @@ fn unpack(
         return Err(Garbled);
     }
     (offset..offset + len.min(PREVIEWED)).step_by(LINE).for_each(|at| pool.preview(at));
-    cost.sample(len, || pool.lend(offset, len, |body| sink.take(Some(head), body)));
+    pool.lend(offset, len, |body| sink.take(Some(head), body));
+    speeds.note_piece(len);
     Ok(())
 }

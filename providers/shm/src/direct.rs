@@ -33,8 +33,6 @@ pub struct Grant {
     len: u64,
     proof: u64,
     secret: u64,
-    /// What it costs the sender to copy into its pool for us.
-    pub copy_in: u64,
 }
 
 impl Grant {
@@ -53,7 +51,6 @@ struct Offer {
 /// The sender's side.
 pub struct Offers {
     table: Box<[Offer]>,
-    standing: usize,
     last_secret: u64,
 }
 
@@ -62,16 +59,15 @@ impl Offers {
         let mut seed = [0; 8];
         getrandom(&mut seed, GetRandomFlags::empty())?;
         let table = (0..OFFERS).map(|_| Offer::default()).collect();
-        Ok(Self { table, standing: 0, last_secret: u64::from_ne_bytes(seed) >> 1 })
+        Ok(Self { table, last_secret: u64::from_ne_bytes(seed) >> 1 })
     }
 
-    pub fn make(&mut self, ticket: Ticket, payload: Segment, copy_in: u64) -> Option<Grant> {
+    pub fn make(&mut self, ticket: Ticket, payload: Segment) -> Option<Grant> {
         let offer = &mut self.table[ticket.0 as usize % OFFERS];
         if offer.secret.load(Relaxed) != 0 {
             return None;
         }
         self.last_secret += 1;
-        self.standing += 1;
         offer.secret.store(self.last_secret, Relaxed);
         offer.ticket = ticket.0;
         Some(Grant {
@@ -79,20 +75,15 @@ impl Offers {
             len: payload.len as u64,
             proof: offer.secret.as_ptr().expose_provenance() as u64,
             secret: self.last_secret,
-            copy_in,
         })
     }
 
     pub fn withdraw(&mut self, ticket: Ticket) {
         let offer = &self.table[ticket.0 as usize % OFFERS];
-        // The reader must see this before any change to the payload.
-        if offer.ticket == ticket.0 && offer.secret.swap(0, SeqCst) != 0 {
-            self.standing -= 1;
+        if offer.ticket == ticket.0 {
+            // The reader must see this before any change to the payload.
+            offer.secret.store(0, SeqCst);
         }
-    }
-
-    pub fn any_stands(&self) -> bool {
-        self.standing > 0
     }
 }
 

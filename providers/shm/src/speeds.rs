@@ -2,13 +2,15 @@
 //!
 //! Two cores that share a cache copy through the pool several times as fast as the kernel reads.
 //! Between cores that share none, taking each line back from the reader's cache costs more than
-//! sending it through memory. And when memory is the limit, the kernel's one copy can win.
+//! sending it through memory. And the kernel's one copy can win when memory is the limit, when each
+//! core has both copies to make, or when the sender keeps losing its core.
 
 #![forbid(unsafe_code)]
 
+use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// Shorter copies say more about latency than about speed.
 const SHORTEST_SAMPLE: usize = 4 << 10;
@@ -16,8 +18,10 @@ const SHORTEST_SAMPLE: usize = 4 << 10;
 const PIECES_PER_SAMPLE: u32 = 16;
 /// One piece in so many takes the other route, in case that has become faster.
 const PIECES_PER_TRIAL: u32 = 128;
-/// The same, of payloads and the kernel.
-const PAYLOADS_PER_TRIAL: u32 = 32;
+/// The same, of payloads and the kernel: soon after a change of mind, and then ever more rarely.
+const PAYLOADS_PER_TRIAL: RangeInclusive<u32> = 8..=256;
+/// A long run of streamed payloads is timed in parts of this length.
+const STREAMED_SAMPLE: usize = 1 << 20;
 /// No kernel read has been seen to take much less, in nanoseconds for each KiB.
 const BEST_READ: u64 = 80;
 
@@ -34,19 +38,19 @@ pub enum Route {
 
 /// What one way of copying takes, in nanoseconds for each KiB; zero until it is known.
 #[derive(Default)]
-pub struct Cost {
+struct Cost {
     estimate: u64,
     copies: u32,
 }
 
 impl Cost {
-    pub fn per_kib(&self) -> u64 {
+    fn per_kib(&self) -> u64 {
         self.estimate
     }
 
     /// Makes a copy of that length, and times it now and then.
     #[inline(always)]
-    pub fn sample(&mut self, len: usize, copy: impl FnOnce()) {
+    fn sample(&mut self, len: usize, copy: impl FnOnce()) {
         self.copies += u32::from(len >= SHORTEST_SAMPLE);
         let start = (self.copies >= PIECES_PER_SAMPLE).then(Instant::now);
         copy();
@@ -54,7 +58,7 @@ impl Cost {
     }
 
     /// Makes a copy of that length, and times it.
-    pub fn time<T>(&mut self, len: usize, copy: impl FnOnce() -> T) -> T {
+    fn time<T>(&mut self, len: usize, copy: impl FnOnce() -> T) -> T {
         let (start, outcome) = (Instant::now(), copy());
         self.note(start, len);
         outcome
@@ -73,14 +77,36 @@ impl Cost {
     }
 }
 
+struct Asked {
+    missing: usize,
+    /// How much has come since then.
+    arrived: usize,
+    since: Instant,
+}
+
+/// Follows the mean, but no faster than an interruption would deserve.
+fn average(estimate: &mut u64, time: Duration, len: usize) {
+    let sample = (time.as_nanos() as u64 / (len as u64 >> 10).max(1)).max(1);
+    *estimate = match *estimate {
+        0 => sample,
+        old if sample < old / 2 => (old + 3 * sample) / 4,
+        old => (3 * old + sample.min(3 * old) + 2) / 4,
+    };
+}
+
 #[derive(Default)]
 pub struct Speeds {
     /// For each route.
     copy_in: [Cost; 2],
-    pub copy_out: Cost,
-    pub read: Cost,
+    /// What payloads take from our asking to their end, in nanoseconds for each KiB.
+    streamed: u64,
+    read: u64,
+    /// What we have asked to be streamed, while some of it is missing.
+    asked: Option<Asked>,
     pieces: u32,
+    /// How many payloads in a row have found the same way to be the better, and which that is.
     payloads: u32,
+    pooling: bool,
 }
 
 impl Speeds {
@@ -94,11 +120,6 @@ impl Speeds {
         } else {
             Route::Cache
         }
-    }
-
-    /// What that route costs us.
-    pub fn copy_in_cost(&self) -> u64 {
-        self.copy_in[self.route() as usize].per_kib()
     }
 
     /// Has a piece copied in, by the route that it should take.
@@ -117,16 +138,45 @@ impl Speeds {
         }
     }
 
-    /// Whether the next payload should go through the pool, if its sender will help at that cost.
-    /// While payloads go `both_ways`, each core makes both copies.
-    pub fn favours_pool(&mut self, copy_in: u64, both_ways: bool) -> bool {
-        let copy_out = self.copy_out.per_kib();
-        let pool = if both_ways { copy_out + copy_in } else { copy_out.max(copy_in) };
-        if pool <= BEST_READ {
+    /// Whether the next payload should go through the pool.
+    pub fn favours_pool(&mut self) -> bool {
+        if self.streamed <= BEST_READ {
             return true;
         }
-        self.payloads = self.payloads.wrapping_add(1);
-        (pool <= self.read.per_kib()) != self.payloads.is_multiple_of(PAYLOADS_PER_TRIAL)
+        let pools = self.streamed <= self.read;
+        let unchanged = std::mem::replace(&mut self.pooling, pools) == pools;
+        self.payloads = if unchanged { self.payloads.wrapping_add(1) } else { 1 };
+        let (least, most) = PAYLOADS_PER_TRIAL.into_inner();
+        pools != self.payloads.is_multiple_of(self.payloads.clamp(least, most).next_power_of_two())
+    }
+
+    /// Notes that a payload of that length is to come through the pool.
+    pub fn ask(&mut self, len: usize) {
+        let fresh = || Asked { missing: 0, arrived: 0, since: Instant::now() };
+        self.asked.get_or_insert_with(fresh).missing += len;
+    }
+
+    #[inline(always)]
+    pub fn note_piece(&mut self, len: usize) {
+        let Some(asked) = &mut self.asked else { return };
+        (asked.missing, asked.arrived) = (asked.missing.saturating_sub(len), asked.arrived + len);
+        // A short end comes through the ring.
+        let is_whole = asked.missing < SHORTEST_SAMPLE;
+        if is_whole || asked.arrived >= STREAMED_SAMPLE {
+            let now = Instant::now();
+            average(&mut self.streamed, now - asked.since, asked.arrived);
+            (asked.arrived, asked.since) = (0, now);
+            self.asked.take_if(|_| is_whole);
+        }
+    }
+
+    /// Has the kernel read a payload of that length.
+    pub fn read<T>(&mut self, len: usize, read: impl FnOnce() -> T) -> T {
+        let (start, outcome) = (Instant::now(), read());
+        let time = start.elapsed();
+        average(&mut self.read, time, len);
+        self.asked.iter_mut().for_each(|asked| asked.since += time);
+        outcome
     }
 }
 
@@ -134,9 +184,9 @@ impl Speeds {
 mod tests {
     use super::*;
 
-    fn pooled_of_64(copy_in: u64, read: u64) -> usize {
-        let mut speeds = Speeds { read: Cost { estimate: read, copies: 0 }, ..Speeds::default() };
-        (0..64).filter(|_| speeds.favours_pool(copy_in, false)).count()
+    fn pooled_of_64(streamed: u64, read: u64) -> usize {
+        let mut speeds = Speeds { streamed, read, ..Speeds::default() };
+        (0..64).filter(|_| speeds.favours_pool()).count()
     }
 
     /// How many of 64 pieces go through memory, while the sender has seen these costs.
@@ -160,7 +210,7 @@ mod tests {
     fn the_faster_way_is_taken_and_the_other_is_tried_unless_it_cannot_win() {
         assert_eq!(
             [pooled_of_64(25, 0), pooled_of_64(200, 90), pooled_of_64(200, 300)],
-            [64, 2, 62]
+            [64, 4, 60]
         );
     }
 }

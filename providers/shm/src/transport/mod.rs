@@ -301,7 +301,7 @@ impl Transport for SharedMemory {
 
     unsafe fn expose(
         &mut self,
-        link: LinkId,
+        _link: LinkId,
         ticket: Ticket,
         (payload, placement): (Segment, Placement),
         grant: &mut [u8; GRANT_LIMIT],
@@ -315,8 +315,7 @@ impl Transport for SharedMemory {
         if self.offers.is_none() {
             self.offers = Offers::new().ok();
         }
-        let copy_in = open(&mut self.links, link.0 as usize)?.channel.speeds.copy_in_cost();
-        let made = self.offers.as_mut()?.make(ticket, payload, copy_in)?;
+        let made = self.offers.as_mut()?.make(ticket, payload)?;
         made.write_to_prefix(grant).ok().map(|()| size_of_val(&made))
     }
 
@@ -341,16 +340,17 @@ impl Transport for SharedMemory {
         let (Some(process), Some(grant)) = (link.process, Grant::parse(grant)) else {
             return false;
         };
-        let both_ways = self.offers.as_ref().is_some_and(Offers::any_stands);
-        if !placement.is_host()
-            || link.channel.speeds.favours_pool(grant.copy_in, both_ways)
-                && direct::is_attentive(&link.channel.peer, &self.home)
-        {
+        if !placement.is_host() {
+            return false;
+        }
+        let Channel { speeds, peer, .. } = &mut link.channel;
+        if speeds.favours_pool() && direct::is_attentive(peer, &self.home) {
+            speeds.ask(into.len);
             return false;
         }
         // SAFETY: the caller vouches for `into`.
         let read = || unsafe { direct::read(process, grant, into) };
-        if let Err(error) = link.channel.speeds.read.time(into.len, read) {
+        if let Err(error) = speeds.read(into.len, read) {
             tracing::info!("cannot read the memory of {}, so it must stream: {error}", link.peer);
             link.process = None;
             return false;
