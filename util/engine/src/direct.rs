@@ -38,8 +38,20 @@ impl Scope<'_> {
         if started {
             // It ends in a later call of the transport.
             self.resources.output_held();
+            self.station.just_fetched = true;
         } else {
             self.ask_to_stream(slot);
+        }
+    }
+
+    /// Writes out for the application. A transfer that this starts may have ended at once, and the
+    /// application may give up its core before it calls again.
+    #[inline(never)]
+    pub fn write_out_and_collect(&mut self, transport: &mut dyn Transport) {
+        self.write_out(transport);
+        if std::mem::take(&mut self.station.just_fetched) {
+            transport.progress(self);
+            self.write_out(transport);
         }
     }
 

@@ -108,7 +108,7 @@ impl Engine {
         let (mut scope, transport) = self.ports[id].split(&mut self.common, resources);
         transport.progress(&mut scope);
         if scope.station.has_output() {
-            scope.write_out(transport);
+            scope.write_out_and_collect(transport);
         }
     }
 

@@ -11,7 +11,7 @@ use crate::LinkId;
 use crate::credit::{Amount, Debt};
 use crate::deliver::entry_for;
 use crate::engine::{Engine, View};
-use crate::inbox::{Inbox, Receive};
+use crate::inbox::{Inbox, InboxId, Receive, Unmatched};
 use crate::matching::{Label, NO_SOURCE, Pattern, Posted};
 use crate::memory::Run;
 use crate::port::Scope;
@@ -64,13 +64,15 @@ impl Inbox {
 
 impl Engine {
     /// Puts an application's plain receive in line, unless a waiting message might be for it.
+    /// With `searches` it looks whether one is, and takes one that is whole and fits.
     #[inline(always)]
     pub fn line_up(
         &mut self,
-        resources: &Resources,
+        resources: &mut Resources,
         view: &View,
         message: &Message<'_>,
         room: Run,
+        searches: bool,
     ) -> bool {
         let Some(inbox) = view.inbox.and_then(|id| self.common.inboxes.get_mut(id)) else {
             return false;
@@ -84,16 +86,55 @@ impl Engine {
                 None => return false,
             }
         }
+        let (tag, ignore) = if tagged { (message.tag, message.ignore) } else { (0, 0) };
+        let pattern = Pattern { label: Label { tag, source }, ignore };
+        let expected = Expected { room, pattern, context, flags };
+        if !inbox.waiting[usize::from(tagged)].is_empty() {
+            if !searches {
+                return false;
+            }
+            if let Some(found) = inbox.find(resources, tagged, pattern) {
+                return view
+                    .inbox
+                    .is_some_and(|inbox| self.take_waiting(resources, inbox, found, expected));
+            }
+        }
         let line = &mut inbox.lines[usize::from(tagged)];
-        if !inbox.waiting[usize::from(tagged)].is_empty()
-            || line.is_full()
-            || inbox.receives.len() >= LINE_LIMIT
+        if line.is_full() || inbox.receives.len() >= LINE_LIMIT {
+            return false;
+        }
+        line.push(expected);
+        true
+    }
+
+    fn take_waiting(
+        &mut self,
+        resources: &mut Resources,
+        inbox: InboxId,
+        found: u32,
+        receive: Expected,
+    ) -> bool {
+        let message = &self.common.inboxes[inbox].messages[found as usize];
+        if message.announced.is_some()
+            || message.envelope.len > receive.room.len()
+            || self.ports[message.origin.port].station.caps.contains(Caps::SOURCE_ERR)
         {
             return false;
         }
-        let (tag, ignore) = if tagged { (message.tag, message.ignore) } else { (0, 0) };
-        let pattern = Pattern { label: Label { tag, source }, ignore };
-        line.push(Expected { room, pattern, context, flags });
+        self.with_message(resources, inbox, found, |scope, receiver| {
+            let inbox = &mut scope.common.inboxes[inbox];
+            let message = inbox.messages.remove(found as usize);
+            inbox.waiting[usize::from(message.envelope.tagged)].remove(found);
+            scope.unkeep(&message);
+            let Unmatched { envelope, origin, bytes, .. } = message;
+            let report =
+                receiver.reporter.report(receive.context, kind_of(&envelope), receive.flags);
+            let entry = entry_for(&report, &envelope, receive.room.address(), bytes.len());
+            receive.room.fill(&bytes);
+            scope.common.pool.give(bytes);
+            let source = scope.reported_source(scope.present_source(&origin));
+            report.succeed_with(scope.resources, entry, source);
+        });
         true
     }
 
@@ -105,6 +146,11 @@ impl Engine {
             inbox.lines[kind].make_room();
         }
     }
+}
+
+#[inline(always)]
+fn kind_of(envelope: &Envelope) -> Flags {
+    Flags::RECV | if envelope.tagged { Flags::TAGGED } else { Flags::MSG }
 }
 
 #[inline(never)]
@@ -170,7 +216,7 @@ impl Scope<'_> {
             line: &mut inbox.lines[index],
             indexed: Some(&inbox.posted[index]).filter(|posted| !posted.is_empty()),
             reporter: receiver.reporter,
-            kind: Flags::RECV | if like.tagged { Flags::TAGGED } else { Flags::MSG },
+            kind: kind_of(&like),
             source,
             reported_source,
             debt: &mut link.debt,

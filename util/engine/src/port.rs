@@ -84,6 +84,8 @@ pub struct Station {
     pub busy: Vec<LinkId>,
     /// Calls to the transport that came up while it was calling us.
     pub errands: Vec<Errand>,
+    /// Whether a direct transfer has started since the last look at that.
+    pub just_fetched: bool,
     /// Polls since anything arrived.
     pub idle_polls: u32,
     /// Whether the domain waits for its descriptor instead of polling it.

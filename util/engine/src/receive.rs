@@ -79,7 +79,7 @@ impl Engine {
     }
 
     /// Acts in the scope of the endpoint on which a waiting message arrived.
-    fn with_message(
+    pub fn with_message(
         &mut self,
         resources: &mut Resources,
         inbox: InboxId,

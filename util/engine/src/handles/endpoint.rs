@@ -143,7 +143,7 @@ impl EndpointHandle {
         self.post(|engine, resources, view| {
             if let Some(room) = room {
                 engine.widen_line(view, message.flags);
-                if engine.line_up(resources, view, message, room) {
+                if engine.line_up(resources, view, message, room, true) {
                     return Ok(());
                 }
             }
@@ -356,7 +356,7 @@ impl Endpoint for EndpointHandle {
             && let Some(room) = unsafe { self.plain_room(message) }
             && let Some(mut state) = self.core.lock_if_favoured()
             && let State { endpoints: engine, resources, .. } = &mut *state
-            && engine.line_up(resources, view, message, room)
+            && engine.line_up(resources, view, message, room, false)
         {
             return Ok(());
         }
