@@ -73,7 +73,7 @@ impl Turnaround {
         self.wait = match std::mem::take(&mut self.looks) {
             0 => self.wait,
             1 => self.wait.saturating_sub(EARLIER),
-            ..=PROMPT_LOOKS => LONGEST_WAIT.min(self.wait + LATER),
+            2..=PROMPT_LOOKS => LONGEST_WAIT.min(self.wait + LATER),
             _ => self.wait / 2,
         };
     }
