@@ -59,6 +59,12 @@ const MEMORY: Experiment = Experiment {
     ],
 };
 
+const CONNECTIONS: Experiment = Experiment {
+    provider: "tcp",
+    arguments: "memory crowd=256 messages=20",
+    figures: &[cost("memory of an endpoint", "KiB"), cost("memory for each peer", "KiB")],
+};
+
 const ADDRESSES: Experiment = Experiment {
     provider: "tcp",
     arguments: "addresses ranks=1",
@@ -74,5 +80,5 @@ pub fn all() -> impl Iterator<Item = Experiment> {
     let on = |provider| {
         ON_BOTH.iter().map(move |&(arguments, figures)| Experiment { provider, arguments, figures })
     };
-    on("shm").chain([MEMORY]).chain(on("tcp")).chain([ADDRESSES])
+    on("shm").chain([MEMORY]).chain(on("tcp")).chain([CONNECTIONS, ADDRESSES])
 }
