@@ -51,7 +51,7 @@ pub fn entry_for(report: &Report, envelope: &Envelope, buffer: usize, len: usize
 }
 
 impl Scope<'_> {
-    /// The head of an eager message has arrived; `bytes` follow it.
+    /// The head of an eager message has arrived, and the short way did not take it; `bytes` follow.
     #[inline(always)]
     pub fn message_arrived(
         &mut self,
@@ -60,13 +60,6 @@ impl Scope<'_> {
         ack: bool,
         bytes: &mut &[u8],
     ) -> Result<(), Violation> {
-        if !ack
-            && let Some((payload, rest)) = bytes.split_at_checked(envelope.len)
-            && self.deliver_in_line(id, envelope, payload)
-        {
-            *bytes = rest;
-            return Ok(());
-        }
         let station = &mut *self.station;
         let source = station.links[id].source;
         if !ack

@@ -192,6 +192,13 @@ impl Scope<'_> {
             return Err("requests without reading the answers");
         }
         match Frame::decode(header, words)? {
+            Frame::Message { envelope, ack: false }
+                if let Some((payload, rest)) = bytes.split_at_checked(envelope.len)
+                    && self.deliver_in_line(id, envelope, payload) =>
+            {
+                *bytes = rest;
+                Ok(())
+            }
             Frame::Message { envelope, ack } => self.message_arrived(id, envelope, ack, bytes),
             Frame::Announce { envelope, send, grant } => {
                 self.announcement_arrived(id, envelope, send, grant)
