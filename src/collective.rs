@@ -147,7 +147,7 @@ impl<T> Endpoint<T> {
             Ok((group, root)) => {
                 let work = Work::Collective { kind, root, datatype, op, count, input, output };
                 // SAFETY: the buffer has room for the input and the output that `count` stands for.
-                let slot = unsafe { state.start(Ok(group), work, buffer) };
+                let slot = unsafe { state.start(Caps::COLLECTIVE, Ok(group), work, buffer) };
                 state.slots[slot].note = output..output + kept * size_of::<N>();
                 slot
             }

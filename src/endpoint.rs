@@ -46,7 +46,7 @@ struct Closer(Arc<Driver>);
 
 impl Drop for Closer {
     fn drop(&mut self) {
-        if let Some(state) = self.0.enter(Option::take) {
+        if let Some(state) = self.0.take() {
             state.close();
         }
     }
@@ -64,7 +64,7 @@ impl<T> Endpoint<T> {
     /// Unless `T` is `Local`, the caller shares the driver before two threads can reach it.
     pub(crate) fn new(state: State) -> Self {
         let info = Box::new(state.parts.info.clone());
-        let driver = Driver::new(state);
+        let driver = Arc::new(Driver::new(state));
         Self { closer: Closer(Arc::clone(&driver)), driver, info, level: PhantomData }
     }
 
@@ -136,9 +136,9 @@ impl<T> Endpoint<T> {
             self,
             #[inline(always)]
             |state: &mut State| {
-                let target = state.require(family(&to)).and_then(|()| state.peers.id(to.peer));
+                let target = state.peers.id(to.peer);
                 // SAFETY: a send names only the buffer's contents.
-                unsafe { state.start(target, work, buffer) }
+                unsafe { state.start(to.family(), target, work, buffer) }
             },
         )
     }
@@ -155,10 +155,7 @@ impl<T> Endpoint<T> {
         }
         Ok(self.driver.with(
             #[inline(always)]
-            |state| {
-                state.require(family(&to))?;
-                state.inject(state.peers.id(to.peer)?, &to, message)
-            },
+            |state| state.inject(&to, message),
         )?)
     }
 
@@ -173,13 +170,13 @@ impl<T> Endpoint<T> {
             self,
             #[inline(always)]
             |state: &mut State| {
-                let target = state.require(family(&from)).and_then(|()| match from.peer {
+                let target = match from.peer {
                     Peer::ANY => Ok(PeerId::ANY),
                     peer if self.info.endpoint.kind == EndpointType::MSG => state.peers.id(peer),
                     peer => state.require(Caps::DIRECTED_RECV).and_then(|()| state.peers.id(peer)),
-                });
+                };
                 // SAFETY: a receive names only the buffer's capacity.
-                unsafe { state.start(target, work, buffer) }
+                unsafe { state.start(from.family(), target, work, buffer) }
             },
         )
     }
@@ -196,13 +193,8 @@ impl<T> Endpoint<T> {
     /// # Safety
     /// Calls on the parts, and dropping them, must never overlap: the domain is `FI_THREAD_DOMAIN`.
     pub unsafe fn into_raw(self) -> Parts {
-        self.driver.enter(Option::take).expect("only its handle closes an endpoint").into_parts()
+        self.driver.take().expect("only its handle closes an endpoint").into_parts()
     }
-}
-
-#[inline]
-fn family(envelope: &Envelope) -> Caps {
-    if envelope.flags.contains(Flags::TAGGED) { Caps::TAGGED } else { Caps::MSG }
 }
 
 fn addresses(parts: &Parts) -> weft_api::Result<&dyn AddressVector> {

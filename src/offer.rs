@@ -69,8 +69,7 @@ impl Offer {
     pub(crate) fn open_on(&self, fabric: Arc<dyn Fabric>) -> weft_api::Result<(State, SlotId)> {
         let mut info = Info::clone(&self.info);
         info.domain.threading = Threading::DOMAIN;
-        let mode = info.mode | info.tx.mode | info.rx.mode;
-        State::new(mode, self.may_sleep, |connection| {
+        State::new(self.may_sleep, |connection| {
             // SAFETY: the driver never lets two calls into the domain overlap.
             let domain = unsafe { Arc::clone(&fabric).domain(&info) }?;
             let endpoint = Arc::clone(&domain).endpoint(&info, connection.token())?;

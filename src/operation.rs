@@ -4,10 +4,11 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use crate::driver::{SlotId, State, Waiting};
+use crate::driver::{Driver, Entry, SlotId, State};
 use crate::{Buffer, Endpoint, Error, Local, Result};
 
 /// What an [`Operation`] can end with: a [`Buffer`], a [`Received`](crate::Received),
@@ -70,8 +71,8 @@ impl Finish for Buffer {
 #[must_use = "an operation reports its failure only to those who wait for it"]
 pub struct Operation<'a, R, T = Local> {
     endpoint: &'a Endpoint<T>,
-    /// `NONE` once `.await` has taken the outcome. An `Option` would not fit a register.
-    slot: SlotId,
+    /// `None` once `.await` has taken the outcome.
+    slot: Option<SlotId>,
     outcome: PhantomData<fn() -> R>,
 }
 
@@ -81,7 +82,7 @@ impl<'a, R: Outcome, T> Operation<'a, R, T> {
         endpoint: &'a Endpoint<T>,
         start: impl FnOnce(&mut State) -> SlotId,
     ) -> Self {
-        Self { endpoint, slot: endpoint.driver.with(start), outcome: PhantomData }
+        Self { endpoint, slot: Some(endpoint.driver.with(start)), outcome: PhantomData }
     }
 
     /// Drives the endpoint once, and says whether [`wait`](Self::wait) would return at once.
@@ -95,18 +96,14 @@ impl<'a, R: Outcome, T> Operation<'a, R, T> {
     pub fn wait(self) -> Result<R> {
         let this = ManuallyDrop::new(self);
         let (driver, slot) = (&this.endpoint.driver, this.slot());
-        let mut waiting = Waiting::until(None);
-        loop {
-            let ended = driver.with(
-                #[inline(always)]
-                |state| if state.advance_to(slot) { Some(outcome(state, slot)) } else { None },
-            );
-            match ended {
-                Some(outcome) => return outcome,
-                None if waiting.is_due() => _ = driver.rest(slot, &mut waiting),
-                None => {}
-            }
+        let mut entry = driver.enter();
+        while !entry.has_succeeded(slot) {
+            entry = success(driver, entry, slot)?;
         }
+        Ok(entry.finish(
+            #[inline(always)]
+            |state| R::finish(state, slot),
+        ))
     }
 
     /// Blocks for at most `timeout`, and says whether [`wait`](Self::wait) would return at once.
@@ -122,16 +119,18 @@ impl<'a, R: Outcome, T> Operation<'a, R, T> {
 
     #[inline]
     fn slot(&self) -> SlotId {
-        assert!(self.slot != SlotId::NONE, "the operation's outcome was already taken");
-        self.slot
+        self.slot.expect("the operation's outcome was already taken")
     }
 }
 
-#[inline(always)]
-fn outcome<R: Outcome>(state: &mut State, slot: SlotId) -> Result<R> {
-    match state.slots[slot].error {
-        None => Ok(R::finish(state, slot)),
-        Some(_) => Err(failure(state, slot)),
+/// Waits for the operation to end, and stays inside if it has succeeded.
+#[inline(never)]
+fn success<'a>(driver: &'a Arc<Driver>, entry: Entry<'a>, slot: SlotId) -> Result<Entry<'a>> {
+    let entry = driver.wait_inside(entry, slot, None).expect("there is no deadline");
+    if entry.has_succeeded(slot) {
+        Ok(entry)
+    } else {
+        Err(entry.finish(|state| failure(state, slot)))
     }
 }
 
@@ -145,18 +144,28 @@ impl<R: Outcome, T> Future for Operation<'_, R, T> {
     type Output = Result<R>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
-        ready!(self.endpoint.driver.poll(self.slot(), context.waker()));
-        let slot = std::mem::replace(&mut self.slot, SlotId::NONE);
-        Poll::Ready(self.endpoint.driver.with(|state| outcome(state, slot)))
+        let slot = self.slot();
+        ready!(self.endpoint.driver.poll(slot, context.waker()));
+        self.slot = None;
+        Poll::Ready(self.endpoint.driver.with(|state| match state.has_succeeded(slot) {
+            true => Ok(R::finish(state, slot)),
+            false => Err(failure(state, slot)),
+        }))
     }
 }
 
 impl<R, T> Drop for Operation<'_, R, T> {
+    #[inline]
     fn drop(&mut self) {
-        if self.slot != SlotId::NONE {
-            self.endpoint.driver.with(|state| state.abandon(self.slot));
+        if let Some(slot) = self.slot {
+            abandon(&self.endpoint.driver, slot);
         }
     }
+}
+
+#[inline(never)]
+fn abandon(driver: &Driver, slot: SlotId) {
+    driver.with(|state| state.abandon(slot));
 }
 
 impl<R, T> fmt::Debug for Operation<'_, R, T> {

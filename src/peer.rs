@@ -1,6 +1,6 @@
 //! Whom a message is for, and what travels with it.
 
-use weft_api::Flags;
+use weft_api::{Caps, Flags};
 
 /// An endpoint's handle on another. It means nothing to any other endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,6 +58,12 @@ impl Envelope {
     #[must_use]
     pub fn acknowledged(self) -> Self {
         Self { flags: self.flags | Flags::TRANSMIT_COMPLETE, ..self }
+    }
+
+    /// The capability that its message needs.
+    #[inline]
+    pub(crate) fn family(&self) -> Caps {
+        if self.flags.contains(Flags::TAGGED) { Caps::TAGGED } else { Caps::MSG }
     }
 }
 

@@ -124,7 +124,7 @@ impl<T> Region<T> {
 
 impl<T> Drop for Region<T> {
     fn drop(&mut self) {
-        self.driver.enter(|state| state.as_mut().map(|state| state.memory.withdraw(self.index)));
+        self.driver.if_open(|state| state.memory.withdraw(self.index));
     }
 }
 

@@ -74,9 +74,9 @@ impl<T> Endpoint<T> {
     ) -> Operation<'_, Buffer, T> {
         let (remote, fits) = key.segment(buffer.len());
         let start = |state: &mut State| {
-            let target = state.require(Caps::RMA).and(fits).and_then(|()| state.peers.id(peer));
+            let target = fits.and_then(|()| state.peers.id(peer));
             // SAFETY: reads and writes name only the buffer's contents.
-            unsafe { state.start(target, work(remote), buffer) }
+            unsafe { state.start(Caps::RMA, target, work(remote), buffer) }
         };
         Operation::start(self, start)
     }
@@ -101,7 +101,7 @@ impl<T> Endpoint<T> {
             comparand.store(&mut buffer[at + ATOMIC_STRIDE..]);
             let work = Work::Atomic { remote, class, datatype: N::DATATYPE, op, at };
             // SAFETY: every spare buffer has `OPERANDS_LEN` bytes, and no element exceeds the stride.
-            unsafe { state.start(target, work, buffer) }
+            unsafe { state.start(Caps::ATOMIC, target, work, buffer) }
         };
         Operation::start(self, start)
     }

@@ -1,33 +1,40 @@
 //! Ending operations: by a completion, a failure, an event or the caller's wish.
 
-use std::mem::{MaybeUninit, take};
+use std::mem::{MaybeUninit, replace};
 
 use weft_api::{Caps, Completion, EndpointType, Errno, Error, Event, Failure, PeerId};
 
-use super::slots::{Phase, Role, Slot, SlotId};
+use super::slots::{Phase, Role, Slot, SlotId, Taker};
 use super::state::State;
 
 /// Completions taken from the queue in one call.
 const BATCH: usize = 64;
 
 impl State {
-    /// Whether the slot's operation has ended, after one look at the queue if it had not.
     #[inline(always)]
-    pub(crate) fn advance_to(&mut self, id: SlotId) -> bool {
-        match self.slots[id].phase {
-            Phase::Done => return true,
-            Phase::Expecting => self.read_events(),
-            _ => {}
+    pub(crate) fn has_succeeded(&self, id: SlotId) -> bool {
+        self.slots[id].phase == Phase::Succeeded
+    }
+
+    /// Whether the slot's operation has ended, after at most so many looks at the queue.
+    #[inline(always)]
+    pub(super) fn advance_to(&mut self, id: SlotId, polls: u32) -> bool {
+        if self.slots[id].phase == Phase::Expecting {
+            self.read_events();
         }
-        self.advance();
-        self.slots[id].phase == Phase::Done
+        for _ in 0..polls {
+            if self.slots[id].has_ended() {
+                return true;
+            }
+            self.advance_inline();
+        }
+        self.slots[id].has_ended()
     }
 
     /// As [`advance_to`](Self::advance_to), for a caller that never sleeps and so would never
     /// notice the end of a connection.
-    #[inline]
     pub(crate) fn poll_once(&mut self, id: SlotId) -> bool {
-        let done = self.advance_to(id);
+        let done = self.advance_to(id, 1);
         if !done && self.polls.is_due() {
             self.read_events();
         }
@@ -36,6 +43,11 @@ impl State {
 
     /// Drives the provider, and ends the operations that it has completed.
     pub(crate) fn advance(&mut self) {
+        self.advance_inline();
+    }
+
+    #[inline(always)]
+    fn advance_inline(&mut self) {
         if self.parts.info.caps.contains(Caps::SOURCE) {
             self.read_completions_with_sources();
         } else {
@@ -54,7 +66,7 @@ impl State {
     #[inline(always)]
     fn read_completions(&mut self, sources: &mut [PeerId]) {
         let mut entries = [const { MaybeUninit::<Completion>::uninit() }; BATCH];
-        let Ok(entries) = self.parts.queue.read(&mut entries, sources) else {
+        let Ok(entries) = self.queue.read(&mut entries, sources) else {
             return self.read_failure();
         };
         for (position, entry) in entries.iter().enumerate() {
@@ -64,7 +76,7 @@ impl State {
             if let Some(&source) = sources.get(position) {
                 slot.source = source;
             }
-            if slot.end() {
+            if slot.end(Phase::Succeeded) {
                 self.announce_end(id);
             }
         }
@@ -73,7 +85,7 @@ impl State {
     #[inline(always)]
     fn completed(&mut self, completion: &Completion) -> Option<(SlotId, &mut Slot)> {
         // SAFETY: every context on this queue came from these slots.
-        let id = unsafe { self.slots.of_context(completion.context) }?;
+        let id = unsafe { SlotId::of_context(completion.context) }?;
         let slot = &mut self.slots[id];
         assert!(slot.phase == Phase::Posted, "the provider completed an operation twice");
         Some((id, slot))
@@ -138,7 +150,7 @@ impl State {
 
     /// Takes note that the connection has ended, so that no operation waits for ever.
     pub(crate) fn hang_up(&mut self) {
-        (self.ended, self.is_plain) = (true, false);
+        (self.ended, self.direct) = (true, Caps::empty());
         // What arrived before the end still finds its receive.
         self.advance();
         let posted = self.slots.in_flight().filter(|(_, slot)| slot.phase == Phase::Posted);
@@ -154,7 +166,8 @@ impl State {
     }
 
     fn end(&mut self, id: SlotId) {
-        if self.slots[id].end() {
+        let slot = &mut self.slots[id];
+        if slot.end(if slot.error.is_some() { Phase::Failed } else { Phase::Succeeded }) {
             self.announce_end(id);
         }
     }
@@ -162,7 +175,7 @@ impl State {
     #[cold]
     fn announce_end(&mut self, id: SlotId) {
         self.unsubscribe(id);
-        if take(&mut self.slots[id].abandoned) {
+        if let Taker::Nobody = replace(&mut self.slots[id].taker, Taker::Handle) {
             self.discard(id);
         }
     }
@@ -176,7 +189,7 @@ impl State {
     pub(crate) fn cancel(&mut self, id: SlotId) {
         match self.slots[id].phase {
             // If it is too late, the operation ends by itself.
-            Phase::Posted => drop(self.parts.endpoint.cancel(self.slots.context(id))),
+            Phase::Posted => drop(self.parts.endpoint.cancel(id.context())),
             Phase::Queued => {
                 let key = self.lane(id);
                 // There is no lane if a provider panicked while the backlog was being posted.
@@ -194,11 +207,11 @@ impl State {
 
     /// Lets go of an operation whose outcome nobody will take.
     pub(crate) fn abandon(&mut self, id: SlotId) {
-        if self.slots[id].phase == Phase::Done {
+        if self.slots[id].has_ended() {
             return self.discard(id);
         }
         self.unsubscribe(id);
-        self.slots[id].abandoned = true;
+        self.slots[id].taker = Taker::Nobody;
         if self.slots[id].role == Role::Receive {
             self.cancel(id);
         }

@@ -15,7 +15,7 @@ pub(super) const TICK: Duration = Duration::from_millis(1);
 /// About the cost of falling asleep and being woken, so waiting never costs twice the least it could.
 const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(50);
 
-const POLLS_BETWEEN_CLOCK_READINGS: u32 = 32;
+pub(super) const POLLS_BETWEEN_CLOCK_READINGS: u32 = 32;
 
 /// One thread's wait: it polls for a short while, and then sleeps.
 pub(crate) struct Waiting {

@@ -1,30 +1,42 @@
 //! The record of each operation, from its start until its outcome is taken.
 
 use std::cell::UnsafeCell;
-use std::mem::offset_of;
 use std::ops::{Index, IndexMut, Range};
-use std::sync::Arc;
+use std::ptr::NonNull;
 use std::task::Waker;
 
 use weft_api::{Context, Error, Flags, PeerId, Token};
 
 use crate::Buffer;
 
+/// The address of a slot, which lasts as long as its [`Slots`]. It is used with those alone: each
+/// holder outside the state keeps it beside the endpoint that it came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SlotId(usize);
+pub struct SlotId(NonNull<Record>);
+
+// SAFETY: it only names a slot, which is reached through a reference to the `Slots`.
+unsafe impl Send for SlotId {}
+// SAFETY: as above.
+unsafe impl Sync for SlotId {}
 
 impl SlotId {
-    pub(crate) const NONE: Self = Self(usize::MAX);
-
-    /// Its context, where the provider needs no memory behind one.
     #[inline(always)]
     pub(super) fn context(self) -> Context {
-        Context(self.0 + 1)
+        Context(self.0.as_ptr().expose_provenance())
+    }
+
+    /// The slot of a completion. Injects and peers' writes have no context, and so no slot.
+    ///
+    /// # Safety
+    /// The context is zero, or came from [`context`](Self::context) of a slot that still exists.
+    #[inline(always)]
+    pub(super) unsafe fn of_context(context: Context) -> Option<Self> {
+        NonNull::new(std::ptr::with_exposed_provenance_mut(context.0)).map(Self)
     }
 
     /// The name under which the event queue reports on this slot.
     pub(crate) fn token(self) -> Token {
-        Token(self.0 + 1)
+        Token(self.0.addr().get())
     }
 }
 
@@ -38,7 +50,9 @@ pub(crate) enum Phase {
     Posted,
     /// Waiting for a connection or a group.
     Expecting,
-    Done,
+    Succeeded,
+    /// The slot holds the error.
+    Failed,
 }
 
 /// What an operation does, as far as the driver cares once it has started.
@@ -50,23 +64,33 @@ pub(crate) enum Role {
     Collective,
 }
 
-#[repr(align(64))]
+/// Who will take an operation's outcome.
+pub(super) enum Taker {
+    /// Its handle, which looks by itself.
+    Handle,
+    /// A task that sleeps until then.
+    Task(Waker),
+    /// Its handle was dropped.
+    Nobody,
+}
+
+/// The fields that a completion fills lie apart, or the compiler would read two of them in one
+/// load, which stalls on the provider's separate stores.
+#[repr(C)]
 pub(crate) struct Slot {
-    next_free: SlotId,
+    next_free: Option<SlotId>,
+    /// What a receive has learnt of its message, as are `len`, `tag`, `data` and `source`.
+    pub(crate) flags: Flags,
     pub(super) phase: Phase,
     pub(super) role: Role,
-    /// Its handle was dropped, so nobody will take the outcome.
-    pub(super) abandoned: bool,
-    pub(super) waker: Option<Waker>,
-    pub(crate) error: Option<Error>,
+    pub(crate) len: usize,
+    pub(crate) buffer: Buffer,
+    pub(crate) tag: u64,
     /// The peer or group that it names.
     pub(super) target: PeerId,
-    pub(crate) buffer: Buffer,
-    /// What a receive has learnt of its message.
-    pub(crate) flags: Flags,
-    pub(crate) len: usize,
-    pub(crate) tag: u64,
     pub(crate) data: u64,
+    pub(super) taker: Taker,
+    pub(crate) error: Option<Error>,
     pub(crate) source: PeerId,
     /// Where a collective's result lies in the buffer. A join keeps its group's stamp as the start.
     pub(crate) note: Range<usize>,
@@ -80,134 +104,111 @@ impl Slot {
         (self.phase, self.role, self.target) = (Phase::Posted, role, target);
     }
 
+    #[inline(always)]
+    pub(super) fn has_ended(&self) -> bool {
+        matches!(self.phase, Phase::Succeeded | Phase::Failed)
+    }
+
     /// Marks the operation as ended, and says whether a task waits for it or nobody ever will.
     #[inline(always)]
-    pub(super) fn end(&mut self) -> bool {
-        self.phase = Phase::Done;
-        self.abandoned || self.waker.is_some()
+    pub(super) fn end(&mut self, phase: Phase) -> bool {
+        self.phase = phase;
+        !matches!(self.taker, Taker::Handle)
     }
 }
 
-/// What a context points to where the provider asks for a `fi_context2` of its own.
-#[repr(C)]
-struct Scratch {
+/// What a context points to.
+#[repr(C, align(64))]
+struct Record {
+    /// The `fi_context2` of a provider that asks for one. No reference of ours ever covers it.
     provider: UnsafeCell<[usize; 8]>,
-    slot: usize,
+    slot: Slot,
 }
 
-// SAFETY: only the provider touches the cell.
-unsafe impl Sync for Scratch {}
-
+#[derive(Default)]
 pub(crate) struct Slots {
-    all: Vec<Slot>,
+    /// Each owns its allocation.
+    all: Vec<SlotId>,
     /// The head of the list of free slots.
-    free: SlotId,
-    /// One for each slot, if the provider needs them. An `Arc` may move while others point into it.
-    scratch: Option<Vec<Arc<Scratch>>>,
+    free: Option<SlotId>,
 }
 
 impl Slots {
-    pub(super) fn new(needs_scratch: bool) -> Self {
-        Self { all: Vec::new(), free: SlotId::NONE, scratch: needs_scratch.then(Vec::new) }
-    }
-
-    /// Takes a free slot, if there is one.
     #[inline(always)]
-    pub(super) fn reuse(&mut self) -> Option<(SlotId, &mut Slot)> {
-        let slot = self.all.get_mut(self.free.0)?;
-        Some((std::mem::replace(&mut self.free, slot.next_free), slot))
-    }
-
-    pub(super) fn acquire(&mut self) -> (SlotId, &mut Slot) {
-        if self.free == SlotId::NONE {
-            self.free = self.grow();
-        }
-        self.reuse().expect("a slot is free")
+    pub(super) fn acquire(&mut self) -> SlotId {
+        let id = self.free.unwrap_or_else(|| self.grow());
+        self.free = self[id].next_free;
+        id
     }
 
     #[cold]
     fn grow(&mut self) -> SlotId {
-        let slot = self.all.len();
-        if let Some(scratch) = &mut self.scratch {
-            scratch.push(Arc::new(Scratch { provider: UnsafeCell::default(), slot }));
-        }
-        self.all.push(Slot {
-            next_free: SlotId::NONE,
+        let slot = Slot {
+            next_free: None,
+            flags: Flags::empty(),
             phase: Phase::Free,
             role: Role::Transmit,
-            abandoned: false,
-            waker: None,
-            error: None,
-            target: PeerId::ANY,
-            buffer: Buffer::default(),
-            flags: Flags::empty(),
             len: 0,
+            buffer: Buffer::default(),
             tag: 0,
+            target: PeerId::ANY,
             data: 0,
+            taker: Taker::Handle,
+            error: None,
             source: PeerId::ANY,
             note: 0..0,
-        });
-        SlotId(slot)
+        };
+        let record = Box::new(Record { provider: UnsafeCell::default(), slot });
+        let id = SlotId(Box::leak(record).into());
+        self.all.push(id);
+        id
     }
 
     /// Frees a slot whose operation has ended, and hands out its buffer.
     #[inline(always)]
     pub(crate) fn release(&mut self, id: SlotId) -> Buffer {
-        let slot = &mut self.all[id.0];
-        assert!(slot.phase == Phase::Done, "the provider may still reach the buffer");
-        slot.phase = Phase::Free;
-        slot.next_free = std::mem::replace(&mut self.free, id);
-        std::mem::take(&mut slot.buffer)
-    }
-
-    #[inline]
-    pub(super) fn context(&self, id: SlotId) -> Context {
-        match &self.scratch {
-            None => id.context(),
-            Some(scratch) => Context(Arc::as_ptr(&scratch[id.0]).expose_provenance()),
-        }
-    }
-
-    /// The slot of a completion. Injects and peers' writes have no context, and so no slot.
-    ///
-    /// # Safety
-    /// The context is zero, or came from [`context`](Self::context) of these slots.
-    #[inline]
-    pub(super) unsafe fn of_context(&self, context: Context) -> Option<SlotId> {
-        let index = context.0.checked_sub(1)?;
-        if self.scratch.is_none() {
-            return Some(SlotId(index));
-        }
-        let field = std::ptr::with_exposed_provenance(context.0 + offset_of!(Scratch, slot));
-        // SAFETY: the context is the address of a `Scratch`, which lives as long as `self`.
-        Some(SlotId(unsafe { *field }))
+        assert!(self[id].has_ended(), "the provider may still reach the buffer");
+        self[id].phase = Phase::Free;
+        self[id].next_free = self.free.replace(id);
+        std::mem::take(&mut self[id].buffer)
     }
 
     /// The slot that waits for an event about `token`, if one does.
     pub(super) fn expecting(&self, token: Token) -> Option<SlotId> {
-        let index = token.0.checked_sub(1)?;
-        (self.all.get(index)?.phase == Phase::Expecting).then_some(SlotId(index))
+        let named = self.all.iter().copied().find(|id| id.token() == token);
+        named.filter(|&id| self[id].phase == Phase::Expecting)
     }
 
     /// The operations that have not ended.
     pub(super) fn in_flight(&self) -> impl Iterator<Item = (SlotId, &Slot)> {
-        let all = self.all.iter().enumerate().map(|(index, slot)| (SlotId(index), slot));
+        let all = self.all.iter().map(|&id| (id, &self[id]));
         all.filter(|(_, slot)| matches!(slot.phase, Phase::Queued | Phase::Posted))
+    }
+}
+
+impl Drop for Slots {
+    fn drop(&mut self) {
+        for id in &self.all {
+            // SAFETY: `grow` leaked this box, and listed it once.
+            drop(unsafe { Box::from_raw(id.0.as_ptr()) });
+        }
     }
 }
 
 impl Index<SlotId> for Slots {
     type Output = Slot;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, id: SlotId) -> &Slot {
-        &self.all[id.0]
+        // SAFETY: the slot is one of these, and is borrowed only through them.
+        unsafe { &(*id.0.as_ptr()).slot }
     }
 }
 
 impl IndexMut<SlotId> for Slots {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, id: SlotId) -> &mut Slot {
-        &mut self.all[id.0]
+        // SAFETY: as in `index`.
+        unsafe { &mut (*id.0.as_ptr()).slot }
     }
 }

@@ -5,8 +5,9 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::Waker;
 
-use weft_api::{Caps, Errno, Error, Group, Mode, PeerId, Result};
+use weft_api::{Caps, CompletionQueue, Endpoint, Errno, Error, Group, PeerId, Result};
 
+use super::handle::Handle;
 use super::memory::Memory;
 use super::peers::Peers;
 use super::sleep::{Alarm, Waiting};
@@ -29,6 +30,8 @@ pub(crate) struct Membership {
 pub struct State {
     pub(super) alarm: Option<(Alarm, Waker)>,
     pub(crate) groups: HashMap<u32, Membership>,
+    pub(super) endpoint: Handle<dyn Endpoint>,
+    pub(super) queue: Handle<dyn CompletionQueue>,
     pub(crate) parts: Parts,
     pub(crate) memory: Memory,
     pub(crate) slots: Slots,
@@ -44,27 +47,28 @@ pub struct State {
     pub(super) polls: Waiting,
     /// The peer has ended the connection.
     pub(super) ended: bool,
-    /// It has not ended, and the provider needs neither registration nor memory behind a context.
-    pub(super) is_plain: bool,
+    /// The capabilities whose operations go straight to the provider: none while there is a backlog,
+    /// after the end, or where buffers must be registered. It may be empty for longer than that.
+    pub(super) direct: Caps,
     pub(crate) may_sleep: bool,
 }
 
 impl State {
     /// Opens the objects with `open`, which gets the slot that a connection's events will end.
     pub(crate) fn new(
-        mode: Mode,
         may_sleep: bool,
         open: impl FnOnce(SlotId) -> Result<Parts>,
     ) -> Result<(Self, SlotId)> {
-        let needs_scratch = mode.intersects(Mode::CONTEXT | Mode::CONTEXT2);
-        let mut slots = Slots::new(needs_scratch);
+        let mut slots = Slots::default();
         // Never released, so that the endpoint's token cannot come to mean another slot.
-        let connection = slots.acquire().0;
+        let connection = slots.acquire();
         slots[connection].phase = Phase::Expecting;
         let parts = open(connection)?;
         let memory = Memory::new(&parts.info, &parts.domain, &parts.endpoint);
         let state = Self {
-            is_plain: !needs_scratch && !memory.registers_buffers,
+            direct: Caps::empty(),
+            endpoint: Handle::new(&parts.endpoint),
+            queue: Handle::new(&parts.queue),
             alarm: None,
             groups: HashMap::new(),
             memory,
@@ -85,7 +89,7 @@ impl State {
     /// Closes the provider's objects, and then frees the memory that they could reach. If closing
     /// panics, as a transport may, there is no telling what is still reached, so the memory leaks.
     pub(crate) fn close(mut self) {
-        let slots = std::mem::replace(&mut self.slots, Slots::new(false));
+        let slots = std::mem::take(&mut self.slots);
         let reached = ManuallyDrop::new((slots, self.memory.take_exposed()));
         drop(self);
         drop(ManuallyDrop::into_inner(reached));

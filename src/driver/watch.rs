@@ -1,13 +1,13 @@
 //! Sleeping on the provider's queues, for one thread or for any number of tasks.
 
-use std::mem::take;
+use std::mem::{replace, take};
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use weft_api::{Errno, Waitable};
 
 use super::sleep::{Alarm, TICK, sleep_on};
-use super::slots::{Phase, SlotId};
+use super::slots::{SlotId, Taker};
 use super::state::State;
 
 /// How often to empty the queues before a sleep, so that a busy peer cannot hold the lock.
@@ -32,7 +32,7 @@ impl State {
 
     /// Sleeps on this thread until the slot may have ended.
     pub(super) fn sleep(&mut self, id: SlotId, deadline: Option<Instant>) {
-        if self.slots[id].phase == Phase::Done || !self.arm() {
+        if self.slots[id].has_ended() || !self.arm() {
             return;
         }
         let blind = self.waits_for_room() || self.queues().any(|queue| queue.descriptor().is_err());
@@ -53,12 +53,12 @@ impl State {
             self.alarm = Some((alarm, driver()));
         }
         let slot = &mut self.slots[id];
-        if slot.phase == Phase::Done {
+        if slot.has_ended() {
             return Poll::Ready(());
         }
-        if !slot.waker.as_ref().is_some_and(|known| known.will_wake(&waker)) {
+        if !matches!(&slot.taker, Taker::Task(known) if known.will_wake(&waker)) {
             self.unsubscribe(id);
-            self.slots[id].waker = Some(waker);
+            self.slots[id].taker = Taker::Task(waker);
             self.sleepers += 1;
         }
         Poll::Pending
@@ -66,9 +66,12 @@ impl State {
 
     /// Dropping a waker may drop a task with operations of its own, so even that waits for `due`.
     pub(super) fn unsubscribe(&mut self, id: SlotId) {
-        if let Some(waker) = self.slots[id].waker.take() {
-            self.sleepers -= 1;
-            self.due.push(waker);
+        match replace(&mut self.slots[id].taker, Taker::Handle) {
+            Taker::Task(waker) => {
+                self.sleepers -= 1;
+                self.due.push(waker);
+            }
+            other => self.slots[id].taker = other,
         }
     }
 
