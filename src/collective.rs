@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use weft_api::{CollectiveOp, Datatype, PeerId};
+use weft_api::{CollectiveOp, Completion, Datatype, PeerId};
 
 use crate::driver::{Membership, SlotId, State, Work};
 use crate::element::{ALIGNMENT, aligned};
@@ -224,7 +224,7 @@ fn place_among(state: &State, members: &[Peer]) -> weft_api::Result<(Vec<PeerId>
 }
 
 impl Finish for Group {
-    fn finish(state: &mut State, slot: SlotId) -> Self {
+    fn finish(state: &mut State, slot: SlotId, _: Completion) -> Self {
         let stamp = state.slots[slot].note.start as u32;
         state.slots.release(slot);
         let Membership { rank, members, .. } = &state.groups[&stamp];
@@ -233,7 +233,7 @@ impl Finish for Group {
 }
 
 impl<N: Element> Finish for Vec<N> {
-    fn finish(state: &mut State, slot: SlotId) -> Self {
+    fn finish(state: &mut State, slot: SlotId, _: Completion) -> Self {
         let range: Range<usize> = state.slots[slot].note.clone();
         state.slots.release(slot)[range].chunks_exact(size_of::<N>()).map(N::load).collect()
     }

@@ -4,9 +4,9 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use weft_api::{AddressVector, AvFlags, Flags, PeerId};
+use weft_api::{AddressVector, AvFlags, Completion, Flags, PeerId};
 
-use crate::driver::{Driver, Slot, SlotId, State, Work};
+use crate::driver::{Driver, SlotId, State, Work};
 use crate::operation::Finish;
 use crate::raw::Parts;
 use crate::{
@@ -204,8 +204,9 @@ fn addresses(parts: &Parts) -> weft_api::Result<&dyn AddressVector> {
 
 impl Finish for Received {
     #[inline(always)]
-    fn finish(state: &mut State, id: SlotId) -> Self {
-        let Slot { flags, len, tag, data, source, .. } = state.slots[id];
+    fn finish(state: &mut State, id: SlotId, completion: Completion) -> Self {
+        let Completion { flags, len, tag, data, .. } = completion;
+        let source = state.slots[id].source;
         let mut buffer = state.slots.release(id);
         buffer.set_received(len);
         Self {

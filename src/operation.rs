@@ -8,6 +8,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use weft_api::Completion;
+
 use crate::driver::{Driver, Entry, SlotId, State};
 use crate::{Buffer, Endpoint, Error, Local, Result};
 
@@ -20,12 +22,12 @@ impl<R: Finish> Outcome for R {}
 /// Seals [`Outcome`]. Going by the type lets `wait` build the outcome in its caller's registers.
 pub trait Finish {
     /// Turns the slot of an operation that succeeded into its outcome, and releases it.
-    fn finish(state: &mut State, slot: SlotId) -> Self;
+    fn finish(state: &mut State, slot: SlotId, completion: Completion) -> Self;
 }
 
 impl Finish for Buffer {
     #[inline(always)]
-    fn finish(state: &mut State, slot: SlotId) -> Self {
+    fn finish(state: &mut State, slot: SlotId, _: Completion) -> Self {
         state.slots.release(slot)
     }
 }
@@ -97,12 +99,15 @@ impl<'a, R: Outcome, T> Operation<'a, R, T> {
         let this = ManuallyDrop::new(self);
         let (driver, slot) = (&this.endpoint.driver, this.slot());
         let mut entry = driver.enter();
-        while !entry.has_succeeded(slot) {
-            entry = success(driver, entry, slot)?;
-        }
+        let completion = loop {
+            match entry.take_success(slot) {
+                Some(completion) => break completion,
+                None => entry = success(driver, entry, slot)?,
+            }
+        };
         Ok(entry.finish(
             #[inline(always)]
-            |state| R::finish(state, slot),
+            |state| R::finish(state, slot, completion),
         ))
     }
 
@@ -127,10 +132,9 @@ impl<'a, R: Outcome, T> Operation<'a, R, T> {
 #[inline(never)]
 fn success<'a>(driver: &'a Arc<Driver>, entry: Entry<'a>, slot: SlotId) -> Result<Entry<'a>> {
     let entry = driver.wait_inside(entry, slot, None).expect("there is no deadline");
-    if entry.has_succeeded(slot) {
-        Ok(entry)
-    } else {
-        Err(entry.finish(|state| failure(state, slot)))
+    match entry.slots[slot].error {
+        None => Ok(entry),
+        Some(_) => Err(entry.finish(|state| failure(state, slot))),
     }
 }
 
@@ -147,9 +151,9 @@ impl<R: Outcome, T> Future for Operation<'_, R, T> {
         let slot = self.slot();
         ready!(self.endpoint.driver.poll(slot, context.waker()));
         self.slot = None;
-        Poll::Ready(self.endpoint.driver.with(|state| match state.has_succeeded(slot) {
-            true => Ok(R::finish(state, slot)),
-            false => Err(failure(state, slot)),
+        Poll::Ready(self.endpoint.driver.with(|state| match state.take_success(slot) {
+            Some(completion) => Ok(R::finish(state, slot, completion)),
+            None => Err(failure(state, slot)),
         }))
     }
 }

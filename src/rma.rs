@@ -1,6 +1,6 @@
 //! One-sided operations: reads, writes and atomics on a peer's region.
 
-use weft_api::{AtomicClass, RemoteSegment};
+use weft_api::{AtomicClass, Completion, RemoteSegment};
 
 use crate::driver::{ATOMIC_STRIDE, SlotId, State, Work};
 use crate::element::{ALIGNMENT, aligned};
@@ -109,7 +109,7 @@ impl<T> Endpoint<T> {
 
 /// The end of an update, or of a barrier.
 impl Finish for () {
-    fn finish(state: &mut State, slot: SlotId) {
+    fn finish(state: &mut State, slot: SlotId, _: Completion) {
         let buffer = state.slots.release(slot);
         if buffer.len() == OPERANDS_LEN {
             state.spare.push(buffer);
@@ -119,10 +119,10 @@ impl Finish for () {
 
 /// The number as it was before.
 impl<N: Element> Finish for N {
-    fn finish(state: &mut State, slot: SlotId) -> N {
+    fn finish(state: &mut State, slot: SlotId, completion: Completion) -> N {
         let buffer = &state.slots[slot].buffer;
         let value = N::load(&buffer[aligned(buffer) + 2 * ATOMIC_STRIDE..]);
-        <()>::finish(state, slot);
+        <()>::finish(state, slot, completion);
         value
     }
 }

@@ -1,32 +1,41 @@
 //! Ending operations: by a completion, a failure, an event or the caller's wish.
 
-use std::mem::{MaybeUninit, replace};
+use std::mem::replace;
 
 use weft_api::{Caps, Completion, EndpointType, Errno, Error, Event, Failure, PeerId};
 
+use super::batch::BATCH;
 use super::slots::{Phase, Role, Slot, SlotId, Taker};
 use super::state::State;
 
-/// Completions taken from the queue in one call.
-const BATCH: usize = 64;
-
 impl State {
+    /// The completion of an operation that has succeeded, whose slot the caller now releases.
     #[inline(always)]
-    pub(crate) fn has_succeeded(&self, id: SlotId) -> bool {
-        self.slots[id].phase == Phase::Succeeded
+    pub(crate) fn take_success(&mut self, id: SlotId) -> Option<Completion> {
+        let slot = &mut self.slots[id];
+        let completion = match self.batch.is_next(id) {
+            true => self.batch.pop()?,
+            false if slot.phase == Phase::Succeeded => slot.completion,
+            false => return None,
+        };
+        slot.phase = Phase::Succeeded;
+        Some(completion)
     }
 
     /// Whether the slot's operation has ended, after at most so many looks at the queue.
     #[inline(always)]
     pub(super) fn advance_to(&mut self, id: SlotId, polls: u32) -> bool {
+        if self.batch.is_next(id) {
+            return true;
+        }
+        self.end_batch();
         if self.slots[id].phase == Phase::Expecting {
             self.read_events();
         }
         for _ in 0..polls {
-            if self.slots[id].has_ended() {
+            if self.slots[id].has_ended() || self.read_up_to(Some(id)) {
                 return true;
             }
-            self.advance_inline();
         }
         self.slots[id].has_ended()
     }
@@ -43,42 +52,60 @@ impl State {
 
     /// Drives the provider, and ends the operations that it has completed.
     pub(crate) fn advance(&mut self) {
-        self.advance_inline();
+        self.end_batch();
+        self.read_up_to(None);
     }
 
+    /// Looks at the queue once. If what comes first is `wanted`, it keeps the batch and says so.
     #[inline(always)]
-    fn advance_inline(&mut self) {
+    fn read_up_to(&mut self, wanted: Option<SlotId>) -> bool {
+        let mut is_kept = false;
         if self.parts.info.caps.contains(Caps::SOURCE) {
-            self.read_completions_with_sources();
-        } else {
-            self.read_completions(&mut []);
+            self.read_with_sources();
+        } else if self.fill_batch(&mut []) {
+            is_kept = wanted.is_some_and(|id| self.batch.is_next(id)) && self.sleepers == 0;
+            if !is_kept {
+                self.end_batch();
+            }
         }
         if !self.backlog.is_empty() {
             self.retry();
         }
+        is_kept
     }
 
     #[inline(never)]
-    fn read_completions_with_sources(&mut self) {
-        self.read_completions(&mut [PeerId::ANY; BATCH]);
+    fn read_with_sources(&mut self) {
+        let mut sources = [PeerId::ANY; BATCH];
+        self.fill_batch(&mut sources);
+        for source in sources {
+            let Some(completion) = self.batch.pop() else { return };
+            self.succeed(completion, source);
+        }
     }
 
     #[inline(always)]
-    fn read_completions(&mut self, sources: &mut [PeerId]) {
-        let mut entries = [const { MaybeUninit::<Completion>::uninit() }; BATCH];
-        let Ok(entries) = self.queue.read(&mut entries, sources) else {
-            return self.read_failure();
-        };
-        for (position, entry) in entries.iter().enumerate() {
-            let Some((id, slot)) = self.completed(entry) else { continue };
-            (slot.flags, slot.len, slot.tag, slot.data) =
-                (entry.flags, entry.len, entry.tag, entry.data);
-            if let Some(&source) = sources.get(position) {
-                slot.source = source;
-            }
-            if slot.end(Phase::Succeeded) {
-                self.announce_end(id);
-            }
+    fn fill_batch(&mut self, sources: &mut [PeerId]) -> bool {
+        self.batch.fill(&*self.queue, sources).unwrap_or_else(|_| {
+            self.read_failure();
+            false
+        })
+    }
+
+    /// Hands what is left of the batch to its slots.
+    #[inline(always)]
+    pub(super) fn end_batch(&mut self) {
+        while let Some(completion) = self.batch.pop() {
+            self.succeed(completion, PeerId::ANY);
+        }
+    }
+
+    #[inline(always)]
+    fn succeed(&mut self, completion: Completion, source: PeerId) {
+        let Some((id, slot)) = self.completed(&completion) else { return };
+        (slot.completion, slot.source) = (completion, source);
+        if slot.end(Phase::Succeeded) {
+            self.announce_end(id);
         }
     }
 
@@ -207,6 +234,7 @@ impl State {
 
     /// Lets go of an operation whose outcome nobody will take.
     pub(crate) fn abandon(&mut self, id: SlotId) {
+        self.end_batch();
         if self.slots[id].has_ended() {
             return self.discard(id);
         }

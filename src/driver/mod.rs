@@ -5,6 +5,7 @@
 //! a buffer stays in its slot for as long as the provider may reach it, and the provider's objects
 //! close before any such memory is freed.
 
+mod batch;
 mod finish;
 mod gate;
 mod handle;
@@ -24,7 +25,7 @@ use std::time::Instant;
 pub(crate) use gate::{Driver, Entry};
 pub(crate) use memory::{Lease, Words};
 pub(crate) use sleep::{Alarm, block_on};
-pub(crate) use slots::{Slot, SlotId};
+pub(crate) use slots::SlotId;
 pub(crate) use state::{Membership, State};
 pub(crate) use work::{ATOMIC_STRIDE, Work};
 

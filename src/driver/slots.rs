@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut, Range};
 use std::ptr::NonNull;
 use std::task::Waker;
 
-use weft_api::{Context, Error, Flags, PeerId, Token};
+use weft_api::{Completion, Context, Error, PeerId, Token};
 
 use crate::Buffer;
 
@@ -74,24 +74,19 @@ pub(super) enum Taker {
     Nobody,
 }
 
-/// The fields that a completion fills lie apart, or the compiler would read two of them in one
-/// load, which stalls on the provider's separate stores.
+/// What every operation touches comes first, to share a cache line.
 #[repr(C)]
 pub(crate) struct Slot {
     next_free: Option<SlotId>,
-    /// What a receive has learnt of its message, as are `len`, `tag`, `data` and `source`.
-    pub(crate) flags: Flags,
     pub(super) phase: Phase,
     pub(super) role: Role,
-    pub(crate) len: usize,
-    pub(crate) buffer: Buffer,
-    pub(crate) tag: u64,
     /// The peer or group that it names.
     pub(super) target: PeerId,
-    pub(crate) data: u64,
-    pub(super) taker: Taker,
-    pub(crate) error: Option<Error>,
+    pub(crate) buffer: Buffer,
     pub(crate) source: PeerId,
+    pub(super) taker: Taker,
+    pub(super) completion: Completion,
+    pub(crate) error: Option<Error>,
     /// Where a collective's result lies in the buffer. A join keeps its group's stamp as the start.
     pub(crate) note: Range<usize>,
 }
@@ -145,17 +140,14 @@ impl Slots {
     fn grow(&mut self) -> SlotId {
         let slot = Slot {
             next_free: None,
-            flags: Flags::empty(),
             phase: Phase::Free,
             role: Role::Transmit,
-            len: 0,
-            buffer: Buffer::default(),
-            tag: 0,
             target: PeerId::ANY,
-            data: 0,
-            taker: Taker::Handle,
-            error: None,
+            buffer: Buffer::default(),
             source: PeerId::ANY,
+            taker: Taker::Handle,
+            completion: Completion::default(),
+            error: None,
             note: 0..0,
         };
         let record = Box::new(Record { provider: UnsafeCell::default(), slot });

@@ -7,6 +7,7 @@ use std::task::Waker;
 
 use weft_api::{Caps, CompletionQueue, Endpoint, Errno, Error, Group, PeerId, Result};
 
+use super::batch::Batch;
 use super::handle::Handle;
 use super::memory::Memory;
 use super::peers::Peers;
@@ -35,6 +36,8 @@ pub struct State {
     pub(crate) parts: Parts,
     pub(crate) memory: Memory,
     pub(crate) slots: Slots,
+    /// Empty between calls while any task sleeps.
+    pub(super) batch: Batch,
     pub(crate) peers: Peers,
     /// Operations that the provider had no room for. No lane is empty.
     pub(super) backlog: BTreeMap<Lane, VecDeque<(SlotId, Work)>>,
@@ -74,6 +77,7 @@ impl State {
             memory,
             parts,
             slots,
+            batch: Batch::new(),
             peers: Peers::default(),
             backlog: BTreeMap::new(),
             spare: Vec::new(),
@@ -97,6 +101,7 @@ impl State {
 
     /// Gives the provider's objects up. What operations in flight still use is leaked.
     pub(crate) fn into_parts(mut self) -> Parts {
+        self.end_batch();
         if self.slots.in_flight().next().is_some() {
             self.memory.leak_buffer_registrations();
             std::mem::forget(self.slots);
@@ -121,7 +126,8 @@ impl State {
     }
 
     /// Whether an operation that has not ended names this peer, or with `collective` this group.
-    pub(crate) fn is_in_use(&self, target: PeerId, collective: bool) -> bool {
+    pub(crate) fn is_in_use(&mut self, target: PeerId, collective: bool) -> bool {
+        self.end_batch();
         (self.slots.in_flight())
             .any(|(_, slot)| slot.target == target && (slot.role == Role::Collective) == collective)
     }

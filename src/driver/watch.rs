@@ -48,6 +48,7 @@ impl State {
         waker: Waker,
         driver: impl FnOnce() -> Waker,
     ) -> Poll<()> {
+        self.end_batch();
         if self.alarm.is_none() {
             let alarm = Alarm::new(self.queues().map(|queue| queue.descriptor().ok()));
             self.alarm = Some((alarm, driver()));

@@ -1,6 +1,7 @@
 //! The safe API, as a program outside the crate uses it.
 
 mod allocator;
+mod batches;
 mod collectives;
 mod connections;
 mod demanding;

@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::io::{PipeReader, PipeWriter};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -19,7 +20,12 @@ use crate::{done, query};
 
 thread_local!(static PANICS_IN: Cell<&'static str> = const { Cell::new("") });
 
+thread_local!(static INSIDE: Cell<Option<Box<dyn FnOnce()>>> = const { Cell::new(None) });
+
 fn trip(method: &str) {
+    if let Some(action) = INSIDE.take() {
+        action();
+    }
     if PANICS_IN.get() == method {
         panic!("asked to panic in {}", PANICS_IN.take());
     }
@@ -133,6 +139,20 @@ fn a_buffer_that_a_panicking_transport_was_given_lasts_as_long_as_the_endpoint()
     assert_ne!(WATCHED.get(), 0);
     drop(endpoint);
     assert_eq!(WATCHED.get(), 0);
+}
+
+#[test]
+fn a_call_from_inside_a_call_is_refused_and_the_endpoint_goes_on() {
+    let (endpoint, myself) = open();
+    let endpoint = Rc::new(endpoint);
+    let inner = Rc::clone(&endpoint);
+    INSIDE.set(Some(Box::new(move || {
+        let refusal = catch_unwind(AssertUnwindSafe(|| inner.progress())).unwrap_err();
+        assert!(refusal.downcast_ref::<&str>().unwrap().starts_with("an endpoint was entered"));
+    })));
+    done(endpoint.send(myself, b"outer"));
+    assert!(INSIDE.take().is_none());
+    assert_eq!(&*done(endpoint.recv(Peer::ANY, Buffer::zeroed(8))).buffer, b"outer");
 }
 
 #[test]
