@@ -125,6 +125,9 @@ impl AddressTable {
             .map_err(|_| Errno::EINVAL.because("an address may have at most 255 bytes"))?;
         let offset = u32::try_from(self.arena.len())
             .map_err(|_| Errno::ENOSPC.because("the address vector holds 4 GiB of addresses"))?;
+        if self.index.len() == self.index.capacity() {
+            self.grow_index();
+        }
         let stored = trimmed(address);
         self.arena.extend_from_slice(stored);
         let number = self.free.pop().map_or(self.entries.len() as u32, |Reverse(number)| number);
@@ -132,10 +135,30 @@ impl AddressTable {
             self.entries.push(Entry::default());
         }
         self.entries[number as usize] = Entry { offset, stored: stored.len() as u8, len, uses: 1 };
-        let Self { entries, arena, index, hasher, .. } = self;
-        let rehash = |&number: &u32| hasher.hash_one(entries[number as usize].bytes(arena));
-        index.insert_unique(hasher.hash_one(stored), number, rehash);
+        self.add_to_index(number);
         Ok(Some(AddressChange::Inserted(number)))
+    }
+
+    /// Goes by number. Left to itself, the index would reread the addresses in its own random order,
+    /// with two cache misses for each.
+    #[cold]
+    fn grow_index(&mut self) {
+        // Counting free entries too leaves enough room to pay for the next visit to all of them.
+        let capacity = self.index.len() + self.entries.len();
+        self.index = HashTable::new();
+        self.index = HashTable::with_capacity(capacity);
+        for number in 0..self.entries.len() {
+            if self.entries[number].uses > 0 {
+                self.add_to_index(number as u32);
+            }
+        }
+    }
+
+    #[inline]
+    fn add_to_index(&mut self, number: u32) {
+        let Self { entries, arena, index, hasher, .. } = self;
+        let hash = |&number: &u32| hasher.hash_one(entries[number as usize].bytes(arena));
+        index.insert_unique(hash(&number), number, hash);
     }
 
     fn remove(&mut self, number: u32) -> Option<AddressChange> {
