@@ -12,6 +12,9 @@ use weft_api::{Address, Errno, PeerId, Result};
 
 use crate::address_log::{AddressLog, Record};
 
+/// How many addresses enter the main index together.
+const BATCH: usize = 256;
+
 /// What happened to an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AddressChange {
@@ -47,6 +50,9 @@ pub struct AddressTable {
     arena: Vec<u8>,
     garbage: usize,
     index: HashTable<u32>,
+    /// The newest entries, with their hashes. A large index outgrows the caches, and its misses
+    /// overlap only when many entries go in back to back.
+    recent: HashTable<(u64, u32)>,
     hasher: DefaultHashBuilder,
     free: BinaryHeap<Reverse<u32>>,
     user_ids: hashbrown::HashMap<u32, PeerId>,
@@ -80,7 +86,9 @@ impl AddressTable {
     pub fn find(&self, address: &[u8]) -> Option<u32> {
         let wanted = trimmed(address);
         let same = |&number: &u32| self.entries[number as usize].bytes(&self.arena) == wanted;
-        self.index.find(self.hasher.hash_one(wanted), same).copied()
+        let hash = self.hasher.hash_one(wanted);
+        let recent = self.recent.find(hash, |(known, number)| *known == hash && same(number));
+        recent.map(|(_, number)| number).or_else(|| self.index.find(hash, same)).copied()
     }
 
     /// What completions report as the source of an entry's messages.
@@ -125,8 +133,8 @@ impl AddressTable {
             .map_err(|_| Errno::EINVAL.because("an address may have at most 255 bytes"))?;
         let offset = u32::try_from(self.arena.len())
             .map_err(|_| Errno::ENOSPC.because("the address vector holds 4 GiB of addresses"))?;
-        if self.index.len() == self.index.capacity() {
-            self.grow_index();
+        if self.recent.len() == BATCH {
+            self.settle_recent();
         }
         let stored = trimmed(address);
         self.arena.extend_from_slice(stored);
@@ -135,30 +143,30 @@ impl AddressTable {
             self.entries.push(Entry::default());
         }
         self.entries[number as usize] = Entry { offset, stored: stored.len() as u8, len, uses: 1 };
-        self.add_to_index(number);
+        let hash = self.hasher.hash_one(stored);
+        self.recent.insert_unique(hash, (hash, number), |&(hash, _)| hash);
         Ok(Some(AddressChange::Inserted(number)))
     }
 
-    /// Goes by number. Left to itself, the index would reread the addresses in its own random order,
-    /// with two cache misses for each.
-    #[cold]
-    fn grow_index(&mut self) {
-        // Counting free entries too leaves enough room to pay for the next visit to all of them.
-        let capacity = self.index.len() + self.entries.len();
-        self.index = HashTable::new();
-        self.index = HashTable::with_capacity(capacity);
-        for number in 0..self.entries.len() {
-            if self.entries[number].uses > 0 {
-                self.add_to_index(number as u32);
-            }
-        }
-    }
-
-    #[inline]
-    fn add_to_index(&mut self, number: u32) {
-        let Self { entries, arena, index, hasher, .. } = self;
+    fn settle_recent(&mut self) {
+        let Self { entries, arena, index, recent, hasher, .. } = self;
         let hash = |&number: &u32| hasher.hash_one(entries[number as usize].bytes(arena));
-        index.insert_unique(hash(&number), number, hash);
+        let add = |index: &mut HashTable<u32>, batch: &[(u64, u32)]| {
+            batch.iter().for_each(|&(known, number)| _ = index.insert_unique(known, number, hash));
+        };
+        let mut batch: Vec<_> = recent.drain().collect();
+        if index.len() + batch.len() <= index.capacity() {
+            return add(index, &batch);
+        }
+        // Left to grow by itself, the index would reread the addresses in its own random order.
+        // Counting free entries too leaves enough room to pay for the next visit to all of them.
+        *index = HashTable::with_capacity(entries.len() * 3 / 2);
+        for (first, entries) in (0..).step_by(BATCH).zip(entries.chunks(BATCH)) {
+            let used = (first..).zip(entries).filter(|(_, entry)| entry.uses > 0);
+            batch.clear();
+            batch.extend(used.map(|(number, _)| (hash(&number), number)));
+            add(index, &batch);
+        }
     }
 
     fn remove(&mut self, number: u32) -> Option<AddressChange> {
@@ -168,7 +176,10 @@ impl AddressTable {
             return None;
         }
         let hash = self.hasher.hash_one(entry.bytes(&self.arena));
-        self.index.find_entry(hash, |&known| known == number).ok()?.remove();
+        match self.recent.find_entry(hash, |&(_, known)| known == number) {
+            Ok(recent) => _ = recent.remove(),
+            Err(_) => _ = self.index.find_entry(hash, |&known| known == number).ok()?.remove(),
+        }
         self.garbage += usize::from(entry.stored);
         self.free.push(Reverse(number));
         self.user_ids.remove(&number);
@@ -196,6 +207,32 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    #[test]
+    fn addresses_stay_findable_as_the_index_grows_around_removals() {
+        let mut table = AddressTable::default();
+        let mut numbers: Vec<Option<u32>> = Vec::new();
+        for host in 0..20 * BATCH {
+            let Ok(Some(AddressChange::Inserted(number))) = table.insert(&host.to_be_bytes())
+            else {
+                panic!("host {host} is not new");
+            };
+            numbers.push(Some(number));
+            // One that is still recent, or one that has long been in the main index.
+            let victim = match host % 5 {
+                1 => host - 1,
+                3 => host / 2,
+                _ => continue,
+            };
+            if let Some(number) = numbers[victim].take() {
+                assert_eq!(table.remove(number), Some(AddressChange::Removed(number)));
+            }
+        }
+        for (host, &number) in numbers.iter().enumerate() {
+            assert_eq!(table.find(&host.to_be_bytes()), number, "host {host}");
+        }
+        assert_eq!(table.index.len() + table.recent.len(), numbers.iter().flatten().count());
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
