@@ -11,13 +11,14 @@ use crate::kind;
 use crate::object::pointer;
 use crate::prelude::*;
 use crate::report::LastError;
+use crate::shared::Shared;
 use crate::wait::{Deadline, Waiting};
 
 /// The most entries that one read gives in a format shorter than the provider's.
 const BATCH: usize = 64;
 
 pub(crate) struct CompletionQueue {
-    pub inner: Arc<dyn api::CompletionQueue>,
+    pub inner: Shared<dyn api::CompletionQueue>,
     version: Version,
     has_threshold: bool,
     waiting: Waiting,
@@ -59,7 +60,7 @@ pub(crate) unsafe fn open(
     // SAFETY: the caller's promise.
     let (inner, waiting) = unsafe { Waiting::open(attr.wait_obj, attr.wait_set, open) }?;
     let queue = CompletionQueue {
-        inner,
+        inner: Shared::new(inner),
         version: domain.version,
         has_threshold: attr.wait_cond == FI_CQ_COND_THRESHOLD,
         waiting,
@@ -120,10 +121,10 @@ impl CompletionQueue {
                 if sources.is_null() { &mut [] } else { slice::from_raw_parts_mut(sources, count) };
             if size_of::<Entry>() == size_of::<Completion>() {
                 let entries = slice::from_raw_parts_mut(entries.cast(), count);
-                return Ok(self.inner.read(entries, sources)?.len());
+                return Ok(self.inner.get().read(entries, sources)?.len());
             }
             let mut whole = [const { MaybeUninit::uninit() }; BATCH];
-            let whole = self.inner.read(&mut whole[..count.min(BATCH)], sources)?;
+            let whole = self.inner.get().read(&mut whole[..count.min(BATCH)], sources)?;
             for (index, completion) in whole.iter().enumerate() {
                 entries.add(index).write(std::ptr::from_ref(completion).cast::<Entry>().read());
             }

@@ -14,6 +14,7 @@ use crate::fabric::description;
 use crate::listener::Request;
 use crate::object::{pointer, unknown_command};
 use crate::prelude::*;
+use crate::shared::Shared;
 use crate::{atomic, collective, connection, kind, message, option, rma};
 
 /// Flags that the call itself chooses, whatever the application passes.
@@ -55,7 +56,7 @@ impl Profile {
 }
 
 pub(crate) struct Endpoint {
-    pub inner: Arc<dyn api::Endpoint>,
+    pub inner: Shared<dyn api::Endpoint>,
     pub tx: Defaults,
     pub rx: Defaults,
     pub profile: Profile,
@@ -82,7 +83,7 @@ fn create<'a>(
     };
     let endpoint = Object::open_named(context, |listed| {
         let endpoint = Endpoint {
-            inner: open(listed.token())?,
+            inner: Shared::new(open(listed.token())?),
             tx: Defaults::new(profile.tx),
             rx: Defaults::new(profile.rx),
             profile,

@@ -36,6 +36,7 @@ mod poll_set;
 mod region;
 mod report;
 mod rma;
+mod shared;
 mod wait;
 
 pub use discovery::getinfo;

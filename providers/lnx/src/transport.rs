@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use weft_api::{Address, Error, Result, Segment, ip};
 use weft_composite::Descriptors;
-use weft_engine::{GRANT_LIMIT, LinkId, Placement, Sink, Ticket, Transport, Written};
+use weft_engine::{Cell, GRANT_LIMIT, LinkId, Placement, Sink, Ticket, Transport, Written};
 
 use crate::local::LocalNames;
 
@@ -185,6 +185,11 @@ impl Sink for Renumbering<'_> {
     fn receive_split(&mut self, link: LinkId, head: &[u8], body: &[u8]) {
         *self.busy = STRIDE;
         self.sink.receive_split(joined(self.side, link), head, body);
+    }
+
+    fn receive_cells(&mut self, link: LinkId, cells: &[Cell]) {
+        *self.busy = STRIDE;
+        self.sink.receive_cells(joined(self.side, link), cells);
     }
 
     fn prefers_pause(&mut self) -> bool {

@@ -8,7 +8,7 @@
 
 use std::sync::Arc;
 
-use weft_engine::{LinkId, Sink};
+use weft_engine::{Cell, LinkId, Sink};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::home::Home;
@@ -34,8 +34,10 @@ const PIECE_LIMIT: usize = 16 << 10;
 const CLAIMED: usize = 4 << 10;
 const PREVIEWED: usize = 12 * LINE;
 
-/// The most bytes of short records that are handed over together.
-const RUN_LIMIT: usize = 512;
+/// The most short records that are handed over together.
+const RUN_LIMIT: usize = 32;
+
+const _: () = assert!(Cell::ROOM == ring::SHORT);
 
 const BYTES: u16 = 0;
 const PIECE: u16 = 1;
@@ -60,6 +62,10 @@ pub enum Side {
 pub trait Reader {
     fn take(&mut self, head: Option<&[u8]>, body: &[u8]);
 
+    fn take_cells(&mut self, cells: &[Cell]) {
+        cells.iter().for_each(|cell| self.take(None, cell.bytes()));
+    }
+
     fn prefers_pause(&mut self) -> bool {
         false
     }
@@ -72,6 +78,11 @@ impl Reader for (&mut dyn Sink, LinkId) {
             None => self.0.receive(self.1, body),
             Some(head) => self.0.receive_split(self.1, head, body),
         }
+    }
+
+    #[inline(always)]
+    fn take_cells(&mut self, cells: &[Cell]) {
+        self.0.receive_cells(self.1, cells);
     }
 
     fn prefers_pause(&mut self) -> bool {
@@ -121,9 +132,9 @@ impl Channel {
             && body.len() <= ring::SHORT - head.len()
             && self.outgoing.has_line();
         if fits {
+            self.outgoing.prepare_burst(self.outgoing.position() + 1 - self.written_when_heard);
             self.outgoing.push(BYTES, head, body);
             self.turnaround.note_write();
-            self.outgoing.prepare_burst(self.outgoing.position() - self.written_when_heard);
         }
         fits
     }
@@ -211,15 +222,9 @@ impl Channel {
     /// when the sink would rather.
     #[inline(always)]
     pub fn read(&mut self, sink: &mut impl Reader, may_pause: bool) -> Result<(), Garbled> {
-        let mut records = 0;
-        while records < LINES && self.read_one(sink)? {
-            records += 1;
-            if !self.incoming.is_empty() {
-                records += self.read_run(sink);
-                if may_pause && sink.prefers_pause() {
-                    break;
-                }
-            }
+        self.read_one(sink)?;
+        if !self.incoming.is_empty() {
+            self.read_more(sink, may_pause)?;
         }
         self.turnaround.note_answer();
         // If we wrote since the last time, an answer is likely, and its line can cross while the
@@ -236,19 +241,30 @@ impl Channel {
         let (pool, speeds) = (&self.peer.pool, &mut self.speeds);
         self.incoming.pop(
             #[inline(always)]
-            |kind, content| unpack(pool, speeds, kind, content, sink),
+            |kind, content| match kind {
+                BYTES => {
+                    sink.take(None, content);
+                    Ok(())
+                }
+                _ => unpack(pool, speeds, kind, content, sink),
+            },
         )
     }
 
-    /// Hands over the short records that come next in one piece, which costs the sink far less.
+    /// Short records go together, which costs the sink far less.
     #[inline(never)]
-    fn read_run(&mut self, sink: &mut impl Reader) -> usize {
-        let mut run = [0; RUN_LIMIT];
-        let (len, records) = self.incoming.gather(BYTES, &mut run);
-        if len > 0 {
-            sink.take(None, &run[..len]);
+    fn read_more(&mut self, sink: &mut impl Reader, may_pause: bool) -> Result<(), Garbled> {
+        let mut records = 0;
+        while records < LINES && !(may_pause && sink.prefers_pause()) {
+            let together =
+                |lines: &[u8]| sink.take_cells(<[Cell]>::ref_from_bytes(lines).unwrap_or_default());
+            records += match self.incoming.pop_short(BYTES, RUN_LIMIT, together) {
+                0 if self.read_one(sink)? => 1,
+                0 => break,
+                count => count,
+            };
         }
-        records
+        Ok(())
     }
 
     /// Before a poll of the only busy link: keeps off the line that an answer is about to take.
@@ -261,7 +277,7 @@ impl Channel {
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 fn unpack(
     pool: &impl Memory,
     speeds: &mut Speeds,
@@ -269,10 +285,6 @@ fn unpack(
     content: &[u8],
     sink: &mut impl Reader,
 ) -> Result<(), Garbled> {
-    if kind == BYTES {
-        sink.take(None, content);
-        return Ok(());
-    }
     let (piece, head) = Piece::read_from_prefix(content).map_err(|_| Garbled)?;
     let (offset, len) = (piece.offset as usize, piece.len as usize);
     if kind != PIECE || offset > pool::LEN || len > pool::LEN - offset {

@@ -14,6 +14,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::hint::cold_path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
@@ -25,11 +26,10 @@ const STARVED: usize = APART + 8;
 const RECORDS: usize = 2 * APART;
 const HEADER: usize = 8;
 
-/// In a burst, each end asks for the line this far ahead, so that several cross at once.
-/// The writer asks twice, since a reader that has caught up takes the nearest lines back.
+/// In a burst, the writer asks for the line this far ahead, so that several cross at once.
+/// It asks twice, since a reader that has caught up takes the nearest lines back.
 const WRITE_AHEAD: [usize; 2] = [3, 16];
 const FIRST_CLAIMS: usize = 6;
-const READ_AHEAD: usize = 4;
 
 /// The most content in a record of one line.
 pub const SHORT: usize = LINE - HEADER;
@@ -48,6 +48,11 @@ const fn lines_for(len: usize) -> usize {
 #[inline(never)]
 fn lines_for_long(len: usize) -> usize {
     lines_for(len)
+}
+
+#[inline(always)]
+fn header_of(stamp: u32, len: usize, kind: u16) -> u64 {
+    u64::from(stamp) | (len as u64) << 32 | u64::from(kind) << 48
 }
 
 /// A line's place in the stream and in the ring, and the stamp of a record that starts there.
@@ -69,13 +74,21 @@ impl<const LINES: usize> Cursor<LINES> {
         (self.position as u32).wrapping_add(1)
     }
 
+    /// The same as `after`, short of the ring's end.
+    #[inline(always)]
+    fn within_lap(self, lines: usize) -> Self {
+        Self { position: self.position + lines as u64, index: self.index + lines }
+    }
+
     #[inline(always)]
     fn after(self, lines: usize) -> Self {
         let index = self.index + lines;
-        Self {
-            position: self.position + lines as u64,
-            index: if index < LINES { index } else { index - LINES },
+        let position = self.position + lines as u64;
+        if index >= LINES {
+            cold_path();
+            return Self { position, index: index - LINES };
         }
+        Self { position, index }
     }
 }
 
@@ -124,6 +137,14 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
         self.free_lines() > 0 && self.next.index < LINES
     }
 
+    /// The same, if also nothing that a burst touches wraps and no old content is near.
+    #[inline(always)]
+    pub fn has_clear_line(&self) -> bool {
+        self.free_lines() > 0
+            && self.next.index + 1 < LINES.saturating_sub(WRITE_AHEAD[1])
+            && self.next.position >= self.content_until
+    }
+
     /// Whether a record of that much content is known to fit.
     #[inline(always)]
     pub fn fits(&self, len: usize) -> bool {
@@ -144,20 +165,28 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
         let (record, len) = (self.next, first.len() + second.len());
         debug_assert!(self.fits(len));
         self.next = record.after(if len <= SHORT { 1 } else { lines_for(len) });
+        let near_content = record.position < self.content_until;
         self.memory.copy_in(record.offset() + HEADER + first.len(), second);
-        self.memory.copy_in(record.offset() + HEADER, first);
+        match first.as_chunks() {
+            // A head has just been stored word by word, and a wider load would wait for that.
+            (words @ ([_, _] | [_, _, _]), []) => {
+                for (place, &word) in words.iter().enumerate() {
+                    let at = record.offset() + HEADER + 8 * place;
+                    self.memory.store(at, u64::from_ne_bytes(word), Relaxed);
+                }
+            }
+            _ => self.memory.copy_in(record.offset() + HEADER, first),
+        }
         // The consumer looks at the next line at once, and old content must not pass for a header.
-        if record.position < self.content_until
-            && self.memory.load(self.next.offset(), Relaxed) as u32 == self.next.stamp()
+        if near_content && self.memory.load(self.next.offset(), Relaxed) as u32 == self.next.stamp()
         {
             self.memory.store(self.next.offset(), u64::from(!self.next.stamp()), Relaxed);
         }
         if len > SHORT {
             self.content_until = self.next.position + LINES as u64;
         }
-        let header = u64::from(record.stamp()) | (len as u64) << 32 | u64::from(kind) << 48;
         // Pairs with the acquire in `Consumer::header_at`.
-        self.memory.store(record.offset(), header, Release);
+        self.memory.store(record.offset(), header_of(record.stamp(), len, kind), Release);
     }
 
     /// Starts to take the next record's line from the consumer's cache.
@@ -166,15 +195,16 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
         self.memory.claim(self.next.offset());
     }
 
-    /// The same for the lines that a burst will reach, which is so many lines long by now.
+    /// The same for the lines that a burst will reach, which the next record makes so many long.
     #[inline(always)]
     pub fn prepare_burst(&self, lines: u64) {
-        let claim = |ahead| self.memory.claim(self.next.after(ahead).offset());
-        if lines == 2 {
-            (1..FIRST_CLAIMS).for_each(claim);
-        }
+        let claim = |ahead| self.memory.claim(self.next.after(1 + ahead).offset());
         if lines >= 2 {
             WRITE_AHEAD.into_iter().for_each(claim);
+            if lines == 2 {
+                cold_path();
+                (1..FIRST_CLAIMS).for_each(claim);
+            }
         }
     }
 
@@ -217,6 +247,13 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
             .then_some((usize::from((header >> 32) as u16), (header >> 48) as u16))
     }
 
+    /// Whether a record of one line and of that kind is there, in a single comparison.
+    #[inline(always)]
+    fn has_short(&self, place: Cursor<LINES>, kind: u16) -> bool {
+        let header = self.memory.load(place.offset(), Acquire);
+        (header ^ header_of(place.stamp(), 0, kind)).rotate_left(32) <= SHORT as u64
+    }
+
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.header_at(self.next).is_none()
@@ -244,25 +281,21 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
         Ok(true)
     }
 
-    /// Copies the content of one-line records of that kind to `run`, while such records come next
-    /// and it has room. Returns how many bytes and how many records that was.
+    /// Hands `reader` the next records as they lie, while they are of one line and of that kind, and
+    /// at most so many. Returns their number.
     #[inline(always)]
-    pub fn gather(&mut self, kind: u16, run: &mut [u8]) -> (usize, usize) {
-        let (mut next, mut filled, mut records) = (self.next, 0, 0);
-        (1..READ_AHEAD).for_each(|ahead| self.memory.preview(next.after(ahead).offset()));
-        // Empty records take no room, so they are counted too.
-        while records < LINES
-            && let Some(room) = run[filled..].first_chunk_mut::<SHORT>()
-            && let Some((len @ ..=SHORT, found)) = self.header_at(next)
-            && found == kind
-        {
-            self.memory.lend(next.offset() + HEADER, SHORT, |line| room.copy_from_slice(line));
-            self.memory.preview(next.after(READ_AHEAD).offset());
-            (next, filled, records) = (next.after(1), filled + len, records + 1);
+    pub fn pop_short(&mut self, kind: u16, most: usize, reader: impl FnOnce(&[u8])) -> usize {
+        let (first, mut count) = (self.next, 0);
+        let most = most.min(LINES.saturating_sub(first.index));
+        while count < most && self.has_short(first.within_lap(count), kind) {
+            count += 1;
         }
-        self.next = next;
-        self.memory.store(CONSUMED, next.position, Release);
-        (filled, records)
+        if count > 0 {
+            self.memory.lend(first.offset(), count * LINE, reader);
+            self.next = first.after(count);
+            self.memory.store(CONSUMED, self.next.position, Release);
+        }
+        count
     }
 
     /// Says whether the producer may spare the doorbell. After a no, a record that was on its way

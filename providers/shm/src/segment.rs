@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use weft_api::{Errno, Error, Result};
+use weft_domain::copy_bytes;
 
 use crate::memory::Memory;
 
@@ -120,22 +121,9 @@ impl<const LEN: usize> Memory for Window<LEN> {
 
     #[inline(always)]
     fn copy_in(&self, at: usize, bytes: &[u8]) {
-        let (from, len) = (bytes.as_ptr(), bytes.len());
-        let to = self.range(at, len);
-        // SAFETY: both ranges hold `len` bytes. Lent bytes come from rings and pools that this
-        // process does not write, so the ranges are apart.
-        unsafe {
-            match len {
-                8..=16 => copy_ends::<8>(from, to, len),
-                17..=32 => copy_ends::<16>(from, to, len),
-                33..=64 => copy_ends::<32>(from, to, len),
-                4..=7 => copy_ends::<4>(from, to, len),
-                2..=3 => copy_ends::<2>(from, to, len),
-                1 => to.write(from.read()),
-                0 => {}
-                _ => ptr::copy_nonoverlapping(from, to, len),
-            }
-        }
+        // SAFETY: lent bytes come from rings and pools that this process does not write, so the
+        // ranges are apart.
+        unsafe { copy_bytes(bytes, self.range(at, bytes.len())) }
     }
 
     #[cfg(target_arch = "x86_64")]
@@ -175,18 +163,5 @@ impl<const LEN: usize> Memory for Window<LEN> {
     fn lend<R>(&self, at: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R {
         // SAFETY: the range is mapped, any bytes are valid, and the protocol keeps writers away.
         reader(unsafe { slice::from_raw_parts(self.range(at, len), len) })
-    }
-}
-
-/// Copies `N` to `2 * N` bytes without the call to `memcpy`, which costs more than the copy.
-///
-/// # Safety
-/// As for [`ptr::copy_nonoverlapping`], and `len` is in that range.
-#[inline(always)]
-unsafe fn copy_ends<const N: usize>(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: both copies lie within the first `len` bytes.
-    unsafe {
-        ptr::copy_nonoverlapping(from, to, N);
-        ptr::copy_nonoverlapping(from.add(len - N), to.add(len - N), N);
     }
 }

@@ -50,12 +50,15 @@ impl Turnaround {
 
     #[inline(always)]
     pub fn note_write(&mut self) {
-        self.wrote = self.far;
+        self.wrote = true;
     }
 
     /// Waits if this is the first look since a write, and says whether it did.
     #[inline(always)]
     pub fn before_look(&mut self) -> bool {
+        if !self.far {
+            return false;
+        }
         if !self.wrote {
             self.looks = self.looks.saturating_add(u32::from(self.looks > 0));
             return false;
@@ -71,7 +74,7 @@ impl Turnaround {
     #[inline(always)]
     pub fn note_answer(&mut self) {
         self.wait = match std::mem::take(&mut self.looks) {
-            0 => self.wait,
+            0 => return,
             1 => self.wait.saturating_sub(EARLIER),
             2..=PROMPT_LOOKS => LONGEST_WAIT.min(self.wait + LATER),
             _ => self.wait / 2,

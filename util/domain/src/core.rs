@@ -130,7 +130,7 @@ impl<E: Endpoints> Core<E> {
     }
 
     /// Drives the endpoints on the application's behalf.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&self, state: &mut State<E>) {
         // Only the lock's holder writes it.
         self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);

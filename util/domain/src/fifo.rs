@@ -48,6 +48,28 @@ impl<T: Copy> Fifo<T> {
         self.items.push(item);
     }
 
+    /// Appends what `make` makes of each of `sources`, until that is nothing. Returns how many.
+    #[inline(always)]
+    pub fn push_while<S>(
+        &mut self,
+        sources: impl ExactSizeIterator<Item = S>,
+        mut make: impl FnMut(S) -> Option<T>,
+    ) -> usize {
+        if self.items.capacity() - self.items.len() < sources.len() {
+            self.make_room();
+            self.items.reserve(sources.len());
+        }
+        let mut count = 0;
+        for (slot, source) in self.items.spare_capacity_mut().iter_mut().zip(sources) {
+            let Some(item) = make(source) else { break };
+            slot.write(item);
+            count += 1;
+        }
+        // SAFETY: so many more are written.
+        unsafe { self.items.set_len(self.items.len() + count) };
+        count
+    }
+
     /// Afterwards at least half is free, so moving costs a constant for each push.
     #[cold]
     #[inline(never)]

@@ -12,7 +12,7 @@ use weft_api::{
 
 use crate::bell::Bell;
 use crate::sleep::Exported;
-use crate::{Core, Endpoints, Fifo, QueueId};
+use crate::{Core, Endpoints, Fifo, QueueId, State};
 
 /// A read that finds entries hands them out without driving the domain, but only this often in a
 /// row: a queue that is never empty must not starve input.
@@ -36,6 +36,20 @@ impl Queue {
     pub fn push(&mut self, completion: Completion, source: PeerId) {
         self.entries.push((completion, source));
         self.bell.ring();
+    }
+
+    /// Reports a success for each of `causes`, until `report` has none. Returns their number.
+    #[inline(always)]
+    pub fn push_while<T>(
+        &mut self,
+        causes: impl ExactSizeIterator<Item = T>,
+        report: impl FnMut(T) -> Option<(Completion, PeerId)>,
+    ) -> usize {
+        let count = self.entries.push_while(causes, report);
+        if count > 0 {
+            self.bell.ring();
+        }
+        count
     }
 
     /// Reports a failure.
@@ -75,6 +89,15 @@ impl Queue {
         if self.entries.is_empty() && self.failures.is_empty() {
             return Ok(&mut []);
         }
+        if let (&[(only, _)], [slot, ..], []) = (self.entries.items(), &mut *entries, &*sources)
+            && self.failures.is_empty()
+        {
+            slot.write(only);
+            self.entries.discard(1);
+            self.entries_read += 1;
+            // SAFETY: it was just written.
+            return Ok(unsafe { entries[..1].assume_init_mut() });
+        }
         let ready = match self.failures.front() {
             None => self.entries.items().len(),
             Some(&(after, _)) if after == self.entries_read => return Err(Errno::EAVAIL.into()),
@@ -102,6 +125,36 @@ impl<E: Endpoints> QueueHandle<E> {
     /// Its place in the domain's resources.
     pub fn id(&self) -> QueueId {
         self.id
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn read_slowly<'a>(
+        &self,
+        entries: &'a mut [MaybeUninit<Completion>],
+        sources: &mut [PeerId],
+    ) -> Result<&'a mut [Completion]> {
+        self.read_locked(&mut self.core.lock(), entries, sources)
+    }
+
+    #[inline(always)]
+    fn read_locked<'a>(
+        &self,
+        state: &mut State<E>,
+        entries: &'a mut [MaybeUninit<Completion>],
+        sources: &mut [PeerId],
+    ) -> Result<&'a mut [Completion]> {
+        let queue = &mut state.resources[self.id];
+        if queue.entries.is_empty()
+            || entries.is_empty()
+            || queue.reads_since_progress == READS_WITHOUT_PROGRESS
+        {
+            queue.reads_since_progress = 0;
+            self.core.progress(state);
+        } else {
+            queue.reads_since_progress += 1;
+        }
+        state.resources[self.id].read(entries, sources)
     }
 }
 
@@ -131,18 +184,10 @@ impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
         entries: &'a mut [MaybeUninit<Completion>],
         sources: &mut [PeerId],
     ) -> Result<&'a mut [Completion]> {
-        let state = &mut *self.core.lock();
-        let queue = &mut state.resources[self.id];
-        if queue.entries.is_empty()
-            || entries.is_empty()
-            || queue.reads_since_progress == READS_WITHOUT_PROGRESS
-        {
-            queue.reads_since_progress = 0;
-            self.core.progress(state);
-        } else {
-            queue.reads_since_progress += 1;
+        match self.core.lock_if_favoured() {
+            Some(mut state) => self.read_locked(&mut state, entries, sources),
+            None => self.read_slowly(entries, sources),
         }
-        state.resources[self.id].read(entries, sources)
     }
 
     fn read_failure(&self) -> Option<Failure> {

@@ -1,6 +1,7 @@
 //! A message's way into its receive: matching on arrival, waiting, and rendezvous.
 
 use weft_api::{Caps, Completion, Errno, Error, Failure, Flags, PeerId, Result};
+use weft_domain::{Resources, TableId};
 
 use crate::LinkId;
 use crate::credit::Amount;
@@ -424,11 +425,16 @@ impl Scope<'_> {
 
     #[inline(always)]
     pub fn reported_source(&self, source: u32) -> PeerId {
-        match self.station.table {
-            Some(table) if self.station.caps.contains(Caps::SOURCE) && source != NO_SOURCE => {
-                self.resources[table].source(source)
-            }
-            _ => PeerId::ANY,
-        }
+        let table = self.station.table.filter(|_| self.station.caps.contains(Caps::SOURCE));
+        source_in(self.resources, table, source)
+    }
+}
+
+/// The name by which the application knows an entry of its address vector.
+#[inline(always)]
+pub fn source_in(resources: &Resources, table: Option<TableId>, source: u32) -> PeerId {
+    match table {
+        Some(table) if source != NO_SOURCE => resources[table].source(source),
+        _ => PeerId::ANY,
     }
 }

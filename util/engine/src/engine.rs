@@ -1,5 +1,6 @@
 //! All the endpoints of one domain, and the loop that drives them.
 
+use std::hint::cold_path;
 use std::time::Instant;
 
 use slab::Slab;
@@ -30,6 +31,8 @@ pub struct View {
     pub directed: [bool; 2],
     /// The peer's receive context, where the address does not choose it.
     pub context: Option<u8>,
+    /// Whether memory that comes without a descriptor is the host's.
+    pub assumes_host: bool,
 }
 
 #[derive(Default)]
@@ -100,6 +103,7 @@ impl Engine {
         {
             return self.poll_port(resources, only);
         }
+        cold_path();
         self.poll_many(resources);
     }
 
@@ -108,6 +112,7 @@ impl Engine {
         let (mut scope, transport) = self.ports[id].split(&mut self.common, resources);
         transport.progress(&mut scope);
         if scope.station.has_output() {
+            cold_path();
             scope.write_out_and_collect(transport);
         }
     }
@@ -145,9 +150,11 @@ impl Endpoints for Engine {
     fn progress(&mut self, resources: &mut Resources) {
         self.poll_ports(resources);
         if !self.agenda.is_empty() {
+            cold_path();
             self.start_due_work(resources);
         }
         if self.groups.is_active() {
+            cold_path();
             self.advance_collectives(resources);
         }
     }

@@ -5,22 +5,21 @@
 //! Every indexed receive is older than all those in line.
 
 use weft_api::{Caps, Context, Flags, Message, PeerId};
-use weft_domain::{Fifo, Resources};
+use weft_domain::Resources;
 
-use crate::LinkId;
-use crate::credit::{Amount, Debt};
 use crate::deliver::entry_for;
 use crate::engine::{Engine, View};
 use crate::inbox::{Inbox, InboxId, Receive, Unmatched};
-use crate::matching::{Label, NO_SOURCE, Pattern, Posted};
+use crate::matching::{Label, NO_SOURCE, Pattern};
 use crate::memory::Run;
-use crate::port::Scope;
-use crate::report::{Owner, Reporter};
-use crate::wire::Envelope;
+use crate::report::Owner;
 
 /// What makes a receive other than plain.
-pub const UNUSUAL: Flags =
-    Flags::PEEK.union(Flags::CLAIM).union(Flags::DISCARD).union(Flags::MULTI_RECV);
+pub const UNUSUAL: Flags = Flags::PEEK
+    .union(Flags::CLAIM)
+    .union(Flags::DISCARD)
+    .union(Flags::MULTI_RECV)
+    .union(Flags::SILENT);
 
 /// With this many receives posted, new ones are indexed at once.
 const LINE_LIMIT: usize = 1 << 16;
@@ -28,10 +27,10 @@ const LINE_LIMIT: usize = 1 << 16;
 /// A receive in line.
 #[derive(Clone, Copy)]
 pub struct Expected {
-    room: Run,
-    pattern: Pattern,
-    context: Context,
-    flags: Flags,
+    pub room: Run,
+    pub pattern: Pattern,
+    pub context: Context,
+    pub flags: Flags,
 }
 
 impl Inbox {
@@ -71,14 +70,13 @@ impl Engine {
         resources: &mut Resources,
         view: &View,
         message: &Message<'_>,
-        room: Run,
+        (room, tagged): (Run, bool),
         searches: bool,
     ) -> bool {
         let Some(inbox) = view.inbox.and_then(|id| self.common.inboxes.get_mut(id)) else {
             return false;
         };
         let Message { context, flags, peer, .. } = *message;
-        let tagged = flags.contains(Flags::TAGGED);
         let mut source = NO_SOURCE;
         if peer != PeerId::ANY && view.directed[usize::from(tagged)] {
             match inbox.table.and_then(|table| resources[table].entry(peer)) {
@@ -127,8 +125,11 @@ impl Engine {
             inbox.waiting[usize::from(message.envelope.tagged)].remove(found);
             scope.unkeep(&message);
             let Unmatched { envelope, origin, bytes, .. } = message;
-            let report =
-                receiver.reporter.report(receive.context, kind_of(&envelope), receive.flags);
+            let report = receiver.reporter.report(
+                receive.context,
+                envelope.style().completion_flags(),
+                receive.flags,
+            );
             let entry = entry_for(&report, &envelope, receive.room.address(), bytes.len());
             receive.room.fill(&bytes);
             scope.common.pool.give(bytes);
@@ -145,119 +146,5 @@ impl Engine {
         if inbox.lines[kind].is_full() && inbox.receive_count() < LINE_LIMIT {
             inbox.lines[kind].make_room();
         }
-    }
-}
-
-#[inline(always)]
-fn kind_of(envelope: &Envelope) -> Flags {
-    Flags::RECV | if envelope.tagged { Flags::TAGGED } else { Flags::MSG }
-}
-
-#[inline(never)]
-fn has_receive(posted: &Posted, label: Label) -> bool {
-    posted.first(label).is_some()
-}
-
-/// All that delivering needs, looked up once for a run of messages of one kind from one link.
-struct Lane<'a> {
-    line: &'a mut Fifo<Expected>,
-    /// The older receives, if there are any.
-    indexed: Option<&'a Posted>,
-    reporter: Reporter,
-    kind: Flags,
-    source: u32,
-    reported_source: PeerId,
-    debt: &'a mut Debt,
-    resources: &'a mut Resources,
-}
-
-impl Lane<'_> {
-    #[inline(always)]
-    fn deliver(&mut self, envelope: Envelope, payload: &[u8]) -> bool {
-        let label = Label { tag: envelope.tag, source: self.source };
-        let fits =
-            |first: &&Expected| first.pattern.accepts(label) && payload.len() <= first.room.len();
-        let Some(&Expected { room, context, flags, .. }) = self.line.front().filter(fits) else {
-            return false;
-        };
-        if self.indexed.is_some_and(|posted| has_receive(posted, label)) {
-            return false;
-        }
-        self.line.discard(1);
-        self.debt.owe(Amount::of(payload.len()));
-        let report = self.reporter.report(context, self.kind, flags);
-        let entry = entry_for(&report, &envelope, room.address(), payload.len());
-        room.fill(payload);
-        report.succeed_with(self.resources, entry, self.reported_source);
-        true
-    }
-}
-
-impl Scope<'_> {
-    /// Lends the lane of messages like this one, unless they must go the long way.
-    #[inline(always)]
-    fn in_lane(
-        &mut self,
-        id: LinkId,
-        like: Envelope,
-        deliver: impl FnOnce(&mut Lane<'_>) -> bool,
-    ) -> bool {
-        let Some(source) = self.station.links.get(id).map(|link| link.source) else { return false };
-        let reported_source = self.reported_source(source);
-        let station = &mut *self.station;
-        let link = &mut station.links[id];
-        let Some(receiver) = station.receivers.get(usize::from(like.context)) else { return false };
-        let Some(inbox) = self.common.inboxes.get_mut(receiver.inbox) else { return false };
-        if !link.is_between_frames() || station.caps.contains(Caps::SOURCE_ERR) {
-            return false;
-        }
-        let index = usize::from(like.tagged);
-        let delivered = deliver(&mut Lane {
-            line: &mut inbox.lines[index],
-            indexed: Some(&inbox.posted[index]).filter(|posted| !posted.is_empty()),
-            reporter: receiver.reporter,
-            kind: kind_of(&like),
-            source,
-            reported_source,
-            debt: &mut link.debt,
-            resources: self.resources,
-        });
-        if delivered && link.debt.is_urgent() {
-            self.repay(id);
-        }
-        delivered
-    }
-
-    /// Delivers a whole message that asks for no answer, if the first receive in line is its own.
-    #[inline(always)]
-    pub fn deliver_in_line(&mut self, id: LinkId, envelope: Envelope, payload: &[u8]) -> bool {
-        self.in_lane(
-            id,
-            envelope,
-            #[inline(always)]
-            |lane| lane.deliver(envelope, payload),
-        )
-    }
-
-    /// The same for each such message that `bytes` start with, taking it from them. Returns
-    /// whether there was one.
-    #[inline(never)]
-    pub fn deliver_run(&mut self, id: LinkId, like: Envelope, bytes: &mut &[u8]) -> bool {
-        self.in_lane(
-            id,
-            like,
-            #[inline(always)]
-            |lane| {
-                let mut unread = *bytes;
-                while let Some((envelope, rest)) = Envelope::split_plain(unread)
-                    && (envelope.tagged, envelope.context) == (like.tagged, like.context)
-                    && let Some((payload, rest)) = rest.split_at_checked(envelope.len)
-                    && lane.deliver(envelope, payload)
-                {
-                    unread = rest;
-                }
-                std::mem::replace(bytes, unread).len() > unread.len()
-            },
-        )
     }
 }

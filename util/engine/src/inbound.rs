@@ -7,8 +7,13 @@ use crate::deliver::Delivery;
 use crate::link::{Link, Phase};
 use crate::port::Scope;
 use crate::region::Span;
-use crate::wire::{Arithmetic, Envelope, Frame, HEAD_LIMIT, Header, Remote, Violation, Words};
-use crate::{LinkId, Sink, Ticket, memory};
+use crate::wire::{
+    Arithmetic, Envelope, Frame, HEAD_LIMIT, Header, Remote, Style, Violation, Words,
+};
+use crate::{Cell, LinkId, Sink, Ticket, memory};
+
+/// How many cells are joined at a time.
+const JOINED: usize = 16;
 
 /// A payload of which `arrived` bytes are in.
 pub struct Payload {
@@ -41,10 +46,12 @@ impl Sink for Scope<'_> {
 
     fn receive(&mut self, id: LinkId, bytes: &[u8]) {
         self.station.idle_polls = 0;
-        let lone =
-            Envelope::split_plain(bytes).filter(|(envelope, rest)| envelope.len == rest.len());
-        if !lone.is_some_and(|(envelope, payload)| self.deliver_in_line(id, envelope, payload)) {
-            self.receive_frames(id, bytes);
+        let delivered = match Style::announces_data(bytes) {
+            true => self.deliver_short::<true>(id, bytes),
+            false => self.deliver_short::<false>(id, bytes),
+        };
+        if !delivered {
+            self.receive_otherwise(id, bytes);
         }
     }
 
@@ -64,6 +71,14 @@ impl Sink for Scope<'_> {
         }
         if !body.is_empty() {
             self.receive_frames(id, body);
+        }
+    }
+
+    fn receive_cells(&mut self, id: LinkId, cells: &[Cell]) {
+        self.station.idle_polls = 0;
+        let delivered = self.deliver_cells(id, cells);
+        if delivered < cells.len() {
+            self.receive_joined(id, &cells[delivered..]);
         }
     }
 
@@ -114,6 +129,30 @@ impl Sink for Scope<'_> {
 }
 
 impl Scope<'_> {
+    /// Not rare, but saying so gives the registers to the shortest way.
+    #[cold]
+    #[inline(never)]
+    fn receive_otherwise(&mut self, id: LinkId, bytes: &[u8]) {
+        self.receive_frames(id, bytes);
+    }
+
+    /// Frames cost less as one run of bytes than one by one.
+    #[inline(never)]
+    fn receive_joined(&mut self, id: LinkId, cells: &[Cell]) {
+        if let [only] = cells {
+            return self.receive_frames(id, only.bytes());
+        }
+        let mut run = [0; JOINED * Cell::ROOM];
+        for cells in cells.chunks(JOINED) {
+            let mut len = 0;
+            for cell in cells {
+                run[len..][..Cell::ROOM].copy_from_slice(&cell.room);
+                len += cell.bytes().len();
+            }
+            self.receive_frames(id, &run[..len]);
+        }
+    }
+
     #[inline(never)]
     fn receive_frames(&mut self, id: LinkId, mut bytes: &[u8]) {
         while !bytes.is_empty() {
@@ -139,8 +178,8 @@ impl Scope<'_> {
         if self.serve_at_once(id, bytes) {
             return Ok(());
         }
-        if Envelope::split_plain(bytes).is_some_and(|(first, _)| self.deliver_run(id, first, bytes))
-        {
+        let plain = Envelope::split_plain(bytes);
+        if plain.is_some_and(|(first, _)| self.deliver_run(id, first.style(), bytes)) {
             return Ok(());
         }
         let Some(header) = Header::read(bytes) else { return self.continue_head(id, bytes) };

@@ -28,6 +28,7 @@ mod express_access;
 mod handles;
 mod inbound;
 mod inbox;
+mod lane;
 mod limits;
 mod link;
 mod matching;

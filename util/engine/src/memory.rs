@@ -6,6 +6,7 @@
 use std::{ptr, slice};
 
 use weft_api::{AtomicOp, Buffers, Errno, Result, Segment};
+use weft_domain::copy_bytes;
 
 use crate::Placement;
 use crate::device::{self, DeviceId, Devices};
@@ -51,7 +52,7 @@ impl Run {
     pub fn fill(self, bytes: &[u8]) {
         assert!(bytes.len() <= self.0.len);
         // SAFETY: the promise of `new`.
-        unsafe { copy(bytes, self.0.base) }
+        unsafe { copy_bytes(bytes, self.0.base) }
     }
 }
 
@@ -218,7 +219,7 @@ impl Buffer {
         let first = self.segments[0];
         if offset + bytes.len() <= first.len {
             // SAFETY: the range lies in the first segment.
-            unsafe { copy(bytes, first.base.wrapping_add(offset)) }
+            unsafe { copy_bytes(bytes, first.base.wrapping_add(offset)) }
         } else {
             self.scatter(offset, bytes);
         }
@@ -229,7 +230,7 @@ impl Buffer {
             let piece;
             (piece, bytes) = bytes.split_at(run.len.min(bytes.len()));
             // SAFETY: the piece is no longer than the run.
-            unsafe { copy(piece, run.base) }
+            unsafe { copy_bytes(piece, run.base) }
         }
     }
 
@@ -344,29 +345,10 @@ pub unsafe fn store_run(run: Segment, device: Option<DeviceId>, bytes: &[u8]) ->
     unsafe {
         match device {
             Some(device) => device.get().write(run.base, bytes)?,
-            None => copy(bytes, run.base),
+            None => copy_bytes(bytes, run.base),
         }
     }
     Ok(())
-}
-
-/// Copies, without a call for the one or two words that most short messages are.
-///
-/// # Safety
-/// `to` must be writable for the length of `from`, and apart from it.
-#[inline(always)]
-unsafe fn copy(from: &[u8], to: *mut u8) {
-    // SAFETY: every write lies within `from.len()` bytes of `to`.
-    unsafe {
-        if let (..=16, Some(&first), Some(&last)) =
-            (from.len(), from.first_chunk::<8>(), from.last_chunk::<8>())
-        {
-            to.cast::<[u8; 8]>().write(first);
-            to.add(from.len() - 8).cast::<[u8; 8]>().write(last);
-        } else if !from.is_empty() {
-            ptr::copy_nonoverlapping(from.as_ptr(), to, from.len());
-        }
-    }
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use crate::memory::Buffer;
 use crate::outbound::{Order, Request, Stage};
 use crate::port::{Port, PortId};
 use crate::report::{Report, Reporter};
-use crate::wire::{Arithmetic, Envelope, Frame, Head, PADDED_FROM, Remote};
+use crate::wire::{Arithmetic, Envelope, Frame, Head, PADDED_FROM, PlainHead, Remote};
 use crate::{GRANT_LIMIT, LinkId, Ticket, direct};
 
 /// Completion levels that need word from the peer.
@@ -48,24 +48,24 @@ impl Engine {
         resources: &mut Resources,
         port_id: PortId,
         peer: PeerId,
-        envelope: Envelope,
+        head: &PlainHead,
         payload: &[u8],
         more: bool,
     ) -> Result<(), usize> {
         let Some(Port { station, transport }) = self.ports.get_mut(port_id) else { return Err(0) };
         let cost = Amount::of(payload.len());
         let Some(id) = station.directory.route(peer) else { return Err(0) };
-        let Some(link) = station.links.get_mut(id).filter(|link| {
-            link.phase == Phase::Idle
-                && payload.len() <= station.eager_limit.min(PADDED_FROM - 1)
-                && link.credit.covers(cost)
-                && !link.debt.is_worth_a_ride()
-        }) else {
+        let Some(link) = station.links.get_mut(id) else { return Err(0) };
+        if link.phase != Phase::Idle
+            || payload.len() > INJECT && payload.len() > station.eager_limit.min(PADDED_FROM - 1)
+            || !link.credit.covers(cost)
+            || link.debt.is_worth_a_ride()
+        {
             return Err(0);
-        };
-        let (head, size) = envelope.plain_head();
-        let written = transport.write(id, &head.as_flattened()[..size], payload, more);
-        if written.taken < size + payload.len() {
+        }
+        let head = head.bytes();
+        let written = transport.write(id, head, payload, more);
+        if written.taken < head.len() + payload.len() {
             return Err(written.taken);
         }
         link.credit.subtract(cost);
@@ -94,12 +94,12 @@ impl Engine {
             && !flags.intersects(ACKNOWLEDGED | Flags::MATCH_COMPLETE | Flags::FENCE)
             && (run.len() <= INJECT || !flags.contains(Flags::INJECT))
         {
-            let envelope = envelope(run.len(), message.tag, message.data, flags);
+            let head = envelope(run.len(), message.tag, message.data, flags).plain_head();
             match self.send_at_once(
                 resources,
                 view.port,
                 message.peer,
-                envelope,
+                &head,
                 run,
                 flags.contains(Flags::MORE),
             ) {

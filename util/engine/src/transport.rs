@@ -16,6 +16,7 @@ use weft_api::{
 };
 use weft_domain::Addressing;
 pub use weft_hmem::Placement;
+use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 /// The version of the engine's frames. A transport's handshake refuses a peer with another.
 pub const WIRE_VERSION: u16 = 1;
@@ -62,6 +63,30 @@ pub struct Written {
     pub taken: usize,
     /// Whether bytes now wait in the transport for a later flush, progress or upkeep.
     pub held: bool,
+}
+
+/// A cache line that carries bytes of a link, as they lie in a ring.
+#[doc(hidden)]
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Cell {
+    /// A native word. Its bits 32 to 47 are the length, and the others are the transport's.
+    pub mark: [u8; 8],
+    pub room: [u8; Self::ROOM],
+}
+
+impl Cell {
+    pub const ROOM: usize = 56;
+
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        usize::from((u64::from_ne_bytes(self.mark) >> 32) as u16)
+    }
+
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        &self.room[..self.len().min(Self::ROOM)]
+    }
 }
 
 /// The engine's number for one direct transfer.
@@ -221,6 +246,12 @@ pub trait Sink {
     fn receive_split(&mut self, link: LinkId, head: &[u8], body: &[u8]) {
         self.receive(link, head);
         self.receive(link, body);
+    }
+
+    /// The same for the bytes of each cell, which is fastest if each is a write.
+    #[doc(hidden)]
+    fn receive_cells(&mut self, link: LinkId, cells: &[Cell]) {
+        cells.iter().for_each(|cell| self.receive(link, cell.bytes()));
     }
 
     /// Whether what else has arrived had better wait for the next `progress`, if it can. Messages

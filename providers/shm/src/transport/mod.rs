@@ -6,6 +6,7 @@ mod device;
 mod handshake;
 mod sockets;
 
+use std::hint::cold_path;
 use std::mem;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Instant;
@@ -100,17 +101,21 @@ enum End {
 impl Link {
     /// Makes sure that the peer notices the records just written.
     #[inline(always)]
-    fn announce(&self) {
-        if !self.channel.outgoing.is_polled() {
-            self.ring_doorbell();
+    fn announce(&self, taken: usize) -> Written {
+        match self.channel.outgoing.is_polled() {
+            true => Written { taken, held: false },
+            false => self.ring_doorbell(taken),
         }
     }
 
+    /// It gives the answer of the write, so that the call is that function's last act.
+    #[cold]
     #[inline(never)]
-    fn ring_doorbell(&self) {
+    fn ring_doorbell(&self, taken: usize) -> Written {
         if self.channel.peer.doorbell.ring(self.bell) {
             self.socket.wake_peer();
         }
+        Written { taken, held: false }
     }
 }
 
@@ -161,6 +166,16 @@ impl SharedMemory {
     }
 
     #[inline(never)]
+    fn deliver_polled(&mut self, sink: &mut dyn Sink) {
+        let mut place = 0;
+        while let Some(id) = self.attention.polled(place) {
+            self.deliver(id, sink, true);
+            place += 1;
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
     fn answer_doorbell(&mut self, sink: &mut dyn Sink) {
         let mut rung = mem::take(&mut self.rung);
         self.home.doorbell.answer(|id| rung.push(id));
@@ -173,6 +188,28 @@ impl SharedMemory {
         self.rung = rung;
     }
 
+    #[inline(always)]
+    fn write_short(&mut self, id: usize, head: &[u8], body: &[u8], clear: bool) -> Option<Written> {
+        let link = open(&mut self.links, id)?;
+        if link.end.is_some()
+            || clear && !link.channel.outgoing.has_clear_line()
+            || !link.channel.write_short(head, body)
+        {
+            return None;
+        }
+        self.pacing.note_traffic();
+        Some(link.announce(head.len() + body.len()))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn write_any(&mut self, id: usize, head: &[u8], body: &[u8]) -> Written {
+        if open(&mut self.links, id).is_none_or(|link| link.end.is_some()) {
+            return Written::default();
+        }
+        self.write_short(id, head, body, false).unwrap_or_else(|| self.write_long(id, head, body))
+    }
+
     #[inline(never)]
     fn write_long(&mut self, id: usize, mut head: &[u8], mut body: &[u8]) -> Written {
         let len = head.len() + body.len();
@@ -180,8 +217,7 @@ impl SharedMemory {
             && link.channel.write_whole(head, body)
         {
             self.pacing.note_traffic();
-            link.announce();
-            return Written { taken: len, held: false };
+            return link.announce(len);
         }
         for holder in self.pool.holders_if_exhausted().iter().flatten() {
             if let Some(Slot::Open(link) | Slot::Lingering(link)) = self.links.get_mut(*holder) {
@@ -199,7 +235,7 @@ impl SharedMemory {
                 }
                 break;
             }
-            link.announce();
+            link.announce(taken);
             self.home.beat();
             self.pacing.note_traffic();
             let of_head = taken.min(head.len());
@@ -244,15 +280,13 @@ impl Transport for SharedMemory {
 
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], _more: bool) -> Written {
         let id = link.0 as usize;
-        let Some(link) = open(&mut self.links, id).filter(|link| link.end.is_none()) else {
-            return Written::default();
+        // The same again, for the compiler to fit to the commonest lengths.
+        let written = match (head.len(), body.len()) {
+            (16, ..=32) => self.write_short(id, head, body, true),
+            (24, ..=32) => self.write_short(id, head, body, true),
+            _ => None,
         };
-        if !link.channel.write_short(head, body) {
-            return self.write_long(id, head, body);
-        }
-        self.pacing.note_traffic();
-        link.announce();
-        Written { taken: head.len() + body.len(), held: false }
+        written.unwrap_or_else(|| self.write_any(id, head, body))
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) {
@@ -260,15 +294,14 @@ impl Transport for SharedMemory {
         if self.home.doorbell.has_rung() {
             self.answer_doorbell(sink);
         }
-        if let &[only] = self.attention.all_polled()
-            && let Some(link) = open(&mut self.links, only)
-        {
-            link.channel.await_answer();
-        }
-        let mut place = 0;
-        while let Some(id) = self.attention.polled(place) {
-            self.deliver(id, sink, true);
-            place += 1;
+        if let &[only] = self.attention.all_polled() {
+            if let Some(link) = open(&mut self.links, only) {
+                link.channel.await_answer();
+                self.deliver(only, sink, true);
+            }
+        } else {
+            cold_path();
+            self.deliver_polled(sink);
         }
         if self.pacing.tick() {
             self.do_chores(sink);

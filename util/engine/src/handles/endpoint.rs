@@ -16,17 +16,20 @@ use crate::device::Devices;
 use crate::engine::{Engine, View};
 use crate::express::UNUSUAL;
 use crate::inbox::InboxId;
-use crate::limits::{ATOMIC, INJECT, MESSAGE, POSTED};
+use crate::limits::{ALWAYS_EAGER, ATOMIC, INJECT, MESSAGE, POSTED};
 use crate::memory::{Buffer, Run};
 use crate::offer::QUEUE_SIZE;
 use crate::port::{Port, PortId};
 use crate::transmit::{AtomicBuffers, envelope};
+use crate::wire::{Envelope, PlainHead};
 use crate::{LinkId, Transport};
 
 pub struct EndpointHandle {
     /// Set when it is enabled.
     pub view: OnceLock<View>,
     pub core: Arc<Core>,
+    /// The domain's.
+    pub devices: Option<Arc<Devices>>,
     pub role: Role,
     pub caps: Caps,
     pub bindings: Mutex<Bindings>,
@@ -60,7 +63,7 @@ impl EndpointHandle {
 
     #[inline(always)]
     fn devices(&self) -> Option<&Devices> {
-        self.domain.devices.as_deref()
+        self.devices.as_deref()
     }
 
     #[cold]
@@ -92,19 +95,66 @@ impl EndpointHandle {
         }
     }
 
+    #[cold]
+    #[inline(never)]
+    fn inject_anyhow(
+        &self,
+        payload: &[u8],
+        peer: PeerId,
+        tag: u64,
+        data: u64,
+        flags: Flags,
+    ) -> Result<()> {
+        let view = self.view()?;
+        if !view.assumes_host || payload.len() > INJECT {
+            let (segments, flags) = ([payload.into()], flags | Flags::INJECT | Flags::SILENT);
+            let plain = Message::new(Buffers::new(&segments), peer, Context(0));
+            // SAFETY: an injected payload is only read, and only during the call.
+            return unsafe { self.send(&Message { tag, data, flags, ..plain }) };
+        }
+        let head = envelope(payload.len(), tag, data, flags).plain_head();
+        let more = flags.contains(Flags::MORE);
+        self.inject_locked(&mut self.core.lock(), view, (peer, &head), payload, more)
+    }
+
+    #[inline(always)]
+    fn inject_locked(
+        &self,
+        state: &mut State<Engine>,
+        view: &View,
+        (peer, head): (PeerId, &PlainHead),
+        payload: &[u8],
+        more: bool,
+    ) -> Result<()> {
+        let State { endpoints: engine, resources, .. } = state;
+        match engine.send_at_once(resources, view.port, peer, head, payload, more) {
+            Ok(()) => {
+                view.send.counter.inspect(|&counter| resources[counter].count(payload.len()));
+                Ok(())
+            }
+            Err(written) => self.inject_slowly(state, (peer, head), payload, written),
+        }
+    }
+
+    #[cold]
     #[inline(never)]
     fn inject_slowly(
         &self,
         state: &mut State<Engine>,
-        view: &View,
-        message: &Message<'_>,
+        (peer, head): (PeerId, &PlainHead),
         payload: &[u8],
         written: usize,
     ) -> Result<()> {
+        let Envelope { tagged, tag, data, .. } = head.envelope();
+        let mut flags = Flags::INJECT | Flags::SILENT;
+        flags.set(Flags::TAGGED, tagged);
+        flags.set(Flags::REMOTE_CQ_DATA, data.is_some());
+        let plain = Message::new(Buffers::default(), peer, Context(0));
+        let message = Message { tag, data: data.unwrap_or(0), flags, ..plain };
         // SAFETY: an injected payload is only read, and only during the call.
         let payload = unsafe { Buffer::single(payload.into()) };
-        self.post_locked(state, view, |engine, resources, view| {
-            engine.send_slowly(resources, view, message, &payload, written)
+        self.post_locked(state, self.view()?, |engine, resources, view| {
+            engine.send_slowly(resources, view, &message, &payload, written)
         })
     }
 
@@ -134,6 +184,7 @@ impl EndpointHandle {
 
     /// # Safety
     /// As for posting the receive.
+    #[cold]
     #[inline(never)]
     unsafe fn recv_slowly(&self, message: &Message<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
@@ -143,7 +194,8 @@ impl EndpointHandle {
         self.post(|engine, resources, view| {
             if let Some(room) = room {
                 engine.widen_line(view, message.flags);
-                if engine.line_up(resources, view, message, room, true) {
+                let tagged = message.flags.contains(Flags::TAGGED);
+                if engine.line_up(resources, view, message, (room, tagged), true) {
                     return Ok(());
                 }
             }
@@ -320,34 +372,19 @@ impl Endpoint for EndpointHandle {
         data: u64,
         flags: Flags,
     ) -> Result<()> {
-        // Without FI_MR_HMEM, an injected payload may be on a device too.
-        if self.devices().is_some_and(|devices| !devices.described) {
-            let (segments, flags) = ([payload.into()], flags | Flags::INJECT | Flags::SILENT);
-            let plain = Message::new(Buffers::new(&segments), peer, Context(0));
-            // SAFETY: an injected payload is only read, and only during the call.
-            return unsafe { self.send(&Message { tag, data, flags, ..plain }) };
+        const WITH_DATA: Flags = Flags::TAGGED.union(Flags::REMOTE_CQ_DATA);
+        if payload.len() <= ALWAYS_EAGER
+            && (flags - Flags::REMOTE_CQ_DATA) == Flags::TAGGED
+            && let Some(view) = self.view.get().filter(|view| view.assumes_host)
+            && let Some(mut state) = self.core.lock_if_favoured()
+        {
+            let head = match flags {
+                WITH_DATA => envelope(payload.len(), tag, data, WITH_DATA).plain_head(),
+                _ => envelope(payload.len(), tag, data, Flags::TAGGED).plain_head(),
+            };
+            return self.inject_locked(&mut state, view, (peer, &head), payload, false);
         }
-        let view = self.view()?;
-        let state = &mut *self.core.lock();
-        let State { endpoints: engine, resources, .. } = state;
-        let mut written = 0;
-        if payload.len() <= INJECT {
-            let (envelope, more) =
-                (envelope(payload.len(), tag, data, flags), flags.contains(Flags::MORE));
-            match engine.send_at_once(resources, view.port, peer, envelope, payload, more) {
-                Ok(()) => {
-                    view.send.counter.inspect(|&counter| resources[counter].count(payload.len()));
-                    return Ok(());
-                }
-                Err(taken) => written = taken,
-            }
-        }
-        let flags = flags & (Flags::TAGGED | Flags::REMOTE_CQ_DATA | Flags::MORE)
-            | Flags::INJECT
-            | Flags::SILENT;
-        let message =
-            Message { tag, data, flags, ..Message::new(Buffers::default(), peer, Context(0)) };
-        self.inject_slowly(state, view, &message, payload, written)
+        self.inject_anyhow(payload, peer, tag, data, flags)
     }
 
     unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
@@ -356,7 +393,11 @@ impl Endpoint for EndpointHandle {
             && let Some(room) = unsafe { self.plain_room(message) }
             && let Some(mut state) = self.core.lock_if_favoured()
             && let State { endpoints: engine, resources, .. } = &mut *state
-            && engine.line_up(resources, view, message, room, false)
+            // The arms are compiled apart, and each is then far shorter.
+            && match message.flags.contains(Flags::TAGGED) {
+                true => engine.line_up(resources, view, message, (room, true), false),
+                false => engine.line_up(resources, view, message, (room, false), false),
+            }
         {
             return Ok(());
         }

@@ -35,6 +35,7 @@ impl EndpointHandle {
         Arc::new(Self {
             view: OnceLock::new(),
             core,
+            devices: domain.devices.clone(),
             role,
             caps,
             bindings: Mutex::default(),
@@ -248,6 +249,7 @@ impl EndpointHandle {
             owner: Owner::Endpoint,
             directed,
             context: None,
+            assumes_host: self.devices.as_ref().is_none_or(|devices| devices.described),
         }))
     }
 

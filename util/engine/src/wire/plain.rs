@@ -1,15 +1,112 @@
 //! The commonest heads, written and read without the cost of a [`Head`](super::Head).
 
+use weft_api::Flags;
+
 use super::{
-    COUNT_SHIFT, Envelope, HAS_DATA, Header, MARK, MESSAGE, READ, REPLY, WORD, WRITE, Words,
+    COUNT_SHIFT, Envelope, HAS_DATA, Header, MARK, MESSAGE, READ, REPLY, TAGGED, WORD, WRITE,
+    Words, flag,
 };
+use crate::Cell;
+
+/// The header of a plain message, without its length.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Style(u32);
+
+impl Style {
+    const BITS: u32 = 24;
+
+    /// That of a tagged message for the first context.
+    #[inline(always)]
+    pub fn tagged(has_data: bool) -> Self {
+        Self(Header::new(MESSAGE, TAGGED | flag(HAS_DATA, has_data), 0, 0).0 as u32)
+    }
+
+    /// Whether the bytes have immediate data, if they start with a message.
+    #[inline(always)]
+    pub fn announces_data(bytes: &[u8]) -> bool {
+        Header::read(bytes).is_some_and(|header| header.has(HAS_DATA))
+    }
+
+    /// That of the message that a cell may start with.
+    #[inline(always)]
+    pub fn of(cell: &Cell) -> Option<Self> {
+        let header = Header::read(&cell.room).filter(|header| header.is_plain_message())?;
+        Some(Self(header.0 as u32 % (1 << Self::BITS)))
+    }
+
+    #[inline(always)]
+    fn header(self) -> Header {
+        Header(self.0.into())
+    }
+
+    #[inline(always)]
+    pub fn is_tagged(self) -> bool {
+        self.header().has(TAGGED)
+    }
+
+    #[inline(always)]
+    pub fn has_data(self) -> bool {
+        self.header().has(HAS_DATA)
+    }
+
+    #[inline(always)]
+    pub fn context(self) -> usize {
+        self.header().context().into()
+    }
+
+    #[inline(always)]
+    pub fn completion_flags(self) -> Flags {
+        let kind = if self.is_tagged() { Flags::TAGGED } else { Flags::MSG };
+        Flags::RECV | kind | if self.has_data() { Flags::REMOTE_CQ_DATA } else { Flags::empty() }
+    }
+
+    /// The tag, data and payload in bytes that are one whole message of this style, and no more.
+    #[inline(always)]
+    pub fn split<const DATA: bool>(self, bytes: &[u8]) -> Option<(u64, u64, &[u8])> {
+        let (head, payload) = bytes.split_at_checked(if DATA { 3 * WORD } else { 2 * WORD })?;
+        let mut words = Words(head);
+        if words.next() != self.header().0 | (payload.len() as u64) << Self::BITS {
+            return None;
+        }
+        Some((words.next(), words.next(), payload))
+    }
+
+    /// The same for a cell.
+    #[inline(always)]
+    pub fn open<const DATA: bool>(self, cell: &Cell) -> Option<(u64, u64, &[u8])> {
+        self.split::<DATA>(cell.room.get(..cell.len())?)
+    }
+}
+
+/// The head of a message that asks for no acknowledgement.
+pub struct PlainHead {
+    words: [[u8; WORD]; 3],
+    size: usize,
+}
+
+impl PlainHead {
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        &self.words.as_flattened()[..self.size]
+    }
+
+    pub fn envelope(&self) -> Envelope {
+        let mut words = Words(self.words.as_flattened());
+        Envelope::decode(Header(words.next()), &mut words)
+    }
+}
 
 impl Envelope {
-    /// The head of a plain message and its size.
     #[inline(always)]
-    pub fn plain_head(&self) -> ([[u8; WORD]; 3], usize) {
+    pub fn style(&self) -> Style {
+        Style(Self { len: 0, ..*self }.header(MESSAGE, false).0 as u32)
+    }
+
+    #[inline(always)]
+    pub fn plain_head(&self) -> PlainHead {
         let words = [self.header(MESSAGE, false).0, self.tag, self.data.unwrap_or(0)];
-        (words.map(u64::to_le_bytes), if self.data.is_some() { 3 * WORD } else { 2 * WORD })
+        let size = if self.data.is_some() { 3 * WORD } else { 2 * WORD };
+        PlainHead { words: words.map(u64::to_le_bytes), size }
     }
 
     /// The reverse, if the bytes start with such a head; with what follows it.

@@ -57,6 +57,6 @@ fn a_tagged_message_has_its_documented_bytes() {
     let envelope = Envelope { tagged: true, context: 2, len: 0x0304, tag: 5, data: None };
     let expected = [1, 1, 2, 4, 3, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 0];
     assert_eq!(*Frame::Message { envelope, ack: false }.encode(), expected);
-    let (words, size) = envelope.plain_head();
-    assert_eq!(words.as_flattened()[..size], expected);
+    assert_eq!(envelope.plain_head().bytes(), expected);
+    assert_eq!(envelope.plain_head().envelope(), envelope);
 }
