@@ -185,6 +185,11 @@ impl Call {
         }
     }
 
+    /// Whether an attempt is under way.
+    pub fn is_ringing(&self) -> bool {
+        self.attempt.is_some()
+    }
+
     /// The last attempt's error, if it failed for want of descriptors.
     pub fn shortage(&self) -> Option<&Error> {
         self.redial.setback().filter(|error| error.errno() == Errno::EMFILE)

@@ -5,6 +5,7 @@
 
 mod binding;
 mod call;
+mod crossing;
 mod handshake;
 mod line;
 mod link;

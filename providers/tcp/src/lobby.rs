@@ -27,13 +27,34 @@ const CROWDED_TIMEOUT: Duration = Duration::from_secs(1);
 const REST: Duration = Duration::from_millis(20);
 const ACCEPTS_PER_TURN: usize = 16;
 
-/// A caller that has been welcomed.
+/// A caller that has been let in, and waits to be told so.
 #[derive(Debug)]
 pub struct Arrival {
     pub line: Line,
     /// Where its packets come from.
     pub from: SocketAddr,
     pub admission: Admission,
+    welcome: Greeting,
+}
+
+impl Arrival {
+    /// The address that it calls its own.
+    pub fn peer(&self) -> SocketAddr {
+        let mut peer = self.admission.hello.address;
+        // A link-local address means something only with the number that this host gives the link.
+        if let (SocketAddr::V6(peer), SocketAddr::V6(from)) = (&mut peer, self.from)
+            && peer.ip().is_unicast_link_local()
+        {
+            peer.set_scope_id(from.scope_id());
+        }
+        peer
+    }
+
+    /// Ends the handshake. Returns whether the caller is still there.
+    pub fn welcome(&self) -> bool {
+        let said = self.line.say(&self.welcome);
+        said.inspect_err(|error| tracing::info!("{} connected and left: {error}", self.from)).is_ok()
+    }
 }
 
 #[derive(Debug)]
@@ -133,7 +154,7 @@ impl Lobby {
         let Guest { line, from, .. } = self.guests.remove(index);
         poller.forget(&line.socket);
         match outcome {
-            Ok(admission) => return Some(Arrival { line, from, admission }),
+            Ok((welcome, admission)) => return Some(Arrival { line, from, admission, welcome }),
             Err(error) if error.errno() == Errno::ECONNRESET => {
                 tracing::info!("{from} connected and left");
             }
@@ -164,11 +185,12 @@ impl Lobby {
 }
 
 impl Guest {
-    fn converse(&mut self, key: Option<&Key>) -> Result<Option<Admission>> {
+    fn converse(&mut self, key: Option<&Key>) -> Result<Option<(Greeting, Admission)>> {
         let (refusal, error) = match self.line.hear() {
             Ok(None) => return Ok(None),
             Ok(Some(greeting)) => match self.callee.hear(greeting, key) {
-                Ok((answer, admission)) => return self.line.say(&answer).map(|()| admission),
+                Ok((welcome, Some(admission))) => return Ok(Some((welcome, admission))),
+                Ok((answer, None)) => return self.line.say(&answer).map(|()| None),
                 Err(refusal) => (refusal, refusal.into()),
             },
             Err(error) => (Refusal::Unintelligible, error),

@@ -165,7 +165,8 @@ impl Listener {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn event_for(&self, Arrival { line, from, admission }: Arrival) -> Option<Event> {
+    fn event_for(&self, arrival: Arrival) -> Option<Event> {
+        let Arrival { line, from, admission, .. } = arrival.welcome().then_some(arrival)?;
         let (local, data) = (line.socket.local().ok()?, admission.hello.data.clone());
         let mut info = Box::new(self.info.clone());
         info.src_addr = Some(local.into());

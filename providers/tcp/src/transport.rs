@@ -12,6 +12,7 @@ use weft_api::{Address, Errno, Error, Result};
 use weft_engine::{LinkId, Sink, Transport, Written};
 
 use crate::call::{Call, Identity, Outcome};
+use crate::crossing::{Crossings, RIGHT_OF_WAY};
 use crate::links::Links;
 use crate::liveness::keep_probing;
 use crate::lobby::{Arrival, Lobby};
@@ -53,6 +54,7 @@ pub struct Tcp {
     links: Links,
     outbox: Outbox,
     calls: HashMap<LinkId, Call>,
+    crossings: Crossings,
     partings: Vec<Weak<Parting>>,
     news: VecDeque<(LinkId, News)>,
     scratch: Box<[u8]>,
@@ -79,6 +81,7 @@ impl Tcp {
             links,
             outbox: Outbox::default(),
             calls: HashMap::new(),
+            crossings: Crossings::default(),
             partings: Vec::new(),
             news: VecDeque::new(),
             scratch: vec![0; SCRATCH_LEN].into(),
@@ -90,6 +93,9 @@ impl Tcp {
         let id = self.links.reserve();
         let (socket, data) = request.unzip();
         self.calls.insert(id, Call::new(id, peer, data, &self.me));
+        if self.me.address < peer {
+            self.crossings.expect(peer, id);
+        }
         self.step_call(id, |call, me, links| call.dial(socket, me, &links.poller));
         id
     }
@@ -112,9 +118,16 @@ impl Tcp {
         self.abandon_call(id);
         self.short &= !self.calls.is_empty();
         match outcome {
-            Outcome::Open(socket, data) => self.open(id, socket, peer, data),
+            Outcome::Open(socket, data) => {
+                self.open(id, socket, peer, data);
+                self.end_crossing(peer);
+            }
             Outcome::Rejected(data) => self.news.push_back((id, News::Rejected(data))),
-            Outcome::Failed(error) => self.announce_end(id, peer, error),
+            Outcome::Failed(error) => {
+                // First, so that the engine can move what waits for our call to the peer's.
+                self.end_crossing(peer);
+                self.announce_end(id, peer, error);
+            }
         }
     }
 
@@ -133,14 +146,25 @@ impl Tcp {
         self.tick_by(Some(self.next_check));
     }
 
-    fn admit(&mut self, Arrival { line, from, admission }: Arrival) {
-        let mut peer = admission.hello.address;
-        // A link-local address means something only with the number that this host gives the link.
-        if let (SocketAddr::V6(peer), SocketAddr::V6(from)) = (&mut peer, from)
-            && peer.ip().is_unicast_link_local()
-        {
-            peer.set_scope_id(from.scope_id());
+    fn end_crossing(&mut self, peer: SocketAddr) {
+        if let Some(arrival) = self.crossings.end(peer) {
+            self.admit(arrival);
         }
+    }
+
+    fn admit_or_detain(&mut self, arrival: Arrival) {
+        let is_ringing = |id| self.calls.get(&id).is_some_and(Call::is_ringing);
+        match self.crossings.detain(arrival, is_ringing) {
+            Some(arrival) => self.admit(arrival),
+            None => self.tick_by(Some(Instant::now() + RIGHT_OF_WAY)),
+        }
+    }
+
+    fn admit(&mut self, arrival: Arrival) {
+        if !arrival.welcome() {
+            return;
+        }
+        let (peer, line) = (arrival.peer(), arrival.line);
         match keep_probing(&line.socket, self.me.patience) {
             Ok(()) => {
                 let id = self.links.reserve();
@@ -215,7 +239,7 @@ impl Tcp {
             lobby.attend(subject, &self.links.poller, &mut arrivals);
             let deadline = lobby.deadline();
             self.tick_by(deadline);
-            arrivals.into_iter().for_each(|arrival| self.admit(arrival));
+            arrivals.into_iter().for_each(|arrival| self.admit_or_detain(arrival));
         }
     }
 
@@ -248,6 +272,8 @@ impl Tcp {
         for (id, _) in due {
             self.step_call(id, |call, me, links| call.tick(now, me, &links.poller));
         }
+        self.crossings.overdue(now).into_iter().for_each(|arrival| self.admit(arrival));
+        self.tick_by(self.crossings.deadline());
         if let Origin::Lobby(lobby) = &mut self.origin {
             lobby.tick(now, &self.links.poller);
             let deadline = lobby.deadline();
@@ -287,6 +313,7 @@ impl Transport for Tcp {
             self.partings.push(part_with(vec![link], self.me.patience));
             peer
         } else if let Some(peer) = self.abandon_call(id) {
+            self.end_crossing(peer);
             peer
         } else {
             return;

@@ -7,8 +7,9 @@ use weft_api::{Address, AuthKey, EndpointType, Error, Info, Result};
 use weft_domain::Patience;
 use weft_engine::{LinkId, Sink, Ticket, Transport};
 
+use crate::call::Identity;
 use crate::network::open;
-use crate::transport::Tcp;
+use crate::transport::{Origin, Tcp};
 
 /// Everything that a transport reported.
 #[derive(Default)]
@@ -81,6 +82,13 @@ impl Peer {
 
     pub fn new() -> Self {
         Self::at("127.0.0.1:0")
+    }
+
+    /// One that gives an address at which it cannot be reached.
+    pub fn behind(address: SocketAddr) -> Self {
+        let bound = "127.0.0.1:0".parse().unwrap();
+        let me = Identity { bound, address, key: None, patience: Patience(None) };
+        Self { tcp: Tcp::new(me, Origin::Spent).unwrap(), record: Record::default() }
     }
 
     pub fn address(&self) -> SocketAddr {

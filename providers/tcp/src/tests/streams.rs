@@ -35,6 +35,30 @@ fn writes_of_every_size_arrive_in_order_over_both_families() {
 }
 
 #[test]
+fn peers_that_call_each_other_at_once_open_the_same_connection_first() {
+    for order in 0..16 {
+        let mut peers = [Peer::new(), Peer::new()];
+        let addresses = peers.each_ref().map(Peer::address);
+        let calls = [0, 1].map(|side| peers[side].connect(addresses[1 - side]));
+        (0..4).for_each(|turn| _ = peers[order >> turn & 1].poll());
+        until(|| peers.each_mut().map(|peer| peer.poll().opened.len()) == [2, 2]);
+        let own_first = [0, 1].map(|side| peers[side].record.opened[0].0 == calls[side]);
+        assert_ne!(own_first[0], own_first[1], "in order {order}");
+    }
+}
+
+#[test]
+fn a_caller_gets_in_though_our_call_to_it_is_never_answered() {
+    let mut ours = Peer::new();
+    let deaf = std::net::TcpListener::bind("127.0.0.2:0").unwrap();
+    let mut hidden = Peer::behind(deaf.local_addr().unwrap());
+    let call = ours.connect(hidden.address());
+    let (_, link) = hidden.join(&mut ours);
+    assert_ne!(link, call);
+    assert_eq!(ours.record.opened[0].1, hidden.address());
+}
+
+#[test]
 fn the_first_write_goes_at_once_and_what_is_held_goes_in_one_piece() {
     let (mut a, mut b) = (Peer::new(), Peer::new());
     let (out, into) = a.join(&mut b);
