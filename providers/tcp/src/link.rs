@@ -26,6 +26,8 @@ pub struct Link {
     pub burst: u64,
     /// Whether the last send was cut short, so that another would be in vain.
     pub full: bool,
+    /// Whether the kernel keeps back a packet that is not full.
+    pub corked: bool,
     /// What progress hears of it.
     pub interest: EventFlags,
     /// Whether the user has been told of its present silence.
@@ -42,6 +44,7 @@ impl Link {
             held: Vec::new(),
             burst: 0,
             full: false,
+            corked: false,
             interest: EventFlags::empty(),
             warned: false,
             fault: None,
@@ -59,6 +62,14 @@ impl Link {
         self.full = sent < held + head.len() + body.len() && self.fault.is_none();
         self.held.drain(..sent.min(held));
         sent.saturating_sub(held)
+    }
+
+    #[inline]
+    pub fn set_corked(&mut self, corked: bool) {
+        if std::mem::replace(&mut self.corked, corked) != corked {
+            // Fails only in a forked child, which has no socket.
+            let _ = self.socket.control().set_tcp_cork(corked);
+        }
     }
 
     /// Stops sending, and makes the socket report its end after what has arrived.

@@ -2,7 +2,7 @@
 //!
 //! A system call is nearly the whole cost of a short message. The first on a link goes at once;
 //! those that follow back to back are gathered until the burst ends, which is at the next poll or
-//! pause.
+//! pause. Long ones are gathered by the kernel, in a corked socket.
 
 use std::mem;
 use std::time::{Duration, Instant};
@@ -33,7 +33,7 @@ pub struct Outbox {
     last_write: Option<Instant>,
     /// When the burst first gathered what it now holds.
     holding_since: Option<Instant>,
-    /// Links that may hold bytes and have room.
+    /// Links that are corked, or may hold bytes and have room.
     gathered: Vec<LinkId>,
     /// Links that have no room.
     stalled: Vec<LinkId>,
@@ -57,7 +57,8 @@ impl Outbox {
         let [head, body] = parts;
         let len = head.len() + body.len();
         let fits = len <= LONGEST_GATHERED && link.held.len() + len <= HOLD_LIMIT;
-        if fits && (more || link.full || (now.is_some() && link.burst == self.burst)) {
+        let follows = now.is_some() && link.burst == self.burst;
+        if fits && (more || link.full || follows) {
             if link.held.is_empty() && !link.full {
                 self.gathered.push(id);
                 self.holding_since = self.holding_since.or(now);
@@ -73,11 +74,16 @@ impl Outbox {
             link.send(&[], &[]);
             len
         } else {
+            // A long write rarely ends with a packet, and its rest would cost one of its own.
+            if follows && !link.corked {
+                link.set_corked(true);
+                self.gathered.push(id);
+            }
             link.send(head, body)
         };
         link.burst = self.burst;
         self.last_write = Some(Instant::now());
-        let held = !link.held.is_empty();
+        let held = !link.held.is_empty() || link.corked;
         self.settle(links, id);
         Written { taken, held }
     }
@@ -142,7 +148,9 @@ impl Outbox {
     fn flush(&mut self, links: &mut Links) {
         self.holding_since = None;
         for index in 0..self.gathered.len() {
-            self.send_held(links, self.gathered[index]);
+            let id = self.gathered[index];
+            self.send_held(links, id);
+            links.get(id).into_iter().for_each(|link| link.set_corked(false));
         }
         self.gathered.clear();
     }

@@ -89,6 +89,11 @@ impl Tcp {
         })
     }
 
+    #[cfg(test)]
+    pub fn socket(&mut self, id: LinkId) -> &Socket {
+        &self.links.get(id).expect("the link is open").socket
+    }
+
     fn call(&mut self, peer: SocketAddr, request: Option<(Socket, Vec<u8>)>) -> LinkId {
         let id = self.links.reserve();
         let (socket, data) = request.unzip();

@@ -74,6 +74,25 @@ fn the_first_write_goes_at_once_and_what_is_held_goes_in_one_piece() {
 }
 
 #[test]
+fn a_burst_of_long_writes_is_corked_only_until_it_ends() {
+    let (mut a, mut b) = (Peer::new(), Peer::new());
+    let (out, into) = a.join(&mut b);
+    let (body, mut sent) = (pattern(20_000), 0);
+    let is_corked = |a: &mut Peer| a.tcp.socket(out).control().tcp_cork().unwrap();
+    // A writer that loses its core between two writes makes no burst.
+    until(|| {
+        a.poll();
+        until(|| b.poll().input[&into].len() == sent);
+        let writes = [(); 2].map(|()| a.tcp.write(out, &[], &body, false));
+        sent += writes[0].taken + writes[1].taken;
+        is_corked(&mut a) && writes[1].held
+    });
+    a.upkeep();
+    assert!(!is_corked(&mut a));
+    until(|| b.poll().input[&into].len() == sent);
+}
+
+#[test]
 fn a_favoured_link_hides_neither_other_links_nor_itself_from_a_sleeper() {
     let (mut hub, mut busy, mut quiet) = (Peer::new(), Peer::new(), Peer::new());
     let (busy_out, busy_in) = busy.join(&mut hub);
