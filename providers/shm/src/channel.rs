@@ -255,7 +255,7 @@ impl Channel {
     #[inline(never)]
     fn read_more(&mut self, sink: &mut impl Reader, may_pause: bool) -> Result<(), Garbled> {
         let mut records = 0;
-        while records < LINES && !(may_pause && sink.prefers_pause()) {
+        while records < LINES && !(may_pause && records > 0 && sink.prefers_pause()) {
             let together =
                 |lines: &[u8]| sink.take_cells(<[Cell]>::ref_from_bytes(lines).unwrap_or_default());
             records += match self.incoming.pop_short(BYTES, RUN_LIMIT, together) {

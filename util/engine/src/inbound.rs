@@ -5,7 +5,7 @@ use weft_api::{Errno, Error, Result};
 use crate::credit::Amount;
 use crate::deliver::Delivery;
 use crate::link::{Link, Phase};
-use crate::port::Scope;
+use crate::port::{Scope, Station};
 use crate::region::Span;
 use crate::wire::{
     Arithmetic, Envelope, Frame, HEAD_LIMIT, Header, Remote, Style, Violation, Words,
@@ -83,7 +83,9 @@ impl Sink for Scope<'_> {
     }
 
     fn prefers_pause(&mut self) -> bool {
-        self.station.just_kept.take().is_some_and(|queue| !self.resources[queue].is_empty())
+        let Station { just_kept, busy, links, .. } = &mut *self.station;
+        just_kept.take().is_some_and(|queue| !self.resources[queue].is_empty())
+            || busy.first().is_some_and(|&id| links[id].has_requests_to_write())
     }
 
     fn landing(&mut self, id: LinkId) -> Option<&mut [u8]> {

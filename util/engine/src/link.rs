@@ -76,6 +76,10 @@ pub struct Link {
 }
 
 impl Link {
+    pub fn has_requests_to_write(&self) -> bool {
+        self.writing.is_some() || !self.fetched.is_empty() || !self.queued.is_empty()
+    }
+
     /// Whether its next bytes are wanted, and start a frame.
     #[inline(always)]
     pub fn is_between_frames(&self) -> bool {
