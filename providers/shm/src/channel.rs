@@ -255,7 +255,7 @@ impl Channel {
     #[inline(never)]
     fn read_more(&mut self, sink: &mut impl Reader, may_pause: bool) -> Result<(), Garbled> {
         let mut records = 0;
-        while records < LINES && !(may_pause && records > 0 && sink.prefers_pause()) {
+        while records < LINES && !(may_pause && sink.prefers_pause()) {
             let together =
                 |lines: &[u8]| sink.take_cells(<[Cell]>::ref_from_bytes(lines).unwrap_or_default());
             records += match self.incoming.pop_short(BYTES, RUN_LIMIT, together) {
@@ -291,7 +291,6 @@ fn unpack(
         return Err(Garbled);
     }
     (offset..offset + len.min(PREVIEWED)).step_by(LINE).for_each(|at| pool.preview(at));
-    pool.lend(offset, len, |body| sink.take(Some(head), body));
-    speeds.note_piece(len);
+    speeds.copy_out(len, || pool.lend(offset, len, |body| sink.take(Some(head), body)));
     Ok(())
 }

@@ -52,6 +52,7 @@ struct Offer {
 pub struct Offers {
     table: Box<[Offer]>,
     last_secret: u64,
+    standing: usize,
 }
 
 impl Offers {
@@ -59,7 +60,7 @@ impl Offers {
         let mut seed = [0; 8];
         getrandom(&mut seed, GetRandomFlags::empty())?;
         let table = (0..OFFERS).map(|_| Offer::default()).collect();
-        Ok(Self { table, last_secret: u64::from_ne_bytes(seed) >> 1 })
+        Ok(Self { table, standing: 0, last_secret: u64::from_ne_bytes(seed) >> 1 })
     }
 
     pub fn make(&mut self, ticket: Ticket, payload: Segment) -> Option<Grant> {
@@ -68,6 +69,7 @@ impl Offers {
             return None;
         }
         self.last_secret += 1;
+        self.standing += 1;
         offer.secret.store(self.last_secret, Relaxed);
         offer.ticket = ticket.0;
         Some(Grant {
@@ -82,8 +84,12 @@ impl Offers {
         let offer = &self.table[ticket.0 as usize % OFFERS];
         if offer.ticket == ticket.0 {
             // The reader must see this before any change to the payload.
-            offer.secret.store(0, SeqCst);
+            self.standing -= usize::from(offer.secret.swap(0, SeqCst) != 0);
         }
+    }
+
+    pub fn any_stands(&self) -> bool {
+        self.standing > 0
     }
 }
 

@@ -98,6 +98,7 @@ fn average(estimate: &mut u64, time: Duration, len: usize) {
 pub struct Speeds {
     /// For each route.
     copy_in: [Cost; 2],
+    copy_out: Cost,
     /// What payloads take from our asking to their end, in nanoseconds for each KiB.
     streamed: u64,
     read: u64,
@@ -138,12 +139,16 @@ impl Speeds {
         }
     }
 
-    /// Whether the next payload should go through the pool.
-    pub fn favours_pool(&mut self) -> bool {
-        if self.streamed <= BEST_READ {
+    /// Whether the next payload should go through the pool. Where we are `sending` one too, no
+    /// core is idle, and the two copies do not overlap.
+    pub fn favours_pool(&mut self, sending: bool) -> bool {
+        // What it has taken then depends on the peer's choice, and counts only if that is long.
+        let both_copies = (self.copy_out.per_kib() * 9 / 4).max(self.streamed / 2);
+        let pooled = if sending { both_copies } else { self.streamed };
+        if pooled <= BEST_READ {
             return true;
         }
-        let pools = self.streamed <= self.read;
+        let pools = pooled <= self.read;
         let unchanged = std::mem::replace(&mut self.pooling, pools) == pools;
         self.payloads = if unchanged { self.payloads.wrapping_add(1) } else { 1 };
         let (least, most) = PAYLOADS_PER_TRIAL.into_inner();
@@ -156,8 +161,10 @@ impl Speeds {
         self.asked.get_or_insert_with(fresh).missing += len;
     }
 
+    /// Has a piece copied out.
     #[inline(always)]
-    pub fn note_piece(&mut self, len: usize) {
+    pub fn copy_out(&mut self, len: usize, copy: impl FnOnce()) {
+        self.copy_out.sample(len, copy);
         let Some(asked) = &mut self.asked else { return };
         (asked.missing, asked.arrived) = (asked.missing.saturating_sub(len), asked.arrived + len);
         // A short end comes through the ring.
@@ -186,7 +193,7 @@ mod tests {
 
     fn pooled_of_64(streamed: u64, read: u64) -> usize {
         let mut speeds = Speeds { streamed, read, ..Speeds::default() };
-        (0..64).filter(|_| speeds.favours_pool()).count()
+        (0..64).filter(|_| speeds.favours_pool(false)).count()
     }
 
     /// How many of 64 pieces go through memory, while the sender has seen these costs.
@@ -204,6 +211,15 @@ mod tests {
     fn pieces_go_through_memory_only_where_that_is_clearly_faster() {
         let costs = [[25, 0], [25, 10], [300, 0], [120, 100], [300, 40]];
         assert_eq!(costs.map(bypassing_of_64), [0, 0, 1, 1, 63]);
+    }
+
+    #[test]
+    fn both_copies_count_while_payloads_go_both_ways() {
+        let pools = |estimate, sending| {
+            let copy_out = Cost { estimate, copies: 0 };
+            Speeds { streamed: 90, read: 120, copy_out, ..Speeds::default() }.favours_pool(sending)
+        };
+        assert_eq!([pools(70, false), pools(70, true), pools(40, true)], [true, false, true]);
     }
 
     #[test]

@@ -53,7 +53,8 @@ impl Arrival {
     /// Ends the handshake. Returns whether the caller is still there.
     pub fn welcome(&self) -> bool {
         let said = self.line.say(&self.welcome);
-        said.inspect_err(|error| tracing::info!("{} connected and left: {error}", self.from)).is_ok()
+        said.inspect_err(|error| tracing::info!("{} connected and left: {error}", self.from))
+            .is_ok()
     }
 }
 

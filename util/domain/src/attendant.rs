@@ -79,7 +79,8 @@ impl<E: Endpoints> Task for Core<E> {
         let mut pace = self.pace.lock().unwrap_or_else(PoisonError::into_inner);
         let polls = self.polls.load(Relaxed);
         let polled = std::mem::replace(&mut pace.polls, polls) != polls;
-        if polled && !prompted && now < pace.next_visit {
+        // Waiting for a long call to end would keep taking its core.
+        if (polled || self.lock.seems_occupied()) && !prompted && now < pace.next_visit {
             return Some(now + pace.tick);
         }
 

@@ -95,6 +95,12 @@ impl<T> Lock<T> {
         Guard { lock: self, hold: Hold::Mutex { _claims: self.exclude_others() } }
     }
 
+    /// Whether the favoured thread was inside a moment ago.
+    pub fn seems_occupied(&self) -> bool {
+        let favoured = self.favoured.load(Relaxed);
+        favoured != NOBODY && self.seats[favoured % SEATS].load(Relaxed)
+    }
+
     fn exclude_others(&self) -> MutexGuard<'_, Claims> {
         let claims = self.claims.lock().unwrap_or_else(PoisonError::into_inner);
         let favoured = self.favoured.load(Relaxed);

@@ -71,6 +71,11 @@ impl Queue {
         success.or_else(|| self.failures.pop_front().map(|(_, failure)| Err(failure)))
     }
 
+    /// The last success that waits to be read.
+    pub fn newest(&self) -> Option<&Completion> {
+        self.entries.items().last().map(|(completion, _)| completion)
+    }
+
     /// Whether so many successes wait to be read.
     pub fn holds_successes(&self, count: usize) -> bool {
         self.entries.items().len() >= count

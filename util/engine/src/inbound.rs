@@ -1,11 +1,11 @@
 //! Cutting a link's bytes into frames, and steering each payload to its place.
 
-use weft_api::{Errno, Error, Result};
+use weft_api::{Errno, Error, Flags, Result};
 
 use crate::credit::Amount;
 use crate::deliver::Delivery;
 use crate::link::{Link, Phase};
-use crate::port::{Scope, Station};
+use crate::port::{Receiver, Scope, Station};
 use crate::region::Span;
 use crate::wire::{
     Arithmetic, Envelope, Frame, HEAD_LIMIT, Header, Remote, Style, Violation, Words,
@@ -56,7 +56,7 @@ impl Sink for Scope<'_> {
     }
 
     fn receive_split(&mut self, id: LinkId, head: &[u8], mut body: &[u8]) {
-        self.station.idle_polls = 0;
+        (self.station.idle_polls, self.station.just_streamed) = (0, true);
         match Header::read(head) {
             Some(header)
                 if header.head_size() == Ok(head.len())
@@ -83,9 +83,11 @@ impl Sink for Scope<'_> {
     }
 
     fn prefers_pause(&mut self) -> bool {
-        let Station { just_kept, busy, links, .. } = &mut *self.station;
+        let Station { just_kept, just_streamed, busy, links, .. } = &mut *self.station;
+        let has_output = || busy.first().is_some_and(|&id| links[id].has_requests_to_write());
         just_kept.take().is_some_and(|queue| !self.resources[queue].is_empty())
-            || busy.first().is_some_and(|&id| links[id].has_requests_to_write())
+            || std::mem::take(just_streamed) && has_output()
+            || self.has_filled_last_receive()
     }
 
     fn landing(&mut self, id: LinkId) -> Option<&mut [u8]> {
@@ -131,6 +133,19 @@ impl Sink for Scope<'_> {
 }
 
 impl Scope<'_> {
+    /// Whether the next message would find no receive, unless the application hears of the last.
+    fn has_filled_last_receive(&self) -> bool {
+        let Some(Receiver { inbox, reporter, .. }) = self.station.receivers.first() else {
+            return false;
+        };
+        let newest = reporter.queue.and_then(|queue| self.resources[queue].newest());
+        newest.filter(|entry| entry.flags.contains(Flags::RECV)).is_some_and(|entry| {
+            let (inbox, kind) =
+                (&self.common.inboxes[*inbox], usize::from(entry.flags.contains(Flags::TAGGED)));
+            inbox.lines[kind].is_empty() && inbox.posted[kind].is_empty()
+        })
+    }
+
     /// Not rare, but saying so gives the registers to the shortest way.
     #[cold]
     #[inline(never)]
@@ -320,7 +335,7 @@ impl Scope<'_> {
             Place::Result(..) if let Err(error) = stored => self.station.abandon(id, error),
             Place::Unmatched(envelope, bytes) => self.staged_message_arrived(id, envelope, bytes),
             Place::Region(remote, span, _) => {
-                self.access_ended(id, &remote, &span, weft_api::Flags::RMA, true)
+                self.access_ended(id, &remote, &span, Flags::RMA, true)
             }
             Place::Operands(remote, arithmetic, inputs) => {
                 self.apply_atomic(id, &remote, arithmetic, inputs)

@@ -77,6 +77,8 @@ pub struct Station {
     pub unmatched: Backlog,
     /// The receive queue of a message that was kept since the transport last asked for a pause.
     pub just_kept: Option<QueueId>,
+    /// Whether a long run of bytes has arrived since then.
+    pub just_streamed: bool,
     /// Requests that the application believes sent, and that are not yet with the transport.
     pub unsent_injects: usize,
 

@@ -255,8 +255,8 @@ pub trait Sink {
     }
 
     /// Whether what else has arrived had better wait for the next `progress`, if it can. Messages
-    /// are finding no receive, and the application has yet to hear of others that did; or output
-    /// waits, and a peer would be idle meanwhile.
+    /// would find no receive, and the application has yet to hear of others that did; or long
+    /// payloads go both ways, and must take turns.
     fn prefers_pause(&mut self) -> bool {
         false
     }

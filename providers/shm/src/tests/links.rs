@@ -237,3 +237,19 @@ fn a_busy_senders_payload_is_read_only_while_it_is_offered() {
     assert_eq!(b.log.fetched, [Ticket(1)]);
     assert!(into == noise(MIB));
 }
+
+#[test]
+fn endpoints_that_call_each_other_at_once_open_the_same_link_first() {
+    for order in 0..16 {
+        let mut nodes = [Node::new(), Node::new()];
+        let addresses = nodes.each_ref().map(|node| node.transport.address());
+        let calls = [0, 1].map(|side| nodes[side].transport.connect(&addresses[1 - side]).unwrap());
+        (0..4).for_each(|turn| nodes[order >> turn & 1].upkeep());
+        eventually(|| {
+            nodes.iter_mut().for_each(Node::upkeep);
+            nodes.iter().all(|node| node.log.opened.len() == 2)
+        });
+        let own_first = [0, 1].map(|side| nodes[side].log.opened[0].0 == calls[side]);
+        assert_ne!(own_first[0], own_first[1], "in order {order}");
+    }
+}

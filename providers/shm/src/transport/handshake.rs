@@ -23,6 +23,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(4);
 const LAST_RETRY: Duration = Duration::from_millis(128);
 /// How long a caller may stay silent. A real one calls again.
 const SILENCE: Duration = Duration::from_secs(10);
+/// How long a caller waits for our own call to it.
+const RIGHT_OF_WAY: Duration = Duration::from_millis(100);
 /// So that a flood of callers cannot hold the domain's lock.
 const CALLERS_AT_ONCE: usize = 256;
 
@@ -55,6 +57,13 @@ pub struct Retries {
     /// Whether callers may wait in the listener's backlog, which signals only new ones.
     callers_wait: bool,
     refusals: u64,
+}
+
+/// Of two endpoints that call each other at once, the one with the lower name answers only when
+/// its own call is through. That link then opens first at both ends, and carries both directions.
+pub struct Crossing {
+    call: usize,
+    waiting: Option<usize>,
 }
 
 impl Retries {
@@ -108,6 +117,10 @@ impl SharedMemory {
 
     pub(super) fn call(&mut self, callee: Name) -> Result<usize> {
         self.check_room()?;
+        if self.name < callee {
+            let call = self.links.vacant_key();
+            self.crossings.insert(callee.clone(), Crossing { call, waiting: None });
+        }
         let id = self.links.insert(Handshake::start(Some(callee), None));
         self.retries.soon();
         self.retries.prompt_hellos += 1;
@@ -160,6 +173,7 @@ impl SharedMemory {
             Ok(None) => {}
             Ok(Some(link)) => {
                 sink.opened(LinkId(id as u32), &link.peer.address(), &[]);
+                let crossing = self.crossings.remove(&link.peer);
                 self.links[id] = Slot::Open(link);
                 self.retries.short = false;
                 self.retries.prompt_hellos = self.retries.prompt_hellos.saturating_sub(1);
@@ -167,13 +181,16 @@ impl SharedMemory {
                 if self.home.doorbell.ring(id) {
                     self.sockets.nudge();
                 }
+                if let Some(caller) = crossing.and_then(|crossing| crossing.waiting) {
+                    self.advance(caller, sink);
+                }
             }
             Err(error) => self.setback(id, error),
         }
     }
 
     fn read_hello(&mut self, id: usize) -> Result<Option<Link>> {
-        let Some(Slot::Starting(handshake)) = self.links.get_mut(id) else { return Ok(None) };
+        let Some(Slot::Starting(handshake)) = self.links.get(id) else { return Ok(None) };
         let Some(socket) = &handshake.socket else { return Ok(None) };
         let Some(letter) = socket.peek()? else { return Ok(None) };
         let ours = |job| Hello { bell: id, name: self.name.clone(), job }.encode();
@@ -186,6 +203,14 @@ impl SharedMemory {
             socket.discard();
             let _ = socket.send(&ours(Job::REFUSING), &[]);
         })?;
+        if handshake.callee.is_none()
+            && handshake.started.elapsed() < RIGHT_OF_WAY
+            && let Some(crossing) = self.crossings.get_mut(&theirs.name)
+            && matches!(self.links.get(crossing.call), Some(Slot::Starting(call)) if call.socket.is_some())
+        {
+            crossing.waiting = Some(id);
+            return Ok(None);
+        }
         let (side, home, rings) = match (&handshake.rings, &letter.files[..]) {
             (Some(rings), [home]) => (Side::Caller, home, rings.clone()),
             (None, [home, rings]) => {
@@ -202,7 +227,7 @@ impl SharedMemory {
             sent.inspect_err(|_| self.sockets.ignore_wakeups(socket))?;
         }
         socket.discard();
-        Ok(handshake.socket.take().map(|socket| Link {
+        Ok(self.handshake(id).and_then(|handshake| handshake.socket.take()).map(|socket| Link {
             channel,
             heat: Heat::default(),
             bell: theirs.bell,
@@ -243,6 +268,7 @@ impl SharedMemory {
             self.links.remove(id);
             return;
         };
+        self.crossings.remove(&callee);
         let cause = cause.during(format_args!("cannot reach {callee}"));
         if is_refusal {
             tracing::warn!("{cause}");

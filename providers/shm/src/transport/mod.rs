@@ -6,6 +6,7 @@ mod device;
 mod handshake;
 mod sockets;
 
+use std::collections::HashMap;
 use std::hint::cold_path;
 use std::mem;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -19,7 +20,7 @@ use zerocopy::IntoBytes;
 
 use self::attention::{Attention, Heat};
 use self::device::DeviceCopies;
-use self::handshake::{Handshake, Retries};
+use self::handshake::{Crossing, Handshake, Retries};
 use self::sockets::Sockets;
 use crate::channel::Channel;
 use crate::direct::{self, Grant, Offers};
@@ -54,6 +55,8 @@ pub struct SharedMemory {
     offers: Option<Offers>,
     uses_cma: bool,
     retries: Retries,
+    /// Our calls to higher names.
+    crossings: HashMap<Name, Crossing>,
     patience: Patience,
     name: Name,
     job: Job,
@@ -139,6 +142,7 @@ impl SharedMemory {
             offers: None,
             uses_cma: !settings::DISABLE_CMA.get(),
             retries: Retries::default(),
+            crossings: HashMap::new(),
             patience,
             name,
             job,
@@ -377,7 +381,8 @@ impl Transport for SharedMemory {
             return false;
         }
         let Channel { speeds, peer, .. } = &mut link.channel;
-        if speeds.favours_pool() && direct::is_attentive(peer, &self.home) {
+        let sending = self.offers.as_ref().is_some_and(Offers::any_stands);
+        if speeds.favours_pool(sending) && direct::is_attentive(peer, &self.home) {
             speeds.ask(into.len);
             return false;
         }
