@@ -13,6 +13,9 @@ use crate::memory::LINE;
 const CHUNK: usize = 32 << 10;
 const CHUNKS: usize = 64;
 const CHUNKS_PER_LINK: usize = 8;
+/// The same while half of the pool is free. A line is cheaper to write once it has left its reader's
+/// own cache, so a link goes round more than that holds.
+const CHUNKS_IN_PLENTY: usize = 24;
 
 /// The bytes in a pool.
 pub const LEN: usize = CHUNKS * CHUNK;
@@ -51,7 +54,7 @@ pub struct Leases {
 
 impl Leases {
     pub fn new(link: usize) -> Self {
-        Self { link, held: VecDeque::with_capacity(CHUNKS_PER_LINK), filled: CHUNK }
+        Self { link, held: VecDeque::with_capacity(CHUNKS_IN_PLENTY), filled: CHUNK }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -68,7 +71,8 @@ impl Leases {
         until: u64,
     ) -> Option<(usize, usize)> {
         if self.filled == CHUNK {
-            if self.held.len() == CHUNKS_PER_LINK {
+            let plenty = pool.free.len() > CHUNKS / 2;
+            if self.held.len() >= if plenty { CHUNKS_IN_PLENTY } else { CHUNKS_PER_LINK } {
                 return None;
             }
             let chunk = pool.free.pop()?;

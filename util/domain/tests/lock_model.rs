@@ -54,6 +54,7 @@ fn race(rival: fn(&Counted), expected: u32) {
         let rival = loom::thread::spawn(move || rival(&shared));
         call_twice(&lock);
         rival.join().unwrap();
+        assert!(!lock.seems_occupied());
         assert_eq!(lock.visit().get(), expected);
     });
 }

@@ -36,8 +36,6 @@ impl Scope<'_> {
             });
         self.common.pool.give(grant);
         if started {
-            // It ends in a later call of the transport.
-            self.resources.output_held();
             self.station.just_fetched = true;
         } else {
             self.ask_to_stream(slot);
@@ -52,6 +50,10 @@ impl Scope<'_> {
         if std::mem::take(&mut self.station.just_fetched) {
             transport.progress(self);
             self.write_out(transport);
+            self.station.just_fetched = false;
+            if !self.station.deliveries.is_empty() {
+                self.resources.output_held();
+            }
         }
     }
 

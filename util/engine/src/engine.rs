@@ -132,6 +132,10 @@ impl Engine {
         let (mut scope, transport) = self.ports[id].split(&mut self.common, resources);
         if scope.station.has_output() {
             scope.write_out(transport);
+            if std::mem::take(&mut scope.station.just_fetched) {
+                // It ends in a later call of the transport.
+                scope.resources.output_held();
+            }
             self.unpark(resources, id);
         }
     }
