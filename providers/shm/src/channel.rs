@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::hint::cold_path;
 use std::sync::Arc;
 
 use weft_engine::{Cell, LinkId, Sink};
@@ -90,7 +91,7 @@ impl Reader for (&mut dyn Sink, LinkId) {
     }
 }
 
-impl Reader for Vec<u8> {
+impl Reader for &mut Vec<u8> {
     fn take(&mut self, head: Option<&[u8]>, body: &[u8]) {
         self.extend_from_slice(head.unwrap_or_default());
         self.extend_from_slice(body);
@@ -222,10 +223,15 @@ impl Channel {
     /// as bytes of the ring, or as a head and a piece of the pool. With `may_pause` it stops
     /// when the sink would rather.
     #[inline(always)]
-    pub fn read(&mut self, sink: &mut impl Reader, may_pause: bool) -> Result<(), Garbled> {
-        self.read_one(sink)?;
-        if !self.incoming.is_empty() {
-            self.read_more(sink, may_pause)?;
+    pub fn read(&mut self, mut sink: impl Reader, may_pause: bool) -> Result<(), Garbled> {
+        let is_read = self.incoming.pop_line(
+            BYTES,
+            #[inline(always)]
+            |content| sink.take(None, content),
+        );
+        if !is_read || !self.incoming.is_empty() {
+            cold_path();
+            self.read_more(sink, usize::from(is_read), may_pause)?;
         }
         self.turnaround.note_answer();
         // If we wrote since the last time, an answer is likely, and its line can cross while the
@@ -237,30 +243,24 @@ impl Channel {
         Ok(())
     }
 
-    #[inline(always)]
     fn read_one(&mut self, sink: &mut impl Reader) -> Result<bool, Garbled> {
         let (pool, speeds) = (&self.peer.pool, &mut self.speeds);
-        self.incoming.pop(
-            #[inline(always)]
-            |kind, content| match kind {
-                BYTES => {
-                    sink.take(None, content);
-                    Ok(())
-                }
-                _ => unpack(pool, speeds, kind, content, sink),
-            },
-        )
+        self.incoming.pop(|kind, content| unpack(pool, speeds, kind, content, sink))
     }
 
-    /// Short records go together, which costs the sink far less.
+    /// Goes on after so many records. Short ones go together, which costs the sink far less.
     #[inline(never)]
-    fn read_more(&mut self, sink: &mut impl Reader, may_pause: bool) -> Result<(), Garbled> {
-        let mut records = 0;
-        while records < LINES && !(may_pause && sink.prefers_pause()) {
+    fn read_more(
+        &mut self,
+        mut sink: impl Reader,
+        mut records: usize,
+        may_pause: bool,
+    ) -> Result<(), Garbled> {
+        while records < LINES && !(may_pause && records > 0 && sink.prefers_pause()) {
             let together =
                 |lines: &[u8]| sink.take_cells(<[Cell]>::ref_from_bytes(lines).unwrap_or_default());
-            records += match self.incoming.pop_short(BYTES, RUN_LIMIT, together) {
-                0 if self.read_one(sink)? => 1,
+            records += match self.incoming.pop_lines(BYTES, RUN_LIMIT, together) {
+                0 if self.read_one(&mut sink)? => 1,
                 0 => break,
                 count => count,
             };
@@ -278,7 +278,7 @@ impl Channel {
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn unpack(
     pool: &impl Memory,
     speeds: &mut Speeds,
@@ -286,6 +286,10 @@ fn unpack(
     content: &[u8],
     sink: &mut impl Reader,
 ) -> Result<(), Garbled> {
+    if kind == BYTES {
+        sink.take(None, content);
+        return Ok(());
+    }
     let (piece, head) = Piece::read_from_prefix(content).map_err(|_| Garbled)?;
     let (offset, len) = (piece.offset as usize, piece.len as usize);
     if kind != PIECE || offset > pool::LEN || len > pool::LEN - offset {

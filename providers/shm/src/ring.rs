@@ -15,6 +15,7 @@
 #![forbid(unsafe_code)]
 
 use std::hint::cold_path;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
@@ -28,8 +29,8 @@ const HEADER: usize = 8;
 
 /// In a burst, the writer asks for the line this far ahead, so that several cross at once.
 /// It asks twice, since a reader that has caught up takes the nearest lines back.
-const WRITE_AHEAD: [usize; 2] = [3, 16];
-const FIRST_CLAIMS: usize = 6;
+const WRITE_AHEAD: [usize; 2] = [4, 17];
+const FIRST_CLAIMS: Range<usize> = 1..7;
 
 /// The most content in a record of one line.
 pub const SHORT: usize = LINE - HEADER;
@@ -41,13 +42,6 @@ pub const fn footprint(lines: usize) -> usize {
 
 const fn lines_for(len: usize) -> usize {
     (HEADER + len + LINE - 1) >> LINE.ilog2()
-}
-
-/// Out of line, so that where a short record ends is predicted and does not wait for its header.
-#[cold]
-#[inline(never)]
-fn lines_for_long(len: usize) -> usize {
-    lines_for(len)
 }
 
 #[inline(always)]
@@ -120,7 +114,7 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
 
     /// Reads the consumer's position.
     pub fn refresh(&mut self) -> u64 {
-        // Pairs with the release in `Consumer::pop`.
+        // Pairs with the release in `Consumer::consume`.
         self.consumed =
             self.memory.load(CONSUMED, Acquire).clamp(self.consumed, self.next.position);
         self.consumed
@@ -135,14 +129,6 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
     #[inline(always)]
     pub fn has_line(&self) -> bool {
         self.free_lines() > 0 && self.next.index < LINES
-    }
-
-    /// The same, if also nothing that a burst touches wraps and no old content is near.
-    #[inline(always)]
-    pub fn has_clear_line(&self) -> bool {
-        self.free_lines() > 0
-            && self.next.index + 1 < LINES.saturating_sub(WRITE_AHEAD[1])
-            && self.next.position >= self.content_until
     }
 
     /// Whether a record of that much content is known to fit.
@@ -198,12 +184,17 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
     /// The same for the lines that a burst will reach, which the next record makes so many long.
     #[inline(always)]
     pub fn prepare_burst(&self, lines: u64) {
-        let claim = |ahead| self.memory.claim(self.next.after(1 + ahead).offset());
-        if lines >= 2 {
+        let record = self.next;
+        if lines > 2 && record.index + WRITE_AHEAD[1] < LINES {
+            WRITE_AHEAD.into_iter().for_each(|ahead| {
+                self.memory.claim(record.within_lap(ahead).offset());
+            });
+        } else if lines >= 2 {
+            cold_path();
+            let claim = |ahead| self.memory.claim(record.after(ahead).offset());
             WRITE_AHEAD.into_iter().for_each(claim);
             if lines == 2 {
-                cold_path();
-                (1..FIRST_CLAIMS).for_each(claim);
+                FIRST_CLAIMS.for_each(claim);
             }
         }
     }
@@ -247,11 +238,12 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
             .then_some((usize::from((header >> 32) as u16), (header >> 48) as u16))
     }
 
-    /// Whether a record of one line and of that kind is there, in a single comparison.
+    /// The length of the record there, if it is of one line and of that kind: a single comparison.
     #[inline(always)]
-    fn has_short(&self, place: Cursor<LINES>, kind: u16) -> bool {
+    fn short_at(&self, place: Cursor<LINES>, kind: u16) -> Option<usize> {
         let header = self.memory.load(place.offset(), Acquire);
-        (header ^ header_of(place.stamp(), 0, kind)).rotate_left(32) <= SHORT as u64
+        let len = (header ^ header_of(place.stamp(), 0, kind)).rotate_left(32);
+        (len <= SHORT as u64).then_some(len as usize)
     }
 
     #[inline(always)]
@@ -266,7 +258,7 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
         reader: impl FnOnce(u16, &[u8]) -> Result<(), Garbled>,
     ) -> Result<bool, Garbled> {
         let Some((len, kind)) = self.header_at(self.next) else { return Ok(false) };
-        let lines = if len <= SHORT { 1 } else { lines_for_long(len) };
+        let lines = lines_for(len);
         if self.next.index + lines > LINES {
             return Err(Garbled);
         }
@@ -276,24 +268,42 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
             #[inline(always)]
             |content| reader(kind, content),
         )?;
+        self.consume(lines);
+        Ok(true)
+    }
+
+    /// The same, only for a record of one line and of that kind.
+    #[inline(always)]
+    pub fn pop_line(&mut self, kind: u16, reader: impl FnOnce(&[u8])) -> bool {
+        let Some(len) = self.short_at(self.next, kind) else { return false };
+        self.memory.lend(
+            self.next.offset() + HEADER,
+            SHORT,
+            #[inline(always)]
+            |room| reader(&room[..len]),
+        );
+        self.consume(1);
+        true
+    }
+
+    #[inline(always)]
+    fn consume(&mut self, lines: usize) {
         self.next = self.next.after(lines);
         self.memory.store(CONSUMED, self.next.position, Release);
-        Ok(true)
     }
 
     /// Hands `reader` the next records as they lie, while they are of one line and of that kind, and
     /// at most so many. Returns their number.
     #[inline(always)]
-    pub fn pop_short(&mut self, kind: u16, most: usize, reader: impl FnOnce(&[u8])) -> usize {
+    pub fn pop_lines(&mut self, kind: u16, most: usize, reader: impl FnOnce(&[u8])) -> usize {
         let (first, mut count) = (self.next, 0);
         let most = most.min(LINES.saturating_sub(first.index));
-        while count < most && self.has_short(first.within_lap(count), kind) {
+        while count < most && self.short_at(first.within_lap(count), kind).is_some() {
             count += 1;
         }
         if count > 0 {
             self.memory.lend(first.offset(), count * LINE, reader);
-            self.next = first.after(count);
-            self.memory.store(CONSUMED, self.next.position, Release);
+            self.consume(count);
         }
         count
     }

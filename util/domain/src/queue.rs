@@ -94,10 +94,17 @@ impl Queue {
         if self.entries.is_empty() && self.failures.is_empty() {
             return Ok(&mut []);
         }
-        if let (&[(only, _)], [slot, ..], []) = (self.entries.items(), &mut *entries, &*sources)
+        if let ([(only, _)], [slot, ..], []) = (self.entries.items(), &mut *entries, &*sources)
             && self.failures.is_empty()
         {
-            slot.write(only);
+            // It has just been stored word by word, and wider loads would wait for that.
+            // SAFETY: a completion is plain words.
+            unsafe {
+                let from = std::ptr::from_ref(only).cast::<u64>();
+                for word in 0..size_of::<Completion>() / 8 {
+                    slot.as_mut_ptr().cast::<u64>().add(word).write(from.add(word).read_volatile());
+                }
+            }
             self.entries.discard(1);
             self.entries_read += 1;
             // SAFETY: it was just written.

@@ -31,8 +31,6 @@ pub struct View {
     pub directed: [bool; 2],
     /// The peer's receive context, where the address does not choose it.
     pub context: Option<u8>,
-    /// Whether memory that comes without a descriptor is the host's.
-    pub assumes_host: bool,
 }
 
 #[derive(Default)]
@@ -110,7 +108,7 @@ impl Engine {
     #[inline(always)]
     pub fn poll_port(&mut self, resources: &mut Resources, id: PortId) {
         let (mut scope, transport) = self.ports[id].split(&mut self.common, resources);
-        transport.progress(&mut scope);
+        transport.progress_of(&mut scope);
         if scope.station.has_output() {
             cold_path();
             scope.write_out_and_collect(transport);

@@ -44,6 +44,7 @@ impl Sink for Scope<'_> {
         self.link_opened(link, peer, data);
     }
 
+    #[inline(always)]
     fn receive(&mut self, id: LinkId, bytes: &[u8]) {
         self.station.idle_polls = 0;
         let delivered = match Style::announces_data(bytes) {

@@ -52,6 +52,6 @@ mod transport;
 mod wire;
 
 pub use device::with_device_memory;
-pub use handles::{carrier_of, fabric};
+pub use handles::{Shortcut, carrier_of, fabric};
 pub use offer::offer;
 pub use transport::*;

@@ -76,6 +76,12 @@ pub struct Link {
 }
 
 impl Link {
+    /// Whether a plain message of that cost may go straight to the transport.
+    #[inline(always)]
+    pub fn takes_at_once(&self, cost: Amount) -> bool {
+        self.phase == Phase::Idle && self.credit.covers(cost) && !self.debt.is_worth_a_ride()
+    }
+
     pub fn has_requests_to_write(&self) -> bool {
         self.writing.is_some() || !self.fetched.is_empty() || !self.queued.is_empty()
     }

@@ -11,7 +11,7 @@ use crate::memory::Buffer;
 use crate::outbound::{Order, Request, Stage};
 use crate::port::{Port, PortId};
 use crate::report::{Report, Reporter};
-use crate::wire::{Arithmetic, Envelope, Frame, Head, PADDED_FROM, PlainHead, Remote};
+use crate::wire::{Arithmetic, Envelope, Frame, Head, PADDED_FROM, Remote};
 use crate::{GRANT_LIMIT, LinkId, Ticket, direct};
 
 /// Completion levels that need word from the peer.
@@ -48,7 +48,7 @@ impl Engine {
         resources: &mut Resources,
         port_id: PortId,
         peer: PeerId,
-        head: &PlainHead,
+        head: &[u8],
         payload: &[u8],
         more: bool,
     ) -> Result<(), usize> {
@@ -56,14 +56,11 @@ impl Engine {
         let cost = Amount::of(payload.len());
         let Some(id) = station.directory.route(peer) else { return Err(0) };
         let Some(link) = station.links.get_mut(id) else { return Err(0) };
-        if link.phase != Phase::Idle
+        if !link.takes_at_once(cost)
             || payload.len() > INJECT && payload.len() > station.eager_limit.min(PADDED_FROM - 1)
-            || !link.credit.covers(cost)
-            || link.debt.is_worth_a_ride()
         {
             return Err(0);
         }
-        let head = head.bytes();
         let written = transport.write(id, head, payload, more);
         if written.taken < head.len() + payload.len() {
             return Err(written.taken);
@@ -99,7 +96,7 @@ impl Engine {
                 resources,
                 view.port,
                 message.peer,
-                &head,
+                head.bytes(),
                 run,
                 flags.contains(Flags::MORE),
             ) {

@@ -7,6 +7,7 @@
 //! A transport owns everything below that: retrying a peer that starts late, the handshake with
 //! its wire version, authentication, and deciding that a peer is unreachable.
 
+use std::any::Any;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -17,6 +18,9 @@ use weft_api::{
 use weft_domain::Addressing;
 pub use weft_hmem::Placement;
 use zerocopy::{FromBytes, Immutable, KnownLayout};
+
+use crate::Shortcut;
+use crate::port::Scope;
 
 /// The version of the engine's frames. A transport's handshake refuses a peer with another.
 pub const WIRE_VERSION: u16 = 1;
@@ -97,7 +101,7 @@ pub struct Ticket(pub u32);
 ///
 /// Dropping a transport closes its links so that bytes already taken still arrive. The engine
 /// first gives it a few seconds in which to become [`drained`](Self::drained).
-pub trait Transport: Send + 'static {
+pub trait Transport: Any + Send {
     /// The address at which peers reach it.
     fn address(&self) -> Address;
 
@@ -125,6 +129,18 @@ pub trait Transport: Send + 'static {
     /// its owner is changing, so only copy it.
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written;
 
+    /// Sends a whole frame as one [`Cell`] if that is quick, and otherwise does nothing.
+    #[doc(hidden)]
+    fn write_cell(&mut self, _link: LinkId, _head: &[u8], _body: &[u8]) -> bool {
+        false
+    }
+
+    /// `Shortcut::of::<Self>()`, if it writes cells.
+    #[doc(hidden)]
+    fn shortcut(&self) -> Option<Shortcut> {
+        None
+    }
+
     /// Sends what is held. Returns whether some of it has to stay.
     fn flush(&mut self) -> bool {
         false
@@ -133,6 +149,12 @@ pub trait Transport: Send + 'static {
     /// Sends what is held, delivers what has arrived, and does whatever is due. This is the
     /// polling path: it does a bounded amount of work, and next to none when idle.
     fn progress(&mut self, sink: &mut dyn Sink);
+
+    /// The same. It is compiled for each transport, so that calls to the engine can be inlined.
+    #[doc(hidden)]
+    fn progress_of(&mut self, scope: &mut Scope<'_>) {
+        self.progress(scope);
+    }
 
     /// Does for an absent application all that `progress` does except delivering bytes: it
     /// accepts, connects, flushes, retransmits and answers for this process being alive. It may

@@ -15,7 +15,7 @@ use std::time::Instant;
 use slab::Slab;
 use weft_api::{Address, Errno, Error, Result, Segment};
 use weft_domain::Patience;
-use weft_engine::{GRANT_LIMIT, LinkId, Placement, Sink, Ticket, Transport, Written};
+use weft_engine::{GRANT_LIMIT, LinkId, Placement, Shortcut, Sink, Ticket, Transport, Written};
 use zerocopy::IntoBytes;
 
 use self::attention::{Attention, Heat};
@@ -104,21 +104,18 @@ enum End {
 impl Link {
     /// Makes sure that the peer notices the records just written.
     #[inline(always)]
-    fn announce(&self, taken: usize) -> Written {
-        match self.channel.outgoing.is_polled() {
-            true => Written { taken, held: false },
-            false => self.ring_doorbell(taken),
+    fn announce(&self) {
+        if !self.channel.outgoing.is_polled() {
+            self.ring_doorbell();
         }
     }
 
-    /// It gives the answer of the write, so that the call is that function's last act.
     #[cold]
     #[inline(never)]
-    fn ring_doorbell(&self, taken: usize) -> Written {
+    fn ring_doorbell(&self) {
         if self.channel.peer.doorbell.ring(self.bell) {
             self.socket.wake_peer();
         }
-        Written { taken, held: false }
     }
 }
 
@@ -162,9 +159,10 @@ impl SharedMemory {
         }
         link.heat.note_traffic();
         self.pacing.note_traffic();
-        if link.channel.read(&mut (sink, LinkId(id as u32)), polled).is_err() {
+        if link.channel.read((sink, LinkId(id as u32)), polled).is_err() {
             self.end(id, End::Garbled);
         } else if link.channel.incoming.take_starving() {
+            cold_path();
             link.socket.wake_peer();
         }
     }
@@ -192,37 +190,23 @@ impl SharedMemory {
         self.rung = rung;
     }
 
-    #[inline(always)]
-    fn write_short(&mut self, id: usize, head: &[u8], body: &[u8], clear: bool) -> Option<Written> {
-        let link = open(&mut self.links, id)?;
-        if link.end.is_some()
-            || clear && !link.channel.outgoing.has_clear_line()
-            || !link.channel.write_short(head, body)
-        {
-            return None;
-        }
-        self.pacing.note_traffic();
-        Some(link.announce(head.len() + body.len()))
-    }
-
     #[cold]
     #[inline(never)]
     fn write_any(&mut self, id: usize, head: &[u8], body: &[u8]) -> Written {
-        if open(&mut self.links, id).is_none_or(|link| link.end.is_some()) {
+        let Some(link) = open(&mut self.links, id).filter(|link| link.end.is_none()) else {
             return Written::default();
+        };
+        if link.channel.write_short(head, body) || link.channel.write_whole(head, body) {
+            self.pacing.note_traffic();
+            link.announce();
+            return Written { taken: head.len() + body.len(), held: false };
         }
-        self.write_short(id, head, body, false).unwrap_or_else(|| self.write_long(id, head, body))
+        self.write_long(id, head, body)
     }
 
     #[inline(never)]
     fn write_long(&mut self, id: usize, mut head: &[u8], mut body: &[u8]) -> Written {
         let len = head.len() + body.len();
-        if let Some(link) = open(&mut self.links, id)
-            && link.channel.write_whole(head, body)
-        {
-            self.pacing.note_traffic();
-            return link.announce(len);
-        }
         for holder in self.pool.holders_if_exhausted().iter().flatten() {
             if let Some(Slot::Open(link) | Slot::Lingering(link)) = self.links.get_mut(*holder) {
                 link.channel.reclaim(&mut self.pool);
@@ -239,7 +223,7 @@ impl SharedMemory {
                 }
                 break;
             }
-            link.announce(taken);
+            link.announce();
             self.home.beat();
             self.pacing.note_traffic();
             let of_head = taken.min(head.len());
@@ -283,16 +267,34 @@ impl Transport for SharedMemory {
     }
 
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], _more: bool) -> Written {
-        let id = link.0 as usize;
-        // The same again, for the compiler to fit to the commonest lengths.
-        let written = match (head.len(), body.len()) {
-            (16, ..=32) => self.write_short(id, head, body, true),
-            (24, ..=32) => self.write_short(id, head, body, true),
-            _ => None,
+        // The arms are compiled apart, and each is then far shorter.
+        let whole = match head.len() {
+            16 => self.write_cell(link, head, body),
+            24 => self.write_cell(link, head, body),
+            _ => false,
         };
-        written.unwrap_or_else(|| self.write_any(id, head, body))
+        match whole {
+            true => Written { taken: head.len() + body.len(), held: false },
+            false => self.write_any(link.0 as usize, head, body),
+        }
     }
 
+    #[inline(always)]
+    fn write_cell(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> bool {
+        let Some(link) = open(&mut self.links, link.0 as usize) else { return false };
+        let written = link.end.is_none() && link.channel.write_short(head, body);
+        if written {
+            self.pacing.note_traffic();
+            link.announce();
+        }
+        written
+    }
+
+    fn shortcut(&self) -> Option<Shortcut> {
+        Some(Shortcut::of::<Self>())
+    }
+
+    #[inline(always)]
     fn progress(&mut self, sink: &mut dyn Sink) {
         self.home.beat();
         if self.home.doorbell.has_rung() {

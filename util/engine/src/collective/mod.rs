@@ -137,7 +137,6 @@ impl Engine {
         let joins = self.groups.joins.entry((port, list)).or_default();
         *joins += 1;
         let view = View {
-            assumes_host: true,
             port,
             inbox: Some(inbox),
             send: reporter,

@@ -11,22 +11,24 @@ use weft_domain::{Resources, State};
 
 use super::bindings::Bindings;
 use super::domain::DomainHandle;
+use super::inject::Injector;
 use super::{Core, Retained, locked};
 use crate::device::Devices;
 use crate::engine::{Engine, View};
 use crate::express::UNUSUAL;
 use crate::inbox::InboxId;
-use crate::limits::{ALWAYS_EAGER, ATOMIC, INJECT, MESSAGE, POSTED};
+use crate::limits::{ATOMIC, INJECT, MESSAGE, POSTED};
 use crate::memory::{Buffer, Run};
 use crate::offer::QUEUE_SIZE;
 use crate::port::{Port, PortId};
-use crate::transmit::{AtomicBuffers, envelope};
-use crate::wire::{Envelope, PlainHead};
+use crate::transmit::AtomicBuffers;
 use crate::{LinkId, Transport};
 
 pub struct EndpointHandle {
     /// Set when it is enabled.
     pub view: OnceLock<View>,
+    /// Set after that.
+    pub injector: OnceLock<Injector>,
     pub core: Arc<Core>,
     /// The domain's.
     pub devices: Option<Arc<Devices>>,
@@ -81,7 +83,7 @@ impl EndpointHandle {
     }
 
     #[inline(always)]
-    fn post_locked(
+    pub fn post_locked(
         &self,
         state: &mut State<Engine>,
         view: &View,
@@ -93,69 +95,6 @@ impl EndpointHandle {
                 outcome => return outcome,
             }
         }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn inject_anyhow(
-        &self,
-        payload: &[u8],
-        peer: PeerId,
-        tag: u64,
-        data: u64,
-        flags: Flags,
-    ) -> Result<()> {
-        let view = self.view()?;
-        if !view.assumes_host || payload.len() > INJECT {
-            let (segments, flags) = ([payload.into()], flags | Flags::INJECT | Flags::SILENT);
-            let plain = Message::new(Buffers::new(&segments), peer, Context(0));
-            // SAFETY: an injected payload is only read, and only during the call.
-            return unsafe { self.send(&Message { tag, data, flags, ..plain }) };
-        }
-        let head = envelope(payload.len(), tag, data, flags).plain_head();
-        let more = flags.contains(Flags::MORE);
-        self.inject_locked(&mut self.core.lock(), view, (peer, &head), payload, more)
-    }
-
-    #[inline(always)]
-    fn inject_locked(
-        &self,
-        state: &mut State<Engine>,
-        view: &View,
-        (peer, head): (PeerId, &PlainHead),
-        payload: &[u8],
-        more: bool,
-    ) -> Result<()> {
-        let State { endpoints: engine, resources, .. } = state;
-        match engine.send_at_once(resources, view.port, peer, head, payload, more) {
-            Ok(()) => {
-                view.send.counter.inspect(|&counter| resources[counter].count(payload.len()));
-                Ok(())
-            }
-            Err(written) => self.inject_slowly(state, (peer, head), payload, written),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn inject_slowly(
-        &self,
-        state: &mut State<Engine>,
-        (peer, head): (PeerId, &PlainHead),
-        payload: &[u8],
-        written: usize,
-    ) -> Result<()> {
-        let Envelope { tagged, tag, data, .. } = head.envelope();
-        let mut flags = Flags::INJECT | Flags::SILENT;
-        flags.set(Flags::TAGGED, tagged);
-        flags.set(Flags::REMOTE_CQ_DATA, data.is_some());
-        let plain = Message::new(Buffers::default(), peer, Context(0));
-        let message = Message { tag, data: data.unwrap_or(0), flags, ..plain };
-        // SAFETY: an injected payload is only read, and only during the call.
-        let payload = unsafe { Buffer::single(payload.into()) };
-        self.post_locked(state, self.view()?, |engine, resources, view| {
-            engine.send_slowly(resources, view, &message, &payload, written)
-        })
     }
 
     /// The memory of a receive that can wait in line.
@@ -372,19 +311,7 @@ impl Endpoint for EndpointHandle {
         data: u64,
         flags: Flags,
     ) -> Result<()> {
-        const WITH_DATA: Flags = Flags::TAGGED.union(Flags::REMOTE_CQ_DATA);
-        if payload.len() <= ALWAYS_EAGER
-            && (flags - Flags::REMOTE_CQ_DATA) == Flags::TAGGED
-            && let Some(view) = self.view.get().filter(|view| view.assumes_host)
-            && let Some(mut state) = self.core.lock_if_favoured()
-        {
-            let head = match flags {
-                WITH_DATA => envelope(payload.len(), tag, data, WITH_DATA).plain_head(),
-                _ => envelope(payload.len(), tag, data, Flags::TAGGED).plain_head(),
-            };
-            return self.inject_locked(&mut state, view, (peer, &head), payload, false);
-        }
-        self.inject_anyhow(payload, peer, tag, data, flags)
+        self.inject_somehow(payload, peer, tag, data, flags)
     }
 
     unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {

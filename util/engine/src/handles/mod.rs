@@ -5,6 +5,7 @@ mod bindings;
 mod device_options;
 mod domain;
 mod endpoint;
+mod inject;
 mod region;
 mod setup;
 
@@ -15,6 +16,7 @@ use weft_api::{
 };
 use weft_domain::Events;
 
+pub use self::inject::Shortcut;
 use crate::Carrier;
 
 type Core = weft_domain::Core<crate::engine::Engine>;

@@ -12,6 +12,7 @@ use weft_domain::Events;
 use super::bindings::Bindings;
 use super::domain::DomainHandle;
 use super::endpoint::{EndpointHandle, Role};
+use super::inject::Injector;
 use super::{Retained, locked};
 use crate::engine::{Engine, NO_PORT, View};
 use crate::inbox::{Inbox, InboxId};
@@ -34,6 +35,7 @@ impl EndpointHandle {
         let core = domain.core.clone();
         Arc::new(Self {
             view: OnceLock::new(),
+            injector: OnceLock::new(),
             core,
             devices: domain.devices.clone(),
             role,
@@ -240,7 +242,7 @@ impl EndpointHandle {
         let directed = [Caps::DIRECTED_RECV, Caps::DIRECTED_RECV | Caps::TAGGED_DIRECTED_RECV]
             .map(|caps| self.caps.intersects(caps));
         let Bindings { send, read, write, .. } = *bindings;
-        Ok(self.view.get_or_init(|| View {
+        let view = self.view.get_or_init(|| View {
             port,
             inbox,
             send,
@@ -249,8 +251,17 @@ impl EndpointHandle {
             owner: Owner::Endpoint,
             directed,
             context: None,
-            assumes_host: self.devices.as_ref().is_none_or(|devices| devices.described),
-        }))
+        });
+        self.injector.get_or_init(|| {
+            // Without FI_MR_HMEM, an injected payload may be on a device too.
+            let assumes_host = self.devices.as_ref().is_none_or(|devices| devices.described);
+            // A context's endpoint may yet take another address, and with it another transport.
+            let is_settled = matches!(self.role, Role::Endpoint { .. });
+            let ports = &self.core.lock().endpoints.ports;
+            let transport = ports.get(port).filter(|_| is_settled).map(|port| &*port.transport);
+            Injector::choose(view, transport, assumes_host)
+        });
+        Ok(view)
     }
 
     fn activate_endpoint(

@@ -10,7 +10,7 @@ mod tests;
 
 use weft_api::{AtomicClass, AtomicOp, Datatype, Errno, RemoteSegment};
 
-pub use self::plain::{PlainAccess, PlainHead, Style, result_head};
+pub use self::plain::{PlainAccess, Style, result_head};
 use crate::GRANT_LIMIT;
 use crate::limits::SEGMENTS;
 

@@ -89,11 +89,6 @@ impl PlainHead {
     pub fn bytes(&self) -> &[u8] {
         &self.words.as_flattened()[..self.size]
     }
-
-    pub fn envelope(&self) -> Envelope {
-        let mut words = Words(self.words.as_flattened());
-        Envelope::decode(Header(words.next()), &mut words)
-    }
 }
 
 impl Envelope {

@@ -58,5 +58,4 @@ fn a_tagged_message_has_its_documented_bytes() {
     let expected = [1, 1, 2, 4, 3, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 0];
     assert_eq!(*Frame::Message { envelope, ack: false }.encode(), expected);
     assert_eq!(envelope.plain_head().bytes(), expected);
-    assert_eq!(envelope.plain_head().envelope(), envelope);
 }
