@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::home::Home;
 use crate::memory::{LINE, Memory};
 use crate::pool::{self, Leases, Pool};
-use crate::ring::{self, Consumer, Garbled, Producer};
+use crate::ring::{self, Consumer, Garbled, Producer, Waiting};
 use crate::segment::{Segment, Window};
 use crate::speeds::{Route, Speeds};
 use crate::turnaround::Turnaround;
@@ -223,22 +223,35 @@ impl Channel {
     /// as bytes of the ring, or as a head and a piece of the pool. With `may_pause` it stops
     /// when the sink would rather.
     #[inline(always)]
-    pub fn read(&mut self, mut sink: impl Reader, may_pause: bool) -> Result<(), Garbled> {
-        let is_read = self.incoming.pop_line(
+    pub fn read(
+        &mut self,
+        first: Waiting,
+        mut sink: impl Reader,
+        may_pause: bool,
+    ) -> Result<(), Garbled> {
+        let is_read = self.incoming.lend_line(
+            first,
             BYTES,
             #[inline(always)]
             |content| sink.take(None, content),
         );
-        if !is_read || !self.incoming.is_empty() {
-            cold_path();
-            self.read_more(sink, usize::from(is_read), may_pause)?;
-        }
-        self.turnaround.note_answer();
         // If we wrote since the last time, an answer is likely, and its line can cross while the
         // application turns around. Any sooner, the polling peer would have it back by then.
         let written = self.outgoing.position();
-        if std::mem::replace(&mut self.written_when_heard, written) != written {
+        let answers = std::mem::replace(&mut self.written_when_heard, written) != written;
+        if answers && is_read {
             self.outgoing.prepare();
+        }
+        self.turnaround.note_answer();
+        if is_read {
+            self.incoming.consume(1);
+        }
+        if !is_read || !self.incoming.is_empty() {
+            cold_path();
+            self.read_more(sink, usize::from(is_read), may_pause)?;
+            if answers {
+                self.outgoing.prepare();
+            }
         }
         Ok(())
     }

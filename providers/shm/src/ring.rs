@@ -49,6 +49,13 @@ fn header_of(stamp: u32, len: usize, kind: u16) -> u64 {
     u64::from(stamp) | (len as u64) << 32 | u64::from(kind) << 48
 }
 
+/// The length, if the header is that of a record of one line with this stamp and kind.
+#[inline(always)]
+fn short_len(header: u64, stamp: u32, kind: u16) -> Option<usize> {
+    let len = (header ^ header_of(stamp, 0, kind)).rotate_left(32);
+    (len <= SHORT as u64).then_some(len as usize)
+}
+
 /// A line's place in the stream and in the ring, and the stamp of a record that starts there.
 #[derive(Clone, Copy, Default)]
 struct Cursor<const LINES: usize> {
@@ -171,7 +178,7 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
         if len > SHORT {
             self.content_until = self.next.position + LINES as u64;
         }
-        // Pairs with the acquire in `Consumer::header_at`.
+        // Pairs with the acquire in `Consumer::peek`.
         self.memory.store(record.offset(), header_of(record.stamp(), len, kind), Release);
     }
 
@@ -219,6 +226,10 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Garbled;
 
+/// The header of the record that comes next.
+#[derive(Clone, Copy)]
+pub struct Waiting(u64);
+
 /// The reading end.
 pub struct Consumer<M, const LINES: usize> {
     memory: M,
@@ -230,25 +241,16 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
         Self { memory, next: Cursor::default() }
     }
 
-    /// The length and the kind of the record there, if it has been written.
+    /// The next record, if it has been written.
     #[inline(always)]
-    fn header_at(&self, place: Cursor<LINES>) -> Option<(usize, u16)> {
-        let header = self.memory.load(place.offset(), Acquire);
-        (header as u32 == place.stamp())
-            .then_some((usize::from((header >> 32) as u16), (header >> 48) as u16))
-    }
-
-    /// The length of the record there, if it is of one line and of that kind: a single comparison.
-    #[inline(always)]
-    fn short_at(&self, place: Cursor<LINES>, kind: u16) -> Option<usize> {
-        let header = self.memory.load(place.offset(), Acquire);
-        let len = (header ^ header_of(place.stamp(), 0, kind)).rotate_left(32);
-        (len <= SHORT as u64).then_some(len as usize)
+    pub fn peek(&self) -> Option<Waiting> {
+        let header = self.memory.load(self.next.offset(), Acquire);
+        (header as u32 == self.next.stamp()).then_some(Waiting(header))
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.header_at(self.next).is_none()
+        self.peek().is_none()
     }
 
     /// Hands the next record's kind and content to `reader`. Returns whether there was one.
@@ -257,7 +259,8 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
         &mut self,
         reader: impl FnOnce(u16, &[u8]) -> Result<(), Garbled>,
     ) -> Result<bool, Garbled> {
-        let Some((len, kind)) = self.header_at(self.next) else { return Ok(false) };
+        let Some(Waiting(header)) = self.peek() else { return Ok(false) };
+        let (len, kind) = (usize::from((header >> 32) as u16), (header >> 48) as u16);
         let lines = lines_for(len);
         if self.next.index + lines > LINES {
             return Err(Garbled);
@@ -272,22 +275,22 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
         Ok(true)
     }
 
-    /// The same, only for a record of one line and of that kind.
+    /// Shows `reader` the next record, if it is of one line and of that kind, and leaves it there.
     #[inline(always)]
-    pub fn pop_line(&mut self, kind: u16, reader: impl FnOnce(&[u8])) -> bool {
-        let Some(len) = self.short_at(self.next, kind) else { return false };
+    pub fn lend_line(&self, next: Waiting, kind: u16, reader: impl FnOnce(&[u8])) -> bool {
+        let Some(len) = short_len(next.0, self.next.stamp(), kind) else { return false };
         self.memory.lend(
             self.next.offset() + HEADER,
             SHORT,
             #[inline(always)]
             |room| reader(&room[..len]),
         );
-        self.consume(1);
         true
     }
 
+    /// Gives so many lines back to the producer.
     #[inline(always)]
-    fn consume(&mut self, lines: usize) {
+    pub fn consume(&mut self, lines: usize) {
         self.next = self.next.after(lines);
         self.memory.store(CONSUMED, self.next.position, Release);
     }
@@ -298,7 +301,10 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
     pub fn pop_lines(&mut self, kind: u16, most: usize, reader: impl FnOnce(&[u8])) -> usize {
         let (first, mut count) = (self.next, 0);
         let most = most.min(LINES.saturating_sub(first.index));
-        while count < most && self.short_at(first.within_lap(count), kind).is_some() {
+        while count < most
+            && let place = first.within_lap(count)
+            && short_len(self.memory.load(place.offset(), Acquire), place.stamp(), kind).is_some()
+        {
             count += 1;
         }
         if count > 0 {

@@ -60,7 +60,9 @@ proptest! {
         let source = super::rig::noise(1 << 20);
         let drain = |to: &mut Channel, model: &mut Vec<u8>| {
             let mut received = Vec::new();
-            to.read(&mut received, false).unwrap();
+            if let Some(first) = to.incoming.peek() {
+                to.read(first, &mut received, false).unwrap();
+            }
             assert!(received == std::mem::take(model));
         };
         for (round, (id, head, scale, action)) in steps.into_iter().enumerate() {

@@ -154,12 +154,14 @@ impl SharedMemory {
     #[inline(always)]
     fn deliver(&mut self, id: usize, sink: &mut dyn Sink, polled: bool) {
         let Some(link) = open(&mut self.links, id) else { return };
-        if link.channel.incoming.is_empty() || !matches!(link.end, None | Some(End::PeerLeft)) {
+        let Some(first) = link.channel.incoming.peek() else { return };
+        if !matches!(link.end, None | Some(End::PeerLeft)) {
             return;
         }
+        let outcome = link.channel.read(first, (sink, LinkId(id as u32)), polled);
         link.heat.note_traffic();
         self.pacing.note_traffic();
-        if link.channel.read((sink, LinkId(id as u32)), polled).is_err() {
+        if outcome.is_err() {
             self.end(id, End::Garbled);
         } else if link.channel.incoming.take_starving() {
             cold_path();
