@@ -269,13 +269,16 @@ impl Channel {
         mut records: usize,
         may_pause: bool,
     ) -> Result<(), Garbled> {
-        while records < LINES && !(may_pause && records > 0 && sink.prefers_pause()) {
+        while records < LINES
+            && let Some(next) = self.incoming.peek()
+            && !(may_pause && records > 0 && sink.prefers_pause())
+        {
             let together =
                 |lines: &[u8]| sink.take_cells(<[Cell]>::ref_from_bytes(lines).unwrap_or_default());
-            records += match self.incoming.pop_lines(BYTES, RUN_LIMIT, together) {
-                0 if self.read_one(&mut sink)? => 1,
-                0 => break,
-                count => count,
+            records += if next.is_line(BYTES) {
+                self.incoming.pop_lines(BYTES, RUN_LIMIT, together).max(1)
+            } else {
+                self.read_one(&mut sink).map(|_| 1)?
             };
         }
         Ok(())

@@ -230,6 +230,14 @@ pub struct Garbled;
 #[derive(Clone, Copy)]
 pub struct Waiting(u64);
 
+impl Waiting {
+    /// Whether it is of one line and of that kind.
+    #[inline(always)]
+    pub fn is_line(self, kind: u16) -> bool {
+        short_len(self.0, self.0 as u32, kind).is_some()
+    }
+}
+
 /// The reading end.
 pub struct Consumer<M, const LINES: usize> {
     memory: M,

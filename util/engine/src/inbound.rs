@@ -7,9 +7,7 @@ use crate::deliver::Delivery;
 use crate::link::{Link, Phase};
 use crate::port::{Receiver, Scope, Station};
 use crate::region::Span;
-use crate::wire::{
-    Arithmetic, Envelope, Frame, HEAD_LIMIT, Header, Remote, Style, Violation, Words,
-};
+use crate::wire::{Arithmetic, Envelope, Frame, HEAD_LIMIT, Header, Remote, Violation, Words};
 use crate::{Cell, LinkId, Sink, Ticket, memory};
 
 /// How many cells are joined at a time.
@@ -47,31 +45,15 @@ impl Sink for Scope<'_> {
     #[inline(always)]
     fn receive(&mut self, id: LinkId, bytes: &[u8]) {
         self.station.idle_polls = 0;
-        let delivered = match Style::announces_data(bytes) {
-            true => self.deliver_short::<true>(id, bytes),
-            false => self.deliver_short::<false>(id, bytes),
-        };
-        if !delivered {
+        if !self.deliver_tagged(id, bytes, None) {
             self.receive_otherwise(id, bytes);
         }
     }
 
-    fn receive_split(&mut self, id: LinkId, head: &[u8], mut body: &[u8]) {
+    fn receive_split(&mut self, id: LinkId, head: &[u8], body: &[u8]) {
         (self.station.idle_polls, self.station.just_streamed) = (0, true);
-        match Header::read(head) {
-            Some(header)
-                if header.head_size() == Ok(head.len())
-                    && self.station.links.get(id).is_some_and(|link| link.is_between_frames()) =>
-            {
-                let words = Words(&head[Header::SIZE..]);
-                if let Err(violation) = self.dispatch(id, header, words, &mut body) {
-                    return self.link_violated(id, violation);
-                }
-            }
-            _ => self.receive_frames(id, head),
-        }
-        if !body.is_empty() {
-            self.receive_frames(id, body);
+        if !self.deliver_tagged(id, head, Some(body)) {
+            self.receive_apart(id, head, body);
         }
     }
 
@@ -152,6 +134,25 @@ impl Scope<'_> {
     #[inline(never)]
     fn receive_otherwise(&mut self, id: LinkId, bytes: &[u8]) {
         self.receive_frames(id, bytes);
+    }
+
+    #[inline(never)]
+    fn receive_apart(&mut self, id: LinkId, head: &[u8], mut body: &[u8]) {
+        match Header::read(head) {
+            Some(header)
+                if header.head_size() == Ok(head.len())
+                    && self.station.links.get(id).is_some_and(|link| link.is_between_frames()) =>
+            {
+                let words = Words(&head[Header::SIZE..]);
+                if let Err(violation) = self.dispatch(id, header, words, &mut body) {
+                    return self.link_violated(id, violation);
+                }
+            }
+            _ => self.receive_frames(id, head),
+        }
+        if !body.is_empty() {
+            self.receive_frames(id, body);
+        }
     }
 
     /// Frames cost less as one run of bytes than one by one.

@@ -144,18 +144,33 @@ impl Scope<'_> {
         )
     }
 
-    /// The same for bytes that are one short tagged message for the first context, and no more.
+    /// The same for bytes that are one tagged message for the first context, and no more. Its
+    /// payload may lie `apart`.
     #[inline(always)]
-    pub fn deliver_short<const HAS_DATA: bool>(&mut self, id: LinkId, bytes: &[u8]) -> bool {
+    pub fn deliver_tagged(&mut self, id: LinkId, bytes: &[u8], apart: Option<&[u8]>) -> bool {
+        match Style::announces_data(bytes) {
+            true => self.deliver_whole::<true>(id, bytes, apart),
+            false => self.deliver_whole::<false>(id, bytes, apart),
+        }
+    }
+
+    #[inline(always)]
+    fn deliver_whole<const HAS_DATA: bool>(
+        &mut self,
+        id: LinkId,
+        bytes: &[u8],
+        apart: Option<&[u8]>,
+    ) -> bool {
         let style = Style::tagged(HAS_DATA);
-        let Some((tag, data, payload)) = style.split::<HAS_DATA>(bytes) else { return false };
-        payload.len() <= Cell::ROOM
-            && self.in_lane(
-                id,
-                style,
-                #[inline(always)]
-                |lane| lane.deliver(style, (tag, data), payload),
-            )
+        let Some((tag, data, payload)) = style.split::<HAS_DATA>(bytes, apart) else {
+            return false;
+        };
+        self.in_lane(
+            id,
+            style,
+            #[inline(always)]
+            |lane| lane.deliver(style, (tag, data), payload),
+        )
     }
 
     /// Delivers each message of that style that `bytes` start with, taking it from them. Returns

@@ -61,9 +61,15 @@ impl Style {
     }
 
     /// The tag, data and payload in bytes that are one whole message of this style, and no more.
+    /// With a payload `apart`, they are only its head.
     #[inline(always)]
-    pub fn split<const DATA: bool>(self, bytes: &[u8]) -> Option<(u64, u64, &[u8])> {
-        let (head, payload) = bytes.split_at_checked(if DATA { 3 * WORD } else { 2 * WORD })?;
+    pub fn split<'a, const DATA: bool>(
+        self,
+        bytes: &'a [u8],
+        apart: Option<&'a [u8]>,
+    ) -> Option<(u64, u64, &'a [u8])> {
+        let (head, rest) = bytes.split_at_checked(if DATA { 3 * WORD } else { 2 * WORD })?;
+        let payload = apart.map_or(Some(rest), |payload| rest.is_empty().then_some(payload))?;
         let mut words = Words(head);
         if words.next() != self.header().0 | (payload.len() as u64) << Self::BITS {
             return None;
@@ -74,7 +80,7 @@ impl Style {
     /// The same for a cell.
     #[inline(always)]
     pub fn open<const DATA: bool>(self, cell: &Cell) -> Option<(u64, u64, &[u8])> {
-        self.split::<DATA>(cell.room.get(..cell.len())?)
+        self.split::<DATA>(cell.room.get(..cell.len())?, None)
     }
 }
 
