@@ -16,7 +16,7 @@ use weft_api::{
     Rma, Segment, Token, fit,
 };
 use weft_domain::{Addressing, OpaqueAddressing};
-use weft_engine::{Carrier, LinkId, Network, Sink, Transport, Written};
+use weft_engine::{Carrier, Cell, LinkId, Network, Sink, Transport, Written};
 
 const LINK: LinkId = LinkId(0);
 const PEER: [u8; 1] = [1];
@@ -59,6 +59,16 @@ impl Fake {
     fn line(&self) -> MutexGuard<'_, Line> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Cut so that a message with one word of payload can fill a cell.
+fn cells(bytes: &[u8]) -> Vec<Cell> {
+    let cell = |bytes: &[u8]| {
+        let mut room = [0; Cell::ROOM];
+        room[..bytes.len()].copy_from_slice(bytes);
+        Cell { mark: ((bytes.len() as u64) << 32).to_ne_bytes(), room }
+    };
+    bytes.chunks(24).map(cell).collect()
 }
 
 impl Carrier for Fake {
@@ -121,6 +131,7 @@ impl Transport for Fake {
                         landing[..bytes.len()].copy_from_slice(&bytes);
                         sink.landed(LINK, bytes.len());
                     }
+                    _ if bytes.len() % 4 == 0 => sink.receive_cells(LINK, &cells(&bytes)),
                     _ => sink.receive(LINK, &bytes),
                 }
             }

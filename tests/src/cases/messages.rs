@@ -14,6 +14,7 @@ pub fn cases() -> Vec<Case> {
         case!(inject_flag_frees_the_buffer, Reliable),
         case!(remote_data, Reliable),
         case!(mixed_lengths_stay_in_order, Reliable),
+        case!(bursts_of_short_messages, Rdm),
         case!(both_ways_at_once, Reliable),
         case!(all_to_all, Rdm, ranks: 4),
         case!(to_oneself, Rdm, ranks: 1),
@@ -211,6 +212,55 @@ fn mixed_lengths_stay_in_order(job: &Job) {
                 assert_eq!(node.done(receives[at]).len, len);
                 buffers[at].holds(seed);
             }
+        }
+    }
+}
+
+/// Runs of messages of one form, all there before the first poll. Now and then a receive is too
+/// short, or is posted only afterwards.
+fn bursts_of_short_messages(job: &Job) {
+    let node = job.open(Wish::new(BOTH).with(|wish| wish.hints.domain.cq_data_size = 4));
+    let mut random = fastrand::Rng::with_seed(7);
+    for round in 0..24 {
+        let mut form = 0;
+        let messages: Vec<_> = (0..random.usize(2..150))
+            .map(|seed| {
+                form = if random.u8(..12) == 0 { random.u8(..4) } else { form };
+                let len = random.usize(..if round % 4 == 0 { 64 } else { 33 });
+                let room = if random.u8(..60) == 0 { len / 2 } else { len + random.usize(..3) };
+                let word = |bit: u8| (form & bit != 0).then_some(seed as u64 + u64::from(bit));
+                (seed, len, room, word(1), word(2))
+            })
+            .collect();
+        let early = if round % 3 == 0 { random.usize(..messages.len()) } else { messages.len() };
+        if job.rank == 0 {
+            node.hear(1);
+            for &(seed, len, _, tag, data) in &messages {
+                let to = tag.map_or(node.to(1), |tag| node.to(1).tag(tag));
+                data.map_or(to, |data| to.data(data)).inject(&pattern(seed, len));
+            }
+            job.tell(1, &[]);
+            continue;
+        }
+        let buffers: Vec<_> = messages.iter().map(|_| node.buffer(70)).collect();
+        let post = |&(seed, _, room, tag, _): &(usize, _, _, Option<u64>, _)| {
+            let from = tag.map_or(node.any(), |tag| node.any().tag(tag));
+            from.recv(buffers[seed].part(0..room))
+        };
+        let mut receives: Vec<_> = messages[..early].iter().map(post).collect();
+        job.tell(0, &[]);
+        job.hear(0);
+        for &(seed, len, room, tag, data) in &messages {
+            receives.extend(messages.get(receives.len()).filter(|_| seed >= early).map(post));
+            let entry = match room < len {
+                true => node.failed(receives[seed]).completion,
+                false => node.done(receives[seed]),
+            };
+            let with = |flag, word| entry.flags.contains(flag).then_some(word);
+            let words = (with(Flags::TAGGED, entry.tag), with(Flags::REMOTE_CQ_DATA, entry.data));
+            assert_eq!((entry.len, words), (len.min(room), (tag, data)), "message {seed}");
+            buffers[seed].check(0..entry.len, seed);
+            buffers[seed].untouched(entry.len..70);
         }
     }
 }
