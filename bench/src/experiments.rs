@@ -72,7 +72,7 @@ const ADDRESSES: Experiment = Experiment {
         bounded("memory for each of 1M addresses", "B", 64.0),
         cost("time for each of 1M addresses", "ns"),
         // Ten would be quadratic; the rest is the table outgrowing the caches.
-        bounded("  over the first 100,000", TIMES, 3.0),
+        bounded("  over the first 100,000", TIMES, 2.0),
     ],
 };
 

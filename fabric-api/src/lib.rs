@@ -17,6 +17,7 @@ mod info;
 mod object;
 mod operation;
 mod provider;
+mod shared;
 
 pub use address::*;
 pub use completion::*;
@@ -28,6 +29,7 @@ pub use info::*;
 pub use object::*;
 pub use operation::*;
 pub use provider::*;
+pub use shared::Shared;
 
 /// Property tests that do the same on every run.
 #[cfg(test)]

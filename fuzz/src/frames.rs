@@ -66,7 +66,7 @@ fn cells(bytes: &[u8]) -> Vec<Cell> {
     let cell = |bytes: &[u8]| {
         let mut room = [0; Cell::ROOM];
         room[..bytes.len()].copy_from_slice(bytes);
-        Cell { mark: ((bytes.len() as u64) << 32).to_ne_bytes(), room }
+        Cell { mark: (bytes.len() as u64) << 32, room }
     };
     bytes.chunks(24).map(cell).collect()
 }

@@ -8,7 +8,6 @@
 mod batch;
 mod finish;
 mod gate;
-mod handle;
 mod memory;
 mod peers;
 mod sleep;

@@ -5,10 +5,9 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::Waker;
 
-use weft_api::{Caps, CompletionQueue, Endpoint, Errno, Error, Group, PeerId, Result};
+use weft_api::{Caps, CompletionQueue, Endpoint, Errno, Error, Group, PeerId, Result, Shared};
 
 use super::batch::Batch;
-use super::handle::Handle;
 use super::memory::Memory;
 use super::peers::Peers;
 use super::sleep::{Alarm, Waiting};
@@ -31,8 +30,8 @@ pub(crate) struct Membership {
 pub struct State {
     pub(super) alarm: Option<(Alarm, Waker)>,
     pub(crate) groups: HashMap<u32, Membership>,
-    pub(super) endpoint: Handle<dyn Endpoint>,
-    pub(super) queue: Handle<dyn CompletionQueue>,
+    pub(super) endpoint: Shared<dyn Endpoint>,
+    pub(super) queue: Shared<dyn CompletionQueue>,
     pub(crate) parts: Parts,
     pub(crate) memory: Memory,
     pub(crate) slots: Slots,
@@ -70,8 +69,8 @@ impl State {
         let memory = Memory::new(&parts.info, &parts.domain, &parts.endpoint);
         let state = Self {
             direct: Caps::empty(),
-            endpoint: Handle::new(&parts.endpoint),
-            queue: Handle::new(&parts.queue),
+            endpoint: Shared::new(parts.endpoint.clone()),
+            queue: Shared::new(parts.queue.clone()),
             alarm: None,
             groups: HashMap::new(),
             memory,

@@ -11,7 +11,6 @@ use crate::kind;
 use crate::object::pointer;
 use crate::prelude::*;
 use crate::report::LastError;
-use crate::shared::Shared;
 use crate::wait::{Deadline, Waiting};
 
 /// The most entries that one read gives in a format shorter than the provider's.
@@ -121,10 +120,10 @@ impl CompletionQueue {
                 if sources.is_null() { &mut [] } else { slice::from_raw_parts_mut(sources, count) };
             if size_of::<Entry>() == size_of::<Completion>() {
                 let entries = slice::from_raw_parts_mut(entries.cast(), count);
-                return Ok(self.inner.get().read(entries, sources)?.len());
+                return Ok(self.inner.read(entries, sources)?.len());
             }
             let mut whole = [const { MaybeUninit::uninit() }; BATCH];
-            let whole = self.inner.get().read(&mut whole[..count.min(BATCH)], sources)?;
+            let whole = self.inner.read(&mut whole[..count.min(BATCH)], sources)?;
             for (index, completion) in whole.iter().enumerate() {
                 entries.add(index).write(std::ptr::from_ref(completion).cast::<Entry>().read());
             }

@@ -59,9 +59,13 @@ pub(crate) static OPERATIONS: fi_ops_cm = table!(fi_ops_cm {
             let inner = if flags.contains(Flags::COLLECTIVE) {
                 let set = required(address.cast::<fi_collective_addr>(), "addr")?.set;
                 let members = Object::<AddressSet>::argument(set, "set")?.members();
-                ep.inner.clone().join_collective(&members, listed.token())?
+                ep.inner.arc().clone().join_collective(&members, listed.token())?
             } else {
-                ep.inner.clone().join_multicast(ep.measure(address)?, flags, listed.token())?
+                ep.inner.arc().clone().join_multicast(
+                    ep.measure(address)?,
+                    flags,
+                    listed.token(),
+                )?
             };
             let header = Object::<Group>::header(FI_CLASS_MC, context);
             let fid = fid_mc { fid: header, fi_addr: inner.address() };

@@ -39,7 +39,7 @@ impl Endpoint {
                 id: context,
                 trigger: counter(cntr, "the trigger's cntr")?,
                 threshold: threshold as u64,
-                work: Work::Triggered(&self.inner, untriggered(operation)),
+                work: Work::Triggered(self.inner.arc(), untriggered(operation)),
             })
         }
     }
@@ -56,7 +56,7 @@ pub(crate) unsafe fn queue(domain: &Domain, work: &fi_deferred_work) -> Result<(
         let (id, threshold) = (Context(std::ptr::from_ref(work) as usize), work.threshold);
         let defer = |work: Work<'_>| domain.inner.defer(&Deferred { id, trigger, threshold, work });
         let transfer = |ep: *mut fid_ep, operation: Operation<'_>| {
-            let endpoint = &Object::<Endpoint>::argument(ep, "ep")?.inner;
+            let endpoint = Object::<Endpoint>::argument(ep, "ep")?.inner.arc();
             defer(Work::Queued(endpoint, untriggered(operation), completion))
         };
         let atomic = |ep, msg: &fi_msg_atomic, extras, flags: Flags| {

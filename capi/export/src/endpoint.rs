@@ -14,7 +14,6 @@ use crate::fabric::description;
 use crate::listener::Request;
 use crate::object::{pointer, unknown_command};
 use crate::prelude::*;
-use crate::shared::Shared;
 use crate::{atomic, collective, connection, kind, message, option, rma};
 
 /// Flags that the call itself chooses, whatever the application passes.
@@ -221,13 +220,13 @@ impl Kind for Endpoint {
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(it) = Object::<CompletionQueue>::find(other) {
-                bind(this, it, Resource::CompletionQueue(it.inner.clone()), flags)
+                bind(this, it, Resource::CompletionQueue(it.inner.arc().clone()), flags)
             } else if let Some(it) = Object::<AddressVector>::find(other) {
                 bind(this, it, Resource::AddressVector(it.inner.clone()), flags)
             } else if let Some(it) = Object::<Counter>::find(other) {
                 bind(this, it, Resource::Counter(it.inner.clone()), flags)
             } else if let Some(it) = Object::<Endpoint>::find(other) {
-                bind(this, it, Resource::Endpoint(it.inner.clone()), flags)
+                bind(this, it, Resource::Endpoint(it.inner.arc().clone()), flags)
             } else if let Some(it) = Object::<EventQueue>::find(other) {
                 bind(this, it, Resource::EventQueue(it.inner.clone()), flags)?;
                 this.has_events.store(true, Relaxed);
@@ -258,7 +257,7 @@ impl Kind for Endpoint {
                     let flags = Flags::from_bits_retain(request.flags);
                     this.direction(flags)?;
                     let identity = ((*this.as_ptr()).fid.fclass, this.context());
-                    let same = |_| Ok(this.inner.clone());
+                    let same = |_| Ok(this.inner.arc().clone());
                     let alias = create(this.domain(), identity, this.inheritance(), same)?;
                     alias.has_events.store(true, Relaxed);
                     *out = alias.using(this).as_ptr().cast();
@@ -291,7 +290,7 @@ static OPERATIONS: fi_ops_ep = table!(fi_ops_ep {
         let (sep, out) = (Endpoint::at(sep), required_mut(out, "tx_ep")?);
         let (attr, mut profile) = (tx_attr(attr, sep.domain().version), sep.inheritance());
         profile.tx = attr.as_ref().map_or(profile.tx, |attr| attr.op_flags);
-        let open = |_| sep.inner.clone().tx_context(context_index(index)?, attr.as_ref());
+        let open = |_| sep.inner.arc().clone().tx_context(context_index(index)?, attr.as_ref());
         *out = create(sep.domain(), (FI_CLASS_TX_CTX, context), profile, open)?.using(sep).as_ptr();
         Ok(())
     },
@@ -299,7 +298,7 @@ static OPERATIONS: fi_ops_ep = table!(fi_ops_ep {
         let (sep, out) = (Endpoint::at(sep), required_mut(out, "rx_ep")?);
         let (attr, mut profile) = (attr.as_ref().map(|attr| attr.read()), sep.inheritance());
         profile.rx = attr.as_ref().map_or(profile.rx, |attr| attr.op_flags);
-        let open = |_| sep.inner.clone().rx_context(context_index(index)?, attr.as_ref());
+        let open = |_| sep.inner.arc().clone().rx_context(context_index(index)?, attr.as_ref());
         *out = create(sep.domain(), (FI_CLASS_RX_CTX, context), profile, open)?.using(sep).as_ptr();
         Ok(())
     },

@@ -36,7 +36,6 @@ mod poll_set;
 mod region;
 mod report;
 mod rma;
-mod shared;
 mod wait;
 
 pub use discovery::getinfo;
@@ -50,7 +49,7 @@ mod prelude {
     pub use std::sync::{Arc, Mutex};
 
     pub use weft_abi::*;
-    pub use weft_api::{self as api, Context, Errno, Flags, PeerId, Result};
+    pub use weft_api::{self as api, Context, Errno, Flags, PeerId, Result, Shared};
 
     pub(crate) use crate::entry::{array, lacks, locked, no_flags, required, required_mut};
     pub(crate) use crate::object::{Hold, Kind, Object};

@@ -80,7 +80,7 @@ impl Endpoint {
             if message.flags.contains(Flags::TRIGGER) {
                 return self.trigger(message.context, Operation::Send(*message));
             }
-            self.inner.get().send(message)
+            self.inner.send(message)
         }
     }
 
@@ -91,7 +91,7 @@ impl Endpoint {
             if message.flags.contains(Flags::TRIGGER) {
                 return self.trigger(message.context, Operation::Recv(*message));
             }
-            self.inner.get().recv(message)
+            self.inner.recv(message)
         }
     }
 
@@ -119,13 +119,7 @@ impl Endpoint {
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         let payload = unsafe { array(buf.cast(), len, "buf") }?;
-        self.inner.get().inject(
-            payload,
-            peer,
-            tag.unwrap_or(0),
-            data.unwrap_or(0),
-            implied(tag, data),
-        )
+        self.inner.inject(payload, peer, tag.unwrap_or(0), data.unwrap_or(0), implied(tag, data))
     }
 
     #[inline(always)]

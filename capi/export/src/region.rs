@@ -99,7 +99,7 @@ impl Kind for Region {
         // SAFETY: the caller's promise.
         let endpoint = unsafe { Object::<Endpoint>::find(other) };
         let resource = match endpoint {
-            Some(endpoint) => Resource::Endpoint(endpoint.inner.clone()),
+            Some(endpoint) => Resource::Endpoint(endpoint.inner.arc().clone()),
             None => {
                 // SAFETY: the caller's promise.
                 let counter = unsafe { Object::<Counter>::argument(other, "bfid") }?;

@@ -25,16 +25,26 @@ pub struct Pool {
     free: Vec<usize>,
     /// The link that leased each chunk last.
     holders: [usize; CHUNKS],
+    /// How many chunks were leased in scarcity since those links were last asked.
+    scarce_leases: usize,
 }
 
 impl Pool {
     pub fn new() -> Self {
-        Self { free: (0..CHUNKS).rev().collect(), holders: [0; CHUNKS] }
+        Self { free: (0..CHUNKS).rev().collect(), holders: [0; CHUNKS], scarce_leases: 0 }
     }
 
-    /// The links that hold chunks, if none is free.
-    pub fn holders_if_exhausted(&self) -> Option<[usize; CHUNKS]> {
-        self.free.is_empty().then_some(self.holders)
+    fn has_plenty(&self) -> bool {
+        self.free.len() > CHUNKS / 2
+    }
+
+    /// The links that hold chunks, if none is free or few have been for a while. An idle link
+    /// keeps what its peer has read until it is asked.
+    pub fn holders_to_ask(&mut self) -> Option<[usize; CHUNKS]> {
+        (self.free.is_empty() || self.scarce_leases >= CHUNKS).then(|| {
+            self.scarce_leases = 0;
+            self.holders
+        })
     }
 }
 
@@ -71,12 +81,13 @@ impl Leases {
         until: u64,
     ) -> Option<(usize, usize)> {
         if self.filled == CHUNK {
-            let plenty = pool.free.len() > CHUNKS / 2;
+            let plenty = pool.has_plenty();
             if self.held.len() >= if plenty { CHUNKS_IN_PLENTY } else { CHUNKS_PER_LINK } {
                 return None;
             }
             let chunk = pool.free.pop()?;
             pool.holders[chunk] = self.link;
+            pool.scarce_leases += usize::from(!pool.has_plenty());
             self.held.push_back(Lease { chunk, until });
             self.filled = 0;
         }

@@ -60,8 +60,7 @@ impl Outbox {
         let follows = now.is_some() && link.burst == self.burst;
         if fits && (more || link.full || follows) {
             if link.held.is_empty() && !link.full {
-                self.gathered.push(id);
-                self.holding_since = self.holding_since.or(now);
+                self.gather(id, now);
             }
             self.hold(link, parts);
             return Written { taken: len, held: true };
@@ -77,7 +76,7 @@ impl Outbox {
             // A long write rarely ends with a packet, and its rest would cost one of its own.
             if follows && !link.corked {
                 link.set_corked(true);
-                self.gathered.push(id);
+                self.gather(id, now);
             }
             link.send(head, body)
         };
@@ -86,6 +85,12 @@ impl Outbox {
         let held = !link.held.is_empty() || link.corked;
         self.settle(links, id);
         Written { taken, held }
+    }
+
+    #[inline]
+    fn gather(&mut self, id: LinkId, now: Option<Instant>) {
+        self.gathered.push(id);
+        self.holding_since = self.holding_since.or(now);
     }
 
     /// Ends or relieves the burst as the clock says. Gives the time if the burst goes on.

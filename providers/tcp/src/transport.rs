@@ -98,7 +98,7 @@ impl Tcp {
         let id = self.links.reserve();
         let (socket, data) = request.unzip();
         self.calls.insert(id, Call::new(id, peer, data, &self.me));
-        if self.me.address < peer {
+        if socket.is_none() && self.me.address < peer {
             self.crossings.expect(peer, id);
         }
         self.step_call(id, |call, me, links| call.dial(socket, me, &links.poller));

@@ -1,6 +1,6 @@
 //! When the service thread visits a domain, and what it does there.
 //!
-//! While the application polls, the thread only looks at the count of polls. Once that stops, it
+//! While the application polls or is in a call, the thread only looks at that. Once it stops, it
 //! does the upkeep; and under automatic progress, or for a sleeper, it stands in: it drives the
 //! domain and sleeps on its descriptors. After a second without a call it stops looking.
 

@@ -71,9 +71,10 @@ impl Queue {
         success.or_else(|| self.failures.pop_front().map(|(_, failure)| Err(failure)))
     }
 
-    /// The last success that waits to be read.
-    pub fn newest(&self) -> Option<&Completion> {
-        self.entries.items().last().map(|(completion, _)| completion)
+    /// The last success that waits to be read, and how many there have ever been.
+    pub fn newest(&self) -> Option<(&Completion, u64)> {
+        let entries = self.entries.items();
+        entries.last().map(|(completion, _)| (completion, self.entries_read + entries.len() as u64))
     }
 
     /// Whether so many successes wait to be read.

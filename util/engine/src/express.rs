@@ -7,7 +7,6 @@
 use weft_api::{Caps, Context, Flags, Message, PeerId};
 use weft_domain::Resources;
 
-use crate::deliver::entry_for;
 use crate::engine::{Engine, View};
 use crate::inbox::{Inbox, InboxId, Receive, Unmatched};
 use crate::matching::{Label, NO_SOURCE, Pattern};
@@ -125,13 +124,9 @@ impl Engine {
             inbox.waiting[usize::from(message.envelope.tagged)].remove(found);
             scope.unkeep(&message);
             let Unmatched { envelope, origin, bytes, .. } = message;
-            let report = receiver.reporter.report(
-                receive.context,
-                envelope.style().completion_flags(),
-                receive.flags,
-            );
-            let entry = entry_for(&report, &envelope, receive.room.address(), bytes.len());
-            receive.room.fill(&bytes);
+            let words = (envelope.tag, envelope.data.unwrap_or(0));
+            let entry = receive.fill(envelope.style(), words, &bytes);
+            let report = receiver.reporter.report(entry.context, entry.flags, receive.flags);
             scope.common.pool.give(bytes);
             let source = scope.reported_source(scope.present_source(&origin));
             report.succeed_with(scope.resources, entry, source);

@@ -1,6 +1,6 @@
 //! Cutting a link's bytes into frames, and steering each payload to its place.
 
-use weft_api::{Errno, Error, Flags, Result};
+use weft_api::{Completion, Errno, Error, Flags, Result};
 
 use crate::credit::Amount;
 use crate::deliver::Delivery;
@@ -117,16 +117,18 @@ impl Sink for Scope<'_> {
 
 impl Scope<'_> {
     /// Whether the next message would find no receive, unless the application hears of the last.
-    fn has_filled_last_receive(&self) -> bool {
-        let Some(Receiver { inbox, reporter, .. }) = self.station.receivers.first() else {
-            return false;
-        };
+    /// It says so once, since the application may not be reading that queue.
+    fn has_filled_last_receive(&mut self) -> bool {
+        let Station { receivers, paused_for, .. } = &mut *self.station;
+        let Some(Receiver { inbox, reporter, .. }) = receivers.first() else { return false };
         let newest = reporter.queue.and_then(|queue| self.resources[queue].newest());
-        newest.filter(|entry| entry.flags.contains(Flags::RECV)).is_some_and(|entry| {
-            let (inbox, kind) =
-                (&self.common.inboxes[*inbox], usize::from(entry.flags.contains(Flags::TAGGED)));
-            inbox.lines[kind].is_empty() && inbox.posted[kind].is_empty()
-        })
+        let Some((&Completion { flags, .. }, number)) = newest else { return false };
+        let (inbox, kind) =
+            (&self.common.inboxes[*inbox], usize::from(flags.contains(Flags::TAGGED)));
+        flags.contains(Flags::RECV)
+            && inbox.lines[kind].is_empty()
+            && inbox.posted[kind].is_empty()
+            && std::mem::replace(paused_for, number) != number
     }
 
     /// Not rare, but saying so gives the registers to the shortest way.

@@ -43,7 +43,7 @@ impl Expected {
 
     /// Stores a payload that it takes.
     #[inline(always)]
-    fn fill(&self, style: Style, (tag, data): (u64, u64), payload: &[u8]) -> Completion {
+    pub fn fill(&self, style: Style, (tag, data): (u64, u64), payload: &[u8]) -> Completion {
         let Self { room, context, .. } = *self;
         room.fill(payload);
         let (flags, len, buffer) = (style.completion_flags(), payload.len(), room.address());

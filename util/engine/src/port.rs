@@ -79,6 +79,8 @@ pub struct Station {
     pub just_kept: Option<QueueId>,
     /// Whether a long run of bytes has arrived since then.
     pub just_streamed: bool,
+    /// The number of the completion for which it last paused.
+    pub paused_for: u64,
     /// Requests that the application believes sent, and that are not yet with the transport.
     pub unsent_injects: usize,
 

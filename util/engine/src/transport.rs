@@ -74,8 +74,8 @@ pub struct Written {
 #[derive(FromBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Cell {
-    /// A native word. Its bits 32 to 47 are the length, and the others are the transport's.
-    pub mark: [u8; 8],
+    /// Its bits 32 to 47 are the length, and the others are the transport's.
+    pub mark: u64,
     pub room: [u8; Self::ROOM],
 }
 
@@ -84,7 +84,9 @@ impl Cell {
 
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
-        usize::from((u64::from_ne_bytes(self.mark) >> 32) as u16)
+        // SAFETY: it is a reference. The peer can write there, so the load must not be repeated.
+        let mark = unsafe { std::ptr::from_ref(&self.mark).read_volatile() };
+        usize::from((mark >> 32) as u16)
     }
 
     #[inline(always)]

@@ -93,6 +93,39 @@ fn records_arrive_whole_and_in_order_across_a_lap() {
 }
 
 #[test]
+fn records_that_are_read_where_they_lie_are_whole_and_not_yet_overwritten() {
+    explore(|| {
+        let (mut producer, mut consumer) = ring::<2>();
+        let sender = thread::spawn(move || {
+            for byte in 1..=3 {
+                while producer.room(8) < 8 {
+                    thread::yield_now();
+                }
+                producer.push(0, &[byte; 8], &[]);
+            }
+        });
+        let mut bytes = Vec::new();
+        while bytes.len() < 3 * 8 {
+            match consumer.peek() {
+                None => thread::yield_now(),
+                Some(first) if bytes.is_empty() => {
+                    assert!(consumer.lend_line(first, 0, |content| bytes.extend(content)));
+                    consumer.consume(1);
+                }
+                Some(_) => {
+                    let contents = |lines: &[u8]| {
+                        lines.chunks(64).for_each(|line| bytes.extend(&line[8..16]));
+                    };
+                    assert_ne!(consumer.pop_lines(0, 2, contents), 0);
+                }
+            }
+        }
+        assert_eq!(bytes, [[1; 8], [2; 8], [3; 8]].concat());
+        sender.join().unwrap();
+    });
+}
+
+#[test]
 fn old_content_never_passes_for_a_header() {
     explore(|| {
         let (mut producer, mut consumer) = ring::<2>();

@@ -209,7 +209,7 @@ impl SharedMemory {
     #[inline(never)]
     fn write_long(&mut self, id: usize, mut head: &[u8], mut body: &[u8]) -> Written {
         let len = head.len() + body.len();
-        for holder in self.pool.holders_if_exhausted().iter().flatten() {
+        for holder in self.pool.holders_to_ask().iter().flatten() {
             if let Some(Slot::Open(link) | Slot::Lingering(link)) = self.links.get_mut(*holder) {
                 link.channel.reclaim(&mut self.pool);
             }

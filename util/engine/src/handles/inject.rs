@@ -96,7 +96,7 @@ unsafe fn inject_cell<T: Transport>(
         let written = match flags {
             Flags::TAGGED => transport.write_cell(id, head(Flags::TAGGED).bytes(), payload),
             WITH_DATA => transport.write_cell(id, head(WITH_DATA).bytes(), payload),
-            _ => false,
+            _ => transport.write_cell(id, head(flags).bytes(), payload),
         };
         if written {
             link.credit.subtract(Amount::of(payload.len()));

@@ -6,26 +6,32 @@ use std::sync::Arc;
 
 /// An `Arc` that remembers where its value lies. For a trait object, `Arc` itself works that out
 /// from the vtable in every call.
-pub(super) struct Handle<T: ?Sized> {
+pub struct Shared<T: ?Sized> {
     value: NonNull<T>,
-    _owner: Arc<T>,
+    owner: Arc<T>,
 }
 
 // SAFETY: it gives what an `Arc<T>` gives, under the same bounds.
-unsafe impl<T: ?Sized + Send + Sync> Send for Handle<T> {}
+unsafe impl<T: ?Sized + Send + Sync> Send for Shared<T> {}
 
-impl<T: ?Sized> Handle<T> {
-    pub(super) fn new(owner: &Arc<T>) -> Self {
-        Self { value: NonNull::from(&**owner), _owner: Arc::clone(owner) }
+impl<T: ?Sized> Shared<T> {
+    /// Takes a reference over.
+    pub fn new(owner: Arc<T>) -> Self {
+        Self { value: NonNull::from(&*owner), owner }
+    }
+
+    /// The reference.
+    pub fn arc(&self) -> &Arc<T> {
+        &self.owner
     }
 }
 
-impl<T: ?Sized> Deref for Handle<T> {
+impl<T: ?Sized> Deref for Shared<T> {
     type Target = T;
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: `_owner` keeps the value alive and in its place.
+        // SAFETY: `owner` keeps the value alive and in its place.
         unsafe { self.value.as_ref() }
     }
 }
