@@ -64,7 +64,7 @@ impl Scope<'_> {
         let station = &mut *self.station;
         let Some(link) = station.links.remove(id) else { return };
         let others = station.directory.remove(id, &link);
-        self.note_losses(&link, others.is_empty(), &cause);
+        self.note_losses(&link, &others, &cause);
 
         let station = &mut *self.station;
         if !others.is_empty() {
@@ -88,17 +88,18 @@ impl Scope<'_> {
     }
 
     /// A collective cannot wait for a message that may have been lost, though its sender lives.
-    fn note_losses(&mut self, link: &Link, was_last: bool, cause: &Error) {
-        let Station { directory, collective_receiver, .. } = &mut *self.station;
+    fn note_losses(&mut self, link: &Link, others: &[LinkId], cause: &Error) {
+        let Station { directory, collective_receiver, links, .. } = &mut *self.station;
         let Some(receiver) = collective_receiver.filter(|_| link.source != NO_SOURCE) else {
             return;
         };
         directory.closed += 1;
         let losses = directory.losses.entry(link.source).or_default();
-        if was_last || link.is_route {
+        if others.is_empty() || link.is_route {
             losses.to = directory.closed;
         }
-        if was_last || link.peer_turn.is_some() {
+        // The peer's claim to the link may have been lost too, unless it has claimed another.
+        if link.peer_turn.is_some() || others.iter().all(|&id| links[id].peer_turn.is_none()) {
             losses.from = directory.closed;
             self.common.inboxes[receiver.inbox].fail_receives_from(
                 self.resources,

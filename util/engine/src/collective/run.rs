@@ -250,6 +250,24 @@ impl Engine {
         }
     }
 
+    /// Whether a message from that member, or else to it, may have been lost with a link.
+    fn is_cut_off(&mut self, resources: &Resources, slot: usize, rank: usize, from: bool) -> bool {
+        let group = &self.groups.groups[slot];
+        let station = &self.ports[group.view.port].station;
+        let source = station.table.and_then(|table| resources[table].entry(group.members[rank]));
+        let losses = source.and_then(|source| station.directory.losses.get_key_value(&source));
+        let Some((&source, losses)) = losses else { return false };
+        if !from {
+            return losses.to > group.closed;
+        }
+        // What has not come by now never will.
+        let pattern = Pattern { label: Label { tag: group.tag, source }, ignore: 0 };
+        let waits = |inbox| {
+            Inbox::find(&mut self.common.inboxes[inbox], resources, true, pattern).is_some()
+        };
+        losses.from > group.closed && !group.view.inbox.is_some_and(waits)
+    }
+
     /// Takes the group's next step, if it can.
     fn step(&mut self, resources: &mut Resources, slot: usize) -> bool {
         let group = &mut self.groups.groups[slot];
@@ -272,22 +290,9 @@ impl Engine {
             return false;
         };
 
-        let (view, station) = (group.view, &self.ports[group.view.port].station);
-        let source = station.table.and_then(|table| resources[table].entry(group.members[rank]));
-        let cut_off = match source
-            .and_then(|source| station.directory.losses.get_key_value(&source))
-        {
-            None => false,
-            Some((_, losses)) if !receives => losses.to > group.closed,
-            // What has not come by now never will.
-            Some((&source, losses)) => {
-                let pattern = Pattern { label: Label { tag: group.tag, source }, ignore: 0 };
-                let waits = |inbox| {
-                    Inbox::find(&mut self.common.inboxes[inbox], resources, true, pattern).is_some()
-                };
-                losses.from > group.closed && !view.inbox.is_some_and(waits)
-            }
-        };
+        let cut_off = self.is_cut_off(resources, slot, rank, receives);
+        let group = &mut self.groups.groups[slot];
+        let (view, running) = (group.view, &mut group.operations[0]);
         if cut_off {
             let cause = "the link to a member has ended since the group was joined";
             running.error.get_or_insert_with(|| Errno::ECONNRESET.because(cause));

@@ -4,7 +4,7 @@ mod pipes;
 
 use std::sync::Arc;
 
-use pipes::{OTHER, Pair, Peer};
+use pipes::{OTHER, OWN, Pair, Peer};
 use weft_api::*;
 use weft_engine::LinkId;
 
@@ -322,5 +322,22 @@ fn a_link_that_its_peer_has_given_up_delivers_no_more() {
                 dropped != Some(link)
             );
         }
+    }
+}
+
+#[test]
+fn a_collective_fails_with_a_link_that_may_have_carried_its_message() {
+    let route = [13u64 | 1 << 24, 5, 6].map(u64::to_le_bytes).concat();
+    for (on_the_other_link, fails) in [(vec![], true), (route, false)] {
+        let mut pair = Pair::new(1, 5000);
+        pair.wire.lock().unwrap().strays =
+            vec![(LinkId(1), vec![]), (LinkId(2), on_the_other_link)];
+        let ours = &mut pair.peers[0];
+        let _group = ours.endpoint.clone().join_collective(&[OWN, OTHER], Token(1)).unwrap();
+        (0..100).for_each(|_| ours.poll());
+        assert!(ours.events.read_failure(false).is_none());
+        pair.wire.lock().unwrap().breaking = vec![LinkId(1)];
+        (0..100).for_each(|_| ours.poll());
+        assert_eq!(ours.events.read_failure(false).is_some(), fails);
     }
 }

@@ -20,6 +20,8 @@ pub struct Wire {
     /// Bytes for side 0 on further links from side 1, and those of them that it has closed.
     pub strays: Vec<(LinkId, Vec<u8>)>,
     pub dropped: Vec<LinkId>,
+    /// Those that are about to break.
+    pub breaking: Vec<LinkId>,
     connected: bool,
     state: u64,
 }
@@ -106,6 +108,9 @@ impl Transport for Pipe {
             sink.opened(link, &[1], &[]);
             sink.receive(link, &bytes);
         }
+        for link in wire.breaking.extract_if(.., |_| self.side.0 == 0) {
+            sink.closed(link, Errno::ECONNRESET.into());
+        }
         if wire.connected && !std::mem::replace(&mut self.open, true) {
             sink.opened(LINK, &[1 - self.side.0 as u8], &[]);
         }
@@ -145,11 +150,13 @@ impl Transport for Pipe {
 pub struct Peer {
     pub endpoint: Arc<dyn Endpoint>,
     pub domain: Arc<dyn Domain>,
+    pub events: Arc<dyn EventQueue>,
     queue: Arc<dyn CompletionQueue>,
     pub outcomes: std::collections::HashMap<usize, Result<Completion, Errno>>,
 }
 
 pub const OTHER: PeerId = PeerId(0);
+pub const OWN: PeerId = PeerId(1);
 
 impl Peer {
     pub fn poll(&mut self) {
@@ -182,6 +189,7 @@ impl Pair {
             cut: false,
             strays: vec![],
             dropped: vec![],
+            breaking: vec![],
             connected: false,
             state: seed,
         };
@@ -189,20 +197,22 @@ impl Pair {
         let peers = [0, 1].map(|side| {
             let mut info = weft_engine::offer(EndpointType::RDM);
             info.caps.remove(Caps::SOURCE_ERR);
+            let fabric = weft_engine::fabric(Arc::new(Side(side, wire.clone())));
+            let events = fabric.clone().event_queue(&QueueAttr::default()).unwrap();
             // SAFETY: the domain is thread safe.
-            let domain =
-                unsafe { weft_engine::fabric(Arc::new(Side(side, wire.clone()))).domain(&info) }
-                    .unwrap();
+            let domain = unsafe { fabric.domain(&info) }.unwrap();
             let queue = domain.clone().completion_queue(&QueueAttr::default()).unwrap();
             let vector = domain.clone().address_vector(&AvAttr::default()).unwrap();
             vector.insert(&[1 - side as u8], AvFlags::empty()).unwrap();
+            vector.insert(&[side as u8], AvFlags::empty()).unwrap();
             let endpoint = domain.clone().endpoint(&info, Token(0)).unwrap();
             endpoint.bind(Resource::AddressVector(vector), Bind::empty()).unwrap();
             endpoint
                 .bind(Resource::CompletionQueue(queue.clone()), Bind::SEND | Bind::RECV)
                 .unwrap();
+            endpoint.bind(Resource::EventQueue(events.clone()), Bind::empty()).unwrap();
             endpoint.enable().unwrap();
-            Peer { endpoint, domain, queue, outcomes: Default::default() }
+            Peer { endpoint, domain, events, queue, outcomes: Default::default() }
         });
         Self { peers, wire }
     }
