@@ -260,7 +260,7 @@ impl Scope<'_> {
         announced: Option<u32>,
         bytes: Vec<u8>,
     ) {
-        self.station.just_kept = receiver.reporter.queue;
+        self.station.pause.kept = receiver.reporter.queue;
         let id = origin.link;
         let message = Unmatched { envelope, origin, announced, bytes };
         let mut cost = message.cost();

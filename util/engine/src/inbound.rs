@@ -1,17 +1,14 @@
 //! Cutting a link's bytes into frames, and steering each payload to its place.
 
-use weft_api::{Completion, Errno, Error, Flags, Result};
+use weft_api::{Errno, Error, Flags, Result};
 
 use crate::credit::Amount;
 use crate::deliver::Delivery;
 use crate::link::{Link, Phase};
-use crate::port::{Receiver, Scope, Station};
+use crate::port::Scope;
 use crate::region::Span;
 use crate::wire::{Arithmetic, Envelope, Frame, HEAD_LIMIT, Header, Remote, Violation, Words};
-use crate::{Cell, LinkId, Sink, Ticket, memory};
-
-/// How many cells are joined at a time.
-const JOINED: usize = 16;
+use crate::{LinkId, memory};
 
 /// A payload of which `arrived` bytes are in.
 pub struct Payload {
@@ -37,145 +34,9 @@ pub enum Place {
     Nowhere(Errno),
 }
 
-impl Sink for Scope<'_> {
-    fn opened(&mut self, link: LinkId, peer: &[u8], data: &[u8]) {
-        self.link_opened(link, peer, data);
-    }
-
-    #[inline(always)]
-    fn receive(&mut self, id: LinkId, bytes: &[u8]) {
-        self.station.idle_polls = 0;
-        if !self.deliver_tagged(id, bytes, None) {
-            self.receive_otherwise(id, bytes);
-        }
-    }
-
-    fn receive_split(&mut self, id: LinkId, head: &[u8], body: &[u8]) {
-        (self.station.idle_polls, self.station.just_streamed) = (0, true);
-        if !self.deliver_tagged(id, head, Some(body)) {
-            self.receive_apart(id, head, body);
-        }
-    }
-
-    fn receive_cells(&mut self, id: LinkId, cells: &[Cell]) {
-        self.station.idle_polls = 0;
-        let delivered = self.deliver_cells(id, cells);
-        if delivered < cells.len() {
-            self.receive_joined(id, &cells[delivered..]);
-        }
-    }
-
-    fn prefers_pause(&mut self) -> bool {
-        let Station { just_kept, just_streamed, busy, links, .. } = &mut *self.station;
-        let has_output = || busy.first().is_some_and(|&id| links[id].has_requests_to_write());
-        just_kept.take().is_some_and(|queue| !self.resources[queue].is_empty())
-            || std::mem::take(just_streamed) && has_output()
-            || self.has_filled_last_receive()
-    }
-
-    fn landing(&mut self, id: LinkId) -> Option<&mut [u8]> {
-        let link = self.station.links.get_mut(id).filter(|link| link.phase != Phase::Abandoned)?;
-        let (Payload { len, arrived, place, .. }, inflow) =
-            (link.payload.as_mut()?, &mut link.inflow);
-        let run = match place {
-            Place::Receive(delivery) => inflow.landing(&mut delivery.buffer, *arrived),
-            Place::Region(_, span, lent) => {
-                *lent = self.common.regions.window(span, *arrived)?;
-                inflow.landing(lent, 0)
-            }
-            Place::Result(result, _) => inflow.landing(result, *arrived),
-            Place::Unmatched(..) | Place::Operands(..) | Place::Nowhere(_) => None,
-        }?;
-        let wanted = run.len().min(*len - *arrived);
-        Some(&mut run[..wanted])
-    }
-
-    fn landed(&mut self, id: LinkId, len: usize) {
-        self.station.idle_polls = 0;
-        self.station.links[id].inflow.landed(len);
-        if let Err(violation) = self.advance_payload(id, len) {
-            self.link_violated(id, violation);
-        }
-    }
-
-    fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
-        self.direct_transfer_ended(link, ticket.0, outcome);
-    }
-
-    fn closed(&mut self, link: LinkId, cause: Error) {
-        self.link_closed(link, cause, &[]);
-    }
-
-    fn rejected(&mut self, link: LinkId, data: &[u8]) {
-        self.link_closed(
-            link,
-            Errno::ECONNREFUSED.because("the listener rejected the request"),
-            data,
-        );
-    }
-}
-
 impl Scope<'_> {
-    /// Whether the next message would find no receive, unless the application hears of the last.
-    /// It says so once, since the application may not be reading that queue.
-    fn has_filled_last_receive(&mut self) -> bool {
-        let Station { receivers, paused_for, .. } = &mut *self.station;
-        let Some(Receiver { inbox, reporter, .. }) = receivers.first() else { return false };
-        let newest = reporter.queue.and_then(|queue| self.resources[queue].newest());
-        let Some((&Completion { flags, .. }, number)) = newest else { return false };
-        let (inbox, kind) =
-            (&self.common.inboxes[*inbox], usize::from(flags.contains(Flags::TAGGED)));
-        flags.contains(Flags::RECV)
-            && inbox.lines[kind].is_empty()
-            && inbox.posted[kind].is_empty()
-            && std::mem::replace(paused_for, number) != number
-    }
-
-    /// Not rare, but saying so gives the registers to the shortest way.
-    #[cold]
     #[inline(never)]
-    fn receive_otherwise(&mut self, id: LinkId, bytes: &[u8]) {
-        self.receive_frames(id, bytes);
-    }
-
-    #[inline(never)]
-    fn receive_apart(&mut self, id: LinkId, head: &[u8], mut body: &[u8]) {
-        match Header::read(head) {
-            Some(header)
-                if header.head_size() == Ok(head.len())
-                    && self.station.links.get(id).is_some_and(|link| link.is_between_frames()) =>
-            {
-                let words = Words(&head[Header::SIZE..]);
-                if let Err(violation) = self.dispatch(id, header, words, &mut body) {
-                    return self.link_violated(id, violation);
-                }
-            }
-            _ => self.receive_frames(id, head),
-        }
-        if !body.is_empty() {
-            self.receive_frames(id, body);
-        }
-    }
-
-    /// Frames cost less as one run of bytes than one by one.
-    #[inline(never)]
-    fn receive_joined(&mut self, id: LinkId, cells: &[Cell]) {
-        if let [only] = cells {
-            return self.receive_frames(id, only.bytes());
-        }
-        let mut run = [0; JOINED * Cell::ROOM];
-        for cells in cells.chunks(JOINED) {
-            let mut len = 0;
-            for cell in cells {
-                run[len..][..Cell::ROOM].copy_from_slice(&cell.room);
-                len += cell.bytes().len();
-            }
-            self.receive_frames(id, &run[..len]);
-        }
-    }
-
-    #[inline(never)]
-    fn receive_frames(&mut self, id: LinkId, mut bytes: &[u8]) {
+    pub fn receive_frames(&mut self, id: LinkId, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             let Some(link) = self.station.links.get_mut(id) else { return };
             let outcome = if !matches!(link.phase, Phase::Idle | Phase::Busy) {
@@ -241,7 +102,7 @@ impl Scope<'_> {
 
     /// `bytes` follow the head; a handler may take its whole payload from them.
     #[inline(never)]
-    fn dispatch(
+    pub fn dispatch(
         &mut self,
         id: LinkId,
         header: Header,
@@ -320,7 +181,7 @@ impl Scope<'_> {
         self.advance_payload(id, piece.len())
     }
 
-    fn advance_payload(&mut self, id: LinkId, len: usize) -> Result<(), Violation> {
+    pub fn advance_payload(&mut self, id: LinkId, len: usize) -> Result<(), Violation> {
         let link = &mut self.station.links[id];
         let finished = link.payload.take_if(|payload| {
             payload.arrived += len;

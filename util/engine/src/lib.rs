@@ -37,6 +37,7 @@ mod memory;
 mod offer;
 mod outbound;
 mod parking;
+mod pause;
 mod peers;
 mod pool;
 mod port;
@@ -45,6 +46,7 @@ mod region;
 mod replies;
 mod report;
 mod routes;
+mod sink;
 mod target;
 mod transmit;
 #[allow(unsafe_code)]

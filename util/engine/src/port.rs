@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 use weft_api::{Caps, Event, EventFailure, Token};
-use weft_domain::{Events, QueueId, Resources, TableId};
+use weft_domain::{Events, Resources, TableId};
 
 use crate::backlog::Backlog;
 use crate::deliver::Delivery;
@@ -12,6 +12,7 @@ use crate::device::Devices;
 use crate::inbox::{Inbox, InboxId};
 use crate::link::{Links, Phase};
 use crate::outbound::Request;
+use crate::pause::Pause;
 use crate::pool::Pool;
 use crate::region::{Regions, RemoteCounters};
 use crate::report::Reporter;
@@ -75,12 +76,7 @@ pub struct Station {
     pub requests: Slab<Request>,
     pub deliveries: Slab<Delivery>,
     pub unmatched: Backlog,
-    /// The receive queue of a message that was kept since the transport last asked for a pause.
-    pub just_kept: Option<QueueId>,
-    /// Whether a long run of bytes has arrived since then.
-    pub just_streamed: bool,
-    /// The number of the completion for which it last paused.
-    pub paused_for: u64,
+    pub pause: Pause,
     /// Requests that the application believes sent, and that are not yet with the transport.
     pub unsent_injects: usize,
 

@@ -104,7 +104,7 @@ fn records_that_are_read_where_they_lie_are_whole_and_not_yet_overwritten() {
                 producer.push(0, &[byte; 8], &[]);
             }
         });
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::<u8>::new();
         while bytes.len() < 3 * 8 {
             match consumer.peek() {
                 None => thread::yield_now(),
