@@ -35,6 +35,9 @@ const PIECE_LIMIT: usize = 16 << 10;
 const CLAIMED: usize = 4 << 10;
 const PREVIEWED: usize = 12 * LINE;
 
+/// The fewest lines of the ring between two timings of a crossing.
+const TIMING_SPACING: u64 = 16;
+
 /// The most short records that are handed over together.
 const RUN_LIMIT: usize = 32;
 
@@ -155,11 +158,8 @@ impl Channel {
     /// None are taken only while the peer has records to consume.
     #[inline]
     pub fn write_some(&mut self, home: &Home, pool: &mut Pool, head: &[u8], body: &[u8]) -> usize {
-        // Once a lap; and not again while the ring stays full.
-        if !self.outgoing.has_line() && self.outgoing.position() >= self.next_timing {
-            self.next_timing = self.outgoing.position() + LINES as u64 / 2;
-            let known = self.outgoing.consumed();
-            self.turnaround.time_crossing(|| self.outgoing.refresh() > known);
+        if !self.outgoing.has_line() {
+            self.time_crossing();
         }
         let (head, body) = if head.len() > HEAD_LIMIT { (&[][..], head) } else { (head, body) };
         let len = head.len() + body.len();
@@ -189,10 +189,20 @@ impl Channel {
         taken
     }
 
+    /// Reads the peer's position and times that, unless little has been written since.
+    fn time_crossing(&mut self) {
+        if self.outgoing.position() >= self.next_timing {
+            self.next_timing = self.outgoing.position() + TIMING_SPACING;
+            let known = self.outgoing.consumed();
+            self.speeds.distance.time(|| self.outgoing.refresh() > known);
+        }
+    }
+
     #[inline]
     fn reserve(&mut self, pool: &mut Pool, wanted: usize) -> Option<(usize, usize)> {
         let until = self.outgoing.position() + 1;
         self.leases.reserve(pool, wanted, until).or_else(|| {
+            self.time_crossing();
             self.reclaim(pool);
             self.leases.reserve(pool, wanted, until)
         })
@@ -287,7 +297,7 @@ impl Channel {
     /// Before a poll of the only busy link: keeps off the line that an answer is about to take.
     #[inline(always)]
     pub fn await_answer(&mut self) {
-        if self.turnaround.before_look() {
+        if self.speeds.distance.is_far() && self.turnaround.before_look() {
             // The peer is not looking yet, so the line of our next write stays ours.
             self.outgoing.prepare();
         }

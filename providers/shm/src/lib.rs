@@ -7,6 +7,7 @@
 mod channel;
 mod decoders;
 mod direct;
+mod distance;
 mod doorbell;
 mod hello;
 mod home;

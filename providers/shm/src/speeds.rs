@@ -12,6 +12,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
+use crate::distance::Distance;
+
 /// Shorter copies say more about latency than about speed.
 const SHORTEST_SAMPLE: usize = 4 << 10;
 /// One piece in so many is timed.
@@ -96,6 +98,7 @@ fn average(estimate: &mut u64, time: Duration, len: usize) {
 
 #[derive(Default)]
 pub struct Speeds {
+    pub distance: Distance,
     /// For each route.
     copy_in: [Cost; 2],
     copy_out: Cost,
@@ -111,12 +114,18 @@ pub struct Speeds {
 }
 
 impl Speeds {
+    /// Between near cores it only seems so: on fresh pages, or on lines that went through memory.
+    #[inline(always)]
+    fn is_cache_slow(&self) -> bool {
+        self.distance.is_far() && self.copy_in[Route::Cache as usize].per_kib() > SLOW_CACHE
+    }
+
     /// The better route for the pieces that we send. Memory must win clearly, since its reader
     /// pays more, and other cores need the bandwidth.
     #[inline(always)]
     pub fn route(&self) -> Route {
         let [cache, memory] = self.copy_in.each_ref().map(Cost::per_kib);
-        if cache > SLOW_CACHE && (1..cache * 2 / 3).contains(&memory) {
+        if self.is_cache_slow() && (1..cache * 2 / 3).contains(&memory) {
             Route::Memory
         } else {
             Route::Cache
@@ -129,9 +138,9 @@ impl Speeds {
         if len < SHORTEST_SAMPLE {
             return copy(Route::Cache);
         }
-        let (route, cache) = (self.route(), self.copy_in[Route::Cache as usize].per_kib());
+        let route = self.route();
         self.pieces = self.pieces.wrapping_add(1);
-        if cache > SLOW_CACHE && self.pieces.is_multiple_of(PIECES_PER_TRIAL) {
+        if self.is_cache_slow() && self.pieces.is_multiple_of(PIECES_PER_TRIAL) {
             let other = if route == Route::Cache { Route::Memory } else { Route::Cache };
             self.copy_in[other as usize].time(len, || copy(other));
         } else {
@@ -197,12 +206,13 @@ mod tests {
     }
 
     /// How many of 64 pieces go through memory, while the sender has seen these costs.
-    fn bypassing_of_64(costs: [u64; 2]) -> usize {
+    fn bypassing_of_64(costs: [u64; 2], crossing: u64) -> usize {
         let mut routes = Vec::new();
         for pieces in PIECES_PER_TRIAL - 64..PIECES_PER_TRIAL {
             let copy_in = costs.map(|estimate| Cost { estimate, copies: 0 });
-            Speeds { copy_in, pieces, ..Speeds::default() }
-                .copy_in(16 << 10, |route| routes.push(route));
+            let mut speeds = Speeds { copy_in, pieces, ..Speeds::default() };
+            (0..3).for_each(|_| speeds.distance.note(Duration::from_nanos(crossing)));
+            speeds.copy_in(16 << 10, |route| routes.push(route));
         }
         routes.iter().filter(|&&route| route == Route::Memory).count()
     }
@@ -210,7 +220,8 @@ mod tests {
     #[test]
     fn pieces_go_through_memory_only_where_that_is_clearly_faster() {
         let costs = [[25, 0], [25, 10], [300, 0], [120, 100], [300, 40]];
-        assert_eq!(costs.map(bypassing_of_64), [0, 0, 1, 1, 63]);
+        assert_eq!(costs.map(|costs| bypassing_of_64(costs, 300)), [0, 0, 1, 1, 63]);
+        assert_eq!(costs.map(|costs| bypassing_of_64(costs, 50)), [0; 5]);
     }
 
     #[test]

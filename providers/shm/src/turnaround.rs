@@ -3,17 +3,11 @@
 //! A line that is being polled crosses twice: the writer takes it from the poller, and the poller
 //! takes it back. If the first look comes just after the answer was written, it crosses once. So
 //! where answers follow within a few crossings, the first poll after a write waits for about as
-//! long as they take. Everywhere else the wait falls to nothing, as it does between near cores,
-//! where a crossing costs less than the guess is out by.
+//! long as they take. Everywhere else the wait falls to nothing. It is not for near cores, where a
+//! crossing costs less than the guess is out by.
 
 #![forbid(unsafe_code)]
 
-use std::time::{Duration, Instant};
-
-/// Cores of one cache are nearer than this, and those of different chiplets or sockets farther.
-const FAR: Duration = Duration::from_nanos(110);
-/// How many timings in a row must agree to change our mind.
-const TIMINGS: u8 = 3;
 /// Waits are in turns of an empty loop, which take about a cycle.
 const LONGEST_WAIT: u32 = 2000;
 /// A look that comes too early costs a crossing, and one that is late only what it is late by.
@@ -29,25 +23,9 @@ pub struct Turnaround {
     wrote: bool,
     /// The looks since that write, or zero once it has been answered.
     looks: u32,
-    far: bool,
-    /// The latest timings that said otherwise.
-    doubts: u8,
 }
 
 impl Turnaround {
-    /// Times a load, which says whether the peer had written its line.
-    pub fn time_crossing(&mut self, load: impl FnOnce() -> bool) {
-        let (before, start) = (Instant::now(), Instant::now());
-        let (crossed, end) = (load(), Instant::now());
-        if crossed {
-            let far = end - start > FAR + (start - before);
-            self.doubts = if far == self.far { 0 } else { self.doubts + 1 };
-            if self.doubts == TIMINGS {
-                *self = Self { far, ..Self::default() };
-            }
-        }
-    }
-
     #[inline(always)]
     pub fn note_write(&mut self) {
         self.wrote = true;
@@ -56,9 +34,6 @@ impl Turnaround {
     /// Waits if this is the first look since a write, and says whether it did.
     #[inline(always)]
     pub fn before_look(&mut self) -> bool {
-        if !self.far {
-            return false;
-        }
         if !self.wrote {
             self.looks = self.looks.saturating_add(u32::from(self.looks > 0));
             return false;
@@ -101,8 +76,7 @@ mod tests {
 
     #[test]
     fn the_wait_follows_prompt_answers_and_vanishes_without_them() {
-        assert_eq!(settle(&mut Turnaround::default(), Some(700)), 0, "cores are near at first");
-        let mut turnaround = Turnaround { far: true, ..Turnaround::default() };
+        let mut turnaround = Turnaround::default();
         for other in [Some(0), Some(20_000), None] {
             assert!(settle(&mut turnaround, Some(700)).abs_diff(700) <= LATER);
             assert_eq!(settle(&mut turnaround, other), 0);

@@ -1,0 +1,56 @@
+//! Whether a peer's core is near or far, by timing loads of a line that it has written.
+
+#![forbid(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+/// Cores of one cache are nearer than this, and those of different chiplets or sockets farther.
+const FAR: Duration = Duration::from_nanos(110);
+/// How many timings in a row must agree to change our mind.
+const TIMINGS: u8 = 3;
+
+#[derive(Default)]
+pub struct Distance {
+    far: bool,
+    /// The latest timings that said otherwise.
+    doubts: u8,
+}
+
+impl Distance {
+    #[inline(always)]
+    pub fn is_far(&self) -> bool {
+        self.far
+    }
+
+    /// Times a load, which says whether the peer had written its line.
+    pub fn time(&mut self, load: impl FnOnce() -> bool) {
+        let (before, start) = (Instant::now(), Instant::now());
+        let (crossed, end) = (load(), Instant::now());
+        if crossed {
+            self.note((end - start).saturating_sub(start - before));
+        }
+    }
+
+    pub fn note(&mut self, crossing: Duration) {
+        let far = crossing > FAR;
+        self.doubts = if far == self.far { 0 } else { self.doubts + 1 };
+        if self.doubts == TIMINGS {
+            *self = Self { far, doubts: 0 };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_odd_timing_changes_nothing() {
+        let mut distance = Distance::default();
+        let verdicts = [300, 300, 50, 300, 300, 300, 50, 300, 50, 50, 50].map(|nanoseconds| {
+            distance.note(Duration::from_nanos(nanoseconds));
+            u8::from(distance.is_far())
+        });
+        assert_eq!(verdicts, [0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 0]);
+    }
+}
