@@ -169,8 +169,7 @@ impl Channel {
             }
             if let Some((offset, len)) = self.reserve(pool, body.len().min(PIECE_LIMIT)) {
                 self.speeds.copy_in(len, |route| match route {
-                    Route::Cache if len <= CLAIMED => home.pool.copy_in(offset, &body[..len]),
-                    Route::Cache => home.pool.copy_over_read_lines(offset, &body[..len]),
+                    Route::Cache => home.pool.copy_in(offset, &body[..len]),
                     Route::Memory => home.pool.copy_past_cache(offset, &body[..len]),
                 });
                 let piece = Piece { offset: offset as u32, len: len as u32 };

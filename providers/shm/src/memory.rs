@@ -22,11 +22,6 @@ pub trait Memory {
 
     fn copy_in(&self, at: usize, bytes: &[u8]);
 
-    /// The same from the start of a line, for a long run of lines that another core has read.
-    fn copy_over_read_lines(&self, at: usize, bytes: &[u8]) {
-        self.copy_in(at, bytes);
-    }
-
     /// The same from the start of a line, leaving the bytes in memory and in no cache.
     fn copy_past_cache(&self, at: usize, bytes: &[u8]) {
         self.copy_in(at, bytes);

@@ -14,8 +14,6 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use weft_api::{Errno, Error, Result};
 use weft_domain::copy_bytes;
 
-#[cfg(target_arch = "x86_64")]
-use crate::memory::LINE;
 use crate::memory::Memory;
 
 /// A mapping of a whole segment.
@@ -128,32 +126,10 @@ impl<const LEN: usize> Memory for Window<LEN> {
         unsafe { copy_bytes(bytes, self.range(at, bytes.len())) }
     }
 
-    /// `memcpy` uses `rep movsb`, which on AMD processors can take twice as long here.
-    #[cfg(target_arch = "x86_64")]
-    fn copy_over_read_lines(&self, at: usize, bytes: &[u8]) {
-        #[target_feature(enable = "avx")]
-        fn copy<const LEN: usize>(window: &Window<LEN>, at: usize, lines: &[[u8; LINE]]) {
-            let to = window.range(at, size_of_val(lines)).cast::<[u8; LINE]>();
-            for (place, line) in lines.iter().enumerate() {
-                window.claim(at + (place + 16) * LINE);
-                // SAFETY: the line lies in the range.
-                unsafe { to.add(place).write(*line) };
-            }
-        }
-        let (lines, mut rest) = bytes.as_chunks();
-        if is_x86_feature_detected!("avx") {
-            // SAFETY: the processor has it.
-            unsafe { copy(self, at, lines) };
-        } else {
-            rest = bytes;
-        }
-        self.copy_in(at + bytes.len() - rest.len(), rest);
-    }
-
     #[cfg(target_arch = "x86_64")]
     fn copy_past_cache(&self, at: usize, bytes: &[u8]) {
         use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-        let (lines, rest) = bytes.as_chunks::<LINE>();
+        let (lines, rest) = bytes.as_chunks::<{ crate::memory::LINE }>();
         let to = self.range(at, bytes.len()).cast::<__m128i>();
         assert!(to.is_aligned());
         for (place, part) in lines.as_flattened().as_chunks::<16>().0.iter().enumerate() {

@@ -1,8 +1,8 @@
-//! Copying bytes without the call to `memcpy`, which costs more than a short copy.
+//! Copying the bytes of messages, where that is faster than `memcpy`.
 
 use std::ptr;
 
-/// Copies `from` to `to`, inline if that is at most a cache line.
+/// Copies `from` to `to`, inline if that is at most a cache line: a call would cost more.
 ///
 /// # Safety
 /// `to` must be writable for the length of `from`, and apart from it.
@@ -19,8 +19,44 @@ pub unsafe fn copy_bytes(from: &[u8], to: *mut u8) {
             2..=3 => copy_ends::<2>(from, to, len),
             1 => to.write(from.read()),
             0 => {}
-            _ => ptr::copy_nonoverlapping(from, to, len),
+            _ => copy_long(from, to, len),
         }
+    }
+}
+
+/// For a few KiB, `memcpy` uses `rep movsb`. On AMD processors that can take three times as long
+/// as a loop when the lines pass between cores.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(never)]
+unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if (2 << 10..=32 << 10).contains(&len) && is_x86_feature_detected!("avx") {
+        // SAFETY: the caller's promise, and the processor has the feature.
+        return unsafe { copy_lines(from, to, len) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { ptr::copy_nonoverlapping(from, to, len) }
+}
+
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`], and `len` is at least a line.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn copy_lines(from: *const u8, to: *mut u8, len: usize) {
+    const LINE: usize = 64;
+    // SAFETY: each copy lies within the first `len` bytes. A prefetch changes nothing, never
+    // faults, and keeps the compiler from making a `memcpy` of the loop.
+    unsafe {
+        let copy = |at| ptr::copy_nonoverlapping(from.add(at), to.add(at), LINE);
+        copy(0);
+        for at in (to.addr().wrapping_neg() % LINE..len - LINE).step_by(LINE) {
+            let line = to.add(at);
+            std::arch::asm!("prefetchw [{} + 1024]", in(reg) line, options(nostack, readonly, preserves_flags));
+            copy(at);
+        }
+        copy(len - LINE);
     }
 }
 
@@ -41,12 +77,13 @@ mod tests {
 
     #[test]
     fn every_length_is_copied_exactly() {
-        let from: Vec<u8> = (1..=100).collect();
-        for len in 0..=from.len() {
-            let mut to = [0; 102];
+        let from: Vec<u8> = (0..40_000).map(|at| (at % 251 + 1) as u8).collect();
+        for len in (0..=100).chain(2040..2200).chain(4090..4200).chain([32 << 10, from.len()]) {
+            let skipped = len % 67;
+            let mut to = vec![0; skipped + len + 1];
             // SAFETY: there is room.
-            unsafe { copy_bytes(&from[..len], to[1..].as_mut_ptr()) };
-            assert_eq!(to[..], [&[0], &from[..len], &[0; 101][len..]].concat());
+            unsafe { copy_bytes(&from[..len], to[skipped..].as_mut_ptr()) };
+            assert_eq!(to, [&vec![0; skipped], &from[..len], &[0]].concat());
         }
     }
 }
