@@ -45,6 +45,8 @@ const _: () = assert!(Cell::ROOM == ring::SHORT);
 
 const BYTES: u16 = 0;
 const PIECE: u16 = 1;
+/// A piece that was written past the cache.
+const COLD_PIECE: u16 = 2;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -66,6 +68,10 @@ pub enum Side {
 pub trait Reader {
     fn take(&mut self, head: Option<&[u8]>, body: &[u8]);
 
+    fn take_cold(&mut self, head: &[u8], body: &[u8]) {
+        self.take(Some(head), body);
+    }
+
     fn take_cells(&mut self, cells: &[Cell]) {
         cells.iter().for_each(|cell| self.take(None, cell.bytes()));
     }
@@ -81,6 +87,21 @@ impl Reader for (&mut dyn Sink, LinkId) {
         match head {
             None => self.0.receive(self.1, body),
             Some(head) => self.0.receive_split(self.1, head, body),
+        }
+    }
+
+    /// The engine's copy is made for lines in a cache. Out of memory, `memcpy` is faster.
+    fn take_cold(&mut self, head: &[u8], body: &[u8]) {
+        let (sink, link) = self;
+        if !head.is_empty() {
+            sink.receive(*link, head);
+        }
+        match sink.landing(*link).and_then(|landing| landing.get_mut(..body.len())) {
+            Some(landing) => {
+                landing.copy_from_slice(body);
+                sink.landed(*link, body.len());
+            }
+            None => sink.receive_split(*link, &[], body),
         }
     }
 
@@ -168,12 +189,13 @@ impl Channel {
                 return 0;
             }
             if let Some((offset, len)) = self.reserve(pool, body.len().min(PIECE_LIMIT)) {
-                self.speeds.copy_in(len, |route| match route {
+                let route = self.speeds.copy_in(len, |route| match route {
                     Route::Cache => home.pool.copy_in(offset, &body[..len]),
                     Route::Memory => home.pool.copy_past_cache(offset, &body[..len]),
                 });
                 let piece = Piece { offset: offset as u32, len: len as u32 };
-                self.outgoing.push(PIECE, piece.as_bytes(), head);
+                let kind = if route == Route::Memory { COLD_PIECE } else { PIECE };
+                self.outgoing.push(kind, piece.as_bytes(), head);
                 return head.len() + len;
             }
             if !self.leases.is_empty() {
@@ -317,10 +339,15 @@ fn unpack(
     }
     let (piece, head) = Piece::read_from_prefix(content).map_err(|_| Garbled)?;
     let (offset, len) = (piece.offset as usize, piece.len as usize);
-    if kind != PIECE || offset > pool::LEN || len > pool::LEN - offset {
+    if kind > COLD_PIECE || offset > pool::LEN || len > pool::LEN - offset {
         return Err(Garbled);
     }
     (offset..offset + len.min(PREVIEWED)).step_by(LINE).for_each(|at| pool.preview(at));
-    speeds.copy_out(len, || pool.lend(offset, len, |body| sink.take(Some(head), body)));
+    speeds.copy_out(len, || {
+        pool.lend(offset, len, |body| match kind {
+            PIECE => sink.take(Some(head), body),
+            _ => sink.take_cold(head, body),
+        })
+    });
     Ok(())
 }

@@ -134,17 +134,20 @@ impl Speeds {
 
     /// Has a piece copied in, by the route that it should take.
     #[inline(always)]
-    pub fn copy_in(&mut self, len: usize, copy: impl FnOnce(Route)) {
+    pub fn copy_in(&mut self, len: usize, copy: impl FnOnce(Route)) -> Route {
         if len < SHORTEST_SAMPLE {
-            return copy(Route::Cache);
+            copy(Route::Cache);
+            return Route::Cache;
         }
         let route = self.route();
         self.pieces = self.pieces.wrapping_add(1);
         if self.is_cache_slow() && self.pieces.is_multiple_of(PIECES_PER_TRIAL) {
             let other = if route == Route::Cache { Route::Memory } else { Route::Cache };
             self.copy_in[other as usize].time(len, || copy(other));
+            other
         } else {
             self.copy_in[route as usize].sample(len, || copy(route));
+            route
         }
     }
 

@@ -61,7 +61,7 @@ impl Sink for Scope<'_> {
     }
 
     fn landed(&mut self, id: LinkId, len: usize) {
-        self.station.idle_polls = 0;
+        (self.station.idle_polls, self.station.pause.streamed) = (0, true);
         self.station.links[id].inflow.landed(len);
         if let Err(violation) = self.advance_payload(id, len) {
             self.link_violated(id, violation);
