@@ -5,14 +5,16 @@
 use std::time::{Duration, Instant};
 
 /// Cores of one cache are nearer than this, and those of different chiplets or sockets farther.
-const FAR: Duration = Duration::from_nanos(110);
-/// How many timings in a row must agree to change our mind.
-const TIMINGS: u8 = 3;
+const FAR: Duration = Duration::from_nanos(85);
+/// A load this fast may have found the line here already, fetched for an earlier look.
+const INSTANT: Duration = Duration::from_nanos(30);
+/// How many doubts in a row change our mind: three timings, or many instant ones.
+const DOUBTS: u8 = 30;
 
 #[derive(Default)]
 pub struct Distance {
     far: bool,
-    /// The latest timings that said otherwise.
+    /// From the latest timings, which said otherwise.
     doubts: u8,
 }
 
@@ -33,8 +35,9 @@ impl Distance {
 
     pub fn note(&mut self, crossing: Duration) {
         let far = crossing > FAR;
-        self.doubts = if far == self.far { 0 } else { self.doubts + 1 };
-        if self.doubts == TIMINGS {
+        let weight = if crossing < INSTANT { 1 } else { DOUBTS / 3 };
+        self.doubts = if far == self.far { 0 } else { self.doubts + weight };
+        if self.doubts >= DOUBTS {
             *self = Self { far, doubts: 0 };
         }
     }
@@ -52,5 +55,15 @@ mod tests {
             u8::from(distance.is_far())
         });
         assert_eq!(verdicts, [0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 0]);
+    }
+
+    #[test]
+    fn instant_loads_count_only_if_there_are_no_others() {
+        let mut distance = Distance { far: true, doubts: 0 };
+        let mut after = |loads| {
+            (0..loads).for_each(|_| distance.note(Duration::ZERO));
+            distance.is_far()
+        };
+        assert_eq!([after(10), after(DOUBTS)], [true, false]);
     }
 }
