@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 
 use proptest::prelude::*;
+use weft_engine::{LinkId, Sink};
 
-use crate::channel::{Channel, SEGMENT_LEN, Side};
+use crate::channel::{Channel, Reader, SEGMENT_LEN, Side};
 use crate::home::Home;
 use crate::pool::Pool;
 use crate::ring::{self, Consumer, Producer};
@@ -85,5 +86,17 @@ proptest! {
             }
         }
         links.iter_mut().for_each(|(_, to, model)| drain(to, model));
+    }
+}
+
+#[test]
+fn a_piece_from_memory_is_copied_to_its_landing_if_that_holds_it() {
+    let (link, bytes) = (LinkId(0), super::rig::noise(5016));
+    for (room, lands) in [(0, false), (4999, false), (5000, true), (9000, true)] {
+        let mut log = super::rig::Log { landing: vec![0; room], ..Default::default() };
+        log.opened(link, &[], &[]);
+        (&mut log as &mut dyn Sink, link).take_cold(&bytes[..16], &bytes[16..]);
+        assert!(log.received[&link] == bytes);
+        assert_eq!(log.landing.starts_with(&bytes[16..]), lands);
     }
 }

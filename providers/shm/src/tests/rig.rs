@@ -19,6 +19,8 @@ pub struct Log {
     pub received: HashMap<LinkId, Vec<u8>>,
     pub fetched: Vec<Ticket>,
     pub closed: Vec<(LinkId, Error)>,
+    /// Offered for every long run of bytes.
+    pub landing: Vec<u8>,
 }
 
 impl Sink for Log {
@@ -32,11 +34,11 @@ impl Sink for Log {
     }
 
     fn landing(&mut self, _link: LinkId) -> Option<&mut [u8]> {
-        None
+        Some(&mut self.landing)
     }
 
-    fn landed(&mut self, _link: LinkId, _len: usize) {
-        unreachable!()
+    fn landed(&mut self, link: LinkId, len: usize) {
+        self.received.get_mut(&link).unwrap().extend_from_slice(&self.landing[..len]);
     }
 
     fn fetched(&mut self, _link: LinkId, ticket: Ticket, outcome: Result<()>) {
