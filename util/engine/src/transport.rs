@@ -2,7 +2,7 @@
 //!
 //! A *link* is one two-way stream to one incarnation of one peer. The engine frames the bytes, so
 //! a transport may split and join them as it likes. Two links may join the same pair of
-//! endpoints: when both sides connect at once, each sends its requests on its own.
+//! endpoints: when both sides connect at once, each sends its requests on the one that opens first.
 //!
 //! A transport owns everything below that: retrying a peer that starts late, the handshake with
 //! its wire version, authentication, and deciding that a peer is unreachable.
