@@ -7,7 +7,7 @@
 # PROFILE is release, quick (nearly as fast, and much faster to build) or dev, which tests use.
 
 PREFIX ?= /usr/local
-PROFILE ?= $(if $(filter-out test%,$(or $(MAKECMDGOALS),all)),release,dev)
+PROFILE ?= $(if $(filter-out test% lint,$(or $(MAKECMDGOALS),all)),release,dev)
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
 CFLAGS ?= -O2 -g
