@@ -102,7 +102,7 @@ impl Link {
             if len > room {
                 sink.receive(id, &scratch[..len - room]);
             }
-            if len < room + window {
+            if len < room + window || sink.prefers_pause() {
                 break;
             }
             window = scratch.len();

@@ -27,6 +27,8 @@ use crate::wire::{self, DATA_LIMIT};
 const SWEEP_INTERVAL: Duration = Duration::from_micros(5);
 /// The least time between two passes over the timers, which take time in proportion to the calls.
 const TICK_SPACING: Duration = Duration::from_millis(1);
+/// High, since asking for a payload takes a round trip through two kernels.
+const EAGER_LIMIT: usize = 512 << 10;
 const SCRATCH_LEN: usize = 64 << 10;
 
 /// Where an endpoint's links come from.
@@ -304,6 +306,10 @@ fn socket_address(bytes: &[u8]) -> Result<SocketAddr> {
 impl Transport for Tcp {
     fn address(&self) -> Address {
         self.me.address.into()
+    }
+
+    fn eager_limit(&self) -> usize {
+        EAGER_LIMIT
     }
 
     fn connect(&mut self, peer: &[u8]) -> Result<LinkId> {

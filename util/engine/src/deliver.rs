@@ -5,7 +5,7 @@ use weft_domain::{Resources, TableId};
 
 use crate::LinkId;
 use crate::credit::Amount;
-use crate::inbound::{Place, take};
+use crate::inbound::{Payload, Place, take};
 use crate::inbox::{InboxId, Origin, Unmatched};
 use crate::link::Phase;
 use crate::matching::{Label, NO_SOURCE};
@@ -33,6 +33,8 @@ pub struct Rendezvous {
     pub send: u32,
     /// What a direct transfer needs, until it starts.
     pub grant: Vec<u8>,
+    /// How much of the lead it has kept, if the receive was ready for one.
+    pub kept: Option<usize>,
     /// Whether the sender was asked to stream it.
     pub streamed: bool,
 }
@@ -156,17 +158,23 @@ impl Scope<'_> {
         envelope: Envelope,
         send: u32,
         grant: &[u8],
+        lead: usize,
     ) -> Result<(), Violation> {
         self.station.links[id].debt.admit(Amount::ANNOUNCEMENT)?;
         let Some(&receiver) = self.station.receiver(envelope.context) else {
             self.owe(id, Amount::ANNOUNCEMENT);
             self.reply(id, Frame::Done { send, error: Some(Errno::EADDRNOTAVAIL) });
-            return Ok(());
+            return self.expect_payload(id, lead, Place::Lead(Buffer::default()), false);
         };
         let grant = self.common.pool.copy(grant);
+        let mut place = Buffer::default();
         match self.match_receive(receiver, envelope, self.origin(id)) {
-            Ok(delivery) => {
+            Ok(mut delivery) => {
                 self.owe(id, Amount::ANNOUNCEMENT);
+                if delivery.buffer.is_host() {
+                    place = delivery.buffer.slice(0, lead);
+                    delivery.rendezvous.kept = Some(place.len());
+                }
                 self.deliver(delivery, Some(send), grant);
             }
             Err(origin) => {
@@ -174,7 +182,8 @@ impl Scope<'_> {
                 self.keep(receiver, envelope, origin, Some(send), grant);
             }
         }
-        Ok(())
+        self.station.pause.verdict_due |= lead > 0;
+        self.expect_payload(id, lead, Place::Lead(place), false)
     }
 
     fn origin(&self, id: LinkId) -> Origin {
@@ -319,7 +328,7 @@ impl Scope<'_> {
             return self.finish_delivery(delivery, Ok(()));
         }
         let direct = !bytes.is_empty();
-        delivery.rendezvous = Rendezvous { send, grant: bytes, streamed: false };
+        (delivery.rendezvous.send, delivery.rendezvous.grant) = (send, bytes);
         let slot = self.station.deliveries.insert(delivery) as u32;
         self.station.links[id].deliveries += 1;
         if direct {
@@ -336,6 +345,7 @@ impl Scope<'_> {
             send: delivery.rendezvous.send,
             delivery: slot,
             len: delivery.buffer.len(),
+            ready: delivery.rendezvous.kept.is_some(),
         };
         let id = delivery.origin.link;
         self.reply(id, fetch);
@@ -356,12 +366,16 @@ impl Scope<'_> {
     ) -> Result<(), Violation> {
         let delivery = self.station.deliveries.get(slot as usize);
         if !delivery.is_some_and(|asked| {
-            asked.origin.link == id && asked.rendezvous.streamed && asked.buffer.len() == len
+            let missing = asked.buffer.len() - asked.rendezvous.kept.unwrap_or(0);
+            asked.origin.link == id && asked.rendezvous.streamed && missing == len
         }) {
             return Err("a payload that was not asked for");
         }
         let delivery = self.take_delivery(slot);
-        self.expect_payload(id, len, Place::Receive(delivery), ack)
+        let (arrived, len) = (delivery.buffer.len() - len, delivery.buffer.len());
+        let place = Place::Receive(delivery);
+        self.station.links[id].payload = Some(Payload { len, arrived, place, answer: ack });
+        self.advance_payload(id, 0)
     }
 
     pub fn fail_deliveries(&mut self, id: LinkId, cause: &Error) {

@@ -2,6 +2,7 @@
 
 use weft_api::{Errno, Error, Flags, Result};
 
+use crate::announce::Verdict;
 use crate::credit::Amount;
 use crate::deliver::Delivery;
 use crate::link::{Link, Phase};
@@ -22,6 +23,8 @@ pub struct Payload {
 pub enum Place {
     /// A matched receive.
     Receive(Delivery),
+    /// As much of a receive in host memory as keeps the lead of its message; the rest is skipped.
+    Lead(memory::Buffer),
     /// A message that had no receive when it began to arrive.
     Unmatched(Envelope, Vec<u8>),
     /// The target of a write, with the memory last lent to the transport.
@@ -121,11 +124,13 @@ impl Scope<'_> {
                 Ok(())
             }
             Frame::Message { envelope, ack } => self.message_arrived(id, envelope, ack, bytes),
-            Frame::Announce { envelope, send, grant } => {
-                self.announcement_arrived(id, envelope, send, grant)
+            Frame::Announce { envelope, send, grant, lead } => {
+                self.announcement_arrived(id, envelope, send, grant, lead)
             }
-            Frame::Fetch { send, delivery, len } => self.fetch_arrived(id, send, delivery, len),
-            Frame::Done { send, error } => self.done_arrived(id, send, error),
+            Frame::Fetch { send, delivery, len, ready } => {
+                self.verdict_arrived(id, send, Verdict::Fetch { delivery, len, ready })
+            }
+            Frame::Done { send, error } => self.verdict_arrived(id, send, Verdict::Done(error)),
             Frame::Route(turn) => self.route_arrived(id, turn),
             Frame::Padding => Ok(()),
             Frame::Unmatched { send } => self.unmatched_arrived(id, send),
@@ -175,7 +180,9 @@ impl Scope<'_> {
                     *place = Place::Nowhere(Errno::EKEYREJECTED);
                 }
             }
-            Place::Result(result, _) => inflow.write(result, *arrived, piece, last),
+            Place::Lead(buffer) | Place::Result(buffer, _) => {
+                inflow.write(buffer, *arrived, piece, last)
+            }
             Place::Nowhere(_) => {}
         }
         self.advance_payload(id, piece.len())
@@ -206,7 +213,7 @@ impl Scope<'_> {
                 self.apply_atomic(id, &remote, arithmetic, inputs)
             }
             Place::Result(_, true) => return self.ack_arrived(id, 1, None),
-            Place::Result(_, false) => {}
+            Place::Lead(_) | Place::Result(_, false) => {}
             Place::Nowhere(errno) => outcome = Err(errno),
         }
         if answer {

@@ -12,6 +12,7 @@
 
 #[allow(unsafe_code)]
 mod agenda;
+mod announce;
 mod answers;
 mod backlog;
 mod collective;

@@ -38,6 +38,8 @@ pub struct Link {
     pub credit: Amount,
     /// Whether the peer withholds byte credits.
     pub peer_is_full: bool,
+    /// Whether it had a receive ready for the last announcement that it fetched.
+    pub peer_was_ready: bool,
     pub debt: Debt,
     /// Whether our requests take it, and its turn if the peer's do.
     pub is_route: bool,
@@ -115,6 +117,7 @@ impl Links {
             source,
             credit: Amount::WINDOW,
             peer_is_full: false,
+            peer_was_ready: true,
             debt: Debt::default(),
             is_route: false,
             peer_turn: None,

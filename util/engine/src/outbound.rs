@@ -5,7 +5,8 @@
 
 use weft_api::{Context, Errno, Error, Result};
 
-use crate::answers::{Awaited, refusal};
+use crate::announce::Verdict;
+use crate::answers::Awaited;
 use crate::credit::Amount;
 use crate::device::Outflow;
 use crate::link::{Link, Phase};
@@ -55,6 +56,8 @@ pub enum Stage {
     Announced,
     /// It had none, and will fetch the payload when it has.
     Unmatched,
+    /// Its verdict has come, and waits for the end of the lead.
+    Decided(Verdict),
     /// The frame is the payload that the peer asked for.
     Fetched,
     /// The frame is its only one.
@@ -112,12 +115,12 @@ impl Request {
         if let Some(left) = link.credit.bytes.checked_sub(self.len) {
             (link.credit.bytes, self.cost.bytes, self.stage) = (left, self.len, Stage::Whole);
         } else {
-            self.head = Frame::Announce { envelope, send: slot, grant: &[] }.encode();
+            self.head = Frame::Announce { envelope, send: slot, grant: &[], lead: 0 }.encode();
             (self.stage, self.payload_len) = (Stage::Announcing, 0);
         }
     }
 
-    fn awaits_fetch(&self) -> bool {
+    pub fn awaits_fetch(&self) -> bool {
         matches!(self.stage, Stage::Announced | Stage::Unmatched)
     }
 
@@ -232,14 +235,18 @@ impl Scope<'_> {
     #[inline]
     fn frame_written(&mut self, slot: u32) {
         let request = &mut self.station.requests[slot as usize];
-        if request.stage == Stage::Announcing {
-            request.stage = Stage::Announced;
-            self.station.links[request.link].undecided += 1;
-        } else if request.answered {
-            self.station.links[request.link].awaiting.push_back(Awaited::Request(slot));
-            self.drop_copy(slot);
-        } else {
-            self.finish_request(slot, Ok(()));
+        match request.stage {
+            Stage::Announcing => {
+                request.stage = Stage::Announced;
+                self.station.links[request.link].undecided += 1;
+            }
+            Stage::Unmatched => {}
+            Stage::Decided(verdict) => self.carry_out(slot, verdict),
+            _ if request.answered => {
+                self.station.links[request.link].awaiting.push_back(Awaited::Request(slot));
+                self.drop_copy(slot);
+            }
+            _ => self.finish_request(slot, Ok(())),
         }
     }
 
@@ -378,52 +385,6 @@ impl Scope<'_> {
         taken == offered
     }
 
-    /// The announced request that the peer has now decided on.
-    fn decided(&mut self, id: LinkId, slot: u32, len: usize) -> Result<&mut Request, Violation> {
-        let request = self.station.requests.get_mut(slot as usize);
-        let request = request
-            .filter(|request| request.link == id && request.awaits_fetch() && len <= request.len)
-            .ok_or("a fetch of something that was not announced")?;
-        self.station.links[id].undecided -= usize::from(request.stage == Stage::Announced);
-        Ok(request)
-    }
-
-    pub fn done_arrived(
-        &mut self,
-        id: LinkId,
-        slot: u32,
-        error: Option<Errno>,
-    ) -> Result<(), Violation> {
-        self.decided(id, slot, 0)?;
-        self.finish_request(slot, error.map_or(Ok(()), |errno| Err(refusal(errno))));
-        Ok(())
-    }
-
-    pub fn fetch_arrived(
-        &mut self,
-        id: LinkId,
-        slot: u32,
-        delivery: u32,
-        len: usize,
-    ) -> Result<(), Violation> {
-        let request = self.decided(id, slot, len)?;
-        request.head = Frame::Data { delivery, len, ack: request.answered }.encode();
-        request.head.pad_for(request.payload.address(), len);
-        (request.payload_len, request.written, request.stage) = (len, 0, Stage::Fetched);
-        self.station.links[id].fetched.push_back(slot);
-        self.station.mark_busy(id);
-        Ok(())
-    }
-
-    pub fn unmatched_arrived(&mut self, id: LinkId, slot: u32) -> Result<(), Violation> {
-        let request = self.station.requests.get_mut(slot as usize);
-        let request =
-            request.filter(|request| request.link == id && request.stage == Stage::Announced);
-        request.ok_or("word of something that was not announced")?.stage = Stage::Unmatched;
-        self.station.links[id].undecided -= 1;
-        Ok(())
-    }
-
     pub fn credit_arrived(
         &mut self,
         id: LinkId,
@@ -441,15 +402,16 @@ impl Scope<'_> {
         let link = &mut self.station.links[id];
         link.outflow.end();
         let awaiting = std::mem::take(&mut link.awaiting);
-        let started: Vec<u32> =
-            link.writing.take().into_iter().chain(link.fetched.drain(..)).collect();
+        let writing = link.writing.take();
+        let started: Vec<u32> = writing.into_iter().chain(link.fetched.drain(..)).collect();
         let queued = std::mem::take(&mut link.queued);
         let mut announced = Vec::new();
         if link.requests > awaiting.len() + started.len() + queued.len() {
             let requests = self.station.requests.iter();
             let waiting =
                 requests.filter(|(_, request)| request.link == id && request.awaits_fetch());
-            announced.extend(waiting.map(|(slot, _)| slot as u32));
+            announced
+                .extend(waiting.map(|(slot, _)| slot as u32).filter(|&slot| Some(slot) != writing));
         }
         let later = started.into_iter().chain(queued).map(Awaited::Request);
         for request in announced.into_iter().map(Awaited::Request).chain(awaiting).chain(later) {

@@ -16,6 +16,8 @@ pub struct Pause {
     pub kept: Option<QueueId>,
     /// Whether a long run of bytes has arrived.
     pub streamed: bool,
+    /// Whether a sender needs our verdict before the end of its lead.
+    pub verdict_due: bool,
     /// The number of the completion that was the last reason.
     completion: u64,
 }
@@ -26,6 +28,7 @@ impl Scope<'_> {
         // A peer whose long payloads we only read has nothing to do, once it is out of room.
         let has_output = || busy.first().is_some_and(|&id| links[id].has_requests_to_write());
         pause.kept.take().is_some_and(|queue| !self.resources[queue].is_empty())
+            || mem::take(&mut pause.verdict_due)
             || mem::take(&mut pause.streamed) && has_output()
             || self.has_filled_last_receive()
     }

@@ -53,7 +53,7 @@ impl Sink for Scope<'_> {
                 *lent = self.common.regions.window(span, *arrived)?;
                 inflow.landing(lent, 0)
             }
-            Place::Result(result, _) => inflow.landing(result, *arrived),
+            Place::Lead(buffer) | Place::Result(buffer, _) => inflow.landing(buffer, *arrived),
             Place::Unmatched(..) | Place::Operands(..) | Place::Nowhere(_) => None,
         }?;
         let wanted = run.len().min(*len - *arrived);

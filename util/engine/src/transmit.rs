@@ -157,7 +157,7 @@ impl Engine {
         let link = &scope.station.links[id];
         let funded = wanted.bytes == 0 || link.unfunded == 0 && link.credit.covers(wanted);
         let eager = short && (funded || !link.peer_is_full);
-        let mut exposed = false;
+        let (mut exposed, mut lead) = (false, 0);
         let head = if eager {
             Frame::Message { envelope, ack }.encode()
         } else {
@@ -177,7 +177,11 @@ impl Engine {
                 })
                 .flatten();
             exposed = grant.is_some();
-            Frame::Announce { envelope, send, grant: grant.unwrap_or_default() }.encode()
+            // A lead may be dropped, and a copy from a device is too dear for that.
+            if !exposed && payload.is_host() {
+                lead = link.lead_for(len, eager_limit);
+            }
+            Frame::Announce { envelope, send, grant: grant.unwrap_or_default(), lead }.encode()
         };
         if written == 0 && link.debt.is_worth_a_ride() {
             scope.repay(id);
@@ -190,7 +194,7 @@ impl Engine {
             request.order = Order::Turn;
         }
         if !eager {
-            (request.stage, request.payload_len) = (Stage::Announcing, 0);
+            (request.stage, request.payload_len) = (Stage::Announcing, lead);
         } else if !funded {
             request.stage = Stage::Unfunded(envelope);
         }

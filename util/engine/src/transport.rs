@@ -107,7 +107,8 @@ pub trait Transport: Any + Send {
     /// The address at which peers reach it.
     fn address(&self) -> Address;
 
-    /// The longest message worth sending before the receiver has asked for it.
+    /// The longest message worth sending before the receiver has asked for it. Nearly as much of
+    /// a longer one may go ahead, unless the transport exposes it.
     fn eager_limit(&self) -> usize {
         128 << 10
     }
@@ -279,8 +280,8 @@ pub trait Sink {
     }
 
     /// Whether what else has arrived had better wait for the next `progress`, if it can. Messages
-    /// would find no receive, and the application has yet to hear of others that did; or long
-    /// payloads go both ways, and must take turns.
+    /// would find no receive, and the application has yet to hear of others that did; long
+    /// payloads go both ways, and must take turns; or a sender waits to hear that it may go on.
     fn prefers_pause(&mut self) -> bool {
         false
     }

@@ -40,6 +40,7 @@ const TAGGED: u8 = 1;
 const HAS_DATA: u8 = 2;
 /// The one yes-or-no of each kind: acknowledge, has a grant, done, last, or full.
 const MARK: u8 = 4;
+const READY: u8 = 8;
 /// The upper flags of a remote access count its segments.
 const COUNT_SHIFT: u8 = 4;
 
@@ -105,17 +106,20 @@ pub enum Frame<'a> {
         envelope: Envelope,
         ack: bool,
     },
-    /// A message whose payload stays with the sender until it is matched.
+    /// A message whose payload stays with the sender until it is matched. Either it has a grant,
+    /// or the first `lead` bytes of the payload follow.
     Announce {
         envelope: Envelope,
         send: u32,
         grant: &'a [u8],
+        lead: usize,
     },
-    /// Asks for the start of an announced payload.
+    /// Asks for the start of an announced payload. With `ready`, the lead was kept.
     Fetch {
         send: u32,
         delivery: u32,
         len: usize,
+        ready: bool,
     },
     /// No more of an announced payload is needed.
     Done {
@@ -126,7 +130,7 @@ pub enum Frame<'a> {
     Unmatched {
         send: u32,
     },
-    /// The payload that a fetch asked for.
+    /// The payload that a fetch asked for, after any lead that was kept.
     Data {
         delivery: u32,
         len: usize,
@@ -323,17 +327,17 @@ impl<'a> Frame<'a> {
                 head.push([envelope.header(MESSAGE, ack).0, envelope.tag]);
                 head.push(envelope.data);
             }
-            Self::Announce { envelope, send, grant } => {
+            Self::Announce { envelope, send, grant, lead } => {
                 head.push([envelope.header(ANNOUNCE, !grant.is_empty()).0, envelope.tag]);
                 head.push(envelope.data);
-                head.push([join(send, grant.len() as u32)]);
+                head.push([join(send, grant.len().max(lead) as u32)]);
                 if !grant.is_empty() {
                     head.bytes[head.len..][..grant.len()].copy_from_slice(grant);
                     head.len += GRANT_LIMIT;
                 }
             }
-            Self::Fetch { send, delivery, len } => {
-                head.push([control(FETCH, false, len), join(send, delivery)]);
+            Self::Fetch { send, delivery, len, ready } => {
+                head.push([Header::new(FETCH, flag(READY, ready), 0, len).0, join(send, delivery)]);
             }
             Self::Done { send, error } => {
                 head.push([control(FETCH, true, 0), join(send, error_code(error))]);
@@ -370,9 +374,13 @@ impl<'a> Frame<'a> {
             MESSAGE => Self::Message { envelope: Envelope::decode(header, &mut words), ack: mark },
             ANNOUNCE => {
                 let envelope = Envelope::decode(header, &mut words);
-                let (send, grant_len) = words.halves();
-                let grant = words.0.get(..grant_len as usize).ok_or("an overlong grant")?;
-                Self::Announce { envelope, send, grant }
+                let (send, size) = words.halves();
+                let (grant_len, lead) = if mark { (size as usize, 0) } else { (0, size as usize) };
+                let grant = words.0.get(..grant_len).ok_or("an overlong grant")?;
+                if lead > len {
+                    return Err("a lead longer than its message");
+                }
+                Self::Announce { envelope, send, grant, lead }
             }
             FETCH if mark => {
                 let (send, code) = words.halves();
@@ -380,7 +388,7 @@ impl<'a> Frame<'a> {
             }
             FETCH => {
                 let (send, delivery) = words.halves();
-                Self::Fetch { send, delivery, len }
+                Self::Fetch { send, delivery, len, ready: header.has(READY) }
             }
             ROUTE => Self::Route(Turn { number: len, life: words.next(), alias: words.next() }),
             PADDING => Self::Padding,

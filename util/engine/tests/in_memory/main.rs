@@ -1,5 +1,6 @@
 //! The protocol on its own: two engines in one thread, over links that split bytes anywhere.
 
+mod leads;
 mod pipes;
 
 use std::sync::Arc;

@@ -15,6 +15,8 @@ const LINK: LinkId = LinkId(0);
 pub struct Wire {
     /// Towards side 0, and towards side 1.
     pub bytes: [VecDeque<u8>; 2],
+    /// How many bytes side 0 has written.
+    pub written: usize,
     pub capacity: usize,
     pub cut: bool,
     /// Bytes for side 0 on further links from side 1, and those of them that it has closed.
@@ -96,6 +98,7 @@ impl Transport for Pipe {
         );
         wire.bytes[1 - self.side.0].extend(head);
         wire.bytes[1 - self.side.0].extend(body);
+        wire.written += if self.side.0 == 0 { head.len() + body.len() } else { 0 };
         Written { taken: head.len() + body.len(), held: false }
     }
 
@@ -185,6 +188,7 @@ impl Pair {
     pub fn new(seed: u64, capacity: usize) -> Self {
         let wire = Wire {
             bytes: Default::default(),
+            written: 0,
             capacity,
             cut: false,
             strays: vec![],
