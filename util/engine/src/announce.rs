@@ -45,6 +45,7 @@ impl Scope<'_> {
     pub fn unmatched_arrived(&mut self, id: LinkId, slot: u32) -> Result<(), Violation> {
         let stage = self.hear_of(id, slot).filter(|stage| **stage != Stage::Unmatched);
         *stage.ok_or("word of something that was not announced")? = Stage::Unmatched;
+        self.station.links[id].peer_was_ready = false;
         Ok(())
     }
 

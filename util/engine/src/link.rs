@@ -38,7 +38,7 @@ pub struct Link {
     pub credit: Amount,
     /// Whether the peer withholds byte credits.
     pub peer_is_full: bool,
-    /// Whether it had a receive ready for the last announcement that it fetched.
+    /// Whether it had a receive ready for the last announcement that it spoke of.
     pub peer_was_ready: bool,
     pub debt: Debt,
     /// Whether our requests take it, and its turn if the peer's do.

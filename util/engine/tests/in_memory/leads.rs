@@ -59,6 +59,17 @@ fn a_dropped_lead_is_the_last_until_a_receive_has_been_ready() {
 }
 
 #[test]
+fn of_messages_that_pile_up_only_the_first_has_a_lead() {
+    let mut sent = pattern(1, LONG);
+    let mut pair = connected(1, 1 << 20);
+    for context in 1..=3 {
+        post(&pair, true, &mut sent, context);
+        (0..200).for_each(|_| pair.poll());
+    }
+    assert_eq!(payload_written(&pair), LEAD);
+}
+
+#[test]
 fn a_short_receive_keeps_what_fits_of_a_lead() {
     for capacity in CAPACITIES {
         for (seed, room) in (0..).zip([0, 1, 5000, LEAD - 1, LEAD, LEAD + 1, LONG - 1]) {
