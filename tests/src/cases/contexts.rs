@@ -90,7 +90,7 @@ fn a_scalable_endpoint_has_named_contexts(job: &Job) {
     let peer = node.introduce(&scalable)[job.other()];
     let context = |index: usize| node.with(PeerId(peer.0 | (index as u64) << (64 - BITS)));
 
-    for len in [8, 200 * KIB] {
+    for len in [8, ANNOUNCED] {
         let buffers = [0, 1, 2].map(|seed| node.payload(seed, len));
         let sends = [0, 1, 2].map(|at| context(at).via(&senders[at % 2]).tag(0).send(&buffers[at]));
         for at in [2, 0, 1] {

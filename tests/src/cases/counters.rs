@@ -198,7 +198,7 @@ fn triggered_work_without_room_lets_a_sleeper_sleep(job: &Job) {
 fn deferred_work_runs_in_a_chain(job: &Job) {
     let node =
         job.open(Wish::new(Caps::TAGGED | Caps::RMA | Caps::TRIGGER).counting(&[Bind::RECV]));
-    let len = 200 * KIB;
+    let len = ANNOUNCED;
     let window = node.window(node.buffer(len));
     if job.rank == 0 {
         node.give(1, 5, len);

@@ -89,7 +89,7 @@ fn nothing_is_allocated(job: &Job) {
     let before = allocations();
     drop(std::hint::black_box(Box::new(1)));
     assert_eq!(allocations(), before + 1, "allocations are not being counted");
-    for len in [8, 4 * KIB, 200 * KIB] {
+    for len in [8, 4 * KIB, ANNOUNCED] {
         let allowed = match job.target.provider {
             // Each long message is registered with tcp, which caches nothing.
             "tcp;ofi_rxm" if len > 128 * KIB => 40,

@@ -25,7 +25,7 @@ fn as_a_plain_list_would(job: &Job) {
             (0..70).map(|_| (random.u64(0..8) << 30, mask(&mut random))).collect();
         wishes.extend([(0, u64::MAX); 100]);
         let lengths: Vec<usize> =
-            tags.iter().map(|_| [4, 4, 700, 150 * KIB][random.usize(0..4)]).collect();
+            tags.iter().map(|_| [4, 4, 700, ANNOUNCED][random.usize(0..4)]).collect();
         if job.rank == 0 {
             let buffers: Vec<_> = (0..tags.len()).map(|at| node.payload(at, lengths[at])).collect();
             node.hear(1);
@@ -49,7 +49,7 @@ fn as_a_plain_list_would(job: &Job) {
             job.tell(0, &[]);
             node.until("last message", || (!node.pending(end)).then_some(()));
         }
-        let buffers: Vec<_> = wishes.iter().map(|_| node.buffer(150 * KIB)).collect();
+        let buffers: Vec<_> = wishes.iter().map(|_| node.buffer(ANNOUNCED)).collect();
         let post = |at: usize| node.any().tag(wishes[at].0).ignore(wishes[at].1).recv(&buffers[at]);
         let receives: Vec<_> = (0..wishes.len()).map(post).collect();
         if posted_first {
@@ -89,7 +89,7 @@ fn tagged_and_untagged_stay_apart(job: &Job) {
 
 fn by_source(job: &Job) {
     let node = job.open(Caps::MSG | Caps::TAGGED | Caps::DIRECTED_RECV | Caps::SOURCE);
-    for (tag, len) in [(None, 8), (Some(1), 8), (Some(1), 200 * KIB)] {
+    for (tag, len) in [(None, 8), (Some(1), 8), (Some(1), ANNOUNCED)] {
         // Rank 1's message comes first, and must wait for a receive that allows it.
         if job.rank == 0 {
             let buffer = node.buffer(len);

@@ -370,7 +370,7 @@ fn completion_levels(job: &Job) {
     node.greet(job.other());
     let levels = [Flags::INJECT_COMPLETE, Flags::TRANSMIT_COMPLETE];
     for level in levels.into_iter().chain([Flags::DELIVERY_COMPLETE, Flags::MATCH_COMPLETE]) {
-        for len in [0, 8, 8 * KIB, 300 * KIB] {
+        for len in [0, 8, 8 * KIB, ANNOUNCED] {
             if job.rank == 0 {
                 let buffer = node.payload(len, len);
                 node.hear(1);
@@ -458,7 +458,7 @@ fn tagged_multi_receive(job: &Job) {
 
 fn fill_shared_buffers(node: &Node, tag: Option<u64>) {
     let job = node.job;
-    let (least, room) = (300 * KIB, MIB);
+    let (least, room) = (ANNOUNCED, 2 * MIB);
     node.endpoint.set_option(EndpointOption::MIN_MULTI_RECV, least).unwrap();
     assert_eq!(node.endpoint.option(EndpointOption::MIN_MULTI_RECV), Ok(least));
     let lengths: Vec<usize> = [200 * KIB, 8, 0, 70_001, 333, least].repeat(4);

@@ -98,7 +98,7 @@ fn the_whole_address_space(job: &Job) {
 
 fn bad_accesses_fail_and_change_nothing(job: &Job) {
     let node = job.open(CAPS | Caps::ATOMIC);
-    for len in [8, 300 * KIB] {
+    for len in [8, ANNOUNCED] {
         let memory = node.buffer(3 * len);
         let middle = memory.part(len..2 * len);
         let open = |access| node.register(&node.request(&[middle.0], access));

@@ -63,8 +63,8 @@ fn clients_come_and_go(job: &Job) {
             let node = job.alone(Caps::TAGGED);
             let (peer, address) = (node.with(node.insert(&server)), node.address());
             peer.tag(0).inject(&address);
-            peer.tag(1).give(seed, 200 * KIB);
-            node.get(seed, 200 * KIB);
+            peer.tag(1).give(seed, ANNOUNCED);
+            node.get(seed, ANNOUNCED);
         }
         return job.tell(0, &[]);
     }
@@ -75,8 +75,8 @@ fn clients_come_and_go(job: &Job) {
     for seed in 0..3 * BATCH {
         let len = node.done(node.any().tag(0).recv(&address)).len;
         let client = node.insert(&address.read(0..len));
-        node.any().tag(1).get(seed, 200 * KIB);
-        let reply = node.payload(seed, 200 * KIB);
+        node.any().tag(1).get(seed, ANNOUNCED);
+        let reply = node.payload(seed, ANNOUNCED);
         // The client may close before its last acknowledgement is through.
         let _ = node.outcome(node.with(client).tag(seed as u64).send(&reply));
         node.vector().remove(client).unwrap();

@@ -17,7 +17,7 @@ pub fn cases() -> Vec<Case> {
     vec![case!(kills_and_cuts, Rdm, ranks: 8, hosts: true)]
 }
 
-const LONGEST: usize = 300 * KIB;
+const LONGEST: usize = ANNOUNCED + 100 * KIB;
 /// A killed worker's last write may land after its successor's first, so lives take turns at these.
 const AREAS: usize = 4;
 /// A peer's part of a window: a word to add to, and room to write.
@@ -96,7 +96,7 @@ impl Lane {
         let (peer, remote) = self.target?;
         let (post, slot) = (node.with(peer), node.job.rank * SLOT);
         if self.step % 4 < 2 {
-            let bits = random.u32(3..20);
+            let bits = random.u32(3..21);
             self.len = random.usize(1..1 << bits).min(LONGEST);
             self.out.fill(0..self.len, (name + self.step) as usize);
         }

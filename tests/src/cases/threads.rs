@@ -56,7 +56,7 @@ fn hammer(job: &Job, sleeps: bool) {
     };
     let work = |thread: usize| {
         for round in 0..rounds {
-            let (seed, len) = (thread * rounds + round, [8, 8, 3000, 8, 140 * KIB][round % 5]);
+            let (seed, len) = (thread * rounds + round, [8, 8, 3000, 8, ANNOUNCED][round % 5]);
             let (out, mut back) = (pattern(seed, len), vec![0; len]);
             let segments = [[Segment::from(&out[..])], [Segment::from(&mut back[..])]];
             let [send, receive] = [0, 1].map(|side| Message {

@@ -23,7 +23,7 @@ pub mod prelude {
     pub use super::buffer::{Buffer, Span};
     pub use super::job::Job;
     pub use super::node::{Node, Op};
-    pub use super::pattern::{KIB, MIB, pattern};
+    pub use super::pattern::{ANNOUNCED, KIB, MIB, pattern};
     pub use super::runner::{Case, Kinds};
     pub use super::wish::Wish;
     pub(crate) use crate::harness::runner::case;

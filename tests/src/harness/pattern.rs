@@ -4,6 +4,8 @@ use std::sync::LazyLock;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
+/// A length above every provider's eager limit.
+pub const ANNOUNCED: usize = 520 * KIB;
 
 /// A prime, so that no piece that is lost or repeated lines up with the noise again.
 const PERIOD: usize = 262_147;
