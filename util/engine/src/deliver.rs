@@ -5,7 +5,7 @@ use weft_domain::{Resources, TableId};
 
 use crate::LinkId;
 use crate::credit::Amount;
-use crate::inbound::{Payload, Place, take};
+use crate::inbound::{Place, take};
 use crate::inbox::{InboxId, Origin, Unmatched};
 use crate::link::Phase;
 use crate::matching::{Label, NO_SOURCE};
@@ -372,10 +372,10 @@ impl Scope<'_> {
             return Err("a payload that was not asked for");
         }
         let delivery = self.take_delivery(slot);
-        let (arrived, len) = (delivery.buffer.len() - len, delivery.buffer.len());
-        let place = Place::Receive(delivery);
-        self.station.links[id].payload = Some(Payload { len, arrived, place, answer: ack });
-        self.advance_payload(id, 0)
+        let whole = delivery.buffer.len();
+        self.expect_payload(id, whole, Place::Receive(delivery), ack)?;
+        // The lead is there already.
+        self.advance_payload(id, whole - len)
     }
 
     pub fn fail_deliveries(&mut self, id: LinkId, cause: &Error) {
