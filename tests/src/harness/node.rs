@@ -246,8 +246,20 @@ impl Node<'_> {
 
     /// Lengths on each side of every threshold of the engine and the transports.
     pub fn sizes(&self) -> Vec<usize> {
-        let edges =
-            [1, 64, 256, KIB, 4 * KIB, 8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB, 128 * KIB, MIB];
+        let edges = [
+            1,
+            64,
+            256,
+            KIB,
+            4 * KIB,
+            8 * KIB,
+            16 * KIB,
+            32 * KIB,
+            64 * KIB,
+            128 * KIB,
+            512 * KIB,
+            MIB,
+        ];
         let around = edges.into_iter().flat_map(|edge| edge - 1..=edge + 1);
         around.chain([1472, 300_001, 4 * MIB + 3]).filter(|&len| self.carries(len)).collect()
     }
