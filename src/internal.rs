@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use weft_api::settings::Definition;
 use weft_api::{Fabric, FabricAttr, Info, Lookup, Provider, Query, Result};
-use weft_engine::{Carrier, Network};
+use weft_transport::{Network, TransportFabric};
 
 pub use weft_dso::export_provider;
 
@@ -36,7 +36,7 @@ impl Provider for OnEngine {
     }
 }
 
-impl Carrier for OnEngine {
+impl TransportFabric for OnEngine {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
         self.0.network(info)
     }

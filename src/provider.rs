@@ -11,9 +11,12 @@ use std::sync::Arc;
 use weft_api::{EndpointType, Info, Query, Result};
 
 pub use weft_api::settings::{Definition, Setting};
-pub use weft_domain::{Addressing, CloseOnFork, OpaqueAddressing, Redial, SocketAddressing};
-pub use weft_engine::{
-    GRANT_LIMIT, LinkId, Network, Sink, Ticket, Transport, WIRE_VERSION, Written,
+pub use weft_api::{Addressing, OpaqueAddressing, SocketAddressing};
+pub use weft_connect::Redial;
+pub use weft_runtime::CloseOnFork;
+pub use weft_transport::{
+    GRANT_LIMIT, LinkId, Network, SharedBytes, SharedLanding, Sink, Ticket, Transport,
+    WIRE_VERSION, Written,
 };
 
 #[doc(inline)]

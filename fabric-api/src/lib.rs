@@ -8,6 +8,7 @@ pub mod settings;
 pub mod text;
 
 mod address;
+mod addressing;
 mod completion;
 mod discovery;
 mod enums;
@@ -16,10 +17,12 @@ mod flags;
 mod info;
 mod object;
 mod operation;
+mod placement;
 mod provider;
 mod shared;
 
 pub use address::*;
+pub use addressing::*;
 pub use completion::*;
 pub use discovery::{Answer, Origin, Refusal, Registry, RegistryBuilder, fit};
 pub use enums::*;
@@ -28,6 +31,7 @@ pub use flags::*;
 pub use info::*;
 pub use object::*;
 pub use operation::*;
+pub use placement::Placement;
 pub use provider::*;
 pub use shared::Shared;
 

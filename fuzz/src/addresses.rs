@@ -1,7 +1,6 @@
 //! Addresses, as bytes and as text.
 
-use weft_api::{Address, AddressFormat, ip, text};
-use weft_domain::{Addressing, OpaqueAddressing, SocketAddressing};
+use weft_api::{Address, AddressFormat, Addressing, OpaqueAddressing, SocketAddressing, ip, text};
 
 pub fn run(input: &[u8]) {
     for &(format, _) in AddressFormat::ALL {

@@ -7,13 +7,12 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use arbitrary::Unstructured;
-use weft_api::{AddressFormat, Error, Result};
+use weft_api::{AddressFormat, Error, OpaqueAddressing, Result};
 use weft_auth::Key;
-use weft_domain::OpaqueAddressing;
-use weft_engine::{LinkId, Sink, Ticket, Transport};
 use weft_reliable::{
     Arrival, Config, Datagrams, Delivery, Outlet, Receipt, ReliableTransport, Route,
 };
+use weft_transport::{LinkId, Sink, Ticket, Transport};
 
 #[derive(Default)]
 struct Wire {

@@ -10,13 +10,12 @@ use std::time::Instant;
 
 use arbitrary::Unstructured;
 use weft_api::{
-    Access, Address, AddressFormat, Atomic, AtomicClass, AtomicOp, AvFlags, Bind, Buffers,
-    Completion, CompletionQueue, Context, Datatype, Endpoint, EndpointType, Errno, Flags, Info,
-    MemoryRegion, Message, PeerId, Progress, Query, Registration, RemoteSegment, Resource, Result,
-    Rma, Segment, Token, fit,
+    Access, Address, AddressFormat, Addressing, Atomic, AtomicClass, AtomicOp, AvFlags, Bind,
+    Buffers, Completion, CompletionQueue, Context, Datatype, Endpoint, EndpointType, Errno, Flags,
+    Info, MemoryRegion, Message, OpaqueAddressing, PeerId, Progress, Query, Registration,
+    RemoteSegment, Resource, Result, Rma, Segment, Token, fit,
 };
-use weft_domain::{Addressing, OpaqueAddressing};
-use weft_engine::{Carrier, Cell, LinkId, Network, Sink, Transport, Written};
+use weft_transport::{Cell, LinkId, Network, Sink, Transport, TransportFabric, Written};
 
 const LINK: LinkId = LinkId(0);
 const PEER: [u8; 1] = [1];
@@ -71,7 +70,7 @@ fn cells(bytes: &[u8]) -> Vec<Cell> {
     bytes.chunks(24).map(cell).collect()
 }
 
-impl Carrier for Fake {
+impl TransportFabric for Fake {
     fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
         Ok(Arc::new(self.clone()))
     }

@@ -19,7 +19,7 @@ const BATCH: usize = 64;
 
 /// How many of each thing a round has, or has had so far.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Tally {
+struct CounterState {
     started: u64,
     completed: u64,
     arrived: u64,
@@ -39,8 +39,8 @@ pub struct Lane<'a> {
     injects: bool,
     /// How many messages may go unsignalled: all, unless the endpoint would drop them.
     window: u64,
-    goal: Tally,
-    done: Tally,
+    goal: CounterState,
+    done: CounterState,
     unposted: u64,
     seeds_arrived: u64,
     lap: Option<Instant>,
@@ -60,8 +60,8 @@ impl<'a> Lane<'a> {
             size: 0,
             injects: false,
             window: 0,
-            goal: Tally::default(),
-            done: Tally::default(),
+            goal: CounterState::default(),
+            done: CounterState::default(),
             unposted: 0,
             seeds_arrived: 0,
             lap: None,
@@ -89,8 +89,8 @@ impl<'a> Lane<'a> {
             _ => (theirs, theirs.div_ceil(self.window), ours.div_ceil(self.window)),
         };
         self.goal =
-            Tally { started: ours, completed: ours, arrived, signals_sent, signals_arrived };
-        (self.size, self.done, self.seeds_arrived) = (size, Tally::default(), 0);
+            CounterState { started: ours, completed: ours, arrived, signals_sent, signals_arrived };
+        (self.size, self.done, self.seeds_arrived) = (size, CounterState::default(), 0);
         self.unposted = arrived + signals_arrived;
         self.transmit_tickets = (0..self.plan.depth).collect();
         for buffer in 0..self.plan.buffers() {

@@ -3,8 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use weft_api::{Address, AddressFormat, Domain, Errno, Info, Result};
-use weft_domain::Addressing;
+use weft_api::{Address, AddressFormat, Addressing, Domain, Errno, Info, Result};
 use weft_ibverbs::sys::*;
 use weft_ibverbs::{Context, PairAttr, QueuePair, efa};
 use weft_rdma::{

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use weft_api::{
     Access, Buffers, Completion, Context, Endpoint, Errno, Failure, Flags, Info, MemoryRegion,
-    MrFlags, PeerId, Registration, RemoteSegment, Result, Rma, Segment,
+    MrFlags, PeerId, Placement, Registration, RemoteSegment, Result, Rma, Segment,
 };
-use weft_engine::{LinkId, Placement, Sink, Ticket};
 use weft_reliable::LowerEndpoint;
+use weft_transport::{LinkId, Sink, Ticket};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 

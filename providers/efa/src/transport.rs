@@ -4,13 +4,14 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use weft_api::{Address, EndpointOption, Errno, Error, Info, PeerId, Result, Segment};
-use weft_domain::Addressing;
-use weft_engine::{
-    Carrier, GRANT_LIMIT, LinkId, Network, Placement, Sink, Ticket, Transport, Written,
+use weft_api::{
+    Address, Addressing, EndpointOption, Errno, Error, Info, PeerId, Placement, Result, Segment,
 };
 use weft_rdma::Dialect;
 use weft_reliable::{Delivery, LowerEndpoint, ReliableTransport};
+use weft_transport::{
+    GRANT_LIMIT, LinkId, Network, Sink, Ticket, Transport, TransportFabric, Written,
+};
 
 use crate::adapter::Adapter;
 use crate::reads::Reads;
@@ -19,7 +20,7 @@ use crate::{Efa, offers, options, settings};
 /// The reliable endpoints of one adapter.
 pub struct Reliable(pub Arc<Adapter>);
 
-impl Carrier for Reliable {
+impl TransportFabric for Reliable {
     fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
         Ok(Arc::new(Self(self.0.clone())))
     }

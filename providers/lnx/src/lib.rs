@@ -11,10 +11,9 @@ mod transport;
 use std::sync::Arc;
 
 use weft_api::settings::Definition;
-use weft_api::{Fabric, FabricAttr, Info, Lookup, Provider, Query, Result, Role};
+use weft_api::{Addressing, Fabric, FabricAttr, Info, Lookup, Provider, Query, Result, Role};
 use weft_composite::{Member, bundle};
-use weft_domain::Addressing;
-use weft_engine::{Carrier, Network, Transport};
+use weft_transport::{Network, Transport, TransportFabric};
 
 use crate::local::LocalNames;
 use crate::transport::Linked;
@@ -50,7 +49,7 @@ impl Provider for Lnx {
 
 struct Links(Arc<dyn Lookup>);
 
-impl Carrier for Links {
+impl TransportFabric for Links {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
         let below = &*self.0;
         let (local, members) = offers::split(below, Member::listed_in(info)?)?;

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use weft_api::{Address, Result};
+use weft_api::{Address, Addressing, Result};
 use weft_composite::Member;
-use weft_domain::Addressing;
 
 #[derive(Clone)]
 pub struct LocalNames {

@@ -3,9 +3,9 @@
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-use weft_api::{Address, Error, Result, Segment, ip};
+use weft_api::{Address, Error, Placement, Result, Segment, ip};
 use weft_composite::Descriptors;
-use weft_engine::{Cell, GRANT_LIMIT, LinkId, Placement, Sink, Ticket, Transport, Written};
+use weft_transport::{Cell, GRANT_LIMIT, LinkId, Sink, Ticket, Transport, Written};
 
 use crate::local::LocalNames;
 

@@ -9,7 +9,7 @@ use weft_api::{
     Caps, Errno, Fabric, FabricAttr, Info, Lookup, Protocol, Provider, Query, Result, Role,
 };
 use weft_composite::{Member, bundle, choose, offer_over};
-use weft_engine::{Carrier, Network};
+use weft_transport::{Network, TransportFabric};
 
 static RAILS: Setting<Vec<String>> = Setting::new(
     "FI_OFI_MRAIL_ADDR",
@@ -69,7 +69,7 @@ impl Provider for MultiRail {
 
 struct Rails(Arc<dyn Lookup>);
 
-impl Carrier for Rails {
+impl TransportFabric for Rails {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
         bundle(&*self.0, &Member::listed_in(info)?, info)
     }

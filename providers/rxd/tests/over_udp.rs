@@ -285,6 +285,6 @@ fn a_message_outlives_its_sender_and_waits_for_an_absent_receiver() {
     client.endpoint.inject(b"last words", client.insert(&server), 0, 0, Flags::empty()).unwrap();
     let closing = Instant::now();
     drop(client);
-    assert!(closing.elapsed() < weft_domain::service::LINGER, "nobody acknowledged it");
+    assert!(closing.elapsed() < weft_runtime::service::LINGER, "nobody acknowledged it");
     assert_eq!(server.receive(16), b"last words");
 }

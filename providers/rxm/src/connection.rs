@@ -10,7 +10,7 @@ use weft_api::{
     Buffers, Descriptor, Endpoint, Errno, Error, Flags, MemoryRegion, Message, PeerId,
     RemoteSegment, Result, Rma, Segment,
 };
-use weft_engine::Ticket;
+use weft_transport::Ticket;
 use zerocopy::IntoBytes;
 
 use crate::lower::Shape;

@@ -1,7 +1,7 @@
 //! Long messages, which the receiver reads from the sender's memory by RMA.
 
-use weft_api::{Access, RemoteSegment, Segment};
-use weft_engine::{LinkId, Placement, Ticket};
+use weft_api::{Access, Placement, RemoteSegment, Segment};
+use weft_transport::{LinkId, Ticket};
 use zerocopy::FromBytes;
 
 use crate::connection::Read;

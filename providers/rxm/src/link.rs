@@ -9,10 +9,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use weft_api::{Address, Errno, Error, EventFailure, Info, Result, Token};
+use weft_api::{Address, Addressing, Errno, Error, EventFailure, Info, Result, Token};
 use weft_auth::{Exchange, Key, Proof, Side};
-use weft_domain::{Addressing, Patience, Redial};
-use weft_engine::LinkId;
+use weft_connect::{Patience, Redial};
+use weft_transport::LinkId;
 use zerocopy::IntoBytes;
 
 use crate::connection::Connection;

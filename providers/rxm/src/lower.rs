@@ -5,9 +5,8 @@ use std::sync::Arc;
 use weft_api::{
     Access, Address, Bind, Caps, CompletionQueue, Domain, Endpoint, EndpointOption, Errno,
     EventQueue, Fabric, Info, MemoryKind, MemoryRegion, MrFlags, MrMode, PassiveEndpoint,
-    QueueAttr, Registration, Resource, Result, Segment, Token, WaitObject,
+    Placement, QueueAttr, Registration, Resource, Result, Segment, Token, WaitObject,
 };
-use weft_engine::Placement;
 
 use crate::settings;
 use crate::wire::{LEAST_FRAME, LEAST_WINDOW, Terms};

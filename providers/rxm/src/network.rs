@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use weft_api::{
-    AddressFormat, Caps, EndpointType, Errno, Fabric, Info, Lookup, Mode, MrMode, Order, Progress,
-    Query, Result, Threading,
+    AddressFormat, Addressing, Caps, EndpointType, Errno, Fabric, Info, Lookup, Mode, MrMode,
+    OpaqueAddressing, Order, Progress, Query, Result, SocketAddressing, Threading,
 };
 use weft_auth::Key;
-use weft_domain::{Addressing, OpaqueAddressing, Patience, SocketAddressing};
-use weft_engine::{Carrier, Network, Transport};
+use weft_connect::Patience;
+use weft_transport::{Network, Transport, TransportFabric};
 
 use crate::link::Local;
 use crate::lower::Lower;
@@ -52,7 +52,7 @@ impl RxmCarrier {
     }
 }
 
-impl Carrier for RxmCarrier {
+impl TransportFabric for RxmCarrier {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
         use AddressFormat as F;
         let offer = self.lower_offer(info)?;

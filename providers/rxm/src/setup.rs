@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
 use weft_api::{Address, Errno, Error, Event, Handle, Info, Token};
-use weft_domain::service::LINGER;
-use weft_domain::{Patience, Redial};
-use weft_engine::{LinkId, Sink};
+use weft_connect::{Patience, Redial};
+use weft_runtime::service::LINGER;
+use weft_transport::{LinkId, Sink};
 use zerocopy::IntoBytes;
 
 use crate::connection::Connection;

@@ -8,8 +8,8 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use weft_api::{Access, Context, Descriptor, MemoryRegion, Result, Segment};
-use weft_engine::{LinkId, Placement};
+use weft_api::{Access, Context, Descriptor, MemoryRegion, Placement, Result, Segment};
+use weft_transport::LinkId;
 
 use crate::lower::Lower;
 

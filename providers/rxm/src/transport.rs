@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use slab::Slab;
-use weft_api::{Address, Context, MemoryRegion, Result, Segment};
-use weft_engine::{GRANT_LIMIT, LinkId, Placement, Sink, Ticket, Transport, Written};
+use weft_api::{Address, Context, MemoryRegion, Placement, Result, Segment};
+use weft_transport::{GRANT_LIMIT, LinkId, Sink, Ticket, Transport, Written};
 use zerocopy::IntoBytes;
 
 use crate::connection::Connection;

@@ -2,7 +2,7 @@
 
 use weft_api::{Errno, Error, Result};
 use weft_auth::Challenge;
-use weft_engine::WIRE_VERSION;
+use weft_transport::WIRE_VERSION;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 

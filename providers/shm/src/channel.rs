@@ -9,7 +9,7 @@
 use std::hint::cold_path;
 use std::sync::Arc;
 
-use weft_engine::{Cell, LinkId, Sink};
+use weft_transport::{Cell, LinkId, Sink};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::home::Home;

@@ -14,7 +14,7 @@ use std::{hint, io};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{Errno, Result, Segment};
-use weft_engine::Ticket;
+use weft_transport::Ticket;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::home::Home;

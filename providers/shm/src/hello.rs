@@ -19,7 +19,7 @@ const VERSION: u16 = 1;
 pub const LIMIT: usize = size_of::<Fixed>() + name::LIMIT;
 
 const MAGIC: [u8; 8] = *b"weft-shm";
-const VERSIONS: [u16; 2] = [VERSION, weft_engine::WIRE_VERSION];
+const VERSIONS: [u16; 2] = [VERSION, weft_transport::WIRE_VERSION];
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

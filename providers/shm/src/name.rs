@@ -8,8 +8,7 @@
 use std::fmt;
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use weft_api::{Address, AddressFormat, Errno, Result};
-use weft_domain::Addressing;
+use weft_api::{Address, AddressFormat, Addressing, Errno, Result};
 
 /// The most bytes in a name. With our prefix it fits a `sockaddr_un`.
 pub const LIMIT: usize = 96;

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use weft_api::settings::Definition;
 use weft_api::{
-    AddressFormat, Caps, EndpointType, Errno, Fabric, FabricAttr, Info, Lookup, Progress, Protocol,
-    Provider, Query, QueryFlags, Result,
+    AddressFormat, Addressing, Caps, EndpointType, Errno, Fabric, FabricAttr, Info, Lookup,
+    Progress, Protocol, Provider, Query, QueryFlags, Result,
 };
-use weft_domain::{Addressing, Patience};
-use weft_engine::{Carrier, Network, Transport};
+use weft_connect::Patience;
+use weft_transport::{Network, Transport, TransportFabric};
 
 use crate::hello::Job;
 use crate::listener::Venue;
@@ -69,11 +69,11 @@ impl Provider for Shm {
     }
 
     fn fabric(&self, _attr: &FabricAttr, _below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {
-        Ok(weft_engine::fabric(Arc::new(Self)))
+        Ok(weft_engine::cell_fabric::<SharedMemory>(Arc::new(Self)))
     }
 }
 
-impl Carrier for Shm {
+impl TransportFabric for Shm {
     fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
         Ok(Arc::new(Self))
     }

@@ -11,7 +11,7 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 use weft_api::{Errno, Error, Result};
-use weft_domain::CloseOnFork;
+use weft_runtime::CloseOnFork;
 
 use crate::hello;
 

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 use weft_api::{Errno, Error, Result};
 use weft_auth::Key;
-use weft_domain::{Patience, Redial};
-use weft_engine::LinkId;
+use weft_connect::{Patience, Redial};
+use weft_transport::LinkId;
 
 use crate::handshake::{Caller, CallerStep};
 use crate::line::Line;

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use weft_engine::LinkId;
+use weft_transport::LinkId;
 
 use crate::lobby::Arrival;
 

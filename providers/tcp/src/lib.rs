@@ -32,7 +32,7 @@ use weft_api::{
 };
 
 pub use handshake::fuzz;
-use network::TcpCarrier;
+use network::TcpFabric;
 
 static IFACE: Setting<Vec<String>> = Setting::new(
     "FI_TCP_IFACE",
@@ -69,7 +69,7 @@ impl Provider for TcpProvider {
     }
 
     fn fabric(&self, _attr: &FabricAttr, _below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {
-        Ok(weft_engine::fabric(Arc::new(TcpCarrier)))
+        Ok(weft_engine::fabric(Arc::new(TcpFabric)))
     }
 }
 

@@ -4,7 +4,7 @@ use std::net::{Shutdown, SocketAddr};
 
 use rustix::event::epoll::EventFlags;
 use weft_api::{Error, Result};
-use weft_engine::{LinkId, Sink};
+use weft_transport::{LinkId, Sink};
 
 use crate::socket::Socket;
 

@@ -8,8 +8,8 @@ use std::net::SocketAddr;
 use rustix::event::epoll::EventFlags;
 use slab::Slab;
 use weft_api::Result;
-use weft_domain::Patience;
-use weft_engine::LinkId;
+use weft_connect::Patience;
+use weft_transport::LinkId;
 
 use crate::link::Link;
 use crate::liveness::silence;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use socket2::TcpKeepalive;
 use weft_api::Result;
-use weft_domain::Patience;
+use weft_connect::Patience;
 
 use crate::socket::Socket;
 

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use weft_api::{
-    AddressFormat, EndpointType, Errno, Handle, Info, PassiveEndpoint, Result, Token, downcast, ip,
+    AddressFormat, Addressing, EndpointType, Errno, Handle, Info, PassiveEndpoint, Result,
+    SocketAddressing, Token, downcast, ip,
 };
 use weft_auth::Key;
-use weft_domain::{Addressing, Patience, SocketAddressing};
-use weft_engine::{Carrier, Network, Transport};
+use weft_connect::Patience;
+use weft_transport::{Network, Transport, TransportFabric};
 
 use crate::binding::{bind_listener, source_of};
 use crate::call::Identity;
@@ -18,9 +19,9 @@ use crate::transport::{Origin, Tcp};
 
 /// Opens tcp transports.
 #[derive(Clone, Copy, Debug)]
-pub struct TcpCarrier;
+pub struct TcpFabric;
 
-impl Carrier for TcpCarrier {
+impl TransportFabric for TcpFabric {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
         Ok(Arc::new(TcpNetwork(info.addr_format)))
     }

@@ -8,7 +8,7 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
-use weft_engine::{LinkId, Written};
+use weft_transport::{LinkId, Written};
 
 use crate::link::Link;
 use crate::links::Links;

@@ -7,8 +7,8 @@ use std::net::Shutdown;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use weft_domain::Patience;
-use weft_domain::service::{self, Attendance, Task};
+use weft_connect::Patience;
+use weft_runtime::service::{self, Task, TaskHandle};
 
 use crate::link::Link;
 use crate::liveness::silence;
@@ -26,7 +26,7 @@ pub struct Parting {
 struct State {
     links: Vec<Link>,
     /// Nobody else owns the task, so it owns itself until it is done.
-    tenure: Option<(Attendance, Arc<Parting>)>,
+    tenure: Option<(TaskHandle, Arc<Parting>)>,
 }
 
 /// Closes links. The result is alive for as long as that takes.
@@ -37,7 +37,7 @@ pub fn part_with(mut links: Vec<Link>, patience: Patience) -> Weak<Parting> {
     }
     let state = Mutex::new(State { links, tenure: None });
     let parting = Arc::new(Parting { patience, started: Instant::now(), state });
-    match service::attend(Arc::downgrade(&parting) as Weak<Parting>) {
+    match service::register(Arc::downgrade(&parting) as Weak<Parting>) {
         Ok(attendance) => parting.state().tenure.insert((attendance, parting.clone())).0.wake(),
         Err(error) => tracing::warn!("closing connections that still have output: {error}"),
     }

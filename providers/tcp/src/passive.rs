@@ -11,7 +11,7 @@ use weft_api::{
 };
 use weft_auth::Key;
 use weft_domain::Events;
-use weft_domain::service::{self, Attendance, Task};
+use weft_runtime::service::{self, Task, TaskHandle};
 
 use crate::binding::{bind_listener, source_of};
 use crate::handshake::Admission;
@@ -67,7 +67,7 @@ struct Listener {
 
 struct State {
     /// Present once it listens.
-    attendance: Option<Attendance>,
+    attendance: Option<TaskHandle>,
     lobby: Lobby,
     poller: Poller,
     backlog: i32,
@@ -117,7 +117,7 @@ impl PassiveEndpoint for Passive {
             if state.events.is_none() {
                 return Err(Errno::ENOEQ.because("a listener needs an event queue"));
             }
-            let attendance = service::attend(Arc::downgrade(&self.0) as Weak<Listener>)?;
+            let attendance = service::register(Arc::downgrade(&self.0) as Weak<Listener>)?;
             attendance.watch(state.poller.rare.as_fd())?;
             state.lobby.listen(state.backlog, &state.poller)?;
             state.attendance = Some(attendance);

@@ -9,8 +9,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use weft_api::Result;
-use weft_domain::CloseOnFork;
-use weft_engine::LinkId;
+use weft_runtime::CloseOnFork;
+use weft_transport::LinkId;
 
 use crate::socket::{Socket, explained};
 

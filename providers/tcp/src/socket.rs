@@ -11,7 +11,7 @@ use rustix::io::Errno as Code;
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
 use socket2::{Domain, SockRef, Type};
 use weft_api::{Errno, Error, Result};
-use weft_domain::CloseOnFork;
+use weft_runtime::CloseOnFork;
 
 /// The kernel's `TCP_ESTABLISHED`, as `tcpi_state` reports it.
 const ESTABLISHED: u8 = 1;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use rustix::event::epoll::EventFlags;
 use weft_api::{Address, Errno, Error, Result};
-use weft_engine::{LinkId, Sink, Transport, Written};
+use weft_transport::{LinkId, Sink, Transport, Written};
 
 use crate::call::{Call, Identity, Outcome};
 use crate::crossing::{Crossings, RIGHT_OF_WAY};

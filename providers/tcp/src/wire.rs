@@ -7,7 +7,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 
 use weft_api::{Errno, Error, Result};
 use weft_auth::{Challenge, Proof};
-use weft_engine::WIRE_VERSION;
+use weft_transport::WIRE_VERSION;
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 

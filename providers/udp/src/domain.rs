@@ -5,9 +5,9 @@ use std::sync::Arc;
 use weft_api::{
     AddressVector, AvAttr, CompletionQueue, Counter, CounterEvents, Descriptor, Domain, Endpoint,
     Errno, EventQueue, Fabric, Info, MemoryKind, MemoryRegion, Progress, QueueAttr, Registration,
-    Result, Token, WaitObject,
+    Result, SocketAddressing, Token, WaitObject,
 };
-use weft_domain::{Core, Events, SocketAddressing};
+use weft_domain::{Core, Events};
 
 use crate::endpoint::UdpEndpoint;
 use crate::port::Ports;

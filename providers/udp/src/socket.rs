@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use libc::c_int;
 use socket2::{Domain, MsgHdr, SockAddr, SockRef, Type};
 use weft_api::{Error, Result, Segment, ip};
-use weft_domain::CloseOnFork;
+use weft_runtime::CloseOnFork;
 
 /// Asked for each way; the kernel grants at most `net.core.rmem_max` and `wmem_max`.
 const BUFFER_BYTES: usize = 4 << 20;

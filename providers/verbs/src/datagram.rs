@@ -3,8 +3,7 @@
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 
-use weft_api::{Address, AddressFormat, Domain, Errno, Info, Result};
-use weft_domain::Addressing;
+use weft_api::{Address, AddressFormat, Addressing, Domain, Errno, Info, Result};
 use weft_ibverbs::sys::*;
 use weft_ibverbs::{PairAttr, QueuePair};
 use weft_rdma::{DatagramDomain, Destination, Dialect, Limits, Port, Service};

@@ -147,9 +147,13 @@ fn start(options: &Options, target: &Target, case: &Case) -> (Pid, Running) {
 }
 
 /// How many cases passed, were skipped and failed.
-type Tally = [usize; 3];
+type CounterState = [usize; 3];
 
-fn reap(running: &mut HashMap<Pid, Running>, tallies: &mut BTreeMap<String, Tally>, loud: bool) {
+fn reap(
+    running: &mut HashMap<Pid, Running>,
+    tallies: &mut BTreeMap<String, CounterState>,
+    loud: bool,
+) {
     let (pid, status) = wait(WaitOptions::empty()).unwrap().unwrap();
     let Some(Running { title, target, mut output, start }) = running.remove(&pid) else { return };
     let _ = kill_process_group(pid, Signal::KILL);

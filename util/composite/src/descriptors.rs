@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use weft_api::{Error, Result};
-use weft_engine::Transport;
+use weft_transport::Transport;
 
 /// Each is readable while one of those below it is.
 pub struct Descriptors {

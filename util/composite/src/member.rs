@@ -7,11 +7,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use weft_api::{
-    Caps, EndpointType, Errno, Info, Lookup, Mode, MrMode, Order, Progress, Protocol, Query,
-    QueryFlags, Result, Threading,
+    Addressing, Caps, EndpointType, Errno, Info, Lookup, Mode, MrMode, Order, Progress, Protocol,
+    Query, QueryFlags, Result, Threading,
 };
-use weft_domain::Addressing;
-use weft_engine::{Network, Transport};
+use weft_transport::{Network, Transport};
 
 use crate::adapter::Adapted;
 
@@ -117,7 +116,7 @@ impl Member {
         let query = Query { hints: leading.then_some(info), ..Query::default() };
         let mut offer = self.offers(below, &query)?.swap_remove(0);
         let fabric = below.fabric(&offer.fabric)?;
-        let network = match weft_engine::carrier_of(fabric.clone()) {
+        let network = match weft_engine::transport_fabric_of(fabric.clone()) {
             Some(carrier) => {
                 offer.caps |= info.caps - Caps::LOCAL_COMM - Caps::REMOTE_COMM;
                 carrier.network(&offer)?

@@ -1,12 +1,11 @@
 //! What the lock needs of the platform. The loom test swaps this module for a model.
 
-use std::sync::LazyLock;
 pub use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::atomic::{Ordering, compiler_fence};
 pub use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use rustix::thread::{MembarrierCommand, membarrier};
+pub use weft_runtime::membarrier::{heavy, is_available};
 
 /// How many times in a row a thread takes the mutex before the lock favours it: about the cost of
 /// taking the favour away again.
@@ -30,25 +29,10 @@ pub fn thread_id() -> usize {
     descriptor
 }
 
-/// Whether [`heavy`] works here; a seccomp filter may forbid it.
-pub fn is_available() -> bool {
-    static REGISTERED: LazyLock<bool> =
-        LazyLock::new(|| membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok());
-    *REGISTERED
-}
-
 /// Acts as a full fence towards a thread that calls [`heavy`], and emits no instruction.
 #[inline]
 pub fn light() {
     compiler_fence(Ordering::SeqCst);
-}
-
-/// Makes every running thread of the process pass a full fence.
-pub fn heavy() {
-    // Once registered, the call fails only while the kernel is short of memory.
-    while let Err(error) = membarrier(MembarrierCommand::PrivateExpedited) {
-        assert_eq!(error, rustix::io::Errno::NOMEM, "membarrier was withdrawn");
-    }
 }
 
 /// Waits a little for another thread, which may need this core.

@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use weft_api::{Errno, Info, Progress, Result};
+use weft_api::{Addressing, Errno, Info, Progress, Result};
 
-use crate::attendant::Pace;
 use crate::events::Source;
 use crate::lock::{Guard, Lock};
-use crate::service::{self, Attendance, LINGER};
-use crate::{AddressChange, Addressing, Events, Resources, TableId};
+use crate::progress_task::Pace;
+use crate::{AddressChange, Events, Resources, TableId};
+use weft_runtime::service::{self, LINGER, TaskHandle};
 
 /// The state of all of a domain's endpoints, and how to drive it.
 ///
@@ -85,7 +85,7 @@ impl<E: Endpoints> Core<E> {
     /// A domain that the service thread attends to, and drives under `FI_PROGRESS_AUTO`.
     pub fn new(endpoints: E, info: &Info, addressing: Arc<dyn Addressing>) -> Result<Arc<Self>> {
         let core = Self::unattended(endpoints, info, addressing);
-        let attendance = service::attend(Arc::downgrade(&core) as Weak<Self>)?;
+        let attendance = service::register(Arc::downgrade(&core) as Weak<Self>)?;
         core.lock.visit().resources.attendance = Some(attendance);
         Ok(core)
     }
@@ -114,7 +114,7 @@ impl<E: Endpoints> Core<E> {
 
     /// The same, if that takes only two stores.
     #[inline(always)]
-    pub fn lock_if_favoured(&self) -> Option<Guard<'_, State<E>>> {
+    pub fn lock_if_biased(&self) -> Option<Guard<'_, State<E>>> {
         self.lock.enter_favoured()
     }
 
@@ -146,7 +146,7 @@ impl<E: Endpoints> Core<E> {
                 return true;
             }
             // A forked child shares memory with its parent's peers, and must leave it alone.
-            if state.resources.attendance.as_ref().is_some_and(Attendance::is_inherited) {
+            if state.resources.attendance.as_ref().is_some_and(TaskHandle::is_inherited) {
                 return false;
             }
             self.progress(&mut state);

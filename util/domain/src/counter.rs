@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use weft_api::{Counter, CounterEvents, Errno, Result, Waitable, downcast};
 
-use crate::bell::Bell;
 use crate::sleep::Exported;
+use crate::waiters::Waiters;
 use crate::{Core, CounterId, Endpoints};
 
 /// The contents of a counter.
 #[derive(Default)]
-pub struct Tally {
+pub struct CounterState {
     value: u64,
     errors: u64,
     counts_bytes: bool,
@@ -22,10 +22,10 @@ pub struct Tally {
     errors_unseen: bool,
     /// The error count that the application has been told of.
     errors_reported: u64,
-    pub(crate) bell: Bell,
+    pub(crate) waiters: Waiters,
 }
 
-impl Tally {
+impl CounterState {
     /// Counts a success that moved `len` bytes.
     #[inline]
     pub fn count(&mut self, len: usize) {
@@ -58,13 +58,13 @@ impl Tally {
     pub fn set(&mut self, value: u64) {
         self.value = value;
         self.unseen = true;
-        self.bell.ring();
+        self.waiters.wake();
     }
 
     fn set_errors(&mut self, errors: u64) {
         self.errors = errors;
         self.errors_unseen = true;
-        self.bell.ring();
+        self.waiters.wake();
     }
 }
 
@@ -81,13 +81,13 @@ impl<E: Endpoints> CounterHandle<E> {
         self.id
     }
 
-    fn look<T>(&self, read: impl FnOnce(&mut Tally) -> T) -> T {
+    fn look<T>(&self, read: impl FnOnce(&mut CounterState) -> T) -> T {
         let state = &mut *self.core.lock();
         self.core.progress(state);
         read(&mut state.resources[self.id])
     }
 
-    fn change(&self, change: impl FnOnce(&mut Tally)) -> Result<()> {
+    fn change(&self, change: impl FnOnce(&mut CounterState)) -> Result<()> {
         let state = &mut *self.core.lock();
         change(&mut state.resources[self.id]);
         // Work that waits for the new value starts now.
@@ -111,7 +111,10 @@ impl<E: Endpoints> Core<E> {
         if events.name().is_none() {
             return Err(Errno::EINVAL.because(format!("cannot count events of kind {}", events.0)));
         }
-        let tally = Tally { counts_bytes: events == CounterEvents::BYTES, ..Tally::default() };
+        let tally = CounterState {
+            counts_bytes: events == CounterEvents::BYTES,
+            ..CounterState::default()
+        };
         let id = CounterId(self.lock().resources.counters.insert(tally) as u32);
         Ok(Arc::new(CounterHandle { core: self.clone(), id, exported: Exported::default() }))
     }
@@ -165,7 +168,7 @@ impl<E: Endpoints> Counter for CounterHandle<E> {
         loop {
             let outcome = self.core.wait(
                 timeout.map(|timeout| timeout.saturating_sub(start.elapsed())),
-                |resources| &mut resources[self.id].bell,
+                |resources| &mut resources[self.id].waiters,
                 |resources| {
                     let tally = &mut resources[self.id];
                     if tally.value >= threshold {
@@ -191,7 +194,7 @@ impl<E: Endpoints> Waitable for CounterHandle<E> {
     fn try_wait(&self) -> Result<()> {
         self.exported.try_wait(
             &self.core,
-            |resources| &mut resources[self.id].bell,
+            |resources| &mut resources[self.id].waiters,
             |resources| {
                 let tally = &mut resources[self.id];
                 mem::take(&mut tally.unseen) | mem::take(&mut tally.errors_unseen)

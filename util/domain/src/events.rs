@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use weft_api::{Errno, Event, EventFailure, EventQueue, Result, Waitable};
 
-use crate::bell::{Bell, Wakeup, sleep_on};
 use crate::sleep::deadline_after;
+use crate::waiters::Waiters;
+use weft_runtime::{Wakeup, sleep_on};
 
 /// A domain whose endpoints report to the queue.
 pub(crate) trait Source: Send + Sync {
@@ -30,7 +31,7 @@ struct Contents {
     entries: VecDeque<Result<Event, EventFailure>>,
     /// Shared, so that a read can take the list along without allocating.
     sources: Arc<Vec<Weak<dyn Source>>>,
-    bell: Bell,
+    waiters: Waiters,
 }
 
 impl Events {
@@ -60,7 +61,7 @@ impl Events {
     fn append(&self, entry: Result<Event, EventFailure>) {
         let mut contents = self.contents();
         contents.entries.push_back(entry);
-        contents.bell.ring();
+        contents.waiters.wake();
     }
 
     fn contents(&self) -> MutexGuard<'_, Contents> {
@@ -91,7 +92,7 @@ impl Events {
     }
 
     pub(crate) fn has_sleepers(&self) -> bool {
-        self.contents().bell.has_sleepers()
+        self.contents().waiters.has_sleepers()
     }
 }
 
@@ -127,10 +128,10 @@ impl EventQueue for Events {
             if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 return Err(Errno::ETIMEDOUT.into());
             }
-            let wakeup = contents.bell.lend()?;
+            let wakeup = contents.waiters.lend()?;
             drop(contents);
             let slept = sleep_on(&mut [PollFd::new(&wakeup, PollFlags::IN)], deadline);
-            self.contents().bell.take_back(wakeup);
+            self.contents().waiters.take_back(wakeup);
             slept?;
         }
     }
@@ -146,7 +147,7 @@ impl Waitable for Events {
         if !contents.entries.is_empty() {
             return Err(Errno::EAGAIN.into());
         }
-        contents.bell.arm(&self.exported);
+        contents.waiters.arm(&self.exported);
         Ok(())
     }
 }

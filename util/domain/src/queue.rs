@@ -10,8 +10,8 @@ use weft_api::{
     Completion, CompletionQueue, Errno, Failure, PeerId, QueueAttr, Result, Waitable, downcast,
 };
 
-use crate::bell::Bell;
 use crate::sleep::Exported;
+use crate::waiters::Waiters;
 use crate::{Core, Endpoints, Fifo, QueueId, State};
 
 /// A read that finds entries hands them out without driving the domain, but only this often in a
@@ -27,7 +27,7 @@ pub struct Queue {
     entries_read: u64,
     reads_since_progress: u8,
     signalled: bool,
-    pub(crate) bell: Bell,
+    pub(crate) waiters: Waiters,
 }
 
 impl Queue {
@@ -35,7 +35,7 @@ impl Queue {
     #[inline(always)]
     pub fn push(&mut self, completion: Completion, source: PeerId) {
         self.entries.push((completion, source));
-        self.bell.ring();
+        self.waiters.wake();
     }
 
     /// Reports a success for each of `causes`, until `report` has none. Returns their number.
@@ -47,7 +47,7 @@ impl Queue {
     ) -> usize {
         let count = self.entries.push_while(causes, report);
         if count > 0 {
-            self.bell.ring();
+            self.waiters.wake();
         }
         count
     }
@@ -56,7 +56,7 @@ impl Queue {
     #[cold]
     pub fn fail(&mut self, failure: Failure) {
         self.failures.push_back((self.entries_read + self.entries.items().len() as u64, failure));
-        self.bell.ring();
+        self.waiters.wake();
     }
 
     /// Whether there is nothing to read.
@@ -197,7 +197,7 @@ impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
         entries: &'a mut [MaybeUninit<Completion>],
         sources: &mut [PeerId],
     ) -> Result<&'a mut [Completion]> {
-        match self.core.lock_if_favoured() {
+        match self.core.lock_if_biased() {
             Some(mut state) => self.read_locked(&mut state, entries, sources),
             None => self.read_slowly(entries, sources),
         }
@@ -210,7 +210,7 @@ impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
     fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<()> {
         self.core.wait(
             timeout,
-            |resources| &mut resources[self.id].bell,
+            |resources| &mut resources[self.id].waiters,
             |resources| {
                 let queue = &mut resources[self.id];
                 if queue.holds(threshold.max(1)) {
@@ -225,7 +225,7 @@ impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
     fn signal(&self) -> Result<()> {
         let queue = &mut self.core.lock().resources[self.id];
         queue.signalled = true;
-        queue.bell.ring();
+        queue.waiters.wake();
         Ok(())
     }
 }
@@ -238,7 +238,7 @@ impl<E: Endpoints> Waitable for QueueHandle<E> {
     fn try_wait(&self) -> Result<()> {
         self.exported.try_wait(
             &self.core,
-            |resources| &mut resources[self.id].bell,
+            |resources| &mut resources[self.id].waiters,
             |resources| resources[self.id].holds(1) || mem::take(&mut resources[self.id].signalled),
         )
     }

@@ -8,17 +8,18 @@ use rustix::event::epoll;
 use slab::Slab;
 use weft_api::Result;
 
-use crate::service::{Attendance, watch_readable};
-use crate::{AddressTable, CloseOnFork, Events, Queue, Tally};
+use crate::{AddressTable, CounterState, Events, Queue};
+use weft_runtime::CloseOnFork;
+use weft_runtime::service::{TaskHandle, watch_readable};
 
 /// A domain's queues, counters and address tables, indexed by their ids.
 #[derive(Default)]
 pub struct Resources {
     pub(crate) queues: Slab<Queue>,
-    pub(crate) counters: Slab<Tally>,
+    pub(crate) counters: Slab<CounterState>,
     pub(crate) tables: Slab<AddressTable>,
     pub(crate) event_queues: Vec<Weak<Events>>,
-    pub(crate) attendance: Option<Attendance>,
+    pub(crate) attendance: Option<TaskHandle>,
     /// Readable when there is progress to make.
     pub(crate) descriptors: Vec<RawFd>,
     /// The epoll sets handed to the application. Each holds `descriptors` itself, because the
@@ -60,7 +61,7 @@ ids! {
     /// A completion queue's place, for as long as its handle lives.
     QueueId: queues of Queue;
     /// A counter's place, for as long as its handle lives.
-    CounterId: counters of Tally;
+    CounterId: counters of CounterState;
     /// An address vector's place, for as long as its handle lives.
     TableId: tables of AddressTable;
 }
@@ -120,8 +121,8 @@ impl Resources {
 
     /// Makes sleepers arm the domain again, and pick up its present descriptors.
     fn rouse_sleepers(&mut self) {
-        self.queues.iter_mut().for_each(|(_, queue)| queue.bell.ring());
-        self.counters.iter_mut().for_each(|(_, tally)| tally.bell.ring());
+        self.queues.iter_mut().for_each(|(_, queue)| queue.waiters.wake());
+        self.counters.iter_mut().for_each(|(_, tally)| tally.waiters.wake());
     }
 
     pub(crate) fn watched(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -136,8 +137,8 @@ impl Resources {
     }
 
     pub(crate) fn has_sleepers(&self) -> bool {
-        self.queues.iter().any(|(_, queue)| queue.bell.has_sleepers())
-            || self.counters.iter().any(|(_, tally)| tally.bell.has_sleepers())
+        self.queues.iter().any(|(_, queue)| queue.waiters.has_sleepers())
+            || self.counters.iter().any(|(_, tally)| tally.waiters.has_sleepers())
             || self
                 .event_queues
                 .iter()

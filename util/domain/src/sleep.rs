@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, epoll};
 use weft_api::{Errno, Result};
 
-use crate::bell::{Bell, Wakeup, sleep_on};
-use crate::service::watch_readable;
-use crate::{CloseOnFork, Core, Endpoints, Resources};
+use crate::waiters::Waiters;
+use crate::{Core, Endpoints, Resources};
+use weft_runtime::service::watch_readable;
+use weft_runtime::{CloseOnFork, Wakeup, sleep_on};
 
 /// A reply often comes sooner than a thread can go to sleep and wake again.
 const SPIN: Duration = Duration::from_micros(10);
@@ -45,7 +46,7 @@ impl Exported {
     pub fn try_wait<E: Endpoints>(
         &self,
         core: &Core<E>,
-        bell: impl Fn(&mut Resources) -> &mut Bell,
+        waiters: impl Fn(&mut Resources) -> &mut Waiters,
         has_news: impl FnOnce(&mut Resources) -> bool,
     ) -> Result<()> {
         let state = &mut *core.lock();
@@ -54,7 +55,7 @@ impl Exported {
         if !state.endpoints.arm(&mut state.resources) || has_news(&mut state.resources) {
             return Err(Errno::EAGAIN.into());
         }
-        bell(&mut state.resources).arm(wakeup);
+        waiters(&mut state.resources).arm(wakeup);
         Ok(())
     }
 }
@@ -64,7 +65,7 @@ impl<E: Endpoints> Core<E> {
     pub(crate) fn wait(
         &self,
         timeout: Option<Duration>,
-        bell: impl Fn(&mut Resources) -> &mut Bell,
+        waiters: impl Fn(&mut Resources) -> &mut Waiters,
         mut outcome: impl FnMut(&mut Resources) -> Option<Result<()>>,
     ) -> Result<()> {
         let deadline = deadline_after(timeout);
@@ -88,7 +89,7 @@ impl<E: Endpoints> Core<E> {
             if let Some(outcome) = outcome(&mut state.resources) {
                 return outcome;
             }
-            let wakeup = bell(&mut state.resources).lend()?;
+            let wakeup = waiters(&mut state.resources).lend()?;
             descriptors.clone_from(&state.resources.descriptors);
             drop(guard);
 
@@ -101,7 +102,7 @@ impl<E: Endpoints> Core<E> {
                 .collect();
             let slept = sleep_on(&mut polled, deadline);
             drop(polled);
-            bell(&mut self.lock().resources).take_back(wakeup);
+            waiters(&mut self.lock().resources).take_back(wakeup);
             slept?;
         }
     }

@@ -108,7 +108,7 @@ impl Engine {
     #[inline(always)]
     pub fn poll_port(&mut self, resources: &mut Resources, id: PortId) {
         let (mut scope, transport) = self.ports[id].split(&mut self.common, resources);
-        transport.progress_of(&mut scope);
+        transport.progress(&mut scope);
         if scope.station.has_output() {
             cold_path();
             scope.write_out_and_collect(transport);

@@ -1,6 +1,6 @@
 //! Reliable endpoints, written once over a transport that only moves bytes.
 //!
-//! A provider implements [`Carrier`], [`Network`] and [`Transport`], starts its offers from
+//! A provider implements [`TransportFabric`], [`Network`] and [`Transport`], starts its offers from
 //! [`offer`], and gets its fabric from [`fabric`]. The engine adds messages, tags, RMA, atomics,
 //! counters, triggers, collectives, flow control and the handling of failed peers.
 //!
@@ -50,11 +50,10 @@ mod routes;
 mod sink;
 mod target;
 mod transmit;
-#[allow(unsafe_code)]
-mod transport;
 mod wire;
 
 pub use device::with_device_memory;
-pub use handles::{Shortcut, carrier_of, fabric};
+pub use handles::{cell_fabric, fabric, transport_fabric_of};
 pub use offer::offer;
-pub use transport::*;
+use weft_api::Placement;
+use weft_transport::*;

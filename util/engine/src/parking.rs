@@ -6,7 +6,8 @@ use std::os::fd::AsFd;
 
 use rustix::event::{Timespec, epoll};
 use weft_api::Result;
-use weft_domain::{CloseOnFork, Resources};
+use weft_domain::Resources;
+use weft_runtime::CloseOnFork;
 
 use crate::engine::Engine;
 use crate::port::{Port, PortId};

@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use dlopen2::wrapper::{Container, WrapperApi};
 use rustix::process::{Resource, getrlimit};
 use weft_api::{Errno, Error, Result};
-use weft_domain::CloseOnFork;
+use weft_runtime::CloseOnFork;
 
 use crate::sys::*;
 

@@ -7,11 +7,12 @@ use std::time::Instant;
 use hashbrown::HashMap;
 use slab::Slab;
 use weft_api::{
-    Address, AddressVector, AvAttr, Bind, CompletionQueue, Context, Counter, CounterEvents, Domain,
-    Endpoint, EndpointOption, EndpointType, Errno, Flags, Info, MemoryRegion, Message, PeerId,
-    QueueAttr, Registration, Resource, Result, Rma, Token, WaitObject,
+    Address, AddressVector, Addressing, AvAttr, Bind, CompletionQueue, Context, Counter,
+    CounterEvents, Domain, Endpoint, EndpointOption, EndpointType, Errno, Flags, Info,
+    MemoryRegion, Message, PeerId, QueueAttr, Registration, Resource, Result, Rma, Token,
+    WaitObject,
 };
-use weft_domain::{AddressChange, Addressing, Core, Endpoints, Resources, State, TableId, Upkeep};
+use weft_domain::{AddressChange, Core, Endpoints, Resources, State, TableId, Upkeep};
 use weft_ibverbs::sys::*;
 use weft_ibverbs::{AddressHandle, PairAttr, ProtectionDomain, QueuePair};
 

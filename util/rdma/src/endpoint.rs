@@ -3,8 +3,10 @@
 use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use weft_api::{Bind, EndpointOption, Errno, Error, Flags, Info, Message, Resource, Result};
-use weft_domain::{Addressing, Core, Endpoints, State};
+use weft_api::{
+    Addressing, Bind, EndpointOption, Errno, Error, Flags, Info, Message, Resource, Result,
+};
+use weft_domain::{Core, Endpoints, State};
 use weft_ibverbs::sys::*;
 use weft_ibverbs::{PairAttr, QueuePair};
 

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use weft_api::settings::{Definition, Setting, peer_timeout};
-use weft_api::{AddressFormat, Errno, Fabric, Info, Result};
+use weft_api::{
+    AddressFormat, Addressing, Errno, Fabric, Info, OpaqueAddressing, Result, SocketAddressing,
+};
 use weft_auth::Key;
-use weft_domain::{Addressing, OpaqueAddressing, SocketAddressing};
-use weft_engine::{Carrier, Network, Transport};
+use weft_transport::{Network, Transport, TransportFabric};
 
 use crate::{Config, Delivery, LowerEndpoint, Nanos, ReliableTransport};
 
@@ -38,11 +39,11 @@ pub fn carrier(
     fabric: Arc<dyn Fabric>,
     delivery: Delivery,
     lower: impl Fn(&Info) -> Result<Info> + Send + Sync + 'static,
-) -> Arc<dyn Carrier> {
+) -> Arc<dyn TransportFabric> {
     Arc::new(DatagramCarrier { fabric, delivery, lower: Arc::new(lower) })
 }
 
-impl Carrier for DatagramCarrier {
+impl TransportFabric for DatagramCarrier {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
         let addressing = addressing(self.fabric.clone(), &(self.lower)(info)?)?;
         Ok(Arc::new(DatagramNetwork { carrier: self.clone(), addressing }))

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use weft_api::{Address, Result};
-use weft_engine::{LinkId, Sink, Transport, Written};
+use weft_transport::{LinkId, Sink, Transport, Written};
 
 use crate::protocol::{Config, Counts, Io, MILLISECOND, Nanos, Outlet, Protocol, Receipt, Route};
 

@@ -3,9 +3,9 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use weft_api::{AuthKey, Errno, Segment};
-use weft_domain::Patience;
-use weft_engine::{GRANT_LIMIT, Placement, Ticket, Transport};
+use weft_api::{AuthKey, Errno, Placement, Segment};
+use weft_connect::Patience;
+use weft_transport::{GRANT_LIMIT, Ticket, Transport};
 
 use super::rig::{Log, Node, eventually, fresh_name, noise};
 use crate::hello::{Hello, Job};

@@ -1,4 +1,4 @@
-use weft_domain::Addressing;
+use weft_api::Addressing;
 
 use crate::name::{Name, Names, address_of};
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use proptest::prelude::*;
-use weft_engine::{LinkId, Sink};
+use weft_transport::{LinkId, Sink};
 
 use crate::channel::{Channel, Reader, SEGMENT_LEN, Side};
 use crate::home::Home;

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use weft_api::{Error, Result};
-use weft_domain::Patience;
-use weft_engine::{LinkId, Sink, Ticket, Transport};
+use weft_connect::Patience;
+use weft_transport::{LinkId, Sink, Ticket, Transport};
 
 use crate::hello::Job;
 use crate::listener::Venue;

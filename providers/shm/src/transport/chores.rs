@@ -4,7 +4,7 @@ use std::mem;
 use std::time::Instant;
 
 use weft_api::Errno;
-use weft_engine::{LinkId, Sink};
+use weft_transport::{LinkId, Sink};
 
 use super::attention::GRACE;
 use super::sockets::Event;

@@ -1,9 +1,9 @@
 //! Long messages from device to device: the receiver maps the sender's allocation and copies.
 
 use rustix::process::Pid;
-use weft_api::{Errno, Result, Segment};
-use weft_engine::{GRANT_LIMIT, LinkId, Placement, Sink, Ticket};
+use weft_api::{Errno, Placement, Result, Segment};
 use weft_hmem::ipc::{self, Fetch, GRANT_LEN, Importer};
+use weft_transport::{GRANT_LIMIT, LinkId, Sink, Ticket};
 
 use super::{SharedMemory, open};
 

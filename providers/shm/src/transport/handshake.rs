@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weft_api::{Errno, Error, Result};
-use weft_engine::{LinkId, Sink};
+use weft_transport::{LinkId, Sink};
 
 use super::attention::Heat;
 use super::{Link, SharedMemory, Slot};

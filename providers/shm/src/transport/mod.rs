@@ -13,9 +13,9 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Instant;
 
 use slab::Slab;
-use weft_api::{Address, Errno, Error, Result, Segment};
-use weft_domain::Patience;
-use weft_engine::{GRANT_LIMIT, LinkId, Placement, Shortcut, Sink, Ticket, Transport, Written};
+use weft_api::{Address, Errno, Error, Placement, Result, Segment};
+use weft_connect::Patience;
+use weft_transport::{CellTransport, GRANT_LIMIT, LinkId, Sink, Ticket, Transport, Written};
 use zerocopy::IntoBytes;
 
 use self::attention::{Attention, Heat};
@@ -246,6 +246,19 @@ fn open(links: &mut Slab<Slot>, id: usize) -> Option<&mut Link> {
     }
 }
 
+impl CellTransport for SharedMemory {
+    #[inline(always)]
+    fn write_cell(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> bool {
+        let Some(link) = open(&mut self.links, link.0 as usize) else { return false };
+        let written = link.end.is_none() && link.channel.write_short(head, body);
+        if written {
+            self.pacing.note_traffic();
+            link.announce();
+        }
+        written
+    }
+}
+
 impl Transport for SharedMemory {
     fn address(&self) -> Address {
         self.name.address()
@@ -279,21 +292,6 @@ impl Transport for SharedMemory {
             true => Written { taken: head.len() + body.len(), held: false },
             false => self.write_any(link.0 as usize, head, body),
         }
-    }
-
-    #[inline(always)]
-    fn write_cell(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> bool {
-        let Some(link) = open(&mut self.links, link.0 as usize) else { return false };
-        let written = link.end.is_none() && link.channel.write_short(head, body);
-        if written {
-            self.pacing.note_traffic();
-            link.announce();
-        }
-        written
-    }
-
-    fn shortcut(&self) -> Option<Shortcut> {
-        Some(Shortcut::of::<Self>())
     }
 
     #[inline(always)]

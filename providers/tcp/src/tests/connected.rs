@@ -1,8 +1,9 @@
 use std::sync::Arc;
 
 use weft_api::{EndpointType, Errno, Event, EventQueue, Handle, Info, PassiveEndpoint, Token};
-use weft_domain::{Events, Patience};
-use weft_engine::Transport;
+use weft_connect::Patience;
+use weft_domain::Events;
+use weft_transport::Transport;
 
 use super::rig::*;
 use crate::passive::Passive;

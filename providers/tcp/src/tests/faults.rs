@@ -3,7 +3,7 @@ use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use weft_api::{EndpointType, Errno};
-use weft_engine::Transport;
+use weft_transport::Transport;
 
 use super::rig::*;
 use crate::lobby::GUEST_LIMIT;

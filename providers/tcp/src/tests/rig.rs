@@ -4,8 +4,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use weft_api::{Address, AuthKey, EndpointType, Error, Info, Result};
-use weft_domain::Patience;
-use weft_engine::{LinkId, Sink, Ticket, Transport};
+use weft_connect::Patience;
+use weft_transport::{LinkId, Sink, Ticket, Transport};
 
 use crate::call::Identity;
 use crate::network::open;

@@ -1,5 +1,5 @@
 use weft_api::{EndpointType, Errno};
-use weft_engine::Transport;
+use weft_transport::Transport;
 
 use super::rig::*;
 

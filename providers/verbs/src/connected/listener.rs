@@ -10,9 +10,9 @@ use weft_api::{
     PassiveEndpoint, Result, Token, downcast,
 };
 use weft_domain::Events;
-use weft_domain::service::{self, Attendance, Task};
 use weft_ibverbs::Device;
 use weft_ibverbs::cm::{self, Terms};
+use weft_runtime::service::{self, Task, TaskHandle};
 
 use super::{DATA_LIMIT, own_address, socket, unwrap, wrap};
 use crate::{device, offers};
@@ -56,7 +56,7 @@ struct State {
     events: Option<Arc<Events>>,
     backlog: i32,
     /// Present once it listens.
-    attendance: Option<Attendance>,
+    attendance: Option<TaskHandle>,
 }
 
 pub struct Listener {
@@ -177,7 +177,7 @@ impl PassiveEndpoint for Listener {
             return Err(Errno::ENOEQ.because("a passive endpoint needs an event queue"));
         }
         let backlog = state.backlog;
-        let attendance = service::attend(self.this.clone())?;
+        let attendance = service::register(self.this.clone())?;
         attendance.watch(self.channel.as_fd())?;
         self.id(&mut state)?.listen(backlog)?;
         state.attendance = Some(attendance);

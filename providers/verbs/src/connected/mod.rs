@@ -13,9 +13,9 @@ use std::sync::Arc;
 use weft_api::{
     Address, AddressFormat, AddressVector, AtomicClass, AtomicOp, AvAttr, Caps, CompletionQueue,
     Counter, CounterEvents, Datatype, Domain, Endpoint, Errno, Info, MemoryRegion, QueueAttr,
-    Registration, Result, RxAttr, Token, WaitObject,
+    Registration, Result, RxAttr, SocketAddressing, Token, WaitObject,
 };
-use weft_domain::{Core, SocketAddressing};
+use weft_domain::Core;
 use weft_ibverbs::{Context, ProtectionDomain, cm};
 use weft_rdma::{Limits, Port, Queues, Registrar, Service, open_core};
 

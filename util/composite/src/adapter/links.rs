@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
-use weft_api::{Address, AvFlags, Errno, Error, PeerId, Result};
-use weft_domain::{Addressing, Patience};
-use weft_engine::{LinkId, Sink, Transport, Written};
+use weft_api::{Address, Addressing, AvFlags, Errno, Error, PeerId, Result};
+use weft_connect::Patience;
+use weft_transport::{LinkId, Sink, Transport, Written};
 use zerocopy::IntoBytes;
 
 use super::packet::{self, Header, Kind};

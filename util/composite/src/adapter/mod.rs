@@ -8,9 +8,11 @@ mod port;
 
 use std::sync::Arc;
 
-use weft_api::{Address, AddressFormat, Errno, Fabric, Info, Result, ip};
-use weft_domain::{Addressing, OpaqueAddressing, SocketAddressing};
-use weft_engine::{Network, Transport};
+use weft_api::{
+    Address, AddressFormat, Addressing, Errno, Fabric, Info, OpaqueAddressing, Result,
+    SocketAddressing, ip,
+};
+use weft_transport::{Network, Transport};
 
 use self::links::Links;
 use self::port::Port;

@@ -42,7 +42,7 @@ impl Header {
             magic: MAGIC,
             version: VERSION,
             kind,
-            engine_version: weft_engine::WIRE_VERSION.into(),
+            engine_version: weft_transport::WIRE_VERSION.into(),
             key: (key ^ 1).into(),
             number: number.into(),
             address_len: (address.len() as u16).into(),
@@ -59,7 +59,7 @@ impl Header {
     }
 
     pub fn has_our_version(&self) -> bool {
-        (self.version, self.engine_version.get()) == (VERSION, weft_engine::WIRE_VERSION)
+        (self.version, self.engine_version.get()) == (VERSION, weft_transport::WIRE_VERSION)
     }
 }
 

@@ -9,7 +9,7 @@ use std::mem;
 use hashbrown::HashMap;
 use slab::Slab;
 use weft_api::{Address, Errno, Error};
-use weft_engine::{LinkId, Sink};
+use weft_transport::{LinkId, Sink};
 
 use super::frame::{self, Hello, Kind, Reader};
 

@@ -14,9 +14,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use weft_api::{Address, Errno, Info, Lookup, Result};
-use weft_domain::Addressing;
-use weft_engine::{LinkId, Network, Sink, Transport, Written};
+use weft_api::{Address, Addressing, Errno, Info, Lookup, Result};
+use weft_transport::{LinkId, Network, Sink, Transport, Written};
 
 use self::bonds::{Bonds, WINDOW};
 use self::frame::{BODY_LIMIT, HEADER, Hello, Item, Kind, RAIL_LIMIT, Reader};

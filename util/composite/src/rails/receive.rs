@@ -1,7 +1,7 @@
 //! Putting what arrives on several rails back in order.
 
 use weft_api::{Errno, Error, Result};
-use weft_engine::{LinkId, Sink, Ticket};
+use weft_transport::{LinkId, Sink, Ticket};
 
 use super::bonds::{Bonds, Early, WINDOW};
 use super::frame::{HEADER, Hello, Item, Kind, malformed};

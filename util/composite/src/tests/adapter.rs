@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use weft_api::{Errno, Info, Query, Registry};
-use weft_engine::Network;
+use weft_transport::Network;
 
 use super::Node;
 use crate::adapter::Adapted;

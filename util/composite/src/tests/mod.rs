@@ -5,7 +5,7 @@ mod wires;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use weft_api::{Error, Result};
-use weft_engine::{LinkId, Sink, Ticket, Transport};
+use weft_transport::{LinkId, Sink, Ticket, Transport};
 
 use crate::Member;
 

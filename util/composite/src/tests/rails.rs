@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 use weft_api::{Errno, Info};
-use weft_engine::Network;
+use weft_transport::Network;
 
 use super::Node;
 use super::wires::Rail;

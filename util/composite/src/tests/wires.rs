@@ -5,9 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use weft_api::{Address, AddressFormat, Errno, Info, Result};
-use weft_domain::{Addressing, OpaqueAddressing};
-use weft_engine::{LinkId, Network, Sink, Transport, Written};
+use weft_api::{Address, AddressFormat, Addressing, Errno, Info, OpaqueAddressing, Result};
+use weft_transport::{LinkId, Network, Sink, Transport, Written};
 
 const CAPACITY: usize = 150_000;
 

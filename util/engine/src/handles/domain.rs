@@ -18,22 +18,27 @@ use crate::device::Devices;
 use crate::engine::{Engine, View};
 use crate::limits::ATOMIC;
 use crate::report::Owner;
-use crate::{Carrier, Network};
+use crate::{Network, TransportFabric};
 
 type Watched = HashMap<CounterId, Arc<CounterHandle<Engine>>>;
 
 pub struct DomainHandle {
     pub core: Arc<Core>,
     pub info: Info,
+    pub shortcut: Option<super::Shortcut>,
     pub network: Arc<dyn Network>,
     pub devices: Option<Arc<Devices>>,
     /// The counters that deferred work names.
     watched: Mutex<Watched>,
-    _carrier: Arc<dyn Carrier>,
+    _carrier: Arc<dyn TransportFabric>,
 }
 
 impl DomainHandle {
-    pub fn new(carrier: Arc<dyn Carrier>, info: &Info) -> Result<Self> {
+    pub fn new(
+        carrier: Arc<dyn TransportFabric>,
+        shortcut: Option<super::Shortcut>,
+        info: &Info,
+    ) -> Result<Self> {
         let network = carrier.network(info)?;
         let core = if network.wants_service_thread() {
             Core::new(Engine::default(), info, network.addressing())?
@@ -44,7 +49,15 @@ impl DomainHandle {
         core.lock().endpoints.common.devices = devices.clone();
         let mut info = info.clone();
         info.handle = None;
-        Ok(Self { core, info, network, devices, watched: Mutex::default(), _carrier: carrier })
+        Ok(Self {
+            shortcut,
+            core,
+            info,
+            network,
+            devices,
+            watched: Mutex::default(),
+            _carrier: carrier,
+        })
     }
 
     fn watch(&self, watched: &mut Watched, counter: &Arc<dyn Counter>) -> Result<CounterId> {

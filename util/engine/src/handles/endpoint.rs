@@ -318,7 +318,7 @@ impl Endpoint for EndpointHandle {
         if let Some(view) = self.view.get()
             // SAFETY: the caller's promise.
             && let Some(room) = unsafe { self.plain_room(message) }
-            && let Some(mut state) = self.core.lock_if_favoured()
+            && let Some(mut state) = self.core.lock_if_biased()
             && let State { endpoints: engine, resources, .. } = &mut *state
             // The arms are compiled apart, and each is then far shorter.
             && match message.flags.contains(Flags::TAGGED) {

@@ -32,8 +32,8 @@ pub struct Shortcut {
 }
 
 impl Shortcut {
-    /// That for a transport which has [`Transport::write_cell`].
-    pub fn of<T: Transport>() -> Self {
+    /// That for a transport which has cells.
+    pub fn of<T: crate::CellTransport>() -> Self {
         Self { transport: TypeId::of::<T>(), inject: inject_cell::<T> }
     }
 }
@@ -43,13 +43,18 @@ pub struct Injector(Way);
 
 impl Injector {
     /// `transport` is that of the view's port, for as long as the endpoint lives.
-    pub fn choose(view: &View, transport: Option<&dyn Transport>, assumes_host: bool) -> Self {
+    pub fn choose(
+        view: &View,
+        transport: Option<&dyn Transport>,
+        shortcut: Option<Shortcut>,
+        assumes_host: bool,
+    ) -> Self {
         if !assumes_host {
             return Self(inject_by_sending);
         }
         let shortcut = transport.filter(|_| view.send.counter.is_none()).and_then(|transport| {
             let kind = (transport as &dyn Any).type_id();
-            transport.shortcut().filter(|shortcut| shortcut.transport == kind)
+            shortcut.filter(|shortcut| shortcut.transport == kind)
         });
         Self(shortcut.map_or(inject_plainly, |shortcut| shortcut.inject))
     }
@@ -73,7 +78,7 @@ impl EndpointHandle {
 
 /// # Safety
 /// The endpoint's transport is a `T`.
-unsafe fn inject_cell<T: Transport>(
+unsafe fn inject_cell<T: crate::CellTransport>(
     endpoint: &EndpointHandle,
     payload: &[u8],
     peer: PeerId,
@@ -83,7 +88,7 @@ unsafe fn inject_cell<T: Transport>(
 ) -> Result<()> {
     if payload.len() <= Cell::ROOM
         && let Some(view) = endpoint.view.get()
-        && let Some(mut state) = endpoint.core.lock_if_favoured()
+        && let Some(mut state) = endpoint.core.lock_if_biased()
         && let Some(Port { station, transport }) = state.endpoints.ports.get_mut(view.port)
         && let Some(id) = station.directory.route(peer)
         && let Some(link) = station.links.get_mut(id)

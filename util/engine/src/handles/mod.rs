@@ -16,26 +16,31 @@ use weft_api::{
 };
 use weft_domain::Events;
 
-pub use self::inject::Shortcut;
-use crate::Carrier;
+use self::inject::Shortcut;
+use crate::TransportFabric;
 
 type Core = weft_domain::Core<crate::engine::Engine>;
 
 /// A fabric whose endpoints the engine runs over the carrier's transports.
-pub fn fabric(carrier: Arc<dyn Carrier>) -> Arc<dyn Fabric> {
-    Arc::new(FabricHandle(carrier))
+pub fn fabric(carrier: Arc<dyn TransportFabric>) -> Arc<dyn Fabric> {
+    Arc::new(FabricHandle(carrier, None))
+}
+
+/// The same, with the fast paths compiled for transports of type `T`.
+pub fn cell_fabric<T: crate::CellTransport>(carrier: Arc<dyn TransportFabric>) -> Arc<dyn Fabric> {
+    Arc::new(FabricHandle(carrier, Some(Shortcut::of::<T>())))
 }
 
 /// The carrier behind a fabric that [`fabric`] made, for a provider that combines transports.
-pub fn carrier_of(fabric: Arc<dyn Fabric>) -> Option<Arc<dyn Carrier>> {
+pub fn transport_fabric_of(fabric: Arc<dyn Fabric>) -> Option<Arc<dyn TransportFabric>> {
     downcast::<FabricHandle>(fabric).ok().map(|fabric| fabric.0.clone())
 }
 
-struct FabricHandle(Arc<dyn Carrier>);
+struct FabricHandle(Arc<dyn TransportFabric>, Option<Shortcut>);
 
 impl Fabric for FabricHandle {
     unsafe fn domain(self: Arc<Self>, info: &Info) -> Result<Arc<dyn Domain>> {
-        Ok(Arc::new(domain::DomainHandle::new(self.0.clone(), info)?))
+        Ok(Arc::new(domain::DomainHandle::new(self.0.clone(), self.1, info)?))
     }
 
     fn event_queue(self: Arc<Self>, _attr: &QueueAttr) -> Result<Arc<dyn EventQueue>> {

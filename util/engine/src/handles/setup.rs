@@ -259,7 +259,7 @@ impl EndpointHandle {
             let is_settled = matches!(self.role, Role::Endpoint { .. });
             let ports = &self.core.lock().endpoints.ports;
             let transport = ports.get(port).filter(|_| is_settled).map(|port| &*port.transport);
-            Injector::choose(view, transport, assumes_host)
+            Injector::choose(view, transport, self.domain.shortcut, assumes_host)
         });
         Ok(view)
     }

@@ -80,7 +80,7 @@ impl Style {
     /// The same for a cell.
     #[inline(always)]
     pub fn open<const DATA: bool>(self, cell: &Cell) -> Option<(u64, u64, &[u8])> {
-        self.split::<DATA>(cell.room.get(..cell.len())?, None)
+        self.split::<DATA>(cell.room.get(..cell.stated_len())?, None)
     }
 }
 

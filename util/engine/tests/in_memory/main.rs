@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use pipes::{OTHER, OWN, Pair, Peer};
 use weft_api::*;
-use weft_engine::LinkId;
+use weft_transport::LinkId;
 
 /// Declared before the pair that uses it, so that it outlives every operation.
 type Memory = Vec<u8>;

@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use weft_api::*;
-use weft_domain::{Addressing, OpaqueAddressing};
-use weft_engine::{Carrier, LinkId, Network, Sink, Transport, Written};
+use weft_transport::{LinkId, Network, Sink, Transport, TransportFabric, Written};
 
 const LINK: LinkId = LinkId(0);
 
@@ -49,7 +48,7 @@ struct Pipe {
     fd: OwnedFd,
 }
 
-impl Carrier for Side {
+impl TransportFabric for Side {
     fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
         Ok(Arc::new(self.clone()))
     }

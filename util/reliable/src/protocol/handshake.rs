@@ -5,7 +5,7 @@
 
 use weft_api::{Address, Errno, Error, Result};
 use weft_auth::{Exchange, Proof, Side};
-use weft_engine::{LinkId, Sink, WIRE_VERSION};
+use weft_transport::{LinkId, Sink, WIRE_VERSION};
 use zerocopy::IntoBytes;
 
 use super::link::{Link, Phase, Standing};

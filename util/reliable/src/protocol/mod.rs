@@ -22,10 +22,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use slab::Slab;
-use weft_api::{Address, Errno, Result};
+use weft_api::{Address, Addressing, Errno, Result};
 use weft_auth::Key;
-use weft_domain::Addressing;
-use weft_engine::{LinkId, Sink, Written};
+use weft_transport::{LinkId, Sink, Written};
 use zerocopy::IntoBytes;
 
 use link::{Link, Phase, Standing};

@@ -7,9 +7,8 @@ use std::time::Instant;
 
 use weft_api::*;
 use weft_auth::Key;
-use weft_domain::{Addressing, OpaqueAddressing};
-use weft_engine::{Carrier, LinkId, Network, Sink, Transport, Written};
 use weft_reliable::{Config, Counts, Delivery, Nanos, ReliableTransport};
+use weft_transport::{LinkId, Network, Sink, Transport, TransportFabric, Written};
 
 use crate::network::{Net, Plug, SECOND, unused_descriptor};
 
@@ -59,7 +58,7 @@ fn addressing() -> Arc<dyn Addressing> {
     Arc::new(OpaqueAddressing { format: AddressFormat::UNSPEC, len: 1 })
 }
 
-impl Carrier for Shared {
+impl TransportFabric for Shared {
     fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
         Ok(Arc::new(self.clone()))
     }

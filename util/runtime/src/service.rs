@@ -18,8 +18,7 @@ use std::{mem, ptr};
 use rustix::event::{PollFd, PollFlags, epoll};
 use weft_api::{Error, Result};
 
-use crate::CloseOnFork;
-use crate::bell::{Wakeup, sleep_on};
+use crate::{CloseOnFork, Wakeup, sleep_on};
 
 /// How long closing an endpoint, or exiting, waits for output that has been reported as sent.
 pub const LINGER: Duration = Duration::from_secs(3);
@@ -37,7 +36,7 @@ pub trait Task: Send + Sync + 'static {
 }
 
 /// A task's place with the service thread. Dropping it ends the runs, except for one under way.
-pub struct Attendance {
+pub struct TaskHandle {
     service: &'static Service,
     post: Arc<Post>,
 }
@@ -49,16 +48,16 @@ struct Post {
 }
 
 /// Gives a task to the service thread. It first runs when woken or prompted by a descriptor.
-pub fn attend(task: Weak<dyn Task>) -> Result<Attendance> {
+pub fn register(task: Weak<dyn Task>) -> Result<TaskHandle> {
     let watched = epoll::create(epoll::CreateFlags::CLOEXEC)
         .map_err(|error| Error::from(error).during("opening an epoll descriptor"))?;
     let service = Service::current()?;
     let post = Arc::new(Post { task, watched: watched.into(), woken: AtomicBool::new(false) });
     service.admit(&post)?;
-    Ok(Attendance { service, post })
+    Ok(TaskHandle { service, post })
 }
 
-impl Attendance {
+impl TaskHandle {
     /// Whether it came from the parent of a forked process.
     pub fn is_inherited(&self) -> bool {
         !ptr::eq(self.service, CURRENT.load(Acquire))
@@ -83,14 +82,15 @@ impl Attendance {
     }
 }
 
-pub(crate) fn watch_readable(set: BorrowedFd<'_>, fd: BorrowedFd<'_>) -> Result<()> {
+/// Adds a descriptor to an epoll set, unless it is there.
+pub fn watch_readable(set: BorrowedFd<'_>, fd: BorrowedFd<'_>) -> Result<()> {
     match epoll::add(set, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN) {
         Ok(()) | Err(rustix::io::Errno::EXIST) => Ok(()),
         Err(error) => Err(Error::from(error).during("watching a descriptor")),
     }
 }
 
-impl Drop for Attendance {
+impl Drop for TaskHandle {
     fn drop(&mut self) {
         // In a forked child the parent's roster may be locked for good.
         if !self.is_inherited() {
@@ -159,7 +159,7 @@ impl Service {
         let mut roster = self.roster();
         if roster.thread.is_none() && !roster.exiting {
             // Registering is instant with one thread, and waits for a grace period with two.
-            crate::barrier::is_available();
+            crate::membarrier::is_available();
             let (alive, ended) = mpsc::channel();
             let builder = thread::Builder::new().name("weft-service".into());
             let thread = with_signals_blocked(|| {

@@ -8,8 +8,8 @@ use std::sync::PoisonError;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::service::Task;
 use crate::{Core, Endpoints, Resources, State, Upkeep};
+use weft_runtime::service::Task;
 
 /// Between looks at an active domain.
 const TICK: Duration = Duration::from_millis(8);

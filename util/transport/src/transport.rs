@@ -1,26 +1,12 @@
-//! What the engine asks of a provider: ordered, reliable byte streams, and a way to sleep.
-//!
-//! A *link* is one two-way stream to one incarnation of one peer. The engine frames the bytes, so
-//! a transport may split and join them as it likes. Two links may join the same pair of
-//! endpoints: when both sides connect at once, each sends its requests on the one that opens first.
-//!
-//! A transport owns everything below that: retrying a peer that starts late, the handshake with
-//! its wire version, authentication, and deciding that a peer is unreachable.
+//! The trait that moves one endpoint's bytes.
 
 use std::any::Any;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::time::Instant;
 
-use weft_api::{
-    Address, EndpointOption, Errno, Error, Info, PassiveEndpoint, Result, Segment, Token,
-};
-use weft_domain::Addressing;
-pub use weft_hmem::Placement;
-use zerocopy::{FromBytes, Immutable, KnownLayout};
+use weft_api::{Address, EndpointOption, Errno, Placement, Result, Segment};
 
-use crate::Shortcut;
-use crate::port::Scope;
+use crate::{SharedBytes, Sink};
 
 /// The version of the engine's frames. A transport's handshake refuses a peer with another.
 pub const WIRE_VERSION: u16 = 1;
@@ -28,36 +14,14 @@ pub const WIRE_VERSION: u16 = 1;
 /// The most bytes that [`Transport::expose`] may write.
 pub const GRANT_LIMIT: usize = 120;
 
-/// A transport's number for a link. The engine indexes a table by it, so numbers stay small; one
-/// is given out again only after [`Sink::closed`].
+/// A transport's number for a link. The engine indexes a table by it, so numbers stay small, and
+/// below [`LinkId::LIMIT`]. One is given out again only after [`Sink::closed`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LinkId(pub u32);
 
-/// A provider's fabric, as far as the engine needs one.
-pub trait Carrier: Send + Sync + 'static {
-    /// Opens what the endpoints of one domain share.
-    fn network(&self, info: &Info) -> Result<Arc<dyn Network>>;
-
-    /// Opens a listener for `FI_EP_MSG` connections.
-    fn passive_endpoint(&self, _info: &Info, _token: Token) -> Result<Arc<dyn PassiveEndpoint>> {
-        Err(Errno::ENOSYS.because("this provider has no connected endpoints"))
-    }
-}
-
-/// A provider's domain, as far as the engine needs one.
-pub trait Network: Send + Sync + 'static {
-    /// How its addresses are written.
-    fn addressing(&self) -> Arc<dyn Addressing>;
-
-    /// Opens one endpoint's transport at `info.src_addr`, or from `info.handle`.
-    /// `info.endpoint.auth_key` already falls back on the domain's.
-    fn open(&self, info: &Info) -> Result<Box<dyn Transport>>;
-
-    /// Whether the service thread attends to the domain. A simulation says no, to stay repeatable.
-    #[doc(hidden)]
-    fn wants_service_thread(&self) -> bool {
-        true
-    }
+impl LinkId {
+    /// The first number that the engine refuses.
+    pub const LIMIT: u32 = 1 << 22;
 }
 
 /// What became of a [`Transport::write`].
@@ -69,33 +33,8 @@ pub struct Written {
     pub held: bool,
 }
 
-/// A cache line that carries bytes of a link, as they lie in a ring.
-#[doc(hidden)]
-#[derive(FromBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub struct Cell {
-    /// Its bits 32 to 47 are the length, and the others are the transport's.
-    pub mark: u64,
-    pub room: [u8; Self::ROOM],
-}
-
-impl Cell {
-    pub const ROOM: usize = 56;
-
-    #[inline(always)]
-    pub(crate) fn len(&self) -> usize {
-        // SAFETY: it is a reference. The peer can write there, so the load must not be repeated.
-        let mark = unsafe { std::ptr::from_ref(&self.mark).read_volatile() };
-        usize::from((mark >> 32) as u16)
-    }
-
-    #[inline(always)]
-    pub fn bytes(&self) -> &[u8] {
-        &self.room[..self.len().min(Self::ROOM)]
-    }
-}
-
-/// The engine's number for one direct transfer.
+/// The engine's number for one direct transfer. Its low bits are small, and its high bits tell it
+/// from earlier transfers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(pub u32);
 
@@ -128,20 +67,30 @@ pub trait Transport: Any + Send {
     /// Takes as much of `head` and then `body` as there is room for, keeping no reference to
     /// either. Only links that have opened are written to; one that has broken takes nothing.
     ///
-    /// With `more`, another write or a flush follows at once. `body` may lie in a region that
-    /// its owner is changing, so only copy it.
+    /// With `more`, another write or a flush follows at once.
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written;
 
-    /// Sends a whole frame as one [`Cell`] if that is quick, and otherwise does nothing.
-    #[doc(hidden)]
-    fn write_cell(&mut self, _link: LinkId, _head: &[u8], _body: &[u8]) -> bool {
-        false
-    }
-
-    /// `Shortcut::of::<Self>()`, if it writes cells.
-    #[doc(hidden)]
-    fn shortcut(&self) -> Option<Shortcut> {
-        None
+    /// The same for a body that another thread may be changing, as when a peer reads a memory
+    /// region. By default it is copied, piece by piece, and given to `write`.
+    fn write_shared(
+        &mut self,
+        link: LinkId,
+        mut head: &[u8],
+        mut body: SharedBytes<'_>,
+        more: bool,
+    ) -> Written {
+        let (mut room, mut total) = ([0; 16 << 10], Written::default());
+        loop {
+            let len = body.copy_to(&mut room);
+            body = body.skip(len);
+            let written = self.write(link, head, &room[..len], more || !body.is_empty());
+            let offered = std::mem::take(&mut head).len() + len;
+            total.taken += written.taken.min(offered);
+            total.held |= written.held;
+            if written.taken < offered || body.is_empty() {
+                return total;
+            }
+        }
     }
 
     /// Sends what is held. Returns whether some of it has to stay.
@@ -152,12 +101,6 @@ pub trait Transport: Any + Send {
     /// Sends what is held, delivers what has arrived, and does whatever is due. This is the
     /// polling path: it does a bounded amount of work, and next to none when idle.
     fn progress(&mut self, sink: &mut dyn Sink);
-
-    /// The same. It is compiled for each transport, so that calls to the engine can be inlined.
-    #[doc(hidden)]
-    fn progress_of(&mut self, scope: &mut Scope<'_>) {
-        self.progress(scope);
-    }
 
     /// Does for an absent application all that `progress` does except delivering bytes: it
     /// accepts, connects, flushes, retransmits and answers for this process being alive. It may
@@ -255,51 +198,4 @@ pub trait Transport: Any + Send {
     fn accept(&mut self, _data: &[u8]) -> Result<LinkId> {
         Err(Errno::ENOSYS.because("this provider has no connected endpoints"))
     }
-}
-
-/// Where a transport reports what happened. Only Weft implements it, and may add methods.
-pub trait Sink {
-    /// A link, ours or a peer's, is ready. `peer` is the canonical address that the peer's
-    /// endpoint calls its own; `data` is what an accepting `FI_EP_MSG` peer sent along.
-    fn opened(&mut self, link: LinkId, peer: &[u8], data: &[u8]);
-
-    /// The next bytes of a link. All of them are consumed, and each is read at most once, so they
-    /// may lie in memory that the peer can still write.
-    fn receive(&mut self, link: LinkId, bytes: &[u8]);
-
-    /// The same for two runs, which is faster than two calls if they are a write's head and body.
-    fn receive_split(&mut self, link: LinkId, head: &[u8], body: &[u8]) {
-        self.receive(link, head);
-        self.receive(link, body);
-    }
-
-    /// The same for the bytes of each cell, which is fastest if each is a write.
-    #[doc(hidden)]
-    fn receive_cells(&mut self, link: LinkId, cells: &[Cell]) {
-        cells.iter().for_each(|cell| self.receive(link, cell.bytes()));
-    }
-
-    /// Whether what else has arrived had better wait for the next `progress`, if it can. Messages
-    /// would find no receive, and the application has yet to hear of others that did; long
-    /// payloads go both ways, and must take turns; or a sender waits to hear that it may go on.
-    fn prefers_pause(&mut self) -> bool {
-        false
-    }
-
-    /// Where the next bytes of a link will end up, if they are payload with a known place. A
-    /// transport may read into it, and then call [`landed`](Self::landed) before anything else.
-    fn landing(&mut self, link: LinkId) -> Option<&mut [u8]>;
-
-    /// That many bytes were written to the start of the landing.
-    fn landed(&mut self, link: LinkId, len: usize);
-
-    /// A direct transfer has ended. After an error the engine has the payload streamed.
-    fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>);
-
-    /// A link has ended, after all that arrived on it was delivered, or it never opened.
-    fn closed(&mut self, link: LinkId, cause: Error);
-
-    /// `FI_EP_MSG`: the listener turned the request down. This also closes the link.
-    #[doc(hidden)]
-    fn rejected(&mut self, link: LinkId, data: &[u8]);
 }

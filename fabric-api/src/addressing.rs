@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
-use weft_api::{Address, AddressFormat, Errno, Result};
+use crate::{Address, AddressFormat, Errno, Result};
 
 /// A way of writing addresses.
 pub trait Addressing: Send + Sync + 'static {

@@ -1,0 +1,9 @@
+//! What belongs to the process: the service thread, and what happens at a fork and at exit.
+
+mod close_on_fork;
+pub mod membarrier;
+pub mod service;
+mod wakeup;
+
+pub use close_on_fork::CloseOnFork;
+pub use wakeup::{Wakeup, sleep_on};

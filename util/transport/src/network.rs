@@ -1,0 +1,34 @@
+//! What a provider opens before a transport: its fabric and its domain.
+
+use std::sync::Arc;
+
+use weft_api::{Addressing, Errno, Info, PassiveEndpoint, Result, Token};
+
+use crate::Transport;
+
+/// A provider's fabric, as far as the engine needs one.
+pub trait TransportFabric: Send + Sync + 'static {
+    /// Opens what the endpoints of one domain share.
+    fn network(&self, info: &Info) -> Result<Arc<dyn Network>>;
+
+    /// Opens a listener for `FI_EP_MSG` connections.
+    fn passive_endpoint(&self, _info: &Info, _token: Token) -> Result<Arc<dyn PassiveEndpoint>> {
+        Err(Errno::ENOSYS.because("this provider has no connected endpoints"))
+    }
+}
+
+/// A provider's domain, as far as the engine needs one.
+pub trait Network: Send + Sync + 'static {
+    /// How its addresses are written.
+    fn addressing(&self) -> Arc<dyn Addressing>;
+
+    /// Opens one endpoint's transport at `info.src_addr`, or from `info.handle`.
+    /// `info.endpoint.auth_key` already falls back on the domain's.
+    fn open(&self, info: &Info) -> Result<Box<dyn Transport>>;
+
+    /// Whether the service thread attends to the domain. A simulation says no, to stay repeatable.
+    #[doc(hidden)]
+    fn wants_service_thread(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,59 @@
+//! The trait through which a transport reports to the engine.
+
+use weft_api::{Error, Result};
+
+use crate::{Cell, LinkId, SharedLanding, Ticket};
+
+/// Where a transport reports what happened. Only Weft implements it, and may add methods.
+pub trait Sink {
+    /// A link, ours or a peer's, is ready. `peer` is the canonical address that the peer's
+    /// endpoint calls its own; `data` is what an accepting `FI_EP_MSG` peer sent along.
+    fn opened(&mut self, link: LinkId, peer: &[u8], data: &[u8]);
+
+    /// The next bytes of a link. All of them are consumed. They may lie in memory that the peer
+    /// can still write: a byte may be read again, but no bound rests on two reads agreeing.
+    fn receive(&mut self, link: LinkId, bytes: &[u8]);
+
+    /// The same for two runs, which is faster than two calls if they are a write's head and body.
+    fn receive_split(&mut self, link: LinkId, head: &[u8], body: &[u8]) {
+        self.receive(link, head);
+        self.receive(link, body);
+    }
+
+    /// The same for the bytes of each cell, which is fastest if each is a write.
+    #[doc(hidden)]
+    fn receive_cells(&mut self, link: LinkId, cells: &[Cell]) {
+        cells.iter().for_each(|cell| self.receive(link, cell.bytes()));
+    }
+
+    /// Whether what else has arrived had better wait for the next `progress`, if it can. Messages
+    /// would find no receive, and the application has yet to hear of others that did; long
+    /// payloads go both ways, and must take turns; or a sender waits to hear that it may go on.
+    fn prefers_pause(&mut self) -> bool {
+        false
+    }
+
+    /// Where the next bytes of a link will end up, if they are payload with a known place. A
+    /// transport may read into it, and then call [`landed`](Self::landed) before anything else.
+    fn landing(&mut self, link: LinkId) -> Option<&mut [u8]>;
+
+    /// The same, and also for the payload of a write. That goes to a memory region, which its
+    /// owner may be using, and so cannot be lent as a slice.
+    fn shared_landing(&mut self, link: LinkId) -> Option<SharedLanding<'_>> {
+        self.landing(link).map(SharedLanding::from)
+    }
+
+    /// That many bytes were written to the start of the landing. More than its length ends the link.
+    fn landed(&mut self, link: LinkId, len: usize);
+
+    /// A direct transfer has ended. After an error the engine has the payload streamed. A ticket
+    /// that names no transfer under way on that link is ignored.
+    fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>);
+
+    /// A link has ended, after all that arrived on it was delivered, or it never opened.
+    fn closed(&mut self, link: LinkId, cause: Error);
+
+    /// `FI_EP_MSG`: the listener turned the request down. This also closes the link.
+    #[doc(hidden)]
+    fn rejected(&mut self, link: LinkId, data: &[u8]);
+}
