@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use weft_api::{Address, Addressing, Errno, Error, EventFailure, Info, Result, Token};
 use weft_auth::{Exchange, Key, Proof, Side};
-use weft_connect::{Patience, Redial};
+use weft_connect::{PeerTimeout, Redial};
 use weft_transport::LinkId;
 use zerocopy::IntoBytes;
 
@@ -26,7 +26,7 @@ pub struct Local {
     pub address: Address,
     pub addressing: Arc<dyn Addressing>,
     pub key: Option<Key>,
-    pub patience: Patience,
+    pub patience: PeerTimeout,
 }
 
 impl Local {

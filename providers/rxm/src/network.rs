@@ -7,7 +7,7 @@ use weft_api::{
     OpaqueAddressing, Order, Progress, Query, Result, SocketAddressing, Threading,
 };
 use weft_auth::Key;
-use weft_connect::Patience;
+use weft_connect::PeerTimeout;
 use weft_transport::{Network, Transport, TransportFabric};
 
 use crate::link::Local;
@@ -87,7 +87,7 @@ impl Network for RxmNetwork {
         offer.src_addr = info.src_addr.clone().or(offer.src_addr);
         let lower = Lower::open(&self.fabric, offer)?;
         let (address, addressing) = (lower.listener.address()?, self.addressing.clone());
-        let patience = Patience::configured();
+        let patience = PeerTimeout::configured();
         Ok(Box::new(Rxm::new(Local { lower, address, addressing, key, patience })))
     }
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
 use weft_api::{Address, Errno, Error, Event, Handle, Info, Token};
-use weft_connect::{Patience, Redial};
+use weft_connect::{PeerTimeout, Policy, Provider, Redial};
 use weft_runtime::service::LINGER;
 use weft_transport::{LinkId, Sink};
 use zerocopy::IntoBytes;
@@ -32,7 +32,7 @@ pub struct Setup {
 }
 
 impl Setup {
-    pub fn new(patience: Patience) -> Self {
+    pub fn new(patience: PeerTimeout) -> Self {
         let next_probe = Instant::now() + patience.check_interval();
         Self {
             changing: HashSet::new(),
@@ -76,7 +76,8 @@ impl Rxm {
     }
 
     pub fn call(&mut self, peer: Address) -> LinkId {
-        let redial = Redial::new(self.me.patience, Instant::now());
+        let policy = Policy { provider: Provider::Rxm, timeout: self.me.patience };
+        let redial = Redial::new(policy, Instant::now());
         let id = LinkId(self.links.insert(Link::new(peer, Some(redial))) as u32);
         self.dial(id);
         id

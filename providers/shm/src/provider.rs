@@ -7,7 +7,7 @@ use weft_api::{
     AddressFormat, Addressing, Caps, EndpointType, Errno, Fabric, FabricAttr, Info, Lookup,
     Progress, Protocol, Provider, Query, QueryFlags, Result,
 };
-use weft_connect::Patience;
+use weft_connect::PeerTimeout;
 use weft_transport::{Network, Transport, TransportFabric};
 
 use crate::hello::Job;
@@ -88,6 +88,6 @@ impl Network for Shm {
         let name = Name::for_endpoint(info.src_addr.as_deref())?;
         let venue = settings::DIRECTORY.get().map_or(Venue::Abstract, Venue::Directory);
         let job = Job::of(&info.endpoint.auth_key)?;
-        Ok(Box::new(SharedMemory::open(name, venue, job, Patience::configured())?))
+        Ok(Box::new(SharedMemory::open(name, venue, job, PeerTimeout::configured())?))
     }
 }

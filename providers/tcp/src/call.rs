@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 use weft_api::{Errno, Error, Result};
 use weft_auth::Key;
-use weft_connect::{Patience, Redial};
+use weft_connect::{PeerTimeout, Policy, Provider, Redial};
 use weft_transport::LinkId;
 
 use crate::handshake::{Caller, CallerStep};
@@ -33,7 +33,7 @@ pub struct Identity {
     /// What peers call it.
     pub address: SocketAddr,
     pub key: Option<Key>,
-    pub patience: Patience,
+    pub patience: PeerTimeout,
 }
 
 /// How a call ended.
@@ -69,7 +69,10 @@ impl Call {
             link,
             request,
             attempt: None,
-            redial: Redial::new(me.patience, Instant::now()),
+            redial: Redial::new(
+                Policy { provider: Provider::Tcp, timeout: me.patience },
+                Instant::now(),
+            ),
         }
     }
 

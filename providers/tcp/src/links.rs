@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use rustix::event::epoll::EventFlags;
 use slab::Slab;
 use weft_api::Result;
-use weft_connect::Patience;
+use weft_connect::PeerTimeout;
 use weft_transport::LinkId;
 
 use crate::link::Link;
@@ -113,7 +113,7 @@ impl Links {
     }
 
     /// Warns of peers that have fallen silent, and fails those that have been so for too long.
-    pub fn check_peers(&mut self, patience: Patience) {
+    pub fn check_peers(&mut self, patience: PeerTimeout) {
         let open = self.table.iter_mut().filter_map(|(_, link)| link.as_mut());
         for link in open.filter(|link| link.fault.is_none()) {
             match silence(&link.socket) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use socket2::TcpKeepalive;
 use weft_api::Result;
-use weft_connect::Patience;
+use weft_connect::PeerTimeout;
 
 use crate::socket::Socket;
 
@@ -19,8 +19,9 @@ const TCP_RTO_MAX_MS: libc::c_int = 44;
 const KERNEL_PATIENCE: Duration = Duration::from_secs(900);
 
 /// Has the kernel keep asking for signs of life, and give up later than we would.
-pub fn keep_probing(socket: &Socket, patience: Patience) -> Result<()> {
-    let share = |divisor| patience.share(divisor, Duration::from_secs(1), Duration::from_secs(120));
+pub fn keep_probing(socket: &Socket, patience: PeerTimeout) -> Result<()> {
+    let share =
+        |divisor| patience.fraction(divisor, Duration::from_secs(1), Duration::from_secs(120));
     let probes = TcpKeepalive::new().with_time(share(4)).with_interval(share(8)).with_retries(10);
     socket.control().set_tcp_keepalive(&probes)?;
     if patience.0.is_none_or(|limit| limit > KERNEL_PATIENCE) {

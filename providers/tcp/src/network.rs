@@ -7,7 +7,7 @@ use weft_api::{
     SocketAddressing, Token, downcast, ip,
 };
 use weft_auth::Key;
-use weft_connect::Patience;
+use weft_connect::PeerTimeout;
 use weft_transport::{Network, Transport, TransportFabric};
 
 use crate::binding::{bind_listener, source_of};
@@ -39,11 +39,11 @@ impl Network for TcpNetwork {
     }
 
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
-        Ok(Box::new(open(info, Patience::configured())?))
+        Ok(Box::new(open(info, PeerTimeout::configured())?))
     }
 }
 
-pub fn open(info: &Info, patience: Patience) -> Result<Tcp> {
+pub fn open(info: &Info, patience: PeerTimeout) -> Result<Tcp> {
     let key = Key::choose(&info.endpoint.auth_key)?;
     let calling_from = |address| -> Result<_> {
         let socket = Socket::bound(address)?;

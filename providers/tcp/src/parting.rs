@@ -7,7 +7,7 @@ use std::net::Shutdown;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use weft_connect::Patience;
+use weft_connect::PeerTimeout;
 use weft_runtime::service::{self, Task, TaskHandle};
 
 use crate::link::Link;
@@ -18,7 +18,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// Links that their endpoint has let go.
 pub struct Parting {
-    patience: Patience,
+    patience: PeerTimeout,
     started: Instant,
     state: Mutex<State>,
 }
@@ -30,7 +30,7 @@ struct State {
 }
 
 /// Closes links. The result is alive for as long as that takes.
-pub fn part_with(mut links: Vec<Link>, patience: Patience) -> Weak<Parting> {
+pub fn part_with(mut links: Vec<Link>, patience: PeerTimeout) -> Weak<Parting> {
     links.retain_mut(|link| !wind_down(link, patience));
     if links.is_empty() {
         return Weak::new();
@@ -45,7 +45,7 @@ pub fn part_with(mut links: Vec<Link>, patience: Patience) -> Weak<Parting> {
 }
 
 /// Returns whether the link can now be closed.
-fn wind_down(link: &mut Link, patience: Patience) -> bool {
+fn wind_down(link: &mut Link, patience: PeerTimeout) -> bool {
     let mut discarded = [0; 16 << 10];
     for _ in 0..64 {
         match link.socket.receive(&mut discarded, &mut []) {

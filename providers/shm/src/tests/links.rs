@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use weft_api::{AuthKey, Errno, Placement, Segment};
-use weft_connect::Patience;
+use weft_connect::PeerTimeout;
 use weft_transport::{GRANT_LIMIT, Ticket, Transport};
 
 use super::rig::{Log, Node, eventually, fresh_name, noise};
@@ -121,7 +121,7 @@ fn a_late_server_is_reached_and_so_is_its_successor() {
 
 #[test]
 fn an_absent_peer_times_out_by_name() {
-    let timeout = Patience(Some(Duration::from_millis(20)));
+    let timeout = PeerTimeout(Some(Duration::from_millis(20)));
     let transport =
         SharedMemory::open(fresh_name(), Venue::Abstract, Job::default(), timeout).unwrap();
     let (mut client, name) = (Node { transport, log: Log::default() }, fresh_name());
@@ -190,7 +190,8 @@ fn a_callee_of_another_version_is_refused_by_name() {
 #[test]
 fn another_job_is_refused() {
     let job = Job::of(&AuthKey(b"secret".into())).unwrap();
-    let transport = SharedMemory::open(fresh_name(), Venue::Abstract, job, Patience(None)).unwrap();
+    let transport =
+        SharedMemory::open(fresh_name(), Venue::Abstract, job, PeerTimeout(None)).unwrap();
     let (mut server, mut client) = (Node { transport, log: Log::default() }, Node::new());
     client.transport.connect(&server.transport.address()).unwrap();
     server.upkeep();
@@ -209,7 +210,7 @@ fn a_directory_serves_as_the_venue_and_is_left_empty() {
     drop(std::os::unix::net::UnixListener::bind(directory.join("weft-shm...%2fa")).unwrap());
     let mut server = Node::at(name.clone(), venue.clone());
     let taken =
-        SharedMemory::open(name, venue.clone(), Job::default(), Patience(None)).err().unwrap();
+        SharedMemory::open(name, venue.clone(), Job::default(), PeerTimeout(None)).err().unwrap();
     assert_eq!(taken.errno(), Errno::EADDRINUSE);
     Node::at(fresh_name(), venue).link_to(&mut server);
     drop(server);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use weft_api::{Error, Result};
-use weft_connect::Patience;
+use weft_connect::PeerTimeout;
 use weft_transport::{LinkId, Sink, Ticket, Transport};
 
 use crate::hello::Job;
@@ -71,7 +71,7 @@ impl Node {
 
     pub fn at(name: Name, venue: Venue) -> Self {
         Self {
-            transport: SharedMemory::open(name, venue, Job::default(), Patience(None)).unwrap(),
+            transport: SharedMemory::open(name, venue, Job::default(), PeerTimeout(None)).unwrap(),
             log: Log::default(),
         }
     }

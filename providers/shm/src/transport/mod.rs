@@ -14,7 +14,7 @@ use std::time::Instant;
 
 use slab::Slab;
 use weft_api::{Address, Errno, Error, Placement, Result, Segment};
-use weft_connect::Patience;
+use weft_connect::PeerTimeout;
 use weft_transport::{CellTransport, GRANT_LIMIT, LinkId, Sink, Ticket, Transport, Written};
 use zerocopy::IntoBytes;
 
@@ -57,7 +57,7 @@ pub struct SharedMemory {
     retries: Retries,
     /// Our calls to higher names.
     crossings: HashMap<Name, Crossing>,
-    patience: Patience,
+    patience: PeerTimeout,
     name: Name,
     job: Job,
     venue: Venue,
@@ -120,7 +120,7 @@ impl Link {
 }
 
 impl SharedMemory {
-    pub fn open(name: Name, venue: Venue, job: Job, patience: Patience) -> Result<Self> {
+    pub fn open(name: Name, venue: Venue, job: Job, patience: PeerTimeout) -> Result<Self> {
         let listener = Listener::open(&venue, &name)?;
         let (home, home_file) = Home::create()?;
         Ok(Self {

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use weft_api::{EndpointType, Errno, Event, EventQueue, Handle, Info, PassiveEndpoint, Token};
-use weft_connect::Patience;
+use weft_connect::PeerTimeout;
 use weft_domain::Events;
 use weft_transport::Transport;
 
@@ -64,7 +64,7 @@ fn an_endpoint_with_a_key_does_not_take_an_unproved_request() {
     let (passive, events) = listener("");
     let (_client, mut request, _) = ask(&passive, &events, "", &[]);
     request.endpoint.auth_key.0 = b"key".to_vec();
-    let refused = crate::network::open(&request, Patience(None)).err().unwrap();
+    let refused = crate::network::open(&request, PeerTimeout(None)).err().unwrap();
     assert_eq!(refused.errno(), Errno::EKEYREJECTED);
 }
 

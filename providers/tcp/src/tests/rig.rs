@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use weft_api::{Address, AuthKey, EndpointType, Error, Info, Result};
-use weft_connect::Patience;
+use weft_connect::PeerTimeout;
 use weft_transport::{LinkId, Sink, Ticket, Transport};
 
 use crate::call::Identity;
@@ -72,7 +72,7 @@ pub fn info(kind: EndpointType, address: &str, key: &str) -> Info {
 
 impl Peer {
     pub fn open(info: &Info, timeout_ms: u64) -> Self {
-        let tcp = open(info, Patience(Some(Duration::from_millis(timeout_ms)))).unwrap();
+        let tcp = open(info, PeerTimeout(Some(Duration::from_millis(timeout_ms)))).unwrap();
         Self { tcp, record: Record::default() }
     }
 
@@ -87,7 +87,7 @@ impl Peer {
     /// One that gives an address at which it cannot be reached.
     pub fn behind(address: SocketAddr) -> Self {
         let bound = "127.0.0.1:0".parse().unwrap();
-        let me = Identity { bound, address, key: None, patience: Patience(None) };
+        let me = Identity { bound, address, key: None, patience: PeerTimeout(None) };
         Self { tcp: Tcp::new(me, Origin::Spent).unwrap(), record: Record::default() }
     }
 

@@ -11,7 +11,7 @@ use hashbrown::HashMap;
 use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
 use weft_api::{Address, Addressing, AvFlags, Errno, Error, PeerId, Result};
-use weft_connect::Patience;
+use weft_connect::PeerTimeout;
 use weft_transport::{LinkId, Sink, Transport, Written};
 use zerocopy::IntoBytes;
 
@@ -70,7 +70,7 @@ pub struct Links {
     has_data: bool,
     /// Whether the last poll found any.
     found_packets: bool,
-    patience: Patience,
+    patience: PeerTimeout,
 }
 
 impl Links {
@@ -86,7 +86,7 @@ impl Links {
             last_probes: Instant::now(),
             has_data: false,
             found_packets: false,
-            patience: Patience::configured(),
+            patience: PeerTimeout::configured(),
         }
     }
 
@@ -357,7 +357,7 @@ impl Transport for Links {
         self.last_visit = now;
         self.note_finished_sends();
         self.read_packets(sink, false);
-        if now - self.last_probes >= self.patience.share(2, IDLE_TICK, PROBE_INTERVAL) {
+        if now - self.last_probes >= self.patience.fraction(2, IDLE_TICK, PROBE_INTERVAL) {
             self.last_probes = now;
             self.check_on_peers(now);
         }

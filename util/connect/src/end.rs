@@ -1,0 +1,23 @@
+//! The causes with which links end, other than a refusal or an unreachable peer.
+
+use weft_api::{Errno, Error};
+
+/// The engine has closed the link.
+pub fn closed_here() -> Error {
+    Errno::ECONNABORTED.because("this side closed the connection")
+}
+
+/// The peer's endpoint is gone.
+pub fn peer_left() -> Error {
+    Errno::ECONNRESET.because("it has closed its endpoint, restarted or died")
+}
+
+/// A caller has not finished its handshake in time.
+pub fn handshake_timed_out() -> Error {
+    Errno::ETIMEDOUT.because("it stayed silent")
+}
+
+/// Whether an error means that the peer has closed its side.
+pub fn is_hangup(error: &Error) -> bool {
+    matches!(error.errno().raw(), libc::ECONNRESET | libc::EPIPE)
+}
