@@ -80,3 +80,10 @@ fn a_restarted_peer_ends_the_old_link_and_takes_a_new_one() {
     connect(&mut a, &mut b);
     assert!(b.log.received.is_empty());
 }
+
+#[test]
+fn the_contract_holds() {
+    weft_transport_kit::Contract::new(|| open(None).transport)
+        .reopening(|address| open(Some(address)).transport)
+        .check();
+}
