@@ -65,7 +65,8 @@ pub struct AddressLog {
     reader: File,
     writer: Option<File>,
     unparsed: Vec<u8>,
-    /// A forked child shares this process's lock, so it would seem to be alone.
+    /// The process that opened it. A forked child shares its `flock`, so it would seem to be the
+    /// last user, and must not remove the file.
     opener: u32,
 }
 

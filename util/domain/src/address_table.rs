@@ -8,7 +8,7 @@ use std::collections::BinaryHeap;
 use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
-use weft_api::{Address, Errno, PeerId, Result};
+use weft_api::{Address, AvAttr, AvFlags, Errno, PeerId, Result};
 
 use crate::address_log::{AddressLog, Record};
 
@@ -57,12 +57,26 @@ pub struct AddressTable {
     free: BinaryHeap<Reverse<u32>>,
     user_ids: hashbrown::HashMap<u32, PeerId>,
     /// Whether entries without a user id are reported as unknown.
-    pub(crate) hides_numbers: bool,
-    pub(crate) rx_ctx_bits: u32,
-    pub(crate) log: Option<AddressLog>,
+    hides_numbers: bool,
+    rx_ctx_bits: u32,
+    /// The file of a vector that processes share.
+    log: Option<AddressLog>,
 }
 
 impl AddressTable {
+    /// A table with what `log` holds so far, or an empty one.
+    pub(crate) fn new(attr: &AvAttr, log: Option<AddressLog>) -> Result<Self> {
+        let hides_numbers = attr.flags.contains(AvFlags::AV_USER_ID);
+        let mut table =
+            Self { hides_numbers, rx_ctx_bits: attr.rx_ctx_bits, log, ..Self::default() };
+        table.refresh()?;
+        Ok(table)
+    }
+
+    pub(crate) fn log(&mut self) -> Option<&mut AddressLog> {
+        self.log.as_mut()
+    }
+
     /// How many top bits of a peer's number choose its receive context.
     pub fn rx_ctx_bits(&self) -> u32 {
         self.rx_ctx_bits
@@ -159,7 +173,7 @@ impl AddressTable {
             return add(index, &batch);
         }
         // Left to grow by itself, the index would reread the addresses in its own random order.
-        // Counting free entries too leaves enough room to pay for the next visit to all of them.
+        // Its size counts free entries too, so that rebuilding costs a constant for each insertion.
         *index = HashTable::with_capacity(entries.len() * 3 / 2);
         for (first, entries) in (0..).step_by(BATCH).zip(entries.chunks(BATCH)) {
             let used = (first..).zip(entries).filter(|(_, entry)| entry.uses > 0);

@@ -15,9 +15,8 @@ pub struct AddressVectorHandle<E: Endpoints> {
     id: TableId,
 }
 
-impl<E: Endpoints> Core<E> {
-    /// Opens an address vector.
-    pub fn address_vector(self: &Arc<Self>, attr: &AvAttr) -> Result<Arc<dyn AddressVector>> {
+impl<E: Endpoints> AddressVectorHandle<E> {
+    pub(crate) fn open(core: &Arc<Core<E>>, attr: &AvAttr) -> Result<Arc<Self>> {
         if attr.kind.name().is_none() || attr.rx_ctx_bits > 32 {
             return Err(Errno::EINVAL
                 .because("the type or rx_ctx_bits of the address vector is out of range"));
@@ -29,45 +28,27 @@ impl<E: Endpoints> Core<E> {
         if read_only && attr.name.is_none() {
             return Err(Errno::EINVAL.because("FI_READ needs the name of a shared address vector"));
         }
-        let mut table = AddressTable::default();
-        table.hides_numbers = attr.flags.contains(AvFlags::AV_USER_ID);
-        table.rx_ctx_bits = attr.rx_ctx_bits;
-        table.log =
-            attr.name.as_deref().map(|name| AddressLog::open(name, read_only)).transpose()?;
-        table.refresh()?;
-        let id = TableId(self.lock().resources.tables.insert(table) as u32);
-        Ok(Arc::new(AddressVectorHandle { core: self.clone(), id }))
+        let log = attr.name.as_deref().map(|name| AddressLog::open(name, read_only)).transpose()?;
+        let table = AddressTable::new(attr, log)?;
+        let id = core.lock().resources.add_table(table);
+        Ok(Arc::new(Self { core: core.clone(), id }))
     }
 
-    /// Recognises one of this domain's address vectors.
-    pub fn own_address_vector(
-        self: &Arc<Self>,
+    pub(crate) fn downcast(
+        core: &Arc<Core<E>>,
         vector: Arc<dyn AddressVector>,
-    ) -> Result<Arc<AddressVectorHandle<E>>> {
-        let vector = downcast::<AddressVectorHandle<E>>(vector)?;
-        self.check_owns(&vector.core, "address vector").map(|()| vector)
+    ) -> Result<Arc<Self>> {
+        let vector = downcast::<Self>(vector)?;
+        core.check_owns(&vector.core, "address vector").map(|()| vector)
     }
-}
 
-impl<E: Endpoints> State<E> {
-    /// Catches up with a shared address vector, and says whether it had changed.
-    pub fn refresh_addresses(&mut self, table: TableId) -> Result<bool> {
-        let changes = self.resources[table].refresh()?;
-        for &change in &changes {
-            self.endpoints.address_changed(&mut self.resources, table, change);
-        }
-        Ok(!changes.is_empty())
-    }
-}
-
-impl<E: Endpoints> AddressVectorHandle<E> {
     /// Its place in the domain's resources.
     pub fn id(&self) -> TableId {
         self.id
     }
 
     fn record(&self, state: &mut State<E>, record: &Record) -> Result<()> {
-        if let Some(log) = &mut state.resources[self.id].log {
+        if let Some(log) = state.resources[self.id].log() {
             log.append(record)?;
             state.refresh_addresses(self.id)?;
         } else if let Some(change) = state.resources[self.id].apply(record)? {
@@ -87,18 +68,18 @@ impl<E: Endpoints> AddressVectorHandle<E> {
 
 impl<E: Endpoints> AddressVector for AddressVectorHandle<E> {
     fn format(&self) -> AddressFormat {
-        self.core.addressing.format()
+        self.core.addressing().format()
     }
 
     fn address_len(&self) -> Option<usize> {
-        self.core.addressing.address_len()
+        self.core.addressing().address_len()
     }
 
     fn insert(&self, address: &[u8], flags: AvFlags) -> Result<PeerId> {
         if flags.contains(AvFlags::AUTH_KEY) {
             return Err(Errno::EBADFLAGS.because("address vectors hold no authorization keys"));
         }
-        let address = self.core.addressing.canonical(address)?;
+        let address = self.core.addressing().canonical(address)?;
         let state = &mut *self.core.lock();
         self.record(state, &Record::Insert(address.clone()))?;
         let number = state.resources[self.id].find(&address);
@@ -113,7 +94,7 @@ impl<E: Endpoints> AddressVector for AddressVectorHandle<E> {
         service: Option<&str>,
         flags: AvFlags,
     ) -> Result<PeerId> {
-        self.insert(&self.core.addressing.resolve(node, service)?, flags)
+        self.insert(&self.core.addressing().resolve(node, service)?, flags)
     }
 
     fn remove(&self, peer: PeerId) -> Result<()> {
@@ -142,12 +123,12 @@ impl<E: Endpoints> AddressVector for AddressVectorHandle<E> {
     }
 
     fn display(&self, address: &[u8]) -> String {
-        self.core.addressing.display(address)
+        self.core.addressing().display(address)
     }
 }
 
 impl<E: Endpoints> Drop for AddressVectorHandle<E> {
     fn drop(&mut self) {
-        self.core.lock().resources.tables.remove(self.id.0 as usize);
+        self.core.lock().resources.remove_table(self.id);
     }
 }

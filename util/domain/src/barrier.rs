@@ -5,11 +5,17 @@ use std::sync::atomic::{Ordering, compiler_fence};
 pub use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-pub use weft_runtime::membarrier::{heavy, is_available};
+use weft_runtime::membarrier;
+pub use weft_runtime::membarrier::heavy;
 
-/// How many times in a row a thread takes the mutex before the lock favours it: about the cost of
-/// taking the favour away again.
+/// How many times in a row a thread takes the mutex before it gets the bias. Together they cost
+/// about as much as revoking it.
 pub const STREAK: u32 = 512;
+
+/// Whether a thread may get the bias. ThreadSanitizer cannot see the order that `membarrier` gives.
+pub fn is_available() -> bool {
+    !cfg!(thread_sanitizer) && membarrier::is_available()
+}
 
 /// A number that no other live thread has, with its low three bits clear.
 #[inline]

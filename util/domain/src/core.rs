@@ -1,18 +1,21 @@
 //! A domain: a provider's endpoints and the shared resources, behind one lock.
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use weft_api::{Addressing, Errno, Info, Progress, Result};
+use weft_api::{
+    AddressVector, Addressing, AvAttr, CompletionQueue, Counter, CounterEvents, Errno, Info,
+    Progress, QueueAttr, Result,
+};
+use weft_runtime::service::{self, LINGER, Task, TaskHandle};
 
 use crate::events::Source;
 use crate::lock::{Guard, Lock};
-use crate::progress_task::Pace;
-use crate::{AddressChange, Events, Resources, TableId};
-use weft_runtime::service::{self, LINGER, TaskHandle};
+use crate::progress_task::ProgressTask;
+use crate::{
+    AddressChange, AddressVectorHandle, CounterHandle, Events, QueueHandle, Resources, TableId,
+};
 
 /// The state of all of a domain's endpoints, and how to drive it.
 ///
@@ -45,14 +48,14 @@ pub trait Endpoints: Send + 'static {
     }
 }
 
-/// What an upkeep found.
+/// What [`Endpoints::upkeep`] found.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Upkeep {
-    /// When the next one is due.
+    /// When the next upkeep is due.
     pub deadline: Option<Instant>,
     /// Output still waits for room.
     pub blocked: bool,
-    /// Some output left.
+    /// Some output was sent.
     pub moved: bool,
     /// An operation without a completion waits for the peer, so progress is needed even though the
     /// application asked to drive it itself.
@@ -65,40 +68,40 @@ pub struct State<E> {
     pub endpoints: E,
     /// The shared part.
     pub resources: Resources,
-    /// Whether the application has called since the service thread's last visit.
-    pub(crate) touched: bool,
-    /// Whether the service thread has stopped looking in.
-    pub(crate) dormant: bool,
+}
+
+impl<E: Endpoints> State<E> {
+    /// Catches up with a shared address vector, and says whether it had changed.
+    pub fn refresh_addresses(&mut self, table: TableId) -> Result<bool> {
+        let changes = self.resources[table].refresh()?;
+        for &change in &changes {
+            self.endpoints.address_changed(&mut self.resources, table, change);
+        }
+        Ok(!changes.is_empty())
+    }
 }
 
 /// A domain.
 pub struct Core<E> {
-    pub(crate) lock: Lock<State<E>>,
-    /// Counts the application's polls, so that the service thread can stand back without a visit.
-    pub(crate) polls: AtomicU32,
-    pub(crate) automatic: bool,
-    pub(crate) pace: Mutex<Pace>,
-    pub(crate) addressing: Arc<dyn Addressing>,
+    lock: Lock<State<E>>,
+    task: ProgressTask,
+    addressing: Arc<dyn Addressing>,
 }
 
 impl<E: Endpoints> Core<E> {
-    /// A domain that the service thread attends to, and drives under `FI_PROGRESS_AUTO`.
+    /// A domain whose upkeep the service thread does, and its progress under `FI_PROGRESS_AUTO`.
     pub fn new(endpoints: E, info: &Info, addressing: Arc<dyn Addressing>) -> Result<Arc<Self>> {
         let core = Self::unattended(endpoints, info, addressing);
-        let attendance = service::register(Arc::downgrade(&core) as Weak<Self>)?;
-        core.lock.visit().resources.attendance = Some(attendance);
+        let task = service::register(Arc::downgrade(&core) as Weak<Self>)?;
+        core.lock.enter_for_service().resources.set_task(task);
         Ok(core)
     }
 
     /// A domain that only the application's calls drive.
     pub fn unattended(endpoints: E, info: &Info, addressing: Arc<dyn Addressing>) -> Arc<Self> {
-        let state =
-            State { endpoints, resources: Resources::default(), touched: false, dormant: true };
         Arc::new(Self {
-            lock: Lock::new(state),
-            polls: AtomicU32::new(0),
-            automatic: info.domain.progress == Progress::AUTO,
-            pace: Mutex::new(Pace::new()),
+            lock: Lock::new(State { endpoints, resources: Resources::default() }),
+            task: ProgressTask::new(info.domain.progress == Progress::AUTO, Instant::now()),
             addressing,
         })
     }
@@ -106,34 +109,31 @@ impl<E: Endpoints> Core<E> {
     /// Takes the lock for one of the application's calls.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, State<E>> {
-        match self.lock.enter_favoured() {
+        match self.lock.enter_if_biased() {
             Some(state) => state,
             None => self.lock_slowly(),
         }
     }
 
-    /// The same, if that takes only two stores.
+    /// Takes the lock if this thread has the bias, which costs only two stores.
     #[inline(always)]
     pub fn lock_if_biased(&self) -> Option<Guard<'_, State<E>>> {
-        self.lock.enter_favoured()
+        self.lock.enter_if_biased()
     }
 
-    /// Every first call after a visit comes this way, so the fast path needs no bookkeeping.
+    /// Each visit of the service thread revokes the bias, so the first call after it comes here.
+    /// That is why the fast path need not record calls.
     #[cold]
     fn lock_slowly(&self) -> Guard<'_, State<E>> {
         let mut state = self.lock.enter();
-        state.touched = true;
-        if std::mem::take(&mut state.dormant) {
-            state.resources.request_upkeep();
-        }
+        state.resources.record_call();
         state
     }
 
     /// Drives the endpoints on the application's behalf.
     #[inline(always)]
     pub fn progress(&self, state: &mut State<E>) {
-        // Only the lock's holder writes it.
-        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
+        self.task.count_poll();
         state.endpoints.progress(&mut state.resources);
     }
 
@@ -146,11 +146,11 @@ impl<E: Endpoints> Core<E> {
                 return true;
             }
             // A forked child shares memory with its parent's peers, and must leave it alone.
-            if state.resources.attendance.as_ref().is_some_and(TaskHandle::is_inherited) {
+            if state.resources.task().is_some_and(TaskHandle::is_inherited) {
                 return false;
             }
             self.progress(&mut state);
-            if state.resources.attendance.is_none() || start.elapsed() > LINGER {
+            if state.resources.task().is_none() || start.elapsed() > LINGER {
                 return done(&mut state);
             }
             drop(state);
@@ -158,12 +158,11 @@ impl<E: Endpoints> Core<E> {
         }
     }
 
-    /// Has reads of an event queue drive this domain, and its sleepers keep the domain driven.
+    /// Connects an event queue that this domain reports to. Reading it then drives the domain, and
+    /// while a thread sleeps on it, the service thread does.
     pub fn feed(self: &Arc<Self>, events: &Arc<Events>) {
         if events.add_source(Arc::downgrade(self) as Weak<Self>) {
-            let queues = &mut self.lock().resources.event_queues;
-            queues.retain(|queue| queue.strong_count() > 0);
-            queues.push(Arc::downgrade(events));
+            self.lock().resources.add_event_queue(events);
         }
     }
 
@@ -172,12 +171,64 @@ impl<E: Endpoints> Core<E> {
         &*self.addressing
     }
 
+    /// Opens a completion queue.
+    pub fn completion_queue(
+        self: &Arc<Self>,
+        _attr: &QueueAttr,
+    ) -> Result<Arc<dyn CompletionQueue>> {
+        Ok(QueueHandle::open(self))
+    }
+
+    /// Opens a counter.
+    pub fn counter(self: &Arc<Self>, events: CounterEvents) -> Result<Arc<dyn Counter>> {
+        Ok(CounterHandle::open(self, events)?)
+    }
+
+    /// Opens an address vector.
+    pub fn address_vector(self: &Arc<Self>, attr: &AvAttr) -> Result<Arc<dyn AddressVector>> {
+        Ok(AddressVectorHandle::open(self, attr)?)
+    }
+
+    /// Recognises one of this domain's completion queues.
+    pub fn own_queue(
+        self: &Arc<Self>,
+        queue: Arc<dyn CompletionQueue>,
+    ) -> Result<Arc<QueueHandle<E>>> {
+        QueueHandle::downcast(self, queue)
+    }
+
+    /// Recognises one of this domain's counters.
+    pub fn own_counter(
+        self: &Arc<Self>,
+        counter: Arc<dyn Counter>,
+    ) -> Result<Arc<CounterHandle<E>>> {
+        CounterHandle::downcast(self, counter)
+    }
+
+    /// Recognises one of this domain's address vectors.
+    pub fn own_address_vector(
+        self: &Arc<Self>,
+        vector: Arc<dyn AddressVector>,
+    ) -> Result<Arc<AddressVectorHandle<E>>> {
+        AddressVectorHandle::downcast(self, vector)
+    }
+
     pub(crate) fn check_owns(self: &Arc<Self>, owner: &Arc<Self>, what: &str) -> Result<()> {
         if Arc::ptr_eq(self, owner) {
             Ok(())
         } else {
             Err(Errno::EINVAL.because(format!("the {what} belongs to another domain")))
         }
+    }
+}
+
+impl<E: Endpoints> Task for Core<E> {
+    fn run(&self, now: Instant, prompted: bool) -> Option<Instant> {
+        self.task.run(&self.lock, now, prompted)
+    }
+
+    fn finish(&self) -> bool {
+        ProgressTask::finish(&self.lock, Instant::now())
     }
 }
 

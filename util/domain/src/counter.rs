@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use weft_api::{Counter, CounterEvents, Errno, Result, Waitable, downcast};
 
-use crate::sleep::Exported;
+use crate::sleep::{self, Exported};
 use crate::waiters::Waiters;
 use crate::{Core, CounterId, Endpoints};
 
@@ -22,7 +22,7 @@ pub struct CounterState {
     errors_unseen: bool,
     /// The error count that the application has been told of.
     errors_reported: u64,
-    pub(crate) waiters: Waiters,
+    waiters: Waiters,
 }
 
 impl CounterState {
@@ -61,6 +61,10 @@ impl CounterState {
         self.waiters.wake();
     }
 
+    pub(crate) fn waiters(&mut self) -> &mut Waiters {
+        &mut self.waiters
+    }
+
     fn set_errors(&mut self, errors: u64) {
         self.errors = errors;
         self.errors_unseen = true;
@@ -76,12 +80,27 @@ pub struct CounterHandle<E: Endpoints> {
 }
 
 impl<E: Endpoints> CounterHandle<E> {
+    pub(crate) fn open(core: &Arc<Core<E>>, events: CounterEvents) -> Result<Arc<Self>> {
+        if events.name().is_none() {
+            return Err(Errno::EINVAL.because(format!("cannot count events of kind {}", events.0)));
+        }
+        let counts_bytes = events == CounterEvents::BYTES;
+        let counter = CounterState { counts_bytes, ..CounterState::default() };
+        let id = core.lock().resources.add_counter(counter);
+        Ok(Arc::new(Self { core: core.clone(), id, exported: Exported::default() }))
+    }
+
+    pub(crate) fn downcast(core: &Arc<Core<E>>, counter: Arc<dyn Counter>) -> Result<Arc<Self>> {
+        let counter = downcast::<Self>(counter)?;
+        core.check_owns(&counter.core, "counter").map(|()| counter)
+    }
+
     /// Its place in the domain's resources.
     pub fn id(&self) -> CounterId {
         self.id
     }
 
-    fn look<T>(&self, read: impl FnOnce(&mut CounterState) -> T) -> T {
+    fn progress_and_read<T>(&self, read: impl FnOnce(&mut CounterState) -> T) -> T {
         let state = &mut *self.core.lock();
         self.core.progress(state);
         read(&mut state.resources[self.id])
@@ -95,61 +114,37 @@ impl<E: Endpoints> CounterHandle<E> {
         Ok(())
     }
 
-    /// The application knows of the errors that it sets, so only a present sleeper is told.
+    /// Errors that the application sets count as reported: they end a wait under way, but no later one.
     fn change_errors(&self, new: impl FnOnce(u64) -> u64) -> Result<()> {
-        self.change(|tally| {
-            let errors = new(tally.errors);
-            tally.errors_reported = errors;
-            tally.set_errors(errors);
+        self.change(|counter| {
+            let errors = new(counter.errors);
+            counter.errors_reported = errors;
+            counter.set_errors(errors);
         })
-    }
-}
-
-impl<E: Endpoints> Core<E> {
-    /// Opens a counter.
-    pub fn counter(self: &Arc<Self>, events: CounterEvents) -> Result<Arc<dyn Counter>> {
-        if events.name().is_none() {
-            return Err(Errno::EINVAL.because(format!("cannot count events of kind {}", events.0)));
-        }
-        let tally = CounterState {
-            counts_bytes: events == CounterEvents::BYTES,
-            ..CounterState::default()
-        };
-        let id = CounterId(self.lock().resources.counters.insert(tally) as u32);
-        Ok(Arc::new(CounterHandle { core: self.clone(), id, exported: Exported::default() }))
-    }
-
-    /// Recognises one of this domain's counters.
-    pub fn own_counter(
-        self: &Arc<Self>,
-        counter: Arc<dyn Counter>,
-    ) -> Result<Arc<CounterHandle<E>>> {
-        let counter = downcast::<CounterHandle<E>>(counter)?;
-        self.check_owns(&counter.core, "counter").map(|()| counter)
     }
 }
 
 impl<E: Endpoints> Counter for CounterHandle<E> {
     fn read(&self) -> u64 {
-        self.look(|tally| {
-            tally.unseen = false;
-            tally.value
+        self.progress_and_read(|counter| {
+            counter.unseen = false;
+            counter.value
         })
     }
 
     fn read_errors(&self) -> u64 {
-        self.look(|tally| {
-            (tally.errors_reported, tally.errors_unseen) = (tally.errors, false);
-            tally.errors
+        self.progress_and_read(|counter| {
+            (counter.errors_reported, counter.errors_unseen) = (counter.errors, false);
+            counter.errors
         })
     }
 
     fn add(&self, value: u64) -> Result<()> {
-        self.change(|tally| tally.add(value))
+        self.change(|counter| counter.add(value))
     }
 
     fn set(&self, value: u64) -> Result<()> {
-        self.change(|tally| tally.set(value))
+        self.change(|counter| counter.set(value))
     }
 
     fn add_errors(&self, value: u64) -> Result<()> {
@@ -166,16 +161,17 @@ impl<E: Endpoints> Counter for CounterHandle<E> {
         let known_errors = self.core.lock().resources[self.id].errors_reported;
         let start = Instant::now();
         loop {
-            let outcome = self.core.wait(
+            let outcome = sleep::wait(
+                &self.core,
                 timeout.map(|timeout| timeout.saturating_sub(start.elapsed())),
                 |resources| &mut resources[self.id].waiters,
                 |resources| {
-                    let tally = &mut resources[self.id];
-                    if tally.value >= threshold {
+                    let counter = &mut resources[self.id];
+                    if counter.value >= threshold {
                         return Some(Ok(()));
                     }
-                    tally.errors_reported = tally.errors;
-                    (tally.errors != known_errors).then(|| Err(Errno::EAVAIL.into()))
+                    counter.errors_reported = counter.errors;
+                    (counter.errors != known_errors).then(|| Err(Errno::EAVAIL.into()))
                 },
             );
             // Only a queue's wait is ended by a signal.
@@ -196,8 +192,8 @@ impl<E: Endpoints> Waitable for CounterHandle<E> {
             &self.core,
             |resources| &mut resources[self.id].waiters,
             |resources| {
-                let tally = &mut resources[self.id];
-                mem::take(&mut tally.unseen) | mem::take(&mut tally.errors_unseen)
+                let counter = &mut resources[self.id];
+                mem::take(&mut counter.unseen) | mem::take(&mut counter.errors_unseen)
             },
         )
     }
@@ -205,6 +201,6 @@ impl<E: Endpoints> Waitable for CounterHandle<E> {
 
 impl<E: Endpoints> Drop for CounterHandle<E> {
     fn drop(&mut self) {
-        self.core.lock().resources.counters.remove(self.id.0 as usize);
+        self.core.lock().resources.remove_counter(self.id);
     }
 }

@@ -43,7 +43,7 @@ impl Events {
 
     /// Reports an event.
     pub fn push(&self, event: Event) {
-        let _turn = matches!(event, Event::Request { .. }).then(|| self.hold_requests());
+        let _held = matches!(event, Event::Request { .. }).then(|| self.hold_requests());
         self.append(Ok(event));
     }
 

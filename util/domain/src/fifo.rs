@@ -65,12 +65,12 @@ impl<T: Copy> Fifo<T> {
             slot.write(item);
             count += 1;
         }
-        // SAFETY: so many more are written.
+        // SAFETY: the loop wrote `count` more items.
         unsafe { self.items.set_len(self.items.len() + count) };
         count
     }
 
-    /// Afterwards at least half is free, so moving costs a constant for each push.
+    /// Drops the taken items, and grows until half is free, so that moves cost a constant per push.
     #[cold]
     #[inline(never)]
     pub fn make_room(&mut self) {

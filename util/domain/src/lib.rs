@@ -15,11 +15,13 @@ mod counter;
 mod events;
 mod fifo;
 mod lock;
+mod progress_policy;
 mod progress_task;
 mod queue;
 mod resources;
 mod sleep;
 mod waiters;
+mod watch_list;
 
 pub use address_log::fuzz_address_log;
 pub use address_table::{AddressChange, AddressTable};

@@ -1,128 +1,181 @@
-//! When the service thread visits a domain, and what it does there.
-//!
-//! While the application polls or is in a call, the thread only looks at that. Once it stops, it
-//! does the upkeep; and under automatic progress, or for a sleeper, it stands in: it drives the
-//! domain and sleeps on its descriptors. After a second without a call it stops looking.
+//! A domain's task on the service thread. It carries out what the [`ProgressPolicy`] decides.
 
-use std::sync::PoisonError;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
 
-use crate::{Core, Endpoints, Resources, State, Upkeep};
-use weft_runtime::service::Task;
+use crate::lock::Lock;
+use crate::progress_policy::{Action, Observation, ProgressPolicy};
+use crate::{Endpoints, State, Upkeep};
 
-/// Between looks at an active domain.
-const TICK: Duration = Duration::from_millis(8);
-/// The same, when it has lately held output back.
-const HURRIED_TICK: Duration = Duration::from_millis(2);
-/// The longest time between visits while the application polls or output is blocked.
-const LONGEST_ABSENCE: Duration = Duration::from_millis(100);
-/// How long after the last call the looks go on, so that a pause costs no system call to end.
-const GRACE: Duration = Duration::from_secs(1);
-
-/// The service thread's memory of one domain.
-pub struct Pace {
-    polls: u32,
-    tick: Duration,
-    next_visit: Instant,
-    last_touched: Instant,
-    last_held: Instant,
-    last_moved: Instant,
+pub struct ProgressTask {
+    /// Counts the application's polls, so that the service thread can see them without the lock.
+    polls: AtomicU32,
+    /// Only the service thread takes it.
+    policy: Mutex<ProgressPolicy>,
 }
 
-impl Pace {
-    pub fn new() -> Self {
-        let now = Instant::now();
-        Self {
-            polls: 0,
-            tick: TICK,
-            next_visit: now,
-            last_touched: now,
-            last_held: now,
-            last_moved: now,
-        }
+impl ProgressTask {
+    pub fn new(automatic: bool, now: Instant) -> Self {
+        Self { polls: AtomicU32::new(0), policy: Mutex::new(ProgressPolicy::new(automatic, now)) }
     }
 
-    /// Takes note of a visit, and gives the time of the next look.
-    fn plan<E>(&mut self, state: &mut State<E>, upkeep: Upkeep, now: Instant) -> Option<Instant> {
-        if std::mem::take(&mut state.touched) {
-            self.last_touched = now;
-        }
-        if std::mem::take(&mut state.resources.held) && self.last_touched == now {
-            self.last_held = now;
-        }
-        if upkeep.moved {
-            self.last_moved = now;
-        }
-        state.resources.hurried &= now - self.last_held < GRACE;
-        // A sleeper makes system calls anyway, and the looks would cost it a percent of a core.
-        let grace = if state.resources.has_sleepers() { TICK } else { GRACE };
-        state.dormant = now - self.last_touched > grace;
-        self.tick = if state.resources.hurried { HURRIED_TICK } else { TICK };
-        self.next_visit = upkeep.deadline.into_iter().fold(now + LONGEST_ABSENCE, Instant::min);
-
-        let stalled_for = now - self.last_moved.max(self.last_touched);
-        let retry = now + (stalled_for / 8).clamp(HURRIED_TICK / 8, LONGEST_ABSENCE);
-        [
-            upkeep.deadline,
-            upkeep.blocked.then_some(retry),
-            (!state.dormant).then_some(now + self.tick),
-        ]
-        .into_iter()
-        .flatten()
-        .min()
+    /// The caller holds the domain's lock, so no read-modify-write is needed.
+    #[inline(always)]
+    pub fn count_poll(&self) {
+        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
     }
-}
 
-impl<E: Endpoints> Task for Core<E> {
-    fn run(&self, now: Instant, prompted: bool) -> Option<Instant> {
-        let mut pace = self.pace.lock().unwrap_or_else(PoisonError::into_inner);
-        let polls = self.polls.load(Relaxed);
-        let polled = std::mem::replace(&mut pace.polls, polls) != polls;
-        // Waiting for a long call to end would keep taking its core.
-        if (polled || self.lock.seems_occupied()) && !prompted && now < pace.next_visit {
-            return Some(now + pace.tick);
+    /// As [`Task::run`](weft_runtime::service::Task::run).
+    pub fn run<E: Endpoints>(
+        &self,
+        lock: &Lock<State<E>>,
+        now: Instant,
+        prompted: bool,
+    ) -> Option<Instant> {
+        let mut policy = self.policy.lock().unwrap_or_else(PoisonError::into_inner);
+        let (polls, in_call) = (self.polls.load(Relaxed), lock.seems_occupied());
+        if let Action::Wait(until) = policy.observe(Observation { polls, in_call, prompted }, now) {
+            return Some(until);
         }
 
-        let state = &mut *self.lock.visit();
-        let State { endpoints, resources, .. } = state;
+        let State { endpoints, resources } = &mut *lock.enter_for_service();
         let mut upkeep = endpoints.upkeep(resources, now);
-        let stand_in =
-            !polled && (self.automatic || upkeep.needs_progress || resources.has_sleepers());
-        set_standing_in(resources, stand_in);
-        if stand_in {
+        let drives = policy.drives_progress(upkeep, || resources.has_sleepers());
+        resources.watch_list().set_task_drives(drives);
+        if drives {
             endpoints.progress(resources);
-            // Progress may have set a deadline or held output.
+            // Progress may have set a deadline or held output. Blocked output needs no retries
+            // now, since the watched descriptors report room.
             upkeep = Upkeep { blocked: false, ..endpoints.upkeep(resources, now) };
             if !endpoints.arm(resources) {
                 upkeep.deadline = Some(now);
             }
         }
-        let next = pace.plan(state, upkeep, now);
-        if polled { Some(now + pace.tick) } else { next }
+        let has_sleepers = resources.has_sleepers();
+        policy.end_visit(resources.activity(), upkeep, has_sleepers, now)
     }
 
-    fn finish(&self) -> bool {
-        let State { endpoints, resources, .. } = &mut *self.lock.visit();
-        // The application's buffers may be gone by now, so only a need justifies progress.
-        if !endpoints.drained() && endpoints.upkeep(resources, Instant::now()).needs_progress {
+    /// As [`Task::finish`](weft_runtime::service::Task::finish).
+    pub fn finish<E: Endpoints>(lock: &Lock<State<E>>, now: Instant) -> bool {
+        let State { endpoints, resources } = &mut *lock.enter_for_service();
+        // The application's buffers may be gone by now, so progress is driven only if output needs it.
+        if !endpoints.drained() && endpoints.upkeep(resources, now).needs_progress {
             endpoints.progress(resources);
         }
         endpoints.drained()
     }
 }
 
-fn set_standing_in(resources: &mut Resources, wanted: bool) {
-    let Some(attendance) = &resources.attendance else { return };
-    if resources.standing_in == wanted {
-        return;
+#[cfg(test)]
+mod tests {
+    use std::mem::take;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{Queue, Resources};
+
+    /// Records what the service thread calls.
+    #[derive(Default)]
+    struct Recorder {
+        calls: Vec<&'static str>,
+        upkeep: Upkeep,
+        has_work: bool,
+        holds_output: bool,
     }
-    for fd in resources.watched() {
-        if !wanted {
-            attendance.unwatch(fd);
-        } else if let Err(error) = attendance.watch(fd) {
-            tracing::warn!("automatic progress will be late: {error}");
+
+    impl Endpoints for Recorder {
+        fn progress(&mut self, _: &mut Resources) {
+            self.calls.push("progress");
+            self.holds_output = false;
+        }
+
+        fn upkeep(&mut self, _: &mut Resources, _: Instant) -> Upkeep {
+            self.calls.push("upkeep");
+            self.upkeep
+        }
+
+        fn arm(&mut self, _: &mut Resources) -> bool {
+            self.calls.push("arm");
+            !self.has_work
+        }
+
+        fn drained(&self) -> bool {
+            !self.holds_output
         }
     }
-    resources.standing_in = wanted;
+
+    const DRIVEN: [&str; 4] = ["upkeep", "progress", "upkeep", "arm"];
+
+    fn domain(endpoints: Recorder) -> Lock<State<Recorder>> {
+        Lock::new(State { endpoints, resources: Resources::default() })
+    }
+
+    fn calls(domain: &Lock<State<Recorder>>) -> Vec<&'static str> {
+        take(&mut domain.enter_for_service().endpoints.calls)
+    }
+
+    #[test]
+    fn manual_progress_is_left_to_the_application_unless_an_inject_or_a_sleeper_needs_it() {
+        let (domain, now) = (domain(Recorder::default()), Instant::now());
+        let task = ProgressTask::new(false, now);
+        let visit = || {
+            task.run(&domain, now, true);
+            calls(&domain)
+        };
+        assert_eq!(visit(), ["upkeep"]);
+
+        domain.enter().endpoints.upkeep.needs_progress = true;
+        assert_eq!(visit(), DRIVEN);
+        domain.enter().endpoints.upkeep.needs_progress = false;
+
+        let queue = domain.enter().resources.add_queue(Queue::default());
+        let wakeup = domain.enter().resources[queue].waiters().lend().unwrap();
+        assert_eq!(visit(), DRIVEN);
+        domain.enter().resources[queue].waiters().take_back(wakeup);
+        assert_eq!(visit(), ["upkeep"]);
+    }
+
+    #[test]
+    fn a_tick_during_polls_calls_nothing() {
+        let (domain, now) = (domain(Recorder::default()), Instant::now());
+        let (task, tick) = (ProgressTask::new(true, now), Duration::from_millis(8));
+        task.count_poll();
+        assert_eq!(
+            (task.run(&domain, now, true), calls(&domain)),
+            (Some(now + tick), vec!["upkeep"])
+        );
+        task.count_poll();
+        assert_eq!(
+            (task.run(&domain, now + tick, false), calls(&domain)),
+            (Some(now + 2 * tick), vec![])
+        );
+        task.run(&domain, now + 2 * tick, false);
+        assert_eq!(calls(&domain), DRIVEN);
+    }
+
+    #[test]
+    fn automatic_progress_sleeps_on_the_descriptors_unless_there_is_work() {
+        let upkeep = Upkeep { blocked: true, ..Upkeep::default() };
+        let (domain, start) = (domain(Recorder { upkeep, ..Recorder::default() }), Instant::now());
+        let (task, now) = (ProgressTask::new(true, start), start + Duration::from_secs(2));
+        assert_eq!((task.run(&domain, now, true), calls(&domain)), (None, DRIVEN.to_vec()));
+        domain.enter().endpoints.has_work = true;
+        assert_eq!(task.run(&domain, now, true), Some(now));
+    }
+
+    #[test]
+    fn at_exit_input_is_read_only_for_output_that_needs_it() {
+        let (idle, now) = (domain(Recorder::default()), Instant::now());
+        assert_eq!((ProgressTask::finish(&idle, now), calls(&idle)), (true, vec![]));
+
+        let busy = domain(Recorder { holds_output: true, ..Recorder::default() });
+        assert_eq!((ProgressTask::finish(&busy, now), calls(&busy)), (false, vec!["upkeep"]));
+        busy.enter().endpoints.upkeep.needs_progress = true;
+        assert_eq!(
+            (ProgressTask::finish(&busy, now), calls(&busy)),
+            (true, vec!["upkeep", "progress"])
+        );
+    }
 }

@@ -6,11 +6,9 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weft_api::{
-    Completion, CompletionQueue, Errno, Failure, PeerId, QueueAttr, Result, Waitable, downcast,
-};
+use weft_api::{Completion, CompletionQueue, Errno, Failure, PeerId, Result, Waitable, downcast};
 
-use crate::sleep::Exported;
+use crate::sleep::{self, Exported};
 use crate::waiters::Waiters;
 use crate::{Core, Endpoints, Fifo, QueueId, State};
 
@@ -22,12 +20,12 @@ const READS_WITHOUT_PROGRESS: u8 = 16;
 #[derive(Default)]
 pub struct Queue {
     entries: Fifo<(Completion, PeerId)>,
-    /// Each with the count of entries, ever, that precede it.
+    /// Each failure, with how many successes had been reported in all before it.
     failures: VecDeque<(u64, Failure)>,
     entries_read: u64,
     reads_since_progress: u8,
     signalled: bool,
-    pub(crate) waiters: Waiters,
+    waiters: Waiters,
 }
 
 impl Queue {
@@ -71,15 +69,19 @@ impl Queue {
         success.or_else(|| self.failures.pop_front().map(|(_, failure)| Err(failure)))
     }
 
-    /// The last success that waits to be read, and how many there have ever been.
+    /// The newest unread success, and how many successes have been reported in all.
     pub fn newest(&self) -> Option<(&Completion, u64)> {
         let entries = self.entries.items();
         entries.last().map(|(completion, _)| (completion, self.entries_read + entries.len() as u64))
     }
 
-    /// Whether so many successes wait to be read.
+    /// Whether at least `count` successes wait to be read.
     pub fn holds_successes(&self, count: usize) -> bool {
         self.entries.items().len() >= count
+    }
+
+    pub(crate) fn waiters(&mut self) -> &mut Waiters {
+        &mut self.waiters
     }
 
     fn holds(&self, count: usize) -> bool {
@@ -98,7 +100,7 @@ impl Queue {
         if let ([(only, _)], [slot, ..], []) = (self.entries.items(), &mut *entries, &*sources)
             && self.failures.is_empty()
         {
-            // It has just been stored word by word, and wider loads would wait for that.
+            // The entry was just stored word by word. Wider loads would defeat store forwarding.
             // SAFETY: a completion is plain words.
             unsafe {
                 let from = std::ptr::from_ref(only).cast::<u64>();
@@ -135,6 +137,19 @@ pub struct QueueHandle<E: Endpoints> {
 }
 
 impl<E: Endpoints> QueueHandle<E> {
+    pub(crate) fn open(core: &Arc<Core<E>>) -> Arc<Self> {
+        let id = core.lock().resources.add_queue(Queue::default());
+        Arc::new(Self { core: core.clone(), id, exported: Exported::default() })
+    }
+
+    pub(crate) fn downcast(
+        core: &Arc<Core<E>>,
+        queue: Arc<dyn CompletionQueue>,
+    ) -> Result<Arc<Self>> {
+        let queue = downcast::<Self>(queue)?;
+        core.check_owns(&queue.core, "completion queue").map(|()| queue)
+    }
+
     /// Its place in the domain's resources.
     pub fn id(&self) -> QueueId {
         self.id
@@ -171,26 +186,6 @@ impl<E: Endpoints> QueueHandle<E> {
     }
 }
 
-impl<E: Endpoints> Core<E> {
-    /// Opens a completion queue.
-    pub fn completion_queue(
-        self: &Arc<Self>,
-        _attr: &QueueAttr,
-    ) -> Result<Arc<dyn CompletionQueue>> {
-        let id = QueueId(self.lock().resources.queues.insert(Queue::default()) as u32);
-        Ok(Arc::new(QueueHandle { core: self.clone(), id, exported: Exported::default() }))
-    }
-
-    /// Recognises one of this domain's completion queues.
-    pub fn own_queue(
-        self: &Arc<Self>,
-        queue: Arc<dyn CompletionQueue>,
-    ) -> Result<Arc<QueueHandle<E>>> {
-        let queue = downcast::<QueueHandle<E>>(queue)?;
-        self.check_owns(&queue.core, "completion queue").map(|()| queue)
-    }
-}
-
 impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
     fn read<'a>(
         &self,
@@ -208,7 +203,8 @@ impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
     }
 
     fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<()> {
-        self.core.wait(
+        sleep::wait(
+            &self.core,
             timeout,
             |resources| &mut resources[self.id].waiters,
             |resources| {
@@ -246,6 +242,6 @@ impl<E: Endpoints> Waitable for QueueHandle<E> {
 
 impl<E: Endpoints> Drop for QueueHandle<E> {
     fn drop(&mut self) {
-        self.core.lock().resources.queues.remove(self.id.0 as usize);
+        self.core.lock().resources.remove_queue(self.id);
     }
 }

@@ -1,43 +1,44 @@
 //! What a domain's endpoints report to and look up in, and the descriptors that it sleeps on.
 
 use std::ops::{Index, IndexMut};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 
-use rustix::event::epoll;
 use slab::Slab;
 use weft_api::Result;
+use weft_runtime::service::TaskHandle;
 
+use crate::progress_policy::Activity;
+use crate::waiters::Waiters;
+use crate::watch_list::WatchList;
 use crate::{AddressTable, CounterState, Events, Queue};
-use weft_runtime::CloseOnFork;
-use weft_runtime::service::{TaskHandle, watch_readable};
 
 /// A domain's queues, counters and address tables, indexed by their ids.
 #[derive(Default)]
 pub struct Resources {
-    pub(crate) queues: Slab<Queue>,
-    pub(crate) counters: Slab<CounterState>,
-    pub(crate) tables: Slab<AddressTable>,
-    pub(crate) event_queues: Vec<Weak<Events>>,
-    pub(crate) attendance: Option<TaskHandle>,
-    /// Readable when there is progress to make.
-    pub(crate) descriptors: Vec<RawFd>,
-    /// The epoll sets handed to the application. Each holds `descriptors` itself, because the
-    /// kernel allows few levels of nesting and layered providers need them.
-    pub(crate) exported: Vec<Weak<CloseOnFork>>,
-    /// Whether the service thread sleeps on `descriptors`.
-    pub(crate) standing_in: bool,
-    /// Whether output was held since the service thread's last visit.
-    pub(crate) held: bool,
-    /// Whether the service thread comes often enough for held output.
-    pub(crate) hurried: bool,
+    queues: Slab<Queue>,
+    counters: Slab<CounterState>,
+    tables: Slab<AddressTable>,
+    event_queues: Vec<Weak<Events>>,
+    watch_list: WatchList,
+    activity: Activity,
 }
 
 macro_rules! ids {
-    ($($(#[$doc:meta])* $id:ident: $field:ident of $type:ty;)*) => {$(
+    ($($(#[$doc:meta])* $id:ident: $field:ident of $type:ty, $add:ident, $remove:ident;)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $id(pub(crate) u32);
+        pub struct $id(u32);
+
+        impl Resources {
+            pub(crate) fn $add(&mut self, value: $type) -> $id {
+                $id(self.$field.insert(value) as u32)
+            }
+
+            pub(crate) fn $remove(&mut self, id: $id) {
+                self.$field.remove(id.0 as usize);
+            }
+        }
 
         impl Index<$id> for Resources {
             type Output = $type;
@@ -59,20 +60,18 @@ macro_rules! ids {
 
 ids! {
     /// A completion queue's place, for as long as its handle lives.
-    QueueId: queues of Queue;
+    QueueId: queues of Queue, add_queue, remove_queue;
     /// A counter's place, for as long as its handle lives.
-    CounterId: counters of CounterState;
+    CounterId: counters of CounterState, add_counter, remove_counter;
     /// An address vector's place, for as long as its handle lives.
-    TableId: tables of AddressTable;
+    TableId: tables of AddressTable, add_table, remove_table;
 }
 
 impl Resources {
     /// Says that output waits for a later call, which the application may never make.
     #[inline]
     pub fn output_held(&mut self) {
-        self.held = true;
-        if !self.hurried {
-            self.hurried = true;
+        if self.activity.record_held_output() {
             self.request_upkeep();
         }
     }
@@ -80,69 +79,76 @@ impl Resources {
     /// Asks for an upkeep soon, as when a new deadline was set. This is a system call.
     #[cold]
     pub fn request_upkeep(&self) {
-        if let Some(attendance) = &self.attendance {
-            attendance.wake();
+        if let Some(task) = self.task() {
+            task.wake();
         }
     }
 
     /// Adds a descriptor that is readable when an armed domain has progress to make. It must be
     /// unwatched before it is closed.
     pub fn watch(&mut self, fd: BorrowedFd<'_>) -> Result<()> {
-        self.descriptors.push(fd.as_raw_fd());
-        self.exported.retain(|set| set.strong_count() > 0);
-        let mut sets = self.exported.iter().filter_map(Weak::upgrade);
-        let watched = sets
-            .try_for_each(|set| watch_readable(set.as_fd(), fd))
-            .and_then(|()| if self.standing_in { self.watch_for_upkeep(fd) } else { Ok(()) });
+        let watched = self.watch_list.add(fd);
         match watched {
-            Ok(()) => self.rouse_sleepers(),
+            Ok(()) => self.wake_sleepers(),
             Err(_) => self.unwatch(fd),
         }
         watched
     }
 
-    /// Adds a descriptor that is readable only while upkeep has rare work.
+    /// Adds a descriptor that only the service thread watches, and always. It must be readable only
+    /// while upkeep has work.
     pub fn watch_for_upkeep(&self, fd: BorrowedFd<'_>) -> Result<()> {
-        self.attendance.as_ref().map_or(Ok(()), |attendance| attendance.watch(fd))
+        self.task().map_or(Ok(()), |task| task.watch(fd))
     }
 
     /// Removes a descriptor of either kind.
     pub fn unwatch(&mut self, fd: BorrowedFd<'_>) {
-        self.descriptors.retain(|&watched| watched != fd.as_raw_fd());
-        for set in self.exported.iter().filter_map(Weak::upgrade) {
-            // Fails only for one that was not in the set.
-            let _ = epoll::delete(&set, fd);
+        self.watch_list.remove(fd);
+        self.wake_sleepers();
+    }
+
+    pub(crate) fn watch_list(&mut self) -> &mut WatchList {
+        &mut self.watch_list
+    }
+
+    pub(crate) fn set_task(&mut self, task: TaskHandle) {
+        self.watch_list.set_task(task);
+    }
+
+    pub(crate) fn task(&self) -> Option<&TaskHandle> {
+        self.watch_list.task()
+    }
+
+    pub(crate) fn activity(&mut self) -> &mut Activity {
+        &mut self.activity
+    }
+
+    /// Tells the service thread that the application has called.
+    pub(crate) fn record_call(&mut self) {
+        if self.activity.record_call() {
+            self.request_upkeep();
         }
-        if let Some(attendance) = &self.attendance {
-            attendance.unwatch(fd);
-        }
-        self.rouse_sleepers();
+    }
+
+    /// Counts the sleepers of an event queue as the domain's.
+    pub(crate) fn add_event_queue(&mut self, events: &Arc<Events>) {
+        self.event_queues.retain(|queue| queue.strong_count() > 0);
+        self.event_queues.push(Arc::downgrade(events));
+    }
+
+    pub(crate) fn has_sleepers(&mut self) -> bool {
+        let on_own = self.waiters().any(|waiters| waiters.has_sleepers());
+        let mut event_queues = self.event_queues.iter().filter_map(Weak::upgrade);
+        on_own || event_queues.any(|events| events.has_sleepers())
     }
 
     /// Makes sleepers arm the domain again, and pick up its present descriptors.
-    fn rouse_sleepers(&mut self) {
-        self.queues.iter_mut().for_each(|(_, queue)| queue.waiters.wake());
-        self.counters.iter_mut().for_each(|(_, tally)| tally.waiters.wake());
+    fn wake_sleepers(&mut self) {
+        self.waiters().for_each(Waiters::wake);
     }
 
-    pub(crate) fn watched(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        // SAFETY: a descriptor is unwatched before it is closed, which needs `&mut self`.
-        self.descriptors.iter().map(|&fd| unsafe { BorrowedFd::borrow_raw(fd) })
-    }
-
-    pub(crate) fn export(&mut self, set: &Arc<CloseOnFork>) -> Result<()> {
-        self.watched().try_for_each(|fd| watch_readable(set.as_fd(), fd))?;
-        self.exported.push(Arc::downgrade(set));
-        Ok(())
-    }
-
-    pub(crate) fn has_sleepers(&self) -> bool {
-        self.queues.iter().any(|(_, queue)| queue.waiters.has_sleepers())
-            || self.counters.iter().any(|(_, tally)| tally.waiters.has_sleepers())
-            || self
-                .event_queues
-                .iter()
-                .filter_map(Weak::upgrade)
-                .any(|events| events.has_sleepers())
+    fn waiters(&mut self) -> impl Iterator<Item = &mut Waiters> {
+        let of_queues = self.queues.iter_mut().map(|(_, queue)| queue.waiters());
+        of_queues.chain(self.counters.iter_mut().map(|(_, counter)| counter.waiters()))
     }
 }

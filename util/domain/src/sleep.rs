@@ -32,7 +32,7 @@ impl Exported {
         let set = Arc::new(CloseOnFork::from(epoll::create(epoll::CreateFlags::CLOEXEC)?));
         let wakeup = Arc::new(Wakeup::new()?);
         watch_readable(set.as_fd(), wakeup.as_fd())?;
-        resources.export(&set)?;
+        resources.watch_list().export(&set)?;
         Ok(self.0.get_or_init(|| (set, wakeup)))
     }
 
@@ -47,12 +47,12 @@ impl Exported {
         &self,
         core: &Core<E>,
         waiters: impl Fn(&mut Resources) -> &mut Waiters,
-        has_news: impl FnOnce(&mut Resources) -> bool,
+        is_ready: impl FnOnce(&mut Resources) -> bool,
     ) -> Result<()> {
         let state = &mut *core.lock();
         let (_, wakeup) = self.parts(&mut state.resources)?;
         core.progress(state);
-        if !state.endpoints.arm(&mut state.resources) || has_news(&mut state.resources) {
+        if !state.endpoints.arm(&mut state.resources) || is_ready(&mut state.resources) {
             return Err(Errno::EAGAIN.into());
         }
         waiters(&mut state.resources).arm(wakeup);
@@ -60,50 +60,48 @@ impl Exported {
     }
 }
 
-impl<E: Endpoints> Core<E> {
-    /// Drives the domain, sleeping when it is idle, until `outcome` gives one or a signal comes.
-    pub(crate) fn wait(
-        &self,
-        timeout: Option<Duration>,
-        waiters: impl Fn(&mut Resources) -> &mut Waiters,
-        mut outcome: impl FnMut(&mut Resources) -> Option<Result<()>>,
-    ) -> Result<()> {
-        let deadline = deadline_after(timeout);
-        let spin_until = Instant::now() + SPIN;
-        let mut descriptors = Vec::new();
-        loop {
-            let mut guard = self.lock();
-            let state = &mut *guard;
-            self.progress(state);
-            if let Some(outcome) = outcome(&mut state.resources) {
-                return outcome;
-            }
-            let now = Instant::now();
-            if deadline.is_some_and(|deadline| deadline <= now) {
-                return Err(Errno::ETIMEDOUT.into());
-            }
-            if now < spin_until || !state.endpoints.arm(&mut state.resources) {
-                continue;
-            }
-            // Arming may itself have completed something.
-            if let Some(outcome) = outcome(&mut state.resources) {
-                return outcome;
-            }
-            let wakeup = waiters(&mut state.resources).lend()?;
-            descriptors.clone_from(&state.resources.descriptors);
-            drop(guard);
-
-            // SAFETY: they are only polled. One that is closed meanwhile was unwatched first, which
-            // raises the wakeup, so whatever its number then names is harmless.
-            let watched = descriptors.iter().map(|&fd| unsafe { BorrowedFd::borrow_raw(fd) });
-            let mut polled: Vec<_> = watched
-                .chain([wakeup.as_fd()])
-                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
-                .collect();
-            let slept = sleep_on(&mut polled, deadline);
-            drop(polled);
-            waiters(&mut self.lock().resources).take_back(wakeup);
-            slept?;
+/// Drives the domain, sleeping when it is idle, until `outcome` gives one or a signal comes.
+pub fn wait<E: Endpoints>(
+    core: &Core<E>,
+    timeout: Option<Duration>,
+    waiters: impl Fn(&mut Resources) -> &mut Waiters,
+    mut outcome: impl FnMut(&mut Resources) -> Option<Result<()>>,
+) -> Result<()> {
+    let deadline = deadline_after(timeout);
+    let spin_until = Instant::now() + SPIN;
+    let mut descriptors = Vec::new();
+    loop {
+        let mut guard = core.lock();
+        let state = &mut *guard;
+        core.progress(state);
+        if let Some(outcome) = outcome(&mut state.resources) {
+            return outcome;
         }
+        let now = Instant::now();
+        if deadline.is_some_and(|deadline| deadline <= now) {
+            return Err(Errno::ETIMEDOUT.into());
+        }
+        if now < spin_until || !state.endpoints.arm(&mut state.resources) {
+            continue;
+        }
+        // Arming may itself have completed something.
+        if let Some(outcome) = outcome(&mut state.resources) {
+            return outcome;
+        }
+        let wakeup = waiters(&mut state.resources).lend()?;
+        state.resources.watch_list().descriptors().clone_into(&mut descriptors);
+        drop(guard);
+
+        // SAFETY: they are only polled. One that is closed meanwhile was unwatched first, which
+        // raises the wakeup, so whatever its number then names is harmless.
+        let watched = descriptors.iter().map(|&fd| unsafe { BorrowedFd::borrow_raw(fd) });
+        let mut polled: Vec<_> = watched
+            .chain([wakeup.as_fd()])
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+            .collect();
+        let slept = sleep_on(&mut polled, deadline);
+        drop(polled);
+        waiters(&mut core.lock().resources).take_back(wakeup);
+        slept?;
     }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use weft_api::Result;
 use weft_runtime::Wakeup;
 
-/// The sleepers of one object. Each has a wakeup of its own, or one could lower another's.
+/// The sleepers of one object. Each has its own wakeup, since on a shared one
+/// a sleeper could consume the signal that was meant for another.
 #[derive(Debug, Default)]
 pub struct Waiters {
     armed: Vec<Arc<Wakeup>>,

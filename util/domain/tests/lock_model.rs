@@ -40,7 +40,7 @@ type Counted = lock::Lock<Cell<u32>>;
 
 fn call_twice(lock: &Counted) {
     for _ in 0..2 {
-        let count = lock.enter_favoured().unwrap_or_else(|| lock.enter());
+        let count = lock.enter_if_biased().unwrap_or_else(|| lock.enter());
         count.set(count.get() + 1);
     }
 }
@@ -55,15 +55,15 @@ fn race(rival: fn(&Counted), expected: u32) {
         call_twice(&lock);
         rival.join().unwrap();
         assert!(!lock.seems_occupied());
-        assert_eq!(lock.visit().get(), expected);
+        assert_eq!(lock.enter_for_service().get(), expected);
     });
 }
 
 #[test]
-fn a_visitor_never_overlaps_the_favoured_thread() {
+fn the_service_thread_never_overlaps_the_biased_thread() {
     race(
         |lock| {
-            let count = lock.visit();
+            let count = lock.enter_for_service();
             count.set(count.get() + 1);
         },
         3,
@@ -71,6 +71,10 @@ fn a_visitor_never_overlaps_the_favoured_thread() {
 }
 
 #[test]
-fn the_favour_passes_between_threads() {
+fn the_bias_passes_between_threads() {
     race(call_twice, 4);
 }
+
+// A guard can be shared between threads only if what it guards can.
+static_assertions::assert_not_impl_any!(weft_domain::Guard<'static, std::cell::Cell<u8>>: Sync);
+static_assertions::assert_impl_all!(weft_domain::Guard<'static, u8>: Sync);

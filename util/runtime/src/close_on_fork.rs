@@ -20,7 +20,9 @@ impl From<OwnedFd> for CloseOnFork {
     fn from(fd: OwnedFd) -> Self {
         static HANDLER: Once = Once::new();
         // SAFETY: the handler makes only async-signal-safe calls, and glibc drops it on `dlclose`.
-        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(let_go)) });
+        HANDLER.call_once(|| unsafe {
+            libc::pthread_atfork(None, None, Some(replace_in_child));
+        });
         let number = fd.as_raw_fd() as usize;
         if let Some(word) = MARKS.get(number / 64) {
             WORDS_USED.fetch_max(number / 64 + 1, Relaxed);
@@ -57,8 +59,8 @@ impl AsFd for CloseOnFork {
     }
 }
 
-extern "C" fn let_go() {
-    // A child that closes all descriptors may use these numbers for its own files, so the marks go.
+extern "C" fn replace_in_child() {
+    // The marks are cleared, since a child may close these numbers and reuse them for its own files.
     let words = MARKS[..WORDS_USED.load(Relaxed)].iter().map(|word| word.swap(0, Relaxed));
     let mut numbers = (0..).zip(words).flat_map(|(index, marks)| {
         (0..64).filter(move |bit| marks >> bit & 1 != 0).map(move |bit| index * 64 + bit)

@@ -2,6 +2,7 @@
 
 mod close_on_fork;
 pub mod membarrier;
+mod schedule;
 pub mod service;
 mod wakeup;
 

@@ -18,6 +18,7 @@ use std::{mem, ptr};
 use rustix::event::{PollFd, PollFlags, epoll};
 use weft_api::{Error, Result};
 
+use crate::schedule::Schedule;
 use crate::{CloseOnFork, Wakeup, sleep_on};
 
 /// How long closing an endpoint, or exiting, waits for output that has been reported as sent.
@@ -35,16 +36,29 @@ pub trait Task: Send + Sync + 'static {
     }
 }
 
-/// A task's place with the service thread. Dropping it ends the runs, except for one under way.
+/// A registered task. After this is dropped, the task does not start another run.
 pub struct TaskHandle {
     service: &'static Service,
-    post: Arc<Post>,
+    registration: Arc<Registration>,
 }
 
-struct Post {
+/// What a task's handle and the service thread share.
+struct Registration {
     task: Weak<dyn Task>,
+    /// An epoll set of the task's descriptors.
     watched: CloseOnFork,
     woken: AtomicBool,
+}
+
+impl Registration {
+    fn take_woken(&self) -> bool {
+        self.woken.swap(false, AcqRel)
+    }
+
+    fn run(&self, now: Instant, prompted: bool) -> Option<Instant> {
+        // The panic hook has reported a panic already, and the other tasks must go on.
+        catch_unwind(AssertUnwindSafe(|| self.task.upgrade()?.run(now, prompted))).unwrap_or(None)
+    }
 }
 
 /// Gives a task to the service thread. It first runs when woken or prompted by a descriptor.
@@ -52,9 +66,10 @@ pub fn register(task: Weak<dyn Task>) -> Result<TaskHandle> {
     let watched = epoll::create(epoll::CreateFlags::CLOEXEC)
         .map_err(|error| Error::from(error).during("opening an epoll descriptor"))?;
     let service = Service::current()?;
-    let post = Arc::new(Post { task, watched: watched.into(), woken: AtomicBool::new(false) });
-    service.admit(&post)?;
-    Ok(TaskHandle { service, post })
+    let registration =
+        Arc::new(Registration { task, watched: watched.into(), woken: AtomicBool::new(false) });
+    service.add(&registration)?;
+    Ok(TaskHandle { service, registration })
 }
 
 impl TaskHandle {
@@ -65,20 +80,20 @@ impl TaskHandle {
 
     /// Has the task run soon.
     pub fn wake(&self) {
-        if !self.post.woken.swap(true, AcqRel) {
+        if !self.registration.woken.swap(true, AcqRel) {
             self.service.wakeup.raise();
         }
     }
 
     /// Has the task run whenever the descriptor is readable, until it is closed or unwatched.
     pub fn watch(&self, fd: BorrowedFd<'_>) -> Result<()> {
-        watch_readable(self.post.watched.as_fd(), fd)
+        watch_readable(self.registration.watched.as_fd(), fd)
     }
 
     /// Stops watching a descriptor.
     pub fn unwatch(&self, fd: BorrowedFd<'_>) {
         // Fails only for one that was not watched.
-        let _ = epoll::delete(&self.post.watched, fd);
+        let _ = epoll::delete(&self.registration.watched, fd);
     }
 }
 
@@ -92,24 +107,25 @@ pub fn watch_readable(set: BorrowedFd<'_>, fd: BorrowedFd<'_>) -> Result<()> {
 
 impl Drop for TaskHandle {
     fn drop(&mut self) {
-        // In a forked child the parent's roster may be locked for good.
+        // In a forked child the parent's registry may be locked for good.
         if !self.is_inherited() {
-            self.service.roster().posts.retain(|post| !Arc::ptr_eq(post, &self.post));
+            self.service.registry().tasks.retain(|known| !Arc::ptr_eq(known, &self.registration));
             self.service.wakeup.raise();
         }
     }
 }
 
 struct Service {
-    roster: Mutex<Roster>,
+    registry: Mutex<Registry>,
     wakeup: Wakeup,
     /// Held while tasks run, and so while they hold locks.
     working: Mutex<()>,
 }
 
 #[derive(Default)]
-struct Roster {
-    posts: Vec<Arc<Post>>,
+struct Registry {
+    /// In order of registration.
+    tasks: Vec<Arc<Registration>>,
     /// The thread, and a channel that closes when it ends.
     thread: Option<(JoinHandle<()>, Receiver<()>)>,
     exiting: bool,
@@ -140,7 +156,7 @@ impl Service {
                 return Ok(service);
             }
             let fresh = Box::into_raw(Box::new(Self {
-                roster: Mutex::default(),
+                registry: Mutex::default(),
                 wakeup: Wakeup::new()?,
                 working: Mutex::default(),
             }));
@@ -151,14 +167,14 @@ impl Service {
         }
     }
 
-    fn roster(&self) -> MutexGuard<'_, Roster> {
-        self.roster.lock().unwrap_or_else(PoisonError::into_inner)
+    fn registry(&self) -> MutexGuard<'_, Registry> {
+        self.registry.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn admit(&'static self, post: &Arc<Post>) -> Result<()> {
-        let mut roster = self.roster();
-        if roster.thread.is_none() && !roster.exiting {
-            // Registering is instant with one thread, and waits for a grace period with two.
+    fn add(&'static self, registration: &Arc<Registration>) -> Result<()> {
+        let mut registry = self.registry();
+        if registry.thread.is_none() && !registry.exiting {
+            // Register for membarrier now: with a second thread, the kernel waits for an RCU grace period.
             crate::membarrier::is_available();
             let (alive, ended) = mpsc::channel();
             let builder = thread::Builder::new().name("weft-service".into());
@@ -170,67 +186,51 @@ impl Service {
             });
             let thread =
                 thread.map_err(|error| Error::from(error).during("starting the service thread"))?;
-            roster.thread = Some((thread, ended));
+            registry.thread = Some((thread, ended));
         }
-        roster.posts.push(post.clone());
+        registry.tasks.push(registration.clone());
         self.wakeup.raise();
         Ok(())
     }
 
     fn serve(&self) {
-        let mut duties: Vec<Duty> = Vec::new();
-        while self.review(&mut duties) {
-            while !self.round(&mut duties) {}
+        let mut schedule = Schedule::default();
+        while self.update(&mut schedule) {
+            while !self.run_and_sleep(&mut schedule) {}
         }
         let deadline = Instant::now() + LINGER;
-        let tasks: Vec<_> = duties.iter().filter_map(|duty| duty.post.task.upgrade()).collect();
+        let tasks: Vec<_> = schedule.tasks().filter_map(|entry| entry.task.upgrade()).collect();
         // One task's output may pass through another, so all go on until all are done.
         while tasks.iter().filter(|task| !task.finish()).count() > 0 && Instant::now() < deadline {
             thread::sleep(Duration::from_micros(200));
         }
     }
 
-    /// Brings the duties in line with the roster. Returns false at exit.
-    fn review(&self, duties: &mut Vec<Duty>) -> bool {
+    /// Brings the schedule in line with the registry. Returns false at exit.
+    fn update(&self, schedule: &mut Schedule<Registration>) -> bool {
         self.wakeup.lower();
-        let roster = self.roster();
-        // Both lists are in order of admission.
-        let mut posts = roster.posts.iter().peekable();
-        duties.retain(|duty| posts.next_if(|post| Arc::ptr_eq(post, &duty.post)).is_some());
-        duties.extend(posts.map(|post| Duty { post: post.clone(), due: None, readable: false }));
-        !roster.exiting
+        let registry = self.registry();
+        schedule.set_tasks(&registry.tasks);
+        !registry.exiting
     }
 
-    /// Runs what is due and sleeps once. Returns whether the roster may have changed.
-    fn round(&self, duties: &mut [Duty]) -> bool {
+    /// Runs what is due and sleeps once. Returns whether the registry may have changed.
+    fn run_and_sleep(&self, schedule: &mut Schedule<Registration>) -> bool {
         let working = self.working.lock();
         let now = Instant::now();
-        for duty in duties.iter_mut() {
-            let prompted = duty.post.woken.swap(false, AcqRel) | duty.readable;
-            if prompted || duty.due.is_some_and(|due| due <= now) {
-                // A panic has been reported by the hook; the other tasks must go on.
-                let run = || duty.post.task.upgrade()?.run(now, prompted);
-                duty.due = catch_unwind(AssertUnwindSafe(run)).unwrap_or(None);
-            }
-        }
+        schedule.run_due(now, Registration::take_woken, |entry, prompted| entry.run(now, prompted));
         drop(working);
         let watched =
-            duties.iter().map(|duty| duty.post.watched.as_fd()).chain([self.wakeup.as_fd()]);
+            schedule.tasks().map(|entry| entry.watched.as_fd()).chain([self.wakeup.as_fd()]);
         let mut descriptors: Vec<_> =
             watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        // This thread blocks all signals.
-        let _ = sleep_on(&mut descriptors, duties.iter().filter_map(|duty| duty.due).min());
+        // The only error is a signal, and this thread blocks them all.
+        let _ = sleep_on(&mut descriptors, schedule.next_deadline());
         let mut ready: Vec<bool> = descriptors.iter().map(|fd| !fd.revents().is_empty()).collect();
         let changed = ready.pop() == Some(true);
-        duties.iter_mut().zip(ready).for_each(|(duty, readable)| duty.readable = readable);
+        schedule.set_readable(ready);
         changed
     }
-}
-
-struct Duty {
-    post: Arc<Post>,
-    due: Option<Instant>,
-    readable: bool,
 }
 
 /// A new thread inherits its creator's mask; blocking inside it would leave a gap.
@@ -250,8 +250,9 @@ thread_local! {
     static PAUSE: Cell<Option<MutexGuard<'static, ()>>> = const { Cell::new(None) };
 }
 
-/// A child that was forked during a visit would find that domain locked for good, and hang if it
-/// closed it. The wait is bounded, since a task may need a lock that another fork handler has taken.
+/// Holds a fork back until no task runs. Otherwise the child could find a domain locked for good, and
+/// hang when it closed it. The wait is bounded, since a task may need a lock that another fork
+/// handler has taken.
 extern "C" fn pause_for_fork() {
     let Some(service) = Service::running() else { return };
     let pause = (0..1000).find_map(|_| {
@@ -272,9 +273,9 @@ extern "C" fn forget_parent() {
 extern "C" fn stop() {
     let Some(service) = Service::running() else { return };
     let thread = {
-        let mut roster = service.roster();
-        roster.exiting = true;
-        roster.thread.take()
+        let mut registry = service.registry();
+        registry.exiting = true;
+        registry.thread.take()
     };
     service.wakeup.raise();
     // A signal handler may call `exit` while its thread is inside a domain, so the wait is bounded.

@@ -1,0 +1,174 @@
+//! When the service thread attends to a domain, and whether it drives progress there. This reads no
+//! clock and makes no system call.
+//!
+//! At each *tick* the thread reads the domain's count of polls, without the lock. A *visit* takes the
+//! lock and does the upkeep. Visits revoke the lock's bias, so they are rare while the application
+//! polls. Once it has made no call for a second, the domain is *dormant*: the ticks stop until its
+//! next call.
+
+use std::mem::{replace, take};
+use std::time::{Duration, Instant};
+
+use crate::Upkeep;
+
+#[cfg(test)]
+mod tests;
+
+/// Between ticks.
+const TICK: Duration = Duration::from_millis(8);
+/// Between ticks, if the application's calls have lately held output back.
+const SHORT_TICK: Duration = Duration::from_millis(2);
+/// The longest time between visits while the application polls or output is blocked.
+const VISIT_INTERVAL: Duration = Duration::from_millis(100);
+/// The shortest time between retries of blocked output.
+const SHORTEST_RETRY: Duration = Duration::from_micros(250);
+/// How long ticks go on after the last call, and short ones after the last held output. Starting
+/// either again costs the application a system call.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What the application's calls tell the policy. It is kept under the domain's lock.
+pub struct Activity {
+    /// Whether there was a call since the last visit.
+    called: bool,
+    /// Whether output was held since the last visit.
+    held_output: bool,
+    dormant: bool,
+    short_ticks: bool,
+}
+
+impl Default for Activity {
+    fn default() -> Self {
+        Self { called: false, held_output: false, dormant: true, short_ticks: false }
+    }
+}
+
+impl Activity {
+    /// Returns whether the service thread must be woken, to start its ticks.
+    #[must_use]
+    pub fn record_call(&mut self) -> bool {
+        self.called = true;
+        take(&mut self.dormant)
+    }
+
+    /// Returns whether the service thread must be woken, to shorten its ticks.
+    #[inline]
+    #[must_use]
+    pub fn record_held_output(&mut self) -> bool {
+        self.held_output = true;
+        if self.short_ticks {
+            return false;
+        }
+        self.short_ticks = true;
+        true
+    }
+}
+
+/// What the service thread can see of a domain without its lock.
+#[derive(Clone, Copy)]
+pub struct Observation {
+    /// How often the application has polled, wrapping around.
+    pub polls: u32,
+    /// Whether a thread is inside a call.
+    pub in_call: bool,
+    /// Whether the domain's task was woken, or a descriptor that it watches is readable.
+    pub prompted: bool,
+}
+
+/// What to do after an observation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Leave the domain alone until then.
+    Wait(Instant),
+    /// Take the lock, do the upkeep, and end with [`ProgressPolicy::end_visit`].
+    Visit,
+}
+
+/// The service thread's policy for one domain, and what it remembers between runs.
+pub struct ProgressPolicy {
+    /// Whether the domain has `FI_PROGRESS_AUTO`.
+    automatic: bool,
+    polls: u32,
+    /// Whether `polls` changed between the last two observations.
+    polling: bool,
+    tick: Duration,
+    /// When to visit even though the application is busy.
+    next_visit: Instant,
+    // The last visits that learnt of a call, of output that a call held, and of output that moved.
+    last_call: Instant,
+    last_held: Instant,
+    last_moved: Instant,
+}
+
+impl ProgressPolicy {
+    pub fn new(automatic: bool, now: Instant) -> Self {
+        Self {
+            automatic,
+            polls: 0,
+            polling: false,
+            tick: TICK,
+            next_visit: now,
+            last_call: now,
+            last_held: now,
+            last_moved: now,
+        }
+    }
+
+    /// Decides whether this run is a visit.
+    pub fn observe(&mut self, seen: Observation, now: Instant) -> Action {
+        self.polling = replace(&mut self.polls, seen.polls) != seen.polls;
+        // During a long call, waiting for the lock would keep taking the caller's core.
+        let busy = self.polling || seen.in_call;
+        if busy && !seen.prompted && now < self.next_visit {
+            Action::Wait(now + self.tick)
+        } else {
+            Action::Visit
+        }
+    }
+
+    /// Whether this visit also drives progress, which may fill the application's receive buffers.
+    pub fn drives_progress(&self, upkeep: Upkeep, has_sleepers: impl FnOnce() -> bool) -> bool {
+        !self.polling && (self.automatic || upkeep.needs_progress || has_sleepers())
+    }
+
+    /// Takes in what the visit found, and returns when to run next if nothing prompts it sooner.
+    pub fn end_visit(
+        &mut self,
+        activity: &mut Activity,
+        upkeep: Upkeep,
+        has_sleepers: bool,
+        now: Instant,
+    ) -> Option<Instant> {
+        let (called, held_output) = (take(&mut activity.called), take(&mut activity.held_output));
+        if called {
+            self.last_call = now;
+        }
+        // Output that only the service thread's own work held back does not keep the ticks short.
+        if called && held_output {
+            self.last_held = now;
+        }
+        if upkeep.moved {
+            self.last_moved = now;
+        }
+        activity.short_ticks &= now - self.last_held < IDLE_TIMEOUT;
+        // A sleeper makes system calls anyway, and a second of ticks would cost a percent of a core.
+        activity.dormant = now - self.last_call > if has_sleepers { TICK } else { IDLE_TIMEOUT };
+        self.tick = if activity.short_ticks { SHORT_TICK } else { TICK };
+        self.next_visit = upkeep.deadline.into_iter().fold(now + VISIT_INTERVAL, Instant::min);
+
+        let next_tick = now + self.tick;
+        if self.polling {
+            return Some(next_tick);
+        }
+        let retry = upkeep.blocked.then(|| self.retry_time(now));
+        [upkeep.deadline, retry, (!activity.dormant).then_some(next_tick)]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// Blocked output is tried again after an eighth of the time for which it has been stalled.
+    fn retry_time(&self, now: Instant) -> Instant {
+        let stalled_for = now - self.last_moved.max(self.last_call);
+        now + (stalled_for / 8).clamp(SHORTEST_RETRY, VISIT_INTERVAL)
+    }
+}
