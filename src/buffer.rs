@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 
 use weft_api::Segment;
 
-use crate::driver::Lease;
+use crate::driver::BufferRegistration;
 
 /// Bytes to send, or room to receive.
 ///
@@ -24,7 +24,7 @@ struct Storage {
     /// holds a pointer into it.
     bytes: Vec<u8>,
     len: usize,
-    lease: Option<Lease>,
+    registration: Option<BufferRegistration>,
 }
 
 impl Buffer {
@@ -45,7 +45,7 @@ impl Buffer {
     pub fn resize(&mut self, len: usize) {
         let storage = self.0.get_or_insert_default();
         if len > storage.bytes.len() {
-            storage.lease = None;
+            storage.registration = None;
             storage.bytes.resize(len, 0);
         }
         storage.len = len;
@@ -91,12 +91,12 @@ impl Buffer {
         }
     }
 
-    pub(crate) fn lease(&self) -> Option<&Lease> {
-        self.0.as_ref()?.lease.as_ref()
+    pub(crate) fn registration(&self) -> Option<&BufferRegistration> {
+        self.0.as_ref()?.registration.as_ref()
     }
 
-    pub(crate) fn set_lease(&mut self, lease: Lease) {
-        self.0.get_or_insert_default().lease = Some(lease);
+    pub(crate) fn set_registration(&mut self, registration: BufferRegistration) {
+        self.0.get_or_insert_default().registration = Some(registration);
     }
 }
 
@@ -104,7 +104,7 @@ impl Buffer {
 impl From<Vec<u8>> for Buffer {
     #[inline]
     fn from(bytes: Vec<u8>) -> Self {
-        Self(Some(Box::new(Storage { len: bytes.len(), bytes, lease: None })))
+        Self(Some(Box::new(Storage { len: bytes.len(), bytes, registration: None })))
     }
 }
 

@@ -29,110 +29,50 @@ impl Group {
     }
 }
 
-/// Collectives need [`Caps::COLLECTIVE`]. Every member starts the same operations in the same
-/// order, with inputs of the same length; a `root` is a member's rank.
-impl<T> Endpoint<T> {
-    /// Forms a group. Each member lists all members, itself included, in the same order.
-    pub fn join(&self, members: &[Peer]) -> Operation<'_, Group, T> {
-        let start = |state: &mut State| match place_among(state, members) {
-            Ok((members, rank)) => state.join(members, rank),
-            Err(error) => state.refuse(error, Buffer::default()),
-        };
-        Operation::start(self, start)
+pub(crate) fn join(state: &mut State, members: &[Peer]) -> SlotId {
+    match place_among(state, members) {
+        Ok((members, rank)) => state.join(members, rank),
+        Err(error) => state.operations.refuse(error, Buffer::default()),
+    }
+}
+
+pub(crate) fn leave(state: &mut State, group: Group) -> weft_api::Result<()> {
+    if state.is_in_use(membership(state, group)?.group.address(), true) {
+        return Err(Errno::EBUSY.because("an operation of the group is in flight"));
+    }
+    state.groups.remove(&group.stamp);
+    Ok(())
+}
+
+/// The arguments of one collective operation, apart from its data.
+#[derive(Clone, Copy)]
+pub(crate) struct Call {
+    kind: CollectiveOp,
+    group: Group,
+    root: Option<usize>,
+    op: AtomicOp,
+}
+
+impl Call {
+    pub(crate) fn new(kind: CollectiveOp, group: Group) -> Self {
+        Self { kind, group, root: None, op: AtomicOp::NOOP }
     }
 
-    /// Leaves a group. This fails while one of its operations is in flight.
-    pub fn leave(&self, group: Group) -> crate::Result<()> {
-        Ok(self.driver.with(|state| {
-            if state.is_in_use(membership(state, group)?.group.address(), true) {
-                return Err(Errno::EBUSY.because("an operation of the group is in flight"));
-            }
-            state.groups.remove(&group.stamp);
-            Ok(())
-        })?)
+    pub(crate) fn at(self, root: usize) -> Self {
+        Self { root: Some(root), ..self }
     }
 
-    /// Ends once every member has started it.
-    pub fn barrier(&self, group: Group) -> Operation<'_, (), T> {
-        let call = Call::new(CollectiveOp::BARRIER, group);
-        self.collective::<u8, _>(call, &[])
+    pub(crate) fn by(self, op: AtomicOp) -> Self {
+        Self { op, ..self }
     }
 
-    /// Gives every member the root's `data`. Of the others' `data` only the length counts.
-    pub fn broadcast<N: Element>(
-        &self,
-        group: Group,
-        root: usize,
+    pub(crate) fn start<'a, N: Element, R: Outcome, T>(
+        self,
+        endpoint: &'a Endpoint<T>,
         data: &[N],
-    ) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::BROADCAST, group).at(root), data)
-    }
-
-    /// Combines the members' `data` element by element, and gives every member the result.
-    pub fn allreduce<N: Element>(
-        &self,
-        group: Group,
-        op: AtomicOp,
-        data: &[N],
-    ) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::ALLREDUCE, group).by(op), data)
-    }
-
-    /// As [`allreduce`](Self::allreduce), but the outcome is empty except at the root.
-    pub fn reduce<N: Element>(
-        &self,
-        group: Group,
-        root: usize,
-        op: AtomicOp,
-        data: &[N],
-    ) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::REDUCE, group).at(root).by(op), data)
-    }
-
-    /// As [`allreduce`](Self::allreduce), but each member gets only its equal share of the result.
-    pub fn reduce_scatter<N: Element>(
-        &self,
-        group: Group,
-        op: AtomicOp,
-        data: &[N],
-    ) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::REDUCE_SCATTER, group).by(op), data)
-    }
-
-    /// Gives every member all members' `data`, in order of rank.
-    pub fn allgather<N: Element>(&self, group: Group, data: &[N]) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::ALLGATHER, group), data)
-    }
-
-    /// As [`allgather`](Self::allgather), but the outcome is empty except at the root.
-    pub fn gather<N: Element>(
-        &self,
-        group: Group,
-        root: usize,
-        data: &[N],
-    ) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::GATHER, group).at(root), data)
-    }
-
-    /// Gives each member its equal share of the root's `data`. Of the others' `data` only the
-    /// length counts.
-    pub fn scatter<N: Element>(
-        &self,
-        group: Group,
-        root: usize,
-        data: &[N],
-    ) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::SCATTER, group).at(root), data)
-    }
-
-    /// Gives each member its equal share of every member's `data`, in order of rank.
-    pub fn alltoall<N: Element>(&self, group: Group, data: &[N]) -> Operation<'_, Vec<N>, T> {
-        self.collective(Call::new(CollectiveOp::ALLTOALL, group), data)
-    }
-
-    fn collective<N: Element, R: Outcome>(&self, call: Call, data: &[N]) -> Operation<'_, R, T> {
-        let Call { kind, group, root, op } = call;
-        let (count, produced) = call.counts(data.len());
+    ) -> Operation<'a, R, T> {
+        let Call { kind, group, root, op } = self;
+        let (count, produced) = self.counts(data.len());
         let input_len = size_of_val(data).next_multiple_of(ALIGNMENT);
         let mut buffer = Buffer::zeroed(ALIGNMENT + input_len + produced * size_of::<N>());
         let input = aligned(&buffer);
@@ -143,39 +83,17 @@ impl<T> Endpoint<T> {
         let only_root = matches!(kind, CollectiveOp::REDUCE | CollectiveOp::GATHER);
         let kept = if only_root && root != Some(group.rank) { 0 } else { produced };
         let datatype = if kind == CollectiveOp::BARRIER { Datatype::VOID } else { N::DATATYPE };
-        let start = |state: &mut State| match call.addresses(state, data.len()) {
+        let start = |state: &mut State| match self.addresses(state, data.len()) {
             Ok((group, root)) => {
                 let work = Work::Collective { kind, root, datatype, op, count, input, output };
                 // SAFETY: the buffer has room for the input and the output that `count` stands for.
                 let slot = unsafe { state.start(Caps::COLLECTIVE, Ok(group), work, buffer) };
-                state.slots[slot].note = output..output + kept * size_of::<N>();
+                state.operations[slot].note = output..output + kept * size_of::<N>();
                 slot
             }
-            Err(error) => state.refuse(error, Buffer::default()),
+            Err(error) => state.operations.refuse(error, Buffer::default()),
         };
-        Operation::start(self, start)
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Call {
-    kind: CollectiveOp,
-    group: Group,
-    root: Option<usize>,
-    op: AtomicOp,
-}
-
-impl Call {
-    fn new(kind: CollectiveOp, group: Group) -> Self {
-        Self { kind, group, root: None, op: AtomicOp::NOOP }
-    }
-
-    fn at(self, root: usize) -> Self {
-        Self { root: Some(root), ..self }
-    }
-
-    fn by(self, op: AtomicOp) -> Self {
-        Self { op, ..self }
+        Operation::start(endpoint, start)
     }
 
     /// For an input of `len` elements, the count that the provider takes and the output's length.
@@ -225,8 +143,8 @@ fn place_among(state: &State, members: &[Peer]) -> weft_api::Result<(Vec<PeerId>
 
 impl Finish for Group {
     fn finish(state: &mut State, slot: SlotId, _: Completion) -> Self {
-        let stamp = state.slots[slot].note.start as u32;
-        state.slots.release(slot);
+        let stamp = state.operations[slot].note.start as u32;
+        state.operations.release(slot);
         let Membership { rank, members, .. } = &state.groups[&stamp];
         Self { stamp, rank: *rank, size: members.len() }
     }
@@ -234,7 +152,7 @@ impl Finish for Group {
 
 impl<N: Element> Finish for Vec<N> {
     fn finish(state: &mut State, slot: SlotId, _: Completion) -> Self {
-        let range: Range<usize> = state.slots[slot].note.clone();
-        state.slots.release(slot)[range].chunks_exact(size_of::<N>()).map(N::load).collect()
+        let range: Range<usize> = state.operations[slot].note.clone();
+        state.operations.release(slot)[range].chunks_exact(size_of::<N>()).map(N::load).collect()
     }
 }

@@ -11,7 +11,7 @@ use weft_api::{
     Event, EventQueue, Fabric, Handle, PassiveEndpoint, PeerId, QueueAttr, Token, WaitObject,
 };
 
-use crate::driver::{Alarm, SlotId, block_on};
+use crate::driver::{Readiness, SlotId, block_on, wait};
 use crate::{
     Address, Buffer, Endpoint, Errno, Error, Local, Offer, Operation, Peer, Received, Result,
     Shared,
@@ -19,7 +19,7 @@ use crate::{
 
 /// Waits for peers that ask to connect. Open one with [`Query::listen`](crate::Query::listen).
 pub struct Listener {
-    alarm: Option<Alarm>,
+    readiness: Option<Readiness>,
     passive: Arc<dyn PassiveEndpoint>,
     events: Arc<dyn EventQueue>,
     fabric: Arc<dyn Fabric>,
@@ -34,7 +34,7 @@ impl Listener {
         let passive = Arc::clone(&fabric).passive_endpoint(offer, Token(0))?;
         passive.bind(Arc::clone(&events))?;
         passive.listen()?;
-        Ok(Self { alarm: None, passive, events, fabric, offer: offer.clone() })
+        Ok(Self { readiness: None, passive, events, fabric, offer: offer.clone() })
     }
 
     /// The address at which peers reach it.
@@ -76,8 +76,8 @@ impl Listener {
                 }
                 Ok(None) if self.events.try_wait().is_err_and(|e| e.errno() == Errno::EAGAIN) => {}
                 Ok(None) => {
-                    let alarm = || Alarm::new([self.events.descriptor().ok()].into_iter());
-                    self.alarm.get_or_insert_with(alarm).set(context, false);
+                    let readiness = || Readiness::new([self.events.descriptor().ok()]);
+                    self.readiness.get_or_insert_with(readiness).register(context, false);
                     return Poll::Pending;
                 }
             }
@@ -154,17 +154,17 @@ impl Connecting {
     /// Blocks for at most `timeout`, and says whether [`wait`](Self::wait) would return at once.
     pub fn ends_within(&mut self, timeout: Duration) -> bool {
         let Some(Ok(Attempt { endpoint, slot, .. })) = &self.0 else { return true };
-        endpoint.driver.wait(*slot, Instant::now().checked_add(timeout))
+        wait::block(&endpoint.driver, *slot, Instant::now().checked_add(timeout))
     }
 
     fn outcome(&mut self) -> Result<Connection> {
         let Attempt { endpoint, slot, data } = self.0.take().expect("the outcome was taken")?;
         let (peer, answer) = endpoint.driver.with(|state| {
-            let answer = std::mem::take(&mut state.slots[slot].buffer);
-            match state.slots[slot].error.take() {
+            let answer = std::mem::take(&mut state.operations[slot].buffer);
+            match state.operations[slot].error.take() {
                 Some(cause) => Err(Error::new(cause.during("connecting"), Some(answer))),
                 // A connected endpoint ignores the number of an operation's peer.
-                None => Ok((state.peers.admit(PeerId(0))?, answer.into_vec())),
+                None => Ok((state.peers.insert(PeerId(0))?, answer.into_vec())),
             }
         })?;
         let data = if data.is_empty() { answer } else { data };
@@ -177,7 +177,7 @@ impl Future for Connecting {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if let Some(Ok(Attempt { endpoint, slot, .. })) = &self.0 {
-            ready!(endpoint.driver.poll(*slot, context.waker()));
+            ready!(wait::poll(&endpoint.driver, *slot, context.waker()));
         }
         Poll::Ready(self.outcome())
     }
@@ -234,7 +234,7 @@ impl<T> Connection<T> {
     /// Hangs up. Operations in flight end, most of them with an error.
     pub fn shutdown(&self) -> Result<()> {
         let hang_up = |state: &mut crate::driver::State| {
-            state.parts.endpoint.shutdown().map(|()| state.hang_up())
+            state.parts.endpoint.shutdown().map(|()| state.disconnect())
         };
         Ok(self.endpoint.driver.with(hang_up)?)
     }

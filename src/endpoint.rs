@@ -1,17 +1,20 @@
-//! An endpoint, its peers and its messages.
+//! An endpoint, and every call that it offers.
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use weft_api::{AddressVector, AvFlags, Completion, Flags, PeerId};
+use weft_api::{
+    Access, AddressVector, AtomicClass, AvFlags, CollectiveOp, Completion, Flags, PeerId,
+};
 
+use crate::collective::{self, Call};
 use crate::driver::{Driver, SlotId, State, Work};
 use crate::operation::Finish;
 use crate::raw::Parts;
 use crate::{
-    Address, Buffer, Caps, EndpointType, Envelope, Errno, Info, Local, Operation, Peer, Result,
-    Shared,
+    Address, AtomicOp, Buffer, Caps, Element, EndpointType, Envelope, Errno, Group, Info, Key,
+    Local, Operation, Peer, Region, Result, Shared, rma,
 };
 
 /// A message that has arrived.
@@ -55,13 +58,13 @@ impl Drop for Closer {
 impl Endpoint<Local> {
     /// Lets any threads use the endpoint at once, for the price of a lock in each call.
     pub fn into_shared(self) -> Endpoint<Shared> {
-        self.driver.share();
+        self.driver.start_locking();
         self.at_level()
     }
 }
 
 impl<T> Endpoint<T> {
-    /// Unless `T` is `Local`, the caller shares the driver before two threads can reach it.
+    /// Unless `T` is `Local`, the caller has the driver start locking before two threads can reach it.
     pub(crate) fn new(state: State) -> Self {
         let info = Box::new(state.parts.info.clone());
         let driver = Arc::new(Driver::new(state));
@@ -84,19 +87,19 @@ impl<T> Endpoint<T> {
 
     /// Makes a peer of the endpoint at `address`. Nothing is sent until the first operation.
     pub fn insert(&self, address: &[u8]) -> Result<Peer> {
-        self.admit(|addresses| addresses.insert(address, AvFlags::empty()))
+        self.add_peer(|addresses| addresses.insert(address, AvFlags::empty()))
     }
 
     /// Makes a peer of the endpoint that was opened with [`Query::local`](crate::Query::local) at
     /// this host and port. Looking up a name may block.
     pub fn resolve(&self, host: &str, port: u16) -> Result<Peer> {
         let (node, service) = (host.trim(), port.to_string());
-        self.admit(|addresses| {
+        self.add_peer(|addresses| {
             addresses.insert_service(Some(node), Some(&service), AvFlags::empty())
         })
     }
 
-    fn admit(
+    fn add_peer(
         &self,
         insert: impl FnOnce(&dyn AddressVector) -> weft_api::Result<PeerId>,
     ) -> Result<Peer> {
@@ -106,7 +109,7 @@ impl<T> Endpoint<T> {
             match state.peers.handle(id) {
                 // The vector counts insertions, but one removal must be enough.
                 Some(known) => addresses.remove(id).map(|()| known),
-                None => state.peers.admit(id),
+                None => state.peers.insert(id),
             }
         })?)
     }
@@ -119,7 +122,7 @@ impl<T> Endpoint<T> {
             if is_member || state.is_in_use(id, false) {
                 return Err(Errno::EBUSY.because("an operation or a group still names the peer"));
             }
-            addresses(&state.parts)?.remove(id).map(|()| state.peers.forget(peer))
+            addresses(&state.parts)?.remove(id).map(|()| state.peers.remove(peer))
         })?)
     }
 
@@ -197,6 +200,165 @@ impl<T> Endpoint<T> {
     }
 }
 
+impl<T> Endpoint<T> {
+    /// Makes `len` zero bytes that peers may read, write and update with the region's key.
+    /// Needs [`Caps::RMA`] or [`Caps::ATOMIC`].
+    pub fn expose(&self, len: usize) -> Result<Region<T>> {
+        Region::open(self, len, Access::REMOTE_READ | Access::REMOTE_WRITE)
+    }
+
+    /// As [`expose`](Self::expose), but peers may only read.
+    pub fn expose_read_only(&self, len: usize) -> Result<Region<T>> {
+        Region::open(self, len, Access::REMOTE_READ)
+    }
+}
+
+/// Reads and writes need [`Caps::RMA`], and the rest [`Caps::ATOMIC`].
+impl<T> Endpoint<T> {
+    /// Fills the buffer's length from a peer's region.
+    #[inline]
+    pub fn read(&self, peer: Peer, from: Key, buffer: Buffer) -> Operation<'_, Buffer, T> {
+        rma::transfer(self, peer, from, buffer, Work::Read)
+    }
+
+    /// Copies the buffer's contents to a peer's region. When it ends, they are visible there.
+    #[inline]
+    pub fn write(
+        &self,
+        peer: Peer,
+        to: Key,
+        buffer: impl Into<Buffer>,
+    ) -> Operation<'_, Buffer, T> {
+        rma::transfer(self, peer, to, buffer.into(), Work::Write)
+    }
+
+    /// Combines a number in a peer's region with `operand`.
+    pub fn update<N: Element>(
+        &self,
+        peer: Peer,
+        at: Key,
+        op: AtomicOp,
+        operand: N,
+    ) -> Operation<'_, (), T> {
+        rma::atomic(self, peer, at, (AtomicClass::Base, op), [operand, N::default()])
+    }
+
+    /// As [`update`](Self::update), and the outcome is the number as it was before.
+    /// [`AtomicOp::READ`] leaves it unchanged, and [`AtomicOp::WRITE`] swaps it.
+    pub fn fetch_update<N: Element>(
+        &self,
+        peer: Peer,
+        at: Key,
+        op: AtomicOp,
+        operand: N,
+    ) -> Operation<'_, N, T> {
+        rma::atomic(self, peer, at, (AtomicClass::Fetch, op), [operand, N::default()])
+    }
+
+    /// Replaces a number in a peer's region with `new` if it equals `expected`. The outcome is the
+    /// number as it was before.
+    pub fn compare_swap<N: Element>(
+        &self,
+        peer: Peer,
+        at: Key,
+        expected: N,
+        new: N,
+    ) -> Operation<'_, N, T> {
+        rma::atomic(self, peer, at, (AtomicClass::Compare, AtomicOp::CSWAP), [new, expected])
+    }
+}
+
+/// Collectives need [`Caps::COLLECTIVE`]. Every member starts the same operations in the same
+/// order, with inputs of the same length; a `root` is a member's rank.
+impl<T> Endpoint<T> {
+    /// Forms a group. Each member lists all members, itself included, in the same order.
+    pub fn join(&self, members: &[Peer]) -> Operation<'_, Group, T> {
+        Operation::start(self, |state| collective::join(state, members))
+    }
+
+    /// Leaves a group. This fails while one of its operations is in flight.
+    pub fn leave(&self, group: Group) -> Result<()> {
+        Ok(self.driver.with(|state| collective::leave(state, group))?)
+    }
+
+    /// Ends once every member has started it.
+    pub fn barrier(&self, group: Group) -> Operation<'_, (), T> {
+        Call::new(CollectiveOp::BARRIER, group).start::<u8, _, _>(self, &[])
+    }
+
+    /// Gives every member the root's `data`. Of the others' `data` only the length counts.
+    pub fn broadcast<N: Element>(
+        &self,
+        group: Group,
+        root: usize,
+        data: &[N],
+    ) -> Operation<'_, Vec<N>, T> {
+        Call::new(CollectiveOp::BROADCAST, group).at(root).start(self, data)
+    }
+
+    /// Combines the members' `data` element by element, and gives every member the result.
+    pub fn allreduce<N: Element>(
+        &self,
+        group: Group,
+        op: AtomicOp,
+        data: &[N],
+    ) -> Operation<'_, Vec<N>, T> {
+        Call::new(CollectiveOp::ALLREDUCE, group).by(op).start(self, data)
+    }
+
+    /// As [`allreduce`](Self::allreduce), but the outcome is empty except at the root.
+    pub fn reduce<N: Element>(
+        &self,
+        group: Group,
+        root: usize,
+        op: AtomicOp,
+        data: &[N],
+    ) -> Operation<'_, Vec<N>, T> {
+        Call::new(CollectiveOp::REDUCE, group).at(root).by(op).start(self, data)
+    }
+
+    /// As [`allreduce`](Self::allreduce), but each member gets only its equal share of the result.
+    pub fn reduce_scatter<N: Element>(
+        &self,
+        group: Group,
+        op: AtomicOp,
+        data: &[N],
+    ) -> Operation<'_, Vec<N>, T> {
+        Call::new(CollectiveOp::REDUCE_SCATTER, group).by(op).start(self, data)
+    }
+
+    /// Gives every member all members' `data`, in order of rank.
+    pub fn allgather<N: Element>(&self, group: Group, data: &[N]) -> Operation<'_, Vec<N>, T> {
+        Call::new(CollectiveOp::ALLGATHER, group).start(self, data)
+    }
+
+    /// As [`allgather`](Self::allgather), but the outcome is empty except at the root.
+    pub fn gather<N: Element>(
+        &self,
+        group: Group,
+        root: usize,
+        data: &[N],
+    ) -> Operation<'_, Vec<N>, T> {
+        Call::new(CollectiveOp::GATHER, group).at(root).start(self, data)
+    }
+
+    /// Gives each member its equal share of the root's `data`. Of the others' `data` only the
+    /// length counts.
+    pub fn scatter<N: Element>(
+        &self,
+        group: Group,
+        root: usize,
+        data: &[N],
+    ) -> Operation<'_, Vec<N>, T> {
+        Call::new(CollectiveOp::SCATTER, group).at(root).start(self, data)
+    }
+
+    /// Gives each member its equal share of every member's `data`, in order of rank.
+    pub fn alltoall<N: Element>(&self, group: Group, data: &[N]) -> Operation<'_, Vec<N>, T> {
+        Call::new(CollectiveOp::ALLTOALL, group).start(self, data)
+    }
+}
+
 fn addresses(parts: &Parts) -> weft_api::Result<&dyn AddressVector> {
     let connected = || Errno::EOPNOTSUPP.because("a connection has exactly one peer");
     parts.addresses.as_deref().ok_or_else(connected)
@@ -206,8 +368,8 @@ impl Finish for Received {
     #[inline(always)]
     fn finish(state: &mut State, id: SlotId, completion: Completion) -> Self {
         let Completion { flags, len, tag, data, .. } = completion;
-        let source = state.slots[id].source;
-        let mut buffer = state.slots.release(id);
+        let source = state.operations[id].source;
+        let mut buffer = state.operations.release(id);
         buffer.set_received(len);
         Self {
             buffer,

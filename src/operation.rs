@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use weft_api::Completion;
 
-use crate::driver::{Driver, Entry, SlotId, State};
+use crate::driver::{Driver, Guard, SlotId, State, wait};
 use crate::{Buffer, Endpoint, Error, Local, Result};
 
 /// What an [`Operation`] can end with: a [`Buffer`], a [`Received`](crate::Received),
@@ -19,7 +19,7 @@ pub trait Outcome: Finish {}
 
 impl<R: Finish> Outcome for R {}
 
-/// Seals [`Outcome`]. Going by the type lets `wait` build the outcome in its caller's registers.
+/// Seals [`Outcome`]. Dispatch on the type lets `wait` build the outcome in its caller's registers.
 pub trait Finish {
     /// Turns the slot of an operation that succeeded into its outcome, and releases it.
     fn finish(state: &mut State, slot: SlotId, completion: Completion) -> Self;
@@ -28,7 +28,7 @@ pub trait Finish {
 impl Finish for Buffer {
     #[inline(always)]
     fn finish(state: &mut State, slot: SlotId, _: Completion) -> Self {
-        state.slots.release(slot)
+        state.operations.release(slot)
     }
 }
 
@@ -98,14 +98,14 @@ impl<'a, R: Outcome, T> Operation<'a, R, T> {
     pub fn wait(self) -> Result<R> {
         let this = ManuallyDrop::new(self);
         let (driver, slot) = (&this.endpoint.driver, this.slot());
-        let mut entry = driver.enter();
+        let mut guard = driver.enter();
         let completion = loop {
-            match entry.take_success(slot) {
+            match guard.take_success(slot) {
                 Some(completion) => break completion,
-                None => entry = success(driver, entry, slot)?,
+                None => guard = success(driver, guard, slot)?,
             }
         };
-        Ok(entry.finish(
+        Ok(guard.finish(
             #[inline(always)]
             |state| R::finish(state, slot, completion),
         ))
@@ -113,7 +113,7 @@ impl<'a, R: Outcome, T> Operation<'a, R, T> {
 
     /// Blocks for at most `timeout`, and says whether [`wait`](Self::wait) would return at once.
     pub fn ends_within(&self, timeout: Duration) -> bool {
-        self.endpoint.driver.wait(self.slot(), Instant::now().checked_add(timeout))
+        wait::block(&self.endpoint.driver, self.slot(), Instant::now().checked_add(timeout))
     }
 
     /// Makes the operation end with [`Errno::ECANCELED`](crate::Errno::ECANCELED), unless it is
@@ -130,18 +130,18 @@ impl<'a, R: Outcome, T> Operation<'a, R, T> {
 
 /// Waits for the operation to end, and stays inside if it has succeeded.
 #[inline(never)]
-fn success<'a>(driver: &'a Arc<Driver>, entry: Entry<'a>, slot: SlotId) -> Result<Entry<'a>> {
-    let entry = driver.wait_inside(entry, slot, None).expect("there is no deadline");
-    match entry.slots[slot].error {
-        None => Ok(entry),
-        Some(_) => Err(entry.finish(|state| failure(state, slot))),
+fn success<'a>(driver: &'a Arc<Driver>, guard: Guard<'a>, slot: SlotId) -> Result<Guard<'a>> {
+    let guard = wait::block_inside(driver, guard, slot, None).expect("there is no deadline");
+    match guard.operations[slot].error {
+        None => Ok(guard),
+        Some(_) => Err(guard.finish(|state| failure(state, slot))),
     }
 }
 
 #[cold]
 fn failure(state: &mut State, slot: SlotId) -> Error {
-    let cause = state.slots[slot].error.take().expect("the operation has failed");
-    Error::new(cause, Some(state.slots.release(slot)))
+    let cause = state.operations[slot].error.take().expect("the operation has failed");
+    Error::new(cause, Some(state.operations.release(slot)))
 }
 
 impl<R: Outcome, T> Future for Operation<'_, R, T> {
@@ -149,7 +149,7 @@ impl<R: Outcome, T> Future for Operation<'_, R, T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
         let slot = self.slot();
-        ready!(self.endpoint.driver.poll(slot, context.waker()));
+        ready!(wait::poll(&self.endpoint.driver, slot, context.waker()));
         self.slot = None;
         Poll::Ready(self.endpoint.driver.with(|state| match state.take_success(slot) {
             Some(completion) => Ok(R::finish(state, slot, completion)),

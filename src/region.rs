@@ -32,21 +32,10 @@ pub struct Region<T = Local> {
     level: PhantomData<T>,
 }
 
-impl<T> Endpoint<T> {
-    /// Makes `len` zero bytes that peers may read, write and update with the region's key.
-    /// Needs [`Caps::RMA`] or [`Caps::ATOMIC`].
-    pub fn expose(&self, len: usize) -> Result<Region<T>> {
-        self.region(len, Access::REMOTE_READ | Access::REMOTE_WRITE)
-    }
-
-    /// As [`expose`](Self::expose), but peers may only read.
-    pub fn expose_read_only(&self, len: usize) -> Result<Region<T>> {
-        self.region(len, Access::REMOTE_READ)
-    }
-
-    fn region(&self, len: usize, access: Access) -> Result<Region<T>> {
-        if !self.info().caps.contains(Caps::ATOMIC) {
-            self.driver.with(|state| state.require(Caps::RMA))?;
+impl<T> Region<T> {
+    pub(crate) fn open(endpoint: &Endpoint<T>, len: usize, access: Access) -> Result<Self> {
+        if !endpoint.info().caps.contains(Caps::ATOMIC) {
+            endpoint.driver.with(|state| state.require(Caps::RMA))?;
         }
         let (mut words, count) = (Vec::new(), len.div_ceil(WORD));
         let no_room =
@@ -55,13 +44,11 @@ impl<T> Endpoint<T> {
         words.resize_with(count, AtomicU64::default);
         let words = Arc::new(words);
         let (index, key, address) =
-            self.driver.with(|state| state.memory.expose(&words, len, access))?;
+            endpoint.driver.with(|state| state.memory.expose(&words, len, access))?;
         let key = Key { key, address, len: len as u64 };
-        Ok(Region { driver: Arc::clone(&self.driver), index, words, key, level: PhantomData })
+        Ok(Self { driver: Arc::clone(&endpoint.driver), index, words, key, level: PhantomData })
     }
-}
 
-impl<T> Region<T> {
     /// What a peer needs to reach the region.
     pub fn key(&self) -> Key {
         self.key
@@ -124,7 +111,7 @@ impl<T> Region<T> {
 
 impl<T> Drop for Region<T> {
     fn drop(&mut self) {
-        self.driver.if_open(|state| state.memory.withdraw(self.index));
+        self.driver.if_open(|state| state.memory.close_region(self.index));
     }
 }
 

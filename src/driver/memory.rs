@@ -20,14 +20,14 @@ type Retired = Arc<Mutex<Vec<usize>>>;
 /// The memory of an exposed region.
 pub(crate) type Words = Arc<Vec<AtomicU64>>;
 
-/// A buffer's claim on its registration.
-pub(crate) struct Lease {
+/// A buffer's handle on its registration. Dropping it retires the registration.
+pub(crate) struct BufferRegistration {
     retired: Retired,
     index: usize,
     descriptor: Descriptor,
 }
 
-impl Drop for Lease {
+impl Drop for BufferRegistration {
     fn drop(&mut self) {
         self.retired.lock().unwrap_or_else(PoisonError::into_inner).push(self.index);
     }
@@ -41,7 +41,7 @@ pub(crate) struct Memory {
     domain: Arc<dyn Domain>,
     /// The endpoint to bind regions to, where the provider asks for that.
     owner: Option<Arc<dyn Endpoint>>,
-    pub(super) registers_buffers: bool,
+    registers_buffers: bool,
     virtual_addresses: bool,
     next_key: u64,
     key_mask: u64,
@@ -65,10 +65,17 @@ impl Memory {
         }
     }
 
+    /// Whether the provider needs a descriptor for each local buffer.
+    pub(super) fn registers_buffers(&self) -> bool {
+        self.registers_buffers
+    }
+
     /// The descriptor of a buffer, which is registered now if this domain has not seen it.
     pub(super) fn descriptor(&mut self, buffer: &mut Buffer, more: Access) -> Result<Descriptor> {
-        match buffer.lease() {
-            Some(lease) if Arc::ptr_eq(&lease.retired, &self.retired) => Ok(lease.descriptor),
+        match buffer.registration() {
+            Some(registration) if Arc::ptr_eq(&registration.retired, &self.retired) => {
+                Ok(registration.descriptor)
+            }
             _ if buffer.capacity() == 0 => Ok(Descriptor::default()),
             _ => {
                 let access = Access::SEND | Access::RECV | Access::READ | Access::WRITE | more;
@@ -78,7 +85,7 @@ impl Memory {
                     .map_err(|error| error.during("registering a buffer"))?;
                 let descriptor = self.regions[index].descriptor();
                 let retired = Arc::clone(&self.retired);
-                buffer.set_lease(Lease { retired, index, descriptor });
+                buffer.set_registration(BufferRegistration { retired, index, descriptor });
                 Ok(descriptor)
             }
         }
@@ -102,7 +109,7 @@ impl Memory {
     }
 
     /// Ends peers' access to an exposed region.
-    pub(crate) fn withdraw(&mut self, index: usize) {
+    pub(crate) fn close_region(&mut self, index: usize) {
         self.regions.remove(index);
         self.exposed.remove(&index);
     }

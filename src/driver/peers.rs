@@ -18,7 +18,7 @@ pub(crate) struct Peers(Vec<u32>);
 
 impl Peers {
     /// The handle of an entry that the address vector has just given out.
-    pub(crate) fn admit(&mut self, id: PeerId) -> Result<Peer> {
+    pub(crate) fn insert(&mut self, id: PeerId) -> Result<Peer> {
         let index = u32::try_from(id.0).ok().filter(|&index| index != Peer::ANY.index);
         let index = index.ok_or_else(|| Errno::ENOSPC.because("the table of peers is full"))?;
         self.0.resize(self.0.len().max(index as usize + 1), 0);
@@ -29,7 +29,7 @@ impl Peers {
         Ok(Peer { index, stamp: *entry })
     }
 
-    pub(crate) fn forget(&mut self, peer: Peer) {
+    pub(crate) fn remove(&mut self, peer: Peer) {
         self.0[peer.index as usize] = 0;
     }
 

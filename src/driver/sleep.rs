@@ -8,53 +8,50 @@ use std::time::{Duration, Instant};
 
 use async_io::{Async, Timer};
 use rustix::event::{PollFd, PollFlags};
+use weft_api::{Errno, Waitable};
 
-/// How often to look again at what no descriptor reports.
-pub(super) const TICK: Duration = Duration::from_millis(1);
+use crate::raw::Parts;
 
-/// About the cost of falling asleep and being woken, so waiting never costs twice the least it could.
-const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(50);
+/// How often to poll for what no descriptor reports.
+const TICK: Duration = Duration::from_millis(1);
 
-pub(super) const POLLS_BETWEEN_CLOCK_READINGS: u32 = 32;
-
-/// One thread's wait: it polls for a short while, and then sleeps.
-pub(crate) struct Waiting {
-    pub(super) deadline: Option<Instant>,
-    polls: u32,
-    since: Option<Instant>,
+/// An endpoint's completion queue and event queue, as things to sleep on.
+pub(super) struct WaitSet<'a> {
+    completions: &'a dyn Waitable,
+    events: Option<&'a dyn Waitable>,
 }
 
-impl Waiting {
-    #[inline]
-    pub(crate) fn until(deadline: Option<Instant>) -> Self {
-        Self { deadline, polls: 0, since: None }
+impl<'a> WaitSet<'a> {
+    pub(super) fn of(parts: &'a Parts) -> Self {
+        let events = parts.events.as_deref().map(|events| events as &dyn Waitable);
+        Self { completions: &*parts.queue, events }
     }
 
-    /// Counts a fruitless poll, and says whether it is time to look at the clock.
-    #[inline]
-    pub(crate) fn is_due(&mut self) -> bool {
-        self.polls = self.polls.wrapping_add(1);
-        self.polls.is_multiple_of(POLLS_BETWEEN_CLOCK_READINGS)
+    fn queues(&self) -> impl Iterator<Item = &'a dyn Waitable> {
+        [self.completions].into_iter().chain(self.events)
     }
 
-    pub(super) fn has_polled_enough(&mut self, now: Instant) -> bool {
-        now - *self.since.get_or_insert(now) >= POLL_BEFORE_SLEEP
+    /// Prepares the descriptors for a sleep. Returns false if there is something to read.
+    pub(super) fn arm(&self) -> bool {
+        !self.queues().any(|queue| queue.try_wait().is_err_and(|e| e.errno() == Errno::EAGAIN))
     }
 
-    pub(super) fn restart(&mut self) {
-        self.since = None;
+    /// Sleeps until a descriptor is readable, the deadline passes or a signal arrives. With `tick`,
+    /// or if a queue has no descriptor, it sleeps for a [`TICK`] at most.
+    pub(super) fn sleep(&self, deadline: Option<Instant>, tick: bool) {
+        let descriptors = self.queues().filter_map(|queue| queue.descriptor().ok());
+        let mut watched: Vec<_> =
+            descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let tick = (tick || watched.len() < self.queues().count()).then_some(TICK);
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let timeout = tick.into_iter().chain(left).min().and_then(|time| time.try_into().ok());
+        // The caller polls again whatever ended the sleep.
+        let _ = rustix::event::poll(&mut watched, timeout.as_ref());
     }
-}
 
-/// Sleeps until a descriptor is readable, the timeout passes or a signal arrives.
-pub(super) fn sleep_on<'a>(
-    descriptors: impl Iterator<Item = BorrowedFd<'a>>,
-    timeout: Option<Duration>,
-) {
-    let watched = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-    let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
-    // The caller looks again whatever ended the sleep.
-    let _ = rustix::event::poll(&mut watched.collect::<Vec<_>>(), timeout.as_ref());
+    pub(super) fn readiness(&self) -> Readiness {
+        Readiness::new(self.queues().map(|queue| queue.descriptor().ok()))
+    }
 }
 
 /// Runs `poll` as a task on this thread. `None` says that the deadline came first.
@@ -70,28 +67,26 @@ pub(crate) fn block_on<R>(
 }
 
 /// Wakes a task when a provider's descriptors are readable.
-pub(crate) struct Alarm {
+pub(crate) struct Readiness {
     sources: Vec<Async<OwnedFd>>,
-    /// Some queue has no descriptor that could be watched, so only the clock is left.
+    /// Some queue has no descriptor that could be watched, so it must be polled at each tick.
     partial: bool,
     tick: Timer,
 }
 
-impl Alarm {
-    pub(crate) fn new<'a>(
-        descriptors: impl ExactSizeIterator<Item = Option<BorrowedFd<'a>>>,
-    ) -> Self {
-        let wanted = descriptors.len();
+impl Readiness {
+    pub(crate) fn new<'a>(descriptors: impl IntoIterator<Item = Option<BorrowedFd<'a>>>) -> Self {
         let watch = |fd: BorrowedFd<'_>| Async::new_nonblocking(fd.try_clone_to_owned()?);
-        let sources: Vec<_> = descriptors.filter_map(|fd| watch(fd?).ok()).collect();
-        Self { partial: sources.len() < wanted, sources, tick: Timer::never() }
+        let sources: Vec<_> = descriptors.into_iter().map(|fd| watch(fd?).ok()).collect();
+        let partial = sources.iter().any(Option::is_none);
+        Self { sources: sources.into_iter().flatten().collect(), partial, tick: Timer::never() }
     }
 
-    /// Has the task woken by the next event, or with `tick` after a moment at the latest.
-    pub(crate) fn set(&mut self, context: &mut Context<'_>, tick: bool) {
+    /// Has the task woken by the next event, or with `tick` after a [`TICK`] at the latest.
+    pub(crate) fn register(&mut self, context: &mut Context<'_>, tick: bool) {
         let mut tick = tick || self.partial;
         for source in &self.sources {
-            // A first answer may report an event that the caller has dealt with already.
+            // The first poll may report an event that the caller has dealt with. The second registers.
             tick |= (0..2).all(|_| source.poll_readable(context).is_ready());
         }
         while tick {

@@ -49,7 +49,7 @@ pub(crate) enum Phase {
     /// With the provider, which may reach the buffer.
     Posted,
     /// Waiting for a connection or a group.
-    Expecting,
+    AwaitingEvent,
     Succeeded,
     /// The slot holds the error.
     Failed,
@@ -65,8 +65,8 @@ pub(crate) enum Role {
 }
 
 /// Who will take an operation's outcome.
-pub(super) enum Taker {
-    /// Its handle, which looks by itself.
+pub(super) enum Waiter {
+    /// Its handle, which polls.
     Handle,
     /// A task that sleeps until then.
     Task(Waker),
@@ -74,7 +74,7 @@ pub(super) enum Taker {
     Nobody,
 }
 
-/// What every operation touches comes first, to share a cache line.
+/// One operation. The fields that every operation touches come first, to share a cache line.
 #[repr(C)]
 pub(crate) struct Slot {
     next_free: Option<SlotId>,
@@ -84,7 +84,7 @@ pub(crate) struct Slot {
     pub(super) target: PeerId,
     pub(crate) buffer: Buffer,
     pub(crate) source: PeerId,
-    pub(super) taker: Taker,
+    pub(super) waiter: Waiter,
     pub(super) completion: Completion,
     pub(crate) error: Option<Error>,
     /// Where a collective's result lies in the buffer. A join keeps its group's stamp as the start.
@@ -103,13 +103,6 @@ impl Slot {
     pub(super) fn has_ended(&self) -> bool {
         matches!(self.phase, Phase::Succeeded | Phase::Failed)
     }
-
-    /// Marks the operation as ended, and says whether a task waits for it or nobody ever will.
-    #[inline(always)]
-    pub(super) fn end(&mut self, phase: Phase) -> bool {
-        self.phase = phase;
-        !matches!(self.taker, Taker::Handle)
-    }
 }
 
 /// What a context points to.
@@ -121,7 +114,7 @@ struct Record {
 }
 
 #[derive(Default)]
-pub(crate) struct Slots {
+pub(super) struct Slots {
     /// Each owns its allocation.
     all: Vec<SlotId>,
     /// The head of the list of free slots.
@@ -145,7 +138,7 @@ impl Slots {
             target: PeerId::ANY,
             buffer: Buffer::default(),
             source: PeerId::ANY,
-            taker: Taker::Handle,
+            waiter: Waiter::Handle,
             completion: Completion::default(),
             error: None,
             note: 0..0,
@@ -158,7 +151,7 @@ impl Slots {
 
     /// Frees a slot whose operation has ended, and hands out its buffer.
     #[inline(always)]
-    pub(crate) fn release(&mut self, id: SlotId) -> Buffer {
+    pub(super) fn release(&mut self, id: SlotId) -> Buffer {
         assert!(self[id].has_ended(), "the provider may still reach the buffer");
         self[id].phase = Phase::Free;
         self[id].next_free = self.free.replace(id);
@@ -166,9 +159,9 @@ impl Slots {
     }
 
     /// The slot that waits for an event about `token`, if one does.
-    pub(super) fn expecting(&self, token: Token) -> Option<SlotId> {
+    pub(super) fn awaiting_event(&self, token: Token) -> Option<SlotId> {
         let named = self.all.iter().copied().find(|id| id.token() == token);
-        named.filter(|&id| self[id].phase == Phase::Expecting)
+        named.filter(|&id| self[id].phase == Phase::AwaitingEvent)
     }
 
     /// The operations that have not ended.
