@@ -10,17 +10,17 @@ use weft_api::{
 use weft_domain::{Core, Events};
 
 use crate::endpoint::UdpEndpoint;
-use crate::port::Ports;
+use crate::state::UdpEndpoints;
 
 pub struct UdpFabric;
 
 impl Fabric for UdpFabric {
     unsafe fn domain(self: Arc<Self>, info: &Info) -> Result<Arc<dyn Domain>> {
         let addressing = Arc::new(SocketAddressing(info.addr_format));
-        // Nothing waits in a port for an application that does not drive it.
+        // Under manual progress an endpoint has no work for the service thread.
         Ok(Arc::new(UdpDomain(match info.domain.progress {
-            Progress::AUTO => Core::new(Ports::default(), info, addressing)?,
-            _ => Core::unattended(Ports::default(), info, addressing),
+            Progress::AUTO => Core::new(UdpEndpoints::default(), info, addressing)?,
+            _ => Core::unattended(UdpEndpoints::default(), info, addressing),
         })))
     }
 
@@ -29,7 +29,7 @@ impl Fabric for UdpFabric {
     }
 }
 
-struct UdpDomain(Arc<Core<Ports>>);
+struct UdpDomain(Arc<Core<UdpEndpoints>>);
 
 impl Domain for UdpDomain {
     fn endpoint(self: Arc<Self>, info: &Info, _token: Token) -> Result<Arc<dyn Endpoint>> {

@@ -1,4 +1,4 @@
-//! The application's handle on a port: checks each call, and keeps alive what is bound.
+//! The application's handle on an endpoint: checks each call, and keeps alive what is bound.
 
 use std::io::IoSlice;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,8 +13,8 @@ use weft_api::{
 use weft_domain::{Core, Events, Resources, State};
 
 use crate::group::{self, Membership};
-use crate::outbox::Waiting;
-use crate::port::{Port, Ports, Posted};
+use crate::send_batch::PendingSend;
+use crate::state::{EndpointState, Posted, UdpEndpoints};
 use crate::{QUEUE_SIZE, SEGMENT_LIMIT, socket};
 
 /// What a bare payload cannot carry, or an unreliable endpoint cannot know.
@@ -27,21 +27,21 @@ const UNSUPPORTED: Flags = Flags::TAGGED
     .union(Flags::TRIGGER);
 
 pub struct UdpEndpoint {
-    core: Arc<Core<Ports>>,
+    core: Arc<Core<UdpEndpoints>>,
     index: usize,
     longest: usize,
     bound: Mutex<Vec<Resource>>,
 }
 
 impl UdpEndpoint {
-    pub fn open(core: Arc<Core<Ports>>, info: &Info) -> Result<Self> {
+    pub fn open(core: Arc<Core<UdpEndpoints>>, info: &Info) -> Result<Self> {
         let address = match (&info.src_addr, info.addr_format) {
             (Some(address), _) => parse(address)?,
             (None, AddressFormat::SOCKADDR_IN6) => (Ipv6Addr::UNSPECIFIED, 0).into(),
             (None, _) => (Ipv4Addr::UNSPECIFIED, 0).into(),
         };
-        let port = Port::new(info, address)?;
-        let index = core.lock().endpoints.0.insert(port);
+        let state = EndpointState::new(info, address)?;
+        let index = core.lock().endpoints.0.insert(state);
         let longest = match info.endpoint.max_msg_size {
             0 => crate::longest_payload(info),
             size => size,
@@ -50,7 +50,7 @@ impl UdpEndpoint {
     }
 
     #[inline]
-    fn with<T>(&self, action: impl FnOnce(&mut Port, &mut Resources) -> T) -> T {
+    fn with<T>(&self, action: impl FnOnce(&mut EndpointState, &mut Resources) -> T) -> T {
         let State { endpoints, resources, .. } = &mut *self.core.lock();
         action(&mut endpoints.0[self.index], resources)
     }
@@ -59,12 +59,12 @@ impl UdpEndpoint {
     fn in_state<T>(
         &self,
         enabled: bool,
-        action: impl FnOnce(&mut Port, &mut Resources) -> Result<T>,
+        action: impl FnOnce(&mut EndpointState, &mut Resources) -> Result<T>,
     ) -> Result<T> {
-        self.with(|port, resources| match (port.enabled, enabled) {
+        self.with(|state, resources| match (state.enabled, enabled) {
             (true, false) => Err(Errno::EOPBADSTATE.because("the endpoint is already enabled")),
             (false, true) => Err(Errno::EOPBADSTATE.because("the endpoint is not enabled")),
-            _ => action(port, resources),
+            _ => action(state, resources),
         })
     }
 
@@ -74,10 +74,10 @@ impl UdpEndpoint {
             Resource::Counter(counter) => (None, Some(self.core.own_counter(counter)?.id())),
             Resource::AddressVector(vector) => {
                 let table = self.core.own_address_vector(vector)?.id();
-                return self.in_state(false, |port, _| match port.table {
+                return self.in_state(false, |state, _| match state.table {
                     Some(_) => Err(Errno::EINVAL.because("an address vector is already bound")),
                     None => {
-                        port.table = Some(table);
+                        state.table = Some(table);
                         Ok(())
                     }
                 });
@@ -87,8 +87,8 @@ impl UdpEndpoint {
                 return Err(Errno::ENOSYS.because("udp has no shared contexts"));
             }
         };
-        self.in_state(false, |port, _| {
-            let sides = [(Bind::SEND, &mut port.transmit), (Bind::RECV, &mut port.receive)];
+        self.in_state(false, |state, _| {
+            let sides = [(Bind::SEND, &mut state.transmit), (Bind::RECV, &mut state.receive)];
             for (_, side) in sides.into_iter().filter(|(side, _)| flags.contains(*side)) {
                 if side.queue.and(queue).is_some() || side.counter.and(counter).is_some() {
                     return Err(Errno::EINVAL.because("that direction is already bound"));
@@ -143,30 +143,31 @@ impl Endpoint for UdpEndpoint {
     }
 
     fn enable(&self) -> Result<()> {
-        self.with(|port, _| {
-            if port.table.is_none() {
+        self.with(|state, _| {
+            if state.table.is_none() {
                 return Err(Errno::ENOAV.because("the endpoint has no address vector"));
             }
-            for (direction, side) in [(Flags::SEND, &port.transmit), (Flags::RECV, &port.receive)] {
-                if directions(port.caps).contains(direction) && !side.is_bound() {
+            for (direction, side) in [(Flags::SEND, &state.transmit), (Flags::RECV, &state.receive)]
+            {
+                if directions(state.caps).contains(direction) && !side.is_bound() {
                     return Err(Errno::ENOCQ.because(format!("nothing reports {direction:?}")));
                 }
             }
-            port.enabled = true;
+            state.enabled = true;
             Ok(())
         })
     }
 
     fn address(&self) -> Result<Address> {
-        Ok(ip::advertised(self.with(|port, _| port.bound)).into())
+        Ok(ip::advertised(self.with(|state, _| state.bound)).into())
     }
 
     fn set_address(&self, address: &[u8]) -> Result<()> {
         let address = parse(address)?;
-        self.in_state(false, |port, _| {
-            if address != port.bound {
-                port.socket = socket::bind(address, false)?;
-                port.bound = port.socket.calls().local_addr()?.as_socket().unwrap_or(address);
+        self.in_state(false, |state, _| {
+            if address != state.bound {
+                state.socket = socket::bind(address, false)?;
+                state.bound = state.socket.calls().local_addr()?.as_socket().unwrap_or(address);
             }
             Ok(())
         })
@@ -174,29 +175,33 @@ impl Endpoint for UdpEndpoint {
 
     fn option(&self, option: EndpointOption) -> Result<usize> {
         // The kernel reports twice what it grants, the rest being for its own overhead.
-        self.with(|port, _| match option {
+        self.with(|state, _| match option {
             EndpointOption::MAX_MSG_SIZE | EndpointOption::INJECT_MSG_SIZE => Ok(self.longest),
-            EndpointOption::SEND_BUF_SIZE => Ok(port.socket.calls().send_buffer_size()? / 2),
-            EndpointOption::RECV_BUF_SIZE => Ok(port.socket.calls().recv_buffer_size()? / 2),
+            EndpointOption::SEND_BUF_SIZE => Ok(state.socket.calls().send_buffer_size()? / 2),
+            EndpointOption::RECV_BUF_SIZE => Ok(state.socket.calls().recv_buffer_size()? / 2),
             _ => Err(Errno::ENOPROTOOPT.into()),
         })
     }
 
     fn set_option(&self, option: EndpointOption, value: usize) -> Result<()> {
         let bytes = value.min(i32::MAX as usize);
-        self.with(|port, _| match option {
-            EndpointOption::SEND_BUF_SIZE => Ok(port.socket.calls().set_send_buffer_size(bytes)?),
-            EndpointOption::RECV_BUF_SIZE => Ok(port.socket.calls().set_recv_buffer_size(bytes)?),
+        self.with(|state, _| match option {
+            EndpointOption::SEND_BUF_SIZE => {
+                Ok(state.socket.calls().set_send_buffer_size(bytes)?)
+            }
+            EndpointOption::RECV_BUF_SIZE => {
+                Ok(state.socket.calls().set_recv_buffer_size(bytes)?)
+            }
             _ => Err(Errno::ENOPROTOOPT.into()),
         })
     }
 
     fn cancel(&self, context: Context) -> Result<()> {
-        self.with(|port, resources| port.cancel(resources, context))
+        self.with(|state, resources| state.cancel(resources, context))
     }
 
     fn room(&self) -> Result<(usize, usize)> {
-        self.in_state(true, |port, _| Ok((QUEUE_SIZE, port.receive_limit - port.posted.len())))
+        self.in_state(true, |state, _| Ok((QUEUE_SIZE, state.receive_limit - state.posted.len())))
     }
 
     unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
@@ -210,9 +215,9 @@ impl Endpoint for UdpEndpoint {
             // SAFETY: the caller promises that the segment is readable during the call.
             *part = IoSlice::new(unsafe { slice::from_raw_parts(segment.base, segment.len) });
         }
-        let send = Waiting { context: message.context, flags: message.flags, len };
-        self.in_state(true, |port, resources| {
-            port.send(resources, message.peer, &parts[..segments.len()], send)
+        let send = PendingSend { context: message.context, flags: message.flags, len };
+        self.in_state(true, |state, resources| {
+            state.send(resources, message.peer, &parts[..segments.len()], send)
         })
     }
 
@@ -221,8 +226,8 @@ impl Endpoint for UdpEndpoint {
         let mut segments = [Segment::default(); SEGMENT_LIMIT];
         segments[..given.len()].copy_from_slice(given);
         let posted = Posted { segments, context: message.context, flags: message.flags };
-        // SAFETY: the caller's promise is passed on; dropping the endpoint drops the port.
-        self.in_state(true, |port, resources| unsafe { port.post(resources, posted) })
+        // SAFETY: the caller's promise is passed on; dropping the endpoint drops its state.
+        self.in_state(true, |state, resources| unsafe { state.post(resources, posted) })
     }
 
     fn join_multicast(
@@ -232,18 +237,18 @@ impl Endpoint for UdpEndpoint {
         token: Token,
     ) -> Result<Arc<dyn Group>> {
         let (address, events) = (parse(address)?, self.events()?);
-        let index = self.with(|port, resources| {
-            let (allowed, asked) = (directions(port.caps), flags & (Flags::SEND | Flags::RECV));
+        let index = self.with(|state, resources| {
+            let (allowed, asked) = (directions(state.caps), flags & (Flags::SEND | Flags::RECV));
             if !allowed.contains(asked) {
                 return Err(Errno::EINVAL.because("the endpoint lacks that direction"));
             }
             let flags = if asked.is_empty() { allowed } else { asked };
-            let member = Membership::join(&port.socket, port.bound, address, flags)?;
-            port.set_watched(resources, false)?;
-            Ok(port.groups.insert(member))
+            let member = Membership::join(&state.socket, state.bound, address, flags)?;
+            state.set_watched(resources, false)?;
+            Ok(state.groups.insert(member))
         })?;
         let member = Arc::new(Member { endpoint: self.clone(), index });
-        self.with(|port, resources| port.set_watched(resources, true))?;
+        self.with(|state, resources| state.set_watched(resources, true))?;
         events.push(Event::Joined { source: token });
         Ok(member)
     }
@@ -252,10 +257,10 @@ impl Endpoint for UdpEndpoint {
 impl Drop for UdpEndpoint {
     fn drop(&mut self) {
         let State { endpoints, resources, .. } = &mut *self.core.lock();
-        let mut port = endpoints.0.remove(self.index);
-        port.flush(resources);
+        let mut state = endpoints.0.remove(self.index);
+        state.flush(resources);
         // Only watching can fail.
-        let _ = port.set_watched(resources, false);
+        let _ = state.set_watched(resources, false);
     }
 }
 
@@ -272,12 +277,12 @@ impl Group for Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.endpoint.with(|port, resources| {
-            let member = port.groups.remove(self.index);
+        self.endpoint.with(|state, resources| {
+            let member = state.groups.remove(self.index);
             if let Some(socket) = member.socket() {
                 resources.unwatch(socket.as_fd());
             }
-            member.leave(&port.socket);
+            member.leave(&state.socket);
         });
     }
 }

@@ -20,7 +20,7 @@ pub fn index(peer: PeerId) -> Option<usize> {
 }
 
 /// How a member receives.
-enum Ear {
+enum Receiver {
     None,
     /// The endpoint's socket is bound to every address at the group's port.
     Shared,
@@ -32,7 +32,7 @@ pub struct Membership {
     group: SocketAddr,
     local: IpAddr,
     destination: Option<SockAddr>,
-    ear: Ear,
+    receiver: Receiver,
 }
 
 impl Membership {
@@ -44,7 +44,8 @@ impl Membership {
             )));
         }
         let failed = |error| Error::from(error).during(format_args!("joining {group}"));
-        let mut member = Self { group, local: bound.ip(), destination: None, ear: Ear::None };
+        let mut member =
+            Self { group, local: bound.ip(), destination: None, receiver: Receiver::None };
         if flags.contains(Flags::SEND) {
             match member.local {
                 IpAddr::V4(local) => own.calls().set_multicast_if_v4(&local),
@@ -54,10 +55,10 @@ impl Membership {
             member.destination = Some(group.into());
         }
         if flags.contains(Flags::RECV) {
-            member.ear = if bound.ip().is_unspecified() && bound.port() == group.port() {
-                Ear::Shared
+            member.receiver = if bound.ip().is_unspecified() && bound.port() == group.port() {
+                Receiver::Shared
             } else {
-                Ear::Own(socket::bind(scoped(group, member.local), true)?)
+                Receiver::Own(socket::bind(scoped(group, member.local), true)?)
             };
             member.subscribe(member.socket().unwrap_or(own), true).map_err(failed)?;
         }
@@ -65,7 +66,7 @@ impl Membership {
     }
 
     pub fn leave(self, own: &Socket) {
-        if let Ear::Shared = self.ear
+        if let Receiver::Shared = self.receiver
             && let Err(error) = self.subscribe(own, false)
         {
             tracing::info!("leaving {}: {error}", self.group);
@@ -90,8 +91,8 @@ impl Membership {
 
     /// The socket that it has to itself.
     pub fn socket(&self) -> Option<&Socket> {
-        match &self.ear {
-            Ear::Own(socket) => Some(socket),
+        match &self.receiver {
+            Receiver::Own(socket) => Some(socket),
             _ => None,
         }
     }

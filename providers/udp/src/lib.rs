@@ -3,11 +3,11 @@
 mod domain;
 mod endpoint;
 mod group;
-mod inbox;
-mod outbox;
-mod port;
+mod receive_batch;
 mod report;
+mod send_batch;
 mod socket;
+mod state;
 
 use std::sync::Arc;
 

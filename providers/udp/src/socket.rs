@@ -13,7 +13,7 @@ use weft_runtime::CloseOnFork;
 /// Asked for each way; the kernel grants at most `net.core.rmem_max` and `wmem_max`.
 const BUFFER_BYTES: usize = 4 << 20;
 
-/// Holds any datagram, and any train that the kernel has joined.
+/// Holds any datagram, and any run of them that the kernel has joined (UDP GRO).
 pub const SLOT_BYTES: usize = 1 << 16;
 
 /// The most slots that one call fills.
@@ -84,9 +84,9 @@ pub fn send(socket: &Socket, to: &SockAddr, parts: &[IoSlice<'_>]) -> io::Result
     socket.calls().sendmsg(&MsgHdr::new().with_addr(to).with_buffers(parts), 0).map(drop)
 }
 
-/// Sends `train` as datagrams of `stride` bytes, but for a shorter last one.
-pub fn send_train(socket: &Socket, to: &SockAddr, train: &[u8], stride: u16) -> io::Result<()> {
-    let mut iovec = Segment::from(train);
+/// Sends `bytes` as datagrams of `stride` bytes, but for a shorter last one.
+pub fn send_segmented(socket: &Socket, to: &SockAddr, bytes: &[u8], stride: u16) -> io::Result<()> {
+    let mut iovec = Segment::from(bytes);
     // SAFETY: zero is valid for each of these C structures, and the kernel only reads what the
     // message points to. A segment is laid out as an iovec.
     let sent = unsafe {

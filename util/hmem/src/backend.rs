@@ -59,13 +59,13 @@ pub trait Backend: Send + Sync {
     /// `base` came from `allocate` and is no longer in use.
     unsafe fn free(&self, device: u64, base: usize) -> Result<()>;
 
-    /// Host memory that the device's lanes can reach. It is never freed.
+    /// Host memory that the device's streams can reach. It is never freed.
     fn allocate_pinned(&self, device: u64, len: usize) -> Result<*mut u8>;
 
-    /// A lane lasts as long as the process: applications reset devices before they close us.
-    fn lane(&'static self, device: u64) -> Result<Box<dyn Lane>>;
+    /// A copy stream lasts as long as the process: applications reset devices before they close us.
+    fn stream(&'static self, device: u64) -> Result<Box<dyn CopyStream>>;
 
-    /// Makes a short copy with the processor, if there is a way. The host side need not be pinned.
+    /// Makes a short copy with the processor, if that is possible. The host side need not be pinned.
     ///
     /// # Safety
     /// Both ranges are valid.
@@ -88,10 +88,16 @@ pub trait Backend: Send + Sync {
 }
 
 /// Makes one copy at a time, in the background.
-pub trait Lane: Send {
+pub trait CopyStream: Send {
     /// # Safety
     /// Both ranges stay valid until `finished` says so, and a host side is pinned by the backend.
-    unsafe fn start(&mut self, to: usize, from: usize, len: usize, way: Direction) -> Result<()>;
+    unsafe fn start(
+        &mut self,
+        to: usize,
+        from: usize,
+        len: usize,
+        direction: Direction,
+    ) -> Result<()>;
 
     /// Whether the copy that was started has ended. It is not asked again once it has.
     fn finished(&mut self) -> Result<bool>;

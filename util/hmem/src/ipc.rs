@@ -160,7 +160,7 @@ impl Importer {
             self.entries[place..].rotate_left(1);
             return Ok(mapping);
         }
-        // Whatever the owner once had at these addresses, it has freed.
+        // The owner has reused these addresses, so it has freed the allocations that overlap them.
         let end = |grant: &Grant| grant.base.saturating_add(grant.len);
         self.entries.retain(|Entry { owner: other, grant: old, .. }| {
             *other != owner
@@ -183,7 +183,7 @@ impl Importer {
 
 /// A copy. Dropping it waits for its end.
 pub struct Fetch {
-    /// The lane and the mapping, until it has ended.
+    /// The stream and the mapping, until it has ended.
     running: Option<(Copier, Option<Arc<Mapping>>)>,
     outcome: Result<()>,
 }

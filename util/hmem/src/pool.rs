@@ -1,4 +1,4 @@
-//! Lanes and pinned buffers, borrowed for one transfer. Making either takes as long as many
+//! Copy streams and pinned buffers, borrowed for one transfer. Making either takes as long as many
 //! copies, so the process keeps all that it has made.
 
 use std::sync::Mutex;
@@ -7,72 +7,72 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use weft_api::Result;
 
-use crate::backend::{Direction, Lane, Placement};
+use crate::backend::{CopyStream, Direction, Placement};
 use crate::lock;
 use crate::runtimes::backend;
 
 /// Long enough to hide the few microseconds that a copy takes to start, and short enough to stay
 /// in the processor's cache.
-pub const STAGE_LEN: usize = 512 << 10;
+pub const BUFFER_LEN: usize = 512 << 10;
 
-/// Idle things, by device. A process uses few devices.
-struct Shelf<T>(Mutex<Vec<(Placement, Vec<T>)>>);
+/// Idle streams or buffers, by device. A process uses few devices.
+struct FreeList<T>(Mutex<Vec<(Placement, Vec<T>)>>);
 
-impl<T> Shelf<T> {
+impl<T> FreeList<T> {
     fn take(&self, placement: Placement) -> Option<T> {
         lock(&self.0).iter_mut().find(|row| row.0 == placement)?.1.pop()
     }
 
-    fn put(&self, placement: Placement, thing: T) {
+    fn put(&self, placement: Placement, item: T) {
         let mut rows = lock(&self.0);
         match rows.iter_mut().find(|row| row.0 == placement) {
-            Some(row) => row.1.push(thing),
-            None => rows.push((placement, vec![thing])),
+            Some(row) => row.1.push(item),
+            None => rows.push((placement, vec![item])),
         }
     }
 }
 
-static LANES: Shelf<Box<dyn Lane>> = Shelf(Mutex::new(Vec::new()));
-static STAGES: Shelf<usize> = Shelf(Mutex::new(Vec::new()));
+static STREAMS: FreeList<Box<dyn CopyStream>> = FreeList(Mutex::new(Vec::new()));
+static BUFFERS: FreeList<usize> = FreeList(Mutex::new(Vec::new()));
 
-static STAGES_LENT: AtomicUsize = AtomicUsize::new(0);
+static BUFFERS_IN_USE: AtomicUsize = AtomicUsize::new(0);
 
 /// Whether another transfer may keep pinned buffers between calls. Each that waits for a slow peer
 /// holds two, so without a limit they would grow with the job.
 pub fn has_stages_to_spare() -> bool {
-    STAGES_LENT.load(Relaxed) * STAGE_LEN < 32 << 20
+    BUFFERS_IN_USE.load(Relaxed) * BUFFER_LEN < 32 << 20
 }
 
-/// A borrowed lane. Dropping it waits for its copy.
+/// A borrowed stream. Dropping it waits for its copy.
 pub struct Copier {
     placement: Placement,
     /// Empty only while being dropped.
-    lane: Option<Box<dyn Lane>>,
+    stream: Option<Box<dyn CopyStream>>,
     busy: bool,
 }
 
 impl Copier {
     pub fn borrow(placement: Placement) -> Result<Self> {
-        let make = || backend(placement.kind)?.lane(placement.device);
-        let lane = LANES.take(placement).map_or_else(make, Ok)?;
-        Ok(Self { placement, lane: Some(lane), busy: false })
+        let make = || backend(placement.kind)?.stream(placement.device);
+        let stream = STREAMS.take(placement).map_or_else(make, Ok)?;
+        Ok(Self { placement, stream: Some(stream), busy: false })
     }
 
     /// Starts a copy, after the one before.
     ///
     /// # Safety
-    /// Both ranges stay valid until the copy has ended, and a host side is a [`Stage`].
+    /// Both ranges stay valid until the copy has ended, and a host side is a [`StagingBuffer`].
     pub unsafe fn start(
         &mut self,
         to: usize,
         from: usize,
         len: usize,
-        way: Direction,
+        direction: Direction,
     ) -> Result<()> {
         self.wait()?;
-        if let Some(lane) = &mut self.lane {
+        if let Some(stream) = &mut self.stream {
             // SAFETY: the caller's.
-            unsafe { lane.start(to, from, len, way) }?;
+            unsafe { stream.start(to, from, len, direction) }?;
             self.busy = true;
         }
         Ok(())
@@ -80,8 +80,8 @@ impl Copier {
 
     /// Whether no copy is under way.
     pub fn poll(&mut self) -> Result<bool> {
-        if let Some(lane) = self.lane.as_mut().filter(|_| self.busy) {
-            let finished = lane.finished();
+        if let Some(stream) = self.stream.as_mut().filter(|_| self.busy) {
+            let finished = stream.finished();
             self.busy = matches!(finished, Ok(false));
             return finished;
         }
@@ -100,46 +100,47 @@ impl Drop for Copier {
     fn drop(&mut self) {
         // Whoever cares about the outcome has asked already.
         _ = self.wait();
-        if let Some(lane) = self.lane.take() {
-            LANES.put(self.placement, lane);
+        if let Some(stream) = self.stream.take() {
+            STREAMS.put(self.placement, stream);
         }
     }
 }
 
-/// A borrowed pinned buffer of [`STAGE_LEN`] bytes, and a lane between it and the device.
-pub struct Stage {
+/// A borrowed pinned buffer of [`BUFFER_LEN`] bytes, and a stream between it and the device.
+pub struct StagingBuffer {
     pub copier: Copier,
     pub address: usize,
 }
 
-impl Stage {
+impl StagingBuffer {
     pub fn borrow(placement: Placement) -> Result<Self> {
         let copier = Copier::borrow(placement)?;
-        let address = match STAGES.take(placement) {
+        let address = match BUFFERS.take(placement) {
             Some(address) => address,
             None => {
-                let base = backend(placement.kind)?.allocate_pinned(placement.device, STAGE_LEN)?;
+                let base =
+                    backend(placement.kind)?.allocate_pinned(placement.device, BUFFER_LEN)?;
                 // SAFETY: the allocation is this long, and no one else has it.
-                unsafe { base.write_bytes(0, STAGE_LEN) };
+                unsafe { base.write_bytes(0, BUFFER_LEN) };
                 base as usize
             }
         };
-        STAGES_LENT.fetch_add(1, Relaxed);
+        BUFFERS_IN_USE.fetch_add(1, Relaxed);
         Ok(Self { copier, address })
     }
 
     /// The buffer, once the copy to or from it has ended.
     pub fn bytes(&mut self) -> Result<&mut [u8]> {
         self.copier.wait()?;
-        // SAFETY: the buffer is initialised and lent to this stage alone, whose lane is idle.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, STAGE_LEN) })
+        // SAFETY: the buffer is initialised and lent to `self` alone, whose stream is idle.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, BUFFER_LEN) })
     }
 }
 
-impl Drop for Stage {
+impl Drop for StagingBuffer {
     fn drop(&mut self) {
         _ = self.copier.wait();
-        STAGES_LENT.fetch_sub(1, Relaxed);
-        STAGES.put(self.copier.placement, self.address);
+        BUFFERS_IN_USE.fetch_sub(1, Relaxed);
+        BUFFERS.put(self.copier.placement, self.address);
     }
 }

@@ -1,4 +1,4 @@
-//! The vendors' runtimes in this process. The first question to this file loads them all.
+//! The vendors' runtimes in this process. The first call into this module loads them all.
 
 use std::sync::LazyLock;
 

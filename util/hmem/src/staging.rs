@@ -8,7 +8,7 @@ use std::ops::Range;
 use weft_api::{Result, Segment};
 
 use crate::backend::{Direction, Placement};
-use crate::pool::{STAGE_LEN, Stage};
+use crate::pool::{BUFFER_LEN, StagingBuffer};
 use crate::runtimes::backend;
 
 /// Fills `to` from device memory.
@@ -51,16 +51,16 @@ pub unsafe fn write(placement: Placement, to: *mut u8, from: &[u8]) -> Result<()
 
 /// One of the two buffers, borrowed on first use, and the device addresses that it stands for.
 #[derive(Default)]
-struct Half {
-    stage: Option<Stage>,
+struct Slot {
+    stage: Option<StagingBuffer>,
     range: Range<usize>,
 }
 
-impl Half {
-    fn stage(&mut self, placement: Placement) -> Result<&mut Stage> {
+impl Slot {
+    fn stage(&mut self, placement: Placement) -> Result<&mut StagingBuffer> {
         Ok(match &mut self.stage {
             Some(stage) => stage,
-            empty => empty.insert(Stage::borrow(placement)?),
+            empty => empty.insert(StagingBuffer::borrow(placement)?),
         })
     }
 }
@@ -68,14 +68,14 @@ impl Half {
 /// Reads ahead of one transfer out of a device. Dropping it ends all access to the device's memory.
 pub struct Reader {
     placement: Placement,
-    current: Half,
-    next: Half,
+    current: Slot,
+    next: Slot,
 }
 
 impl Reader {
     /// A reader that has borrowed nothing yet.
     pub fn new(placement: Placement) -> Self {
-        Self { placement, current: Half::default(), next: Half::default() }
+        Self { placement, current: Slot::default(), next: Slot::default() }
     }
 
     /// The device that it reads.
@@ -109,13 +109,13 @@ impl Reader {
         Ok(&bytes[start - held.start..held.end.min(end) - held.start])
     }
 
-    unsafe fn load(half: &mut Half, placement: Placement, wanted: Range<usize>) -> Result<()> {
-        let len = wanted.len().min(STAGE_LEN);
-        half.range = 0..0;
-        let stage = half.stage(placement)?;
-        // SAFETY: the range outlives the reader, and the stage waits for its copy when dropped.
+    unsafe fn load(slot: &mut Slot, placement: Placement, wanted: Range<usize>) -> Result<()> {
+        let len = wanted.len().min(BUFFER_LEN);
+        slot.range = 0..0;
+        let stage = slot.stage(placement)?;
+        // SAFETY: the range outlives the reader, and the staging buffer waits for its copy when dropped.
         unsafe { stage.copier.start(stage.address, wanted.start, len, Direction::ToHost) }?;
-        half.range = wanted.start..wanted.start + len;
+        slot.range = wanted.start..wanted.start + len;
         Ok(())
     }
 }
@@ -124,14 +124,14 @@ impl Reader {
 /// loses what [`finish`](Self::finish) has not sent.
 pub struct Writer {
     placement: Placement,
-    filling: Half,
-    draining: Half,
+    filling: Slot,
+    draining: Slot,
 }
 
 impl Writer {
     /// A writer that has borrowed nothing yet.
     pub fn new(placement: Placement) -> Self {
-        Self { placement, filling: Half::default(), draining: Half::default() }
+        Self { placement, filling: Slot::default(), draining: Slot::default() }
     }
 
     /// The device that it writes.
@@ -145,7 +145,7 @@ impl Writer {
     /// `rest` is memory of the device that stays writable while the writer lives.
     pub unsafe fn room(&mut self, rest: Segment) -> Result<&mut [u8]> {
         let start = rest.base as usize;
-        if self.filling.range.end != start || self.filling.range.len() == STAGE_LEN {
+        if self.filling.range.end != start || self.filling.range.len() == BUFFER_LEN {
             self.send()?;
             self.filling.range = start..start;
         }
@@ -191,7 +191,7 @@ impl Writer {
         let range = std::mem::take(&mut self.filling.range);
         if !range.is_empty() {
             let stage = self.filling.stage(self.placement)?;
-            // SAFETY: the range outlives the writer, and the stage waits for its copy when dropped.
+            // SAFETY: the range outlives the writer, and the staging buffer waits for its copy when dropped.
             unsafe {
                 stage.copier.start(range.start, stage.address, range.len(), Direction::ToDevice)
             }?;

@@ -92,10 +92,10 @@ impl Windows {
         to: usize,
         from: usize,
         len: usize,
-        way: Direction,
+        direction: Direction,
         identify: impl Fn(usize) -> Option<u64>,
     ) -> bool {
-        let address = match way {
+        let address = match direction {
             Direction::ToDevice if len <= WRITE_LIMIT => to,
             Direction::ToHost if len <= READ_LIMIT => from,
             _ => return false,
@@ -112,7 +112,7 @@ impl Windows {
         };
         // SAFETY: the mapping shows the live allocation's page, and the range lies within it.
         0 == unsafe {
-            match way {
+            match direction {
                 Direction::ToDevice => self.api.gdr_copy_to_mapping(pin, at + offset, from, len),
                 _ => self.api.gdr_copy_from_mapping(pin, to, at + offset, len),
             }

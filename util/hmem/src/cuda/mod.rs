@@ -16,14 +16,14 @@ use weft_api::{Errno, MemoryKind, Result};
 use self::driver::*;
 use self::gdrcopy::Windows;
 use crate::backend::{
-    Allocation, Backend, Direction, Imported, IpcHandle, Lane, Placement, Residence, load,
+    Allocation, Backend, CopyStream, Direction, Imported, IpcHandle, Placement, Residence, load,
 };
 
 pub struct Cuda {
     driver: &'static Driver,
     /// By ordinal. A context costs hundreds of megabytes, so only devices in use get one.
     contexts: Box<[OnceLock<Result<Handle>>]>,
-    /// Likewise, whether a context was asked to make all of its copies synchronous.
+    /// By ordinal, whether its context was asked to make all of its copies synchronous.
     synchronous: Box<[Once]>,
     windows: Option<Windows>,
 }
@@ -198,7 +198,7 @@ impl Backend for Cuda {
         Ok(base)
     }
 
-    fn lane(&'static self, device: u64) -> Result<Box<dyn Lane>> {
+    fn stream(&'static self, device: u64) -> Result<Box<dyn CopyStream>> {
         let mut stream = 0;
         // A blocking stream would wait for the application's kernels, which may wait for us.
         // SAFETY: the out parameter is a local.
@@ -208,10 +208,18 @@ impl Backend for Cuda {
         Ok(Box::new(Stream { cuda: self, device, stream }))
     }
 
-    unsafe fn copy_directly(&self, to: usize, from: usize, len: usize, way: Direction) -> bool {
+    unsafe fn copy_directly(
+        &self,
+        to: usize,
+        from: usize,
+        len: usize,
+        direction: Direction,
+    ) -> bool {
         let identify = |address| self.resident_id(address);
         // SAFETY: the caller's.
-        self.windows.as_ref().is_some_and(|open| unsafe { open.copy(to, from, len, way, identify) })
+        self.windows
+            .as_ref()
+            .is_some_and(|open| unsafe { open.copy(to, from, len, direction, identify) })
     }
 
     fn export(&self, allocation: &Allocation) -> Result<IpcHandle> {
@@ -272,7 +280,7 @@ struct Stream {
     stream: Handle,
 }
 
-impl Lane for Stream {
+impl CopyStream for Stream {
     unsafe fn start(&mut self, to: usize, from: usize, len: usize, _: Direction) -> Result<()> {
         // SAFETY: the caller's.
         self.cuda.in_context(self.device, || unsafe {

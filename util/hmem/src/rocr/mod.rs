@@ -14,7 +14,7 @@ use weft_api::{Errno, MemoryKind, Result};
 
 use self::runtime::*;
 use crate::backend::{
-    Allocation, Backend, Direction, Imported, IpcHandle, Lane, Placement, Residence, load,
+    Allocation, Backend, CopyStream, Direction, Imported, IpcHandle, Placement, Residence, load,
 };
 use crate::lock;
 
@@ -117,7 +117,7 @@ impl Rocr {
         Ok(base)
     }
 
-    /// The allocation's number. One whose end the runtime will not report never has the same twice.
+    /// The allocation's number. If the runtime will not report its end, each call gives a new one.
     fn identify(&self, info: &PointerInfo) -> u64 {
         let base = info.agent_base;
         if let Some(&id) = lock(&IDS).get(&base) {
@@ -177,7 +177,7 @@ impl Backend for Rocr {
         Ok(base as *mut u8)
     }
 
-    fn lane(&'static self, device: u64) -> Result<Box<dyn Lane>> {
+    fn stream(&'static self, device: u64) -> Result<Box<dyn CopyStream>> {
         let (gpu, mut signal) = (self.gpu(device)?, Handle::default());
         // SAFETY: the out parameter is a local.
         unsafe { call!(self.runtime, hsa_signal_create(0, 0, null(), &mut signal)) }?;
@@ -226,10 +226,16 @@ struct Signal {
     signal: Handle,
 }
 
-impl Lane for Signal {
-    unsafe fn start(&mut self, to: usize, from: usize, len: usize, way: Direction) -> Result<()> {
+impl CopyStream for Signal {
+    unsafe fn start(
+        &mut self,
+        to: usize,
+        from: usize,
+        len: usize,
+        direction: Direction,
+    ) -> Result<()> {
         let Self { rocr, gpu, signal } = *self;
-        let (target, source) = match way {
+        let (target, source) = match direction {
             Direction::ToHost => (rocr.host, gpu),
             Direction::ToDevice => (gpu, rocr.host),
             Direction::BetweenDevices => (gpu, gpu),

@@ -17,7 +17,7 @@ use weft_api::{Errno, Error, MemoryKind, Result};
 
 use self::loader::*;
 use crate::backend::{
-    Allocation, Backend, Direction, Imported, IpcHandle, Lane, Placement, Residence, load,
+    Allocation, Backend, CopyStream, Direction, Imported, IpcHandle, Placement, Residence, load,
 };
 use crate::lock;
 
@@ -198,7 +198,7 @@ impl Backend for LevelZero {
         Ok(base)
     }
 
-    fn lane(&'static self, device: u64) -> Result<Box<dyn Lane>> {
+    fn stream(&'static self, device: u64) -> Result<Box<dyn CopyStream>> {
         let Device { context, mut handle, .. } = *self.device(device)?;
         let queue = QueueDesc { mode: QUEUE_ASYNCHRONOUS, ..Default::default() }.typed();
         let pool_desc = EventPoolDesc { flags: EVENT_POOL_HOST_VISIBLE, count: 1 }.typed();
@@ -265,7 +265,7 @@ struct CommandList {
     event: Handle,
 }
 
-impl Lane for CommandList {
+impl CopyStream for CommandList {
     unsafe fn start(&mut self, to: usize, from: usize, len: usize, _: Direction) -> Result<()> {
         let Self { loader, list, event } = *self;
         // SAFETY: the caller's; no other thread has this list, and the last copy has ended.

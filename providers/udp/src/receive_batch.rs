@@ -2,7 +2,7 @@
 
 use crate::socket::{self, Arrival, SLOT_BYTES, SLOTS, Socket};
 
-pub struct Inbox {
+pub struct ReceiveBatch {
     /// Only the pages that datagrams reach become resident.
     memory: Vec<u8>,
     arrivals: [Arrival; SLOTS],
@@ -11,7 +11,7 @@ pub struct Inbox {
     next: (usize, usize),
 }
 
-impl Inbox {
+impl ReceiveBatch {
     pub fn new() -> Self {
         let memory = vec![0; SLOTS * SLOT_BYTES];
         Self { memory, arrivals: Default::default(), filled: 0, next: (0, 0) }
@@ -24,7 +24,7 @@ impl Inbox {
     /// Reads from the socket, unless datagrams are left.
     pub fn refill(&mut self, socket: &Socket) {
         if self.is_empty() {
-            // After silence a datagram is likely alone, and a look for a second would delay it.
+            // After silence a datagram is likely alone, and asking for a second would delay it.
             let slots = if self.filled == 0 { 1 } else { SLOTS };
             self.filled = socket::receive(socket, &mut self.memory, &mut self.arrivals[..slots]);
             self.next = (0, 0);

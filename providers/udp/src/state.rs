@@ -16,9 +16,9 @@ use weft_api::{
 use weft_domain::{AddressChange, Endpoints, Resources, TableId, Upkeep};
 
 use crate::group::{self, Membership};
-use crate::inbox::Inbox;
-use crate::outbox::{Outbox, Waiting};
+use crate::receive_batch::ReceiveBatch;
 use crate::report::Reporter;
+use crate::send_batch::{PendingSend, SendBatch};
 use crate::socket::{self, Socket};
 use crate::{QUEUE_SIZE, SEGMENT_LIMIT};
 
@@ -29,7 +29,7 @@ pub struct Posted {
     pub flags: Flags,
 }
 
-pub struct Port {
+pub struct EndpointState {
     pub socket: Socket,
     pub bound: SocketAddr,
     pub table: Option<TableId>,
@@ -42,14 +42,14 @@ pub struct Port {
     pub posted: VecDeque<Posted>,
     /// The entries of the address vector that have been sent to, in the kernel's form.
     destinations: HashMap<u64, SockAddr>,
-    inbox: Inbox,
-    outbox: Outbox,
+    receive_batch: ReceiveBatch,
+    send_batch: SendBatch,
     /// Sleepers watch the sockets only while a receive is posted, or they would spin.
     watched: bool,
     turn: usize,
 }
 
-impl Port {
+impl EndpointState {
     pub fn new(info: &Info, address: SocketAddr) -> Result<Self> {
         let socket = socket::bind(address, false)?;
         Ok(Self {
@@ -64,8 +64,8 @@ impl Port {
             receive_limit: info.rx.size.max(QUEUE_SIZE),
             posted: VecDeque::new(),
             destinations: HashMap::new(),
-            inbox: Inbox::new(),
-            outbox: Outbox::default(),
+            receive_batch: ReceiveBatch::new(),
+            send_batch: SendBatch::default(),
             watched: false,
             turn: 0,
         })
@@ -89,7 +89,7 @@ impl Port {
         resources: &mut Resources,
         peer: PeerId,
         parts: &[IoSlice<'_>],
-        send: Waiting,
+        send: PendingSend,
     ) -> Result<()> {
         let to = match group::index(peer) {
             Some(index) => self.groups.get(index).and_then(Membership::destination),
@@ -100,12 +100,12 @@ impl Port {
         })?;
         let mut report = |send, outcome| report_send(&self.transmit, resources, send, outcome);
         let more = send.flags.contains(Flags::MORE);
-        if !self.outbox.can_join(to, send.len) {
-            self.outbox.flush(&self.socket, &mut report);
-            if !self.outbox.is_empty() {
+        if !self.send_batch.can_join(to, send.len) {
+            self.send_batch.flush(&self.socket, &mut report);
+            if !self.send_batch.is_empty() {
                 return Err(Errno::EAGAIN.into());
             }
-            if !more || !Outbox::can_lead(send.len) {
+            if !more || !SendBatch::can_start(send.len) {
                 match socket::send(&self.socket, to, parts) {
                     Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(error.into()),
                     outcome => report(send, outcome),
@@ -113,20 +113,20 @@ impl Port {
                 return Ok(());
             }
         }
-        self.outbox.push(to, parts, send);
+        self.send_batch.push(to, parts, send);
         if !more {
-            self.outbox.flush(&self.socket, report);
+            self.send_batch.flush(&self.socket, report);
         }
         Ok(())
     }
 
     pub fn flush(&mut self, resources: &mut Resources) {
         let report = |send, outcome| report_send(&self.transmit, resources, send, outcome);
-        self.outbox.flush(&self.socket, report);
+        self.send_batch.flush(&self.socket, report);
     }
 
     /// # Safety
-    /// The segments stay writable until the receive completes or the port is dropped.
+    /// The segments stay writable until the receive completes or the endpoint is dropped.
     pub unsafe fn post(&mut self, resources: &mut Resources, posted: Posted) -> Result<()> {
         if self.posted.len() == self.receive_limit {
             return Err(Errno::EAGAIN.into());
@@ -148,20 +148,20 @@ impl Port {
     fn progress(&mut self, resources: &mut Resources) {
         self.flush(resources);
         if !self.posted.is_empty() {
-            // The first socket with input fills the inbox, so each gets its turn to be first.
+            // The first socket with input fills the batch, so each gets its turn to be first.
             self.turn = if self.turn < self.groups.len() { self.turn + 1 } else { 0 };
             let all = || sockets(&self.socket, &self.groups);
             all()
                 .skip(self.turn)
                 .chain(all().take(self.turn))
-                .for_each(|socket| self.inbox.refill(socket));
+                .for_each(|socket| self.receive_batch.refill(socket));
             self.deliver(resources);
         }
     }
 
     fn deliver(&mut self, resources: &mut Resources) {
         while let Some(posted) = self.posted.front()
-            && let Some((datagram, sender)) = self.inbox.pop()
+            && let Some((datagram, sender)) = self.receive_batch.pop()
         {
             let mut rest = datagram;
             for segment in posted.segments.iter().filter(|segment| segment.len > 0) {
@@ -215,8 +215,13 @@ fn destination<'a>(
     })
 }
 
-fn report_send(to: &Reporter, resources: &mut Resources, send: Waiting, outcome: io::Result<()>) {
-    let Waiting { context, flags, len } = send;
+fn report_send(
+    to: &Reporter,
+    resources: &mut Resources,
+    send: PendingSend,
+    outcome: io::Result<()>,
+) {
+    let PendingSend { context, flags, len } = send;
     let entry = Completion { context, flags: Flags::MSG | Flags::SEND, len, ..Default::default() };
     match outcome {
         Ok(()) => to.succeed(resources, entry, flags, PeerId::ANY),
@@ -227,37 +232,39 @@ fn report_send(to: &Reporter, resources: &mut Resources, send: Waiting, outcome:
     }
 }
 
-/// A domain's ports.
+/// A domain's endpoints.
 #[derive(Default)]
-pub struct Ports(pub Slab<Port>);
+pub struct UdpEndpoints(pub Slab<EndpointState>);
 
-impl Endpoints for Ports {
+impl Endpoints for UdpEndpoints {
     fn progress(&mut self, resources: &mut Resources) {
-        self.0.iter_mut().for_each(|(_, port)| port.progress(resources));
+        self.0.iter_mut().for_each(|(_, endpoint)| endpoint.progress(resources));
     }
 
     fn upkeep(&mut self, resources: &mut Resources, _now: Instant) -> Upkeep {
-        self.0.iter_mut().for_each(|(_, port)| port.flush(resources));
+        self.0.iter_mut().for_each(|(_, endpoint)| endpoint.flush(resources));
         Upkeep { blocked: !self.drained(), ..Upkeep::default() }
     }
 
     fn arm(&mut self, resources: &mut Resources) -> bool {
-        for (_, port) in self.0.iter_mut().filter(|(_, port)| port.posted.is_empty()) {
+        for (_, endpoint) in self.0.iter_mut().filter(|(_, endpoint)| endpoint.posted.is_empty()) {
             // Only watching can fail.
-            let _ = port.set_watched(resources, false);
+            let _ = endpoint.set_watched(resources, false);
         }
         // A full socket drains at the wire's speed, too soon to be worth a sleep.
         self.drained()
     }
 
     fn drained(&self) -> bool {
-        self.0.iter().all(|(_, port)| port.outbox.is_empty())
+        self.0.iter().all(|(_, endpoint)| endpoint.send_batch.is_empty())
     }
 
     fn address_changed(&mut self, _: &mut Resources, table: TableId, change: AddressChange) {
         if let AddressChange::Removed(number) = change {
-            for (_, port) in self.0.iter_mut().filter(|(_, port)| port.table == Some(table)) {
-                port.destinations.remove(&u64::from(number));
+            for (_, endpoint) in
+                self.0.iter_mut().filter(|(_, endpoint)| endpoint.table == Some(table))
+            {
+                endpoint.destinations.remove(&u64::from(number));
             }
         }
     }
