@@ -36,4 +36,4 @@ pub use prober::Prober;
 pub use redial::Redial;
 pub use refusal::{Refusal, RefusalLog};
 pub use shortage::{SHORTAGE_PAUSE, Shortage, is_shortage};
-pub use time::{Interval, Time, Timer};
+pub use time::{Interval, TICK_SPACING, Time, Timer};

@@ -2,6 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+/// The least time between two passes over an endpoint's calls, since each pass visits them all.
+pub const TICK_SPACING: Duration = Duration::from_millis(1);
+
 /// A point in time: an `Instant`, or nanoseconds since any start.
 pub trait Time: Copy + Ord {
     /// The time that much later.
