@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 use weft_api::{Errno, Error, Result};
 use weft_auth::Key;
-use weft_connect::{PeerTimeout, Policy, Provider, Redial};
+use weft_connect::{Policy, Redial, is_shortage};
 use weft_transport::LinkId;
 
 use crate::handshake::{Caller, CallerStep};
-use crate::line::Line;
-use crate::liveness::keep_probing;
-use crate::poller::{Poller, Subject};
+use crate::handshake_socket::HandshakeSocket;
+use crate::keepalive::enable_keepalive;
+use crate::poller::{Poller, Source};
 use crate::socket::Socket;
 use crate::wire::Hello;
 
@@ -33,7 +33,7 @@ pub struct Identity {
     /// What peers call it.
     pub address: SocketAddr,
     pub key: Option<Key>,
-    pub patience: PeerTimeout,
+    pub policy: Policy,
 }
 
 /// How a call ended.
@@ -46,7 +46,7 @@ pub enum Outcome {
 
 #[derive(Debug)]
 struct Attempt {
-    line: Line,
+    socket: HandshakeSocket,
     caller: Caller,
     started: Instant,
     greeted: bool,
@@ -54,7 +54,7 @@ struct Attempt {
 
 #[derive(Debug)]
 pub struct Call {
-    pub peer: SocketAddr,
+    peer: SocketAddr,
     link: LinkId,
     /// The data of an `FI_EP_MSG` request.
     request: Option<Vec<u8>>,
@@ -64,16 +64,11 @@ pub struct Call {
 
 impl Call {
     pub fn new(link: LinkId, peer: SocketAddr, request: Option<Vec<u8>>, me: &Identity) -> Self {
-        Self {
-            peer,
-            link,
-            request,
-            attempt: None,
-            redial: Redial::new(
-                Policy { provider: Provider::Tcp, timeout: me.patience },
-                Instant::now(),
-            ),
-        }
+        Self { peer, link, request, attempt: None, redial: Redial::new(me.policy, Instant::now()) }
+    }
+
+    pub fn peer(&self) -> SocketAddr {
+        self.peer
     }
 
     /// Makes an attempt, from the given socket or a new one.
@@ -86,17 +81,17 @@ impl Call {
         match self.connect(from, me) {
             Ok(attempt) => {
                 self.attempt = Some(attempt);
-                self.attend(me, poller)
+                self.advance(me, poller)
             }
-            Err(error) => self.set_back(error),
+            Err(error) => self.attempt_failed(error),
         }
     }
 
     fn connect(&self, from: Option<Socket>, me: &Identity) -> Result<Attempt> {
         let socket = from.map_or_else(|| self.socket_from(me.bound), Ok)?;
-        keep_probing(&socket, me.patience)?;
+        enable_keepalive(&socket, me.policy.timeout)?;
         socket.start_connecting(self.peer)?;
-        // Dialling a free local port often enough is given that very port, and reaches itself.
+        // The kernel may pick the very port that is dialled as the source, and connect it to itself.
         if socket.local()? == self.peer {
             socket.reset_on_close();
             return Err(Errno::ECONNREFUSED.into());
@@ -108,10 +103,10 @@ impl Call {
             challenge: weft_auth::challenge()?,
             data: self.request.clone().unwrap_or_default(),
         });
-        Ok(Attempt { line: Line::new(socket), caller, started: Instant::now(), greeted: false })
+        Ok(Attempt { socket: socket.into(), caller, started: Instant::now(), greeted: false })
     }
 
-    /// Takes the endpoint's IP address, which source routing goes by, where it can reach the peer.
+    /// A socket with the endpoint's IP address, if that can reach the peer. Routes may depend on it.
     fn socket_from(&self, mut source: SocketAddr) -> Result<Socket> {
         let socket = Socket::new(self.peer)?;
         let (ours, theirs) = (source.ip(), self.peer.ip());
@@ -125,14 +120,16 @@ impl Call {
     }
 
     /// Takes the present attempt as far as it will go.
-    pub fn attend(&mut self, me: &Identity, poller: &Poller) -> Option<Outcome> {
+    pub fn advance(&mut self, me: &Identity, poller: &Poller) -> Option<Outcome> {
         let mut attempt = self.hang_up(poller)?;
         let waiting = match attempt.advance(me.key.as_ref()) {
-            Ok(CallerStep::Open(data)) => return Some(Outcome::Open(attempt.line.socket, data)),
+            Ok(CallerStep::Open(data)) => {
+                return Some(Outcome::Open(attempt.socket.into_inner(), data));
+            }
             Ok(CallerStep::Rejected(data)) => return Some(Outcome::Rejected(data)),
             Ok(CallerStep::Continue(_)) => {
                 let events = if attempt.greeted { EventFlags::IN } else { EventFlags::OUT };
-                poller.watch(&attempt.line.socket, Subject::Call(self.link), events)
+                poller.watch(attempt.socket.inner(), Source::Call(self.link), events)
             }
             Err(error) if error.errno() == Errno::ECONNRESET && !attempt.caller.is_welcomed() => {
                 Err(Errno::ECONNRESET.because(HUNG_UP))
@@ -141,21 +138,16 @@ impl Call {
         };
         match waiting {
             Ok(()) => self.attempt = Some(attempt),
-            Err(error) => return self.set_back(error),
+            Err(error) => return self.attempt_failed(error),
         }
         None
     }
 
-    fn set_back(&mut self, error: Error) -> Option<Outcome> {
+    fn attempt_failed(&mut self, error: Error) -> Option<Outcome> {
         if self.request.is_some() {
             return Some(Outcome::Failed(error));
         }
-        self.redial.set_back(error, Instant::now()).err().map(|error| self.give_up(error))
-    }
-
-    fn give_up(&self, error: Error) -> Outcome {
-        tracing::warn!("cannot connect to {}: {error}", self.peer);
-        Outcome::Failed(error)
+        self.redial.attempt_failed(self.peer, error, Instant::now()).err().map(Outcome::Failed)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -174,7 +166,7 @@ impl Call {
     /// Warns, gives up or tries again, as is due.
     pub fn tick(&mut self, now: Instant, me: &Identity, poller: &Poller) -> Option<Outcome> {
         // An answer may have come while this process was stopped.
-        let outcome = self.attend(me, poller);
+        let outcome = self.advance(me, poller);
         if outcome.is_some() || self.deadline().is_none() {
             return outcome;
         }
@@ -184,22 +176,22 @@ impl Call {
                 self.hang_up(poller);
                 self.dial(None, me, poller)
             }
-            Err(error) => Some(self.give_up(error)),
+            Err(error) => Some(Outcome::Failed(error)),
         }
     }
 
     /// Whether an attempt is under way.
-    pub fn is_ringing(&self) -> bool {
+    pub fn is_under_way(&self) -> bool {
         self.attempt.is_some()
     }
 
-    /// The last attempt's error, if it failed for want of descriptors.
+    /// The last attempt's error, if it failed for want of descriptors or memory.
     pub fn shortage(&self) -> Option<&Error> {
-        self.redial.setback().filter(|error| error.errno() == Errno::EMFILE)
+        self.redial.setback().filter(|error| is_shortage(error))
     }
 
     fn hang_up(&mut self, poller: &Poller) -> Option<Attempt> {
-        self.attempt.take().inspect(|attempt| poller.forget(&attempt.line.socket))
+        self.attempt.take().inspect(|attempt| poller.forget(attempt.socket.inner()))
     }
 
     pub fn abandon(mut self, poller: &Poller) {
@@ -210,7 +202,7 @@ impl Call {
 impl Attempt {
     fn advance(&mut self, key: Option<&Key>) -> Result<CallerStep> {
         if !self.greeted {
-            match self.line.say(&self.caller.opening()) {
+            match self.socket.send(&self.caller.opening()) {
                 Err(error) if error.errno() == Errno::EAGAIN => {
                     return Ok(CallerStep::Continue(None));
                 }
@@ -218,10 +210,10 @@ impl Attempt {
             }
             self.greeted = true;
         }
-        while let Some(greeting) = self.line.hear()? {
-            match self.caller.hear(greeting, key)? {
+        while let Some(greeting) = self.socket.receive()? {
+            match self.caller.receive(greeting, key)? {
                 CallerStep::Continue(None) => {}
-                CallerStep::Continue(Some(answer)) => self.line.say(&answer)?,
+                CallerStep::Continue(Some(answer)) => self.socket.send(&answer)?,
                 end => return Ok(end),
             }
         }

@@ -9,8 +9,9 @@
 
 use weft_api::Result;
 use weft_auth::{Challenge, Exchange, Key, Proof, Side};
+use weft_connect::Refusal;
 
-use crate::wire::{Decoded, Greeting, Hello, Refusal};
+use crate::wire::{Decoded, Greeting, Hello};
 
 /// The greetings that both proofs vouch for.
 #[derive(Debug)]
@@ -54,7 +55,7 @@ impl Caller {
         Self { hello, transcript: None, welcomed: false }
     }
 
-    /// That greeting.
+    /// The greeting that it opens with.
     pub fn opening(&self) -> Greeting {
         Greeting::Hello(self.hello.clone())
     }
@@ -65,11 +66,11 @@ impl Caller {
     }
 
     /// Takes the callee's next greeting.
-    pub fn hear(&mut self, greeting: Greeting, key: Option<&Key>) -> Result<CallerStep> {
+    pub fn receive(&mut self, greeting: Greeting, key: Option<&Key>) -> Result<CallerStep> {
         match (greeting, key, &self.transcript) {
             (Greeting::Accept(data), ..) if self.welcomed => Ok(CallerStep::Open(data)),
             (Greeting::Reject(data), ..) if self.welcomed => Ok(CallerStep::Rejected(data)),
-            _ if self.welcomed => Err(Refusal::Unintelligible.into()),
+            _ if self.welcomed => Err(Refusal::OutOfOrder.into()),
             (Greeting::Refusal(refusal), ..) => Err(refusal.into()),
             (Greeting::Challenge(challenge), Some(key), None) => {
                 let transcript = self.transcript.insert(Transcript::new(&self.hello, challenge));
@@ -80,14 +81,14 @@ impl Caller {
             (Greeting::Welcome(proof), Some(key), Some(transcript))
                 if !key.accepts(Side::Callee, &transcript.exchange(), &proof) =>
             {
-                Err(Refusal::OtherKey.into())
+                Err(Refusal::WrongKey.into())
             }
             (Greeting::Welcome(_), ..) if self.hello.connected => {
                 self.welcomed = true;
                 Ok(CallerStep::Continue(None))
             }
             (Greeting::Welcome(_), ..) => Ok(CallerStep::Open(Vec::new())),
-            _ => Err(Refusal::Unintelligible.into()),
+            _ => Err(Refusal::OutOfOrder.into()),
         }
     }
 }
@@ -100,15 +101,15 @@ pub struct Callee {
     challenged: Option<Hello>,
 }
 
-/// A caller that has been let in.
+/// What a caller has shown in a handshake that succeeded.
 #[derive(Debug)]
-pub struct Admission {
+pub struct Credentials {
     /// What it said of itself.
     pub hello: Hello,
     evidence: Option<(Transcript, Proof)>,
 }
 
-impl Admission {
+impl Credentials {
     /// Whether the caller proved that it holds this key.
     pub fn proves(&self, key: &Key) -> bool {
         self.evidence.as_ref().is_some_and(|(transcript, proof)| {
@@ -124,21 +125,22 @@ impl Callee {
     }
 
     /// Takes the caller's next greeting. Gives the answer and, with the last one, the caller.
-    pub fn hear(
+    pub fn receive(
         &mut self,
         greeting: Greeting,
         key: Option<&Key>,
-    ) -> Result<(Greeting, Option<Admission>), Refusal> {
+    ) -> Result<(Greeting, Option<Credentials>), Refusal> {
         match (greeting, key, self.challenged.take()) {
             (Greeting::Hello(hello), _, None) if hello.connected != self.connected => {
-                Err(Refusal::OtherType)
+                Err(Refusal::EndpointType)
             }
             (Greeting::Hello(hello), _, None) if hello.keyed != key.is_some() => {
                 Err(Refusal::OneKey)
             }
-            (Greeting::Hello(hello), None, None) => {
-                Ok((Greeting::Welcome(Proof::default()), Some(Admission { hello, evidence: None })))
-            }
+            (Greeting::Hello(hello), None, None) => Ok((
+                Greeting::Welcome(Proof::default()),
+                Some(Credentials { hello, evidence: None }),
+            )),
             (Greeting::Hello(hello), Some(_), None) => {
                 self.challenged = Some(hello);
                 Ok((Greeting::Challenge(self.challenge), None))
@@ -146,19 +148,19 @@ impl Callee {
             (Greeting::Proof(proof), Some(key), Some(hello)) => {
                 let transcript = Transcript::new(&hello, self.challenge);
                 let welcome = Greeting::Welcome(key.prove(Side::Callee, &transcript.exchange()));
-                let admission = Admission { hello, evidence: Some((transcript, proof)) };
-                if admission.proves(key) {
-                    Ok((welcome, Some(admission)))
+                let credentials = Credentials { hello, evidence: Some((transcript, proof)) };
+                if credentials.proves(key) {
+                    Ok((welcome, Some(credentials)))
                 } else {
-                    Err(Refusal::OtherKey)
+                    Err(Refusal::WrongKey)
                 }
             }
-            _ => Err(Refusal::Unintelligible),
+            _ => Err(Refusal::OutOfOrder),
         }
     }
 }
 
-/// Reads the bytes as a run of greetings, and has both sides hear them. It panics on a bug.
+/// Reads the bytes as a run of greetings, and has both sides receive them. It panics on a bug.
 #[doc(hidden)]
 pub fn fuzz(mut bytes: &[u8]) {
     // Random bytes would rarely get past the magic number.
@@ -170,8 +172,8 @@ pub fn fuzz(mut bytes: &[u8]) {
     let (mut caller, mut callee) = (Caller::new(hello), Callee::new(false, challenge));
     while let Ok(Decoded::Whole(greeting)) = Greeting::decode(&[preamble, bytes].concat()) {
         bytes = bytes.strip_prefix(&greeting.encode()[preamble.len()..]).expect("one spelling");
-        assert!(!matches!(caller.hear(greeting.clone(), Some(&key)), Ok(CallerStep::Open(_))));
-        assert!(!matches!(callee.hear(greeting, Some(&key)), Ok((_, Some(_)))));
+        assert!(!matches!(caller.receive(greeting.clone(), Some(&key)), Ok(CallerStep::Open(_))));
+        assert!(!matches!(callee.receive(greeting, Some(&key)), Ok((_, Some(_)))));
     }
 }
 
@@ -205,9 +207,9 @@ mod tests {
     }
 
     fn proof_for(caller: &mut Caller, callee: &mut Callee, key: &Key) -> Greeting {
-        let (challenge, admitted) = callee.hear(caller.opening(), Some(key)).unwrap();
+        let (challenge, admitted) = callee.receive(caller.opening(), Some(key)).unwrap();
         assert!(admitted.is_none());
-        match caller.hear(challenge, Some(key)).unwrap() {
+        match caller.receive(challenge, Some(key)).unwrap() {
             CallerStep::Continue(Some(proof)) => proof,
             other => panic!("{other:?}"),
         }
@@ -218,23 +220,23 @@ mod tests {
         let (key, mut caller) = (Key::new(b"key"), keyed_caller());
         let (mut first, mut second) = (Callee::new(false, [2; 16]), Callee::new(false, [3; 16]));
         let proof = proof_for(&mut caller, &mut first, &key);
-        let (welcome, admitted) = first.hear(proof.clone(), Some(&key)).unwrap();
+        let (welcome, admitted) = first.receive(proof.clone(), Some(&key)).unwrap();
         assert!(admitted.unwrap().proves(&key));
-        assert_eq!(caller.hear(welcome, Some(&key)), Ok(CallerStep::Open(vec![])));
+        assert_eq!(caller.receive(welcome, Some(&key)), Ok(CallerStep::Open(vec![])));
 
-        second.hear(caller.opening(), Some(&key)).unwrap();
-        assert_eq!(second.hear(proof, Some(&key)).unwrap_err(), Refusal::OtherKey);
+        second.receive(caller.opening(), Some(&key)).unwrap();
+        assert_eq!(second.receive(proof, Some(&key)).unwrap_err(), Refusal::WrongKey);
     }
 
     #[test]
     fn a_callee_cannot_skip_its_proof_or_echo_the_callers() {
         let (key, mut caller) = (Key::new(b"key"), keyed_caller());
-        let skipped = keyed_caller().hear(Greeting::Welcome([0; 32]), Some(&key));
+        let skipped = keyed_caller().receive(Greeting::Welcome([0; 32]), Some(&key));
         assert_eq!(skipped.unwrap_err().errno(), Errno::EKEYREJECTED);
 
         let mut callee = Callee::new(false, [2; 16]);
         let Greeting::Proof(proof) = proof_for(&mut caller, &mut callee, &key) else { panic!() };
-        let echoed = caller.hear(Greeting::Welcome(proof), Some(&key));
+        let echoed = caller.receive(Greeting::Welcome(proof), Some(&key));
         assert_eq!(echoed.unwrap_err().errno(), Errno::EKEYREJECTED);
     }
 }

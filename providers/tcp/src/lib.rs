@@ -1,20 +1,28 @@
 //! The tcp provider: `FI_EP_RDM` and `FI_EP_MSG` endpoints, with one TCP connection for each link.
 //!
-//! `wire` and `handshake` decide who gets in; `call` and `lobby` drive them over sockets; `outbox`,
-//! `link` and `links` are the data path; `liveness` and `parting` end a link.
+//! | Type | Owns |
+//! |---|---|
+//! | `Tcp` | The types below, and the order in which a poll visits them |
+//! | `Connector` | Connections in their handshake: each `Call`, and the `Acceptor` with its callers |
+//! | `Links` | Each open `Link`, the epoll sets, and the reports that the engine has yet to get |
+//! | `Outbox` | When held output goes to the kernel |
+//! | `Linger` | Closed links whose output has yet to arrive |
+//!
+//! `wire` and `handshake` decide who gets in, without I/O. The timers and errors of a link's life
+//! are those of `weft_connect`.
 
+mod acceptor;
 mod binding;
 mod call;
-mod crossing;
+mod connector;
 mod handshake;
-mod line;
+mod handshake_socket;
+mod keepalive;
+mod linger;
 mod link;
 mod links;
-mod liveness;
-mod lobby;
 mod network;
 mod outbox;
-mod parting;
 mod passive;
 mod poller;
 mod socket;

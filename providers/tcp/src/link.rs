@@ -4,13 +4,15 @@ use std::net::{Shutdown, SocketAddr};
 
 use rustix::event::epoll::EventFlags;
 use weft_api::{Error, Result};
-use weft_transport::{LinkId, Sink};
+use weft_connect::{Liveness, Policy, STOPPED_ANSWERING};
+use weft_transport::{LinkId, SharedBytes, Sink};
 
+use crate::keepalive::silence;
 use crate::socket::Socket;
 
-/// What a read asks for when a long payload may be next, since all of it is then copied twice.
+/// How much the first read asks for. It is little, since payload that it takes is copied twice.
 const FIRST_READ: usize = (8 << 10) + 256;
-/// The same after a long payload, which another is likely to follow.
+/// How much is read beyond a long payload: only a head, since another is likely to follow.
 const NEXT_HEAD: usize = 256;
 /// A shorter payload is cheaper to copy than to give a system call of its own.
 const SHORTEST_LANDING: usize = 4 << 10;
@@ -28,10 +30,9 @@ pub struct Link {
     pub full: bool,
     /// Whether the kernel keeps back a packet that is not full.
     pub corked: bool,
-    /// What progress hears of it.
+    /// The events for which progress watches it.
     pub interest: EventFlags,
-    /// Whether the user has been told of its present silence.
-    pub warned: bool,
+    liveness: Liveness,
     /// Why it sends no more. It ends once its input is read.
     pub fault: Option<Error>,
 }
@@ -46,22 +47,28 @@ impl Link {
             full: false,
             corked: false,
             interest: EventFlags::empty(),
-            warned: false,
+            liveness: Liveness::default(),
             fault: None,
         }
     }
 
     /// Sends what is held and then `head` and `body`. Returns how much of those two went.
     #[inline]
-    pub fn send(&mut self, head: &[u8], body: &[u8]) -> usize {
+    pub fn send(&mut self, head: &[u8], body: SharedBytes<'_>) -> usize {
         let held = self.held.len();
-        let sent = self.socket.send([&self.held, head, body]).unwrap_or_else(|error| {
-            self.fail(error);
-            0
-        });
+        let sent =
+            self.socket.send([self.held[..].into(), head.into(), body]).unwrap_or_else(|error| {
+                self.fail(error);
+                0
+            });
         self.full = sent < held + head.len() + body.len() && self.fault.is_none();
         self.held.drain(..sent.min(held));
         sent.saturating_sub(held)
+    }
+
+    #[inline]
+    pub fn send_held(&mut self) {
+        self.send(&[], SharedBytes::from(&[][..]));
     }
 
     #[inline]
@@ -85,13 +92,14 @@ impl Link {
     pub fn deliver(&self, id: LinkId, scratch: &mut [u8], sink: &mut dyn Sink) -> Result<bool> {
         let mut window = FIRST_READ;
         for turn in 0..READS_PER_TURN {
-            let landing = sink.landing(id).filter(|landing| landing.len() >= SHORTEST_LANDING);
+            let landing =
+                sink.shared_landing(id).filter(|landing| landing.len() >= SHORTEST_LANDING);
             let (room, len) = match landing {
                 Some(landing) => {
                     window = if landing.len() > 2 * FIRST_READ { NEXT_HEAD } else { FIRST_READ };
-                    (landing.len(), self.socket.receive(landing, &mut scratch[..window])?)
+                    (landing.len(), self.socket.receive_both(landing, &mut scratch[..window])?)
                 }
-                None => (0, self.socket.receive(&mut scratch[..window], &mut [])?),
+                None => (0, self.socket.receive(&mut scratch[..window])?),
             };
             if len == 0 {
                 return Ok(turn > 0);
@@ -108,6 +116,18 @@ impl Link {
             window = scratch.len();
         }
         Ok(true)
+    }
+
+    /// Warns if the peer has fallen silent, and fails if it has been so for too long.
+    pub fn check_liveness(&mut self, policy: Policy) {
+        let Some(silence) = silence(&self.socket).filter(|_| self.fault.is_none()) else {
+            return self.liveness.heard();
+        };
+        if let Err(verdict) = self.liveness.review(policy, self.peer, silence, STOPPED_ANSWERING) {
+            // Stale bytes must not arrive once the path is mended.
+            self.socket.reset_on_close();
+            self.fail(verdict);
+        }
     }
 
     /// Whether the peer's kernel has all that was taken, or never will.

@@ -7,15 +7,16 @@ use weft_api::{
     SocketAddressing, Token, downcast, ip,
 };
 use weft_auth::Key;
-use weft_connect::PeerTimeout;
+use weft_connect::{PeerTimeout, Policy, Provider};
 use weft_transport::{Network, Transport, TransportFabric};
 
+use crate::acceptor::Acceptor;
 use crate::binding::{bind_listener, source_of};
 use crate::call::Identity;
-use crate::lobby::Lobby;
+use crate::connector::Origin;
 use crate::passive::{Passive, Request};
 use crate::socket::Socket;
-use crate::transport::{Origin, Tcp};
+use crate::transport::Tcp;
 
 /// Opens tcp transports.
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +44,7 @@ impl Network for TcpNetwork {
     }
 }
 
-pub fn open(info: &Info, patience: PeerTimeout) -> Result<Tcp> {
+pub fn open(info: &Info, timeout: PeerTimeout) -> Result<Tcp> {
     let key = Key::choose(&info.endpoint.auth_key)?;
     let calling_from = |address| -> Result<_> {
         let socket = Socket::bound(address)?;
@@ -52,11 +53,14 @@ pub fn open(info: &Info, patience: PeerTimeout) -> Result<Tcp> {
     let (bound, origin) = match &info.handle {
         _ if info.endpoint.kind != EndpointType::MSG => {
             let listener = bind_listener(source_of(info)?)?;
-            (listener.local()?, Origin::Lobby(Lobby::new(listener, false, key.clone()).into()))
+            (
+                listener.local()?,
+                Origin::Acceptor(Acceptor::new(listener, false, key.clone()).into()),
+            )
         }
         Some(Handle::Request(request)) => {
             let request = downcast::<Request>(request.clone())?;
-            if key.as_ref().is_some_and(|key| !request.admission.proves(key)) {
+            if key.as_ref().is_some_and(|key| !request.credentials.proves(key)) {
                 let reason =
                     "the caller has not proved this endpoint's key; the listener needs it too";
                 return Err(Errno::EKEYREJECTED.because(reason));
@@ -68,5 +72,6 @@ pub fn open(info: &Info, patience: PeerTimeout) -> Result<Tcp> {
         }
         _ => calling_from(source_of(info)?)?,
     };
-    Tcp::new(Identity { bound, address: ip::advertised(bound), key, patience }, origin)
+    let policy = Policy { provider: Provider::Tcp, timeout };
+    Tcp::new(Identity { bound, address: ip::advertised(bound), key, policy }, origin)
 }

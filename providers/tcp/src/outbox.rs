@@ -8,7 +8,7 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
-use weft_transport::{LinkId, Written};
+use weft_transport::{LinkId, SharedBytes, Written};
 
 use crate::link::Link;
 use crate::links::Links;
@@ -28,6 +28,7 @@ const SPARE_LIMIT: usize = 4 << 20;
 
 #[derive(Debug, Default)]
 pub struct Outbox {
+    /// Counts the bursts.
     burst: u64,
     /// When the burst's last write returned.
     last_write: Option<Instant>,
@@ -37,6 +38,7 @@ pub struct Outbox {
     gathered: Vec<LinkId>,
     /// Links that have no room.
     stalled: Vec<LinkId>,
+    /// Buffers for links that begin to hold bytes.
     spare: Vec<Vec<u8>>,
     spare_bytes: usize,
 }
@@ -47,14 +49,14 @@ impl Outbox {
         &mut self,
         links: &mut Links,
         id: LinkId,
-        parts: [&[u8]; 2],
+        head: &[u8],
+        body: SharedBytes<'_>,
         more: bool,
     ) -> Written {
         let now = self.pace(links);
         let Some(link) = links.get(id).filter(|link| link.fault.is_none()) else {
             return Written::default();
         };
-        let [head, body] = parts;
         let len = head.len() + body.len();
         let fits = len <= LONGEST_GATHERED && link.held.len() + len <= HOLD_LIMIT;
         let follows = now.is_some() && link.burst == self.burst;
@@ -62,18 +64,18 @@ impl Outbox {
             if link.held.is_empty() && !link.full {
                 self.gather(id, now);
             }
-            self.hold(link, parts);
+            self.hold(link, head, body);
             return Written { taken: len, held: true };
         }
         if link.full {
             return Written { taken: 0, held: !link.held.is_empty() };
         }
         let taken = if fits && len <= LONGEST_JOINED {
-            self.hold(link, parts);
-            link.send(&[], &[]);
+            self.hold(link, head, body);
+            link.send_held();
             len
         } else {
-            // A long write rarely ends with a packet, and its rest would cost one of its own.
+            // A long write rarely fills its last packet. With a cork, the next write fills it.
             if follows && !link.corked {
                 link.set_corked(true);
                 self.gather(id, now);
@@ -83,7 +85,7 @@ impl Outbox {
         link.burst = self.burst;
         self.last_write = Some(Instant::now());
         let held = !link.held.is_empty() || link.corked;
-        self.settle(links, id);
+        self.after_send(links, id);
         Written { taken, held }
     }
 
@@ -93,7 +95,8 @@ impl Outbox {
         self.holding_since = self.holding_since.or(now);
     }
 
-    /// Ends or relieves the burst as the clock says. Gives the time if the burst goes on.
+    /// Ends the burst after a pause, or sends what it has held for too long. Gives the time if the
+    /// burst goes on.
     #[inline]
     fn pace(&mut self, links: &mut Links) -> Option<Instant> {
         let Some(last_write) = self.last_write else {
@@ -116,17 +119,18 @@ impl Outbox {
     }
 
     #[inline]
-    fn hold(&mut self, link: &mut Link, parts: [&[u8]; 2]) {
+    fn hold(&mut self, link: &mut Link, head: &[u8], body: SharedBytes<'_>) {
         if link.held.capacity() == 0 {
             link.held = self.spare.pop().unwrap_or_default();
             self.spare_bytes -= link.held.capacity();
         }
-        parts.iter().for_each(|part| link.held.extend_from_slice(part));
+        link.held.extend_from_slice(head);
+        body.append_to(&mut link.held);
     }
 
-    /// After a send: takes back an empty buffer, and has a full link report room.
+    /// After a send, takes back an empty buffer, and watches a full link for room.
     #[inline]
-    fn settle(&mut self, links: &mut Links, id: LinkId) {
+    fn after_send(&mut self, links: &mut Links, id: LinkId) {
         let Some(link) = links.get(id) else { return };
         if link.held.is_empty() && link.held.capacity() > 0 {
             let buffer = mem::take(&mut link.held);
@@ -143,8 +147,8 @@ impl Outbox {
 
     fn send_held(&mut self, links: &mut Links, id: LinkId) {
         if let Some(link) = links.get(id).filter(|link| !link.held.is_empty() && !link.full) {
-            link.send(&[], &[]);
-            self.settle(links, id);
+            link.send_held();
+            self.after_send(links, id);
         }
     }
 

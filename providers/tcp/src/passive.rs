@@ -13,11 +13,11 @@ use weft_auth::Key;
 use weft_domain::Events;
 use weft_runtime::service::{self, Task, TaskHandle};
 
+use crate::acceptor::{Accepted, Acceptor};
 use crate::binding::{bind_listener, source_of};
-use crate::handshake::Admission;
-use crate::line::Line;
-use crate::lobby::{Arrival, Lobby};
-use crate::poller::{EMPTY_BATCH, Poller, Subject};
+use crate::handshake::Credentials;
+use crate::handshake_socket::HandshakeSocket;
+use crate::poller::{EMPTY_BATCH, Poller, Source};
 use crate::socket::Socket;
 use crate::wire::{self, DATA_LIMIT, Greeting};
 
@@ -25,20 +25,21 @@ use crate::wire::{self, DATA_LIMIT, Greeting};
 #[derive(Debug)]
 pub struct Request {
     pub local: SocketAddr,
-    pub admission: Admission,
+    pub credentials: Credentials,
     from: SocketAddr,
-    line: Mutex<Option<Line>>,
+    socket: Mutex<Option<HandshakeSocket>>,
 }
 
 impl ConnectionRequest for Request {}
 
 impl Request {
     fn answer(&self, greeting: &Greeting) -> Result<Socket> {
-        let line = self.line.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let line = line.ok_or_else(|| Errno::EINVAL.because("the request has been answered"))?;
+        let socket = self.socket.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let socket =
+            socket.ok_or_else(|| Errno::EINVAL.because("the request has been answered"))?;
         // If the caller has left, an accepting endpoint reads that from the socket.
-        let _ = line.say(greeting);
-        Ok(line.socket)
+        let _ = socket.send(greeting);
+        Ok(socket.into_inner())
     }
 
     pub fn accept(&self, data: &[u8]) -> Result<(Socket, SocketAddr)> {
@@ -67,8 +68,8 @@ struct Listener {
 
 struct State {
     /// Present once it listens.
-    attendance: Option<TaskHandle>,
-    lobby: Lobby,
+    task: Option<TaskHandle>,
+    acceptor: Acceptor,
     poller: Poller,
     backlog: i32,
     events: Option<Arc<Events>>,
@@ -78,9 +79,9 @@ impl Passive {
     pub fn new(info: &Info, token: Token) -> Result<Self> {
         let keys = [&info.endpoint.auth_key, &info.domain.auth_key];
         let key = Key::choose(keys[usize::from(keys[0].0.is_empty())])?;
-        let lobby = Lobby::new(bind_listener(source_of(info)?)?, true, key);
+        let acceptor = Acceptor::new(bind_listener(source_of(info)?)?, true, key);
         let poller = Poller::new()?;
-        let state = State { attendance: None, lobby, poller, backlog: i32::MAX, events: None };
+        let state = State { task: None, acceptor, poller, backlog: i32::MAX, events: None };
         let mut info = info.clone();
         info.handle = None;
         Ok(Self(Arc::new(Listener { info, token, state: Mutex::new(Some(state)) })))
@@ -91,7 +92,7 @@ impl Passive {
     }
 
     fn before_listening(&self, action: impl FnOnce(&mut State) -> Result<()>) -> Result<()> {
-        self.with(|state| match state.attendance {
+        self.with(|state| match state.task {
             None => action(state),
             Some(_) => Err(Errno::EOPBADSTATE.because("the endpoint already listens")),
         })
@@ -117,10 +118,10 @@ impl PassiveEndpoint for Passive {
             if state.events.is_none() {
                 return Err(Errno::ENOEQ.because("a listener needs an event queue"));
             }
-            let attendance = service::register(Arc::downgrade(&self.0) as Weak<Listener>)?;
-            attendance.watch(state.poller.rare.as_fd())?;
-            state.lobby.listen(state.backlog, &state.poller)?;
-            state.attendance = Some(attendance);
+            let task = service::register(Arc::downgrade(&self.0) as Weak<Listener>)?;
+            task.watch(state.poller.upkeep.as_fd())?;
+            state.acceptor.listen(state.backlog, &state.poller)?;
+            state.task = Some(task);
             Ok(())
         })
     }
@@ -128,8 +129,8 @@ impl PassiveEndpoint for Passive {
     fn set_backlog(&self, backlog: usize) -> Result<()> {
         self.with(|state| {
             state.backlog = backlog.try_into().unwrap_or(i32::MAX);
-            if state.attendance.is_some() {
-                state.lobby.listener().listen(state.backlog)?;
+            if state.task.is_some() {
+                state.acceptor.listener().listen(state.backlog)?;
             }
             Ok(())
         })
@@ -140,14 +141,14 @@ impl PassiveEndpoint for Passive {
     }
 
     fn address(&self) -> Result<Address> {
-        self.with(|state| Ok(ip::advertised(state.lobby.listener().local()?).into()))
+        self.with(|state| Ok(ip::advertised(state.acceptor.listener().local()?).into()))
     }
 
     fn set_address(&self, address: &[u8]) -> Result<()> {
         let address = Address::parse_socket(address)
             .ok_or_else(|| Errno::EINVAL.because("the address is not an IP socket address"))?;
         self.before_listening(|state| {
-            state.lobby.replace_listener(bind_listener(address)?);
+            state.acceptor.replace_listener(bind_listener(address)?);
             Ok(())
         })
     }
@@ -165,13 +166,13 @@ impl Listener {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn event_for(&self, arrival: Arrival) -> Option<Event> {
-        let Arrival { line, from, admission, .. } = arrival.welcome().then_some(arrival)?;
-        let (local, data) = (line.socket.local().ok()?, admission.hello.data.clone());
+    fn event_for(&self, caller: Accepted) -> Option<Event> {
+        let Accepted { socket, from, credentials, .. } = caller.welcome().then_some(caller)?;
+        let (local, data) = (socket.inner().local().ok()?, credentials.hello.data.clone());
         let mut info = Box::new(self.info.clone());
         info.src_addr = Some(local.into());
         info.dest_addr = Some(from.into());
-        let request = Request { local, admission, from, line: Mutex::new(Some(line)) };
+        let request = Request { local, credentials, from, socket: Mutex::new(Some(socket)) };
         info.handle = Some(Handle::Request(Arc::new(request)));
         Some(Event::Request { source: self.token, info, data })
     }
@@ -180,15 +181,15 @@ impl Listener {
 impl Task for Listener {
     fn run(&self, now: Instant, _prompted: bool) -> Option<Instant> {
         let mut state = self.state();
-        let State { lobby, poller, events, .. } = state.as_mut()?;
-        let mut arrivals = Vec::new();
-        for event in poller.rare.ready(&mut { EMPTY_BATCH }) {
-            lobby.attend(Subject::of(event), poller, &mut arrivals);
+        let State { acceptor, poller, events, .. } = state.as_mut()?;
+        let mut accepted = Vec::new();
+        for event in poller.upkeep.ready(&mut { EMPTY_BATCH }) {
+            acceptor.handle(Source::of(event), poller, &mut accepted);
         }
-        lobby.tick(now, poller);
-        for event in arrivals.into_iter().filter_map(|arrival| self.event_for(arrival)) {
+        acceptor.tick(now, poller);
+        for event in accepted.into_iter().filter_map(|caller| self.event_for(caller)) {
             events.as_ref()?.push(event);
         }
-        lobby.deadline()
+        acceptor.deadline()
     }
 }

@@ -14,26 +14,26 @@ use weft_transport::LinkId;
 
 use crate::socket::{Socket, explained};
 
-/// Room for the events of one look.
+/// Room for the events of one poll.
 pub type Batch = [MaybeUninit<Event>; 64];
 
 pub const EMPTY_BATCH: Batch = [MaybeUninit::uninit(); _];
 
 /// What an event is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Subject {
+pub enum Source {
     Link(LinkId),
     Call(LinkId),
-    Guest(u32),
+    HalfOpen(u32),
     Listener,
 }
 
-impl Subject {
+impl Source {
     fn data(self) -> EventData {
         let (kind, number): (u64, u32) = match self {
             Self::Link(link) => (0, link.0),
             Self::Call(link) => (1, link.0),
-            Self::Guest(guest) => (2, guest),
+            Self::HalfOpen(index) => (2, index),
             Self::Listener => (3, 0),
         };
         EventData::new_u64(kind << 32 | u64::from(number))
@@ -44,7 +44,7 @@ impl Subject {
         match data >> 32 {
             0 => Self::Link(LinkId(data as u32)),
             1 => Self::Call(LinkId(data as u32)),
-            2 => Self::Guest(data as u32),
+            2 => Self::HalfOpen(data as u32),
             _ => Self::Listener,
         }
     }
@@ -81,29 +81,29 @@ impl AsFd for EpollSet {
 #[derive(Debug)]
 pub struct Poller {
     /// What progress acts on.
-    pub all: EpollSet,
+    pub progress: EpollSet,
     /// What upkeep acts on: handshakes, and links whose peer has hung up.
-    pub rare: EpollSet,
+    pub upkeep: EpollSet,
 }
 
 impl Poller {
     pub fn new() -> Result<Self> {
-        Ok(Self { all: EpollSet::new()?, rare: EpollSet::new()? })
+        Ok(Self { progress: EpollSet::new()?, upkeep: EpollSet::new()? })
     }
 
     /// Watches a listener or a handshake.
-    pub fn watch(&self, socket: &Socket, subject: Subject, events: EventFlags) -> Result<()> {
-        epoll::add(&self.all, socket, subject.data(), events)?;
-        Ok(epoll::add(&self.rare, socket, subject.data(), events)?)
+    pub fn watch(&self, socket: &Socket, source: Source, events: EventFlags) -> Result<()> {
+        epoll::add(&self.progress, socket, source.data(), events)?;
+        Ok(epoll::add(&self.upkeep, socket, source.data(), events)?)
     }
 
-    /// Has upkeep hear, once, that a link has ended.
+    /// Gives upkeep one event when the link's peer hangs up.
     pub fn watch_hangup(&self, socket: &Socket, link: LinkId) -> Result<()> {
         let events = EventFlags::RDHUP | EventFlags::ONESHOT;
-        Ok(epoll::add(&self.rare, socket, Subject::Link(link).data(), events)?)
+        Ok(epoll::add(&self.upkeep, socket, Source::Link(link).data(), events)?)
     }
 
-    /// Changes what progress hears of a link. With no interest it leaves the set, so that a packet
+    /// Changes the events that progress gets of a link. With none it leaves the set, so that a packet
     /// costs its sender no wake-up.
     pub fn change(
         &self,
@@ -112,17 +112,17 @@ impl Poller {
         from: EventFlags,
         to: EventFlags,
     ) -> Result<()> {
-        let data = Subject::Link(link).data();
+        let data = Source::Link(link).data();
         Ok(match (from.is_empty(), to.is_empty()) {
             _ if from == to => Ok(()),
-            (true, _) => epoll::add(&self.all, socket, data, to),
-            (_, true) => epoll::delete(&self.all, socket),
-            _ => epoll::modify(&self.all, socket, data, to),
+            (true, _) => epoll::add(&self.progress, socket, data, to),
+            (_, true) => epoll::delete(&self.progress, socket),
+            _ => epoll::modify(&self.progress, socket, data, to),
         }?)
     }
 
     pub fn forget(&self, socket: &Socket) {
-        self.all.forget(socket);
-        self.rare.forget(socket);
+        self.progress.forget(socket);
+        self.upkeep.forget(socket);
     }
 }

@@ -1,6 +1,6 @@
 //! Non-blocking TCP sockets that raise no signal and outlive neither `exec` nor their owner.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io;
 use std::mem;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use libc::c_int;
 use rustix::io::Errno as Code;
-use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
+use rustix::net::{self, RecvFlags, SocketFlags};
 use socket2::{Domain, SockRef, Type};
 use weft_api::{Errno, Error, Result};
 use weft_runtime::CloseOnFork;
+use weft_transport::{SharedBytes, SharedLanding};
 
 /// The kernel's `TCP_ESTABLISHED`, as `tcpi_state` reports it.
 const ESTABLISHED: u8 = 1;
@@ -90,14 +91,20 @@ impl Socket {
 
     /// Sends what there is room for, which may be nothing.
     #[inline]
-    pub fn send(&self, parts: [&[u8]; 3]) -> Result<usize> {
-        let sent = match parts {
-            [only, [], []] | [[], only, []] => net::send(self, only, SendFlags::NOSIGNAL),
-            _ => {
-                let parts = parts.map(IoSlice::new);
-                net::sendmsg(self, &parts, &mut Default::default(), SendFlags::NOSIGNAL)
+    pub fn send(&self, parts: [SharedBytes<'_>; 3]) -> Result<usize> {
+        let (fd, flags) = (self.raw(), libc::MSG_NOSIGNAL);
+        // SAFETY: the kernel only reads the parts, and only during the call.
+        let sent = outcome(unsafe {
+            match (parts, parts.map(SharedBytes::is_empty)) {
+                ([only, ..], [_, true, true]) | ([_, only, _], [true, _, true]) => {
+                    libc::send(fd, only.as_ptr().cast(), only.len(), flags)
+                }
+                _ => {
+                    let mut parts = parts.map(|part| iovec(part.as_ptr().cast_mut(), part.len()));
+                    libc::sendmsg(fd, &message(&mut parts), flags)
+                }
             }
-        };
+        });
         match sent {
             Err(Code::AGAIN | Code::NOBUFS | Code::NOMEM) => Ok(0),
             Err(Code::PIPE) => Err(Errno::ECONNRESET.into()),
@@ -105,17 +112,20 @@ impl Socket {
         }
     }
 
-    /// Fills `first` and then `second` with what has arrived, which may be nothing. The end of the
-    /// stream is `ECONNRESET`.
+    /// Fills `room` with what has arrived, which may be nothing. The end of the stream is
+    /// `ECONNRESET`.
     #[inline]
-    pub fn receive(&self, first: &mut [u8], second: &mut [u8]) -> Result<usize> {
-        arrival(if second.is_empty() {
-            net::recv(self, first, RecvFlags::empty()).map(|(_, len)| len)
-        } else {
-            let mut parts = [first, second].map(IoSliceMut::new);
-            net::recvmsg(self, &mut parts, &mut Default::default(), RecvFlags::empty())
-                .map(|message| message.bytes)
-        })
+    pub fn receive(&self, room: &mut [u8]) -> Result<usize> {
+        arrival(net::recv(self, room, RecvFlags::empty()).map(|(_, len)| len))
+    }
+
+    /// The same, but fills `landing` before `room`.
+    #[inline]
+    pub fn receive_both(&self, mut landing: SharedLanding<'_>, room: &mut [u8]) -> Result<usize> {
+        let mut parts =
+            [iovec(landing.as_mut_ptr(), landing.len()), iovec(room.as_mut_ptr(), room.len())];
+        // SAFETY: both parts are writable, and the kernel uses them only during the call.
+        arrival(outcome(unsafe { libc::recvmsg(self.raw(), &mut message(&mut parts), 0) }))
     }
 
     /// Whether anything has arrived, without taking it.
@@ -157,6 +167,27 @@ impl Socket {
             _ => Err(io::Error::last_os_error()),
         }
     }
+}
+
+#[inline]
+fn iovec(base: *mut u8, len: usize) -> libc::iovec {
+    libc::iovec { iov_base: base.cast(), iov_len: len }
+}
+
+/// rustix takes only slices, which memory that another thread may be using cannot be.
+#[inline]
+fn message(parts: &mut [libc::iovec]) -> libc::msghdr {
+    // SAFETY: all zeros are a message with no address, parts or control data.
+    let mut message: libc::msghdr = unsafe { mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), parts.len() as _);
+    message
+}
+
+/// What a system call that has just returned this count means.
+#[inline]
+fn outcome(count: isize) -> Result<usize, Code> {
+    let code = || Code::from_io_error(&io::Error::last_os_error()).unwrap_or(Code::IO);
+    usize::try_from(count).map_err(|_| code())
 }
 
 #[inline]

@@ -5,8 +5,8 @@
 
 use std::net::{Ipv6Addr, SocketAddr};
 
-use weft_api::{Errno, Error, Result};
 use weft_auth::{Challenge, Proof};
+use weft_connect::Refusal;
 use weft_transport::WIRE_VERSION;
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -44,7 +44,7 @@ struct HelloFields {
     challenge: Challenge,
 }
 
-/// A caller's first words.
+/// A caller's first greeting.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hello {
     /// Whether it asks for an `FI_EP_MSG` connection.
@@ -59,37 +59,9 @@ pub struct Hello {
     pub data: Vec<u8>,
 }
 
-/// Why a callee ends a handshake.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    /// It did not understand the caller.
-    Unintelligible,
-    /// One side is `FI_EP_MSG` and the other `FI_EP_RDM`.
-    OtherType,
-    /// Only one side has a key.
-    OneKey,
-    /// The keys differ.
-    OtherKey,
-}
-
-impl Refusal {
-    const ALL: [Self; 4] = [Self::Unintelligible, Self::OtherType, Self::OneKey, Self::OtherKey];
-}
-
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Unintelligible => Errno::EPROTO.because("the handshake went out of order"),
-            Refusal::OtherType => {
-                Errno::EPROTO.because("one endpoint is FI_EP_MSG and the other FI_EP_RDM")
-            }
-            Refusal::OneKey => {
-                Errno::EKEYREJECTED.because("only one side has an auth_key or an FI_AUTH_KEY_FILE")
-            }
-            Refusal::OtherKey => Errno::EKEYREJECTED.because("the two sides hold different keys"),
-        }
-    }
-}
+/// The refusals that have a code, which is their index. Any other is sent as the first.
+const REFUSAL_CODES: [Refusal; 4] =
+    [Refusal::OutOfOrder, Refusal::EndpointType, Refusal::OneKey, Refusal::WrongKey];
 
 /// One step of a handshake.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -102,7 +74,7 @@ pub enum Greeting {
     Proof(Proof),
     /// The callee admits the caller, with its own proof or else zeros.
     Welcome(Proof),
-    /// The callee does not.
+    /// The callee turns the caller away.
     Refusal(Refusal),
     /// The listening application takes an `FI_EP_MSG` request.
     Accept(Vec<u8>),
@@ -132,7 +104,9 @@ impl Greeting {
             Self::Challenge(challenge) => (2, challenge.to_vec()),
             Self::Proof(proof) => (3, proof.to_vec()),
             Self::Welcome(proof) => (4, proof.to_vec()),
-            Self::Refusal(refusal) => (5, vec![*refusal as u8]),
+            Self::Refusal(refusal) => {
+                (5, vec![REFUSAL_CODES.iter().position(|it| it == refusal).unwrap_or(0) as u8])
+            }
             Self::Accept(data) => (6, clip(data)),
             Self::Reject(data) => (7, clip(data)),
         };
@@ -147,30 +121,25 @@ impl Greeting {
     }
 
     /// Reads untrusted bytes. A stranger is recognised from the first two.
-    pub fn decode(bytes: &[u8]) -> Result<Decoded> {
-        let refuse = |reason: &str| Err(Errno::EPROTO.because(reason));
+    pub fn decode(bytes: &[u8]) -> Result<Decoded, Refusal> {
         if bytes.starts_with(&LIBFABRIC_OPENING) {
-            return refuse("the peer runs libfabric, whose tcp protocol is not Weft's");
+            return Err(Refusal::Libfabric);
         }
         if bytes.len() > 1 && bytes.iter().zip(MAGIC).any(|(&byte, expected)| byte != expected) {
-            return refuse("the peer does not speak Weft's tcp protocol");
+            return Err(Refusal::Stranger);
         }
         let Ok((header, rest)) = Header::ref_from_prefix(bytes) else {
             return Ok(Decoded::Missing(size_of::<Header>() - bytes.len()));
         };
-        if header.version != VERSION || header.engine_version != WIRE_VERSION {
-            return refuse(&format!(
-                "the peer has Weft's wire version {}.{}, and this side {VERSION}.{WIRE_VERSION}",
-                header.version, header.engine_version
-            ));
-        }
+        let versions = [header.version.get(), header.engine_version.get()];
+        Refusal::check_version(versions, [VERSION, WIRE_VERSION])?;
         let body_len = usize::from(header.body_len.get());
         if body_len <= BODY_LIMIT && rest.len() < body_len {
             return Ok(Decoded::Missing(body_len - rest.len()));
         }
         match rest.get(..body_len).and_then(|body| Self::from_body(header.kind.get(), body)) {
             Some(greeting) => Ok(Decoded::Whole(greeting)),
-            None => refuse("the peer's greeting is malformed"),
+            None => Err(Refusal::Malformed),
         }
     }
 
@@ -180,7 +149,7 @@ impl Greeting {
             (2, _) => Self::Challenge(body.try_into().ok()?),
             (3, _) => Self::Proof(body.try_into().ok()?),
             (4, _) => Self::Welcome(body.try_into().ok()?),
-            (5, &[code]) => Self::Refusal(*Refusal::ALL.get(usize::from(code))?),
+            (5, &[code]) => Self::Refusal(*REFUSAL_CODES.get(usize::from(code))?),
             (6, _) if body.len() <= DATA_LIMIT => Self::Accept(body.to_vec()),
             (7, _) if body.len() <= DATA_LIMIT => Self::Reject(body.to_vec()),
             _ => return None,
@@ -223,6 +192,7 @@ pub mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
+    use weft_api::{Errno, Error};
 
     use super::*;
 
@@ -237,7 +207,7 @@ pub mod tests {
             any::<Challenge>().prop_map(Greeting::Challenge),
             any::<Proof>().prop_map(Greeting::Proof),
             any::<Proof>().prop_map(Greeting::Welcome),
-            prop::sample::select(&Refusal::ALL[..]).prop_map(Greeting::Refusal),
+            prop::sample::select(&REFUSAL_CODES[..]).prop_map(Greeting::Refusal),
             data().prop_map(Greeting::Accept),
             data().prop_map(Greeting::Reject),
         ]
@@ -270,14 +240,14 @@ pub mod tests {
             match Greeting::decode(&bytes) {
                 Ok(Decoded::Whole(read)) => prop_assert!(bytes.starts_with(&read.encode())),
                 Ok(Decoded::Missing(n)) => prop_assert!(n <= BODY_LIMIT),
-                Err(error) => prop_assert_eq!(error.errno(), Errno::EPROTO),
+                Err(refusal) => prop_assert_eq!(Error::from(refusal).errno(), Errno::EPROTO),
             }
         }
     }
 
     #[test]
     fn strangers_are_told_apart() {
-        let reason = |bytes: &[u8]| Greeting::decode(bytes).unwrap_err().to_string();
+        let reason = |bytes: &[u8]| Error::from(Greeting::decode(bytes).unwrap_err()).to_string();
         assert!(reason(&[3, 0, 0, 12]).contains("runs libfabric"));
         assert!(reason(b"GE").contains("does not speak"));
         let mut newer = Greeting::Accept(Vec::new()).encode();

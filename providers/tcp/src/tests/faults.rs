@@ -3,12 +3,12 @@ use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use weft_api::{EndpointType, Errno};
+use weft_connect::HALF_OPEN_LIMIT;
 use weft_transport::Transport;
 
 use super::rig::*;
-use crate::lobby::GUEST_LIMIT;
 
-fn impatient(timeout_ms: u64) -> Peer {
+fn with_timeout(timeout_ms: u64) -> Peer {
     Peer::open(&info(EndpointType::RDM, "127.0.0.1:0", ""), timeout_ms)
 }
 
@@ -36,7 +36,7 @@ fn a_server_that_never_starts_is_given_up_by_name() {
     if !is_isolated() {
         return;
     }
-    let (mut client, start) = (impatient(200), Instant::now());
+    let (mut client, start) = (with_timeout(200), Instant::now());
     client.connect("127.0.0.1:7471".parse().unwrap());
     until(|| !client.poll().closed.is_empty());
     assert!(start.elapsed() >= Duration::from_millis(200));
@@ -52,7 +52,7 @@ fn an_absent_peer_is_kept_and_a_cut_off_one_is_not() {
     if !is_isolated() {
         return;
     }
-    let (mut a, mut absent) = (impatient(1000), Peer::new());
+    let (mut a, mut absent) = (with_timeout(1000), Peer::new());
     let [idle, stalled, sending] = [(); 3].map(|()| a.join(&mut absent).0);
     assert!(idle != stalled && !a.fill(stalled).is_empty());
     for_a_while(2500, || assert!(a.poll().closed.is_empty()));
@@ -101,9 +101,9 @@ fn silent_strangers_hold_few_descriptors_and_keep_no_peer_out() {
     let (mut server, mut client) = (Peer::new(), Peer::new());
     let before = open_descriptors();
     let strangers: Vec<_> =
-        (0..GUEST_LIMIT + 50).map(|_| TcpStream::connect(server.address()).unwrap()).collect();
+        (0..HALF_OPEN_LIMIT + 50).map(|_| TcpStream::connect(server.address()).unwrap()).collect();
     for_a_while(100, || _ = server.upkeep());
-    assert!(open_descriptors() <= before + strangers.len() + GUEST_LIMIT);
+    assert!(open_descriptors() <= before + strangers.len() + HALF_OPEN_LIMIT);
     client.join(&mut server);
     assert_eq!((server.record.opened.len(), server.record.closed.len()), (1, 0));
 }

@@ -4,12 +4,13 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use weft_api::{Address, AuthKey, EndpointType, Error, Info, Result};
-use weft_connect::PeerTimeout;
-use weft_transport::{LinkId, Sink, Ticket, Transport};
+use weft_connect::{PeerTimeout, Policy, Provider};
+use weft_transport::{LinkId, SharedLanding, Sink, Ticket, Transport};
 
 use crate::call::Identity;
+use crate::connector::Origin;
 use crate::network::open;
-use crate::transport::{Origin, Tcp};
+use crate::transport::Tcp;
 
 /// Everything that a transport reported.
 #[derive(Default)]
@@ -36,7 +37,11 @@ impl Sink for Record {
     }
 
     fn landing(&mut self, _link: LinkId) -> Option<&mut [u8]> {
-        Some(&mut self.landing)
+        None
+    }
+
+    fn shared_landing(&mut self, _link: LinkId) -> Option<SharedLanding<'_>> {
+        Some(self.landing.as_mut_slice().into())
     }
 
     fn landed(&mut self, link: LinkId, len: usize) {
@@ -87,7 +92,8 @@ impl Peer {
     /// One that gives an address at which it cannot be reached.
     pub fn behind(address: SocketAddr) -> Self {
         let bound = "127.0.0.1:0".parse().unwrap();
-        let me = Identity { bound, address, key: None, patience: PeerTimeout(None) };
+        let policy = Policy { provider: Provider::Tcp, timeout: PeerTimeout(None) };
+        let me = Identity { bound, address, key: None, policy };
         Self { tcp: Tcp::new(me, Origin::Spent).unwrap(), record: Record::default() }
     }
 
@@ -185,6 +191,7 @@ pub fn is_isolated() -> bool {
         unshare().arg(std::env::current_exe().unwrap()).args(["--exact", &test]).output().unwrap();
     let report = String::from_utf8_lossy(&run.stdout);
     assert!(run.status.success() && report.contains("1 passed"), "{report}");
+    std::io::Write::write_all(&mut std::io::stderr(), &run.stderr).unwrap();
     false
 }
 

@@ -1,7 +1,19 @@
 use weft_api::{EndpointType, Errno};
 use weft_transport::Transport;
+use weft_transport_kit::Contract;
 
 use super::rig::*;
+
+#[test]
+fn it_keeps_the_contract_of_a_transport() {
+    // Another test could take a port between two of its uses.
+    if !is_isolated() {
+        return;
+    }
+    Contract::new(|| Box::new(Peer::new().tcp))
+        .reopening(|address| Box::new(Peer::at(&address.to_socket().unwrap().to_string()).tcp))
+        .check();
+}
 
 #[test]
 fn writes_of_every_size_arrive_in_order_over_both_families() {
@@ -93,7 +105,7 @@ fn a_burst_of_long_writes_is_corked_only_until_it_ends() {
 }
 
 #[test]
-fn a_favoured_link_hides_neither_other_links_nor_itself_from_a_sleeper() {
+fn a_busy_polled_link_hides_neither_other_links_nor_itself_from_a_sleeper() {
     let (mut hub, mut busy, mut quiet) = (Peer::new(), Peer::new(), Peer::new());
     let (busy_out, busy_in) = busy.join(&mut hub);
     let (quiet_out, quiet_in) = quiet.join(&mut hub);

@@ -10,45 +10,30 @@ use std::time::{Duration, Instant};
 use weft_connect::PeerTimeout;
 use weft_runtime::service::{self, Task, TaskHandle};
 
+use crate::keepalive::silence;
 use crate::link::Link;
-use crate::liveness::silence;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
-/// Links that their endpoint has let go.
-pub struct Parting {
-    patience: PeerTimeout,
+/// Links that their endpoint has closed.
+pub struct Linger {
+    timeout: PeerTimeout,
     started: Instant,
     state: Mutex<State>,
 }
 
 struct State {
     links: Vec<Link>,
-    /// Nobody else owns the task, so it owns itself until it is done.
-    tenure: Option<(TaskHandle, Arc<Parting>)>,
+    /// The service thread holds tasks weakly, so this one owns itself until it is done.
+    registration: Option<(TaskHandle, Arc<Linger>)>,
 }
 
-/// Closes links. The result is alive for as long as that takes.
-pub fn part_with(mut links: Vec<Link>, patience: PeerTimeout) -> Weak<Parting> {
-    links.retain_mut(|link| !wind_down(link, patience));
-    if links.is_empty() {
-        return Weak::new();
-    }
-    let state = Mutex::new(State { links, tenure: None });
-    let parting = Arc::new(Parting { patience, started: Instant::now(), state });
-    match service::register(Arc::downgrade(&parting) as Weak<Parting>) {
-        Ok(attendance) => parting.state().tenure.insert((attendance, parting.clone())).0.wake(),
-        Err(error) => tracing::warn!("closing connections that still have output: {error}"),
-    }
-    Arc::downgrade(&parting)
-}
-
-/// Returns whether the link can now be closed.
-fn wind_down(link: &mut Link, patience: PeerTimeout) -> bool {
+/// Discards input and sends what is held. Returns whether the socket can now be closed.
+fn drain(link: &mut Link, timeout: PeerTimeout) -> bool {
     let mut discarded = [0; 16 << 10];
     for _ in 0..64 {
-        match link.socket.receive(&mut discarded, &mut []) {
+        match link.socket.receive(&mut discarded) {
             Ok(0) => break,
             Ok(_) => {}
             // The peer has stopped reading too.
@@ -56,26 +41,41 @@ fn wind_down(link: &mut Link, patience: PeerTimeout) -> bool {
         }
     }
     if !link.held.is_empty() {
-        link.send(&[], &[]);
+        link.send_held();
     }
     if link.held.is_empty() {
         link.socket.shut(Shutdown::Write);
     }
     link.fault.is_some()
         || (link.held.is_empty() && link.socket.unacknowledged() <= 1)
-        || silence(&link.socket).is_some_and(|silence| patience.is_exhausted_by(silence))
+        || silence(&link.socket).is_some_and(|silence| timeout.is_exhausted_by(silence))
 }
 
-impl Parting {
+impl Linger {
+    /// Closes links. The result is alive for as long as that takes.
+    pub fn close(mut links: Vec<Link>, timeout: PeerTimeout) -> Weak<Self> {
+        links.retain_mut(|link| !drain(link, timeout));
+        if links.is_empty() {
+            return Weak::new();
+        }
+        let state = Mutex::new(State { links, registration: None });
+        let linger = Arc::new(Self { timeout, started: Instant::now(), state });
+        match service::register(Arc::downgrade(&linger) as Weak<Self>) {
+            Ok(task) => linger.state().registration.insert((task, linger.clone())).0.wake(),
+            Err(error) => tracing::warn!("closing connections that still have output: {error}"),
+        }
+        Arc::downgrade(&linger)
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Task for Parting {
+impl Task for Linger {
     fn run(&self, now: Instant, _prompted: bool) -> Option<Instant> {
         if self.finish() {
-            self.state().tenure = None;
+            self.state().registration = None;
             return None;
         }
         let age = now.saturating_duration_since(self.started);
@@ -84,7 +84,7 @@ impl Task for Parting {
 
     fn finish(&self) -> bool {
         let links = &mut self.state().links;
-        links.retain_mut(|link| !wind_down(link, self.patience));
+        links.retain_mut(|link| !drain(link, self.timeout));
         links.is_empty()
     }
 }
