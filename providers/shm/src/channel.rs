@@ -9,13 +9,13 @@
 use std::hint::cold_path;
 use std::sync::Arc;
 
-use weft_transport::{Cell, LinkId, Sink};
+use weft_transport::{Cell, LinkId, SharedBytes, Sink};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::home::Home;
+use crate::endpoint_segment::EndpointSegment;
 use crate::memory::{LINE, Memory};
 use crate::pool::{self, Leases, Pool};
-use crate::ring::{self, Consumer, Garbled, Producer, Waiting};
+use crate::ring::{self, Consumer, Header, Malformed, Producer};
 use crate::segment::{Segment, Window};
 use crate::speeds::{Route, Speeds};
 use crate::turnaround::Turnaround;
@@ -30,12 +30,12 @@ pub const SEGMENT_LEN: usize = 2 * RING;
 /// Longer runs of bytes go through the pool.
 const INLINE_LIMIT: usize = 1024 + ring::SHORT;
 const PIECE_LIMIT: usize = 16 << 10;
-/// How much of the pool a sender claims ahead, and how much of a piece its receiver asks for
-/// before it knows where the bytes go.
-const CLAIMED: usize = 4 << 10;
-const PREVIEWED: usize = 12 * LINE;
+/// How much of the pool a sender prefetches for its next write.
+const WRITE_PREFETCH: usize = 4 << 10;
+/// How much of a piece its receiver prefetches before it knows where the bytes go.
+const READ_PREFETCH: usize = 12 * LINE;
 
-/// The fewest lines of the ring between two timings of a crossing.
+/// The fewest lines of the ring between two timings of a line's transfer between the cores.
 const TIMING_SPACING: u64 = 16;
 
 /// The most short records that are handed over together.
@@ -90,15 +90,15 @@ impl Reader for (&mut dyn Sink, LinkId) {
         }
     }
 
-    /// The engine's copy is made for lines in a cache. Out of memory, `memcpy` is faster.
+    /// The engine's copy is tuned for lines in a cache. For lines in no cache, `memcpy` is faster.
     fn take_cold(&mut self, head: &[u8], body: &[u8]) {
         let (sink, link) = self;
         if !head.is_empty() {
             sink.receive(*link, head);
         }
-        match sink.landing(*link).and_then(|landing| landing.get_mut(..body.len())) {
-            Some(landing) => {
-                landing.copy_from_slice(body);
+        match sink.shared_landing(*link).filter(|landing| landing.len() >= body.len()) {
+            Some(mut landing) => {
+                landing.copy_from(body);
                 sink.landed(*link, body.len());
             }
             None => sink.receive_split(*link, &[], body),
@@ -125,18 +125,18 @@ impl Reader for &mut Vec<u8> {
 pub struct Channel {
     pub incoming: Consumer<Window<RING>, LINES>,
     pub outgoing: Producer<Window<RING>, LINES>,
-    pub peer: Home,
+    pub peer: EndpointSegment,
     pub speeds: Speeds,
     leases: Leases,
     turnaround: Turnaround,
-    /// The position from which the next crossing is timed.
+    /// The position from which the next line transfer is timed.
     next_timing: u64,
     /// How much we had written when the peer was last heard.
     written_when_heard: u64,
 }
 
 impl Channel {
-    pub fn new(link: usize, side: Side, rings: &Arc<Segment>, peer: Home) -> Self {
+    pub fn new(link: usize, side: Side, rings: &Arc<Segment>, peer: EndpointSegment) -> Self {
         let (ours, theirs) = if side == Side::Caller { (0, RING) } else { (RING, 0) };
         Self {
             incoming: Consumer::new(rings.window(theirs)),
@@ -152,12 +152,12 @@ impl Channel {
 
     /// Writes all of a frame as a record of one line, or nothing.
     #[inline(always)]
-    pub fn write_short(&mut self, head: &[u8], body: &[u8]) -> bool {
+    pub fn write_short(&mut self, head: &[u8], body: SharedBytes<'_>) -> bool {
         let fits = head.len() <= ring::SHORT
             && body.len() <= ring::SHORT - head.len()
             && self.outgoing.has_line();
         if fits {
-            self.outgoing.prepare_burst(self.outgoing.position() + 1 - self.written_when_heard);
+            self.outgoing.prefetch_burst(self.outgoing.position() + 1 - self.written_when_heard);
             self.outgoing.push(BYTES, head, body);
             self.turnaround.note_write();
         }
@@ -166,7 +166,7 @@ impl Channel {
 
     /// Writes all of a frame that is too short for the pool as one record, or nothing.
     #[inline]
-    pub fn write_whole(&mut self, head: &[u8], body: &[u8]) -> bool {
+    pub fn write_whole(&mut self, head: &[u8], body: SharedBytes<'_>) -> bool {
         let len = head.len() + body.len();
         let fits = len <= INLINE_LIMIT && self.outgoing.fits(len);
         if fits {
@@ -178,11 +178,18 @@ impl Channel {
     /// Writes one record from the start of `head` and `body`, and returns how many bytes it took.
     /// None are taken only while the peer has records to consume.
     #[inline]
-    pub fn write_some(&mut self, home: &Home, pool: &mut Pool, head: &[u8], body: &[u8]) -> usize {
+    pub fn write_some(
+        &mut self,
+        own: &EndpointSegment,
+        pool: &mut Pool,
+        head: &[u8],
+        body: SharedBytes<'_>,
+    ) -> usize {
         if !self.outgoing.has_line() {
-            self.time_crossing();
+            self.time_line_transfer();
         }
-        let (head, body) = if head.len() > HEAD_LIMIT { (&[][..], head) } else { (head, body) };
+        let (head, body) =
+            if head.len() > HEAD_LIMIT { (&[][..], head.into()) } else { (head, body) };
         let len = head.len() + body.len();
         if len > INLINE_LIMIT {
             if self.outgoing.room(ring::SHORT) == 0 {
@@ -190,12 +197,12 @@ impl Channel {
             }
             if let Some((offset, len)) = self.reserve(pool, body.len().min(PIECE_LIMIT)) {
                 let route = self.speeds.copy_in(len, |route| match route {
-                    Route::Cache => home.pool.copy_in(offset, &body[..len]),
-                    Route::Memory => home.pool.copy_past_cache(offset, &body[..len]),
+                    Route::Cache => own.pool.copy_in(offset, body.take(len)),
+                    Route::Memory => own.pool.copy_past_cache(offset, body.take(len)),
                 });
                 let piece = Piece { offset: offset as u32, len: len as u32 };
                 let kind = if route == Route::Memory { COLD_PIECE } else { PIECE };
-                self.outgoing.push(kind, piece.as_bytes(), head);
+                self.outgoing.push(kind, piece.as_bytes(), head.into());
                 return head.len() + len;
             }
             if !self.leases.is_empty() {
@@ -205,13 +212,13 @@ impl Channel {
         let taken = self.outgoing.room(len.min(PIECE_LIMIT / 4));
         if taken > 0 {
             // Any record has room for the head.
-            self.outgoing.push(BYTES, head, &body[..taken - head.len()]);
+            self.outgoing.push(BYTES, head, body.take(taken - head.len()));
         }
         taken
     }
 
     /// Reads the peer's position and times that, unless little has been written since.
-    fn time_crossing(&mut self) {
+    fn time_line_transfer(&mut self) {
         if self.outgoing.position() >= self.next_timing {
             self.next_timing = self.outgoing.position() + TIMING_SPACING;
             let known = self.outgoing.consumed();
@@ -223,19 +230,21 @@ impl Channel {
     fn reserve(&mut self, pool: &mut Pool, wanted: usize) -> Option<(usize, usize)> {
         let until = self.outgoing.position() + 1;
         self.leases.reserve(pool, wanted, until).or_else(|| {
-            self.time_crossing();
+            self.time_line_transfer();
             self.reclaim(pool);
             self.leases.reserve(pool, wanted, until)
         })
     }
 
-    /// After a write of that length, starts to take the place of the next from the peer's cache.
-    pub fn prepare_pool(&mut self, home: &Home, pool: &mut Pool, len: usize) {
+    /// After a write of that length, prefetches the part of the pool that the next one will use.
+    pub fn prefetch_pool(&mut self, own: &EndpointSegment, pool: &mut Pool, len: usize) {
         if len > INLINE_LIMIT
             && self.speeds.route() == Route::Cache
             && let Some((offset, _)) = self.leases.reserve(pool, 0, self.outgoing.position())
         {
-            (offset..offset + len.min(CLAIMED)).step_by(LINE).for_each(|at| home.pool.claim(at));
+            (offset..offset + len.min(WRITE_PREFETCH))
+                .step_by(LINE)
+                .for_each(|at| own.pool.prefetch_write(at));
         }
     }
 
@@ -246,7 +255,7 @@ impl Channel {
     }
 
     /// Gives back all chunks, once the peer will read no more.
-    pub fn forfeit(&mut self, pool: &mut Pool) {
+    pub fn release_all(&mut self, pool: &mut Pool) {
         self.leases.release(pool, u64::MAX);
     }
 
@@ -256,22 +265,22 @@ impl Channel {
     #[inline(always)]
     pub fn read(
         &mut self,
-        first: Waiting,
+        first: Header,
         mut sink: impl Reader,
         may_pause: bool,
-    ) -> Result<(), Garbled> {
+    ) -> Result<(), Malformed> {
         let is_read = self.incoming.lend_line(
             first,
             BYTES,
             #[inline(always)]
             |content| sink.take(None, content),
         );
-        // If we wrote since the last time, an answer is likely, and its line can cross while the
-        // application turns around. Any sooner, the polling peer would have it back by then.
+        // If we wrote since the last read, we are likely to answer, so the answer's line is prefetched
+        // while the application works. Were that done sooner, the polling peer would take it back.
         let written = self.outgoing.position();
         let answers = std::mem::replace(&mut self.written_when_heard, written) != written;
         if answers && is_read {
-            self.outgoing.prepare();
+            self.outgoing.prefetch_next();
         }
         self.turnaround.note_answer();
         if is_read {
@@ -281,25 +290,25 @@ impl Channel {
             cold_path();
             self.read_more(sink, usize::from(is_read), may_pause)?;
             if answers {
-                self.outgoing.prepare();
+                self.outgoing.prefetch_next();
             }
         }
         Ok(())
     }
 
-    fn read_one(&mut self, sink: &mut impl Reader) -> Result<bool, Garbled> {
+    fn read_one(&mut self, sink: &mut impl Reader) -> Result<bool, Malformed> {
         let (pool, speeds) = (&self.peer.pool, &mut self.speeds);
         self.incoming.pop(|kind, content| unpack(pool, speeds, kind, content, sink))
     }
 
-    /// Goes on after so many records. Short ones go together, which costs the sink far less.
+    /// Reads on after the first `records`. Short ones go together, which costs the sink far less.
     #[inline(never)]
     fn read_more(
         &mut self,
         mut sink: impl Reader,
         mut records: usize,
         may_pause: bool,
-    ) -> Result<(), Garbled> {
+    ) -> Result<(), Malformed> {
         while records < LINES
             && let Some(next) = self.incoming.peek()
             && !(may_pause && records > 0 && sink.prefers_pause())
@@ -315,12 +324,12 @@ impl Channel {
         Ok(())
     }
 
-    /// Before a poll of the only busy link: keeps off the line that an answer is about to take.
+    /// Delays a poll of the only busy link while the peer is likely to be writing its answer.
     #[inline(always)]
     pub fn await_answer(&mut self) {
         if self.speeds.distance.is_far() && self.turnaround.before_look() {
             // The peer is not looking yet, so the line of our next write stays ours.
-            self.outgoing.prepare();
+            self.outgoing.prefetch_next();
         }
     }
 }
@@ -332,17 +341,17 @@ fn unpack(
     kind: u16,
     content: &[u8],
     sink: &mut impl Reader,
-) -> Result<(), Garbled> {
+) -> Result<(), Malformed> {
     if kind == BYTES {
         sink.take(None, content);
         return Ok(());
     }
-    let (piece, head) = Piece::read_from_prefix(content).map_err(|_| Garbled)?;
+    let (piece, head) = Piece::read_from_prefix(content).map_err(|_| Malformed)?;
     let (offset, len) = (piece.offset as usize, piece.len as usize);
     if kind > COLD_PIECE || offset > pool::LEN || len > pool::LEN - offset {
-        return Err(Garbled);
+        return Err(Malformed);
     }
-    (offset..offset + len.min(PREVIEWED)).step_by(LINE).for_each(|at| pool.preview(at));
+    (offset..offset + len.min(READ_PREFETCH)).step_by(LINE).for_each(|at| pool.prefetch_read(at));
     speeds.copy_out(len, || {
         pool.lend(offset, len, |body| match kind {
             PIECE => sink.take(Some(head), body),

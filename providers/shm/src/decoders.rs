@@ -1,8 +1,10 @@
 //! Everything that reads a peer's or a user's bytes, for fuzzers and property tests.
 
+use weft_transport::SharedBytes;
+
 use crate::channel::{Channel, SEGMENT_LEN, Side};
-use crate::hello::Hello;
-use crate::home::Home;
+use crate::connect::hello::Hello;
+use crate::endpoint_segment::EndpointSegment;
 use crate::memory::Memory;
 use crate::name::Name;
 use crate::pool::Pool;
@@ -17,22 +19,22 @@ pub fn fuzz(bytes: &[u8]) {
     if let Ok(hello) = Hello::decode(bytes) {
         assert_eq!(Hello::decode(&hello.encode()), Ok(hello));
     }
-    use_garbled_link(bytes);
+    use_corrupt_link(bytes);
 }
 
-fn use_garbled_link(bytes: &[u8]) {
+fn use_corrupt_link(bytes: &[u8]) {
     let (rings, _) = Segment::create(SEGMENT_LEN).expect("a segment");
-    let [(home, _), (peer, _)] = [(); 2].map(|()| Home::create().expect("a home"));
+    let [(own, _), (peer, _)] = [(); 2].map(|()| EndpointSegment::create().expect("a segment"));
     // The bytes become the records that we read, and the words that pace what we write.
     let (memory, records) = (rings.window::<SEGMENT_LEN>(0), ring::footprint(0));
-    memory.copy_in(records, &bytes[..bytes.len().min(SEGMENT_LEN - records)]);
-    memory.copy_in(SEGMENT_LEN / 2, &bytes[..bytes.len().min(records)]);
+    memory.copy_in(records, SharedBytes::from(bytes).take(SEGMENT_LEN - records));
+    memory.copy_in(SEGMENT_LEN / 2, SharedBytes::from(bytes).take(records));
 
     let (mut channel, mut pool) = (Channel::new(0, Side::Callee, &rings, peer), Pool::new());
     let _ = channel.incoming.peek().map(|first| channel.read(first, &mut Vec::new(), false));
     for &len in bytes.iter().take(32) {
         let body = &[0; 255 * 16][..usize::from(len) * 16];
-        assert!(channel.write_some(&home, &mut pool, &[0; 16], body) <= 16 + body.len());
+        assert!(channel.write_some(&own, &mut pool, &[0; 16], body.into()) <= 16 + body.len());
         channel.reclaim(&mut pool);
     }
 }

@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 const FAR: Duration = Duration::from_nanos(85);
 /// A load this fast may have found the line here already, fetched for an earlier look.
 const INSTANT: Duration = Duration::from_nanos(30);
-/// How many doubts in a row change our mind: three timings, or many instant ones.
-const DOUBTS: u8 = 30;
+/// The weight of contrary timings in a row that changes the verdict: three, or many instant ones.
+const THRESHOLD: u8 = 30;
 
 #[derive(Default)]
 pub struct Distance {
     far: bool,
-    /// From the latest timings, which said otherwise.
-    doubts: u8,
+    /// The weight of the latest timings, if they contradict the verdict.
+    contrary: u8,
 }
 
 impl Distance {
@@ -27,18 +27,18 @@ impl Distance {
     /// Times a load, which says whether the peer had written its line.
     pub fn time(&mut self, load: impl FnOnce() -> bool) {
         let (before, start) = (Instant::now(), Instant::now());
-        let (crossed, end) = (load(), Instant::now());
-        if crossed {
+        let (was_written, end) = (load(), Instant::now());
+        if was_written {
             self.note((end - start).saturating_sub(start - before));
         }
     }
 
-    pub fn note(&mut self, crossing: Duration) {
-        let far = crossing > FAR;
-        let weight = if crossing < INSTANT { 1 } else { DOUBTS / 3 };
-        self.doubts = if far == self.far { 0 } else { self.doubts + weight };
-        if self.doubts >= DOUBTS {
-            *self = Self { far, doubts: 0 };
+    pub fn note(&mut self, transfer: Duration) {
+        let far = transfer > FAR;
+        let weight = if transfer < INSTANT { 1 } else { THRESHOLD / 3 };
+        self.contrary = if far == self.far { 0 } else { self.contrary + weight };
+        if self.contrary >= THRESHOLD {
+            *self = Self { far, contrary: 0 };
         }
     }
 }
@@ -59,11 +59,11 @@ mod tests {
 
     #[test]
     fn instant_loads_count_only_if_there_are_no_others() {
-        let mut distance = Distance { far: true, doubts: 0 };
+        let mut distance = Distance { far: true, contrary: 0 };
         let mut after = |loads| {
             (0..loads).for_each(|_| distance.note(Duration::ZERO));
             distance.is_far()
         };
-        assert_eq!([after(10), after(DOUBTS)], [true, false]);
+        assert_eq!([after(10), after(THRESHOLD)], [true, false]);
     }
 }

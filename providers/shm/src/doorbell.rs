@@ -28,7 +28,7 @@ impl<M: Memory> Doorbell<M> {
     /// Marks a link, after its records were pushed. Returns whether the owner must be woken.
     pub fn ring(&self, link: usize) -> bool {
         let (word, bit) = (link / 64, 1 << (link % 64));
-        // A bit that is still set will be answered, and only this caller sets it.
+        // If the bit was set, this same peer has set the summary, and the owner has yet to answer.
         self.0.fetch_or(BITS + 8 * word, bit, AcqRel) & bit == 0
             && self.0.fetch_or(SUMMARY, 1 << (word / GROUP_WORDS), AcqRel) & ASLEEP != 0
     }

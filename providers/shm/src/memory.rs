@@ -4,6 +4,8 @@
 
 use std::sync::atomic::Ordering;
 
+use weft_transport::SharedBytes;
+
 /// The bytes in a cache line.
 pub const LINE: usize = 64;
 
@@ -20,19 +22,20 @@ pub trait Memory {
 
     fn fetch_or(&self, at: usize, bits: u64, order: Ordering) -> u64;
 
-    fn copy_in(&self, at: usize, bytes: &[u8]);
+    fn copy_in(&self, at: usize, bytes: SharedBytes<'_>);
 
     /// The same from the start of a line, leaving the bytes in memory and in no cache.
-    fn copy_past_cache(&self, at: usize, bytes: &[u8]) {
+    fn copy_past_cache(&self, at: usize, bytes: SharedBytes<'_>) {
         self.copy_in(at, bytes);
     }
 
     /// Hints that a line will be written soon.
-    fn claim(&self, _at: usize) {}
+    fn prefetch_write(&self, _at: usize) {}
 
     /// Hints that a line will be read soon.
-    fn preview(&self, _at: usize) {}
+    fn prefetch_read(&self, _at: usize) {}
 
-    /// A peer that breaks the protocol can change the bytes meanwhile, so `reader` reads each once.
+    /// A peer that breaks the protocol can change the bytes meanwhile, so no bound that `reader`
+    /// checks may rest on two reads of a byte agreeing.
     fn lend<R>(&self, at: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R;
 }

@@ -19,7 +19,7 @@ const CHOSEN: &str = "fi_ns://";
 const PID_DIGITS: usize = 7;
 const RANDOM_DIGITS: usize = 16;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Name(String);
 
 impl Name {

@@ -13,9 +13,9 @@ use crate::memory::LINE;
 const CHUNK: usize = 32 << 10;
 const CHUNKS: usize = 64;
 const CHUNKS_PER_LINK: usize = 8;
-/// The same while half of the pool is free. A line is cheaper to write once it has left its reader's
-/// own cache, so a link goes round more than that holds.
-const CHUNKS_IN_PLENTY: usize = 24;
+/// The same while half of the pool is free. A line is cheaper to write once it has left its
+/// reader's own cache, so a link cycles through more memory than that cache holds.
+const CHUNKS_WHILE_HALF_FREE: usize = 24;
 
 /// The bytes in a pool.
 pub const LEN: usize = CHUNKS * CHUNK;
@@ -25,7 +25,7 @@ pub struct Pool {
     free: Vec<usize>,
     /// The link that leased each chunk last.
     holders: [usize; CHUNKS],
-    /// How many chunks were leased in scarcity since those links were last asked.
+    /// How many chunks were leased with less than half free, since chunks were last reclaimed.
     scarce_leases: usize,
 }
 
@@ -34,13 +34,13 @@ impl Pool {
         Self { free: (0..CHUNKS).rev().collect(), holders: [0; CHUNKS], scarce_leases: 0 }
     }
 
-    fn has_plenty(&self) -> bool {
+    fn is_half_free(&self) -> bool {
         self.free.len() > CHUNKS / 2
     }
 
     /// The links that hold chunks, if none is free or few have been for a while. An idle link
-    /// keeps what its peer has read until it is asked.
-    pub fn holders_to_ask(&mut self) -> Option<[usize; CHUNKS]> {
+    /// keeps the chunks that its peer has read until they are reclaimed.
+    pub fn holders_to_reclaim(&mut self) -> Option<[usize; CHUNKS]> {
         (self.free.is_empty() || self.scarce_leases >= CHUNKS).then(|| {
             self.scarce_leases = 0;
             self.holders
@@ -64,7 +64,7 @@ pub struct Leases {
 
 impl Leases {
     pub fn new(link: usize) -> Self {
-        Self { link, held: VecDeque::with_capacity(CHUNKS_IN_PLENTY), filled: CHUNK }
+        Self { link, held: VecDeque::with_capacity(CHUNKS_WHILE_HALF_FREE), filled: CHUNK }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -81,13 +81,13 @@ impl Leases {
         until: u64,
     ) -> Option<(usize, usize)> {
         if self.filled == CHUNK {
-            let plenty = pool.has_plenty();
-            if self.held.len() >= if plenty { CHUNKS_IN_PLENTY } else { CHUNKS_PER_LINK } {
+            let half_free = pool.is_half_free();
+            if self.held.len() >= if half_free { CHUNKS_WHILE_HALF_FREE } else { CHUNKS_PER_LINK } {
                 return None;
             }
             let chunk = pool.free.pop()?;
             pool.holders[chunk] = self.link;
-            pool.scarce_leases += usize::from(!pool.has_plenty());
+            pool.scarce_leases += usize::from(!pool.is_half_free());
             self.held.push_back(Lease { chunk, until });
             self.filled = 0;
         }

@@ -10,8 +10,8 @@ use weft_api::{
 use weft_connect::PeerTimeout;
 use weft_transport::{Network, Transport, TransportFabric};
 
-use crate::hello::Job;
-use crate::listener::Venue;
+use crate::connect::hello::KeyDigest;
+use crate::connect::listener::Namespace;
 use crate::name::{self, Name, Names};
 use crate::settings;
 use crate::transport::SharedMemory;
@@ -86,8 +86,8 @@ impl Network for Shm {
 
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
         let name = Name::for_endpoint(info.src_addr.as_deref())?;
-        let venue = settings::DIRECTORY.get().map_or(Venue::Abstract, Venue::Directory);
-        let job = Job::of(&info.endpoint.auth_key)?;
-        Ok(Box::new(SharedMemory::open(name, venue, job, PeerTimeout::configured())?))
+        let namespace = settings::DIRECTORY.get().map_or(Namespace::Abstract, Namespace::Directory);
+        let key = KeyDigest::of(&info.endpoint.auth_key)?;
+        Ok(Box::new(SharedMemory::open(name, namespace, key, PeerTimeout::configured())?))
     }
 }

@@ -19,18 +19,21 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
+use weft_transport::SharedBytes;
+
 use crate::memory::{APART, LINE, Memory};
 
 const CONSUMED: usize = 0;
 const POLLED: usize = APART;
-const STARVED: usize = APART + 8;
+const WAKEUP_REQUESTED: usize = APART + 8;
 const RECORDS: usize = 2 * APART;
 const HEADER: usize = 8;
 
-/// In a burst, the writer asks for the line this far ahead, so that several cross at once.
-/// It asks twice, since a reader that has caught up takes the nearest lines back.
+/// In a burst the writer prefetches the lines this far ahead, so that several move between the cores
+/// at once. There are two distances, since a reader that has caught up takes the nearest lines back.
 const WRITE_AHEAD: [usize; 2] = [4, 17];
-const FIRST_CLAIMS: Range<usize> = 1..7;
+/// The lines ahead that are prefetched when a burst begins.
+const FIRST_PREFETCHES: Range<usize> = 1..7;
 
 /// The most content in a record of one line.
 pub const SHORT: usize = LINE - HEADER;
@@ -69,13 +72,13 @@ impl<const LINES: usize> Cursor<LINES> {
         RECORDS + self.index * LINE
     }
 
-    /// Not zero in the first lap, when the memory is.
+    /// It is never zero in the first lap, so fresh memory holds no record.
     #[inline(always)]
     fn stamp(self) -> u32 {
         (self.position as u32).wrapping_add(1)
     }
 
-    /// The same as `after`, short of the ring's end.
+    /// The same as `after`, for a result that is known not to wrap.
     #[inline(always)]
     fn within_lap(self, lines: usize) -> Self {
         Self { position: self.position + lines as u64, index: self.index + lines }
@@ -154,7 +157,7 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
 
     /// Appends a record that fits, made of two parts.
     #[inline(always)]
-    pub fn push(&mut self, kind: u16, first: &[u8], second: &[u8]) {
+    pub fn push(&mut self, kind: u16, first: &[u8], second: SharedBytes<'_>) {
         let (record, len) = (self.next, first.len() + second.len());
         debug_assert!(self.fits(len));
         self.next = record.after(if len <= SHORT { 1 } else { lines_for(len) });
@@ -168,7 +171,7 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
                     self.memory.store(at, u64::from_ne_bytes(word), Relaxed);
                 }
             }
-            _ => self.memory.copy_in(record.offset() + HEADER, first),
+            _ => self.memory.copy_in(record.offset() + HEADER, first.into()),
         }
         // The consumer looks at the next line at once, and old content must not pass for a header.
         if near_content && self.memory.load(self.next.offset(), Relaxed) as u32 == self.next.stamp()
@@ -184,31 +187,31 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
 
     /// Starts to take the next record's line from the consumer's cache.
     #[inline(always)]
-    pub fn prepare(&self) {
-        self.memory.claim(self.next.offset());
+    pub fn prefetch_next(&self) {
+        self.memory.prefetch_write(self.next.offset());
     }
 
-    /// The same for the lines that a burst will reach, which the next record makes so many long.
+    /// The same for the lines that a burst will reach. `lines` is its length with the next record.
     #[inline(always)]
-    pub fn prepare_burst(&self, lines: u64) {
+    pub fn prefetch_burst(&self, lines: u64) {
         let record = self.next;
         if lines > 2 && record.index + WRITE_AHEAD[1] < LINES {
             WRITE_AHEAD.into_iter().for_each(|ahead| {
-                self.memory.claim(record.within_lap(ahead).offset());
+                self.memory.prefetch_write(record.within_lap(ahead).offset());
             });
         } else if lines >= 2 {
             cold_path();
-            let claim = |ahead| self.memory.claim(record.after(ahead).offset());
-            WRITE_AHEAD.into_iter().for_each(claim);
+            let prefetch_write = |ahead| self.memory.prefetch_write(record.after(ahead).offset());
+            WRITE_AHEAD.into_iter().for_each(prefetch_write);
             if lines == 2 {
-                FIRST_CLAIMS.for_each(claim);
+                FIRST_PREFETCHES.for_each(prefetch_write);
             }
         }
     }
 
     /// Whether the consumer will find the records pushed so far without being told.
     ///
-    /// A fence here would stall every send until its line had crossed. Without one, a yes may be
+    /// A fence here would stall every send until its line had moved. Without one, `true` may be
     /// out of date for as long as a store takes to show; see [`Consumer::set_polled`].
     #[inline(always)]
     pub fn is_polled(&self) -> bool {
@@ -217,20 +220,20 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
     }
 
     /// Asks to be woken when there is room. A consumer that is making room right now can miss it.
-    pub fn announce_starving(&self) {
-        self.memory.swap(STARVED, 1, SeqCst);
+    pub fn request_wakeup(&self) {
+        self.memory.swap(WAKEUP_REQUESTED, 1, SeqCst);
     }
 }
 
 /// A header that no producer writes.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Garbled;
+pub struct Malformed;
 
 /// The header of the record that comes next.
 #[derive(Clone, Copy)]
-pub struct Waiting(u64);
+pub struct Header(u64);
 
-impl Waiting {
+impl Header {
     /// Whether it is of one line and of that kind.
     #[inline(always)]
     pub fn is_line(self, kind: u16) -> bool {
@@ -251,9 +254,9 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
 
     /// The next record, if it has been written.
     #[inline(always)]
-    pub fn peek(&self) -> Option<Waiting> {
+    pub fn peek(&self) -> Option<Header> {
         let header = self.memory.load(self.next.offset(), Acquire);
-        (header as u32 == self.next.stamp()).then_some(Waiting(header))
+        (header as u32 == self.next.stamp()).then_some(Header(header))
     }
 
     #[inline(always)]
@@ -265,13 +268,13 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
     #[inline(always)]
     pub fn pop(
         &mut self,
-        reader: impl FnOnce(u16, &[u8]) -> Result<(), Garbled>,
-    ) -> Result<bool, Garbled> {
-        let Some(Waiting(header)) = self.peek() else { return Ok(false) };
+        reader: impl FnOnce(u16, &[u8]) -> Result<(), Malformed>,
+    ) -> Result<bool, Malformed> {
+        let Some(Header(header)) = self.peek() else { return Ok(false) };
         let (len, kind) = (usize::from((header >> 32) as u16), (header >> 48) as u16);
         let lines = lines_for(len);
         if self.next.index + lines > LINES {
-            return Err(Garbled);
+            return Err(Malformed);
         }
         self.memory.lend(
             self.next.offset() + HEADER,
@@ -285,7 +288,7 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
 
     /// Shows `reader` the next record, if it is of one line and of that kind, and leaves it there.
     #[inline(always)]
-    pub fn lend_line(&self, next: Waiting, kind: u16, reader: impl FnOnce(&[u8])) -> bool {
+    pub fn lend_line(&self, next: Header, kind: u16, reader: impl FnOnce(&[u8])) -> bool {
         let Some(len) = short_len(next.0, self.next.stamp(), kind) else { return false };
         self.memory.lend(
             self.next.offset() + HEADER,
@@ -322,16 +325,17 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
         count
     }
 
-    /// Says whether the producer may spare the doorbell. After a no, a record that was on its way
-    /// can still arrive unannounced, so the caller keeps looking for a while.
+    /// Says whether the producer may skip the doorbell. After `false`, a record that was on its way
+    /// can still arrive without a ring, so the caller keeps looking for a while.
     pub fn set_polled(&self, polled: bool) {
         self.memory.swap(POLLED, polled.into(), SeqCst);
     }
 
     /// Whether the producer has asked to be woken. It asks anew each time.
     #[inline(always)]
-    pub fn take_starving(&self) -> bool {
+    pub fn take_wakeup_request(&self) -> bool {
         compiler_fence(SeqCst);
-        self.memory.load(STARVED, Relaxed) != 0 && self.memory.swap(STARVED, 0, Relaxed) != 0
+        self.memory.load(WAKEUP_REQUESTED, Relaxed) != 0
+            && self.memory.swap(WAKEUP_REQUESTED, 0, Relaxed) != 0
     }
 }

@@ -12,8 +12,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use weft_api::{Errno, Error, Result};
-use weft_domain::copy_bytes;
+use weft_transport::SharedBytes;
 
+use crate::copy::copy_bytes;
 use crate::memory::Memory;
 
 /// A mapping of a whole segment.
@@ -41,8 +42,8 @@ impl Segment {
         Ok((Self::map(file.as_fd(), len)?, file))
     }
 
-    /// Maps a peer's segment, which must be of that length for good.
-    pub fn adopt(file: BorrowedFd<'_>, len: usize) -> Result<Arc<Self>> {
+    /// Maps a peer's segment, which must be sealed at that length.
+    pub fn map_peer(file: BorrowedFd<'_>, len: usize) -> Result<Arc<Self>> {
         let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         if !sealed || u64::try_from(fs::fstat(file)?.st_size) != Ok(len as u64) {
             return Err(Errno::EPROTO.because(format!("its memory is not sealed at {len} bytes")));
@@ -120,30 +121,31 @@ impl<const LEN: usize> Memory for Window<LEN> {
     }
 
     #[inline(always)]
-    fn copy_in(&self, at: usize, bytes: &[u8]) {
+    fn copy_in(&self, at: usize, bytes: SharedBytes<'_>) {
         // SAFETY: lent bytes come from rings and pools that this process does not write, so the
         // ranges are apart.
         unsafe { copy_bytes(bytes, self.range(at, bytes.len())) }
     }
 
     #[cfg(target_arch = "x86_64")]
-    fn copy_past_cache(&self, at: usize, bytes: &[u8]) {
+    fn copy_past_cache(&self, at: usize, bytes: SharedBytes<'_>) {
         use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-        let (lines, rest) = bytes.as_chunks::<{ crate::memory::LINE }>();
+        let (from, whole) =
+            (bytes.as_ptr().cast::<__m128i>(), bytes.len() & !(crate::memory::LINE - 1));
         let to = self.range(at, bytes.len()).cast::<__m128i>();
         assert!(to.is_aligned());
-        for (place, part) in lines.as_flattened().as_chunks::<16>().0.iter().enumerate() {
-            // SAFETY: the part lies in the range, which is aligned, and the fence follows.
-            unsafe { _mm_stream_si128(to.add(place), _mm_loadu_si128(part.as_ptr().cast())) }
+        for place in 0..whole / size_of::<__m128i>() {
+            // SAFETY: the part lies in `bytes` and in the range, which is aligned. The fence follows.
+            unsafe { _mm_stream_si128(to.add(place), _mm_loadu_si128(from.add(place))) }
         }
         // SAFETY: every x86-64 has it. A release store does not order streaming stores.
         unsafe { _mm_sfence() };
-        self.copy_in(at + bytes.len() - rest.len(), rest);
+        self.copy_in(at + whole, bytes.skip(whole));
     }
 
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    fn claim(&self, at: usize) {
+    fn prefetch_write(&self, at: usize) {
         let line = self.base.as_ptr().wrapping_add(at);
         // SAFETY: a prefetch changes nothing and never faults.
         unsafe {
@@ -153,7 +155,7 @@ impl<const LEN: usize> Memory for Window<LEN> {
 
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    fn preview(&self, at: usize) {
+    fn prefetch_read(&self, at: usize) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: as above.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(self.base.as_ptr().wrapping_add(at).cast()) }

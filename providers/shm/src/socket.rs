@@ -13,7 +13,7 @@ use rustix::net::{
 use weft_api::{Errno, Error, Result};
 use weft_runtime::CloseOnFork;
 
-use crate::hello;
+use crate::connect::hello;
 
 /// The most segments that come with a hello.
 const FILE_LIMIT: usize = 2;
@@ -21,9 +21,9 @@ const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(FILE_LIMIT + 1));
 
 pub struct Socket(CloseOnFork);
 
-/// A message, and the segments that came with it.
-pub struct Letter {
-    pub message: Vec<u8>,
+/// What came over a socket, with the files of its segments.
+pub struct Message {
+    pub bytes: Vec<u8>,
     pub files: Vec<OwnedFd>,
 }
 
@@ -63,7 +63,7 @@ impl Socket {
 
     /// Copies the next message, if there is one. It stays until it is [discarded](Self::discard),
     /// so that a shortage of descriptors or memory loses nothing.
-    pub fn peek(&self) -> Result<Option<Letter>> {
+    pub fn peek(&self) -> Result<Option<Message>> {
         let (mut message, mut space) =
             ([0; hello::LIMIT + 1], [MaybeUninit::uninit(); CONTROL_LEN]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -84,7 +84,7 @@ impl Socket {
         if peeked.flags.contains(ReturnFlags::CTRUNC) && files.len() <= FILE_LIMIT {
             return Err(Error::from(Errno::EMFILE).during("receiving a peer's shared memory"));
         }
-        Ok(Some(Letter { message: message[..peeked.bytes].to_vec(), files }))
+        Ok(Some(Message { bytes: message[..peeked.bytes].to_vec(), files }))
     }
 
     /// Drops the next message.

@@ -20,7 +20,8 @@ const SHORTEST_SAMPLE: usize = 4 << 10;
 const PIECES_PER_SAMPLE: u32 = 16;
 /// One piece in so many takes the other route, in case that has become faster.
 const PIECES_PER_TRIAL: u32 = 128;
-/// The same, of payloads and the kernel: soon after a change of mind, and then ever more rarely.
+/// One payload in so many takes the slower of the pool and the kernel: often just after the choice
+/// has changed, and then ever more rarely.
 const PAYLOADS_PER_TRIAL: RangeInclusive<u32> = 8..=256;
 /// A long run of streamed payloads is timed in parts of this length.
 const STREAMED_SAMPLE: usize = 1 << 20;
@@ -79,14 +80,15 @@ impl Cost {
     }
 }
 
+/// Payloads that the peer has been asked to stream.
 struct Asked {
     missing: usize,
-    /// How much has come since then.
+    /// How much has come after `since`.
     arrived: usize,
     since: Instant,
 }
 
-/// Follows the mean, but no faster than an interruption would deserve.
+/// Updates a moving average. A slow sample is capped, since it may have been interrupted.
 fn average(estimate: &mut u64, time: Duration, len: usize) {
     let sample = (time.as_nanos() as u64 / (len as u64 >> 10).max(1)).max(1);
     *estimate = match *estimate {
@@ -114,7 +116,8 @@ pub struct Speeds {
 }
 
 impl Speeds {
-    /// Between near cores it only seems so: on fresh pages, or on lines that went through memory.
+    /// Only between far cores. Between near ones, slow samples come from fresh pages, or from lines
+    /// that went through memory.
     #[inline(always)]
     fn is_cache_slow(&self) -> bool {
         self.distance.is_far() && self.copy_in[Route::Cache as usize].per_kib() > SLOW_CACHE
@@ -153,8 +156,9 @@ impl Speeds {
 
     /// Whether the next payload should go through the pool. Where we are `sending` one too, no
     /// core is idle, and the two copies do not overlap.
-    pub fn favours_pool(&mut self, sending: bool) -> bool {
-        // What it has taken then depends on the peer's choice, and counts only if that is long.
+    pub fn prefers_pool(&mut self, sending: bool) -> bool {
+        // While we send, the timings of streamed payloads depend on how the peer receives ours. So
+        // the cost is estimated from our own copies, unless those timings are far worse.
         let both_copies = (self.copy_out.per_kib() * 9 / 4).max(self.streamed / 2);
         let pooled = if sending { both_copies } else { self.streamed };
         if pooled <= BEST_READ {
@@ -168,7 +172,7 @@ impl Speeds {
     }
 
     /// Notes that a payload of that length is to come through the pool.
-    pub fn ask(&mut self, len: usize) {
+    pub fn expect_streamed(&mut self, len: usize) {
         let fresh = || Asked { missing: 0, arrived: 0, since: Instant::now() };
         self.asked.get_or_insert_with(fresh).missing += len;
     }
@@ -179,7 +183,7 @@ impl Speeds {
         self.copy_out.sample(len, copy);
         let Some(asked) = &mut self.asked else { return };
         (asked.missing, asked.arrived) = (asked.missing.saturating_sub(len), asked.arrived + len);
-        // A short end comes through the ring.
+        // A short last part comes through the ring, and is not counted here.
         let is_whole = asked.missing < SHORTEST_SAMPLE;
         if is_whole || asked.arrived >= STREAMED_SAMPLE {
             let now = Instant::now();
@@ -205,16 +209,16 @@ mod tests {
 
     fn pooled_of_64(streamed: u64, read: u64) -> usize {
         let mut speeds = Speeds { streamed, read, ..Speeds::default() };
-        (0..64).filter(|_| speeds.favours_pool(false)).count()
+        (0..64).filter(|_| speeds.prefers_pool(false)).count()
     }
 
     /// How many of 64 pieces go through memory, while the sender has seen these costs.
-    fn bypassing_of_64(costs: [u64; 2], crossing: u64) -> usize {
+    fn bypassing_of_64(costs: [u64; 2], transfer: u64) -> usize {
         let mut routes = Vec::new();
         for pieces in PIECES_PER_TRIAL - 64..PIECES_PER_TRIAL {
             let copy_in = costs.map(|estimate| Cost { estimate, copies: 0 });
             let mut speeds = Speeds { copy_in, pieces, ..Speeds::default() };
-            (0..3).for_each(|_| speeds.distance.note(Duration::from_nanos(crossing)));
+            (0..3).for_each(|_| speeds.distance.note(Duration::from_nanos(transfer)));
             speeds.copy_in(16 << 10, |route| routes.push(route));
         }
         routes.iter().filter(|&&route| route == Route::Memory).count()
@@ -231,7 +235,7 @@ mod tests {
     fn both_copies_count_while_payloads_go_both_ways() {
         let pools = |estimate, sending| {
             let copy_out = Cost { estimate, copies: 0 };
-            Speeds { streamed: 90, read: 120, copy_out, ..Speeds::default() }.favours_pool(sending)
+            Speeds { streamed: 90, read: 120, copy_out, ..Speeds::default() }.prefers_pool(sending)
         };
         assert_eq!([pools(70, false), pools(70, true), pools(40, true)], [true, false, true]);
     }

@@ -1,19 +1,20 @@
-//! How long to keep off a ring after writing to its peer.
+//! How long to wait before polling a ring after writing to its peer.
 //!
-//! A line that is being polled crosses twice: the writer takes it from the poller, and the poller
-//! takes it back. If the first look comes just after the answer was written, it crosses once. So
-//! where answers follow within a few crossings, the first poll after a write waits for about as
-//! long as they take. Everywhere else the wait falls to nothing. It is not for near cores, where a
-//! crossing costs less than the guess is out by.
+//! A line that is being polled moves between the cores twice: the writer takes it from the poller,
+//! and the poller takes it back. If the first look comes just after the answer was written, it moves
+//! once. So where answers come promptly, the first poll after a write waits for about as long as
+//! they take. Everywhere else the wait falls to nothing. Near cores do not wait, since their
+//! transfers cost less than the error of the guess.
 
 #![forbid(unsafe_code)]
 
 /// Waits are in turns of an empty loop, which take about a cycle.
 const LONGEST_WAIT: u32 = 2000;
-/// A look that comes too early costs a crossing, and one that is late only what it is late by.
+/// A look that comes too early costs a whole transfer, and a late one only its delay. So the wait
+/// shrinks in small steps and grows in large ones.
 const EARLIER: u32 = 2;
 const LATER: u32 = 16;
-/// An answer that takes more looks than this was not written as a reflex.
+/// An answer that takes more looks than this is not prompt, and is not worth waiting for.
 const PROMPT_LOOKS: u32 = 24;
 
 #[derive(Default)]

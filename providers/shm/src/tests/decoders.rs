@@ -2,12 +2,16 @@
 
 use proptest::prelude::*;
 
+use crate::connect::hello::{Hello, KeyDigest};
 use crate::fuzz;
-use crate::hello::{Hello, Job};
 use crate::name::Name;
 
 fn hello() -> Hello {
-    Hello { bell: 5, name: Name::parse(b"fi_ns://7471").unwrap(), job: Job::default() }
+    Hello {
+        doorbell_bit: 5,
+        name: Name::parse(b"fi_ns://7471").unwrap(),
+        key: KeyDigest::default(),
+    }
 }
 
 proptest! {
@@ -46,5 +50,9 @@ fn another_version_is_named() {
     let mut message = hello().encode();
     assert_eq!(Hello::decode(&message), Ok(hello()));
     message[8..10].copy_from_slice(&9u16.to_ne_bytes());
-    assert!(Hello::decode(&message).unwrap_err().to_string().contains("wire version is 9."));
+    assert!(
+        weft_api::Error::from(Hello::decode(&message).unwrap_err())
+            .to_string()
+            .contains("wire version 9.")
+    );
 }

@@ -6,13 +6,23 @@ use std::time::Duration;
 use weft_api::{AuthKey, Errno, Placement, Segment};
 use weft_connect::PeerTimeout;
 use weft_transport::{GRANT_LIMIT, Ticket, Transport};
+use weft_transport_kit::Contract;
 
 use super::rig::{Log, Node, eventually, fresh_name, noise};
-use crate::hello::{Hello, Job};
-use crate::listener::{Listener, Venue};
+use crate::connect::hello::{Hello, KeyDigest};
+use crate::connect::listener::{Listener, Namespace};
 use crate::transport::SharedMemory;
 
 const MIB: usize = 1 << 20;
+
+#[test]
+fn it_keeps_the_contract_of_a_transport() {
+    let at =
+        |address: &[u8]| Node::at(crate::name::Name::parse(address).unwrap(), Namespace::Abstract);
+    Contract::new(|| Box::new(Node::new().transport))
+        .reopening(|address| Box::new(at(address).transport))
+        .check();
+}
 
 #[test]
 fn bytes_of_every_size_arrive_in_order_both_ways() {
@@ -54,7 +64,7 @@ fn peers_that_never_read_cannot_stop_another() {
 }
 
 #[test]
-fn more_peers_than_are_polled_are_all_heard_before_and_after_cooling() {
+fn more_peers_than_are_polled_are_all_heard_before_and_after_a_pause() {
     let mut hub = Node::new();
     let mut peers: Vec<_> = (0..70).map(|_| Node::new()).collect();
     let links: Vec<_> = peers.iter_mut().map(|peer| peer.link_to(&mut hub)).collect();
@@ -108,7 +118,7 @@ fn a_late_server_is_reached_and_so_is_its_successor() {
         client.transport.connect(&name.address()).unwrap();
         client.upkeep();
         assert!(client.transport.deadline().is_some());
-        let mut server = Node::at(name.clone(), Venue::Abstract);
+        let mut server = Node::at(name.clone(), Namespace::Abstract);
         eventually(|| {
             client.upkeep();
             server.upkeep();
@@ -123,7 +133,8 @@ fn a_late_server_is_reached_and_so_is_its_successor() {
 fn an_absent_peer_times_out_by_name() {
     let timeout = PeerTimeout(Some(Duration::from_millis(20)));
     let transport =
-        SharedMemory::open(fresh_name(), Venue::Abstract, Job::default(), timeout).unwrap();
+        SharedMemory::open(fresh_name(), Namespace::Abstract, KeyDigest::default(), timeout)
+            .unwrap();
     let (mut client, name) = (Node { transport, log: Log::default() }, fresh_name());
     client.transport.connect(&name.address()).unwrap();
     client.poll_until(|log| !log.closed.is_empty());
@@ -137,7 +148,7 @@ fn a_sleeper_is_woken_by_bytes_by_room_and_by_a_hang_up() {
     let (mut a, mut b) = (Node::new(), Node::new());
     let (ab, _) = a.link_to(&mut b);
     for _ in 0..10 {
-        a.write(ab, b"makes the link hot");
+        a.write(ab, b"has the link polled");
         b.poll();
     }
     b.fall_asleep();
@@ -157,13 +168,13 @@ fn a_sleeper_is_woken_by_bytes_by_room_and_by_a_hang_up() {
 #[test]
 fn strangers_are_turned_away_and_disturb_nobody() {
     let name = fresh_name();
-    let (mut server, mut client) = (Node::at(name.clone(), Venue::Abstract), Node::new());
-    let hello = Hello { bell: 0, name: fresh_name(), job: Job::default() }.encode();
+    let (mut server, mut client) = (Node::at(name.clone(), Namespace::Abstract), Node::new());
+    let hello = Hello { doorbell_bit: 0, name: fresh_name(), key: KeyDigest::default() }.encode();
     let unsealed = rustix::fs::memfd_create("", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
     let files = [unsealed.as_fd(); 2];
-    let _silent = Venue::Abstract.call(&name).unwrap().unwrap();
+    let _silent = Namespace::Abstract.connect(&name).unwrap().unwrap();
     for (message, files) in [(&b"junk"[..], &[][..]), (&hello, &[]), (&hello, &files)] {
-        let stranger = Venue::Abstract.call(&name).unwrap().unwrap();
+        let stranger = Namespace::Abstract.connect(&name).unwrap().unwrap();
         stranger.send(message, files).unwrap();
         eventually(|| {
             server.upkeep();
@@ -177,48 +188,66 @@ fn strangers_are_turned_away_and_disturb_nobody() {
 #[test]
 fn a_callee_of_another_version_is_refused_by_name() {
     let (name, mut client) = (fresh_name(), Node::new());
-    let listener = Listener::open(&Venue::Abstract, &name).unwrap();
+    let listener = Listener::open(&Namespace::Abstract, &name).unwrap();
     client.transport.connect(&name.address()).unwrap();
-    let mut hello = Hello { bell: 0, name, job: Job::default() }.encode();
+    let mut hello = Hello { doorbell_bit: 0, name, key: KeyDigest::default() }.encode();
     hello[8] ^= 0x40;
     let socket = listener.accept().unwrap().unwrap();
     socket.send(&hello, &[]).unwrap();
     client.poll_until(|log| !log.closed.is_empty());
-    assert!(client.log.closed[0].1.to_string().contains("wire version"));
+    let cause = &client.log.closed[0].1;
+    assert!(
+        cause.errno() == Errno::EPROTO && cause.to_string().contains("wire version"),
+        "{cause}"
+    );
 }
 
 #[test]
-fn another_job_is_refused() {
-    let job = Job::of(&AuthKey(b"secret".into())).unwrap();
-    let transport =
-        SharedMemory::open(fresh_name(), Venue::Abstract, job, PeerTimeout(None)).unwrap();
-    let (mut server, mut client) = (Node { transport, log: Log::default() }, Node::new());
-    client.transport.connect(&server.transport.address()).unwrap();
-    server.upkeep();
-    client.poll_until(|log| !log.closed.is_empty());
-    assert_eq!(client.log.closed[0].1.errno(), Errno::EACCES);
-    assert!(server.log.opened.is_empty());
+fn only_peers_with_the_same_key_get_in() {
+    let node = |key: &str| {
+        let key = KeyDigest::of(&AuthKey(key.into())).unwrap();
+        let transport =
+            SharedMemory::open(fresh_name(), Namespace::Abstract, key, PeerTimeout(None)).unwrap();
+        Node { transport, log: Log::default() }
+    };
+    node("key").link_to(&mut node("key"));
+    for (ours, theirs, reason) in
+        [("key", "kez", "different"), ("", "key", "only one"), ("key", "", "only one")]
+    {
+        let (mut client, mut server) = (node(ours), node(theirs));
+        client.transport.connect(&server.transport.address()).unwrap();
+        server.upkeep();
+        client.poll_until(|log| !log.closed.is_empty());
+        let cause = &client.log.closed[0].1;
+        assert!(
+            cause.errno() == Errno::EKEYREJECTED && cause.to_string().contains(reason),
+            "{cause}"
+        );
+        assert!(server.log.opened.is_empty());
+    }
 }
 
 #[test]
-fn a_directory_serves_as_the_venue_and_is_left_empty() {
+fn a_directory_serves_as_the_namespace_and_is_left_empty() {
     let directory = std::env::temp_dir().join(format!("weft-test-{}", std::process::id()));
     std::fs::create_dir(&directory).unwrap();
-    let (venue, name) =
-        (Venue::Directory(directory.clone()), crate::name::Name::parse(b"../a").unwrap());
+    let (namespace, name) =
+        (Namespace::Directory(directory.clone()), crate::name::Name::parse(b"../a").unwrap());
     // As a killed endpoint leaves it.
     drop(std::os::unix::net::UnixListener::bind(directory.join("weft-shm...%2fa")).unwrap());
-    let mut server = Node::at(name.clone(), venue.clone());
+    let mut server = Node::at(name.clone(), namespace.clone());
     let taken =
-        SharedMemory::open(name, venue.clone(), Job::default(), PeerTimeout(None)).err().unwrap();
+        SharedMemory::open(name, namespace.clone(), KeyDigest::default(), PeerTimeout(None))
+            .err()
+            .unwrap();
     assert_eq!(taken.errno(), Errno::EADDRINUSE);
-    Node::at(fresh_name(), venue).link_to(&mut server);
+    Node::at(fresh_name(), namespace).link_to(&mut server);
     drop(server);
     std::fs::remove_dir(directory).unwrap();
 }
 
 #[test]
-fn a_busy_senders_payload_is_read_only_while_it_is_offered() {
+fn a_busy_senders_payload_is_read_only_while_it_is_exposed() {
     let (mut a, mut b) = (Node::new(), Node::new());
     let (ab, ba) = a.link_to(&mut b);
     let (mut grant, mut into, host) = ([0; GRANT_LIMIT], vec![0; MIB], Placement::default());

@@ -4,6 +4,7 @@ mod models;
 mod names;
 mod queue;
 mod rig;
+mod shortages;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -37,7 +37,9 @@ impl Memory for Modelled {
         self.0[at / 8].fetch_or(bits, order)
     }
 
-    fn copy_in(&self, at: usize, bytes: &[u8]) {
+    fn copy_in(&self, at: usize, from: weft_transport::SharedBytes<'_>) {
+        let mut bytes = Vec::new();
+        from.append_to(&mut bytes);
         for (index, word) in bytes.as_chunks().0.iter().enumerate() {
             self.store(at + 8 * index, u64::from_ne_bytes(*word), Relaxed);
         }
@@ -79,7 +81,7 @@ fn records_arrive_whole_and_in_order_across_a_lap() {
                 while producer.room(8) < 8 {
                     thread::yield_now();
                 }
-                producer.push(0, &[byte; 8], &[]);
+                producer.push(0, &[byte; 8], [][..].into());
             }
         });
         for byte in 1..=3 {
@@ -101,7 +103,7 @@ fn records_that_are_read_where_they_lie_are_whole_and_not_yet_overwritten() {
                 while producer.room(8) < 8 {
                     thread::yield_now();
                 }
-                producer.push(0, &[byte; 8], &[]);
+                producer.push(0, &[byte; 8], [][..].into());
             }
         });
         let mut bytes = Vec::<u8>::new();
@@ -130,10 +132,10 @@ fn old_content_never_passes_for_a_header() {
     explore(|| {
         let (mut producer, mut consumer) = ring::<2>();
         // The second line starts with what will be its stamp in the next lap.
-        producer.push(0, &[0; ring::SHORT], &4u64.to_ne_bytes());
+        producer.push(0, &[0; ring::SHORT], 4u64.to_ne_bytes()[..].into());
         pop(&mut consumer).unwrap();
         assert_eq!(producer.room(8), 8);
-        let sender = thread::spawn(move || producer.push(0, &[7; 8], &[]));
+        let sender = thread::spawn(move || producer.push(0, &[7; 8], [][..].into()));
         while consumer.is_empty() {
             thread::yield_now();
         }
@@ -151,7 +153,7 @@ fn a_sleeper_is_woken_or_stays_awake_and_then_finds_the_record() {
         let (ours, theirs) = (Doorbell(memory.clone()), Doorbell(memory));
         let sender = thread::spawn(move || {
             [1, 2].map(|byte| {
-                producer.push(0, &[byte; 8], &[]);
+                producer.push(0, &[byte; 8], [][..].into());
                 theirs.ring(70)
             })
         });

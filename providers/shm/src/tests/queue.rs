@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use weft_transport::{LinkId, Sink};
 
 use crate::channel::{Channel, Reader, SEGMENT_LEN, Side};
-use crate::home::Home;
+use crate::endpoint_segment::EndpointSegment;
 use crate::pool::Pool;
 use crate::ring::{self, Consumer, Producer};
 use crate::segment::Segment;
@@ -31,7 +31,7 @@ proptest! {
                 prop_assert!(!record.is_empty() || !model.is_empty());
                 if !record.is_empty() {
                     let (first, second) = record.split_at(record.len() / 3);
-                    producer.push(ahead as u16, first, second);
+                    producer.push(ahead as u16, first, second.into());
                     model.push_back((ahead as u16, record));
                 }
             } else {
@@ -49,12 +49,12 @@ proptest! {
     fn channels_that_share_a_pool_are_byte_queues(
         steps in prop::collection::vec((0..12usize, 0..80usize, 0..20u32, 0..5u8), 0..120)
     ) {
-        let (home, file) = Home::create().unwrap();
+        let (own, file) = EndpointSegment::create().unwrap();
         let mut pool = Pool::new();
         let mut links: Vec<_> = (0..12).map(|id| {
             let (rings, _) = Segment::create(SEGMENT_LEN).unwrap();
             let [from, to] = [Side::Caller, Side::Callee].map(|side| {
-                Channel::new(id, side, &rings, Home::adopt(std::os::fd::AsFd::as_fd(&file)).unwrap())
+                Channel::new(id, side, &rings, EndpointSegment::map_peer(std::os::fd::AsFd::as_fd(&file)).unwrap())
             });
             (from, to, Vec::<u8>::new())
         }).collect();
@@ -74,7 +74,7 @@ proptest! {
             }
             let (mut head, mut body) = source[round..][..head + (1 << scale) + round].split_at(head);
             while !body.is_empty() {
-                let taken = from.write_some(&home, &mut pool, head, body);
+                let taken = from.write_some(&own, &mut pool, head, body.into());
                 if taken == 0 {
                     prop_assert!(!model.is_empty());
                     break;

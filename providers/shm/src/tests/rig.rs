@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use weft_api::{Error, Result};
 use weft_connect::PeerTimeout;
-use weft_transport::{LinkId, Sink, Ticket, Transport};
+use weft_transport::{LinkId, SharedLanding, Sink, Ticket, Transport};
 
-use crate::hello::Job;
-use crate::listener::Venue;
+use crate::connect::hello::KeyDigest;
+use crate::connect::listener::Namespace;
 use crate::name::Name;
 use crate::transport::SharedMemory;
 
@@ -34,7 +34,11 @@ impl Sink for Log {
     }
 
     fn landing(&mut self, _link: LinkId) -> Option<&mut [u8]> {
-        Some(&mut self.landing)
+        None
+    }
+
+    fn shared_landing(&mut self, _link: LinkId) -> Option<SharedLanding<'_>> {
+        Some(self.landing.as_mut_slice().into())
     }
 
     fn landed(&mut self, link: LinkId, len: usize) {
@@ -66,12 +70,13 @@ pub fn fresh_name() -> Name {
 
 impl Node {
     pub fn new() -> Self {
-        Self::at(fresh_name(), Venue::Abstract)
+        Self::at(fresh_name(), Namespace::Abstract)
     }
 
-    pub fn at(name: Name, venue: Venue) -> Self {
+    pub fn at(name: Name, namespace: Namespace) -> Self {
         Self {
-            transport: SharedMemory::open(name, venue, Job::default(), PeerTimeout(None)).unwrap(),
+            transport: SharedMemory::open(name, namespace, KeyDigest::default(), PeerTimeout(None))
+                .unwrap(),
             log: Log::default(),
         }
     }

@@ -1,12 +1,13 @@
 //! The one message that each end of a link sends over the socket.
 //!
-//! The caller's comes with its home segment and the link's, the callee's with its home segment.
+//! The caller's comes with its endpoint segment and the link's, the callee's with its endpoint segment.
 //! The magic and the versions keep their place in every version.
 
 #![forbid(unsafe_code)]
 
-use weft_api::{AuthKey, Errno, Result};
+use weft_api::{AuthKey, Result};
 use weft_auth::{Exchange, Key, Proof, Side};
+use weft_connect::Refusal;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::doorbell::LINK_LIMIT;
@@ -26,57 +27,69 @@ const VERSIONS: [u16; 2] = [VERSION, weft_transport::WIRE_VERSION];
 struct Fixed {
     magic: [u8; 8],
     versions: [u16; 2],
-    bell: u32,
-    job: Job,
+    doorbell_bit: u32,
+    key: KeyDigest,
 }
 
-/// A digest of an endpoint's key, or zeros. It keeps one user's jobs apart; since hellos go only
+/// A digest of an endpoint's key, or zeros. It keeps one user's jobs apart. Since hellos go only
 /// to processes that could read the key from our memory anyway, it needs no challenge.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
-pub struct Job(Proof);
+pub struct KeyDigest(Proof);
 
-impl Job {
-    /// What a refused peer is shown, since it could repeat the real one.
-    pub const REFUSING: Self = Self([0xff; _]);
-
+impl KeyDigest {
     pub fn of(auth_key: &AuthKey) -> Result<Self> {
         let exchange = Exchange { protocol: "shm", caller: &[], callee: &[] };
         let key = Key::choose(auth_key)?;
         Ok(key.map_or_else(Self::default, |key| Self(key.prove(Side::Caller, &exchange))))
+    }
+
+    /// What a refused peer is shown: only whether there is a key, since it could repeat the digest.
+    pub fn concealed(self) -> Self {
+        if self == Self::default() { self } else { Self([0xff; _]) }
+    }
+
+    /// Refuses a peer whose digest is not this one.
+    pub fn check(self, theirs: Self) -> Result<(), Refusal> {
+        match [self, theirs].contains(&Self::default()) {
+            _ if self == theirs => Ok(()),
+            true => Err(Refusal::OneKey),
+            false => Err(Refusal::WrongKey),
+        }
     }
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Hello {
     /// The link's number in the sender's doorbell.
-    pub bell: usize,
+    pub doorbell_bit: usize,
     pub name: Name,
-    pub job: Job,
+    pub key: KeyDigest,
 }
 
 impl Hello {
     pub fn encode(&self) -> Vec<u8> {
-        let fixed =
-            Fixed { magic: MAGIC, versions: VERSIONS, bell: self.bell as u32, job: self.job };
+        let fixed = Fixed {
+            magic: MAGIC,
+            versions: VERSIONS,
+            doorbell_bit: self.doorbell_bit as u32,
+            key: self.key,
+        };
         [fixed.as_bytes(), self.name.as_str().as_bytes()].concat()
     }
 
-    pub fn decode(message: &[u8]) -> Result<Self> {
-        let Ok((Fixed { magic: MAGIC, versions, bell, job }, name)) =
+    pub fn decode(message: &[u8]) -> Result<Self, Refusal> {
+        let Ok((Fixed { magic: MAGIC, versions, doorbell_bit, key }, name)) =
             Fixed::read_from_prefix(message)
         else {
-            return Err(Errno::EPROTO.because("it does not speak Weft's shm protocol"));
+            return Err(Refusal::Stranger);
         };
-        if versions != VERSIONS {
-            let ([link, frames], [our_link, our_frames]) = (versions, VERSIONS);
-            return Err(Errno::EPROTO.because(format!(
-                "its wire version is {link}.{frames} and ours is {our_link}.{our_frames}"
-            )));
-        }
+        Refusal::check_version(versions, VERSIONS)?;
         match Name::parse(name) {
-            Ok(name) if (bell as usize) < LINK_LIMIT => Ok(Self { bell: bell as usize, name, job }),
-            _ => Err(Errno::EPROTO.because("its greeting is malformed")),
+            Ok(name) if (doorbell_bit as usize) < LINK_LIMIT => {
+                Ok(Self { doorbell_bit: doorbell_bit as usize, name, key })
+            }
+            _ => Err(Refusal::Malformed),
         }
     }
 }

@@ -1,11 +1,11 @@
-//! Reading a long payload straight from its sender with `process_vm_readv`.
+//! Reading a long payload straight from its sender with `process_vm_readv` (cross-memory attach).
 //!
 //! That is usually slower than two cores copying through the pool, but needs no help from the sender, so
 //! it serves when the sender computes or has lost its core.
 //!
 //! A grant names the payload and a secret word in the sender's own memory, which each read takes
-//! last. If the word is right, the bytes came from that process while the offer stood: not after
-//! it was withdrawn, and not from another process with the same id.
+//! last. If the word is right, the bytes came from that process while the payload was exposed:
+//! not after it was revoked, and not from another process with the same id.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -17,14 +17,14 @@ use weft_api::{Errno, Result, Segment};
 use weft_transport::Ticket;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::home::Home;
+use crate::endpoint_segment::EndpointSegment;
 
-/// How many offers can stand at once. Further payloads are streamed.
-const OFFERS: usize = 1024;
-/// Below the most that one call moves.
+/// How many payloads can be exposed at once. Further ones are streamed.
+const EXPOSURE_LIMIT: usize = 1024;
+/// The most that one call reads, which is below the kernel's own limit.
 const READ_LIMIT: usize = 1 << 30;
 /// Longer than the gap between two polls, and short beside the read that it may save.
-const PULSE_WAIT: Duration = Duration::from_micros(5);
+const HEARTBEAT_WAIT: Duration = Duration::from_micros(5);
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -42,70 +42,70 @@ impl Grant {
 }
 
 #[derive(Default)]
-struct Offer {
-    /// Zero when no offer stands.
+struct Exposure {
+    /// Zero while nothing is exposed.
     secret: AtomicU64,
     ticket: u32,
 }
 
 /// The sender's side.
-pub struct Offers {
-    table: Box<[Offer]>,
+pub struct Exposures {
+    table: Box<[Exposure]>,
     last_secret: u64,
-    standing: usize,
+    count: usize,
 }
 
-impl Offers {
+impl Exposures {
     pub fn new() -> Result<Self> {
         let mut seed = [0; 8];
         getrandom(&mut seed, GetRandomFlags::empty())?;
-        let table = (0..OFFERS).map(|_| Offer::default()).collect();
-        Ok(Self { table, standing: 0, last_secret: u64::from_ne_bytes(seed) >> 1 })
+        let table = (0..EXPOSURE_LIMIT).map(|_| Exposure::default()).collect();
+        Ok(Self { table, count: 0, last_secret: u64::from_ne_bytes(seed) >> 1 })
     }
 
-    pub fn make(&mut self, ticket: Ticket, payload: Segment) -> Option<Grant> {
-        let offer = &mut self.table[ticket.0 as usize % OFFERS];
-        if offer.secret.load(Relaxed) != 0 {
+    pub fn expose(&mut self, ticket: Ticket, payload: Segment) -> Option<Grant> {
+        let exposure = &mut self.table[ticket.0 as usize % EXPOSURE_LIMIT];
+        if exposure.secret.load(Relaxed) != 0 {
             return None;
         }
         self.last_secret += 1;
-        self.standing += 1;
-        offer.secret.store(self.last_secret, Relaxed);
-        offer.ticket = ticket.0;
+        self.count += 1;
+        exposure.secret.store(self.last_secret, Relaxed);
+        exposure.ticket = ticket.0;
         Some(Grant {
             payload: payload.base.expose_provenance() as u64,
             len: payload.len as u64,
-            proof: offer.secret.as_ptr().expose_provenance() as u64,
+            proof: exposure.secret.as_ptr().expose_provenance() as u64,
             secret: self.last_secret,
         })
     }
 
-    pub fn withdraw(&mut self, ticket: Ticket) {
-        let offer = &self.table[ticket.0 as usize % OFFERS];
-        if offer.ticket == ticket.0 {
+    pub fn revoke(&mut self, ticket: Ticket) {
+        let exposure = &self.table[ticket.0 as usize % EXPOSURE_LIMIT];
+        if exposure.ticket == ticket.0 {
             // The reader must see this before any change to the payload.
-            self.standing -= usize::from(offer.secret.swap(0, SeqCst) != 0);
+            self.count -= usize::from(exposure.secret.swap(0, SeqCst) != 0);
         }
     }
 
-    pub fn any_stands(&self) -> bool {
-        self.standing > 0
+    pub fn any(&self) -> bool {
+        self.count > 0
     }
 }
 
-impl Drop for Offers {
+impl Drop for Exposures {
     fn drop(&mut self) {
-        self.table.iter().for_each(|offer| offer.secret.store(0, SeqCst));
+        self.table.iter().for_each(|exposure| exposure.secret.store(0, SeqCst));
     }
 }
 
 /// Whether a peer is polling now, and so would stream a payload at once.
-pub fn is_attentive(peer: &Home, own: &Home) -> bool {
-    let (pulse, start) = (peer.pulse(), Instant::now());
-    while start.elapsed() < PULSE_WAIT {
+pub fn is_polling(peer: &EndpointSegment, own: &EndpointSegment) -> bool {
+    let (heartbeat, start) = (peer.heartbeat(), Instant::now());
+    while start.elapsed() < HEARTBEAT_WAIT {
         // The peer may be asking the same of us.
         own.beat();
-        if peer.pulse() != pulse {
+        if peer.heartbeat() != heartbeat {
             return true;
         }
         hint::spin_loop();
@@ -113,7 +113,7 @@ pub fn is_attentive(peer: &Home, own: &Home) -> bool {
     false
 }
 
-/// Fills `into` from the start of what an untrusted grant offers.
+/// Fills `into` from the start of what an untrusted grant names.
 ///
 /// # Safety
 /// `into` is writable.

@@ -3,8 +3,10 @@
 //! | Offset | Content | Writer |
 //! |---|---|---|
 //! | 0 | The doorbell | all |
-//! | 3,072 | A pulse that changes with each poll | owner |
+//! | 3,072 | A heartbeat that changes with each poll | owner |
 //! | 65,536 | The pool | owner |
+//!
+//! Peers map all of it writable, so nothing but the protocol holds them to this table.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -18,25 +20,26 @@ use crate::pool;
 use crate::segment::{Segment, Window};
 
 const FRONT: usize = 4096;
-const PULSE: usize = 3072;
-/// The kernel maps up to 64 KiB around a page that is read; peers that only ring get no pool.
+const HEARTBEAT: usize = 3072;
+/// The kernel maps up to 64 KiB around a page that is read. With this gap, a peer that uses only
+/// the doorbell maps none of the pool.
 const POOL: usize = 64 << 10;
 const LEN: usize = POOL + pool::LEN;
 
-const _: () = assert!(doorbell::FOOTPRINT <= PULSE);
+const _: () = assert!(doorbell::FOOTPRINT <= HEARTBEAT);
 
-pub struct Home {
+pub struct EndpointSegment {
     pub doorbell: Doorbell<Window<FRONT>>,
     pub pool: Window<{ pool::LEN }>,
 }
 
-impl Home {
+impl EndpointSegment {
     pub fn create() -> Result<(Self, OwnedFd)> {
         Segment::create(LEN).map(|(segment, file)| (Self::within(&segment), file))
     }
 
-    pub fn adopt(file: BorrowedFd<'_>) -> Result<Self> {
-        Segment::adopt(file, LEN).map(|segment| Self::within(&segment))
+    pub fn map_peer(file: BorrowedFd<'_>) -> Result<Self> {
+        Segment::map_peer(file, LEN).map(|segment| Self::within(&segment))
     }
 
     fn within(segment: &Arc<Segment>) -> Self {
@@ -46,11 +49,11 @@ impl Home {
     /// Shows that the owner is in the library.
     #[inline(always)]
     pub fn beat(&self) {
-        self.doorbell.0.store(PULSE, self.pulse().wrapping_add(1), Relaxed);
+        self.doorbell.0.store(HEARTBEAT, self.heartbeat().wrapping_add(1), Relaxed);
     }
 
     #[inline(always)]
-    pub fn pulse(&self) -> u64 {
-        self.doorbell.0.load(PULSE, Relaxed)
+    pub fn heartbeat(&self) -> u64 {
+        self.doorbell.0.load(HEARTBEAT, Relaxed)
     }
 }

@@ -13,14 +13,15 @@ use crate::socket::Socket;
 /// The kernel lowers it to `net.core.somaxconn`. A caller that finds it full tries again.
 const BACKLOG: i32 = 4096;
 
+/// Where the names of endpoints' sockets are looked up.
 #[derive(Clone)]
-pub enum Venue {
+pub enum Namespace {
     /// The network namespace's abstract names.
     Abstract,
     Directory(PathBuf),
 }
 
-impl Venue {
+impl Namespace {
     fn path(&self, name: &Name) -> Option<PathBuf> {
         let Self::Directory(directory) = self else { return None };
         let file = name.as_str().replace('%', "%25").replace('/', "%2f");
@@ -40,7 +41,7 @@ impl Venue {
     }
 
     /// Connects to an endpoint, or gives `None` if nobody takes calls under that name now.
-    pub fn call(&self, name: &Name) -> Result<Option<Socket>> {
+    pub fn connect(&self, name: &Name) -> Result<Option<Socket>> {
         let socket = Socket::new()?;
         match net::connect(&socket, &self.socket_address(name)?) {
             Ok(()) => Ok(Some(socket)),
@@ -57,9 +58,9 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn open(venue: &Venue, name: &Name) -> Result<Self> {
+    pub fn open(namespace: &Namespace, name: &Name) -> Result<Self> {
         let (socket, address, path) =
-            (Socket::new()?, venue.socket_address(name)?, venue.path(name));
+            (Socket::new()?, namespace.socket_address(name)?, namespace.path(name));
         let mut bound = net::bind(&socket, &address);
         // A killed endpoint leaves its file behind.
         if let (Err(Os::ADDRINUSE), Some(path)) = (bound, &path)

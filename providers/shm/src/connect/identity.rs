@@ -1,0 +1,73 @@
+//! What an endpoint shows in a handshake, and what it demands of its peer.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use weft_api::Result;
+use weft_connect::{PeerTimeout, Policy, Provider};
+
+use super::hello::{Hello, KeyDigest};
+use super::listener::Namespace;
+use crate::link::Peer;
+use crate::name::Name;
+use crate::socket::Socket;
+
+pub struct Identity {
+    name: Name,
+    namespace: Namespace,
+    key: KeyDigest,
+    timeout: PeerTimeout,
+    /// The file of the endpoint's own segment.
+    segment: OwnedFd,
+}
+
+impl Identity {
+    pub fn new(
+        name: Name,
+        namespace: Namespace,
+        key: KeyDigest,
+        timeout: PeerTimeout,
+        segment: OwnedFd,
+    ) -> Self {
+        Self { name, namespace, key, timeout, segment }
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    pub fn namespace(&self) -> &Namespace {
+        &self.namespace
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy { provider: Provider::Shm, timeout: self.timeout }
+    }
+
+    /// Sends our hello and our segment. A caller also sends the link's `rings`.
+    pub fn send_hello(
+        &self,
+        socket: &Socket,
+        link: usize,
+        rings: Option<BorrowedFd<'_>>,
+    ) -> Result<()> {
+        let hello = Hello { doorbell_bit: link, name: self.name.clone(), key: self.key };
+        let files: Vec<_> = [self.segment.as_fd()].into_iter().chain(rings).collect();
+        socket.send(&hello.encode(), &files)
+    }
+
+    /// Sends a hello without memory, from which a caller can tell why it is refused.
+    pub fn send_refusal(&self, socket: &Socket) {
+        // Closing with unread input would reset the connection, and hide the answer.
+        socket.discard();
+        let hello = Hello { doorbell_bit: 0, name: self.name.clone(), key: self.key.concealed() };
+        let _ = socket.send(&hello.encode(), &[]);
+    }
+
+    /// Checks the peer's hello, if it has come, and leaves it in the socket.
+    pub fn peek_hello(&self, socket: &Socket) -> Result<Option<(Peer, Vec<OwnedFd>)>> {
+        let Some(message) = socket.peek()? else { return Ok(None) };
+        let Hello { doorbell_bit, name, key } = Hello::decode(&message.bytes)?;
+        self.key.check(key)?;
+        Ok(Some((Peer { name, process: socket.identify()?, doorbell_bit }, message.files)))
+    }
+}

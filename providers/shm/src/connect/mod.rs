@@ -1,0 +1,213 @@
+//! How an endpoint's links come about: its calls, its callers, and crossings of the two.
+//!
+//! A step that fails for want of descriptors or memory changes nothing, and is tried again.
+
+mod acceptor;
+mod call;
+pub mod hello;
+pub mod identity;
+pub mod listener;
+
+use std::time::{Duration, Instant};
+
+use hashbrown::HashMap;
+use weft_api::Result;
+use weft_connect::{
+    Crossings, Provider, SHORTAGE_PAUSE, Shortage, TICK_SPACING, Timer, closed_here, is_shortage,
+};
+use weft_transport::LinkId;
+
+use self::acceptor::{Accepted, Acceptor};
+use self::call::Call;
+use self::identity::Identity;
+use crate::link::Link;
+use crate::links::Links;
+use crate::name::Name;
+use crate::poller::{Poller, Source};
+
+/// A hello usually follows a connection within this time.
+const HELLO_EXPECTED_FOR: Duration = Duration::from_millis(4);
+
+/// Owns each connection until its handshake ends, and then gives it to [`Links`]. Links open only in
+/// [`handle`](Self::handle) and [`tick`](Self::tick).
+pub struct Connector {
+    me: Identity,
+    calls: HashMap<usize, Call>,
+    acceptor: Acceptor,
+    crossings: Crossings<Name, Accepted>,
+    /// Callers to be welcomed at the next tick.
+    deferred: Vec<Accepted>,
+    shortage: Shortage,
+    /// The earliest deadline of all these.
+    timer: Timer,
+    last_connection: Instant,
+}
+
+impl Connector {
+    pub fn listen(me: Identity, poller: &Poller) -> Result<Self> {
+        Ok(Self {
+            calls: HashMap::new(),
+            acceptor: Acceptor::listen(&me, poller)?,
+            crossings: Crossings::new(me.name().clone()),
+            deferred: Vec::new(),
+            shortage: Shortage::new(Provider::Shm),
+            timer: Timer::default(),
+            last_connection: Instant::now(),
+            me,
+        })
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.me
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.timer.deadline()
+    }
+
+    /// Whether a hello is likely to come at any moment.
+    pub fn expects_hello(&self, now: Instant) -> bool {
+        (!self.calls.is_empty() || self.acceptor.has_half_open())
+            && now < self.last_connection + HELLO_EXPECTED_FOR
+    }
+
+    /// Calls a peer, and gives the link's number.
+    pub fn connect(&mut self, callee: Name, links: &mut Links, poller: &Poller) -> Result<usize> {
+        let (id, now) = (links.reserve()?, Instant::now());
+        self.crossings.call_started(&callee, LinkId(id as u32));
+        self.calls.insert(id, Call::new(id, callee, &self.me, now));
+        self.last_connection = now;
+        self.step_call(id, now, links, poller, |call, me| {
+            call.dial(now, me, poller).map(|()| None)
+        });
+        Ok(id)
+    }
+
+    /// Gives up the call with that number, if there is one.
+    pub fn cancel(&mut self, id: usize, links: &mut Links, poller: &Poller) {
+        self.end_call(id, Err(closed_here()), Instant::now(), links, poller);
+    }
+
+    /// Acts on an event of a socket that is not an open link's.
+    pub fn handle(&mut self, source: Source, now: Instant, links: &mut Links, poller: &Poller) {
+        match source {
+            Source::Link(id) => {
+                self.step_call(id, now, links, poller, |call, me| call.advance(now, me, poller));
+            }
+            Source::HalfOpen(index) => self.acceptor.advance(index, now, &self.me, poller),
+            Source::Listener => {
+                self.last_connection = now;
+                self.acceptor.accept(now, &self.me, poller);
+            }
+        }
+        self.welcome_callers(now, links, poller);
+    }
+
+    /// Does what is due.
+    pub fn tick(&mut self, now: Instant, links: &mut Links, poller: &Poller) {
+        if !self.timer.take_expired(now) {
+            return;
+        }
+        let deadlines = self.calls.iter().filter_map(|(&id, call)| Some((id, call.deadline()?)));
+        for (id, deadline) in deadlines.collect::<Vec<_>>() {
+            if deadline <= now {
+                self.step_call(id, now, links, poller, |call, me| call.tick(now, me, poller));
+            } else {
+                self.timer.expire_by(deadline);
+            }
+        }
+        self.deferred.extend(self.crossings.take_expired(now));
+        self.timer.expire_by(self.crossings.deadline());
+        for caller in std::mem::take(&mut self.deferred) {
+            self.welcome(caller, now, links, poller);
+        }
+        self.acceptor.tick(now, &self.me, poller);
+        self.welcome_callers(now, links, poller);
+        self.timer.delay_until(now + TICK_SPACING);
+    }
+
+    fn step_call(
+        &mut self,
+        id: usize,
+        now: Instant,
+        links: &mut Links,
+        poller: &Poller,
+        step: impl FnOnce(&mut Call, &Identity) -> Result<Option<Link>>,
+    ) {
+        let Some(call) = self.calls.get_mut(&id) else { return };
+        if let Some(outcome) = step(call, &self.me).transpose() {
+            return self.end_call(id, outcome, now, links, poller);
+        }
+        if let Some(cause) = call.take_shortage() {
+            self.shortage.report(&cause);
+        }
+        self.timer.expire_by(call.deadline());
+    }
+
+    fn end_call(
+        &mut self,
+        id: usize,
+        outcome: Result<Link>,
+        now: Instant,
+        links: &mut Links,
+        poller: &Poller,
+    ) {
+        let Some(call) = self.calls.remove(&id) else { return };
+        let callee = call.finish(poller);
+        let held = self.crossings.call_ended(&callee, LinkId(id as u32));
+        match outcome {
+            Ok(link) => {
+                links.open(id, link);
+                self.shortage.passed();
+                held.into_iter().for_each(|caller| self.welcome(caller, now, links, poller));
+            }
+            Err(cause) => {
+                links.fail(id, self.me.policy().name_peer(callee, cause));
+                // A call can fail in `connect` or `cancel`, where no link may open.
+                held.into_iter().for_each(|caller| self.defer(caller, now));
+            }
+        }
+    }
+
+    /// Welcomes the callers that the acceptor has let in, unless they must wait for our own call.
+    fn welcome_callers(&mut self, now: Instant, links: &mut Links, poller: &Poller) {
+        for caller in self.acceptor.take_accepted() {
+            let is_under_way =
+                |id: LinkId| self.calls.get(&(id.0 as usize)).is_some_and(Call::is_under_way);
+            match self.crossings.hold(&caller.name().clone(), caller, now, is_under_way) {
+                Some(caller) => self.welcome(caller, now, links, poller),
+                None => self.timer.expire_by(self.crossings.deadline()),
+            }
+        }
+        self.timer.expire_by(self.acceptor.deadline());
+    }
+
+    fn welcome(&mut self, caller: Accepted, now: Instant, links: &mut Links, poller: &Poller) {
+        let welcomed = links.reserve().and_then(|id| {
+            caller.welcome(id, &self.me, poller).map(|()| id).inspect_err(|_| links.release(id))
+        });
+        match welcomed {
+            Ok(id) => {
+                links.open(id, caller.into_link(id));
+                self.shortage.passed();
+            }
+            Err(error) if is_shortage(&error) && !caller.socket().has_hung_up() => {
+                self.shortage.report(&error);
+                self.defer(caller, now + SHORTAGE_PAUSE);
+                // With no link to be had, further callers would only pile up here.
+                if links.is_full() {
+                    self.acceptor.pause(now);
+                }
+            }
+            Err(error) => {
+                tracing::info!("{} connected and left: {error}", caller.name());
+                poller.forget(caller.socket());
+            }
+        }
+    }
+
+    fn defer(&mut self, caller: Accepted, until: Instant) {
+        self.deferred.push(caller);
+        self.timer.expire_by(until);
+    }
+}

@@ -1,0 +1,118 @@
+//! Direct transfers: the receiver of a long payload copies it from the sender's own buffer.
+
+mod cma;
+mod device;
+
+use weft_api::{Placement, Segment};
+use weft_transport::{GRANT_LIMIT, LinkId, Sink, Ticket};
+use zerocopy::IntoBytes;
+
+use self::cma::{Exposures, Grant};
+use self::device::DeviceCopies;
+use crate::endpoint_segment::EndpointSegment;
+use crate::link::Link;
+use crate::links::Links;
+
+pub struct DirectTransfers {
+    uses_cma: bool,
+    /// Made when the first payload in host memory is exposed.
+    exposures: Option<Exposures>,
+    /// Reads of host memory, which end within `fetch`, that are still to be reported.
+    fetched: Vec<(LinkId, Ticket)>,
+    devices: DeviceCopies,
+}
+
+impl DirectTransfers {
+    pub fn new(uses_cma: bool) -> Self {
+        Self { uses_cma, exposures: None, fetched: Vec::new(), devices: DeviceCopies::default() }
+    }
+
+    /// Writes a grant for the payload, and gives its length.
+    pub fn expose(
+        &mut self,
+        ticket: Ticket,
+        (payload, placement): (Segment, Placement),
+        grant: &mut [u8; GRANT_LIMIT],
+    ) -> Option<usize> {
+        if !placement.is_host() {
+            return device::expose(payload, placement, grant);
+        }
+        if !self.uses_cma {
+            return None;
+        }
+        if self.exposures.is_none() {
+            self.exposures = Exposures::new().ok();
+        }
+        let made = self.exposures.as_mut()?.expose(ticket, payload)?;
+        made.write_to_prefix(grant).ok().map(|()| size_of_val(&made))
+    }
+
+    pub fn revoke(&mut self, ticket: Ticket) {
+        if let Some(exposures) = &mut self.exposures {
+            exposures.revoke(ticket);
+        }
+    }
+
+    /// Starts a transfer, unless the payload had better be streamed. `is_streaming` says that this
+    /// endpoint is in the middle of a long write of its own.
+    ///
+    /// # Safety
+    /// As for `Transport::fetch`.
+    pub unsafe fn fetch(
+        &mut self,
+        (id, link): (LinkId, &mut Link),
+        ticket: Ticket,
+        grant: &[u8],
+        (into, placement): (Segment, Placement),
+        own: &EndpointSegment,
+        is_streaming: bool,
+    ) -> bool {
+        if device::is_grant(grant) {
+            // SAFETY: the caller's promise.
+            return unsafe {
+                self.devices.fetch(id, link.peer(), ticket, grant, (into, placement))
+            };
+        }
+        let (Some(process), Some(grant)) = (link.readable_process(), Grant::parse(grant)) else {
+            return false;
+        };
+        if !self.uses_cma || !placement.is_host() {
+            return false;
+        }
+        let channel = link.channel();
+        // A payload of ours is exposed until its receiver has chosen, and then perhaps streamed.
+        let is_sending = is_streaming || self.exposures.as_ref().is_some_and(Exposures::any);
+        if channel.speeds.prefers_pool(is_sending) && cma::is_polling(&channel.peer, own) {
+            channel.speeds.expect_streamed(into.len);
+            return false;
+        }
+        // SAFETY: the caller vouches for `into`.
+        let read = || unsafe { cma::read(process, grant, into) };
+        if let Err(error) = channel.speeds.read(into.len, read) {
+            let peer = &link.peer().name;
+            tracing::info!("cannot read the memory of {peer}, so it must stream: {error}");
+            link.mark_unreadable();
+            return false;
+        }
+        self.fetched.push((id, ticket));
+        true
+    }
+
+    /// Whether every transfer has been reported.
+    pub fn is_idle(&self) -> bool {
+        self.fetched.is_empty() && self.devices.is_idle()
+    }
+
+    /// Reports the transfers that have ended, which are all those of the links that are ending.
+    pub fn report(&mut self, links: &mut Links, sink: &mut dyn Sink) {
+        for (link, ticket) in self.fetched.drain(..) {
+            sink.fetched(link, ticket, Ok(()));
+        }
+        self.devices.report(links, sink);
+    }
+
+    /// Unmaps the device memory of a peer whose link has gone.
+    pub fn forget(&mut self, link: &Link) {
+        self.devices.forget(link.peer().process);
+    }
+}

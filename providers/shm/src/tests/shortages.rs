@@ -1,0 +1,92 @@
+//! Endpoints that run out of room for callers, or of descriptors.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+use weft_connect::HALF_OPEN_LIMIT;
+use weft_transport::Transport;
+
+use super::rig::{Node, eventually, fresh_name};
+use crate::connect::listener::Namespace;
+
+/// Runs the calling test again in a process of its own, and says whether this is that run.
+fn is_alone() -> bool {
+    if std::env::var_os("WEFT_TEST_ISOLATED").is_some() {
+        return true;
+    }
+    let test = std::thread::current().name().unwrap().to_owned();
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let run = command.args(["--exact", &test]).env("WEFT_TEST_ISOLATED", "1").output().unwrap();
+    let report = String::from_utf8_lossy(&run.stdout);
+    assert!(run.status.success() && report.contains("1 passed"), "{report}");
+    false
+}
+
+/// Does upkeep only if the service thread would.
+fn upkeep_if_due(node: &mut Node) {
+    if node.transport.deadline().is_some_and(|due| due <= Instant::now())
+        || node.transport.upkeep_descriptor().is_some_and(weft_transport_kit::is_readable)
+    {
+        node.upkeep();
+    }
+}
+
+#[test]
+fn silent_callers_hold_few_descriptors_and_keep_no_peer_out() {
+    if !is_alone() {
+        return;
+    }
+    let open_descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let name = fresh_name();
+    let (mut server, mut client) = (Node::at(name.clone(), Namespace::Abstract), Node::new());
+    let silent: Vec<_> =
+        (0..HALF_OPEN_LIMIT + 50).map(|_| Namespace::Abstract.connect(&name).unwrap()).collect();
+    let before = open_descriptors();
+    server.upkeep();
+    assert_eq!(open_descriptors() - before, silent.iter().flatten().count().min(HALF_OPEN_LIMIT));
+    client.transport.connect(&name.address()).unwrap();
+    eventually(|| {
+        [&mut server, &mut client].into_iter().for_each(upkeep_if_due);
+        !client.log.opened.is_empty()
+    });
+    assert_eq!((server.log.opened.len(), server.log.closed.len()), (1, 0));
+}
+
+#[test]
+fn running_out_of_descriptors_at_any_step_only_delays_a_link() {
+    if !is_alone() {
+        return;
+    }
+    setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
+    for (steps, spare) in (0..3).flat_map(|steps| (0..3).map(move |spare| (steps, spare))) {
+        let (mut server, mut client) = (Node::new(), Node::new());
+        let mut hoard = Vec::new();
+        let mut exhaust_if = |now: bool| {
+            if now {
+                hoard.extend(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
+                hoard.truncate(hoard.len() - spare);
+            }
+        };
+        exhaust_if(steps == 0);
+        let link = client.transport.connect(&server.transport.address()).unwrap();
+        exhaust_if(steps == 1);
+        server.upkeep();
+        exhaust_if(steps == 2);
+        let end = Instant::now() + Duration::from_millis(50);
+        eventually(|| {
+            [&mut server, &mut client].into_iter().for_each(upkeep_if_due);
+            Instant::now() > end
+        });
+        assert!(spare > 0 || client.log.opened.is_empty());
+
+        drop(hoard);
+        eventually(|| {
+            [&mut server, &mut client].into_iter().for_each(upkeep_if_due);
+            !client.log.opened.is_empty()
+        });
+        assert_eq!(client.write(link, b"through"), 7);
+        server.poll_until(|log| log.received.values().eq([b"through"]));
+        assert!(client.log.closed.is_empty() && server.log.closed.is_empty());
+    }
+}
