@@ -1,19 +1,17 @@
-//! A provider in safe code whose transport panics on request. It reaches only its own endpoint.
+//! A provider whose transport panics on request. It reaches only its own endpoint.
 
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;
-use std::io::{PipeReader, PipeWriter};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
 
-use weft::provider::{self, Addressing, LinkId, Network, OpaqueAddressing, Provider};
-use weft::provider::{Sink, Transport, Written};
+use weft::provider::{self, Network, Provider};
 use weft::raw::{Query, Result};
-use weft::{Address, AddressFormat, Buffer, Caps, Endpoint, Info, Peer, Progress};
+use weft::{Buffer, Caps, Endpoint, Info, Peer, Progress};
+use weft_transport_kit::Liar;
+use weft_transport_kit::sim::{Conditions, World};
 
 use crate::allocator::WATCHED;
 use crate::{done, query};
@@ -22,7 +20,7 @@ thread_local!(static PANICS_IN: Cell<&'static str> = const { Cell::new("") });
 
 thread_local!(static INSIDE: Cell<Option<Box<dyn FnOnce()>>> = const { Cell::new(None) });
 
-fn trip(method: &str) {
+fn trip(method: &'static str) {
     if let Some(action) = INSIDE.take() {
         action();
     }
@@ -43,75 +41,7 @@ impl Provider for Unruly {
     }
 
     fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
-        Ok(Arc::new(Unruly))
-    }
-}
-
-impl Network for Unruly {
-    fn addressing(&self) -> Arc<dyn Addressing> {
-        Arc::new(OpaqueAddressing { format: AddressFormat::UNSPEC, len: 1 })
-    }
-
-    fn open(&self, _info: &Info) -> Result<Box<dyn Transport>> {
-        Ok(Box::new(Mirror { opening: false, written: Default::default(), idle: std::io::pipe()? }))
-    }
-
-    fn wants_service_thread(&self) -> bool {
-        false
-    }
-}
-
-/// What is written to either of its two links arrives on the other.
-struct Mirror {
-    opening: bool,
-    written: [Vec<u8>; 2],
-    idle: (PipeReader, PipeWriter),
-}
-
-impl Transport for Mirror {
-    fn address(&self) -> Address {
-        vec![1].into()
-    }
-
-    fn connect(&mut self, _peer: &[u8]) -> Result<LinkId> {
-        self.opening = true;
-        Ok(LinkId(0))
-    }
-
-    fn close(&mut self, _link: LinkId) {}
-
-    fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], _more: bool) -> Written {
-        trip("write");
-        self.written[link.0 as usize].extend([head, body].concat());
-        Written { taken: head.len() + body.len(), held: false }
-    }
-
-    fn progress(&mut self, sink: &mut dyn Sink) {
-        if std::mem::take(&mut self.opening) {
-            (0..2).for_each(|link| sink.opened(LinkId(link), &[1], &[]));
-        }
-        for (link, bytes) in [1, 0].into_iter().zip(std::mem::take(&mut self.written)) {
-            sink.receive(LinkId(link), &bytes);
-        }
-    }
-
-    fn upkeep(&mut self, _now: Instant, _sink: &mut dyn Sink) {}
-
-    fn deadline(&self) -> Option<Instant> {
-        None
-    }
-
-    fn drained(&self) -> bool {
-        trip("drained");
-        true
-    }
-
-    fn arm(&mut self) -> bool {
-        false
-    }
-
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.idle.0.as_fd()
+        Ok(Arc::new(Liar::new(World::new(0, Conditions::default()), 0).with_hook(trip)))
     }
 }
 

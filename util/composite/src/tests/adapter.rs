@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use weft_api::{Errno, Info, Query, Registry};
-use weft_transport::Network;
+use weft_transport::{LinkId, Network};
+use weft_transport_kit::{Contract, Node};
 
-use super::Node;
 use crate::adapter::Adapted;
 
 fn open(address: Option<&[u8]>) -> Node {
@@ -26,64 +26,37 @@ fn eventually(mut done: impl FnMut() -> bool) {
     }
 }
 
-fn connect(caller: &mut Node, callee: &mut Node) {
-    caller.transport.connect(&callee.transport.address()).unwrap();
+fn connect(caller: &mut Node, callee: &mut Node) -> LinkId {
+    let link = caller.connect(&callee.transport.address());
     eventually(|| {
-        caller.poll();
-        callee.transport.upkeep(Instant::now(), &mut callee.log);
-        caller.log.opened.len() > caller.log.closed.len()
+        caller.progress();
+        callee.upkeep(Instant::now());
+        caller.record.link(link).is_open()
     });
+    link
 }
 
 #[test]
-fn bytes_arrive_in_order_both_ways_and_before_the_close() {
+fn a_restarted_peer_resets_the_old_link_and_takes_a_new_one() {
     let (mut a, mut b) = (open(None), open(None));
-    connect(&mut a, &mut b);
-    assert_eq!(b.log.opened[0].1, *a.transport.address());
-    for len in [0, 1, 5000, 16_300, 16_384, 1_000_000, 1_000_000, 1_000_000] {
-        for node in [&mut a, &mut b] {
-            node.write(24, len);
-            node.poll();
-        }
-    }
-    eventually(|| {
-        a.poll();
-        b.poll();
-        a.log.received.len() == b.sent.len()
-    });
-    a.write(0, 100_000);
-    a.transport.close(a.log.opened[0].0);
-    eventually(|| {
-        a.poll();
-        b.poll();
-        b.log.closed.len() == 1
-    });
-    assert!(a.sent.len() > 500_000 && a.sent == b.log.received && b.sent == a.log.received);
-}
-
-#[test]
-fn a_restarted_peer_ends_the_old_link_and_takes_a_new_one() {
-    let (mut a, mut b) = (open(None), open(None));
-    connect(&mut a, &mut b);
+    let link = connect(&mut a, &mut b);
     let address = b.transport.address();
     drop(b);
     let mut b = open(Some(&address));
     eventually(|| {
-        if a.log.closed.is_empty() {
-            a.write(8, 8);
-        }
-        a.poll();
-        b.poll();
-        !a.log.closed.is_empty()
+        a.write(link, 8, 8);
+        a.progress();
+        b.progress();
+        a.cause(link).is_some()
     });
-    assert_eq!(a.log.closed[0].errno(), Errno::ECONNRESET);
+    assert_eq!(a.cause(link).unwrap().errno(), Errno::ECONNRESET);
     connect(&mut a, &mut b);
-    assert!(b.log.received.is_empty());
+    assert!(b.record.links().iter().all(|link| link.bytes.is_empty()));
 }
 
 #[test]
 fn the_contract_holds() {
-    weft_transport_kit::Contract::new(|| open(None).transport)
+    Contract::new(|| open(None).transport)
         .reopening(|address| open(Some(address)).transport)
         .check();
 }

@@ -2,8 +2,7 @@
 
 use weft_api::{Context, Errno, Flags};
 
-use crate::pipes::Pair;
-use crate::{Memory, access, expose, message, pattern};
+use crate::pair::{Memory, Pair, access, expose, message, pattern};
 
 const LEAD: usize = 127 << 10;
 const LONG: usize = 200 << 10;
@@ -13,9 +12,7 @@ const CAPACITIES: [usize; 2] = [5000, 1 << 20];
 /// A pair with an open link, since a link that is not idle gets no lead.
 fn connected(seed: u64, capacity: usize) -> Pair {
     let mut pair = Pair::new(seed, capacity);
-    message(&pair.peers[1], false, &mut vec![], 9, 900, Flags::empty()).unwrap();
-    message(&pair.peers[0], true, &mut vec![], 9, 900, Flags::DELIVERY_COMPLETE).unwrap();
-    assert!(pair.outcome(0, 900).is_ok());
+    pair.connect();
     pair
 }
 
@@ -23,9 +20,9 @@ fn post(pair: &Pair, sends: bool, memory: &mut Memory, context: usize) {
     message(&pair.peers[usize::from(!sends)], sends, memory, 1, context, Flags::empty()).unwrap();
 }
 
-/// The whole KiB that side 0 has written since the last call, which leaves out the heads.
-fn payload_written(pair: &Pair) -> usize {
-    std::mem::take(&mut pair.wire.lock().unwrap().written) >> 10 << 10
+/// The whole KiB written since the count was `before`, which leaves out the heads.
+fn payload_written(pair: &Pair, before: usize) -> usize {
+    (pair.world.counts().written - before) >> 10 << 10
 }
 
 #[test]
@@ -34,7 +31,7 @@ fn a_lead_needs_no_word_from_the_receiver() {
     let mut pair = connected(1, 1 << 20);
     post(&pair, true, &mut sent, 1);
     (0..200).for_each(|_| pair.peers[0].poll());
-    assert_eq!(payload_written(&pair), LEAD);
+    assert_eq!(payload_written(&pair, 0), LEAD);
 }
 
 #[test]
@@ -46,6 +43,7 @@ fn a_dropped_lead_is_the_last_until_a_receive_has_been_ready() {
         let mut pair = connected(seed, capacity);
         for (context, (is_ready, wasted)) in (1..).zip(steps) {
             got.fill(0);
+            let before = pair.world.counts().written;
             for sends in [!is_ready, is_ready] {
                 post(&pair, sends, if sends { &mut sent } else { &mut got }, context);
                 // Some receives come while the lead is still being written.
@@ -53,7 +51,11 @@ fn a_dropped_lead_is_the_last_until_a_receive_has_been_ready() {
             }
             assert!(pair.outcome(0, context).is_ok() && pair.outcome(1, context).is_ok());
             assert!(got == sent, "seed {seed}, step {context}");
-            assert_eq!(payload_written(&pair), LONG + wasted, "seed {seed}, step {context}");
+            assert_eq!(
+                payload_written(&pair, before),
+                LONG + wasted,
+                "seed {seed}, step {context}"
+            );
         }
     }
 }
@@ -66,7 +68,7 @@ fn of_messages_that_pile_up_only_the_first_has_a_lead() {
         post(&pair, true, &mut sent, context);
         (0..200).for_each(|_| pair.poll());
     }
-    assert_eq!(payload_written(&pair), LEAD);
+    assert_eq!(payload_written(&pair, 0), LEAD);
 }
 
 #[test]
@@ -109,8 +111,8 @@ fn a_link_cut_within_a_lead_fails_the_send_once() {
         }
         post(&pair, true, &mut sent, 1);
         (0..seed).for_each(|_| pair.poll());
-        assert!(payload_written(&pair) < LEAD);
-        pair.wire.lock().unwrap().cut = true;
+        assert!(payload_written(&pair, 0) < LEAD);
+        pair.world.reset(0, 1);
         assert_eq!(pair.outcome(0, 1), Err(Errno::ECONNRESET));
         if seed % 2 == 0 {
             let _ = pair.peers[1].endpoint.cancel(Context(1));

@@ -1,0 +1,159 @@
+//! Two endpoints in one thread, and the operations that tests post on them.
+
+use std::sync::Arc;
+
+use weft_api::*;
+use weft_transport::{LinkId, TransportFabric};
+use weft_transport_kit::Node;
+use weft_transport_kit::sim::{Conditions, World, address};
+
+use crate::peer::{KEY, Peer};
+
+pub const OTHER: PeerId = PeerId(0);
+pub const OWN: PeerId = PeerId(1);
+
+/// Declared before the pair that uses it, so that it outlives every operation.
+pub type Memory = Vec<u8>;
+
+pub fn pattern(seed: usize, len: usize) -> Memory {
+    weft_transport_kit::pattern(251 * seed, len).to_vec()
+}
+
+/// In three segments, the middle one empty.
+pub fn segments(memory: &mut [u8]) -> [Segment; 3] {
+    let (base, third) = (memory.as_mut_ptr(), memory.len() / 3);
+    [(0, third), (third, 0), (third, memory.len() - third)]
+        .map(|(at, len)| Segment { base: base.wrapping_add(at), len })
+}
+
+pub fn message(
+    peer: &Peer,
+    sends: bool,
+    memory: &mut Memory,
+    tag: u64,
+    context: usize,
+    flags: Flags,
+) -> Result<()> {
+    message_in(peer, sends, &segments(memory), tag, context, flags)
+}
+
+fn message_in(
+    peer: &Peer,
+    sends: bool,
+    segments: &[Segment],
+    tag: u64,
+    context: usize,
+    flags: Flags,
+) -> Result<()> {
+    let other = if sends { OTHER } else { PeerId::ANY };
+    let plain = Message::new(Buffers::new(segments), other, Context(context));
+    let message = Message { tag, flags: flags | Flags::TAGGED, ..plain };
+    // SAFETY: see `Memory`.
+    unsafe { if sends { peer.endpoint.send(&message) } else { peer.endpoint.recv(&message) } }
+}
+
+pub fn access(peer: &Peer, writes: bool, memory: &mut Memory, context: usize, flags: Flags) {
+    access_in(peer, writes, &segments(memory), 0, context, flags);
+}
+
+/// An access of one segment at each end, which can take a fast path.
+pub fn plain_access(peer: &Peer, writes: bool, memory: &mut [u8], address: usize, context: usize) {
+    access_in(peer, writes, &[memory.into()], address, context, Flags::empty());
+}
+
+fn access_in(
+    peer: &Peer,
+    writes: bool,
+    segments: &[Segment],
+    address: usize,
+    context: usize,
+    flags: Flags,
+) {
+    let buffers = Buffers::new(segments);
+    let remote = &[RemoteSegment { address: address as u64, len: buffers.total(), key: KEY }];
+    let rma = Rma { buffers, peer: OTHER, remote, data: 0, context: Context(context), flags };
+    // SAFETY: see `Memory`.
+    unsafe { if writes { peer.endpoint.write(&rma) } else { peer.endpoint.read(&rma) } }.unwrap();
+}
+
+pub fn expose(peer: &Peer, memory: &mut Memory) -> Arc<dyn MemoryRegion> {
+    // SAFETY: see `Memory`.
+    unsafe { peer.expose(&segments(memory)) }
+}
+
+fn open(fabric: impl TransportFabric, side: u16) -> Peer {
+    Peer::open(weft_engine::fabric(Arc::new(fabric)), side, &[1 - side, side])
+}
+
+pub struct Pair {
+    pub peers: [Peer; 2],
+    pub world: World,
+}
+
+impl Pair {
+    /// Over links that hold that many bytes, and cut them anywhere.
+    pub fn new(seed: u64, capacity: usize) -> Self {
+        Self::under(seed, Conditions { capacity, cuts: 0.7, ..Conditions::default() })
+    }
+
+    pub fn under(seed: u64, conditions: Conditions) -> Self {
+        let world = World::new(seed, conditions);
+        Self { peers: [0, 1].map(|side| open(world.clone(), side)), world }
+    }
+
+    /// Opens the link, which is number 0 at both ends, and leaves it idle.
+    pub fn connect(&mut self) {
+        message(&self.peers[1], false, &mut vec![], 9, 900, Flags::empty()).unwrap();
+        message(&self.peers[0], true, &mut vec![], 9, 900, Flags::DELIVERY_COMPLETE).unwrap();
+        assert!(self.outcome(0, 900).is_ok());
+    }
+
+    pub fn poll(&mut self) {
+        self.peers.iter_mut().for_each(Peer::poll);
+    }
+
+    #[track_caller]
+    pub fn outcome(&mut self, side: usize, context: usize) -> Result<Completion, Errno> {
+        for _ in 0..100_000 {
+            if let Some(&outcome) = self.peers[side].outcomes.get(&context) {
+                return outcome;
+            }
+            self.poll();
+        }
+        panic!("operation {context} of side {side} never completed");
+    }
+}
+
+/// An endpoint whose peer is a bare transport, on which a test writes frames by hand.
+pub struct Scripted {
+    pub ours: Peer,
+    pub theirs: Node,
+    pub world: World,
+}
+
+impl Scripted {
+    pub fn new(seed: u64) -> Self {
+        let world = World::new(seed, Conditions::default());
+        let theirs: Node = Node::new(Box::new(world.transport(Some(1)).unwrap()));
+        Self { ours: open(world.clone(), 0), theirs, world }
+    }
+
+    /// Opens a further link from the peer.
+    pub fn call(&mut self) -> LinkId {
+        let link = self.theirs.connect(&address(0));
+        self.settle();
+        link
+    }
+
+    pub fn say(&mut self, link: LinkId, words: &[u64]) {
+        let bytes: Vec<_> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+        self.world.inject(1, link, &bytes);
+    }
+
+    pub fn settle(&mut self) {
+        for _ in 0..20 {
+            self.ours.poll();
+            self.theirs.progress();
+        }
+    }
+}
