@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use weft_api::{
-    Access, Buffers, Completion, Context, Endpoint, Errno, Failure, Flags, Info, MemoryRegion,
-    MrFlags, PeerId, Placement, Registration, RemoteSegment, Result, Rma, Segment,
+    Access, Buffers, Context, Errno, Flags, Info, MemoryRegion, PeerId, Placement, RemoteSegment,
+    Result, Rma, Segment,
 };
-use weft_reliable::LowerEndpoint;
+use weft_lower::{BareEndpoint, Completed};
+use weft_reliable::DatagramEndpoint;
 use weft_transport::{LinkId, Sink, Ticket};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -65,7 +66,7 @@ struct Fetch {
 
 pub struct Reads {
     /// First, so that the device stops before the regions go.
-    reader: Option<Arc<dyn Endpoint>>,
+    reader: Option<BareEndpoint>,
     info: Info,
     piece: usize,
     exposed: HashMap<Ticket, Exposed>,
@@ -80,16 +81,12 @@ pub struct Reads {
 /// # Safety
 /// The memory must stay valid for the access until the region is dropped.
 unsafe fn register(
-    below: &LowerEndpoint,
-    (segment, placement): (Segment, Placement),
+    below: &DatagramEndpoint,
+    memory: (Segment, Placement),
     access: Access,
 ) -> Option<Arc<dyn MemoryRegion>> {
-    let Placement { kind, device } = placement;
-    let segments = &[segment];
-    let request =
-        Registration::new(segments, access).with_flags(MrFlags::RETAIN).on_device(kind, device);
     // SAFETY: the caller's promise.
-    let region = unsafe { below.domain().clone().register(&request) };
+    let region = unsafe { below.domain().register(memory, access) };
     region.inspect_err(|error| tracing::debug!("a payload is streamed: {error}")).ok()
 }
 
@@ -113,7 +110,7 @@ impl Reads {
     /// The payload stays readable until it is revoked.
     pub unsafe fn expose(
         &mut self,
-        below: &LowerEndpoint,
+        below: &DatagramEndpoint,
         link: LinkId,
         ticket: Ticket,
         payload: (Segment, Placement),
@@ -138,7 +135,7 @@ impl Reads {
     /// The memory stays writable until the fetch is reported.
     pub unsafe fn fetch(
         &mut self,
-        below: &LowerEndpoint,
+        below: &DatagramEndpoint,
         (link, peer): (LinkId, PeerId),
         ticket: Ticket,
         grant: &[u8],
@@ -203,7 +200,7 @@ impl Reads {
             };
             // SAFETY: the fetch is reported only once its reads have completed or the reader is closed.
             match unsafe { reader.read(&rma) } {
-                // Reads finish in any order, and the oldest frees the queue.
+                // The queue has room again when its oldest read ends, which may be the last to.
                 Err(error) if error.errno() == Errno::EAGAIN => return,
                 Err(error) => fetch.outcome = Err(error),
                 Ok(()) => {
@@ -218,18 +215,13 @@ impl Reads {
     }
 
     /// Takes in the reads that have completed, reports the fetches that have, and posts more.
-    pub fn advance(
-        &mut self,
-        outcomes: impl Iterator<Item = Result<Completion, Failure>>,
-        sink: &mut dyn Sink,
-    ) {
-        for outcome in outcomes {
-            let Context(context) =
-                outcome.as_ref().unwrap_or_else(|failure| &failure.completion).context;
+    pub fn advance(&mut self, completions: impl Iterator<Item = Completed>, sink: &mut dyn Sink) {
+        for completed in completions {
+            let Context(context) = completed.context();
             let Some(fetch) = self.fetches.get_mut(&context) else { continue };
             (fetch.outstanding, self.outstanding) = (fetch.outstanding - 1, self.outstanding - 1);
-            if let Err(failure) = outcome {
-                fetch.outcome = Err(failure.error);
+            if let Err(error) = completed.outcome() {
+                fetch.outcome = Err(error);
             }
             self.report_if_over(context, sink);
         }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use weft_api::{
-    Address, Addressing, EndpointOption, Errno, Error, Info, PeerId, Placement, Result, Segment,
+    Address, Addressing, EndpointOption, Errno, Info, PeerId, Placement, Result, Segment,
 };
 use weft_rdma::Dialect;
-use weft_reliable::{Delivery, LowerEndpoint, ReliableTransport};
+use weft_reliable::{DatagramEndpoint, Delivery, ReliableTransport};
 use weft_transport::{
-    GRANT_LIMIT, LinkId, Network, Sink, Ticket, Transport, TransportFabric, Written,
+    GRANT_LIMIT, Intercept, LinkId, Network, Relay, SharedBytes, Sink, Ticket, Transport,
+    TransportFabric, Written,
 };
 
 use crate::adapter::Adapter;
@@ -53,55 +54,34 @@ impl Network for Reliable {
 
 struct EfaTransport {
     reads: Reads,
-    links: ReliableTransport<LowerEndpoint>,
+    links: ReliableTransport<DatagramEndpoint>,
     can_read: bool,
     uses_reads: bool,
 }
 
 /// Ends a link's reads before the engine hears that it has closed.
-struct Watchful<'a> {
-    sink: &'a mut dyn Sink,
-    reads: &'a mut Reads,
-}
-
-impl Sink for Watchful<'_> {
-    fn opened(&mut self, link: LinkId, peer: &[u8], data: &[u8]) {
-        self.sink.opened(link, peer, data);
-    }
-
-    fn receive(&mut self, link: LinkId, bytes: &[u8]) {
-        self.sink.receive(link, bytes);
-    }
-
-    fn landing(&mut self, link: LinkId) -> Option<&mut [u8]> {
-        self.sink.landing(link)
-    }
-
-    fn landed(&mut self, link: LinkId, len: usize) {
-        self.sink.landed(link, len);
-    }
-
-    fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
-        self.sink.fetched(link, ticket, outcome);
-    }
-
-    fn closed(&mut self, link: LinkId, cause: Error) {
-        self.reads.abandon(link, self.sink);
-        self.sink.closed(link, cause);
-    }
-
-    fn rejected(&mut self, link: LinkId, data: &[u8]) {
-        self.sink.rejected(link, data);
+impl Intercept for &mut Reads {
+    fn closing(&mut self, sink: &mut dyn Sink, link: LinkId) {
+        self.abandon(link, sink);
     }
 }
 
+#[deny(clippy::missing_trait_methods)]
 impl Transport for EfaTransport {
     fn address(&self) -> Address {
         self.links.address()
     }
 
+    fn eager_limit(&self) -> usize {
+        self.links.eager_limit()
+    }
+
     fn connect(&mut self, peer: &[u8]) -> Result<LinkId> {
         self.links.connect(peer)
+    }
+
+    fn is_listening(&self, peer: &[u8]) -> Option<bool> {
+        self.links.is_listening(peer)
     }
 
     fn close(&mut self, link: LinkId) {
@@ -112,18 +92,28 @@ impl Transport for EfaTransport {
         self.links.write(link, head, body, more)
     }
 
+    fn write_shared(
+        &mut self,
+        link: LinkId,
+        head: &[u8],
+        body: SharedBytes<'_>,
+        more: bool,
+    ) -> Written {
+        self.links.write_shared(link, head, body, more)
+    }
+
     fn flush(&mut self) -> bool {
         self.links.flush()
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) {
-        self.links.progress(&mut Watchful { sink, reads: &mut self.reads });
+        self.links.progress(&mut Relay { sink, intercept: &mut self.reads });
         let below = self.links.below();
-        self.reads.advance(std::iter::from_fn(|| below.take_outcome()), sink);
+        self.reads.advance(std::iter::from_fn(|| below.take_sibling_completion()), sink);
     }
 
     fn upkeep(&mut self, now: Instant, sink: &mut dyn Sink) {
-        self.links.upkeep(now, &mut Watchful { sink, reads: &mut self.reads });
+        self.links.upkeep(now, &mut Relay { sink, intercept: &mut self.reads });
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -134,12 +124,20 @@ impl Transport for EfaTransport {
         self.links.drained()
     }
 
+    fn awaits_input(&self) -> bool {
+        self.links.awaits_input()
+    }
+
     fn arm(&mut self) -> bool {
         !self.reads.has_news() && self.links.arm()
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.links.descriptor()
+    }
+
+    fn upkeep_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.links.upkeep_descriptor()
     }
 
     unsafe fn expose(
@@ -197,5 +195,17 @@ impl Transport for EfaTransport {
             }
             _ => options::set(option, value),
         }
+    }
+
+    fn connection_data_limit(&self) -> usize {
+        self.links.connection_data_limit()
+    }
+
+    fn request(&mut self, listener: &[u8], data: &[u8]) -> Result<LinkId> {
+        self.links.request(listener, data)
+    }
+
+    fn accept(&mut self, data: &[u8]) -> Result<LinkId> {
+        self.links.accept(data)
     }
 }

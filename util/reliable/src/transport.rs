@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use weft_api::{Address, Result};
-use weft_transport::{LinkId, Sink, Transport, Written};
+use weft_transport::{LinkId, SharedBytes, Sink, Transport, Written};
 
 use crate::protocol::{Config, Counts, Io, MILLISECOND, Nanos, Outlet, Protocol, Receipt, Route};
 
@@ -124,6 +124,16 @@ impl<D: Datagrams> Transport for ReliableTransport<D> {
     }
 
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written {
+        self.write_shared(link, head, body.into(), more)
+    }
+
+    fn write_shared(
+        &mut self,
+        link: LinkId,
+        head: &[u8],
+        body: SharedBytes<'_>,
+        more: bool,
+    ) -> Written {
         self.with_io(|protocol, io| protocol.write(io, link, (head, body), more))
     }
 

@@ -11,6 +11,7 @@ mod link;
 mod liveness;
 mod path_size;
 mod receiver;
+mod ring;
 mod round_trip;
 mod sender;
 mod stream;
@@ -18,13 +19,12 @@ mod wire;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
-use std::ops::Range;
 use std::sync::Arc;
 
 use slab::Slab;
 use weft_api::{Address, Addressing, Errno, Result};
 use weft_auth::Key;
-use weft_transport::{LinkId, Sink, Written};
+use weft_transport::{LinkId, SharedBytes, Sink, Written};
 use zerocopy::IntoBytes;
 
 use link::{Link, Phase, Standing};
@@ -235,7 +235,7 @@ impl Protocol {
         &mut self,
         io: &mut Io<'_>,
         id: LinkId,
-        (head, body): (&[u8], &[u8]),
+        (head, body): (&[u8], SharedBytes<'_>),
         more: bool,
     ) -> Written {
         let index = id.0 as usize;
@@ -480,14 +480,4 @@ impl Protocol {
             self.timers.insert((due, index));
         }
     }
-}
-
-/// A range of a ring's bytes, as its one or two pieces.
-fn slices(ring: &VecDeque<u8>, range: Range<usize>) -> [&[u8]; 2] {
-    let (front, back) = ring.as_slices();
-    let seam = front.len();
-    [
-        &front[range.start.min(seam)..range.end.min(seam)],
-        &back[range.start.saturating_sub(seam)..range.end.saturating_sub(seam)],
-    ]
 }

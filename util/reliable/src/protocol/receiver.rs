@@ -98,7 +98,9 @@ impl Receiver {
     /// Hands over the backlog.
     pub fn deliver(&mut self, take: impl FnMut(&[u8])) {
         let len = (self.complete - self.delivered) as usize;
-        super::slices(&self.held, 0..len)
+        let (front, back) = self.held.as_slices();
+        let front = &front[..len.min(front.len())];
+        [front, &back[..len - front.len()]]
             .into_iter()
             .filter(|part| !part.is_empty())
             .for_each(take);

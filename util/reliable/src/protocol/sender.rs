@@ -6,8 +6,11 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use weft_transport::SharedBytes;
+
 use super::congestion::{Congestion, weight};
 use super::path_size::PathSize;
+use super::ring::Ring;
 use super::round_trip::{ACK_DELAY, RoundTrip};
 use super::wire::DATA_OVERHEAD;
 use super::{Delivery, MICROSECOND, MILLISECOND, Nanos};
@@ -19,7 +22,7 @@ const READY_BYTES: usize = 128 << 10;
 const OVERTAKEN: u64 = 3;
 
 /// A reliable lower layer loses only what the receiver drops, which is rare.
-const RELIABLE_PATIENCE: Nanos = 50 * MILLISECOND;
+const RELIABLE_LOSS_DELAY: Nanos = 50 * MILLISECOND;
 
 /// The first and the longest pause after the lower layer, or the receiver's, had no room.
 const PAUSES: Range<Nanos> = 25 * MICROSECOND..100 * MILLISECOND;
@@ -60,7 +63,7 @@ pub struct Packet {
 #[derive(Debug)]
 pub struct Sender {
     /// The stream from `acked` on.
-    buffer: VecDeque<u8>,
+    buffer: Ring,
     acked: u64,
     /// The first byte never sent.
     next: u64,
@@ -97,7 +100,7 @@ impl Sender {
             congestion.open_fully();
         }
         Self {
-            buffer: VecDeque::new(),
+            buffer: Ring::default(),
             acked: 0,
             next: 0,
             limit: peer_window as u64,
@@ -134,15 +137,15 @@ impl Sender {
         capacity.saturating_sub(self.buffer.len())
     }
 
-    pub fn take(&mut self, bytes: &[u8]) -> usize {
-        let len = bytes.len().min(self.room());
-        self.buffer.extend(&bytes[..len]);
-        len
+    pub fn take(&mut self, bytes: SharedBytes<'_>) -> usize {
+        let taken = bytes.take(self.room());
+        self.buffer.push(taken);
+        taken.len()
     }
 
     pub fn payload(&self, packet: &Packet) -> [&[u8]; 2] {
         let start = (packet.offset - self.acked) as usize;
-        super::slices(&self.buffer, start..start + packet.len)
+        self.buffer.slices(start..start + packet.len)
     }
 
     /// The newest serial number given out.
@@ -291,7 +294,7 @@ impl Sender {
             news = true;
         }
         let first = self.segments.front().map_or(self.next, |segment| segment.start);
-        self.buffer.drain(..(first - self.acked) as usize);
+        self.buffer.consume((first - self.acked) as usize);
         self.acked = first;
         // Islands that overlap cost no second pass.
         let mut index = 0;
@@ -331,10 +334,10 @@ impl Sender {
     fn find_losses(&mut self, now: Nanos) {
         let lossy = self.delivery == Delivery::Lossy;
         let smoothed = self.round_trip.smoothed();
-        let (patience, overtaken) = match (lossy, self.reorders) {
+        let (loss_delay, overtaken) = match (lossy, self.reorders) {
             (true, false) => (smoothed + smoothed / 4, OVERTAKEN),
             (true, true) => (2 * smoothed, u64::MAX),
-            (false, _) => (2 * smoothed + RELIABLE_PATIENCE, u64::MAX),
+            (false, _) => (2 * smoothed + RELIABLE_LOSS_DELAY, u64::MAX),
         };
         self.loss_due = None;
         for index in 0..self.segments.len() {
@@ -345,7 +348,7 @@ impl Sender {
             if segment.serial > self.echo || segment.fate != Fate::InFlight {
                 continue;
             }
-            let due = segment.sent + patience;
+            let due = segment.sent + loss_delay;
             if now < due && self.echo - segment.serial < overtaken {
                 self.loss_due = Some(self.loss_due.unwrap_or(due).min(due));
                 continue;

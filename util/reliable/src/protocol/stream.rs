@@ -1,5 +1,6 @@
 //! An open link: joins its two halves to the datagrams, and decides when to acknowledge.
 
+use weft_transport::SharedBytes;
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
@@ -125,10 +126,17 @@ impl Stream {
     }
 
     /// Takes what there is room for. With `gather`, less than a burst stays for more to join it.
-    pub fn write(&mut self, io: &mut Io<'_>, head: &[u8], body: &[u8], gather: bool) -> usize {
+    pub fn write(
+        &mut self,
+        io: &mut Io<'_>,
+        head: &[u8],
+        body: SharedBytes<'_>,
+        gather: bool,
+    ) -> usize {
         self.trim_due = Some(io.now + TRIM_AFTER);
         let mut taken = 0;
-        for burst in head.chunks(BURST).chain(body.chunks(BURST)) {
+        let body = (0..body.len()).step_by(BURST).map(|start| body.skip(start).take(BURST));
+        for burst in head.chunks(BURST).map(SharedBytes::from).chain(body) {
             let len = self.sender.take(burst);
             taken += len;
             if self.sender.unsent() >= BURST {

@@ -3,13 +3,11 @@
 use std::sync::Arc;
 
 use weft_api::settings::{Definition, Setting, peer_timeout};
-use weft_api::{
-    AddressFormat, Addressing, Errno, Fabric, Info, OpaqueAddressing, Result, SocketAddressing,
-};
+use weft_api::{Addressing, Errno, Fabric, Info, Result};
 use weft_auth::Key;
 use weft_transport::{Network, Transport, TransportFabric};
 
-use crate::{Config, Delivery, LowerEndpoint, Nanos, ReliableTransport};
+use crate::{Config, DatagramEndpoint, Delivery, Nanos, ReliableTransport};
 
 static WINDOW: Setting<usize> = Setting::new(
     "FI_OFI_RXD_WINDOW",
@@ -24,34 +22,34 @@ pub fn settings() -> Vec<Definition> {
 }
 
 /// Gives the `FI_EP_DGRAM` offer, source address included, that lies below a reliable one.
-type Lower = dyn Fn(&Info) -> Result<Info> + Send + Sync;
+type FindOffer = dyn Fn(&Info) -> Result<Info> + Send + Sync;
 
 #[derive(Clone)]
-struct DatagramCarrier {
+struct DatagramFabric {
     fabric: Arc<dyn Fabric>,
     delivery: Delivery,
-    lower: Arc<Lower>,
+    lower: Arc<FindOffer>,
 }
 
-/// A carrier over the fabric's datagram endpoints. `lower` gives the `FI_EP_DGRAM` offer, source
+/// A fabric over the fabric's datagram endpoints. `lower` gives the `FI_EP_DGRAM` offer, source
 /// address included, that lies below a reliable one.
-pub fn carrier(
+pub fn transport_fabric(
     fabric: Arc<dyn Fabric>,
     delivery: Delivery,
     lower: impl Fn(&Info) -> Result<Info> + Send + Sync + 'static,
 ) -> Arc<dyn TransportFabric> {
-    Arc::new(DatagramCarrier { fabric, delivery, lower: Arc::new(lower) })
+    Arc::new(DatagramFabric { fabric, delivery, lower: Arc::new(lower) })
 }
 
-impl TransportFabric for DatagramCarrier {
+impl TransportFabric for DatagramFabric {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
         let addressing = addressing(self.fabric.clone(), &(self.lower)(info)?)?;
-        Ok(Arc::new(DatagramNetwork { carrier: self.clone(), addressing }))
+        Ok(Arc::new(DatagramNetwork { fabric: self.clone(), addressing }))
     }
 }
 
 struct DatagramNetwork {
-    carrier: DatagramCarrier,
+    fabric: DatagramFabric,
     addressing: Arc<dyn Addressing>,
 }
 
@@ -61,27 +59,23 @@ impl Network for DatagramNetwork {
     }
 
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
-        let DatagramCarrier { fabric, delivery, lower } = &self.carrier;
+        let DatagramFabric { fabric, delivery, lower } = &self.fabric;
         Ok(Box::new(open(fabric.clone(), &lower(info)?, info, self.addressing(), *delivery)?))
     }
 }
 
 /// How the addresses of a datagram offer are written.
-pub fn addressing(fabric: Arc<dyn Fabric>, lower: &Info) -> Result<Arc<dyn Addressing>> {
-    use AddressFormat as Format;
+fn addressing(fabric: Arc<dyn Fabric>, lower: &Info) -> Result<Arc<dyn Addressing>> {
     let format = lower.addr_format;
-    if let Format::SOCKADDR | Format::SOCKADDR_IN | Format::SOCKADDR_IN6 | Format::SOCKADDR_IP =
-        format
-    {
-        return Ok(Arc::new(SocketAddressing(format)));
-    }
-    let len = match &lower.src_addr {
-        Some(address) => Some(address.len()),
+    weft_lower::addressing(format, || {
+        if let Some(address) = &lower.src_addr {
+            return Ok(address.len());
+        }
         // SAFETY: the domain does not leave this function.
-        None => unsafe { fabric.domain(lower) }?.address_vector(&Default::default())?.address_len(),
-    };
-    let len = len.ok_or_else(|| Errno::ENOSYS.because(format!("{format} has no fixed length")))?;
-    Ok(Arc::new(OpaqueAddressing { format, len }))
+        let addresses = unsafe { fabric.domain(lower) }?.address_vector(&Default::default())?;
+        let len = addresses.address_len();
+        len.ok_or_else(|| Errno::ENOSYS.because(format!("{format} has no fixed length")))
+    })
 }
 
 /// Opens the transport of the reliable endpoint `info` on the datagram offer `lower`.
@@ -91,11 +85,11 @@ pub fn open(
     info: &Info,
     addressing: Arc<dyn Addressing>,
     delivery: Delivery,
-) -> Result<ReliableTransport<LowerEndpoint>> {
+) -> Result<ReliableTransport<DatagramEndpoint>> {
     let key = Key::choose(&info.endpoint.auth_key)?;
-    let below = LowerEndpoint::open(fabric, lower)?;
+    let below = DatagramEndpoint::open(fabric, lower)?;
     let config = Config {
-        address: addressing.canonical(&below.endpoint().address()?)?,
+        address: addressing.canonical(&below.address()?)?,
         addressing,
         delivery,
         datagram: lower.endpoint.max_msg_size,

@@ -1,0 +1,39 @@
+//! An endpoint of the provider below a layer, with its registered slots: what ofi_rxm, ofi_rxd,
+//! efa and the adapter for plug-ins send and receive through.
+//!
+//! A *slot* is a buffer and the `fi_context2` that names its operation. While an operation is under
+//! way both belong to the provider. Each slot's state is tracked here, so that layers reach the
+//! bytes without `unsafe`. The provider's demands (`FI_MR_LOCAL`, `FI_MR_ENDPOINT`,
+//! `FI_MSG_PREFIX`, `FI_CONTEXT2`) are met here too.
+
+mod arena;
+mod domain;
+mod endpoint;
+mod queue;
+mod receive;
+mod transmit;
+
+use std::sync::Arc;
+
+use weft_api::{AddressFormat, Addressing, OpaqueAddressing, Result, SocketAddressing};
+
+pub use arena::Layout;
+pub use domain::{Bindings, LowerDomain};
+pub use endpoint::{BareEndpoint, LowerEndpoint};
+pub use queue::{Completed, LowerQueue};
+pub use receive::ReceiveSlots;
+pub use transmit::{TransmitSlots, Transmitted};
+
+/// How addresses of this format are written. `len` is asked only if they are not socket addresses.
+pub fn addressing(
+    format: AddressFormat,
+    len: impl FnOnce() -> Result<usize>,
+) -> Result<Arc<dyn Addressing>> {
+    use AddressFormat as F;
+    Ok(match format {
+        F::SOCKADDR | F::SOCKADDR_IN | F::SOCKADDR_IN6 | F::SOCKADDR_IP => {
+            Arc::new(SocketAddressing(format))
+        }
+        _ => Arc::new(OpaqueAddressing { format, len: len()? }),
+    })
+}

@@ -1,0 +1,129 @@
+//! A completion queue of the provider below.
+
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use weft_api::{CompletionQueue, Context, Failure, PeerId, Resource, Result};
+
+use crate::arena::Arena;
+
+/// An operation that the provider has ended, and whose slot it has given back.
+///
+/// Only a [`LowerQueue`] makes one. Hand it to the slots before they are dropped, or not at all.
+#[derive(Debug)]
+pub struct Completed {
+    context: Context,
+    len: usize,
+    source: PeerId,
+    failure: Option<Box<Failure>>,
+}
+
+impl Completed {
+    /// The operation's context.
+    #[inline]
+    pub fn context(&self) -> Context {
+        self.context
+    }
+
+    /// The number that its slots were given, which tells apart the endpoints that share a queue.
+    ///
+    /// # Safety
+    /// All operations in the queue were posted through slots, and those are still alive.
+    #[inline]
+    pub unsafe fn owner(&self) -> Option<u32> {
+        // SAFETY: the caller's promise.
+        unsafe { Arena::owner_of(self.context) }
+    }
+
+    /// The sender of a message, if that was asked for and is known.
+    #[inline]
+    pub fn source(&self) -> Option<PeerId> {
+        (self.source != PeerId::ANY).then_some(self.source)
+    }
+
+    /// What the provider reported, if it failed.
+    #[inline]
+    pub fn failure(&self) -> Option<&Failure> {
+        self.failure.as_deref()
+    }
+
+    /// Whether it succeeded.
+    #[inline]
+    pub fn outcome(&self) -> Result<()> {
+        self.failure().map_or(Ok(()), |failure| Err(failure.error.clone()))
+    }
+
+    #[inline]
+    pub(crate) fn reported_len(&self) -> usize {
+        self.len
+    }
+}
+
+/// A completion queue with a descriptor to sleep on.
+pub struct LowerQueue(Arc<dyn CompletionQueue>);
+
+impl LowerQueue {
+    pub(crate) fn new(queue: Arc<dyn CompletionQueue>) -> Self {
+        Self(queue)
+    }
+
+    pub(crate) fn resource(&self) -> Resource {
+        Resource::CompletionQueue(self.0.clone())
+    }
+
+    /// Hands over up to `BATCH` completions, or else the failures that are next. Returns how many.
+    #[inline]
+    pub fn read<const BATCH: usize>(&self, each: impl FnMut(Completed)) -> usize {
+        self.read_batch::<BATCH>(&mut [], each)
+    }
+
+    /// The same, with the [`source`](Completed::source) of each message.
+    #[inline]
+    pub fn read_with_sources<const BATCH: usize>(&self, each: impl FnMut(Completed)) -> usize {
+        self.read_batch::<BATCH>(&mut [PeerId::ANY; BATCH], each)
+    }
+
+    #[inline]
+    fn read_batch<const BATCH: usize>(
+        &self,
+        sources: &mut [PeerId],
+        mut each: impl FnMut(Completed),
+    ) -> usize {
+        let mut entries = [MaybeUninit::uninit(); BATCH];
+        let Ok(entries) = self.0.read(&mut entries, sources) else {
+            return self.read_failures(&mut each);
+        };
+        for (index, entry) in entries.iter().enumerate() {
+            let source = sources.get(index).copied().unwrap_or(PeerId::ANY);
+            each(Completed { context: entry.context, len: entry.len, source, failure: None });
+        }
+        entries.len()
+    }
+
+    #[cold]
+    fn read_failures(&self, each: &mut dyn FnMut(Completed)) -> usize {
+        let mut count = 0;
+        while let Some(failure) = self.0.read_failure() {
+            let (context, len) = (failure.completion.context, failure.completion.len);
+            each(Completed { context, len, source: PeerId::ANY, failure: Some(failure.into()) });
+            count += 1;
+        }
+        count
+    }
+
+    /// The descriptor to sleep on.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.0.descriptor()
+    }
+
+    /// Prepares to sleep on the descriptor. Returns false if there is something to read already.
+    pub fn arm(&self) -> bool {
+        self.0.try_wait().is_ok()
+    }
+
+    /// Wakes whoever sleeps on the descriptor.
+    pub fn signal(&self) -> Result<()> {
+        self.0.signal()
+    }
+}

@@ -1,0 +1,198 @@
+//! A provider's `FI_EP_DGRAM` endpoint as a source of datagrams.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll;
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
+use weft_api::{
+    Address, AvAttr, AvType, EndpointOption, Errno, Fabric, Info, Progress, Result, Threading,
+    Token,
+};
+use weft_lower::{
+    BareEndpoint, Bindings, Completed, Layout, LowerDomain, LowerEndpoint, LowerQueue, ReceiveSlots,
+};
+
+use crate::outlet::{BATCH, EndpointOutlet};
+use crate::protocol::{Outlet, may_need_source};
+use crate::transport::{Arrival, Datagrams};
+
+/// The memory for slots in each direction, where a datagram that finds none is dropped.
+const SLOT_MEMORY: usize = 2 << 20;
+
+/// The memory for receive slots, where the provider has a buffer of its own. It stays in cache.
+const BUFFERED_SLOT_MEMORY: usize = 256 << 10;
+
+/// One endpoint of the provider below, in a domain of its own.
+pub struct DatagramEndpoint {
+    receives: ReceiveSlots,
+    outlet: EndpointOutlet,
+    receive_queue: LowerQueue,
+    domain: LowerDomain,
+    capacity: usize,
+    /// Holds the alarm and, from the first sleep on, the queues: being watched slows them.
+    sleep_set: OwnedFd,
+    alarm: OwnedFd,
+    watching: bool,
+}
+
+impl DatagramEndpoint {
+    /// Opens an endpoint from one of the fabric's `FI_EP_DGRAM` offers.
+    pub fn open(fabric: Arc<dyn Fabric>, info: &Info) -> Result<Self> {
+        let mut info = info.clone();
+        (info.domain.threading, info.domain.progress) = (Threading::DOMAIN, Progress::MANUAL);
+        // SAFETY: its objects stay with `self`, whose calls never overlap.
+        let domain = unsafe { LowerDomain::open(fabric, info) }?;
+        let info = domain.info();
+        let longest = info.endpoint.max_msg_size;
+        let injects = info.tx.inject_size >= longest
+            && info.tx.iov_limit >= 3
+            && domain.prefix() == 0
+            && !domain.needs_registration();
+
+        let receive_queue = domain.queue(info.rx.size + if injects { info.tx.size } else { 0 })?;
+        let send_queue = (!injects).then(|| domain.queue(info.tx.size)).transpose()?;
+        let addresses = domain.address_vector(&AvAttr::new(AvType::TABLE))?;
+        let bindings = Bindings {
+            addresses: Some(&addresses),
+            events: None,
+            transmits: send_queue.as_ref().unwrap_or(&receive_queue),
+            receives: Some(&receive_queue),
+        };
+        let endpoint = domain.endpoint(info, Token::default(), bindings)?;
+
+        let slots_in = |memory: usize, limit: usize| (memory / longest.max(1)).max(4).min(limit);
+        let buffer = endpoint.option(EndpointOption::RECV_BUF_SIZE).ok();
+        let memory = if buffer.is_some() { BUFFERED_SLOT_MEMORY } else { SLOT_MEMORY };
+        let layout = Layout {
+            receives: slots_in(memory, info.rx.size),
+            sends: if injects { 0 } else { slots_in(SLOT_MEMORY, info.tx.size) },
+            reads: 0,
+            capacity: longest,
+        };
+        let LowerEndpoint { mut receives, transmits } = endpoint.with_slots(&domain, layout, 0)?;
+        receives.post(drop)?;
+
+        let sleep_set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let alarm = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        watch(&sleep_set, alarm.as_fd())?;
+        Ok(Self {
+            receives,
+            outlet: EndpointOutlet::new(transmits, layout.sends, addresses, send_queue),
+            receive_queue,
+            domain,
+            capacity: buffer.unwrap_or(layout.receives * longest),
+            sleep_set,
+            alarm,
+            watching: false,
+        })
+    }
+
+    /// The provider's domain. Calls on it must not overlap with calls on the transport.
+    pub fn domain(&self) -> &LowerDomain {
+        &self.domain
+    }
+
+    /// The address at which peers reach it.
+    pub fn address(&self) -> Result<Address> {
+        self.outlet.address()
+    }
+
+    /// Opens a second endpoint, whose peer numbers are those in a [`Route`](crate::Route), and
+    /// whose transmit operations end in [`take_sibling_completion`](Self::take_sibling_completion).
+    pub fn sibling(&self, info: &Info) -> Result<BareEndpoint> {
+        let bindings = Bindings {
+            addresses: Some(self.outlet.addresses()),
+            events: None,
+            transmits: self.outlet.queue().unwrap_or(&self.receive_queue),
+            receives: None,
+        };
+        self.domain.endpoint(info, Token::default(), bindings)
+    }
+
+    /// The next operation of a sibling that has ended.
+    pub fn take_sibling_completion(&mut self) -> Option<Completed> {
+        self.outlet.take_sibling_completion()
+    }
+
+    /// How many bytes can arrive at once without any being dropped.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    fn queues(&self) -> impl Iterator<Item = &LowerQueue> {
+        [&self.receive_queue].into_iter().chain(self.outlet.queue())
+    }
+}
+
+fn watch(set: &OwnedFd, fd: BorrowedFd<'_>) -> Result<()> {
+    match epoll::add(set, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN) {
+        Ok(()) | Err(rustix::io::Errno::EXIST) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+impl Datagrams for DatagramEndpoint {
+    #[inline]
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn outlet(&mut self) -> &mut dyn Outlet {
+        &mut self.outlet
+    }
+
+    fn poll(&mut self, mut each: impl FnMut(&mut dyn Outlet, Arrival<'_>)) -> bool {
+        let Self { receives, outlet, receive_queue, .. } = self;
+        outlet.reap();
+        while let Some(receipt) = outlet.take_bounced() {
+            each(outlet, Arrival::Bounced(receipt));
+        }
+        let count = receive_queue.read_with_sources::<BATCH>(|completed| {
+            let Some(slot) = receives.complete(&completed) else {
+                return outlet.complete(completed);
+            };
+            let bytes = receives.received(slot).unwrap_or_default();
+            match completed.failure() {
+                None => {
+                    let source = completed.source().filter(|_| may_need_source(bytes));
+                    let source = source.and_then(|peer| outlet.addresses().lookup(peer).ok());
+                    each(outlet, Arrival::Datagram(bytes, source.as_deref()));
+                }
+                // Under `FI_SOURCE_ERR` this is how a stranger's datagram arrives, with its address.
+                Some(failure) if failure.error.errno() == Errno::EADDRNOTAVAIL => {
+                    each(outlet, Arrival::Datagram(bytes, Some(&failure.data)));
+                }
+                Some(_) => {}
+            }
+            receives.recycle(slot);
+        });
+        if let Err(error) = receives.post(drop) {
+            outlet.log(&error);
+        }
+        count > 0
+    }
+
+    fn arm(&mut self, at_most: Option<Duration>) -> bool {
+        if !self.watching {
+            let watched = self.queues().try_for_each(|q| watch(&self.sleep_set, q.descriptor()?));
+            self.watching = watched.inspect_err(|error| self.outlet.log(error)).is_ok();
+        }
+        // Out of descriptors, a sleeper looks again every millisecond.
+        let at_most = if self.watching { at_most } else { Some(Duration::from_millis(1)) };
+        // Zero would disarm the alarm.
+        let delay = at_most.map(|delay| delay.max(Duration::from_nanos(1))).unwrap_or_default();
+        let it_value = delay.try_into().unwrap_or_default();
+        let setting = Itimerspec { it_interval: Default::default(), it_value };
+        timerfd_settime(&self.alarm, TimerfdTimerFlags::empty(), &setting).is_ok()
+            && !self.outlet.has_news()
+            && (!self.watching || self.queues().all(LowerQueue::arm))
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.sleep_set.as_fd()
+    }
+}

@@ -1,0 +1,169 @@
+//! The sending half of a provider's `FI_EP_DGRAM` endpoint.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use weft_api::{
+    Address, AddressVector, AvFlags, Buffers, Context, Errno, Error, Flags, Message, PeerId,
+    Result, Segment,
+};
+use weft_lower::{Completed, LowerQueue, TransmitSlots, Transmitted};
+use weft_transport::SharedBytes;
+
+use crate::protocol::{Outlet, Receipt, Route};
+
+/// The most completions in one read.
+pub const BATCH: usize = 64;
+
+pub struct EndpointOutlet {
+    sends: Sends,
+    addresses: Arc<dyn AddressVector>,
+    /// `None` where every datagram can be injected, which saves a copy and a completion.
+    queue: Option<LowerQueue>,
+    /// Routes that were released while a send used them.
+    retiring: Vec<Route>,
+}
+
+/// The sends under way, and what became of those that have ended.
+struct Sends {
+    slots: TransmitSlots,
+    /// For each posted slot: its destination, and what it carries.
+    posted: Vec<Option<(Route, Option<Receipt>)>>,
+    bounced: Vec<Receipt>,
+    of_siblings: VecDeque<Completed>,
+    last_error: Option<Errno>,
+}
+
+impl Sends {
+    fn complete(&mut self, completed: Completed) {
+        let receipt = match self.slots.complete(&completed) {
+            Some(Transmitted::Send(slot)) => self.posted[slot].take().and_then(|sent| sent.1),
+            // An inject has no context, and shows up only if it fails.
+            _ if completed.context() == Context::default() => None,
+            _ => return self.of_siblings.push_back(completed),
+        };
+        if let Some(failure) = completed.failure() {
+            self.bounced.extend(receipt);
+            self.log(&failure.error);
+        }
+    }
+
+    /// The protocol treats every error as a loss, so each kind is only logged.
+    #[cold]
+    fn log(&mut self, error: &Error) {
+        if error.errno() != Errno::EAGAIN && self.last_error != Some(error.errno()) {
+            self.last_error = Some(error.errno());
+            tracing::info!("the datagram provider reports: {error}");
+        }
+    }
+}
+
+impl EndpointOutlet {
+    pub fn new(
+        slots: TransmitSlots,
+        slot_count: usize,
+        addresses: Arc<dyn AddressVector>,
+        queue: Option<LowerQueue>,
+    ) -> Self {
+        let (posted, bounced, of_siblings) = (vec![None; slot_count], Vec::new(), VecDeque::new());
+        let sends = Sends { slots, posted, bounced, of_siblings, last_error: None };
+        Self { sends, addresses, queue, retiring: Vec::new() }
+    }
+
+    pub fn address(&self) -> Result<Address> {
+        self.sends.slots.endpoint()?.address()
+    }
+
+    pub fn addresses(&self) -> &Arc<dyn AddressVector> {
+        &self.addresses
+    }
+
+    pub fn queue(&self) -> Option<&LowerQueue> {
+        self.queue.as_ref()
+    }
+
+    /// Takes back the slots of finished sends.
+    #[inline]
+    pub fn reap(&mut self) {
+        while let Some(queue) = &self.queue {
+            let mut failed = false;
+            let count = queue.read::<BATCH>(|completed| {
+                failed = completed.failure().is_some();
+                self.sends.complete(completed);
+            });
+            // Completions may wait behind failures, or behind a full batch.
+            if count < BATCH && !failed {
+                break;
+            }
+        }
+        for route in std::mem::take(&mut self.retiring) {
+            self.release(route);
+        }
+    }
+
+    /// Takes a transmit operation that has ended in the receive queue.
+    pub fn complete(&mut self, completed: Completed) {
+        self.sends.complete(completed);
+    }
+
+    /// The next packet that the provider could not deliver.
+    #[inline]
+    pub fn take_bounced(&mut self) -> Option<Receipt> {
+        self.sends.bounced.pop()
+    }
+
+    pub fn take_sibling_completion(&mut self) -> Option<Completed> {
+        self.sends.of_siblings.pop_front()
+    }
+
+    /// Whether it holds something that no queue will announce any more.
+    pub fn has_news(&self) -> bool {
+        !self.sends.bounced.is_empty() || !self.sends.of_siblings.is_empty()
+    }
+
+    pub fn log(&mut self, error: &Error) {
+        self.sends.log(error);
+    }
+
+    fn inject(&self, to: Route, parts: [&[u8]; 3], flags: Flags) -> Result<()> {
+        let segments = parts.map(Segment::from);
+        let count = parts.iter().rposition(|part| !part.is_empty()).map_or(0, |last| last + 1);
+        let buffers = Buffers::new(&segments[..count]);
+        let mut message = Message::new(buffers, PeerId(to.0), Context::default());
+        message.flags = flags | Flags::INJECT | Flags::SILENT;
+        // SAFETY: an injected payload is only read, and only during the call.
+        unsafe { self.sends.slots.endpoint()?.send(&message) }
+    }
+}
+
+impl Outlet for EndpointOutlet {
+    fn route(&mut self, address: &[u8]) -> Result<Route> {
+        Ok(Route(self.addresses.insert(address, AvFlags::empty())?.0))
+    }
+
+    fn release(&mut self, route: Route) {
+        if self.sends.posted.iter().flatten().any(|(to, _)| *to == route) {
+            self.retiring.push(route);
+        } else if let Err(error) = self.addresses.remove(PeerId(route.0)) {
+            self.log(&error);
+        }
+    }
+
+    fn send(&mut self, to: Route, parts: [&[u8]; 3], receipt: Option<Receipt>, more: bool) -> bool {
+        let flags = if more { Flags::MORE } else { Flags::empty() };
+        let sent = if self.queue.is_none() {
+            self.inject(to, parts, flags)
+        } else {
+            if !self.sends.slots.has_free() {
+                self.reap();
+            }
+            let slot = self.sends.slots.send(&parts.map(SharedBytes::from), PeerId(to.0), flags);
+            slot.map(|slot| self.sends.posted[slot] = Some((to, receipt)))
+        };
+        sent.inspect_err(|error| self.log(error)).is_ok()
+    }
+
+    fn entropy(&mut self) -> Result<[u8; 16]> {
+        weft_auth::challenge()
+    }
+}
