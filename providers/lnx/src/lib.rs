@@ -43,13 +43,13 @@ impl Provider for Lnx {
     }
 
     fn fabric(&self, _attr: &FabricAttr, below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {
-        Ok(weft_engine::fabric(Arc::new(Links(below.clone()))))
+        Ok(weft_engine::fabric(Arc::new(LnxFabric(below.clone()))))
     }
 }
 
-struct Links(Arc<dyn Lookup>);
+struct LnxFabric(Arc<dyn Lookup>);
 
-impl TransportFabric for Links {
+impl TransportFabric for LnxFabric {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
         let below = &*self.0;
         let (local, members) = offers::split(below, Member::listed_in(info)?)?;

@@ -3,9 +3,11 @@
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-use weft_api::{Address, Error, Placement, Result, Segment, ip};
-use weft_composite::Descriptors;
-use weft_transport::{Cell, GRANT_LIMIT, LinkId, Sink, Ticket, Transport, Written};
+use weft_api::{Address, EndpointOption, Errno, Placement, Result, Segment, ip};
+use weft_composite::{Descriptors, options};
+use weft_transport::{
+    GRANT_LIMIT, Intercept, LinkId, Relay, SharedBytes, Sink, Ticket, Transport, Written,
+};
 
 use crate::local::LocalNames;
 
@@ -51,11 +53,12 @@ impl Linked {
         sink: &mut dyn Sink,
         step: impl FnOnce(&mut dyn Transport, &mut dyn Sink),
     ) {
-        let mut sink = Renumbering { side, sink, busy: &mut self.busy[side], names: &self.names };
-        step(&mut *self.sides[side], &mut sink);
+        let intercept = Side { side, busy: &mut self.busy[side], names: &self.names };
+        step(&mut *self.sides[side], &mut Relay { sink, intercept });
     }
 }
 
+#[deny(clippy::missing_trait_methods)]
 impl Transport for Linked {
     fn address(&self) -> Address {
         self.sides[FAR].address()
@@ -74,6 +77,13 @@ impl Transport for Linked {
         self.sides[side].connect(address).map(|link| joined(side, link))
     }
 
+    fn is_listening(&self, peer: &[u8]) -> Option<bool> {
+        let name = self.names.name_for(peer).ok();
+        // A peer that is not on this host may be on another.
+        let near = name.and_then(|name| self.sides[NEAR].is_listening(&name));
+        near.filter(|&found| found).or_else(|| self.sides[FAR].is_listening(peer))
+    }
+
     fn close(&mut self, link: LinkId) {
         let (side, link) = split(link);
         self.skips = 0;
@@ -84,6 +94,18 @@ impl Transport for Linked {
         let (side, link) = split(link);
         self.busy[side] = STRIDE;
         self.sides[side].write(link, head, body, more)
+    }
+
+    fn write_shared(
+        &mut self,
+        link: LinkId,
+        head: &[u8],
+        body: SharedBytes<'_>,
+        more: bool,
+    ) -> Written {
+        let (side, link) = split(link);
+        self.busy[side] = STRIDE;
+        self.sides[side].write_shared(link, head, body, more)
     }
 
     fn flush(&mut self) -> bool {
@@ -161,59 +183,51 @@ impl Transport for Linked {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.sides[side].fetch(link, ticket, grant, into) }
     }
+
+    fn option(&self, option: EndpointOption) -> Result<usize> {
+        options::get([&self.sides[FAR], &self.sides[NEAR]].map(|side| &**side), option)
+    }
+
+    fn set_option(&mut self, option: EndpointOption, value: usize) -> Result<()> {
+        options::set(&mut self.sides, option, value)
+    }
+
+    // lnx has only `FI_EP_RDM` endpoints.
+
+    fn connection_data_limit(&self) -> usize {
+        0
+    }
+
+    fn request(&mut self, _listener: &[u8], _data: &[u8]) -> Result<LinkId> {
+        Err(Errno::ENOSYS.because("lnx has no connected endpoints"))
+    }
+
+    fn accept(&mut self, _data: &[u8]) -> Result<LinkId> {
+        Err(Errno::ENOSYS.because("lnx has no connected endpoints"))
+    }
 }
 
-/// One side's sink.
-struct Renumbering<'a> {
+/// Renumbers one side's links for the engine, and notes that side's traffic.
+struct Side<'a> {
     side: usize,
-    sink: &'a mut dyn Sink,
     busy: &'a mut u32,
     names: &'a LocalNames,
 }
 
-impl Sink for Renumbering<'_> {
-    fn opened(&mut self, link: LinkId, peer: &[u8], data: &[u8]) {
+impl Intercept for Side<'_> {
+    #[inline(always)]
+    fn rename(&self, link: LinkId) -> LinkId {
+        joined(self.side, link)
+    }
+
+    fn opened(&mut self, sink: &mut dyn Sink, link: LinkId, peer: &[u8], data: &[u8]) {
+        // The engine knows a near peer by its network address.
         let behind = if self.side == NEAR { self.names.address_behind(peer) } else { None };
-        self.sink.opened(joined(self.side, link), behind.as_deref().unwrap_or(peer), data);
+        sink.opened(self.rename(link), behind.as_deref().unwrap_or(peer), data);
     }
 
-    fn receive(&mut self, link: LinkId, bytes: &[u8]) {
+    #[inline(always)]
+    fn bytes_arrived(&mut self) {
         *self.busy = STRIDE;
-        self.sink.receive(joined(self.side, link), bytes);
-    }
-
-    fn receive_split(&mut self, link: LinkId, head: &[u8], body: &[u8]) {
-        *self.busy = STRIDE;
-        self.sink.receive_split(joined(self.side, link), head, body);
-    }
-
-    fn receive_cells(&mut self, link: LinkId, cells: &[Cell]) {
-        *self.busy = STRIDE;
-        self.sink.receive_cells(joined(self.side, link), cells);
-    }
-
-    fn prefers_pause(&mut self) -> bool {
-        self.sink.prefers_pause()
-    }
-
-    fn landing(&mut self, link: LinkId) -> Option<&mut [u8]> {
-        self.sink.landing(joined(self.side, link))
-    }
-
-    fn landed(&mut self, link: LinkId, len: usize) {
-        *self.busy = STRIDE;
-        self.sink.landed(joined(self.side, link), len);
-    }
-
-    fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
-        self.sink.fetched(joined(self.side, link), ticket, outcome);
-    }
-
-    fn closed(&mut self, link: LinkId, cause: Error) {
-        self.sink.closed(joined(self.side, link), cause);
-    }
-
-    fn rejected(&mut self, link: LinkId, data: &[u8]) {
-        self.sink.rejected(joined(self.side, link), data);
     }
 }

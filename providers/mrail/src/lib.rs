@@ -63,13 +63,13 @@ impl Provider for MultiRail {
     }
 
     fn fabric(&self, _attr: &FabricAttr, below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {
-        Ok(weft_engine::fabric(Arc::new(Rails(below.clone()))))
+        Ok(weft_engine::fabric(Arc::new(MultiRailFabric(below.clone()))))
     }
 }
 
-struct Rails(Arc<dyn Lookup>);
+struct MultiRailFabric(Arc<dyn Lookup>);
 
-impl TransportFabric for Rails {
+impl TransportFabric for MultiRailFabric {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
         bundle(&*self.0, &Member::listed_in(info)?, info)
     }

@@ -7,6 +7,7 @@
 mod adapter;
 mod descriptors;
 mod member;
+pub mod options;
 mod rails;
 
 #[cfg(test)]

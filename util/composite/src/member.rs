@@ -117,13 +117,13 @@ impl Member {
         let mut offer = self.offers(below, &query)?.swap_remove(0);
         let fabric = below.fabric(&offer.fabric)?;
         let network = match weft_engine::transport_fabric_of(fabric.clone()) {
-            Some(carrier) => {
+            Some(transports) => {
                 offer.caps |= info.caps - Caps::LOCAL_COMM - Caps::REMOTE_COMM;
-                carrier.network(&offer)?
+                transports.network(&offer)?
             }
             None => Arc::new(Adapted::new(fabric, &offer)?),
         };
-        Ok(Arc::new(Lower { network, offer }))
+        Ok(Arc::new(MemberNetwork { network, offer }))
     }
 }
 
@@ -138,12 +138,12 @@ impl fmt::Display for Member {
 }
 
 /// A member's domain, whose endpoints take only a source address and a key from above.
-struct Lower {
+struct MemberNetwork {
     network: Arc<dyn Network>,
     offer: Info,
 }
 
-impl Network for Lower {
+impl Network for MemberNetwork {
     fn addressing(&self) -> Arc<dyn Addressing> {
         self.network.addressing()
     }
