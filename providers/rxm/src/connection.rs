@@ -1,22 +1,20 @@
-//! A byte stream over one connected endpoint: frames, credits and RMA reads.
+//! A byte stream over one connected endpoint: frames and their credits.
 //!
 //! A frame is sent only into a receive that the peer is known to have posted. It spends its credit
 //! when its first byte is taken, so whatever was taken can leave without another word from the peer.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
-use weft_api::{
-    Buffers, Descriptor, Endpoint, Errno, Error, Flags, MemoryRegion, Message, PeerId,
-    RemoteSegment, Result, Rma, Segment,
-};
-use weft_transport::Ticket;
+use weft_api::{Endpoint, Errno, Error, Flags, PeerId, Result};
+use weft_lower::{Completed, LowerEndpoint, Transmitted};
+use weft_transport::{LinkId, SharedBytes, Sink};
 use zerocopy::IntoBytes;
 
-use crate::lower::Shape;
-use crate::slots::Slots;
+use crate::direct::{Read, Reads};
+use crate::lower::Limits;
 use crate::wire::{HEADER_LEN, Header, Terms, violation};
 
+/// A frame that is being filled, or waits to be posted.
 #[derive(Clone, Copy)]
 struct Frame {
     slot: usize,
@@ -27,159 +25,135 @@ struct Frame {
     limit: usize,
 }
 
-/// A direct transfer.
-pub struct Read {
-    pub ticket: Ticket,
-    pub into: Segment,
-    pub region: Option<Arc<dyn MemoryRegion>>,
-    pub from: RemoteSegment,
-}
-
 pub struct Connection {
-    /// First, so that it lets go of all memory before that is freed. `None` once it is severed.
-    endpoint: Option<Arc<dyn Endpoint>>,
-    slots: Slots,
-    shape: Shape,
+    /// First, so that the endpoint closes before the reads let go of their memory.
+    slots: LowerEndpoint,
+    reads: Reads,
     /// Why it cannot go on.
-    pub fault: Option<Error>,
-    /// Whether a frame has come or gone since the last look for signs of life.
+    fault: Option<Error>,
+    /// Whether a frame has come or gone since the last probe was due.
     used: bool,
 
+    window: u16,
     /// Receives in the order of posting, which is the order of the stream.
     posted: VecDeque<usize>,
-    /// For each receive that has completed ahead of its turn, the length.
-    lengths: Box<[Option<usize>]>,
-    arrived: VecDeque<Frame>,
+    /// The slots of frames that wait to be delivered. Each holds one of the peer's credits.
+    arrived: VecDeque<usize>,
+    /// Credits that the peer has yet to get back.
     owed: u16,
 
     credits: u16,
     peer_window: u16,
     longest_frame: usize,
-    free: Vec<usize>,
     /// Frames yet to be posted. The last may still grow.
     outgoing: VecDeque<Frame>,
-
-    waiting_reads: VecDeque<Read>,
-    reads: Box<[Option<Read>]>,
-    pub finished_reads: Vec<(Ticket, Result<()>)>,
 }
 
 impl Connection {
     /// Posts the receives. Nothing can be sent until [`agree`](Self::agree).
-    pub fn new(endpoint: Arc<dyn Endpoint>, slots: Slots, shape: Shape) -> Self {
+    pub fn new(slots: LowerEndpoint, Limits { window, slots: layout }: Limits) -> Self {
         let mut connection = Self {
-            endpoint: Some(endpoint),
             slots,
-            shape,
+            reads: Reads::new(layout.reads),
             fault: None,
             used: false,
-            posted: VecDeque::with_capacity(shape.receives),
-            lengths: vec![None; shape.receives].into(),
-            arrived: VecDeque::with_capacity(shape.receives),
+            window,
+            posted: VecDeque::with_capacity(layout.receives),
+            arrived: VecDeque::with_capacity(layout.receives),
             owed: 0,
             credits: 0,
             peer_window: 0,
-            longest_frame: 0,
-            free: (shape.receives..shape.receives + shape.sends).rev().collect(),
-            outgoing: VecDeque::with_capacity(shape.sends),
-            waiting_reads: VecDeque::new(),
-            reads: (0..shape.reads).map(|_| None).collect(),
-            finished_reads: Vec::new(),
+            longest_frame: layout.capacity,
+            outgoing: VecDeque::with_capacity(layout.sends),
         };
-        (0..shape.receives).for_each(|slot| connection.post_receive(slot));
+        connection.post_receives();
         connection
     }
 
     pub fn endpoint(&self) -> Result<&dyn Endpoint> {
-        self.endpoint.as_deref().ok_or(Errno::ENOTCONN.into())
+        self.slots.transmits.endpoint()
     }
 
+    /// Takes the peer's window and frame size.
     pub fn agree(&mut self, theirs: &Terms) {
         (self.credits, self.peer_window) = (theirs.window(), theirs.window());
-        self.longest_frame = theirs.frame_len().min(self.shape.frame_len);
+        self.longest_frame = self.longest_frame.min(theirs.frame_len());
     }
 
+    #[inline]
+    pub fn fault(&self) -> Option<&Error> {
+        self.fault.as_ref()
+    }
+
+    /// Keeps the first cause.
     #[cold]
     pub fn fail(&mut self, cause: Error) {
         self.fault.get_or_insert(cause);
     }
 
-    /// Closes the endpoint. Its last completions may yet be in the queue.
-    pub fn sever(&mut self) {
+    /// Fails with a cause that says more than that of the cancelled receives, which may come first.
+    pub fn replace_fault(&mut self, cause: Error) {
+        self.fault = Some(cause);
+    }
+
+    /// Closes the endpoint after a fault. Its last completions may yet be in the queue.
+    pub fn disconnect(&mut self) {
+        debug_assert!(self.fault.is_some(), "a sound connection was disconnected");
         self.outgoing.clear();
-        self.endpoint = None;
+        self.slots.close();
     }
 
-    pub fn is_severed(&self) -> bool {
-        self.endpoint.is_none()
-    }
-
-    /// Fails the reads that a severed connection has left.
-    pub fn abort_reads(&mut self) {
-        let left =
-            self.reads.iter_mut().filter_map(Option::take).chain(self.waiting_reads.drain(..));
-        self.finished_reads.extend(left.map(|read| (read.ticket, Err(Errno::ECANCELED.into()))));
+    pub fn is_disconnected(&self) -> bool {
+        self.endpoint().is_err()
     }
 
     #[inline]
-    fn post_receive(&mut self, slot: usize) {
-        let Some(endpoint) = &self.endpoint else { return };
-        let segments = [self.slots.segment(slot, self.shape.frame_len)];
-        let buffers = Buffers { segments: &segments, descriptors: &[self.slots.descriptor] };
-        let message = Message::new(buffers, PeerId::ANY, self.slots.context(slot));
-        // SAFETY: the slot is left alone until it completes, and outlives the endpoint.
-        match unsafe { endpoint.recv(&Message { flags: Flags::COMPLETION, ..message }) } {
-            Ok(()) => self.posted.push_back(slot),
-            Err(error) => self.fail(error.during("posting a receive")),
+    fn post_receives(&mut self) {
+        if let Err(error) = self.slots.receives.post(|slot| self.posted.push_back(slot)) {
+            self.fail(error.during("posting a receive"));
         }
     }
 
-    /// An operation has ended below; for a receive, with this many bytes.
+    /// An operation has ended below.
     #[inline]
-    pub fn completed(&mut self, slot: usize, outcome: Result<usize>) {
-        let Shape { receives, sends, .. } = self.shape;
-        if let Some(read) = slot.checked_sub(receives + sends) {
-            let ticket = self.reads[read].take().map(|read| read.ticket);
-            return self.finished_reads.extend(ticket.map(|ticket| (ticket, outcome.map(drop))));
-        }
-        match outcome {
-            Ok(len) if slot < receives => {
-                self.lengths[slot] = Some(len.min(self.shape.frame_len));
-                if let Err(error) = self.collect() {
-                    // Nothing after a gap may be delivered.
-                    self.posted.clear();
-                    self.fail(error);
-                }
+    pub fn complete(&mut self, completed: &Completed) {
+        if let Some(slot) = self.slots.receives.complete(completed) {
+            if completed.failure().is_some() {
+                // Nothing after a gap may be delivered.
+                let gap = self.posted.iter().position(|&other| other == slot);
+                self.posted.truncate(gap.unwrap_or(usize::MAX));
+            } else if let Err(error) = self.collect() {
+                self.posted.clear();
+                self.fail(error);
             }
-            Ok(_) => self.free.push(slot),
+        } else if let Some(Transmitted::Read(number)) = self.slots.transmits.complete(completed) {
+            return self.reads.complete(number, completed.outcome());
+        }
+        match completed.outcome() {
+            Ok(()) => {}
             Err(error) if error.errno() == Errno::ECANCELED => self.fail(Errno::ECONNRESET.into()),
             Err(error) => self.fail(error),
         }
     }
 
-    /// Takes the credits of the frames whose turn has come, and queues those that carry more.
+    /// Takes the credits of the frames whose turn has come, and queues those that carry bytes.
     #[inline]
     fn collect(&mut self) -> Result<()> {
         while let Some(&slot) = self.posted.front()
-            && let Some(len) = self.lengths[slot].take()
+            && let Some(frame) = self.slots.receives.received(slot)
         {
             self.posted.pop_front();
             self.used = true;
-            // SAFETY: its receive has completed.
-            let (header, rest) = Header::decode(unsafe { self.slots.bytes(slot, len) })?;
-            let credits = self.credits.checked_add(header.credits.get());
-            self.credits = credits
+            let (header, rest) = Header::decode(frame)?;
+            let (returned, cost) = (header.credits.get(), header.cost.get());
+            self.credits = (self.credits.checked_add(returned))
                 .filter(|&credits| credits <= self.peer_window)
                 .ok_or_else(|| violation("more credits than it owed"))?;
-            let is_empty = rest.is_empty();
             // Otherwise a peer could keep us reading for ever.
-            if (header.cost.get(), header.credits.get()) == (0, 0)
-                || self.held() + usize::from(header.cost.get()) > self.shape.window.into()
-            {
+            if (cost, returned) == (0, 0) || self.held() + usize::from(cost) > self.window.into() {
                 return Err(violation("a frame that it had no credit for"));
             }
-            let frame = Frame { slot, len, cost: header.cost.get(), limit: len };
-            if is_empty { self.recycle(frame) } else { self.arrived.push_back(frame) }
+            if rest.is_empty() { self.recycle(slot, cost) } else { self.arrived.push_back(slot) }
         }
         Ok(())
     }
@@ -191,29 +165,45 @@ impl Connection {
     }
 
     #[inline]
-    fn recycle(&mut self, frame: Frame) {
-        self.post_receive(frame.slot);
-        self.owed += frame.cost;
-    }
-
-    #[inline]
-    pub fn has_input(&self) -> bool {
-        !self.arrived.is_empty()
+    fn recycle(&mut self, slot: usize, cost: u16) {
+        self.slots.receives.recycle(slot);
+        // After a fault, a new receive could be filled with what follows a gap.
+        if self.fault.is_none() {
+            self.post_receives();
+            self.owed += cost;
+        }
     }
 
     /// Lends the bytes of the next frame.
     #[inline]
     pub fn take_input<T>(&mut self, consume: impl FnOnce(&[u8]) -> T) -> Option<T> {
-        let frame = self.arrived.pop_front()?;
-        // SAFETY: its receive has completed, and is posted again only below.
-        let result = consume(&unsafe { self.slots.bytes(frame.slot, frame.len) }[HEADER_LEN..]);
-        self.recycle(frame);
+        let slot = self.arrived.pop_front()?;
+        let result = consume(&self.slots.receives.received(slot)?[HEADER_LEN..]);
+        self.recycle(slot, 1);
         Some(result)
+    }
+
+    pub fn discard_input(&mut self) {
+        while self.take_input(|_| ()).is_some() {}
+    }
+
+    /// Whether bytes or finished reads wait for [`deliver`](Self::deliver).
+    #[inline]
+    pub fn has_deliveries(&self) -> bool {
+        !self.arrived.is_empty() || self.reads.has_finished()
+    }
+
+    #[inline]
+    pub fn deliver(&mut self, id: LinkId, sink: &mut dyn Sink) {
+        while self.take_input(|bytes| sink.receive(id, bytes)).is_some() {}
+        for (ticket, outcome) in self.reads.take_finished() {
+            sink.fetched(id, ticket, outcome);
+        }
     }
 
     /// Copies as much as there are credits and buffers for, and says how much that was.
     #[inline]
-    pub fn append(&mut self, bytes: &[u8]) -> usize {
+    pub fn append(&mut self, bytes: SharedBytes<'_>) -> usize {
         let mut rest = bytes;
         while !rest.is_empty() {
             let Some(frame) = self.outgoing.back_mut().filter(|frame| frame.len < frame.limit)
@@ -224,12 +214,9 @@ impl Connection {
                 }
                 break;
             };
-            let piece;
-            (piece, rest) = rest.split_at(rest.len().min(frame.limit - frame.len));
-            // SAFETY: an outgoing frame has not been posted.
-            let buffer = unsafe { self.slots.bytes(frame.slot, frame.len + piece.len()) };
-            buffer[frame.len..].copy_from_slice(piece);
-            frame.len += piece.len();
+            let room = &mut self.slots.transmits.buffer(frame.slot, frame.limit)[frame.len..];
+            let len = rest.copy_to(room);
+            (frame.len, rest) = (frame.len + len, rest.skip(len));
         }
         bytes.len() - rest.len()
     }
@@ -239,18 +226,20 @@ impl Connection {
         if self.credits < cost || self.fault.is_some() {
             return false;
         }
-        let Some(slot) = self.free.pop() else { return false };
+        let Some(slot) = self.slots.transmits.claim() else { return false };
         self.credits -= cost;
         let limit = if cost > 0 { self.longest_frame } else { HEADER_LEN };
         self.outgoing.push_back(Frame { slot, len: HEADER_LEN, cost, limit });
         true
     }
 
-    /// Has the next bytes start a new frame.
-    pub fn seal(&mut self) {
+    /// Sends a greeting, in a frame of its own.
+    pub fn send_greeting(&mut self, greeting: &[u8]) {
+        self.append(greeting.into());
         if let Some(frame) = self.outgoing.back_mut() {
             frame.limit = frame.len;
         }
+        self.transmit();
     }
 
     #[inline]
@@ -267,10 +256,9 @@ impl Connection {
 
     /// Posts what waits: frames, credits that have become urgent, and reads.
     #[inline]
-    pub fn pump(&mut self) {
-        let window = self.shape.window;
-        let frees_probe = self.owed > 0 && self.held() == window.into();
-        if self.outgoing.is_empty() && (self.owed >= window.div_ceil(2) || frees_probe) {
+    pub fn transmit(&mut self) {
+        let frees_probe = self.owed > 0 && self.held() == self.window.into();
+        if self.outgoing.is_empty() && (self.owed >= self.window.div_ceil(2) || frees_probe) {
             self.begin_frame(0);
         }
         while let Some(&frame) = self.outgoing.front()
@@ -279,24 +267,16 @@ impl Connection {
             self.outgoing.pop_front();
             (self.owed, self.used) = (0, true);
         }
-        if !self.waiting_reads.is_empty() {
-            self.post_reads();
-        }
+        self.post_reads();
     }
 
     #[inline]
     fn post_frame(&mut self, frame: Frame) -> bool {
-        let Some(endpoint) = &self.endpoint else { return false };
         let header = Header { credits: self.owed.into(), cost: frame.cost.into() };
-        // SAFETY: an outgoing frame has not been posted.
-        unsafe { self.slots.bytes(frame.slot, HEADER_LEN) }.copy_from_slice(header.as_bytes());
-        let segments = [self.slots.segment(frame.slot, frame.len)];
-        let buffers = Buffers { segments: &segments, descriptors: &[self.slots.descriptor] };
-        let mut message = Message::new(buffers, PeerId::ANY, self.slots.context(frame.slot));
-        message.flags = Flags::COMPLETION;
-        message.flags.set(Flags::MORE, self.outgoing.len() > 1);
-        // SAFETY: the slot is left alone until it completes, and outlives the endpoint.
-        let outcome = unsafe { endpoint.send(&message) };
+        let slots = &mut self.slots.transmits;
+        slots.buffer(frame.slot, HEADER_LEN).copy_from_slice(header.as_bytes());
+        let flags = if self.outgoing.len() > 1 { Flags::MORE } else { Flags::empty() };
+        let outcome = slots.post(frame.slot, frame.len, PeerId::ANY, flags);
         self.was_accepted(outcome)
     }
 
@@ -311,35 +291,22 @@ impl Connection {
         false
     }
 
-    /// # Safety
-    /// The memory stays writable until the read is among the finished ones, or this is dropped.
-    pub unsafe fn start_read(&mut self, read: Read) {
-        self.waiting_reads.push_back(read);
+    pub fn start_read(&mut self, read: Read) {
+        self.reads.push(read);
         self.post_reads();
     }
 
+    #[inline]
     fn post_reads(&mut self) {
-        while let Some(read) = self.waiting_reads.front()
-            && let Some(index) = self.reads.iter().position(Option::is_none)
-            && let Some(endpoint) = &self.endpoint
-        {
-            let descriptor =
-                read.region.as_ref().map_or(Descriptor(0), |region| region.descriptor());
-            let rma = Rma {
-                buffers: Buffers { segments: &[read.into], descriptors: &[descriptor] },
-                peer: PeerId::ANY,
-                remote: &[read.from],
-                data: 0,
-                context: self.slots.context(self.shape.receives + self.shape.sends + index),
-                flags: Flags::COMPLETION,
-            };
-            // SAFETY: the promise of `start_read`; the region is kept until the read ends.
-            let outcome = unsafe { endpoint.read(&rma) };
-            if !self.was_accepted(outcome) {
-                return;
-            }
-            self.reads[index] = self.waiting_reads.pop_front();
-        }
+        // SAFETY: `abort_reads` checks that the endpoint is closed, and `slots` is dropped first.
+        let outcome = unsafe { self.reads.post(&mut self.slots.transmits) };
+        self.was_accepted(outcome);
+    }
+
+    /// Fails the reads that a disconnected connection has left.
+    pub fn abort_reads(&mut self) {
+        assert!(self.is_disconnected(), "the device could still write to their buffers");
+        self.reads.abort();
     }
 
     #[inline]
@@ -349,6 +316,6 @@ impl Connection {
 
     /// Whether all that was taken has left, or never will.
     pub fn is_drained(&self) -> bool {
-        self.fault.is_some() || self.free.len() == self.shape.sends
+        self.fault.is_some() || self.slots.transmits.is_idle()
     }
 }

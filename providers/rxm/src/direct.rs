@@ -1,56 +1,133 @@
 //! Long messages, which the receiver reads from the sender's memory by RMA.
 
-use weft_api::{Access, Placement, RemoteSegment, Segment};
-use weft_transport::{LinkId, Ticket};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use weft_api::{Access, Errno, MemoryRegion, Placement, RemoteSegment, Result, Segment};
+use weft_lower::{LowerDomain, TransmitSlots};
+use weft_transport::Ticket;
 use zerocopy::FromBytes;
 
-use crate::connection::Read;
-use crate::link::{Link, Stage};
-use crate::transport::Rxm;
+use crate::lower::Lower;
 use crate::wire::Grant;
 
-impl Rxm {
+/// The sender's side: the payloads that peers may read.
+#[derive(Default)]
+pub struct Exposed(HashMap<Ticket, Arc<dyn MemoryRegion>>);
+
+impl Exposed {
+    /// Registers a payload, unless it is better or only streamed.
+    ///
     /// # Safety
-    /// As for `Transport::expose`.
-    pub unsafe fn grant(&mut self, ticket: Ticket, memory: (Segment, Placement)) -> Option<Grant> {
-        let (lower, payload) = (&self.me.lower, memory.0);
-        if payload.len <= lower.shape.frame_len || !lower.can_read(memory) {
+    /// The memory stays readable until it is revoked, or this is dropped.
+    pub unsafe fn expose(
+        &mut self,
+        lower: &Lower,
+        ticket: Ticket,
+        memory: (Segment, Placement),
+    ) -> Option<Grant> {
+        let (domain, payload) = (lower.domain(), memory.0);
+        if payload.len <= lower.limits().slots.capacity || !domain.can_read(memory) {
             return None;
         }
         // SAFETY: the caller keeps the memory until `revoke` drops the region.
-        let region = unsafe { lower.register(memory, Access::REMOTE_READ) };
+        let region = unsafe { domain.register(memory, Access::REMOTE_READ) };
         let region =
             region.inspect_err(|error| tracing::debug!("copying a message: {error}")).ok()?;
-        let (address, len) = (lower.remote_address(payload).into(), (payload.len as u64).into());
+        let (address, len) = (domain.remote_address(payload).into(), (payload.len as u64).into());
         let grant = Grant { key: region.key().into(), address, len };
-        self.exposed.insert(ticket, region);
+        self.0.insert(ticket, region);
         Some(grant)
     }
 
+    pub fn revoke(&mut self, ticket: Ticket) {
+        self.0.remove(&ticket);
+    }
+}
+
+/// One read of a peer's payload.
+pub struct Read {
+    ticket: Ticket,
+    into: Segment,
+    region: Option<Arc<dyn MemoryRegion>>,
+    from: RemoteSegment,
+}
+
+impl Read {
+    /// Checks an untrusted grant, and registers the buffer.
+    ///
     /// # Safety
-    /// As for `Transport::fetch`.
-    pub unsafe fn start_read(
-        &mut self,
-        id: LinkId,
+    /// The memory stays writable until the read is dropped, or given out by
+    /// [`Reads::take_finished`].
+    pub unsafe fn new(
+        domain: &LowerDomain,
         ticket: Ticket,
         grant: &[u8],
         into: (Segment, Placement),
-    ) -> Option<()> {
-        let (lower, len) = (&self.me.lower, into.0.len);
-        let Link { connection: Some(connection), stage: Stage::Open, .. } =
-            self.links.get_mut(id.0 as usize)?
-        else {
-            return None;
-        };
-        let grant = Grant::read_from_bytes(grant).ok()?;
-        if len == 0 || grant.len.get() < len as u64 || !lower.can_read(into) {
+    ) -> Option<Self> {
+        let (grant, len) = (Grant::read_from_bytes(grant).ok()?, into.0.len);
+        if len == 0 || grant.len.get() < len as u64 || !domain.can_read(into) {
             return None;
         }
-        // SAFETY: the caller keeps the memory until the read has ended, and with it the region.
-        let region = unsafe { lower.register_local(into, Access::READ) }.ok()?;
+        // SAFETY: the caller's promise, since the region is dropped with the read.
+        let region = unsafe { domain.register_local(into, Access::READ) }.ok()?;
         let from = RemoteSegment { address: grant.address.get(), len, key: grant.key.get() };
-        // SAFETY: as above.
-        unsafe { connection.start_read(Read { ticket, into: into.0, region, from }) };
-        self.list(id).map(drop)
+        Some(Self { ticket, into: into.0, region, from })
+    }
+}
+
+/// The receiver's side: one connection's reads, which wait, are posted, and finish.
+pub struct Reads {
+    waiting: VecDeque<Read>,
+    /// By the number that the slots gave each.
+    posted: Box<[Option<Read>]>,
+    finished: Vec<(Ticket, Result<()>)>,
+}
+
+impl Reads {
+    pub fn new(limit: usize) -> Self {
+        let posted = (0..limit).map(|_| None).collect();
+        Self { waiting: VecDeque::new(), posted, finished: Vec::new() }
+    }
+
+    pub fn push(&mut self, read: Read) {
+        self.waiting.push_back(read);
+    }
+
+    /// Posts those that wait. `EAGAIN` says that some still do.
+    ///
+    /// # Safety
+    /// The slots' endpoint is closed before [`abort`](Self::abort), and before this is dropped.
+    #[inline]
+    pub unsafe fn post(&mut self, slots: &mut TransmitSlots) -> Result<()> {
+        while let Some(read) = self.waiting.front() {
+            let descriptor = read.region.as_ref().map(|region| region.descriptor());
+            // SAFETY: the read keeps its memory and region until it completes or, by the caller's
+            // promise, the endpoint is closed.
+            let number = unsafe { slots.read((read.into, descriptor), read.from) }?;
+            self.posted[number] = self.waiting.pop_front();
+        }
+        Ok(())
+    }
+
+    pub fn complete(&mut self, number: usize, outcome: Result<()>) {
+        self.finished.extend(self.posted[number].take().map(|read| (read.ticket, outcome)));
+    }
+
+    /// Fails those that a closed endpoint has left.
+    pub fn abort(&mut self) {
+        let left = self.posted.iter_mut().filter_map(Option::take).chain(self.waiting.drain(..));
+        self.finished.extend(left.map(|read| (read.ticket, Err(Errno::ECANCELED.into()))));
+    }
+
+    #[inline]
+    pub fn has_finished(&self) -> bool {
+        !self.finished.is_empty()
+    }
+
+    #[inline]
+    pub fn take_finished(&mut self) -> impl Iterator<Item = (Ticket, Result<()>)> {
+        self.finished.drain(..)
     }
 }

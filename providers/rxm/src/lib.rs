@@ -3,14 +3,16 @@
 //! Each peer gets a connection on first use. Short messages are copied through registered buffers
 //! under credits, and the receiver reads long ones straight from the sender's memory.
 
+mod burst;
 mod connection;
+mod connector;
 mod direct;
+mod handshake;
 mod link;
+mod links;
 mod lower;
 mod network;
 mod settings;
-mod setup;
-mod slots;
 #[cfg(test)]
 mod tests;
 mod transport;
@@ -24,7 +26,7 @@ use weft_api::{
     Provider, Query, Result, Role,
 };
 
-use network::{RxmCarrier, lower_hints};
+use network::{RxmFabric, lower_hints};
 pub use wire::fuzz;
 
 /// The provider `ofi_rxm`.
@@ -56,8 +58,8 @@ impl Provider for RxmProvider {
     }
 
     fn fabric(&self, attr: &FabricAttr, below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {
-        let carrier = RxmCarrier { fabric: below.fabric(attr)?, below: below.clone() };
-        Ok(weft_engine::fabric(Arc::new(carrier)))
+        let transports = RxmFabric { fabric: below.fabric(attr)?, below: below.clone() };
+        Ok(weft_engine::fabric(Arc::new(transports)))
     }
 }
 

@@ -1,52 +1,42 @@
-//! One link: its connection, and the handshake that opens it.
+//! One link, from its first attempt to its end.
 //!
 //! ```text
-//! request: terms ->    <- accept or reject: terms    proof, address ->    <- proof, with a key
+//! caller:  Paused <-> Requested --+
+//!                                 +--> Greeting --> Ready --> Open --> Closing
+//! callee:             Accepted ---+        '--> Refused
 //! ```
 //!
-//! The caller proves itself first, so a stranger gets nothing to guess the key from.
+//! A connection may fail at any stage. A caller that has not opened then pauses and tries again.
 
-use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use weft_api::{Address, Addressing, Errno, Error, EventFailure, Info, Result, Token};
-use weft_auth::{Exchange, Key, Proof, Side};
-use weft_connect::{PeerTimeout, Redial};
-use weft_transport::LinkId;
+use weft_api::{Address, Errno, Error, EventFailure, Info, Result, Token};
+use weft_auth::Proof;
+use weft_connect::{Redial, Refusal, closed_here};
+use weft_runtime::service::LINGER;
+use weft_transport::{LinkId, Sink};
 use zerocopy::IntoBytes;
 
 use crate::connection::Connection;
+use crate::handshake::{Identity, Transcript};
 use crate::lower::Lower;
-use crate::slots::Slots;
-use crate::wire::{Terms, violation};
+use crate::wire::Terms;
 
-/// What all of an endpoint's links share.
-pub struct Local {
-    pub lower: Lower,
-    pub address: Address,
-    pub addressing: Arc<dyn Addressing>,
-    pub key: Option<Key>,
-    pub patience: PeerTimeout,
-}
+/// Bounds on the time between polls for a greeting, which does not wake the service thread.
+pub const SHORTEST_POLL: Duration = Duration::from_micros(500);
+const LONGEST_POLL: Duration = Duration::from_millis(50);
 
-impl Local {
-    pub fn terms(&self) -> Result<Terms> {
-        let shape = self.lower.shape;
-        Ok(Terms::new(shape.frame_len, shape.window, self.key.is_some(), weft_auth::challenge()?))
-    }
-
-    pub fn read_terms(&self, bytes: &[u8]) -> Result<Terms> {
-        Terms::decode(bytes, self.key.is_some())
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    /// The connection below is being made, or a caller rests between attempts.
-    Connecting,
+#[derive(Clone, Copy, Debug)]
+enum Stage {
+    /// There is no connection.
+    Paused,
+    /// We have sent a request with these terms.
+    Requested(Terms),
+    /// We have accepted a request, and the connection below is being made.
+    Accepted(Transcript),
     /// The peer's first frame is awaited.
-    Greeting,
-    /// The caller has failed to prove itself. It is left time to learn that.
+    Greeting(Transcript),
+    /// The caller has failed its handshake. After a wrong key the connection stays, to tell it.
     Refused,
     /// The handshake is over, and the engine has yet to hear of it.
     Ready,
@@ -55,184 +45,306 @@ pub enum Stage {
     Closing,
 }
 
+/// What is left after [`Link::serve_in_transition`].
+pub enum Status {
+    /// Nothing, until an event, a completion or a timer.
+    Idle,
+    /// Work for the next pass.
+    Busy,
+    /// The link is over, with this cause.
+    Ended(Error),
+}
+
 pub struct Link {
-    pub connection: Option<Connection>,
-    pub stage: Stage,
+    connection: Option<Connection>,
+    stage: Stage,
     /// Its name in events, which no other attempt or link shares.
-    pub token: Token,
+    token: Token,
     /// A callee learns it in the handshake; until then it is where the request came from.
-    pub peer: Address,
+    peer: Address,
     /// Present if this side called.
-    pub redial: Option<Redial>,
+    redial: Option<Redial>,
     /// When the present attempt, or the closing, began.
-    pub since: Instant,
+    since: Instant,
     /// Why it ends for good, whatever becomes of its connection.
-    pub verdict: Option<Error>,
-    /// Whether it is on the transport's list of links to attend to.
-    pub listed: bool,
-    /// The last burst in which it sent.
-    pub burst: u64,
-    /// The terms that both proofs vouch for.
-    ours: Vec<u8>,
-    theirs: Vec<u8>,
+    verdict: Option<Error>,
 }
 
 impl Link {
+    /// A link that has yet to [`dial`](Self::dial), or without `redial` to [`accept`](Self::accept).
     pub fn new(peer: Address, redial: Option<Redial>) -> Self {
-        Self {
-            connection: None,
-            stage: Stage::Connecting,
-            token: Token(0),
-            peer,
-            redial,
-            since: Instant::now(),
-            verdict: None,
-            listed: false,
-            burst: 0,
-            ours: Vec::new(),
-            theirs: Vec::new(),
-        }
+        let (stage, token, since) = (Stage::Paused, Token(0), Instant::now());
+        Self { connection: None, stage, token, peer, redial, since, verdict: None }
     }
 
-    /// Makes a request, or with the caller's terms accepts the one in `info`.
-    pub fn start(
-        &mut self,
-        id: LinkId,
-        info: Info,
-        theirs: Option<Terms>,
-        me: &Local,
-    ) -> Result<()> {
-        (self.stage, self.since) = (Stage::Connecting, Instant::now());
-        self.ours = me.terms()?.as_bytes().to_vec();
-        let slots = Slots::new(&me.lower, id)?;
-        let endpoint = me.lower.endpoint(info, self.token)?;
-        let connection = self.connection.insert(Connection::new(endpoint, slots, me.lower.shape));
-        let outcome = match theirs {
-            _ if connection.fault.is_some() => Ok(()),
-            None => connection.endpoint()?.connect(&self.peer, &self.ours),
-            Some(theirs) => {
-                connection.agree(&theirs);
-                self.theirs = theirs.as_bytes().to_vec();
-                connection.endpoint()?.accept(&self.ours)
-            }
-        };
-        outcome.unwrap_or_else(|error| connection.fail(error));
+    pub fn peer(&self) -> &Address {
+        &self.peer
+    }
+
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
+    fn has_opened(&self) -> bool {
+        matches!(self.stage, Stage::Open | Stage::Closing)
+    }
+
+    /// Whether the engine must hear of its end.
+    pub fn is_known_to_engine(&self) -> bool {
+        self.redial.is_some() || self.has_opened()
+    }
+
+    pub fn is_refused(&self) -> bool {
+        matches!(self.stage, Stage::Refused)
+    }
+
+    /// Its connection, at any stage.
+    #[inline]
+    pub fn connection(&mut self) -> Option<&mut Connection> {
+        self.connection.as_mut()
+    }
+
+    /// Its connection, while the engine may use it.
+    #[inline]
+    pub fn open_connection(&mut self) -> Option<&mut Connection> {
+        self.connection.as_mut().filter(|_| matches!(self.stage, Stage::Open))
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.connection.as_ref().is_none_or(Connection::is_drained)
+    }
+
+    /// Whether it has work that no completion or event will announce.
+    pub fn has_news(&self) -> bool {
+        !matches!(self.stage, Stage::Open)
+            || self.connection.as_ref().is_none_or(|it| it.has_deliveries() || it.fault().is_some())
+    }
+
+    fn start(&mut self, id: LinkId, token: Token, info: Info, lower: &Lower) -> Result<()> {
+        assert!(self.connection.is_none(), "a link got a second connection");
+        (self.token, self.since) = (token, Instant::now());
+        self.connection = Some(Connection::new(lower.endpoint(info, id, token)?, lower.limits()));
         Ok(())
     }
 
+    /// Starts an attempt to call the peer.
+    pub fn dial(&mut self, id: LinkId, token: Token, lower: &Lower, me: &Identity) {
+        let info = lower.info_for_call(&self.peer);
+        let ours = match me.terms().and_then(|it| self.start(id, token, info, lower).map(|()| it)) {
+            Ok(ours) => ours,
+            Err(error) => return self.attempt_failed(error, me),
+        };
+        self.stage = Stage::Requested(ours);
+        if let Some(connection) = self.connection.as_mut().filter(|it| it.fault().is_none()) {
+            let sent = connection.endpoint().and_then(|it| it.connect(&self.peer, ours.as_bytes()));
+            sent.unwrap_or_else(|error| connection.fail(error));
+        }
+    }
+
+    /// Accepts the request in `info`. After an error the link has no connection.
+    pub fn accept(
+        &mut self,
+        id: LinkId,
+        token: Token,
+        info: Info,
+        terms: Transcript,
+        lower: &Lower,
+    ) -> Result<()> {
+        self.start(id, token, info, lower)?;
+        self.stage = Stage::Accepted(terms);
+        if let Some(connection) = self.connection.as_mut().filter(|it| it.fault().is_none()) {
+            connection.agree(&terms.caller);
+            let sent = connection.endpoint().and_then(|it| it.accept(terms.callee.as_bytes()));
+            sent.unwrap_or_else(|error| connection.fail(error));
+        }
+        Ok(())
+    }
+
+    fn attempt_failed(&mut self, error: Error, me: &Identity) {
+        let redial = self.redial.as_mut().expect("only a caller makes attempts");
+        self.stage = Stage::Paused;
+        self.verdict = redial.attempt_failed(me.display(&self.peer), error, Instant::now()).err();
+    }
+
+    /// The connection below is ready. A callee has sent its terms along as `data`.
+    pub fn connected(&mut self, data: &[u8], me: &Identity) {
+        let Some(connection) = &mut self.connection else { return };
+        match self.stage {
+            Stage::Accepted(terms) => self.stage = Stage::Greeting(terms),
+            Stage::Requested(caller) => match me.read_terms(data) {
+                Ok(callee) => {
+                    let terms = Transcript { caller, callee };
+                    connection.agree(&callee);
+                    connection.send_greeting(&me.caller_greeting(&terms));
+                    self.stage = if me.is_keyed() { Stage::Greeting(terms) } else { Stage::Ready };
+                }
+                Err(refusal) => connection.replace_fault(refusal.into()),
+            },
+            _ => {}
+        }
+    }
+
+    /// The connection below could not be made, or has broken.
+    pub fn failed(&mut self, EventFailure { error, data, .. }: EventFailure, me: &Identity) {
+        // A rejection by rxm carries terms, and they show what is amiss.
+        let has_terms = error.errno() == Errno::ECONNREFUSED && data.iter().any(|&byte| byte != 0);
+        let refusal = has_terms.then(|| me.read_terms(&data)).and_then(Result::err);
+        if let Some(connection) = &mut self.connection {
+            connection.replace_fault(refusal.map_or(error, Error::from));
+        }
+    }
+
+    /// Fails its present connection.
     pub fn fail(&mut self, cause: Error) {
         if let Some(connection) = &mut self.connection {
             connection.fail(cause);
         }
     }
 
-    /// The connection below is ready.
-    pub fn connected(&mut self, data: &[u8], me: &Local) -> Result<()> {
-        if self.stage != Stage::Connecting {
+    /// Ends it, without another attempt.
+    pub fn end(&mut self, cause: Error) {
+        self.fail(cause.clone());
+        self.verdict.get_or_insert(cause);
+    }
+
+    /// Reads the peer's first frame, if it has come. An error says that a caller was turned away.
+    pub fn read_greeting(&mut self, me: &Identity) -> Result<(), Refusal> {
+        let (Stage::Greeting(terms), Some(connection)) = (self.stage, &mut self.connection) else {
+            return Ok(());
+        };
+        let Some(greeting) = connection.take_input(<[u8]>::to_vec) else { return Ok(()) };
+        if self.redial.is_some() {
+            match me.check_callee(&terms, &greeting) {
+                Ok(()) => self.stage = Stage::Ready,
+                Err(refusal) => self.end_attempts(refusal, me),
+            }
             return Ok(());
         }
-        self.stage = Stage::Greeting;
-        if self.redial.is_none() {
-            return Ok(());
-        }
-        let theirs = me.read_terms(data)?;
-        self.theirs = theirs.as_bytes().to_vec();
-        let proof = self.with_exchange(&me.address, |exchange| {
-            me.key.as_ref().map(|key| key.prove(Side::Caller, exchange))
-        });
-        if let Some(connection) = &mut self.connection {
-            connection.agree(&theirs);
-        }
-        self.say(&[&proof.unwrap_or_default()[..], &me.address].concat());
-        if me.key.is_none() {
-            self.stage = Stage::Ready;
-        }
+        let checked = me.check_caller(&terms, &greeting, &self.peer);
+        let (peer, proof) = checked.inspect_err(|&refusal| {
+            match refusal {
+                // A proof that cannot be right tells the caller that the keys differ.
+                Refusal::WrongKey => connection.send_greeting(&Proof::default()),
+                _ => connection.fail(refusal.into()),
+            }
+            self.stage = Stage::Refused;
+        })?;
+        proof.inspect(|proof| connection.send_greeting(proof));
+        (self.peer, self.stage) = (peer, Stage::Ready);
         Ok(())
     }
 
-    /// The connection below could not be made, or has broken.
-    pub fn failed(&mut self, EventFailure { error, data, .. }: EventFailure, me: &Local) {
-        // A rejection by rxm carries terms, and they show what is amiss.
-        let terms = data.iter().any(|&byte| byte != 0).then(|| me.read_terms(&data));
-        let rejected = error.errno() == Errno::ECONNREFUSED;
-        let cause = terms.filter(|_| rejected).and_then(Result::err).unwrap_or(error);
-        self.blame(cause);
+    fn end_attempts(&mut self, refusal: Refusal, me: &Identity) {
+        self.attempt_failed(refusal.into(), me);
+        self.fail(refusal.into());
     }
 
-    /// Fails with a cause that says more than the cancelled receives, which may have come first.
-    pub fn blame(&mut self, cause: Error) {
-        if let Some(connection) = &mut self.connection {
-            connection.fault = Some(cause);
+    /// Opens it if its handshake is over, and says whether it did.
+    pub fn try_open(&mut self) -> bool {
+        // Without a key a caller hears no answer to its greeting. If the callee has already hung
+        // up, as on a caller that was slow, another attempt loses nothing.
+        let is_hopeless = |it: &Connection| it.fault().is_some() && !it.has_deliveries();
+        let retries = self.redial.is_some() && self.connection.as_ref().is_some_and(is_hopeless);
+        let opens = matches!(self.stage, Stage::Ready) && self.verdict.is_none() && !retries;
+        if opens {
+            self.stage = Stage::Open;
+        }
+        opens
+    }
+
+    /// The engine has closed it.
+    pub fn close(&mut self) {
+        match self.stage {
+            Stage::Open => (self.stage, self.since) = (Stage::Closing, Instant::now()),
+            _ => self.end(closed_here()),
         }
     }
 
-    /// Reads the peer's first frame, if it has come.
-    pub fn greet(&mut self, me: &Local) -> Result<()> {
-        let frame =
-            self.connection.as_mut().and_then(|connection| connection.take_input(<[u8]>::to_vec));
-        let Some(frame) = frame else { return Ok(()) };
-        let (proof, address) =
-            frame.split_first_chunk().ok_or_else(|| violation("a malformed greeting"))?;
-        self.stage = match self.redial {
-            Some(_) if self.accepts(Side::Callee, proof, &me.address, me) => Stage::Ready,
-            Some(_) => return Err(other_key()),
-            None if self.accepts(Side::Caller, proof, address, me) => {
-                self.peer = self.with_our_scope(me.addressing.canonical(address)?);
-                if let Some(key) = &me.key {
-                    self.say(
-                        &self.with_exchange(address, |exchange| key.prove(Side::Callee, exchange)),
-                    );
+    /// Lets a closing link's output leave. Says whether its connection is now to be disconnected.
+    pub fn is_due_to_disconnect(&mut self) -> bool {
+        let Some(connection) = &mut self.connection else { return false };
+        if matches!(self.stage, Stage::Closing) {
+            connection.discard_input();
+            connection.transmit();
+            if connection.is_drained() {
+                connection.fail(closed_here());
+            }
+        }
+        connection.fault().is_some() && !connection.is_disconnected()
+    }
+
+    /// Serves a link that is open and sound, and says whether it has more to do. Without
+    /// `deliver`, input and finished reads stay.
+    #[inline]
+    pub fn serve(&mut self, id: LinkId, sink: &mut dyn Sink, deliver: bool) -> Option<bool> {
+        let connection = self.open_connection().filter(|it| it.fault().is_none())?;
+        if deliver {
+            connection.deliver(id, sink);
+        }
+        connection.transmit();
+        Some(connection.has_deliveries() || connection.has_output() || connection.fault().is_some())
+    }
+
+    /// Serves any other. A connection is dropped only here, and only once it is disconnected.
+    pub fn serve_in_transition(
+        &mut self,
+        id: LinkId,
+        (sink, deliver): (&mut dyn Sink, bool),
+        me: &Identity,
+    ) -> Status {
+        let busy_if = |is_busy| if is_busy { Status::Busy } else { Status::Idle };
+        if let Some(has_more) = self.serve(id, sink, deliver) {
+            return busy_if(has_more);
+        }
+        let has_opened = self.has_opened();
+        if let Some(connection) = &mut self.connection {
+            if !connection.is_disconnected() {
+                connection.transmit();
+                return busy_if(connection.fault().is_some());
+            }
+            connection.abort_reads();
+            if !matches!(self.stage, Stage::Open) {
+                connection.discard_input();
+            }
+            if has_opened && connection.has_deliveries() {
+                if !deliver {
+                    return Status::Busy;
                 }
-                Stage::Ready
+                connection.deliver(id, sink);
             }
-            None => {
-                self.say(&Proof::default());
-                Stage::Refused
-            }
-        };
-        Ok(())
-    }
-
-    /// A link-local address means something only with the number that this host gives the link.
-    fn with_our_scope(&self, claimed: Address) -> Address {
-        use std::net::SocketAddr::V6;
-        match (claimed.to_socket(), self.peer.to_socket()) {
-            (Some(V6(mut peer)), Some(V6(from))) if peer.ip().is_unicast_link_local() => {
-                peer.set_scope_id(from.scope_id());
-                V6(peer).into()
-            }
-            _ => claimed,
         }
-    }
-
-    fn accepts(&self, side: Side, proof: &Proof, callers_address: &[u8], me: &Local) -> bool {
-        me.key.as_ref().is_none_or(|key| {
-            self.with_exchange(callers_address, |exchange| key.accepts(side, exchange, proof))
-        })
-    }
-
-    fn with_exchange<T>(
-        &self,
-        callers_address: &[u8],
-        action: impl FnOnce(&Exchange<'_>) -> T,
-    ) -> T {
-        let (caller, callee) = match self.redial {
-            Some(_) => (&self.ours, &self.theirs),
-            None => (&self.theirs, &self.ours),
-        };
-        action(&Exchange { protocol: "rxm", caller: &[caller, callers_address].concat(), callee })
-    }
-
-    /// Sends a greeting, in a frame of its own.
-    fn say(&mut self, greeting: &[u8]) {
-        if let Some(connection) = &mut self.connection {
-            connection.append(greeting);
-            connection.seal();
-            connection.pump();
+        let fault = self.connection.take().and_then(|connection| connection.fault().cloned());
+        match (self.verdict.take(), fault) {
+            (None, Some(fault)) if self.redial.is_some() && !has_opened => {
+                self.attempt_failed(fault, me);
+                self.verdict.take()
+            }
+            (verdict, fault) => verdict.or(fault),
         }
+        .map_or(Status::Idle, Status::Ended)
     }
-}
 
-pub fn other_key() -> Error {
-    Errno::EKEYREJECTED.because("the two sides hold different keys")
+    /// Warns or gives up as is due, and says whether to [`dial`](Self::dial) again.
+    pub fn review(&mut self, now: Instant, me: &Identity) -> bool {
+        match (self.stage, &mut self.redial) {
+            _ if self.verdict.is_some() => {}
+            (Stage::Closing, _) if now > self.since + LINGER => self.end(closed_here()),
+            (Stage::Ready | Stage::Open | Stage::Closing, _) | (_, None) => {}
+            (_, Some(redial)) => match redial.review(me.display(&self.peer), now) {
+                Ok(dials) => return dials,
+                Err(error) => self.end(error),
+            },
+        }
+        false
+    }
+
+    /// When a link that is opening or closing is next to be reviewed.
+    pub fn next_review(&self, now: Instant) -> Option<Instant> {
+        let age = now.saturating_duration_since(self.since);
+        let poll = now + (age / 4).clamp(SHORTEST_POLL, LONGEST_POLL);
+        let redial = self.redial.as_ref().filter(|_| !self.has_opened()).and_then(Redial::deadline);
+        // Each review visits all such links, so those that are due close together share one.
+        let redial = redial.map(|due| due.max(now + SHORTEST_POLL));
+        self.connection.as_ref().map(|_| poll).into_iter().chain(redial).min()
+    }
 }

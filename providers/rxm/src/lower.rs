@@ -1,12 +1,13 @@
-//! The objects of the provider below that one rxm endpoint owns.
+//! The objects of the provider below that one rxm endpoint owns. They never change once it is open.
 
 use std::sync::Arc;
 
 use weft_api::{
-    Access, Address, Bind, Caps, CompletionQueue, Domain, Endpoint, EndpointOption, Errno,
-    EventQueue, Fabric, Info, MemoryKind, MemoryRegion, MrFlags, MrMode, PassiveEndpoint,
-    Placement, QueueAttr, Registration, Resource, Result, Segment, Token, WaitObject,
+    Address, EndpointOption, Errno, EventQueue, Fabric, Info, PassiveEndpoint, QueueAttr, Result,
+    Token, WaitObject,
 };
+use weft_lower::{Bindings, Layout, LowerDomain, LowerEndpoint, LowerQueue};
+use weft_transport::LinkId;
 
 use crate::settings;
 use crate::wire::{LEAST_FRAME, LEAST_WINDOW, Terms};
@@ -21,126 +22,102 @@ const HEADROOM: usize = 64;
 
 /// The sizes of each connection, within the limits of the provider below.
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
-    pub frame_len: usize,
+pub struct Limits {
+    /// How many frames a peer may send before it gets credits back.
     pub window: u16,
-    pub receives: usize,
-    pub sends: usize,
-    pub reads: usize,
+    pub slots: Layout,
 }
 
-impl Shape {
+impl Limits {
     fn within(offer: &Info) -> Result<Self> {
         let room = offer.rx.size.saturating_sub(CREDIT_RECEIVES);
         let window = usize::from(settings::WINDOW.get()).min(room);
         let reads = READS.min(offer.tx.size / 2);
-        let frame_len = (settings::BUFFER_SIZE.get() + HEADROOM).min(offer.endpoint.max_msg_size);
-        if window < LEAST_WINDOW.into() || reads == 0 || frame_len < LEAST_FRAME {
+        let capacity = (settings::BUFFER_SIZE.get() + HEADROOM).min(offer.endpoint.max_msg_size);
+        if window < LEAST_WINDOW.into() || reads == 0 || capacity < LEAST_FRAME {
             return Err(Errno::EINVAL.because("the queues or messages below ofi_rxm are too small"));
         }
         let sends = (window / 2 + 2).min(offer.tx.size - reads);
-        Ok(Self {
-            frame_len,
-            window: window as u16,
-            receives: window + CREDIT_RECEIVES,
-            sends,
-            reads,
-        })
+        let slots = Layout { receives: window + CREDIT_RECEIVES, sends, reads, capacity };
+        Ok(Self { window: window as u16, slots })
     }
 }
 
 pub struct Lower {
-    pub listener: Arc<dyn PassiveEndpoint>,
-    pub completions: Arc<dyn CompletionQueue>,
-    pub events: Arc<dyn EventQueue>,
-    domain: Arc<dyn Domain>,
-    pub info: Info,
-    pub shape: Shape,
+    listener: Arc<dyn PassiveEndpoint>,
+    completions: LowerQueue,
+    events: Arc<dyn EventQueue>,
+    domain: LowerDomain,
+    limits: Limits,
 }
 
 impl Lower {
     /// Starts to listen at the offer's address.
     pub fn open(fabric: &Arc<dyn Fabric>, mut info: Info) -> Result<Self> {
-        let shape = Shape::within(&info)?;
-        (info.tx.size, info.rx.size) = (shape.sends + shape.reads, shape.receives);
-        let sleeping = QueueAttr::new(0, WaitObject::FD);
+        let limits = Limits::within(&info)?;
+        let Layout { receives, sends, reads, .. } = limits.slots;
+        (info.tx.size, info.rx.size) = (sends + reads, receives);
         // SAFETY: the domain serves one transport, whose calls never overlap.
-        let domain = unsafe { fabric.clone().domain(&info) }?;
-        let completions = domain.clone().completion_queue(&sleeping)?;
-        let events = fabric.clone().event_queue(&sleeping)?;
-        let listener = fabric.clone().passive_endpoint(&info, Token(0))?;
+        let domain = unsafe { LowerDomain::open(fabric.clone(), info) }?;
+        let completions = domain.queue(0)?;
+        let events = fabric.clone().event_queue(&QueueAttr::new(0, WaitObject::FD))?;
+        let listener = fabric.clone().passive_endpoint(domain.info(), Token(0))?;
         if listener.option(EndpointOption::CM_DATA_SIZE).is_ok_and(|len| len < size_of::<Terms>()) {
             return Err(Errno::EINVAL.because("requests below ofi_rxm carry too little data"));
         }
-        // Both are asked for now, so that they cannot fail later.
+        // Both descriptors are asked for now, so that asking cannot fail later.
         completions.descriptor().and(events.descriptor())?;
         listener.bind(events.clone())?;
         listener.listen()?;
-        // The listener has the port; calls come from any.
+        Ok(Self { listener, completions, events, domain, limits })
+    }
+
+    pub fn listener(&self) -> &dyn PassiveEndpoint {
+        &*self.listener
+    }
+
+    /// The one queue of all connections.
+    #[inline]
+    pub fn completions(&self) -> &LowerQueue {
+        &self.completions
+    }
+
+    pub fn events(&self) -> &dyn EventQueue {
+        &*self.events
+    }
+
+    pub fn domain(&self) -> &LowerDomain {
+        &self.domain
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// What describes an endpoint that is to call this peer.
+    pub fn info_for_call(&self, peer: &Address) -> Info {
+        let mut info = self.domain.info().clone();
+        info.dest_addr = Some(peer.clone());
+        // The listener has our port, so a call takes any other.
         if let Some(mut source) = info.src_addr.as_ref().and_then(Address::to_socket) {
             source.set_port(0);
             info.src_addr = Some(source.into());
         }
-        Ok(Self { listener, completions, events, domain, info, shape })
+        info
     }
 
-    /// An enabled endpoint, for a call or from a request.
-    pub fn endpoint(&self, mut info: Info, token: Token) -> Result<Arc<dyn Endpoint>> {
-        (info.tx.size, info.rx.size) = (self.info.tx.size, self.info.rx.size);
-        let endpoint = self.domain.clone().endpoint(&info, token)?;
-        endpoint.bind(Resource::EventQueue(self.events.clone()), Bind::empty())?;
-        endpoint
-            .bind(Resource::CompletionQueue(self.completions.clone()), Bind::SEND | Bind::RECV)?;
-        endpoint.enable()?;
-        Ok(endpoint)
-    }
-
-    /// Whether one RMA read can move this memory.
-    pub fn can_read(&self, (segment, place): (Segment, Placement)) -> bool {
-        self.info.caps.contains(Caps::RMA)
-            && segment.len <= self.info.endpoint.max_msg_size
-            && (place.kind == MemoryKind::SYSTEM || self.info.caps.contains(Caps::HMEM))
-    }
-
-    /// The address that a peer gives for the start of a region.
-    pub fn remote_address(&self, segment: Segment) -> u64 {
-        if self.info.domain.mr_mode.contains(MrMode::VIRT_ADDR) { segment.base as u64 } else { 0 }
-    }
-
-    /// Registers memory for this side's operations, if the provider needs that.
-    ///
-    /// # Safety
-    /// As for [`Domain::register`].
-    pub unsafe fn register_local(
-        &self,
-        memory: (Segment, Placement),
-        access: Access,
-    ) -> Result<Option<Arc<dyn MemoryRegion>>> {
-        let needed =
-            self.info.domain.mr_mode.contains(MrMode::LOCAL) || memory.1.kind != MemoryKind::SYSTEM;
-        // SAFETY: the caller's promise.
-        needed.then(|| unsafe { self.register(memory, access) }).transpose()
-    }
-
-    /// # Safety
-    /// As for [`Domain::register`].
-    pub unsafe fn register(
-        &self,
-        (segment, Placement { kind, device }): (Segment, Placement),
-        access: Access,
-    ) -> Result<Arc<dyn MemoryRegion>> {
-        let mut key = [0; 8];
-        if !self.info.domain.mr_mode.contains(MrMode::PROV_KEY) {
-            let len = self.info.domain.mr_key_size.clamp(1, key.len());
-            key[..len].copy_from_slice(&weft_auth::challenge()?[..len]);
-        }
-        let segments = &[segment];
-        // Programs send from the same buffers again and again, and registering is slow.
-        let request = Registration::new(segments, access)
-            .with_key(u64::from_le_bytes(key))
-            .with_flags(MrFlags::RETAIN)
-            .on_device(kind, device);
-        // SAFETY: the caller's promise.
-        unsafe { self.domain.clone().register(&request) }
+    /// An enabled endpoint, for a call or from a request. Its completions name `link`, and its
+    /// events `token`.
+    pub fn endpoint(&self, mut info: Info, link: LinkId, token: Token) -> Result<LowerEndpoint> {
+        let ours = self.domain.info();
+        (info.tx.size, info.rx.size) = (ours.tx.size, ours.rx.size);
+        let bindings = Bindings {
+            addresses: None,
+            events: Some(&self.events),
+            transmits: &self.completions,
+            receives: Some(&self.completions),
+        };
+        let endpoint = self.domain.endpoint(&info, token, bindings)?;
+        endpoint.with_slots(&self.domain, self.limits.slots, link.0)
     }
 }

@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use weft_api::{
-    AddressFormat, Addressing, Caps, EndpointType, Errno, Fabric, Info, Lookup, Mode, MrMode,
-    OpaqueAddressing, Order, Progress, Query, Result, SocketAddressing, Threading,
+    Addressing, Caps, EndpointType, Errno, Fabric, Info, Lookup, Mode, MrMode, Order, Progress,
+    Query, Result, Threading,
 };
 use weft_auth::Key;
-use weft_connect::PeerTimeout;
 use weft_transport::{Network, Transport, TransportFabric};
 
-use crate::link::Local;
+use crate::handshake::Identity;
 use crate::lower::Lower;
 use crate::transport::Rxm;
 
@@ -31,13 +30,13 @@ pub fn lower_hints(upper: &Info, extra: Caps) -> Info {
     hints
 }
 
-pub struct RxmCarrier {
+pub struct RxmFabric {
     pub fabric: Arc<dyn Fabric>,
     pub below: Arc<dyn Lookup>,
 }
 
-impl RxmCarrier {
-    /// The ablest connected offer at the place that `upper` was made from.
+impl RxmFabric {
+    /// The most capable connected offer at the place that `upper` was made from.
     fn lower_offer(&self, upper: &Info) -> Result<Info> {
         let find = |extra| -> Result<Info> {
             let mut hints = lower_hints(upper, extra);
@@ -52,17 +51,13 @@ impl RxmCarrier {
     }
 }
 
-impl TransportFabric for RxmCarrier {
+impl TransportFabric for RxmFabric {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
-        use AddressFormat as F;
         let offer = self.lower_offer(info)?;
-        let addressing: Arc<dyn Addressing> = match (offer.addr_format, &offer.src_addr) {
-            (format @ (F::SOCKADDR | F::SOCKADDR_IN | F::SOCKADDR_IN6 | F::SOCKADDR_IP), _) => {
-                Arc::new(SocketAddressing(format))
-            }
-            (format, Some(own)) => Arc::new(OpaqueAddressing { format, len: own.len() }),
-            _ => return Err(Errno::EINVAL.because("the provider below ofi_rxm gave no address")),
-        };
+        let addressing = weft_lower::addressing(offer.addr_format, || {
+            let len = offer.src_addr.as_ref().map(|own| own.len());
+            len.ok_or_else(|| Errno::EINVAL.because("the provider below ofi_rxm gave no address"))
+        })?;
         Ok(Arc::new(RxmNetwork { fabric: self.fabric.clone(), offer, addressing }))
     }
 }
@@ -86,8 +81,8 @@ impl Network for RxmNetwork {
         let mut offer = self.offer.clone();
         offer.src_addr = info.src_addr.clone().or(offer.src_addr);
         let lower = Lower::open(&self.fabric, offer)?;
-        let (address, addressing) = (lower.listener.address()?, self.addressing.clone());
-        let patience = PeerTimeout::configured();
-        Ok(Box::new(Rxm::new(Local { lower, address, addressing, key, patience })))
+        let address = lower.listener().address()?;
+        let identity = Identity::new(address, self.addressing.clone(), key, lower.limits());
+        Ok(Box::new(Rxm::new(lower, identity)))
     }
 }

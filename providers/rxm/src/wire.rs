@@ -2,6 +2,7 @@
 
 use weft_api::{Errno, Error, Result};
 use weft_auth::Challenge;
+use weft_connect::Refusal;
 use weft_transport::WIRE_VERSION;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -44,24 +45,16 @@ impl Terms {
     }
 
     /// Reads a peer's terms, which InfiniBand pads, and checks that we can work with them.
-    pub fn decode(bytes: &[u8], keyed: bool) -> Result<Self> {
-        let refuse = |reason: &str| Err(Errno::EPROTO.because(reason));
+    pub fn decode(bytes: &[u8], keyed: bool) -> Result<Self, Refusal> {
         let terms = Self::read_from_prefix(bytes).ok().map(|(terms, _)| terms);
-        let Some(terms) = terms.filter(|terms| terms.magic == MAGIC) else {
-            return refuse("the peer is not Weft's ofi_rxm; libfabric's has another protocol");
-        };
-        if terms.version != VERSION || terms.engine_version != WIRE_VERSION {
-            return refuse(&format!(
-                "the peer has Weft's wire version {}.{}, and this side {VERSION}.{WIRE_VERSION}",
-                terms.version, terms.engine_version
-            ));
-        }
+        let terms = terms.filter(|terms| terms.magic == MAGIC).ok_or(Refusal::Stranger)?;
+        let versions = [terms.version.get(), terms.engine_version.get()];
+        Refusal::check_version(versions, [VERSION, WIRE_VERSION])?;
         if terms.frame_len() < LEAST_FRAME || terms.window() < LEAST_WINDOW {
-            return refuse("the peer offers too few or too short buffers");
+            return Err(Refusal::Malformed);
         }
         if terms.keyed != u16::from(keyed) {
-            let reason = "only one side has an auth_key or an FI_AUTH_KEY_FILE";
-            return Err(Errno::EKEYREJECTED.because(reason));
+            return Err(Refusal::OneKey);
         }
         Ok(terms)
     }
@@ -160,9 +153,9 @@ mod tests {
 
     #[test]
     fn strangers_are_told_apart() {
-        let reason = |bytes: &[u8]| Terms::decode(bytes, false).unwrap_err().to_string();
-        assert!(reason(&[1; 24]).contains("libfabric"));
+        let reason = |bytes: &[u8]| Terms::decode(bytes, false).unwrap_err();
+        assert_eq!(reason(&[1; 24]), Refusal::Stranger);
         let newer = Terms { version: U16::new(9), ..Terms::new(4096, 8, false, [0; 16]) };
-        assert!(reason(newer.as_bytes()).contains("wire version 9."));
+        assert_eq!(reason(newer.as_bytes()), Refusal::Version { theirs: [9, 1], ours: [1, 1] });
     }
 }

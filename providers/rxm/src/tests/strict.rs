@@ -245,21 +245,20 @@ impl Endpoint for StrictEndpoint {
         let unclaimed = self.receives[usize::from(!self.is_callee)].fetch_sub(1, SeqCst);
         assert!(unclaimed > 0, "the receiver is not ready");
         self.domain.begin(message.context, &self.tx, &message.buffers, Access::SEND);
+        let message = Message { buffers: Buffers::new(message.buffers.segments), ..*message };
         // SAFETY: the caller's promise.
-        unsafe {
-            self.inner
-                .send(&Message { buffers: Buffers::new(message.buffers.segments), ..*message })
-        }
+        unsafe { self.inner.send(&message) }.inspect_err(|_| {
+            self.receives[usize::from(!self.is_callee)].fetch_add(1, SeqCst);
+            self.domain.end(message.context);
+        })
     }
 
     unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
         self.domain.begin(message.context, &self.rx, &message.buffers, Access::RECV);
         self.receives[usize::from(self.is_callee)].fetch_add(1, SeqCst);
+        let message = Message { buffers: Buffers::new(message.buffers.segments), ..*message };
         // SAFETY: the caller's promise.
-        unsafe {
-            self.inner
-                .recv(&Message { buffers: Buffers::new(message.buffers.segments), ..*message })
-        }
+        unsafe { self.inner.recv(&message) }.inspect_err(|_| self.domain.end(message.context))
     }
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
@@ -268,6 +267,7 @@ impl Endpoint for StrictEndpoint {
         READ_BYTES.fetch_add(rma.buffers.total(), SeqCst);
         // SAFETY: the caller's promise.
         unsafe { self.inner.read(&Rma { buffers: Buffers::new(rma.buffers.segments), ..*rma }) }
+            .inspect_err(|_| self.domain.end(rma.context))
     }
 
     fn connect(&self, address: &[u8], data: &[u8]) -> Result<()> {
