@@ -1,7 +1,7 @@
 //! Reading a long payload straight from its sender with `process_vm_readv` (cross-memory attach).
 //!
-//! That is usually slower than two cores copying through the pool, but needs no help from the sender, so
-//! it serves when the sender computes or has lost its core.
+//! That is usually slower than two cores copying through the pool. But it needs no help from the
+//! sender, so it serves when the sender computes or has lost its core.
 //!
 //! A grant names the payload and a secret word in the sender's own memory, which each read takes
 //! last. If the word is right, the bytes came from that process while the payload was exposed:

@@ -28,6 +28,8 @@ impl DeviceCopies {
         Pid::from_raw(process).into_iter().for_each(|owner| self.importer.forget(owner));
     }
 
+    /// Starts a copy, unless the memory cannot be mapped.
+    ///
     /// # Safety
     /// As for `Transport::fetch`.
     pub unsafe fn fetch(
@@ -89,7 +91,7 @@ pub fn expose(
     Some(GRANT_LEN)
 }
 
-/// Its length tells it from a grant of host memory.
+/// Whether a grant is for device memory. One for host memory has another length.
 pub fn is_grant(grant: &[u8]) -> bool {
     const { assert!(GRANT_LEN != size_of::<super::cma::Grant>()) };
     grant.len() == GRANT_LEN
