@@ -6,3 +6,4 @@ mod links;
 mod messages;
 mod pair;
 mod peer;
+mod simulation;

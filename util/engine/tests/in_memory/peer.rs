@@ -14,6 +14,7 @@ pub const KEY: u64 = 7;
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
     pub completion: Completion,
+    pub source: PeerId,
     pub error: Option<Errno>,
 }
 
@@ -61,19 +62,20 @@ impl Peer {
 
     /// Reads the queue once.
     pub fn read(&self) -> Vec<Entry> {
-        match self.queue.read(&mut [MaybeUninit::uninit(); 16], &mut []) {
-            Ok(entries) => {
-                entries.iter().map(|&completion| Entry { completion, error: None }).collect()
-            }
+        let mut sources = [PeerId::ANY; 16];
+        match self.queue.read(&mut [MaybeUninit::uninit(); 16], &mut sources) {
+            Ok(entries) => (entries.iter().zip(sources))
+                .map(|(&completion, source)| Entry { completion, source, error: None })
+                .collect(),
             Err(_) => {
-                let Failure { completion, error, .. } = self.queue.read_failure().unwrap();
-                vec![Entry { completion, error: Some(error.errno()) }]
+                let Failure { completion, error, source, .. } = self.queue.read_failure().unwrap();
+                vec![Entry { completion, source, error: Some(error.errno()) }]
             }
         }
     }
 
     pub fn poll(&mut self) {
-        for Entry { completion, error } in self.read() {
+        for Entry { completion, error, .. } in self.read() {
             let earlier =
                 self.outcomes.insert(completion.context.0, error.map_or(Ok(completion), Err));
             assert!(earlier.is_none(), "{:?} completed twice", completion.context);
