@@ -10,9 +10,12 @@ use arbitrary::Unstructured;
 use weft_api::{AddressFormat, Error, OpaqueAddressing, Result};
 use weft_auth::Key;
 use weft_reliable::{
-    Arrival, Config, Datagrams, Delivery, Outlet, Receipt, ReliableTransport, Route,
+    Arrival, Config, Datagrams, Delivery, Outlet, PeerTimeout, Policy, Provider, Receipt,
+    ReliableTransport, Route,
 };
 use weft_transport::{LinkId, Sink, Ticket, Transport};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct Wire {
@@ -124,7 +127,7 @@ impl Side {
             delivery: if options & 1 == 0 { Delivery::Lossy } else { Delivery::Unordered },
             datagram: if options & 2 == 0 { 256 } else { 2000 },
             window: if options & 4 == 0 { 4096 } else { 64 << 10 },
-            peer_timeout: Some(10_000_000_000),
+            policy: Policy { provider: Provider::Rxd, timeout: PeerTimeout(Some(TIMEOUT)) },
             key: (options >> 5 == 7).then(|| Key::new(b"secret")),
         };
         let wire = Wire { longest: config.datagram, drawn: number << 7, ..Wire::default() };

@@ -8,7 +8,7 @@ use weft_api::{
     Address, Addressing, EndpointOption, Errno, Info, PeerId, Placement, Result, Segment,
 };
 use weft_rdma::Dialect;
-use weft_reliable::{DatagramEndpoint, Delivery, ReliableTransport};
+use weft_reliable::{DatagramEndpoint, Delivery, Provider, ReliableTransport};
 use weft_transport::{
     GRANT_LIMIT, Intercept, LinkId, Network, Relay, SharedBytes, Sink, Ticket, Transport,
     TransportFabric, Written,
@@ -39,7 +39,7 @@ impl Network for Reliable {
             &datagrams,
             info,
             self.addressing(),
-            Delivery::Unordered,
+            (Provider::Efa, Delivery::Unordered),
         )?;
         let longest_read = self.0.limits().rma;
         let (reads, can_read) = (Reads::new(datagrams, longest_read), longest_read > 0);

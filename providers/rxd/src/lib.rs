@@ -42,7 +42,8 @@ impl Provider for Rxd {
     fn fabric(&self, attr: &FabricAttr, below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {
         let (fabric, below) = (below.fabric(attr)?, below.clone());
         let lower = move |info: &Info| lower_offer(&*below, info);
-        Ok(weft_engine::fabric(weft_reliable::transport_fabric(fabric, Delivery::Lossy, lower)))
+        let kind = (weft_reliable::Provider::Rxd, Delivery::Lossy);
+        Ok(weft_engine::fabric(weft_reliable::transport_fabric(fabric, kind, lower)))
     }
 }
 

@@ -184,23 +184,28 @@ struct Peer {
     addresses: Arc<dyn AddressVector>,
 }
 
+/// A provider's fabric, and its offer on this host.
+fn find(provider: &str, host: &str) -> (Arc<dyn Fabric>, Info) {
+    let mut registry = Registry::builder();
+    registry.provider(weft_udp::provider());
+    registry.provider(Arc::new(Strict(weft_udp::provider())));
+    registry.provider(weft_rxd::provider());
+    let registry = registry.build();
+    let mut hints = Info::default();
+    (hints.caps, hints.fabric.prov_name) = (Caps::MSG, Some(provider.into()));
+    let (node, flags) = (Some(host), QueryFlags::SOURCE);
+    let query = Query { node, flags, hints: Some(&hints), ..Query::default() };
+    let info = registry.offers(&query).unwrap().remove(0);
+    assert_eq!(info.fabric.prov_name.as_deref(), Some(provider));
+    assert_eq!((info.mode, info.domain.mr_mode), (Mode::empty(), MrMode::empty()));
+    (registry.fabric(&info.fabric).unwrap(), info)
+}
+
 impl Peer {
     fn open(provider: &str) -> Self {
-        let mut registry = Registry::builder();
-        registry.provider(weft_udp::provider());
-        registry.provider(Arc::new(Strict(weft_udp::provider())));
-        registry.provider(weft_rxd::provider());
-        let registry = registry.build();
-        let mut hints = Info::default();
-        (hints.caps, hints.fabric.prov_name) = (Caps::MSG, Some(provider.into()));
-        let (node, flags) = (Some("127.0.0.1"), QueryFlags::SOURCE);
-        let query = Query { node, flags, hints: Some(&hints), ..Query::default() };
-        let info = registry.offers(&query).unwrap().remove(0);
-        assert_eq!(info.fabric.prov_name.as_deref(), Some(provider));
-        assert_eq!((info.mode, info.domain.mr_mode), (Mode::empty(), MrMode::empty()));
-
+        let (fabric, info) = find(provider, "127.0.0.1");
         // SAFETY: the domain is thread safe.
-        let domain = unsafe { registry.fabric(&info.fabric).unwrap().domain(&info) }.unwrap();
+        let domain = unsafe { fabric.domain(&info) }.unwrap();
         let attr = QueueAttr::new(0, WaitObject::UNSPEC);
         let queue = domain.clone().completion_queue(&attr).unwrap();
         let addresses = domain.clone().address_vector(&AvAttr::default()).unwrap();
@@ -287,4 +292,31 @@ fn a_message_outlives_its_sender_and_waits_for_an_absent_receiver() {
     drop(client);
     assert!(closing.elapsed() < weft_runtime::service::LINGER, "nobody acknowledged it");
     assert_eq!(server.receive(16), b"last words");
+}
+
+/// Other tests do not use the host, so the port of a dropped endpoint stays free.
+fn check_contract(provider: &str, host: &str) {
+    let open = |address: Option<&Address>| -> Box<dyn weft_transport::Transport> {
+        let (fabric, mut info) = find(provider, host);
+        info.src_addr = address.cloned().or(info.src_addr);
+        weft_engine::transport_fabric_of(fabric)
+            .unwrap()
+            .network(&info)
+            .unwrap()
+            .open(&info)
+            .unwrap()
+    };
+    weft_transport_kit::Contract::new(|| open(None))
+        .reopening(|address| open(Some(address)))
+        .check();
+}
+
+#[test]
+fn the_contract_holds_over_udp() {
+    check_contract("udp;ofi_rxd", "127.0.48.1");
+}
+
+#[test]
+fn the_contract_holds_with_prefixes_and_registration() {
+    check_contract("strict;ofi_rxd", "127.0.48.2");
 }

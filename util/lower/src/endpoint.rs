@@ -53,6 +53,7 @@ pub struct LowerEndpoint {
 
 impl LowerEndpoint {
     /// Closes the endpoint, and keeps what has arrived. Its last completions may yet be queued.
+    /// Under `FI_MR_ENDPOINT` the slots' region holds the endpoint open until this is dropped.
     pub fn close(&mut self) {
         self.receives.release_endpoint();
         self.transmits.release_endpoint();

@@ -13,3 +13,4 @@ pub use endpoint::DatagramEndpoint;
 pub use network::{open, settings, transport_fabric};
 pub use protocol::{Config, Counts, Delivery, LEAST_DATAGRAM, Nanos, Outlet, Receipt, Route};
 pub use transport::{Arrival, Datagrams, ReliableTransport};
+pub use weft_connect::{PeerTimeout, Policy, Provider};

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use weft_api::settings::{Definition, Setting, peer_timeout};
+use weft_api::settings::{Definition, Setting};
 use weft_api::{Addressing, Errno, Fabric, Info, Result};
 use weft_auth::Key;
 use weft_transport::{Network, Transport, TransportFabric};
 
-use crate::{Config, DatagramEndpoint, Delivery, Nanos, ReliableTransport};
+use crate::{Config, DatagramEndpoint, Delivery, Policy, Provider, ReliableTransport};
 
 static WINDOW: Setting<usize> = Setting::new(
     "FI_OFI_RXD_WINDOW",
@@ -27,6 +27,7 @@ type FindOffer = dyn Fn(&Info) -> Result<Info> + Send + Sync;
 #[derive(Clone)]
 struct DatagramFabric {
     fabric: Arc<dyn Fabric>,
+    provider: Provider,
     delivery: Delivery,
     lower: Arc<FindOffer>,
 }
@@ -35,10 +36,10 @@ struct DatagramFabric {
 /// address included, that lies below a reliable one.
 pub fn transport_fabric(
     fabric: Arc<dyn Fabric>,
-    delivery: Delivery,
+    (provider, delivery): (Provider, Delivery),
     lower: impl Fn(&Info) -> Result<Info> + Send + Sync + 'static,
 ) -> Arc<dyn TransportFabric> {
-    Arc::new(DatagramFabric { fabric, delivery, lower: Arc::new(lower) })
+    Arc::new(DatagramFabric { fabric, provider, delivery, lower: Arc::new(lower) })
 }
 
 impl TransportFabric for DatagramFabric {
@@ -59,8 +60,9 @@ impl Network for DatagramNetwork {
     }
 
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
-        let DatagramFabric { fabric, delivery, lower } = &self.fabric;
-        Ok(Box::new(open(fabric.clone(), &lower(info)?, info, self.addressing(), *delivery)?))
+        let DatagramFabric { fabric, provider, delivery, lower } = &self.fabric;
+        let kind = (*provider, *delivery);
+        Ok(Box::new(open(fabric.clone(), &lower(info)?, info, self.addressing(), kind)?))
     }
 }
 
@@ -84,7 +86,7 @@ pub fn open(
     lower: &Info,
     info: &Info,
     addressing: Arc<dyn Addressing>,
-    delivery: Delivery,
+    (provider, delivery): (Provider, Delivery),
 ) -> Result<ReliableTransport<DatagramEndpoint>> {
     let key = Key::choose(&info.endpoint.auth_key)?;
     let below = DatagramEndpoint::open(fabric, lower)?;
@@ -94,7 +96,7 @@ pub fn open(
         delivery,
         datagram: lower.endpoint.max_msg_size,
         window: WINDOW.given().unwrap_or(WINDOW.get().min(below.capacity())),
-        peer_timeout: peer_timeout().and_then(|limit| Nanos::try_from(limit.as_nanos()).ok()),
+        policy: Policy::configured(provider),
         key,
     };
     ReliableTransport::new(below, config)

@@ -9,8 +9,8 @@ use weft_transport::{LinkId, SharedBytes, Sink, Transport, Written};
 use crate::protocol::{Config, Counts, Io, MILLISECOND, Nanos, Outlet, Protocol, Receipt, Route};
 
 /// The service thread cannot watch for datagrams without slowing every one of them. So for an
-/// absent application it looks in: soon after traffic, and ever more rarely without any.
-const LOOKS: (Nanos, Nanos) = (MILLISECOND / 4, 100 * MILLISECOND);
+/// absent application it polls: soon after traffic, and ever more rarely without any.
+const POLL_INTERVALS: (Nanos, Nanos) = (MILLISECOND / 4, 100 * MILLISECOND);
 
 /// The most batches that one upkeep reads.
 const UPKEEP_BATCHES: usize = 64;
@@ -57,8 +57,8 @@ pub struct ReliableTransport<D: Datagrams> {
 impl<D: Datagrams> ReliableTransport<D> {
     /// Starts the protocol on `below`.
     pub fn new(mut below: D, config: Config) -> Result<Self> {
-        let protocol = Protocol::new(config, below.outlet())?;
         let (counts, epoch) = (Counts::default(), below.now());
+        let protocol = Protocol::new(config, below.outlet(), epoch)?;
         Ok(Self { below, protocol, counts, epoch, last_upkeep: 0, armed: false })
     }
 
@@ -91,7 +91,7 @@ impl<D: Datagrams> ReliableTransport<D> {
 
     /// Returns whether anything arrived.
     #[inline]
-    fn turn(&mut self, deliver: bool, sink: &mut dyn Sink) -> bool {
+    fn poll_once(&mut self, deliver: bool, sink: &mut dyn Sink) -> bool {
         let now = self.now();
         let Self { below, protocol, counts, .. } = self;
         let arrived = below.poll(|outlet, arrival| match arrival {
@@ -143,12 +143,12 @@ impl<D: Datagrams> Transport for ReliableTransport<D> {
 
     fn progress(&mut self, sink: &mut dyn Sink) {
         self.armed = false;
-        self.turn(true, sink);
+        self.poll_once(true, sink);
     }
 
     fn upkeep(&mut self, _now: Instant, sink: &mut dyn Sink) {
         for _ in 0..UPKEEP_BATCHES {
-            if !self.turn(false, sink) {
+            if !self.poll_once(false, sink) {
                 break;
             }
         }
@@ -161,8 +161,8 @@ impl<D: Datagrams> Transport for ReliableTransport<D> {
 
     fn deadline(&self) -> Option<Instant> {
         let quiet = self.last_upkeep.saturating_sub(self.protocol.last_traffic());
-        let look = self.last_upkeep + (quiet / 2).clamp(LOOKS.0, LOOKS.1);
-        Some(self.epoch + Duration::from_nanos(look.min(self.protocol.deadline().unwrap_or(look))))
+        let poll = self.last_upkeep + (quiet / 2).clamp(POLL_INTERVALS.0, POLL_INTERVALS.1);
+        Some(self.epoch + Duration::from_nanos(poll.min(self.protocol.deadline().unwrap_or(poll))))
     }
 
     fn drained(&self) -> bool {

@@ -1,32 +1,44 @@
 //! One link, from its first greeting to its end.
+//!
+//! ```text
+//! caller:  Calling <-> Confirming --+
+//!                                   +--> Open
+//! callee:  Answering --> Proved ----+
+//! ```
 
-use weft_api::{Address, Errno, Error};
-use weft_auth::Proof;
+use std::mem;
+
+use weft_api::{Address, Error};
+use weft_auth::{Proof, Side};
+use weft_connect::{NO_ANSWER, Prober, Refusal, STOPPED_ANSWERING, closed_here, peer_left};
+use weft_transport::{LinkId, SharedBytes, Sink, Written};
 use zerocopy::IntoBytes;
 
-use super::liveness::{Advice, Liveness};
+use super::handshake::{Transcript, VERSIONS, is_sane};
 use super::round_trip::FIRST_TIMEOUT;
-use super::stream::Stream;
-use super::wire::{Greeting, kind};
-use super::{Config, Io, Nanos, Route, SECOND};
+use super::stream::{Stream, Verdict};
+use super::wire::{Greeting, Handle, Range, Rejection, Report, kind};
+use super::{Config, Io, MICROSECOND, Nanos, Route};
 
-/// How long a callee remembers a hello. A caller that takes longer is reset, and starts again.
-const HALF_OPEN_LIFE: Nanos = 5 * SECOND;
+/// A write this soon after another, with no progress between them, waits for more to join it.
+const BACK_TO_BACK: Nanos = 20 * MICROSECOND;
 
 #[derive(Debug)]
-pub enum Phase {
+enum Phase {
     /// Sends hellos.
     Calling,
     /// Sends its proof.
     Confirming,
-    /// Has welcomed a caller, and waits for its proof until then.
-    Answering(Nanos),
+    /// Has welcomed a caller, and waits for its proof.
+    Answering,
+    /// The caller has proved itself. It may have to wait for our own call to it.
+    Proved,
     Open(Box<Stream>),
 }
 
 /// What the engine knows of the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+enum EngineView {
     /// Nothing yet, or nothing any more.
     Unknown,
     InUse,
@@ -34,86 +46,141 @@ pub enum Standing {
     Closing,
 }
 
+/// What a data packet or a probe brought.
+#[derive(Default)]
+pub struct Received {
+    /// Bytes, or an acknowledgement of some.
+    pub traffic: bool,
+    /// Room after a write that was cut short.
+    pub room: bool,
+}
+
+/// What is left after [`Link::serve`].
+pub struct Served {
+    /// Whether it holds bytes for the engine.
+    pub has_backlog: bool,
+    /// Whether it must be removed now.
+    pub is_over: bool,
+}
+
 #[derive(Debug)]
 pub struct Link {
-    pub ours: Greeting,
+    side: Side,
+    ours: Greeting,
     /// All zero while calling.
-    pub theirs: Greeting,
+    theirs: Greeting,
     /// Our side's proof, kept because the peer may miss it.
-    pub proof: Proof,
+    proof: Proof,
     /// The address that we called, or that the caller calls its own.
-    pub peer: Address,
-    pub route: Route,
-    pub phase: Phase,
-    pub standing: Standing,
-    pub liveness: Liveness,
+    peer: Address,
+    route: Route,
+    phase: Phase,
+    view: EngineView,
+    prober: Prober,
     /// Why it has ended. It stays until its backlog is delivered.
-    pub end: Option<Error>,
-    /// Its entry among the timers.
-    pub scheduled: Option<Nanos>,
-    pub queued: bool,
-    pub backlogged: bool,
+    end: Option<Error>,
     /// Whether its last write was cut short.
-    pub starved: bool,
+    is_blocked: bool,
     /// The round of progress and the time of its last write.
-    pub last_write: (u64, Nanos),
+    last_write: (u64, Nanos),
 }
 
 impl Link {
-    pub fn new(now: Nanos, config: &Config, ours: Greeting, peer: Address, route: Route) -> Self {
+    /// A call, or with the caller's greeting an answer. It takes over the route.
+    pub fn new(
+        now: Nanos,
+        config: &Config,
+        (ours, theirs): (Greeting, Option<Greeting>),
+        (peer, route): (Address, Route),
+    ) -> Self {
+        let (side, phase, view) = match theirs {
+            None => (Side::Caller, Phase::Calling, EngineView::InUse),
+            Some(_) => (Side::Callee, Phase::Answering, EngineView::Unknown),
+        };
         Self {
+            side,
             ours,
-            theirs: Greeting::default(),
+            theirs: theirs.unwrap_or_default(),
             proof: Proof::default(),
             peer,
             route,
-            phase: Phase::Calling,
-            standing: Standing::Unknown,
-            liveness: Liveness::new(now, config.peer_timeout),
+            phase,
+            view,
+            prober: Prober::new(config.policy, now),
             end: None,
-            scheduled: None,
-            queued: false,
-            backlogged: false,
-            starved: false,
+            is_blocked: false,
             last_write: (0, 0),
         }
     }
 
-    pub fn welcome(&mut self, now: Nanos, theirs: Greeting) {
-        (self.theirs, self.phase) = (theirs, Phase::Answering(now + HALF_OPEN_LIFE));
+    #[inline]
+    pub fn handle(&self) -> Handle {
+        self.ours.handle
     }
 
-    pub fn stream(&mut self) -> Option<&mut Stream> {
-        match &mut self.phase {
-            Phase::Open(stream) => Some(stream),
+    /// The peer's name for it, once that is known.
+    pub fn their_handle(&self) -> Option<Handle> {
+        (!self.is_calling()).then_some(self.theirs.handle)
+    }
+
+    pub fn peer(&self) -> &Address {
+        &self.peer
+    }
+
+    pub fn route(&self) -> Route {
+        self.route
+    }
+
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        self.end.is_some()
+    }
+
+    /// Whether its hello has yet to be answered.
+    pub fn is_calling(&self) -> bool {
+        matches!(self.phase, Phase::Calling)
+    }
+
+    pub fn is_answering(&self) -> bool {
+        matches!(self.phase, Phase::Answering)
+    }
+
+    /// Whether its caller has proved itself, and waits for it to open.
+    pub fn is_proved(&self) -> bool {
+        matches!(self.phase, Phase::Proved)
+    }
+
+    /// Whether it leads to an earlier incarnation of the other's peer.
+    pub fn is_outdated_by(&self, other: &Self) -> bool {
+        matches!(self.phase, Phase::Open(_) | Phase::Proved)
+            && self.theirs.endpoint != other.theirs.endpoint
+    }
+
+    #[inline]
+    fn live_stream(&mut self) -> Option<&mut Stream> {
+        match (&mut self.phase, &self.end) {
+            (Phase::Open(stream), None) => Some(stream),
             _ => None,
         }
     }
 
     /// Whether no byte that it took can still be lost.
+    fn is_acknowledged(&self) -> bool {
+        self.has_ended() || !matches!(&self.phase, Phase::Open(it) if !it.sender.is_drained())
+    }
+
+    /// A report that is owed counts too: without it the peer would wait at its own exit.
     pub fn is_drained(&self) -> bool {
-        self.end.is_some() || !matches!(&self.phase, Phase::Open(s) if !s.sender.is_drained())
+        let owes_report = matches!(&self.phase, Phase::Open(stream) if stream.owes_report());
+        self.has_ended() || (self.is_acknowledged() && !owes_report)
     }
 
-    pub fn owes_report(&self) -> bool {
-        self.end.is_none() && matches!(&self.phase, Phase::Open(stream) if stream.owes_report())
-    }
-
-    fn try_due(&self) -> Nanos {
-        match &self.phase {
-            Phase::Calling | Phase::Confirming => self.liveness.deadline(true, FIRST_TIMEOUT),
-            Phase::Answering(until) => *until,
-            Phase::Open(stream) => {
-                self.liveness.deadline(!stream.sender.is_drained(), stream.sender.timeout())
-            }
-        }
-    }
-
-    pub fn deadline(&self) -> Nanos {
-        match &self.phase {
-            Phase::Open(stream) => self.try_due().min(stream.deadline().unwrap_or(Nanos::MAX)),
-            _ => self.try_due(),
-        }
+    fn transcript<'a>(&'a self, config: &'a Config) -> Transcript<'a> {
+        let (caller, callers_address, callee) = match self.side {
+            Side::Caller => (&self.ours, &config.address, &self.theirs),
+            Side::Callee => (&self.theirs, &self.peer, &self.ours),
+        };
+        Transcript { caller, callers_address, callee }
     }
 
     /// Sends what this phase waits for an answer to.
@@ -127,39 +194,264 @@ impl Link {
                 let sender = [ours.as_bytes(), &config.address].concat();
                 io.send(self.route, kind::CONFIRM, theirs, [&self.proof, &sender]);
             }
-            Phase::Answering(_) => {
+            Phase::Answering => {
                 io.send(self.route, kind::WELCOME, theirs, [self.ours.as_bytes(), &[]]);
             }
+            Phase::Proved => {}
             Phase::Open(stream) => stream.probe(io, &config.address),
         }
     }
 
-    /// Does what is due.
-    pub fn advance(&mut self, io: &mut Io<'_>, config: &Config) {
-        if let Some(stream) = self.stream() {
-            stream.advance(io);
-        }
-        if io.now < self.try_due() {
-            return;
-        }
-        if let Phase::Answering(_) = self.phase {
-            self.end = Some(Errno::ETIMEDOUT.into());
-            return;
-        }
-        let advice = self.liveness.overdue(io.now);
-        if advice == Advice::Retry {
-            return self.ask(io, config);
-        }
-        let peer = config.addressing.display(&self.peer);
-        let (errno, trouble) = match self.phase {
-            Phase::Open(_) => (Errno::ETIMEDOUT, format!("{peer} has stopped answering")),
-            _ => (Errno::EHOSTUNREACH, format!("no Weft endpoint answers at {peer}")),
-        };
-        if advice == Advice::GiveUp {
-            self.end = Some(errno.because(format!("{trouble}, and FI_PEER_TIMEOUT has passed")));
+    pub fn on_welcome(&mut self, io: &mut Io<'_>, config: &Config, theirs: &Greeting) {
+        if !self.is_calling() {
+            io.counts.stale += 1;
+        } else if !is_sane(theirs) {
+            io.counts.malformed += 1;
         } else {
-            tracing::warn!("{trouble}; still trying");
+            (self.theirs, self.phase) = (*theirs, Phase::Confirming);
+            self.proof = self.transcript(config).prove(config, Side::Caller);
+            self.prober.heard(io.now, true);
             self.ask(io, config);
+        }
+    }
+
+    /// Checks the caller's proof. Returns whether it has only now proved itself.
+    pub fn on_confirm(
+        &mut self,
+        io: &mut Io<'_>,
+        config: &Config,
+        proof: &Proof,
+    ) -> Result<bool, Refusal> {
+        if !self.is_answering() {
+            self.send_accept(io);
+            return Ok(false);
+        }
+        let transcript = self.transcript(config);
+        if !transcript.accepts(config, Side::Caller, proof) {
+            return Err(Refusal::WrongKey);
+        }
+        (self.proof, self.phase) = (transcript.prove(config, Side::Callee), Phase::Proved);
+        Ok(true)
+    }
+
+    fn send_accept(&self, io: &mut Io<'_>) {
+        if let (Side::Callee, Phase::Open(_)) = (self.side, &self.phase) {
+            io.send(self.route, kind::ACCEPT, self.theirs.handle, [&self.proof, &[]]);
+        }
+    }
+
+    /// Checks the callee's proof. Returns whether the link is now to open.
+    pub fn on_accept(&mut self, io: &mut Io<'_>, config: &Config, proof: &Proof) -> bool {
+        if !matches!(self.phase, Phase::Confirming) || self.view != EngineView::InUse {
+            io.counts.stale += 1;
+            return false;
+        }
+        let is_proved = self.transcript(config).accepts(config, Side::Callee, proof);
+        if !is_proved {
+            self.give_up(config, Refusal::WrongKey);
+        }
+        is_proved
+    }
+
+    pub fn on_rejection(&mut self, io: &mut Io<'_>, config: &Config, rejection: &Rejection) {
+        let theirs = [rejection.version.into(), rejection.engine_version.get()];
+        let refusal = match (&self.phase, rejection.reason) {
+            // A hello says only whether there is a key.
+            (Phase::Calling, Rejection::KEY) => Refusal::OneKey,
+            (Phase::Confirming, Rejection::KEY) => Refusal::WrongKey,
+            (Phase::Calling | Phase::Confirming, _) => Refusal::Version { theirs, ours: VERSIONS },
+            _ => return io.counts.stale += 1,
+        };
+        self.give_up(config, refusal);
+    }
+
+    fn give_up(&mut self, config: &Config, refusal: Refusal) {
+        self.end = Some(config.policy.give_up(config.display(&self.peer), refusal.into()));
+    }
+
+    pub fn on_reset(&mut self, io: &mut Io<'_>, from: Handle) {
+        match self.phase {
+            _ if self.their_handle() != Some(from) => io.counts.stale += 1,
+            // The callee has forgotten our hello.
+            Phase::Confirming => (self.theirs, self.phase) = (Greeting::default(), Phase::Calling),
+            _ => self.end(peer_left()),
+        }
+    }
+
+    /// Both sides have proved themselves.
+    pub fn open(&mut self, io: &mut Io<'_>, config: &Config, sink: &mut dyn Sink) {
+        assert!(matches!(self.phase, Phase::Confirming | Phase::Proved), "{:?}", self.phase);
+        let stream = Stream::new(self.route, &self.ours, &self.theirs, config.delivery);
+        (self.phase, self.view) = (Phase::Open(Box::new(stream)), EngineView::InUse);
+        self.prober.heard(io.now, true);
+        self.send_accept(io);
+        sink.opened(self.id(), &self.peer, &[]);
+    }
+
+    #[inline]
+    fn id(&self) -> LinkId {
+        LinkId(self.ours.handle.index.get())
+    }
+
+    /// Takes what there is room for, in this `round` of progress. Also says whether the bytes wait
+    /// for more to join them.
+    #[inline]
+    pub fn write(
+        &mut self,
+        io: &mut Io<'_>,
+        round: u64,
+        (head, body): (&[u8], SharedBytes<'_>),
+        more: bool,
+    ) -> Option<(Written, bool)> {
+        let (Phase::Open(stream), None) = (&mut self.phase, &self.end) else { return None };
+        let (last_round, time) = mem::replace(&mut self.last_write, (round, io.now));
+        let gather = more || (last_round == round && io.now - time < BACK_TO_BACK);
+        if stream.sender.is_drained() {
+            self.prober.begin_waiting(io.now);
+        }
+        let taken = stream.write(io, head, body, gather);
+        self.is_blocked = taken < head.len() + body.len();
+        Some((Written { taken, held: stream.sender.unsent() > 0 }, gather && taken > 0))
+    }
+
+    /// Sends what was gathered. Returns whether some of it has to stay.
+    #[inline]
+    pub fn flush(&mut self, io: &mut Io<'_>) -> bool {
+        self.live_stream().is_some_and(|stream| {
+            stream.transmit(io, false);
+            stream.sender.unsent() > 0
+        })
+    }
+
+    /// The layer below could not deliver the packet at this offset.
+    pub fn on_bounce(&mut self, now: Nanos, offset: u64) {
+        if let Some(stream) = self.live_stream() {
+            stream.sender.put_back(now, offset);
+        }
+    }
+
+    pub fn on_size_probe(&self, io: &mut Io<'_>, size: usize) {
+        let size = (size as u32).to_le_bytes();
+        io.send(self.route, kind::SIZE_ACK, self.theirs.handle, [&size, &[]]);
+    }
+
+    pub fn on_size_ack(&mut self, size: usize) {
+        if let Some(stream) = self.live_stream() {
+            stream.sender.size_acked(size);
+        }
+    }
+
+    #[inline]
+    pub fn on_report(
+        &mut self,
+        io: &mut Io<'_>,
+        report: (&Report, &[Range]),
+        payload: &[u8],
+        sink: &mut dyn Sink,
+    ) -> Received {
+        let Phase::Open(stream) = &mut self.phase else {
+            io.counts.stale += 1;
+            return Received::default();
+        };
+        let Verdict::Valid { news, in_turn } = stream.receive(io.now, report, payload, io.deliver)
+        else {
+            io.counts.malformed += 1;
+            return Received::default();
+        };
+        self.prober.heard(io.now, news);
+        let room = self.is_blocked && stream.sender.room() > 0;
+        self.is_blocked &= !room;
+        if in_turn && self.view == EngineView::InUse {
+            sink.receive(self.id(), payload);
+        }
+        Received { traffic: news || !payload.is_empty(), room }
+    }
+
+    /// The engine has closed it. It stays until its bytes are acknowledged.
+    pub fn close(&mut self) {
+        if self.view == EngineView::InUse {
+            self.view = EngineView::Closing;
+        }
+    }
+
+    /// Ends it now. What has arrived is still delivered.
+    pub fn end(&mut self, cause: Error) {
+        self.end.get_or_insert(cause);
+    }
+
+    #[inline]
+    fn probe_due(&self) -> Option<Nanos> {
+        match &self.phase {
+            Phase::Calling | Phase::Confirming => Some(self.prober.deadline(true, FIRST_TIMEOUT)),
+            // The listener keeps their time.
+            Phase::Answering | Phase::Proved => None,
+            Phase::Open(it) => {
+                Some(self.prober.deadline(!it.sender.is_drained(), it.sender.timeout()))
+            }
+        }
+    }
+
+    /// When it is next to be served, unless a datagram arrives.
+    #[inline]
+    pub fn deadline(&self) -> Option<Nanos> {
+        let due = self.probe_due().filter(|_| !self.has_ended())?;
+        match &self.phase {
+            Phase::Open(stream) => Some(due.min(stream.deadline().unwrap_or(Nanos::MAX))),
+            _ => Some(due),
+        }
+    }
+
+    /// Delivers, sends and reports what is due.
+    #[inline]
+    pub fn serve(&mut self, io: &mut Io<'_>, config: &Config, sink: &mut dyn Sink) -> Served {
+        if self.view == EngineView::Closing {
+            self.report_end(config, closed_here(), sink);
+        }
+        let (id, in_use) = (self.id(), self.view == EngineView::InUse);
+        let mut has_backlog = false;
+        if let Phase::Open(stream) = &mut self.phase {
+            match (in_use, io.deliver) {
+                (false, _) => stream.deliver(io.now, |_| {}),
+                (true, true) => stream.deliver(io.now, |bytes| sink.receive(id, bytes)),
+                (true, false) => has_backlog = stream.receiver.has_backlog(),
+            }
+        }
+        let is_new_caller = matches!(self.phase, Phase::Answering | Phase::Proved);
+        if !in_use && !is_new_caller && !self.has_ended() && self.is_acknowledged() {
+            self.send_reset(io);
+            self.end(closed_here());
+        }
+        if !self.has_ended() {
+            self.advance(io, config);
+        }
+        let is_over = self.has_ended() && !has_backlog;
+        if is_over
+            && in_use
+            && let Some(cause) = self.end.clone()
+        {
+            self.report_end(config, cause, sink);
+        }
+        Served { has_backlog, is_over }
+    }
+
+    #[cold]
+    fn report_end(&mut self, config: &Config, cause: Error, sink: &mut dyn Sink) {
+        self.view = EngineView::Unknown;
+        sink.closed(self.id(), config.policy.name_peer(config.display(&self.peer), cause));
+    }
+
+    #[inline]
+    fn advance(&mut self, io: &mut Io<'_>, config: &Config) {
+        let mut symptom = NO_ANSWER;
+        if let Phase::Open(stream) = &mut self.phase {
+            stream.advance(io);
+            symptom = STOPPED_ANSWERING;
+        }
+        if self.probe_due().is_some_and(|due| due <= io.now) {
+            match self.prober.overdue(config.display(&self.peer), symptom, io.now) {
+                Ok(()) => self.ask(io, config),
+                Err(cause) => self.end(cause),
+            }
         }
     }
 

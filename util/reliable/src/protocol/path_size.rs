@@ -10,7 +10,7 @@ const FIRST_SIZE: usize = 1200;
 /// Fits IPv4's least reassembly buffer, for a path that drops even `FIRST_SIZE`.
 pub const LAST_RESORT: usize = 512;
 
-/// Lost soundings that rule a size out.
+/// Lost size probes that rule a size out.
 const TRIES: u8 = 4;
 
 /// Rounds in which only shorter packets arrived, after which the path is taken to have narrowed.
@@ -26,8 +26,8 @@ pub struct PathSize {
     ceiling: usize,
     /// The least size that is ruled out, and when.
     too_big: Option<(usize, Nanos)>,
-    /// When the unanswered sounding left, and the serial number current then.
-    sounding: Option<(Nanos, u64)>,
+    /// When the unanswered size probe left, and the serial number current then.
+    probe: Option<(Nanos, u64)>,
     tries: u8,
     /// The shortest payload lost since one as long arrived, and in how many rounds.
     suspect: Option<(usize, u8)>,
@@ -37,7 +37,7 @@ impl PathSize {
     /// With `known`, the lower layer guarantees the ceiling.
     pub fn new(ceiling: usize, known: bool) -> Self {
         let size = if known { ceiling } else { ceiling.min(FIRST_SIZE) };
-        Self { size, ceiling, too_big: None, sounding: None, tries: 0, suspect: None }
+        Self { size, ceiling, too_big: None, probe: None, tries: 0, suspect: None }
     }
 
     pub fn size(&self) -> usize {
@@ -48,13 +48,19 @@ impl PathSize {
         self.too_big.map_or(self.ceiling, |(too_big, _)| too_big.midpoint(self.size))
     }
 
-    /// The size of a sounding to send now, if one is due.
-    pub fn sound(&mut self, now: Nanos, serial: u64, echo: u64, timeout: Nanos) -> Option<usize> {
-        if let Some((sent, before)) = self.sounding {
+    /// The length of a size probe to send now, if one is due.
+    pub fn next_size_probe(
+        &mut self,
+        now: Nanos,
+        serial: u64,
+        echo: u64,
+        timeout: Nanos,
+    ) -> Option<usize> {
+        if let Some((sent, before)) = self.probe {
             if echo <= before || now < sent + timeout {
                 return None;
             }
-            self.sounding = None;
+            self.probe = None;
             self.tries += 1;
             if self.tries == TRIES {
                 (self.too_big, self.tries) = (Some((self.candidate(), now)), 0);
@@ -62,15 +68,15 @@ impl PathSize {
         }
         self.too_big.take_if(|(_, since)| now > *since + RETRY_AFTER);
         (self.candidate() > self.size).then(|| {
-            self.sounding = Some((now, serial));
+            self.probe = Some((now, serial));
             self.candidate()
         })
     }
 
-    /// A sounding of that size arrived.
-    pub fn sounded(&mut self, size: usize) {
+    /// A size probe of that size arrived.
+    pub fn size_acked(&mut self, size: usize) {
         if size > self.size && size <= self.ceiling {
-            (self.size, self.sounding, self.tries) = (size, None, 0);
+            (self.size, self.probe, self.tries) = (size, None, 0);
             self.too_big.take_if(|(too_big, _)| *too_big <= size);
         }
     }

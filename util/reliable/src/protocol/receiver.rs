@@ -14,23 +14,23 @@ pub struct Receiver {
     /// The stream from `delivered` on, with zeros in the gaps. Empty on the fast path.
     held: VecDeque<u8>,
     /// What has arrived beyond `complete`, in order and apart.
-    islands: Vec<Range<u64>>,
-    island_limit: usize,
+    sacks: Vec<Range<u64>>,
+    sack_limit: usize,
     window: u64,
 }
 
 impl Receiver {
-    pub fn new(window: usize, island_limit: usize) -> Self {
-        let (held, islands) = Default::default();
-        Self { delivered: 0, complete: 0, held, islands, island_limit, window: window as u64 }
+    pub fn new(window: usize, sack_limit: usize) -> Self {
+        let (held, sacks) = Default::default();
+        Self { delivered: 0, complete: 0, held, sacks, sack_limit, window: window as u64 }
     }
 
     pub fn complete(&self) -> u64 {
         self.complete
     }
 
-    pub fn islands(&self) -> &[Range<u64>] {
-        &self.islands
+    pub fn sacks(&self) -> &[Range<u64>] {
+        &self.sacks
     }
 
     /// The bytes that may follow those that are complete.
@@ -58,26 +58,26 @@ impl Receiver {
         next
     }
 
-    /// Keeps bytes that were admitted, unless they would need one island too many.
+    /// Keeps bytes that were admitted, unless they would need one SACK range too many.
     pub fn hold(&mut self, offset: u64, payload: &[u8]) {
         let (start, end) = (offset.max(self.complete), offset + payload.len() as u64);
         if start >= end {
             return;
         }
-        let first = self.islands.partition_point(|island| island.end < start);
-        let last = self.islands.partition_point(|island| island.start <= end);
-        let touched = &self.islands[first..last];
-        if touched.is_empty() && start > self.complete && self.islands.len() == self.island_limit {
+        let first = self.sacks.partition_point(|sack| sack.end < start);
+        let last = self.sacks.partition_point(|sack| sack.start <= end);
+        let touched = &self.sacks[first..last];
+        if touched.is_empty() && start > self.complete && self.sacks.len() == self.sack_limit {
             return;
         }
-        let merged = touched.iter().fold(start..end, |merged, island| {
-            merged.start.min(island.start)..merged.end.max(island.end)
+        let merged = touched.iter().fold(start..end, |merged, sack| {
+            merged.start.min(sack.start)..merged.end.max(sack.end)
         });
         if merged.start == self.complete {
             self.complete = merged.end;
-            self.islands.drain(..last);
+            self.sacks.drain(..last);
         } else {
-            self.islands.splice(first..last, [merged]);
+            self.sacks.splice(first..last, [merged]);
         }
         self.store((start - self.delivered) as usize, &payload[(start - offset) as usize..]);
     }

@@ -2,7 +2,7 @@
 
 use super::{MICROSECOND, MILLISECOND, Nanos};
 
-/// How long a receiver waits for data that its acknowledgement can ride on.
+/// How long a receiver waits for data to piggyback its acknowledgement on.
 pub const ACK_DELAY: Nanos = 200 * MICROSECOND;
 
 /// The timeout before anything was measured.

@@ -1,6 +1,6 @@
 //! The outgoing half of a link: keeps bytes until they are acknowledged, and finds what was lost.
 //!
-//! A packet is lost when a later one has arrived and it has had its time, as in RFC 8985. Silence
+//! A packet is lost when a later one has arrived and a reordering delay has passed, as in RFC 8985. Silence
 //! alone retransmits nothing: the link probes, and the answer shows what is missing.
 
 use std::collections::VecDeque;
@@ -28,7 +28,7 @@ const RELIABLE_LOSS_DELAY: Nanos = 50 * MILLISECOND;
 const PAUSES: Range<Nanos> = 25 * MICROSECOND..100 * MILLISECOND;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Fate {
+enum SegmentState {
     InFlight,
     Lost,
     Arrived,
@@ -40,7 +40,7 @@ struct Segment {
     len: usize,
     serial: u64,
     sent: Nanos,
-    fate: Fate,
+    state: SegmentState,
     resent: bool,
 }
 
@@ -81,7 +81,7 @@ pub struct Sender {
     last_probe: (u64, Nanos),
     last_was_urgent: bool,
     reorders: bool,
-    /// When an overtaken segment will have had its time.
+    /// When an overtaken segment will count as lost.
     loss_due: Option<Nanos>,
     paused_until: Option<Nanos>,
     pause: Nanos,
@@ -182,16 +182,16 @@ impl Sender {
         self.serial
     }
 
-    /// The size of a sounding to send now. Only a link with bulk to move needs to know more.
-    pub fn sound(&mut self, now: Nanos) -> Option<usize> {
+    /// The length of a size probe to send now. Only a link with much to send needs longer packets.
+    pub fn next_size_probe(&mut self, now: Nanos) -> Option<usize> {
         if self.buffer.len() <= self.path.size() {
             return None;
         }
-        self.path.sound(now, self.serial, self.echo, self.round_trip.timeout())
+        self.path.next_size_probe(now, self.serial, self.echo, self.round_trip.timeout())
     }
 
-    pub fn sounded(&mut self, size: usize) {
-        self.path.sounded(size);
+    pub fn size_acked(&mut self, size: usize) {
+        self.path.size_acked(size);
         self.congestion.set_payload(self.path.size() - DATA_OVERHEAD);
     }
 
@@ -208,7 +208,7 @@ impl Sender {
         };
         self.serial += 1;
         let segment = &mut self.segments[index];
-        (segment.serial, segment.sent, segment.fate) = (self.serial, now, Fate::InFlight);
+        (segment.serial, segment.sent, segment.state) = (self.serial, now, SegmentState::InFlight);
         self.in_flight += weight(segment.len);
         let Segment { start: offset, len, serial, resent, .. } = *segment;
         let urgent = resent
@@ -221,7 +221,8 @@ impl Sender {
     fn next_lost(&mut self, room: usize) -> Option<usize> {
         let offset = self.first_lost.take()?;
         let from = self.index_of(offset);
-        let index = from + self.segments.range(from..).position(|s| s.fate == Fate::Lost)?;
+        let index =
+            from + self.segments.range(from..).position(|s| s.state == SegmentState::Lost)?;
         let segment = &mut self.segments[index];
         segment.resent = true;
         self.first_lost = Some(segment.start);
@@ -241,8 +242,8 @@ impl Sender {
         if len == 0 || (len < room && only_full) || (len < wanted && self.in_flight > 0) {
             return None;
         }
-        let (start, fate) = (self.next, Fate::InFlight);
-        self.segments.push_back(Segment { start, len, serial: 0, sent: 0, fate, resent: false });
+        let (start, state) = (self.next, SegmentState::InFlight);
+        self.segments.push_back(Segment { start, len, serial: 0, sent: 0, state, resent: false });
         self.next += len as u64;
         Some(self.segments.len() - 1)
     }
@@ -254,7 +255,11 @@ impl Sender {
     /// Takes back a packet for which there was no room below, and pauses. That is no congestion.
     pub fn put_back(&mut self, now: Nanos, offset: u64) {
         let index = self.index_of(offset);
-        if self.segments.get(index).is_some_and(|s| s.start == offset && s.fate == Fate::InFlight) {
+        if self
+            .segments
+            .get(index)
+            .is_some_and(|s| s.start == offset && s.state == SegmentState::InFlight)
+        {
             self.mark_lost(index);
             if self.paused_until.is_none() {
                 self.paused_until = Some(now + self.pause);
@@ -265,7 +270,7 @@ impl Sender {
 
     fn mark_lost(&mut self, index: usize) {
         let segment = &mut self.segments[index];
-        segment.fate = Fate::Lost;
+        segment.state = SegmentState::Lost;
         self.in_flight -= weight(segment.len);
         self.first_lost = Some(self.first_lost.unwrap_or(u64::MAX).min(segment.start));
     }
@@ -277,7 +282,7 @@ impl Sender {
         now: Nanos,
         (acked, window): (u64, u32),
         echo: u64,
-        islands: impl Iterator<Item = Range<u64>>,
+        sacks: impl Iterator<Item = Range<u64>>,
     ) -> bool {
         let mut news = false;
         let limit = acked + u64::from(window).min(self.peer_window as u64);
@@ -296,11 +301,11 @@ impl Sender {
         let first = self.segments.front().map_or(self.next, |segment| segment.start);
         self.buffer.consume((first - self.acked) as usize);
         self.acked = first;
-        // Islands that overlap cost no second pass.
+        // SACK ranges that overlap cost no second pass.
         let mut index = 0;
-        for island in islands {
-            index = index.max(self.index_of(island.start));
-            while self.segments.get(index).is_some_and(|segment| segment.end() <= island.end) {
+        for sack in sacks {
+            index = index.max(self.index_of(sack.start));
+            while self.segments.get(index).is_some_and(|segment| segment.end() <= sack.end) {
                 self.mark_arrived(index, now, echo, window_bound);
                 index += 1;
             }
@@ -313,11 +318,11 @@ impl Sender {
 
     fn mark_arrived(&mut self, index: usize, now: Nanos, echo: u64, window_bound: bool) {
         let segment = self.segments[index];
-        self.segments[index].fate = Fate::Arrived;
-        match segment.fate {
-            Fate::Arrived => return,
-            Fate::InFlight => self.in_flight -= weight(segment.len),
-            Fate::Lost => {}
+        self.segments[index].state = SegmentState::Arrived;
+        match segment.state {
+            SegmentState::Arrived => return,
+            SegmentState::InFlight => self.in_flight -= weight(segment.len),
+            SegmentState::Lost => {}
         }
         if segment.serial == echo && echo > self.echo {
             self.round_trip.sample(now - segment.sent);
@@ -345,7 +350,7 @@ impl Sender {
             if segment.serial > self.echo && !segment.resent {
                 break;
             }
-            if segment.serial > self.echo || segment.fate != Fate::InFlight {
+            if segment.serial > self.echo || segment.state != SegmentState::InFlight {
                 continue;
             }
             let due = segment.sent + loss_delay;

@@ -53,11 +53,11 @@ impl Stream {
     pub fn new(route: Route, ours: &Greeting, theirs: &Greeting, delivery: Delivery) -> Self {
         let datagram = ours.datagram.min(theirs.datagram).get() as usize;
         // A full report fits the shortest datagram, beside a probe's address or some payload.
-        let islands = (datagram.min(LAST_RESORT) - LEAST_DATAGRAM / 2) / size_of::<Range>();
+        let sacks = (datagram.min(LAST_RESORT) - LEAST_DATAGRAM / 2) / size_of::<Range>();
         let peer_window = theirs.window.min(ours.window).get() as usize;
         Self {
             sender: Sender::new(peer_window, datagram, delivery),
-            receiver: Receiver::new(ours.window.get() as usize, islands.min(RANGE_LIMIT)),
+            receiver: Receiver::new(ours.window.get() as usize, sacks.min(RANGE_LIMIT)),
             route,
             local: ours.handle,
             remote: theirs.handle,
@@ -94,8 +94,8 @@ impl Stream {
             return Verdict::Invalid;
         }
         let absolute = |relative: U32| acked + u64::from(relative.get());
-        let islands = ranges.iter().map(|range| absolute(range.start)..absolute(range.end));
-        let news = self.sender.report(now, (acked, report.window.get()), echo, islands);
+        let sacks = ranges.iter().map(|range| absolute(range.start)..absolute(range.end));
+        let news = self.sender.report(now, (acked, report.window.get()), echo, sacks);
 
         if report.serial.get().wrapping_sub(self.newest_serial) < SERIAL_HORIZON {
             self.newest_serial = report.serial.get();
@@ -103,7 +103,7 @@ impl Stream {
         let mut urgent = report.urgent != 0;
         let mut in_turn = false;
         if !payload.is_empty() {
-            urgent |= offset != self.receiver.complete() || !self.receiver.islands().is_empty();
+            urgent |= offset != self.receiver.complete() || !self.receiver.sacks().is_empty();
             in_turn = deliver && self.receiver.pass_through(offset, payload.len());
             if !in_turn {
                 self.receiver.hold(offset, payload);
@@ -167,13 +167,13 @@ impl Stream {
 
     /// Sends the data that the windows allow.
     pub fn transmit(&mut self, io: &mut Io<'_>, only_full: bool) {
-        let overhead = DATA_OVERHEAD + self.receiver.islands().len() * size_of::<Range>();
+        let overhead = DATA_OVERHEAD + self.receiver.sacks().len() * size_of::<Range>();
         let mut next = self.sender.next_packet(io.now, overhead, only_full);
         if next.is_some()
-            && let Some(size) = self.sender.sound(io.now)
+            && let Some(size) = self.sender.next_size_probe(io.now)
         {
             let padding = vec![0; size - size_of::<Head>()];
-            io.send(self.route, kind::SOUNDING, self.remote, [&padding, &[]]);
+            io.send(self.route, kind::SIZE_PROBE, self.remote, [&padding, &[]]);
         }
         while let Some(packet) = next {
             next = self.sender.next_packet(io.now, overhead, only_full);
@@ -218,14 +218,14 @@ impl Stream {
     }
 
     fn header(&self, into: &mut [u8; HEADER_LIMIT], kind: u8, packet: &Packet) -> usize {
-        let (acked, islands) = (self.receiver.complete(), self.receiver.islands());
+        let (acked, sacks) = (self.receiver.complete(), self.receiver.sacks());
         let report = Report {
             offset: self.origins.0.wrapping_add(packet.offset).into(),
             acked: self.origins.1.wrapping_add(acked).into(),
             window: (self.receiver.room() as u32).into(),
             serial: self.wire_serial(packet.serial).into(),
             echo: self.newest_serial.into(),
-            ranges: islands.len() as u8,
+            ranges: sacks.len() as u8,
             urgent: packet.urgent.into(),
         };
         let mut len = 0;
@@ -235,8 +235,8 @@ impl Stream {
         };
         append(Head::new(kind, self.remote).as_bytes());
         append(report.as_bytes());
-        for island in islands {
-            let [start, end] = [island.start, island.end].map(|at| U32::new((at - acked) as u32));
+        for sack in sacks {
+            let [start, end] = [sack.start, sack.end].map(|at| U32::new((at - acked) as u32));
             append(Range { start, end }.as_bytes());
         }
         len

@@ -1,6 +1,6 @@
 //! The datagrams, all little-endian.
 //!
-//! [`Head`] and the refusal keep their layout in every version, so that peers of different
+//! [`Head`] and the [`Rejection`] keep their layout in every version, so that peers of different
 //! versions can tell each other so.
 
 use weft_auth::{Challenge, Proof};
@@ -63,7 +63,7 @@ layouts! {
         pub challenge: Challenge,
     }
 
-    /// The state of both directions. It rides on all data, and alone is an acknowledgement.
+    /// The state of both directions. It is part of all data, and alone is an acknowledgement.
     pub struct Report {
         /// Where the payload belongs in the stream.
         pub offset: U64,
@@ -88,14 +88,14 @@ layouts! {
     }
 
     /// Why a caller is turned away.
-    pub struct Refusal {
+    pub struct Rejection {
         pub reason: u8,
         pub version: u8,
         pub engine_version: U16,
     }
 }
 
-impl Refusal {
+impl Rejection {
     pub const VERSION: u8 = 1;
     pub const KEY: u8 = 2;
 }
@@ -109,8 +109,8 @@ pub mod kind {
     pub const ACCEPT: u8 = 5;
     pub const DATA: u8 = 6;
     pub const PROBE: u8 = 7;
-    pub const SOUNDING: u8 = 8;
-    pub const SOUNDED: u8 = 9;
+    pub const SIZE_PROBE: u8 = 8;
+    pub const SIZE_ACK: u8 = 9;
     pub const RESET: u8 = 10;
 }
 
@@ -132,9 +132,9 @@ pub struct Sender<'a> {
 pub enum Body<'a> {
     /// A call, with the caller's address.
     Hello(&'a Greeting, &'a [u8]),
-    /// A call in another version.
-    ForeignHello,
-    Refuse(&'a Refusal),
+    /// A call in this other version.
+    ForeignHello(u8),
+    Refuse(&'a Rejection),
     Welcome(&'a Greeting),
     /// The caller's proof.
     Confirm(&'a Proof, Sender<'a>),
@@ -144,9 +144,9 @@ pub enum Body<'a> {
     /// Asks for a report at once.
     Probe(&'a Report, &'a [Range], Sender<'a>),
     /// Padding that tries whether the path carries a datagram of this length.
-    Sounding(usize),
-    /// A sounding of this length arrived.
-    Sounded(usize),
+    SizeProbe(usize),
+    /// A size probe of this length arrived.
+    SizeAck(usize),
     /// The sender's link with this handle is gone.
     Reset(Handle),
 }
@@ -172,7 +172,7 @@ pub fn parse(datagram: &[u8]) -> Result<(Handle, Body<'_>), Unreadable> {
     let (head, rest) = split::<Head>(datagram)?;
     let body = match head.kind {
         kind::REFUSE => Body::Refuse(split(rest)?.0),
-        kind::HELLO if head.version != VERSION => Body::ForeignHello,
+        kind::HELLO if head.version != VERSION => Body::ForeignHello(head.version),
         _ if head.version != VERSION => return Err(Unreadable::Foreign),
         kind::DATA | kind::PROBE => {
             let (report, rest) = split::<Report>(rest)?;
@@ -193,8 +193,8 @@ pub fn parse(datagram: &[u8]) -> Result<(Handle, Body<'_>), Unreadable> {
             Body::Confirm(proof, sender(rest)?)
         }
         kind::ACCEPT => Body::Accept(whole(rest)?),
-        kind::SOUNDING => Body::Sounding(datagram.len()),
-        kind::SOUNDED => Body::Sounded(whole::<U32>(rest)?.get() as usize),
+        kind::SIZE_PROBE => Body::SizeProbe(datagram.len()),
+        kind::SIZE_ACK => Body::SizeAck(whole::<U32>(rest)?.get() as usize),
         kind::RESET => Body::Reset(*whole(rest)?),
         _ => return Err(Unreadable::Malformed),
     };

@@ -59,12 +59,13 @@ fn a_dead_peer_times_out_and_others_go_on() {
     let mut hosts = start(&net, 3, &Setup::default());
     talk(&net, &mut hosts, 0, 2, 8);
     hosts.pop().unwrap().kill();
-    for (errno, words) in
-        [(Errno::ETIMEDOUT, "stopped answering"), (Errno::EHOSTUNREACH, "no Weft")]
-    {
+    for words in ["stopped answering", "does not answer"] {
         let (error, took) = send(&net, &mut hosts, 0, 2, 1 << 20);
         let error = error.unwrap();
-        assert!(error.errno() == errno && error.to_string().contains(words), "{error}");
+        assert!(
+            error.errno() == Errno::EHOSTUNREACH && error.to_string().contains(words),
+            "{error}"
+        );
         assert!(error.to_string().contains("fi_addr://02"), "{error}");
         assert!((119 * SECOND..121 * SECOND).contains(&took), "{took}");
         talk(&net, &mut hosts, 0, 1, 8);
@@ -137,12 +138,18 @@ fn a_peer_that_stays_away_is_not_unreachable() {
 #[test]
 fn only_peers_with_the_same_key_get_in() {
     let keyed = |key| Setup { key, ..Setup::default() };
-    for (caller, callee) in [(Some("a"), Some("b")), (None, Some("b")), (Some("a"), None)] {
+    for (caller, callee, words) in [
+        (Some("a"), Some("b"), "different keys"),
+        (None, Some("b"), "only one side"),
+        (Some("a"), None, "only one side"),
+    ] {
         let net = calm();
         let mut hosts =
             [Host::start(&net, 0, &keyed(caller)), Host::start(&net, 1, &keyed(callee))];
         let (error, took) = send(&net, &mut hosts, 0, 1, 8);
-        assert_eq!(error.unwrap().errno(), Errno::EKEYREJECTED);
+        let error = error.unwrap();
+        assert_eq!(error.errno(), Errno::EKEYREJECTED);
+        assert!(error.to_string().contains(words), "{error}");
         assert!(took < MILLISECOND && hosts[1].outcomes.is_empty());
         assert_eq!(hosts[1].counts().refused, 1);
     }
@@ -162,7 +169,60 @@ fn another_wire_version_is_refused_by_name() {
     net.world().weather.path_limit = Some(20);
     wait(&net, &mut hosts, MILLISECOND);
     let error = hosts[0].outcome(context).unwrap().clone().unwrap_err();
-    assert!(error.to_string().contains("speaks wire version 1."), "{error}");
+    assert_eq!(error.errno(), Errno::EPROTO);
+    assert!(error.to_string().contains("wire version 1."), "{error}");
+}
+
+/// How many handles the data packets and reports to this host have named.
+fn links_in_use(datagrams: &[(u8, Vec<u8>)], host: u8) -> usize {
+    let data = datagrams.iter().filter(|(to, bytes)| *to == host && bytes[3] == 6);
+    data.map(|(_, bytes)| &bytes[4..12]).collect::<std::collections::HashSet<_>>().len()
+}
+
+#[test]
+fn peers_that_call_each_other_at_once_use_one_link() {
+    let net = calm();
+    let mut hosts = start(&net, 2, &Setup::default());
+    net.world().tap = Some(Vec::new());
+    let receives = [hosts[0].receive(1, 8), hosts[1].receive(0, 8)];
+    hosts[0].send(1, vec![0], Flags::empty()).unwrap();
+    hosts[1].send(0, vec![1], Flags::empty()).unwrap();
+    wait(&net, &mut hosts, 10 * MILLISECOND);
+    assert_eq!(hosts[0].outcome(receives[0]), Some(&Ok(vec![1])));
+    assert_eq!(hosts[1].outcome(receives[1]), Some(&Ok(vec![0])));
+    let datagrams = net.world().tap.take().unwrap();
+    assert_eq!([0, 1].map(|host| links_in_use(&datagrams, host)), [1, 1]);
+}
+
+#[test]
+fn a_late_starter_that_calls_does_not_wait_for_our_next_hello() {
+    let net = calm();
+    let mut hosts = start(&net, 1, &Setup::default());
+    hosts[0].send(1, vec![], Flags::empty()).unwrap();
+    wait(&net, &mut hosts, 10 * SECOND);
+    hosts.push(Host::start(&net, 1, &Setup::default()));
+    assert!(talk(&net, &mut hosts, 1, 0, 8) < MILLISECOND);
+}
+
+#[test]
+fn silent_callers_are_limited_and_make_way() {
+    let net = calm();
+    let mut hosts = start(&net, 2, &Setup::default());
+    net.world().tap = Some(Vec::new());
+    hosts[0].send(2, vec![], Flags::empty()).unwrap();
+    let (_, hello) = net.world().tap.take().unwrap().remove(0);
+    let routes = net.world().routes;
+    for number in 0..300u16 {
+        let mut bytes = hello.clone();
+        // The caller's handle starts its greeting.
+        bytes[12..14].copy_from_slice(&(1000 + number).to_le_bytes());
+        net.world().post(1, Parcel::Datagram { from: 0, bytes });
+    }
+    wait(&net, &mut hosts, 10 * MILLISECOND);
+    assert_eq!(hosts[1].counts().refused, 300 - 256);
+    assert!(talk(&net, &mut hosts, 0, 1, 8) < 2 * SECOND);
+    wait(&net, &mut hosts, 11 * SECOND);
+    assert_eq!(net.world().routes - routes, 2);
 }
 
 #[test]

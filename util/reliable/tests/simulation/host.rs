@@ -3,11 +3,11 @@
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use weft_api::*;
 use weft_auth::Key;
-use weft_reliable::{Config, Counts, Delivery, Nanos, ReliableTransport};
+use weft_reliable::{Config, Counts, Delivery, Nanos, PeerTimeout, Policy, ReliableTransport};
 use weft_transport::{LinkId, Network, Sink, Transport, TransportFabric, Written};
 
 use crate::network::{Net, Plug, SECOND, unused_descriptor};
@@ -154,13 +154,14 @@ pub struct Host {
 
 impl Host {
     pub fn start(net: &Net, number: u8, setup: &Setup) -> Self {
+        let timeout = PeerTimeout(setup.peer_timeout.map(Duration::from_nanos));
         let config = Config {
             address: vec![number].into(),
             addressing: addressing(),
             delivery: setup.delivery,
             datagram: setup.datagram,
             window: setup.window,
-            peer_timeout: setup.peer_timeout,
+            policy: Policy { provider: weft_reliable::Provider::Rxd, timeout },
             key: setup.key.map(|key| Key::new(key.as_bytes())),
         };
         let transport = ReliableTransport::new(net.plug(number), config).unwrap();

@@ -1,0 +1,324 @@
+//! One endpoint: hands each datagram, call and timer to the link that it is for.
+
+use std::time::Instant;
+
+use weft_api::{Address, Errno, Result};
+use weft_auth::Proof;
+use weft_connect::peer_left;
+use weft_transport::{LinkId, SharedBytes, Sink, Written};
+use zerocopy::IntoBytes;
+
+use super::link::{Link, Received};
+use super::links::Links;
+use super::listener::Listener;
+use super::wire::{self, ADDRESS_LIMIT, Body, Greeting, Handle, Unreadable, VERSION, kind};
+use super::{Config, Io, LEAST_DATAGRAM, Nanos, Outlet, Receipt, Route, handshake};
+
+pub struct Protocol {
+    config: Config,
+    /// Tells this endpoint from earlier ones at its address.
+    incarnation: u64,
+    links: Links,
+    listener: Listener,
+    /// Whether a link whose write was cut short has room again.
+    made_room: bool,
+    /// Counts advances.
+    round: u64,
+    last_traffic: Nanos,
+}
+
+impl Protocol {
+    /// Times will be counted from `epoch`.
+    pub fn new(mut config: Config, outlet: &mut dyn Outlet, epoch: Instant) -> Result<Self> {
+        if config.datagram < LEAST_DATAGRAM || config.address.len() > ADDRESS_LIMIT {
+            return Err(Errno::EINVAL.because(format!(
+                "datagrams need {LEAST_DATAGRAM} bytes or more and addresses {ADDRESS_LIMIT} or \
+                 fewer; the provider below has {} and {}",
+                config.datagram,
+                config.address.len(),
+            )));
+        }
+        config.window = config.window.clamp(2 * LEAST_DATAGRAM, 1 << 30);
+        config.datagram = config.datagram.min(config.window / 2);
+        Ok(Self {
+            incarnation: (u128::from_le_bytes(outlet.entropy()?) >> 64) as u64,
+            links: Links::default(),
+            listener: Listener::new(&config, epoch),
+            config,
+            made_room: false,
+            round: 1,
+            last_traffic: 0,
+        })
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.config.address
+    }
+
+    pub fn route(&self, id: LinkId) -> Option<Route> {
+        self.links.get(id.0 as usize).map(Link::route)
+    }
+
+    /// When `advance` next has something to do, unless a datagram arrives.
+    pub fn deadline(&self) -> Option<Nanos> {
+        self.links.deadline().into_iter().chain(self.listener.deadline()).min()
+    }
+
+    /// When a link last began, or carried bytes.
+    pub fn last_traffic(&self) -> Nanos {
+        self.last_traffic
+    }
+
+    /// Whether the engine would get bytes, or room for some, from an advance that delivers.
+    pub fn has_work(&self) -> bool {
+        self.made_room || self.links.have_backlog()
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.links.iter().all(Link::is_drained)
+    }
+
+    /// Starts a link to a canonical address.
+    pub fn connect(&mut self, io: &mut Io<'_>, peer: &[u8]) -> Result<LinkId> {
+        let route = io.outlet.route(peer)?;
+        let index = self.add_link(io, (peer.into(), route), None)?;
+        self.listener.call_started(peer, index);
+        Ok(LinkId(index as u32))
+    }
+
+    /// Calls, or answers this greeting. Takes over the route, or releases it.
+    fn add_link(
+        &mut self,
+        io: &mut Io<'_>,
+        (peer, route): (Address, Route),
+        theirs: Option<Greeting>,
+    ) -> Result<usize> {
+        let index = self.links.next_index();
+        let ours = handshake::greeting(io.outlet, &self.config, self.incarnation, index)
+            .inspect_err(|_| io.outlet.release(route))?;
+        let mut link = Link::new(io.now, &self.config, (ours, theirs), (peer, route));
+        link.ask(io, &self.config);
+        self.last_traffic = io.now;
+        Ok(self.links.insert(link))
+    }
+
+    pub fn close(&mut self, id: LinkId) {
+        if let Some(link) = self.links.get_mut(id.0 as usize) {
+            link.close();
+            self.links.enqueue(id.0 as usize);
+        }
+    }
+
+    /// Tells every peer that this endpoint is gone.
+    pub fn leave(&mut self, io: &mut Io<'_>) {
+        self.links.iter().for_each(|link| link.send_reset(io));
+    }
+
+    pub fn write(
+        &mut self,
+        io: &mut Io<'_>,
+        id: LinkId,
+        bytes: (&[u8], SharedBytes<'_>),
+        more: bool,
+    ) -> Written {
+        let index = id.0 as usize;
+        let outcome =
+            self.links.get_mut(index).and_then(|it| it.write(io, self.round, bytes, more));
+        let Some((written, is_gathered)) = outcome else { return Written::default() };
+        if written.taken > 0 {
+            self.last_traffic = io.now;
+        }
+        if is_gathered {
+            self.links.enqueue(index)
+        } else {
+            self.links.schedule(index)
+        }
+        written
+    }
+
+    /// Sends what was gathered. Returns whether some of it has to stay.
+    pub fn flush(&mut self, io: &mut Io<'_>) -> bool {
+        self.links.flush(io)
+    }
+
+    /// Takes back a packet that the lower layer could not deliver, such as to a receiver that was
+    /// not ready, to send it again after a pause.
+    pub fn bounced(&mut self, now: Nanos, receipt: Receipt) {
+        if let Some(index) = self.links.find(receipt.link) {
+            self.links[index].on_bounce(now, receipt.offset);
+            self.links.enqueue(index);
+        }
+    }
+
+    /// Takes in one datagram, with the address that it came from if the lower layer tells it.
+    /// An `advance` must follow the last of a batch.
+    pub fn receive(
+        &mut self,
+        io: &mut Io<'_>,
+        datagram: &[u8],
+        source: Option<&[u8]>,
+        sink: &mut dyn Sink,
+    ) {
+        let (handle, body) = match wire::parse(datagram) {
+            Ok(packet) => packet,
+            Err(Unreadable::Malformed) => return io.counts.malformed += 1,
+            Err(Unreadable::Foreign) => return self.listener.on_foreign(io, &self.config, source),
+        };
+        let index = match (body, self.links.find(handle)) {
+            (Body::Hello(..) | Body::ForeignHello(_), _) | (_, None) => {
+                return self.receive_without_link(io, handle, body, source);
+            }
+            (_, Some(index)) => index,
+        };
+        self.links.enqueue(index);
+        let (link, config) = (&mut self.links[index], &self.config);
+        let mut received = Received::default();
+        match body {
+            Body::Data(report, ranges, payload) => {
+                received = link.on_report(io, (report, ranges), payload, sink);
+            }
+            Body::Probe(report, ranges, _) => {
+                received = link.on_report(io, (report, ranges), &[], sink);
+            }
+            Body::SizeProbe(size) => link.on_size_probe(io, size),
+            Body::SizeAck(size) => link.on_size_ack(size),
+            Body::Welcome(greeting) => {
+                link.on_welcome(io, config, greeting);
+                self.links.note_peer(index);
+            }
+            Body::Confirm(proof, sender) => {
+                self.on_confirm(io, index, (proof, source.unwrap_or(sender.address)), sink);
+            }
+            Body::Accept(proof) => {
+                if link.on_accept(io, config, proof) {
+                    self.open(io, index, sink);
+                }
+            }
+            Body::Refuse(rejection) => link.on_rejection(io, config, rejection),
+            Body::Reset(from) => {
+                link.on_reset(io, from);
+                self.links.note_peer(index);
+            }
+            Body::Hello(..) | Body::ForeignHello(_) => {}
+        }
+        self.made_room |= received.room;
+        if received.traffic {
+            self.last_traffic = io.now;
+        }
+    }
+
+    #[cold]
+    fn receive_without_link(
+        &mut self,
+        io: &mut Io<'_>,
+        handle: Handle,
+        body: Body<'_>,
+        source: Option<&[u8]>,
+    ) {
+        match (body, source) {
+            (Body::Hello(theirs, claimed), _) => {
+                let state = (&self.config, &mut self.links);
+                if let Some(caller) = self.listener.on_hello(io, state, (theirs, claimed), source)
+                    && let Ok(index) = self.add_link(io, caller, Some(*theirs))
+                {
+                    self.listener.admit(index, io.now);
+                }
+            }
+            // Of another version's hello only the head can be read.
+            (Body::ForeignHello(theirs), Some(caller)) => {
+                let cause = Errno::EPROTO.because(format!(
+                    "the peer has Weft's wire version {theirs}, and this side {VERSION}"
+                ));
+                self.listener.refuse(io, &self.config, (caller, handle), cause);
+            }
+            (Body::ForeignHello(_), None) => self.listener.on_foreign(io, &self.config, None),
+            (Body::Probe(.., sender) | Body::Confirm(_, sender), _) => {
+                let address = source.unwrap_or(sender.address);
+                io.answer(address, kind::RESET, sender.handle, handle.as_bytes());
+                io.counts.stale += 1;
+            }
+            _ => io.counts.stale += 1,
+        }
+    }
+
+    fn on_confirm(
+        &mut self,
+        io: &mut Io<'_>,
+        index: usize,
+        (proof, source): (&Proof, &[u8]),
+        sink: &mut dyn Sink,
+    ) {
+        let link = &mut self.links[index];
+        match link.on_confirm(io, &self.config, proof) {
+            Ok(true) if self.listener.proved(io, &self.config, &mut self.links, index) => {
+                self.open(io, index, sink);
+            }
+            Ok(_) => {}
+            Err(refusal) => {
+                let caller = (source, self.links[index].their_handle().unwrap_or_default());
+                self.listener.refuse(io, &self.config, caller, refusal.into());
+            }
+        }
+    }
+
+    #[cold]
+    fn open(&mut self, io: &mut Io<'_>, index: usize, sink: &mut dyn Sink) {
+        // Otherwise answers to a restarted peer would be sent on a link that it does not know.
+        let link = &self.links[index];
+        let others = self.links.on_route(link.route()).map(|(_, other)| other);
+        let outdated: Vec<_> = others.filter(|&it| self.links[it].is_outdated_by(link)).collect();
+        for other in outdated {
+            self.links[other].end(peer_left());
+            self.serve(io, other, sink);
+        }
+        self.links[index].open(io, &self.config, sink);
+        self.links.enqueue(index);
+        let waiting = self.listener.settled(self.links[index].peer(), index);
+        self.open_waiting(io, waiting, sink);
+    }
+
+    /// Opens the links of callers that waited for our own calls.
+    fn open_waiting(
+        &mut self,
+        io: &mut Io<'_>,
+        callers: impl IntoIterator<Item = Handle>,
+        sink: &mut dyn Sink,
+    ) {
+        for caller in callers {
+            if let Some(index) = self.links.find(caller).filter(|&it| self.links[it].is_proved()) {
+                self.open(io, index, sink);
+            }
+        }
+    }
+
+    /// Sends and reports all that is due.
+    pub fn advance(&mut self, io: &mut Io<'_>, sink: &mut dyn Sink) {
+        self.round += 1;
+        if self.listener.deadline().is_some_and(|due| due <= io.now) {
+            let waiting = self.listener.expire(io.now, &self.config, &mut self.links);
+            self.open_waiting(io, waiting, sink);
+        }
+        self.links.enqueue_due(io.now);
+        if io.deliver {
+            self.made_room = false;
+            self.links.enqueue_backlogged();
+        }
+        while let Some(index) = self.links.next_queued() {
+            self.serve(io, index, sink);
+        }
+    }
+
+    fn serve(&mut self, io: &mut Io<'_>, index: usize, sink: &mut dyn Sink) {
+        let served = self.links[index].serve(io, &self.config, sink);
+        if served.is_over {
+            let link = self.links.remove(index);
+            io.outlet.release(link.route());
+            let waiting = self.listener.settled(link.peer(), index);
+            return self.open_waiting(io, waiting, sink);
+        }
+        if served.has_backlog {
+            self.links.note_backlog(index);
+        }
+        self.links.schedule(index);
+    }
+}
