@@ -2,20 +2,17 @@
 //!
 //! It needs only `FI_MSG` in send order and `FI_WAIT_FD`, and copies through its own buffers.
 
+mod endpoint;
 mod links;
 mod packet;
-mod port;
 
 use std::sync::Arc;
 
-use weft_api::{
-    Address, AddressFormat, Addressing, Errno, Fabric, Info, OpaqueAddressing, Result,
-    SocketAddressing, ip,
-};
+use weft_api::{Address, AddressFormat, Addressing, Errno, Fabric, Info, Result, ip};
 use weft_transport::{Network, Transport};
 
+use self::endpoint::ForeignEndpoint;
 use self::links::Links;
-use self::port::Port;
 
 pub struct Adapted {
     fabric: Arc<dyn Fabric>,
@@ -24,17 +21,12 @@ pub struct Adapted {
 
 impl Adapted {
     pub fn new(fabric: Arc<dyn Fabric>, offer: &Info) -> Result<Self> {
-        let addressing: Arc<dyn Addressing> = match offer.addr_format {
+        let addressing = match offer.addr_format {
             AddressFormat::STR => Arc::new(Text),
-            format @ (AddressFormat::SOCKADDR
-            | AddressFormat::SOCKADDR_IN
-            | AddressFormat::SOCKADDR_IN6
-            | AddressFormat::SOCKADDR_IP) => Arc::new(SocketAddressing(format)),
             // Only an endpoint knows how long its address is.
-            format => Arc::new(OpaqueAddressing {
-                format,
-                len: Port::open(fabric.clone(), offer)?.address.len(),
-            }),
+            format => weft_lower::addressing(format, || {
+                Ok(ForeignEndpoint::open(fabric.clone(), offer)?.address()?.len())
+            })?,
         };
         Ok(Self { fabric, addressing })
     }
@@ -46,11 +38,12 @@ impl Network for Adapted {
     }
 
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
-        let mut port = Port::open(self.fabric.clone(), info)?;
-        if let Some(bound) = port.address.to_socket().filter(|bound| bound.ip().is_unspecified()) {
-            port.address = ip::advertised(bound).into();
+        let endpoint = ForeignEndpoint::open(self.fabric.clone(), info)?;
+        let mut address = endpoint.address()?;
+        if let Some(bound) = address.to_socket().filter(|bound| bound.ip().is_unspecified()) {
+            address = ip::advertised(bound).into();
         }
-        Ok(Box::new(Links::new(port, self.addressing.clone())))
+        Ok(Box::new(Links::new(endpoint, address, self.addressing.clone())))
     }
 }
 
@@ -82,5 +75,36 @@ pub fn fuzz(bytes: &[u8]) {
     if let Some((_, address, payload)) = packet::parse(bytes) {
         assert_eq!(size_of::<packet::Header>() + address.len() + payload.len(), bytes.len());
         let _ = Text.canonical(address);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use weft_api::{AuthKey, Query, Registry};
+    use weft_transport_kit::Node;
+
+    use super::*;
+
+    #[test]
+    fn a_wrong_key_ends_a_call_at_once() {
+        let [mut caller, mut callee] = ["key", "kez"].map(|key| {
+            let mut registry = Registry::builder();
+            registry.provider(weft_shm::provider());
+            let registry = registry.build();
+            let mut offer = registry.offers(&Query::default()).unwrap().swap_remove(0);
+            offer.endpoint.auth_key = AuthKey(key.into());
+            let network = Adapted::new(registry.fabric(&offer.fabric).unwrap(), &offer).unwrap();
+            Node::new(network.open(&offer).unwrap())
+        });
+        let (call, start) = (caller.connect(&callee.transport.address()), Instant::now());
+        while caller.cause(call).is_none() {
+            assert!(start.elapsed() < Duration::from_secs(20), "the call goes on");
+            caller.progress();
+            callee.progress();
+        }
+        assert_eq!(caller.cause(call).unwrap().errno(), Errno::EKEYREJECTED);
+        assert!(callee.record.links().is_empty());
     }
 }

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+use weft_connect::Refusal;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
@@ -58,8 +59,9 @@ impl Header {
         if self.kind == Kind::Open { 0 } else { self.number.get().wrapping_sub(expected) }
     }
 
-    pub fn has_our_version(&self) -> bool {
-        (self.version, self.engine_version.get()) == (VERSION, weft_transport::WIRE_VERSION)
+    pub fn check_version(&self) -> Result<(), Refusal> {
+        let theirs = [self.version.into(), self.engine_version.get()];
+        Refusal::check_version(theirs, [VERSION.into(), weft_transport::WIRE_VERSION])
     }
 }
 
