@@ -231,3 +231,42 @@ impl Intercept for Side<'_> {
         *self.busy = STRIDE;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use weft_transport::Network;
+    use weft_transport_kit::sim::{Conditions, World, address};
+    use weft_transport_kit::{Landings, Node};
+
+    use super::*;
+
+    #[test]
+    fn shared_bodies_and_landings_reach_both_sides_as_they_are() {
+        // The simulation takes a landing for only some of its deliveries.
+        let conditions = Conditions { pace: 100, ..Conditions::default() };
+        let worlds = [1, 2].map(|seed| World::new(seed, conditions));
+        let [near, far] = worlds.each_ref().map(|world| Box::new(world.transport(None).unwrap()));
+        let names = LocalNames::new(&[], worlds[NEAR].addressing());
+        let mut linked = Node::new(Box::new(Linked::new(near, far, names).unwrap()));
+        linked.record.landings = Landings::Shared(100);
+        for (side, world) in worlds.iter().enumerate() {
+            let mut peer = Node::new(Box::new(world.transport(None).unwrap()));
+            let (theirs, ours) = (peer.connect(&address(0)), joined(side, LinkId(0)));
+            let run = |linked: &mut Node<Linked>, peer: &mut Node<_>| {
+                for _ in 0..4 * STRIDE {
+                    linked.progress();
+                    peer.progress();
+                }
+            };
+            run(&mut linked, &mut peer);
+            peer.write(theirs, 0, 5000);
+            linked.write_with(ours, 0, 3000, |to, head, body| {
+                to.write_shared(ours, head, body.into(), false)
+            });
+            run(&mut linked, &mut peer);
+            assert_eq!((linked.received(ours), peer.received(theirs)), (5000, 3000));
+            let counts = world.counts();
+            assert!(counts.written_shared == 3000 && counts.landed_shared > 0, "{counts:?}");
+        }
+    }
+}

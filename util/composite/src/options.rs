@@ -12,7 +12,10 @@ pub fn get<'a>(
     transports: impl IntoIterator<Item = &'a dyn Transport>,
     option: EndpointOption,
 ) -> Result<usize> {
-    let mut answers = transports.into_iter().map(|transport| transport.option(option));
+    first_known(transports.into_iter().map(|transport| transport.option(option)))
+}
+
+fn first_known(mut answers: impl Iterator<Item = Result<usize>>) -> Result<usize> {
     answers.find(is_known).unwrap_or(Err(Errno::ENOPROTOOPT.into()))
 }
 
@@ -22,8 +25,30 @@ pub fn set(
     option: EndpointOption,
     value: usize,
 ) -> Result<()> {
-    let outcomes = transports.iter_mut().map(|transport| transport.set_option(option, value));
+    all_known(transports.iter_mut().map(|transport| transport.set_option(option, value)))
+}
+
+fn all_known(outcomes: impl Iterator<Item = Result<()>>) -> Result<()> {
     let mut known = outcomes.filter(is_known).peekable();
     known.peek().ok_or(Errno::ENOPROTOOPT)?;
     known.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn unknown<T>() -> Result<T> {
+        Err(Errno::ENOPROTOOPT.into())
+    }
+
+    #[test]
+    fn only_transports_that_know_an_option_have_a_say() {
+        assert_eq!(first_known([unknown(), Ok(1), Ok(2)].into_iter()), Ok(1));
+        assert_eq!(first_known([unknown(), unknown()].into_iter()), unknown());
+        assert_eq!(all_known([unknown(), Ok(())].into_iter()), Ok(()));
+        assert_eq!(all_known([unknown(), unknown()].into_iter()), unknown());
+        let refused = || Err(Errno::EINVAL.into());
+        assert_eq!(all_known([Ok(()), unknown(), refused()].into_iter()), refused());
+    }
 }

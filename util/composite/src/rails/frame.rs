@@ -3,6 +3,8 @@
 //! Each frame starts with eight bytes, little-endian: a kind (1), a length (3) and a value (4).
 
 use weft_api::{Address, Errno, Result};
+use weft_connect::Refusal;
+use weft_transport::WIRE_VERSION;
 
 /// The version of these frames.
 pub const VERSION: u8 = 1;
@@ -16,7 +18,7 @@ const MAGIC: [u8; 4] = *b"rail";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// Bytes of the link. The value is the frame's place among them.
+    /// Bytes of the link. The value is the frame's sequence number.
     Data = 0xA0,
     /// First on the main rail. The value is the version; the body a [`Hello`].
     Hello,
@@ -57,11 +59,8 @@ impl Hello {
 
     pub fn decode(version: u32, body: &[u8]) -> Result<Self> {
         let body = body.strip_prefix(&MAGIC).ok_or_else(malformed)?;
-        if version != u32::from(VERSION) {
-            let reason =
-                format!("the peer's multi-rail version is {version} and ours is {VERSION}");
-            return Err(Errno::EPROTO.because(reason));
-        }
+        let theirs = version.try_into().unwrap_or(u16::MAX);
+        Refusal::check_version([theirs, WIRE_VERSION], [VERSION.into(), WIRE_VERSION])?;
         let (token, mut rest) = body.split_first_chunk().ok_or_else(malformed)?;
         let mut rails = Vec::new();
         while let Some((len, after)) = rest.split_first_chunk()
@@ -82,7 +81,7 @@ impl Hello {
 
 pub enum Item<'a> {
     /// The next bytes of a data frame.
-    Data { place: u32, bytes: &'a [u8], is_last: bool },
+    Data { sequence: u32, bytes: &'a [u8], is_last: bool },
     /// All of another frame.
     Control { kind: Kind, value: u32, body: Vec<u8> },
 }
@@ -96,9 +95,9 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// The place and the remaining length of the data frame being read.
+    /// The sequence number and the remaining length of the data frame being read.
     pub fn within_data(&self) -> Option<(u32, usize)> {
-        self.frame.filter(|frame| frame.0 == Kind::Data).map(|(_, place, left)| (place, left))
+        self.frame.filter(|frame| frame.0 == Kind::Data).map(|(_, sequence, left)| (sequence, left))
     }
 
     /// Counts bytes of the data frame as read. Returns whether they were its last.
@@ -120,7 +119,11 @@ impl Reader {
         let bytes = take(left);
         let is_last = self.skip(bytes.len());
         if kind == Kind::Data {
-            return Ok((!bytes.is_empty()).then_some(Item::Data { place: value, bytes, is_last }));
+            return Ok((!bytes.is_empty()).then_some(Item::Data {
+                sequence: value,
+                bytes,
+                is_last,
+            }));
         }
         self.partial.extend_from_slice(bytes);
         let item = is_last.then(|| Item::Control { kind, value, body: self.partial.split_off(0) });
