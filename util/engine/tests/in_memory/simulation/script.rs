@@ -159,6 +159,7 @@ impl Round {
                     self.later.push(Step::Resume(a, b));
                 }
                 30 => self.steps.push(Step::Wait(Duration::from_millis(self.rng.u64(..120)))),
+                31 if has_faults => self.write_across_a_break(a, b),
                 _ => self.run(),
             }
         }
@@ -180,13 +181,30 @@ impl Round {
         index.map(|index| self.steps.push(self.later.remove(index))).is_some()
     }
 
-    /// Polls all peers but perhaps one.
     fn run(&mut self) {
-        let asleep = self.rng.u16(..2 * self.peers);
-        for _ in 0..pick(&mut self.rng, &[1, 3, 20]) {
-            self.steps.extend((0..self.peers).filter(|&peer| peer != asleep).map(Step::Poll));
+        let (turns, asleep) = (pick(&mut self.rng, &[1, 3, 20]), self.rng.u16(..2 * self.peers));
+        self.poll(turns, Some(asleep));
+    }
+
+    fn poll(&mut self, turns: usize, asleep: Option<u16>) {
+        for _ in 0..turns {
+            self.steps.extend((0..self.peers).filter(|&peer| Some(peer) != asleep).map(Step::Poll));
             self.steps.push(Step::Wait(Duration::from_micros(200)));
         }
+    }
+
+    /// A write on the next link may arrive before those that the broken one still holds.
+    fn write_across_a_break(&mut self, by: u16, other: u16) {
+        let write =
+            |round: &mut Self| round.post_access(by, other, Kind::Write { slot: 0 }, SLOTS[0]);
+        write(self);
+        self.poll(20, None);
+        (0..3).for_each(|_| write(self));
+        self.steps.push(Step::Break(by, other));
+        let turns = pick(&mut self.rng, &[2, 8, 16]);
+        self.poll(turns, None);
+        write(self);
+        self.poll(20, None);
     }
 
     /// A fault with the network at rest has the same effect however the engine's timing is.
@@ -273,13 +291,23 @@ impl Round {
             6..11 => (Kind::Write { slot }, SLOTS[slot]),
             _ => (Kind::Read { slot }, SLOTS[slot]),
         };
+        self.post_access(by, other, kind, len);
+        // A write right behind a read shows whether its fence holds.
+        if kind == (Kind::Read { slot }) && self.rng.u8(..4) == 0 {
+            self.post_access(by, other, Kind::Write { slot }, len);
+        }
+    }
+
+    fn post_access(&mut self, by: u16, other: u16, kind: Kind, len: usize) {
         let mut flags = self.some_flags(&[Flags::FENCE], 16);
         if matches!(kind, Kind::Write { .. }) && len <= 4096 {
             flags |= self.some_flags(&[Flags::INJECT], 6);
         }
         // The engine does not promise that a write stays behind a read.
-        let is_read = |step: &Step| matches!(step, Step::Post(it) if (it.by, it.other, it.kind) == (by, other, Kind::Read { slot }));
-        if matches!(kind, Kind::Write { .. } | Kind::Swap { .. }) && self.steps.iter().any(is_read)
+        let is_read =
+            |it: &Operation, slot| (it.by, it.other, it.kind) == (by, other, Kind::Read { slot });
+        if let Kind::Write { slot } | Kind::Swap { slot, .. } = kind
+            && self.steps.iter().any(|step| matches!(step, Step::Post(it) if is_read(it, slot)))
         {
             flags |= Flags::FENCE;
         }

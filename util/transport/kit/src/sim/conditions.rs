@@ -25,7 +25,7 @@ pub struct Conditions {
 }
 
 /// See [`Conditions::latency`].
-pub const NOTICE: u32 = 8;
+pub const NOTICE: u32 = 30;
 
 impl Default for Conditions {
     fn default() -> Self {

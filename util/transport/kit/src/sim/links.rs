@@ -168,7 +168,7 @@ impl Links {
             {
                 let most = if was_stalled { 0 } else { link.incoming.len() };
                 link.incoming.truncate(rng.usize(..=most));
-                let noticed = *now + conditions.delay(rng) * NOTICE;
+                let noticed = *now + conditions.delay(rng) * if rng.bool() { 1 } else { NOTICE };
                 // Stale bytes may arrive after those of the link that follows.
                 link.incoming.delay_until(noticed);
                 link.incoming.finish(noticed, Errno::ECONNRESET.because("the link has broken"));
