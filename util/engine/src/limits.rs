@@ -1,5 +1,7 @@
 //! The engine's limits. `docs/limits.md` states them for users.
 
+use weft_api::{Errno, Flags, Result};
+
 /// Local or remote segments in one operation, and segments in one region.
 pub const SEGMENTS: usize = 4;
 /// The longest transfer: a frame's length has 40 bits.
@@ -18,10 +20,10 @@ pub const ALWAYS_EAGER: usize = 256;
 pub const BYTE_WINDOW: usize = 1 << 20;
 /// The same, in messages and announcements.
 pub const MESSAGE_WINDOW: usize = 16 << 10;
-/// Unmatched payload that an endpoint accepts before it lets the windows close.
-pub const UNMATCHED_BYTES: usize = 64 << 20;
+/// Unexpected payload that an endpoint accepts before it lets the windows close.
+pub const UNEXPECTED_BYTES: usize = 64 << 20;
 /// The same, in messages and announcements.
-pub const UNMATCHED_MESSAGES: usize = 128 << 10;
+pub const UNEXPECTED_MESSAGES: usize = 128 << 10;
 
 /// Operations that may wait to start on one link.
 pub const QUEUED: usize = 16 << 10;
@@ -39,3 +41,16 @@ pub const UNREAD: usize = 1 << 20;
 pub const QUEUED_COLLECTIVES: usize = 1024;
 /// The bytes that one member may hold for one collective operation.
 pub const COLLECTIVE_BYTES: usize = 1 << 32;
+
+/// Checks the length of an operation that was posted with `flags`.
+#[inline(always)]
+pub fn check_length(len: usize, flags: Flags) -> Result<()> {
+    let (limit, name) = match flags.contains(Flags::INJECT) {
+        true => (INJECT, "inject_size"),
+        false => (MESSAGE, "max_msg_size"),
+    };
+    if len > limit {
+        return Err(Errno::EMSGSIZE.because(format!("{len} bytes are more than {name}, {limit}")));
+    }
+    Ok(())
+}

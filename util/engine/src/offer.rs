@@ -2,8 +2,8 @@
 
 use weft_api::{Caps, EndpointType, Flags, Info, Order, Progress, ResourceManagement, Threading};
 
-use crate::WIRE_VERSION;
-use crate::limits::{CONTEXTS, INJECT, MESSAGE, SEGMENTS, UNMATCHED_BYTES};
+use crate::limits::{CONTEXTS, INJECT, MESSAGE, SEGMENTS, UNEXPECTED_BYTES};
+use weft_transport::WIRE_VERSION;
 
 /// The queue depth that offers state. The real limits are for each link.
 pub const QUEUE_SIZE: usize = 1 << 16;
@@ -48,7 +48,7 @@ pub fn offer(kind: EndpointType) -> Info {
         | Flags::MATCH_COMPLETE;
     info.rx.op_flags = Flags::COMPLETION | Flags::MULTI_RECV;
     info.tx.inject_size = INJECT;
-    info.rx.total_buffered_recv = UNMATCHED_BYTES;
+    info.rx.total_buffered_recv = UNEXPECTED_BYTES;
 
     let endpoint = &mut info.endpoint;
     endpoint.kind = kind;

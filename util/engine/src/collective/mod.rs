@@ -4,25 +4,24 @@
 //! members stay in order. A member that meets an error still plays its remaining rounds, and passes
 //! the error on as immediate data: nobody is left waiting for it.
 
+mod group;
 mod plan;
 #[allow(unsafe_code)]
-mod run;
-
-use std::collections::VecDeque;
+mod running;
 
 use hashbrown::HashMap;
 use slab::Slab;
-use weft_api::{AtomicClass, AtomicOp, CollectiveOp, Datatype, Errno, PeerId, Result, Token};
-use weft_domain::{QueueId, Resources};
+use weft_api::{Collective, Context, Errno, Flags, PeerId, Result, Token};
+use weft_domain::Resources;
 
-use crate::engine::{Engine, View};
-use crate::inbox::Inbox;
-use crate::limits::COLLECTIVE_BYTES;
-use crate::port::{COLLECTIVE_CONTEXT, PortId, Receiver};
-use crate::report::{Owner, Reporter};
-use crate::routes::unknown_peer;
-use run::Running;
+use self::group::{Group, UNAWAITED};
+use self::running::Running;
+pub use self::running::limit;
+use crate::completion::{Bindings, EndpointId, unknown_peer};
+use crate::endpoint::EndpointSet;
+use crate::limits::QUEUED_COLLECTIVES;
 
+/// The groups that the endpoints of a domain have joined.
 #[derive(Default)]
 pub struct Groups {
     groups: Slab<Group>,
@@ -31,22 +30,7 @@ pub struct Groups {
     /// Whether a group may have news that was collected on another's turn.
     passed_over: bool,
     /// How often each endpoint has joined each list of members.
-    joins: HashMap<(PortId, u64), u64>,
-}
-
-struct Group {
-    /// Posts to the collective context, and reports to `queue`.
-    view: View,
-    queue: QueueId,
-    members: Vec<PeerId>,
-    rank: usize,
-    /// That of the present operation.
-    tag: u64,
-    /// The endpoint's count of closed links when it joined.
-    closed: u64,
-    operations: VecDeque<Running>,
-    /// Whether the application has let go of it.
-    left: bool,
+    joins: HashMap<(EndpointId, u64), u64>,
 }
 
 impl Groups {
@@ -57,70 +41,24 @@ impl Groups {
 
     pub fn has_news(&self, resources: &Resources) -> bool {
         self.is_active() && self.passed_over
-            || self.active.iter().any(|&slot| !resources[self.groups[slot].queue].is_empty())
-    }
-
-    pub fn leave(&mut self, slot: usize) {
-        self.groups[slot].left = true;
-        if self.groups[slot].operations.is_empty() {
-            self.groups.remove(slot);
-        }
-    }
-
-    pub fn forget_port(&mut self, port: PortId) {
-        self.active.retain(|&slot| self.groups[slot].view.port != port);
-        self.groups.retain(|_, group| group.view.port != port);
-        self.joins.retain(|(joined, _), _| *joined != port);
-    }
-}
-
-/// The most elements in one such operation.
-pub fn limit(kind: CollectiveOp, datatype: Datatype, op: AtomicOp) -> Result<usize> {
-    let reduces = matches!(
-        kind,
-        CollectiveOp::REDUCE | CollectiveOp::ALLREDUCE | CollectiveOp::REDUCE_SCATTER
-    );
-    match datatype.size() {
-        _ if kind == CollectiveOp::BARRIER => Ok(0),
-        Some(size @ 1..)
-            if kind.name().is_some()
-                && (!reduces || weft_atomics::supports(AtomicClass::Base, datatype, op)) =>
-        {
-            Ok(COLLECTIVE_BYTES / 2 / size)
-        }
-        _ => Err(Errno::EOPNOTSUPP.because(format!("there is no {kind} of {datatype} with {op}"))),
-    }
-}
-
-impl Engine {
-    /// Gives an endpoint the receive context of collectives, whose transfers report to `queue`.
-    pub fn prepare_collectives(&mut self, port: PortId, queue: QueueId) {
-        let station = &mut self.ports[port].station;
-        let reporter = Reporter { queue: Some(queue), ..Reporter::default() };
-        let inbox =
-            self.common.inboxes.insert(Inbox { reporter, table: station.table, ..Inbox::new() });
-        station.collective_receiver =
-            Some(Receiver { inbox, shared: false, reporter, counters: Default::default() });
+            || self.active.iter().any(|&slot| !resources[self.groups[slot].queue()].is_empty())
     }
 
     /// Starts to join a group, and returns its slot. `own` is the endpoint's canonical address.
     pub fn join(
         &mut self,
-        resources: &mut Resources,
-        port: PortId,
-        own: &[u8],
+        (set, resources): (&mut EndpointSet, &mut Resources),
+        (endpoint, own): (EndpointId, &[u8]),
         members: &[PeerId],
         token: Token,
     ) -> Result<usize> {
-        let station = &self.ports[port].station;
-        let (Some(Receiver { inbox, reporter, .. }), Some(table)) =
-            (station.collective_receiver, station.table)
-        else {
+        let state = &set[endpoint].state;
+        let (Some(binding), Some(table)) = (state.rx.collective(), state.rx.table()) else {
             return Err(Errno::EOPNOTSUPP.because("the endpoint was not opened with FI_COLLECTIVE"));
         };
-        let (Some(queue), Some(_)) = (reporter.queue, &station.events) else {
+        if !state.has_events() {
             return Err(Errno::ENOEQ.because("joining needs an event queue"));
-        };
+        }
         let table = &resources[table];
         let entries =
             members.iter().map(|&member| table.entry(member).ok_or_else(|| unknown_peer(member)));
@@ -134,31 +72,105 @@ impl Engine {
         let list = entries.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &entry| {
             table.address(entry).iter().fold(hash, fold)
         });
-        let joins = self.groups.joins.entry((port, list)).or_default();
+        let joins = self.joins.entry((endpoint, list)).or_default();
         *joins += 1;
-        let view = View {
-            port,
-            inbox: Some(inbox),
-            send: reporter,
-            read: reporter,
-            write: reporter,
-            owner: Owner::Endpoint,
-            directed: [true; 2],
-            context: Some(COLLECTIVE_CONTEXT),
-        };
-        let tag = list.wrapping_add(*joins);
-        let group = Group {
-            view,
-            queue,
-            members: members.to_vec(),
-            rank,
-            tag,
-            closed: station.directory.closed,
-            operations: VecDeque::new(),
-            left: false,
-        };
-        let slot = self.groups.groups.insert(group);
-        self.enqueue(resources, slot, Running::join(rank, members.len(), token));
+        let group = Group::new((state, binding), (members, rank), list.wrapping_add(*joins));
+        let slot = self.groups.insert(group);
+        self.enqueue(set, resources, slot, Running::join(rank, members.len(), token));
         Ok(slot)
+    }
+
+    pub fn leave(&mut self, slot: usize) {
+        self.groups[slot].leave();
+        if self.groups[slot].operations() == 0 {
+            self.groups.remove(slot);
+        }
+    }
+
+    pub fn forget_endpoint(&mut self, endpoint: EndpointId) {
+        self.active.retain(|&slot| self.groups[slot].endpoint() != endpoint);
+        self.groups.retain(|_, group| group.endpoint() != endpoint);
+        self.joins.retain(|(joined, _), _| *joined != endpoint);
+    }
+
+    /// # Safety
+    /// As for posting the operation.
+    #[allow(unsafe_code)]
+    pub unsafe fn post(
+        &mut self,
+        set: &mut EndpointSet,
+        resources: &mut Resources,
+        bindings: &Bindings,
+        collective: &Collective<'_>,
+    ) -> Result<()> {
+        let slot = collective.group.0 as usize;
+        let group = (self.groups.get(slot))
+            .filter(|group| group.endpoint() == bindings.endpoint && !group.has_left())
+            .ok_or_else(|| Errno::EINVAL.because("the endpoint has not joined that group"))?;
+        let report = bindings.send.report(collective.context, Flags::COLLECTIVE, collective.flags);
+        let devices = set.domain.devices.as_deref();
+        // SAFETY: the caller's promise.
+        let running = unsafe { Running::post(collective, group.members(), report, devices) }?;
+        if group.operations() >= QUEUED_COLLECTIVES {
+            return Err(Errno::EAGAIN.into());
+        }
+        self.enqueue(set, resources, slot, running);
+        Ok(())
+    }
+
+    fn enqueue(
+        &mut self,
+        set: &mut EndpointSet,
+        resources: &mut Resources,
+        slot: usize,
+        running: Running,
+    ) {
+        if self.groups[slot].operations() == 0 {
+            self.active.push(slot);
+        }
+        self.groups[slot].push(running);
+        self.advance(set, resources);
+    }
+
+    /// Takes every step that can be taken.
+    #[inline(never)]
+    pub fn advance(&mut self, set: &mut EndpointSet, resources: &mut Resources) {
+        self.passed_over = false;
+        let mut index = 0;
+        while let Some(&slot) = self.active.get(index) {
+            loop {
+                self.collect_transfers(resources, slot);
+                if !self.groups[slot].step(set, resources, Context(slot)) {
+                    break;
+                }
+            }
+            if self.groups[slot].operations() > 0 {
+                index += 1;
+                continue;
+            }
+            self.active.swap_remove(index);
+            if self.groups[slot].has_left() {
+                self.groups.remove(slot);
+            }
+        }
+    }
+
+    /// Takes note of finished transfers. The queue is the endpoint's, so they may be any group's.
+    fn collect_transfers(&mut self, resources: &mut Resources, slot: usize) {
+        let queue = self.groups[slot].queue();
+        while let Some(outcome) = resources[queue].pop() {
+            let (context, error) = match outcome {
+                Ok(entry) if entry.flags.contains(Flags::REMOTE_CQ_DATA) => {
+                    let errno = Errno::from_raw(entry.data as i32);
+                    (entry.context, Some(errno.because("the operation failed at another member")))
+                }
+                Ok(entry) => (entry.context, None),
+                Err(failure) => (failure.completion.context, Some(failure.error)),
+            };
+            if context != UNAWAITED {
+                self.groups[context.0].transfer_ended(error);
+                self.passed_over |= context.0 != slot;
+            }
+        }
     }
 }

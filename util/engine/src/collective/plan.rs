@@ -31,13 +31,13 @@ pub struct Plan {
 }
 
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct Position {
     pub rank: usize,
     pub size: usize,
     pub root: usize,
 }
 
-impl Seat {
+impl Position {
     /// The member's place in a tree whose root is 0.
     fn place(self) -> usize {
         (self.rank + self.size - self.root) % self.size
@@ -89,36 +89,37 @@ fn only(bytes: Bytes) -> Vec<Bytes> {
 }
 
 /// Data flows from the root to the leaves; `part` gives what a subtree needs.
-fn down(seat: Seat, part: impl Fn(usize) -> Bytes) -> [Round; 2] {
-    let receives = seat.parent().map(|parent| (parent, part(seat.place()))).into_iter().collect();
+fn down(position: Position, part: impl Fn(usize) -> Bytes) -> [Round; 2] {
+    let receives =
+        position.parent().map(|parent| (parent, part(position.place()))).into_iter().collect();
     let mut sends: Vec<_> =
-        seat.children().map(|child| (seat.rank_at(child), part(child))).collect();
+        position.children().map(|child| (position.rank_at(child), part(child))).collect();
     sends.reverse();
     [Round { receives, ..Round::default() }, Round { sends, ..Round::default() }]
 }
 
-fn up(seat: Seat, part: impl Fn(usize) -> Bytes) -> [Round; 2] {
-    let [first, second] = down(seat, part);
+fn up(position: Position, part: impl Fn(usize) -> Bytes) -> [Round; 2] {
+    let [first, second] = down(position, part);
     [
         Round { receives: second.sends, ..Round::default() },
         Round { sends: first.receives, ..Round::default() },
     ]
 }
 
-fn reduction(seat: Seat, len: usize) -> impl Iterator<Item = Round> {
+fn reduction(position: Position, len: usize) -> impl Iterator<Item = Round> {
     let from_child = move |child| Round {
-        receives: vec![(seat.rank_at(child), len..2 * len)],
+        receives: vec![(position.rank_at(child), len..2 * len)],
         reduces: true,
         ..Round::default()
     };
     let to_parent = move |parent| Round { sends: vec![(parent, 0..len)], ..Round::default() };
-    seat.children().map(from_child).chain(seat.parent().map(to_parent))
+    position.children().map(from_child).chain(position.parent().map(to_parent))
 }
 
 /// `len` is one member's share for gather, allgather and scatter, and its whole input otherwise.
 /// Operations without a root have rank 0 as theirs.
-pub fn plan(kind: CollectiveOp, seat: Seat, len: usize) -> Plan {
-    let Seat { rank, size, root } = seat;
+pub fn plan(kind: CollectiveOp, position: Position, len: usize) -> Plan {
+    let Position { rank, size, root } = position;
     let at_root = |pieces: Vec<Bytes>| if rank == root { pieces } else { Vec::new() };
     let (ahead, behind) = (|step| (rank + step) % size, |step| (rank + size - step) % size);
     let exchange = |to, sent, from, received| Round {
@@ -127,36 +128,37 @@ pub fn plan(kind: CollectiveOp, seat: Seat, len: usize) -> Plan {
         reduces: false,
     };
     let (whole, share) = (|_| 0..len, len / size);
-    let subtree = seat.subtree(seat.place()).len();
+    let subtree = position.subtree(position.place()).len();
     let (scratch, input, rounds, output) = match kind {
         CollectiveOp::BROADCAST => {
             let output = if rank == root { Vec::new() } else { only(0..len) };
-            (len, at_root(only(0..len)), down(seat, whole).into(), output)
+            (len, at_root(only(0..len)), down(position, whole).into(), output)
         }
         CollectiveOp::REDUCE => {
-            (2 * len, only(0..len), reduction(seat, len).collect(), at_root(only(0..len)))
+            (2 * len, only(0..len), reduction(position, len).collect(), at_root(only(0..len)))
         }
         CollectiveOp::ALLREDUCE => (
             2 * len,
             only(0..len),
-            reduction(seat, len).chain(down(seat, whole)).collect(),
+            reduction(position, len).chain(down(position, whole)).collect(),
             only(0..len),
         ),
         CollectiveOp::REDUCE_SCATTER => {
-            let rounds = reduction(seat, len).chain(down(seat, |place| seat.blocks(place, share)));
+            let rounds = reduction(position, len)
+                .chain(down(position, |place| position.blocks(place, share)));
             (2 * len, only(0..len), rounds.collect(), only(0..share))
         }
         CollectiveOp::SCATTER => (
             subtree * len,
-            at_root(seat.by_rank(root, len)),
-            down(seat, |place| seat.blocks(place, len)).into(),
+            at_root(position.by_rank(root, len)),
+            down(position, |place| position.blocks(place, len)).into(),
             only(0..len),
         ),
         CollectiveOp::GATHER => (
             subtree * len,
             only(0..len),
-            up(seat, |place| seat.blocks(place, len)).into(),
-            at_root(seat.by_rank(root, len)),
+            up(position, |place| position.blocks(place, len)).into(),
+            at_root(position.by_rank(root, len)),
         ),
         CollectiveOp::ALLGATHER => {
             let round = |step: usize| {
@@ -167,7 +169,7 @@ pub fn plan(kind: CollectiveOp, seat: Seat, len: usize) -> Plan {
                 size * len,
                 only(0..len),
                 doublings(size).map(round).collect(),
-                seat.by_rank(rank, len),
+                position.by_rank(rank, len),
             )
         }
         CollectiveOp::ALLTOALL => {
@@ -204,7 +206,7 @@ mod tests {
     /// Runs every member's plan over ordered channels, and returns their outputs.
     fn run(kind: CollectiveOp, size: usize, root: usize, len: usize) -> Vec<Vec<u8>> {
         let plans: Vec<_> =
-            (0..size).map(|rank| plan(kind, Seat { rank, size, root }, len)).collect();
+            (0..size).map(|rank| plan(kind, Position { rank, size, root }, len)).collect();
         let mut scratches: Vec<_> = plans.iter().map(|plan| vec![0u8; plan.scratch]).collect();
         for (rank, plan) in plans.iter().enumerate() {
             assert!(plan.rounds.len() <= size.next_power_of_two().ilog2() as usize + 3);

@@ -1,4 +1,4 @@
-//! What the application has bound to an endpoint or context.
+//! What the application binds to an endpoint or context before it enables that.
 
 use std::sync::Arc;
 
@@ -6,11 +6,10 @@ use weft_api::{Bind, Errno, Result};
 use weft_domain::{CounterId, Events, QueueId, TableId};
 
 use super::endpoint::EndpointHandle;
-use crate::region::RemoteCounters;
-use crate::report::Reporter;
+use crate::completion::{RemoteCounters, Reporter};
 
 #[derive(Default)]
-pub struct Bindings {
+pub struct PendingBindings {
     pub table: Option<TableId>,
     pub events: Option<Arc<Events>>,
     pub shared_rx: Option<Arc<EndpointHandle>>,
@@ -21,7 +20,7 @@ pub struct Bindings {
     pub remote: RemoteCounters,
 }
 
-impl Bindings {
+impl PendingBindings {
     pub fn bind_queue(&mut self, queue: QueueId, flags: Bind) -> Result<()> {
         let (transmits, receives) = (flags.contains(Bind::SEND), flags.contains(Bind::RECV));
         if !(transmits || receives)

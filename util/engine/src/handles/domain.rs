@@ -7,57 +7,56 @@ use weft_api::{
     AddressVector, AtomicClass, AtomicOp, AvAttr, CollectiveOp, CompletionQueue, Context, Counter,
     CounterEvents, Datatype, Deferred, DeviceCopy, Domain, Endpoint, EndpointType, Errno, Info,
     MemoryRegion, QueueAttr, Registration, Result, RxAttr, Token, TxAttr, WaitObject, Work,
+    downcast,
 };
-use weft_domain::{CounterHandle, CounterId};
+use weft_domain::{CounterHandle, CounterId, State};
+use weft_transport::{Network, TransportFabric};
 
 use super::endpoint::EndpointHandle;
+use super::poster::Paths;
 use super::region::RegionHandle;
+use super::setup::Setup;
 use super::{Core, locked};
-use crate::agenda::{Action, Job, Saved};
+use crate::completion::{Bindings, Owner};
 use crate::device::Devices;
-use crate::engine::{Engine, View};
+use crate::engine::Engine;
 use crate::limits::ATOMIC;
-use crate::report::Owner;
-use crate::{Network, TransportFabric};
+use crate::trigger::{Action, Job, Saved};
 
 type Watched = HashMap<CounterId, Arc<CounterHandle<Engine>>>;
 
 pub struct DomainHandle {
     pub core: Arc<Core>,
     pub info: Info,
-    pub shortcut: Option<super::Shortcut>,
+    pub paths: Paths,
     pub network: Arc<dyn Network>,
     pub devices: Option<Arc<Devices>>,
     /// The counters that deferred work names.
     watched: Mutex<Watched>,
-    _carrier: Arc<dyn TransportFabric>,
+    _fabric: Arc<dyn TransportFabric>,
 }
 
 impl DomainHandle {
-    pub fn new(
-        carrier: Arc<dyn TransportFabric>,
-        shortcut: Option<super::Shortcut>,
-        info: &Info,
-    ) -> Result<Self> {
-        let network = carrier.network(info)?;
+    pub fn new(fabric: Arc<dyn TransportFabric>, paths: Paths, info: &Info) -> Result<Self> {
+        let network = fabric.network(info)?;
         let core = if network.wants_service_thread() {
             Core::new(Engine::default(), info, network.addressing())?
         } else {
             Core::unattended(Engine::default(), info, network.addressing())
         };
         let devices = Devices::of(info);
-        core.lock().endpoints.common.devices = devices.clone();
+        core.lock().endpoints.set.domain.devices = devices.clone();
         let mut info = info.clone();
         info.handle = None;
-        Ok(Self {
-            shortcut,
-            core,
-            info,
-            network,
-            devices,
-            watched: Mutex::default(),
-            _carrier: carrier,
-        })
+        Ok(Self { paths, core, info, network, devices, watched: Mutex::default(), _fabric: fabric })
+    }
+
+    pub fn own_endpoint(&self, endpoint: Arc<dyn Endpoint>) -> Result<Arc<EndpointHandle>> {
+        let endpoint = downcast::<EndpointHandle>(endpoint)?;
+        if !Arc::ptr_eq(endpoint.setup.core(), &self.core) {
+            return Err(Errno::EINVAL.because("the endpoint belongs to another domain"));
+        }
+        Ok(endpoint)
     }
 
     fn watch(&self, watched: &mut Watched, counter: &Arc<dyn Counter>) -> Result<CounterId> {
@@ -69,28 +68,28 @@ impl DomainHandle {
 impl Drop for DomainHandle {
     fn drop(&mut self) {
         // Before the counters that it names go.
-        self.core.lock().endpoints.agenda = Default::default();
+        self.core.lock().endpoints.triggers = Default::default();
     }
 }
 
 impl Domain for DomainHandle {
     fn endpoint(self: Arc<Self>, info: &Info, token: Token) -> Result<Arc<dyn Endpoint>> {
-        Ok(EndpointHandle::open(self, info, token, false)?)
+        Ok(EndpointHandle::new(Setup::open(self, info, token, false)?))
     }
 
     fn scalable_endpoint(self: Arc<Self>, info: &Info, token: Token) -> Result<Arc<dyn Endpoint>> {
         if info.endpoint.kind == EndpointType::MSG {
             return Err(Errno::ENOSYS.because("a connected endpoint cannot be scalable"));
         }
-        Ok(EndpointHandle::open(self, info, token, true)?)
+        Ok(EndpointHandle::new(Setup::open(self, info, token, true)?))
     }
 
     fn shared_tx(self: Arc<Self>, _attr: &TxAttr) -> Result<Arc<dyn Endpoint>> {
-        Ok(EndpointHandle::shared_tx(self))
+        Ok(EndpointHandle::new(Setup::shared_tx(self)))
     }
 
     fn shared_rx(self: Arc<Self>, attr: &RxAttr) -> Result<Arc<dyn Endpoint>> {
-        Ok(EndpointHandle::shared_rx(self, attr))
+        Ok(EndpointHandle::new(Setup::shared_rx(self, attr)))
     }
 
     fn completion_queue(self: Arc<Self>, attr: &QueueAttr) -> Result<Arc<dyn CompletionQueue>> {
@@ -133,7 +132,7 @@ impl Domain for DomainHandle {
 
     unsafe fn defer(&self, deferred: &Deferred<'_>) -> Result<()> {
         let watched = &mut *locked(&self.watched);
-        let idle = self.core.lock().endpoints.agenda.is_empty();
+        let idle = self.core.lock().endpoints.triggers.is_empty();
         if idle {
             watched.clear();
         }
@@ -143,20 +142,21 @@ impl Domain for DomainHandle {
         let action = match deferred.work {
             Work::Set(counter, value) => Action::Set(self.watch(watched, counter)?, value),
             Work::Add(counter, value) => Action::Add(self.watch(watched, counter)?, value),
-            Work::Triggered(endpoint, operation) => {
-                Action::Post(*self.own_endpoint(endpoint.clone())?.view()?, save(operation)?)
-            }
+            Work::Triggered(endpoint, operation) => Action::Post(
+                *self.own_endpoint(endpoint.clone())?.setup.poster()?.bindings(),
+                save(operation)?,
+            ),
             Work::Queued(endpoint, operation, counter) => {
                 let endpoint = self.own_endpoint(endpoint.clone())?;
                 let counter =
                     counter.map(|counter| self.core.own_counter(counter.clone())).transpose()?;
                 let owner = Owner::WorkQueue(counter.as_ref().map(|counter| counter.id()));
-                // The operation outlives its place on the agenda.
-                counter.into_iter().for_each(|counter| endpoint.retain(counter));
-                let view = *endpoint.view()?;
-                let [send, read, write] =
-                    [view.send, view.read, view.write].map(|reporter| reporter.under(owner));
-                Action::Post(View { send, read, write, owner, ..view }, save(operation)?)
+                // The operation outlives its place in the queue.
+                counter.into_iter().for_each(|counter| endpoint.setup.retain(counter));
+                let bindings = *endpoint.setup.poster()?.bindings();
+                let [send, read, write] = [bindings.send, bindings.read, bindings.write]
+                    .map(|reporter| reporter.under(owner));
+                Action::Post(Bindings { send, read, write, owner, ..bindings }, save(operation)?)
             }
             _ => return Err(Errno::ENOSYS.into()),
         };
@@ -165,9 +165,10 @@ impl Domain for DomainHandle {
             from_work_queue: !matches!(deferred.work, Work::Triggered(..)),
             action,
         };
-        let state = &mut *self.core.lock();
-        state.endpoints.agenda.add(trigger, deferred.threshold, job);
-        state.endpoints.start_due_work(&mut state.resources);
+        let State { endpoints: Engine { set, triggers, .. }, resources, .. } =
+            &mut *self.core.lock();
+        triggers.add(trigger, deferred.threshold, job);
+        triggers.start_due(set, resources);
         Ok(())
     }
 
@@ -178,7 +179,7 @@ impl Domain for DomainHandle {
     }
 
     fn cancel_deferred(&self, id: Context) -> Result<()> {
-        let job = self.core.lock().endpoints.agenda.take(|job| job.id == id);
+        let job = self.core.lock().endpoints.triggers.take(|job| job.id == id);
         job.map(drop)
             .ok_or_else(|| Errno::ENOENT.because("that work is not queued, or has started"))
     }
@@ -186,7 +187,7 @@ impl Domain for DomainHandle {
     fn flush_deferred(&self, trigger: Option<&Arc<dyn Counter>>) -> Result<()> {
         let trigger = trigger.map(|counter| self.core.own_counter(counter.clone())).transpose()?;
         let trigger = trigger.map(|counter| counter.id());
-        self.core.lock().endpoints.agenda.flush(trigger);
+        self.core.lock().endpoints.triggers.flush(trigger);
         Ok(())
     }
 }

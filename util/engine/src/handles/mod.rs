@@ -2,10 +2,11 @@
 //! the state under the domain's lock holds only ids.
 
 mod bindings;
-mod device_options;
+mod connection;
 mod domain;
 mod endpoint;
-mod inject;
+mod options;
+mod poster;
 mod region;
 mod setup;
 
@@ -15,28 +16,33 @@ use weft_api::{
     Domain, EventQueue, Fabric, Info, PassiveEndpoint, QueueAttr, Result, Token, downcast,
 };
 use weft_domain::Events;
+use weft_transport::{CellTransport, TransportFabric};
 
-use self::inject::Shortcut;
-use crate::TransportFabric;
+use self::poster::Paths;
 
 type Core = weft_domain::Core<crate::engine::Engine>;
 
-/// A fabric whose endpoints the engine runs over the carrier's transports.
-pub fn fabric(carrier: Arc<dyn TransportFabric>) -> Arc<dyn Fabric> {
-    Arc::new(FabricHandle(carrier, None))
+/// A fabric whose endpoints the engine runs over a provider's transports.
+pub fn fabric(fabric: Arc<dyn TransportFabric>) -> Arc<dyn Fabric> {
+    Arc::new(FabricHandle(fabric, Paths::fast()))
 }
 
 /// The same, with the fast paths compiled for transports of type `T`.
-pub fn cell_fabric<T: crate::CellTransport>(carrier: Arc<dyn TransportFabric>) -> Arc<dyn Fabric> {
-    Arc::new(FabricHandle(carrier, Some(Shortcut::of::<T>())))
+pub fn cell_fabric<T: CellTransport>(fabric: Arc<dyn TransportFabric>) -> Arc<dyn Fabric> {
+    Arc::new(FabricHandle(fabric, Paths::compiled_for::<T>()))
 }
 
-/// The carrier behind a fabric that [`fabric`] made, for a provider that combines transports.
+/// The same without any fast path, for tests that compare the two.
+pub fn fabric_without_fast_paths(fabric: Arc<dyn TransportFabric>) -> Arc<dyn Fabric> {
+    Arc::new(FabricHandle(fabric, Paths::general()))
+}
+
+/// The transports behind a fabric that [`fabric`] made, for a provider that combines transports.
 pub fn transport_fabric_of(fabric: Arc<dyn Fabric>) -> Option<Arc<dyn TransportFabric>> {
     downcast::<FabricHandle>(fabric).ok().map(|fabric| fabric.0.clone())
 }
 
-struct FabricHandle(Arc<dyn TransportFabric>, Option<Shortcut>);
+struct FabricHandle(Arc<dyn TransportFabric>, Paths);
 
 impl Fabric for FabricHandle {
     unsafe fn domain(self: Arc<Self>, info: &Info) -> Result<Arc<dyn Domain>> {

@@ -11,7 +11,7 @@ use weft_api::{
 use super::Retained;
 use super::domain::DomainHandle;
 use crate::memory::Buffer;
-use crate::region::{Region, Regions};
+use crate::rma::{Region, Regions};
 
 pub struct RegionHandle {
     domain: Arc<DomainHandle>,
@@ -46,7 +46,7 @@ impl RegionHandle {
         let remote = request.access.intersects(Access::REMOTE_READ | Access::REMOTE_WRITE);
         let mut key = request.requested_key;
         if remote {
-            let regions = &mut domain.core.lock().endpoints.common.regions;
+            let regions = &mut domain.core.lock().endpoints.set.domain.regions;
             if basic || mode.contains(MrMode::PROV_KEY) {
                 key = unguessable_key(regions, domain.info.domain.mr_key_size)?;
             }
@@ -56,17 +56,7 @@ impl RegionHandle {
                 request.offset
             };
             let single_use = request.flags.contains(MrFlags::SINGLE_USE);
-            regions.open(
-                key,
-                Region {
-                    memory,
-                    base,
-                    access: request.access,
-                    single_use,
-                    port: None,
-                    counters: Default::default(),
-                },
-            )?;
+            regions.open(key, Region::new(memory.into(), base, request.access, single_use))?;
         }
         Ok(Self {
             domain,
@@ -80,7 +70,7 @@ impl RegionHandle {
 
     fn change(&self, change: impl FnOnce(&mut Region)) {
         if self.remote {
-            self.domain.core.lock().endpoints.common.regions.get_mut(self.key).map(change);
+            self.domain.core.lock().endpoints.set.domain.regions.get_mut(self.key).map(change);
         }
     }
 }
@@ -116,19 +106,12 @@ impl MemoryRegion for RegionHandle {
                         .because("a region counts FI_REMOTE_WRITE or FI_REMOTE_READ"));
                 }
                 let counter = self.domain.core.own_counter(counter)?;
-                let id = Some(counter.id());
+                self.change(|region| region.bind_counter(counter.id(), flags));
                 self.counters.keep(counter);
-                self.change(|Region { counters, .. }| {
-                    counters.read =
-                        id.filter(|_| flags.contains(Bind::REMOTE_READ)).or(counters.read);
-                    counters.write =
-                        id.filter(|_| flags.contains(Bind::REMOTE_WRITE)).or(counters.write);
-                });
             }
             Resource::Endpoint(endpoint) => {
-                let endpoint = self.domain.own_endpoint(endpoint)?;
-                let port = endpoint.port()?;
-                self.change(|region| region.port = Some(port));
+                let endpoint = self.domain.own_endpoint(endpoint)?.setup.endpoint()?;
+                self.change(|region| region.bind_endpoint(endpoint));
             }
             _ => return Err(Errno::EINVAL.because("a region binds a counter or an endpoint")),
         }
@@ -146,9 +129,9 @@ impl Drop for RegionHandle {
         if self.remote {
             let engine = &mut self.domain.core.lock().endpoints;
             if self.on_device {
-                engine.release_device_memory();
+                engine.set.release_device_memory();
             }
-            engine.common.regions.close(self.key);
+            engine.set.domain.regions.close(self.key);
         }
     }
 }

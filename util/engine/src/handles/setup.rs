@@ -1,49 +1,56 @@
-//! Opening, binding, enabling and closing endpoints and their contexts.
+//! The life of an endpoint or context: opening, binding, enabling and closing.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{
-    Bind, Caps, Endpoint, EndpointType, Errno, Info, QueueAttr, Resource, Result, RxAttr,
-    SHARED_CONTEXT, Token, downcast,
+    Bind, Caps, EndpointType, Errno, Info, QueueAttr, Resource, Result, RxAttr, SHARED_CONTEXT,
+    Token, downcast,
 };
-use weft_domain::Events;
+use weft_domain::{Events, State};
 
-use super::bindings::Bindings;
+use super::bindings::PendingBindings;
 use super::domain::DomainHandle;
-use super::endpoint::{EndpointHandle, Role};
-use super::inject::Injector;
-use super::{Retained, locked};
-use crate::engine::{Engine, NO_PORT, View};
-use crate::inbox::{Inbox, InboxId};
+use super::endpoint::EndpointHandle;
+use super::poster::Poster;
+use super::{Core, Retained, locked};
+use crate::completion::{
+    Bindings, EndpointId, NO_ENDPOINT, Owner, Reporter, RxBinding, RxBindings, RxId,
+};
+use crate::endpoint::{Endpoint, EndpointSet, Polled};
+use crate::engine::Engine;
 use crate::limits::CONTEXTS;
-use crate::port::{EventTarget, Port, PortId, Receiver, Station};
-use crate::report::{Owner, Reporter};
+use crate::message::RxContext;
 
-impl DomainHandle {
-    pub fn own_endpoint(&self, endpoint: Arc<dyn Endpoint>) -> Result<Arc<EndpointHandle>> {
-        let endpoint = downcast::<EndpointHandle>(endpoint)?;
-        if !Arc::ptr_eq(&endpoint.core, &self.core) {
-            return Err(Errno::EINVAL.because("the endpoint belongs to another domain"));
-        }
-        Ok(endpoint)
-    }
+pub struct Setup {
+    /// Set, with `pending` locked, when it is enabled.
+    poster: OnceLock<Poster>,
+    role: Role,
+    caps: Caps,
+    pending: Mutex<PendingBindings>,
+    retained: Retained,
+    domain: Arc<DomainHandle>,
 }
 
-impl EndpointHandle {
-    fn new(domain: Arc<DomainHandle>, role: Role, caps: Caps) -> Arc<Self> {
-        let core = domain.core.clone();
-        Arc::new(Self {
-            view: OnceLock::new(),
-            injector: OnceLock::new(),
-            core,
-            devices: domain.devices.clone(),
-            role,
-            caps,
-            bindings: Mutex::default(),
-            retained: Retained::default(),
-            domain,
-        })
+enum Role {
+    Endpoint {
+        endpoint: EndpointId,
+        info: Box<Info>,
+        token: Token,
+        /// For a scalable endpoint, how many transmit and receive contexts it has.
+        contexts: Option<[usize; 2]>,
+    },
+    /// A transmit context. Its operations belong to the scalable endpoint, and end with that.
+    Tx(Arc<EndpointHandle>),
+    Rx(Arc<EndpointHandle>, usize),
+    SharedTx,
+    SharedRx(RxId),
+}
+
+impl Setup {
+    fn new(domain: Arc<DomainHandle>, role: Role, caps: Caps) -> Self {
+        let (poster, pending, retained) = Default::default();
+        Self { poster, role, caps, pending, retained, domain }
     }
 
     pub fn open(
@@ -51,7 +58,7 @@ impl EndpointHandle {
         info: &Info,
         token: Token,
         scalable: bool,
-    ) -> Result<Arc<Self>> {
+    ) -> Result<Self> {
         let mut info = Box::new(info.clone());
         if info.endpoint.kind == EndpointType::UNSPEC {
             info.endpoint.kind = domain.info.endpoint.kind;
@@ -74,129 +81,166 @@ impl EndpointHandle {
         }
         let mut life = [0; 8];
         getrandom(&mut life, GetRandomFlags::empty())?;
-        let transport = domain.network.open(&info)?;
+        let transport = Polled::new(domain.network.open(&info)?, domain.paths.poller);
         // The request now belongs to the transport.
         info.handle = None;
-        let caps = info.caps;
-        let port = {
-            let Engine { ports, common, .. } = &mut domain.core.lock().endpoints;
-            let receiver = |_| Receiver {
-                inbox: common.inboxes.insert(Inbox::new()),
-                shared: false,
-                reporter: Reporter::default(),
-                counters: Default::default(),
+        let (caps, connected) = (info.caps, info.endpoint.kind == EndpointType::MSG);
+        let peer_to_peer = domain.devices.is_some() && weft_hmem::peer_to_peer_allowed();
+        let endpoint = {
+            let set = &mut domain.core.lock().endpoints.set;
+            let context = |_| {
+                RxBinding::own(
+                    set.domain.rx_contexts.insert(RxContext::default()),
+                    Reporter::default(),
+                )
             };
-            let mut station = Station {
-                peer_to_peer: domain.devices.is_some() && weft_hmem::peer_to_peer_allowed(),
-                id: ports.vacant_key(),
-                caps,
-                connected: info.endpoint.kind == EndpointType::MSG,
-                receivers: (0..counts[1]).map(receiver).collect(),
-                ..Station::default()
-            };
-            station.directory.turn.life = u64::from_ne_bytes(life);
-            ports.insert(Port { transport, station })
+            let rx = RxBindings::new((0..counts[1]).map(context).collect(), caps, connected);
+            let endpoint = set.open(transport, rx, connected, u64::from_ne_bytes(life));
+            set[endpoint].state.rendezvous.transfers.allow_peer_to_peer(peer_to_peer);
+            endpoint
         };
-        Ok(Self::new(
-            domain,
-            Role::Endpoint { port, info, token, contexts: scalable.then_some(counts) },
-            caps,
-        ))
+        let role = Role::Endpoint { endpoint, info, token, contexts: scalable.then_some(counts) };
+        Ok(Self::new(domain, role, caps))
     }
 
-    pub fn shared_tx(domain: Arc<DomainHandle>) -> Arc<Self> {
+    pub fn shared_tx(domain: Arc<DomainHandle>) -> Self {
         Self::new(domain, Role::SharedTx, Caps::empty())
     }
 
-    pub fn shared_rx(domain: Arc<DomainHandle>, attr: &RxAttr) -> Arc<Self> {
-        let inbox = domain.core.lock().endpoints.common.inboxes.insert(Inbox::new());
+    pub fn shared_rx(domain: Arc<DomainHandle>, attr: &RxAttr) -> Self {
+        let rx = domain.core.lock().endpoints.set.domain.rx_contexts.insert(RxContext::default());
         let caps = if attr.caps.is_empty() { domain.info.caps } else { attr.caps };
-        Self::new(domain, Role::SharedRx(inbox), caps)
+        Self::new(domain, Role::SharedRx(rx), caps)
     }
 
-    pub fn context(self: Arc<Self>, index: usize, receives: bool) -> Result<Arc<dyn Endpoint>> {
-        let Role::Endpoint { contexts: Some(counts), .. } = self.role else {
+    /// A transmit or receive context of a scalable endpoint.
+    pub fn context(parent: Arc<EndpointHandle>, index: usize, receives: bool) -> Result<Self> {
+        let Role::Endpoint { contexts: Some(counts), .. } = parent.setup.role else {
             return Err(Errno::ENOSYS.because("only a scalable endpoint has contexts"));
         };
         let count = counts[usize::from(receives)];
         if index >= count {
-            return Err(Errno::EINVAL
-                .because(format!("context {index} is not among the endpoint's {count}")));
+            let fault = format!("context {index} is not among the endpoint's {count}");
+            return Err(Errno::EINVAL.because(fault));
         }
-        let (domain, caps) = (self.domain.clone(), self.caps);
-        Ok(Self::new(domain, if receives { Role::Rx(self, index) } else { Role::Tx(self) }, caps))
+        let (domain, caps) = (parent.setup.domain.clone(), parent.setup.caps);
+        Ok(Self::new(
+            domain,
+            if receives { Role::Rx(parent, index) } else { Role::Tx(parent) },
+            caps,
+        ))
     }
 
-    pub fn port(&self) -> Result<PortId> {
+    pub fn domain(&self) -> &DomainHandle {
+        &self.domain
+    }
+
+    pub fn core(&self) -> &Arc<Core> {
+        &self.domain.core
+    }
+
+    /// What an endpoint was opened with. A context has none.
+    pub fn info(&self) -> Option<&Info> {
+        if let Role::Endpoint { info, .. } = &self.role { Some(info) } else { None }
+    }
+
+    pub fn events(&self) -> Option<Arc<Events>> {
+        locked(&self.pending).events.clone()
+    }
+
+    /// The data path, once it is enabled. A shared receive context needs no enabling.
+    #[inline(always)]
+    pub fn poster(&self) -> Result<&Poster> {
+        self.poster.get().map_or_else(|| self.enable_on_first_use(), Ok)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn enable_on_first_use(&self) -> Result<&Poster> {
+        match self.role {
+            Role::SharedRx(_) => self.enable(),
+            _ => Err(Errno::EOPBADSTATE.because("the endpoint is not enabled")),
+        }
+    }
+
+    /// The endpoint that it is, or is a context of.
+    pub fn endpoint(&self) -> Result<EndpointId> {
         match &self.role {
-            Role::Endpoint { port, .. } => Ok(*port),
-            Role::Tx(parent) | Role::Rx(parent, _) => parent.port(),
+            Role::Endpoint { endpoint, .. } => Ok(*endpoint),
+            Role::Tx(parent) | Role::Rx(parent, _) => parent.setup.endpoint(),
             Role::SharedTx | Role::SharedRx(_) => {
                 Err(Errno::EINVAL.because("a shared context is not an endpoint"))
             }
         }
     }
 
-    /// The inbox that its options apply to.
-    pub fn inbox(&self, engine: &Engine) -> Option<InboxId> {
-        let index = match self.role {
-            Role::SharedRx(inbox) => return Some(inbox),
-            Role::Rx(_, index) => index,
-            _ => 0,
+    pub fn with_endpoint<T>(&self, act: impl FnOnce(&mut Endpoint) -> T) -> Result<T> {
+        let id = self.endpoint()?;
+        Ok(act(&mut self.core().lock().endpoints.set[id]))
+    }
+
+    /// Acts on the receive context that its options apply to.
+    pub fn with_rx<T>(&self, act: impl FnOnce(&mut RxContext) -> T) -> Option<T> {
+        let set = &mut self.core().lock().endpoints.set;
+        let own = |index: usize| Some(set[self.endpoint().ok()?].state.rx.contexts()[index].rx);
+        let rx = match self.role {
+            Role::SharedRx(rx) => rx,
+            Role::Rx(_, index) => own(index)?,
+            _ => own(0)?,
         };
-        Some(engine.ports[self.port().ok()?].station.receivers[index].inbox)
+        Some(act(&mut set.domain.rx_contexts[rx]))
     }
 
     /// Keeps an object for as long as an operation posted here may name it.
     pub fn retain(&self, object: Arc<dyn std::any::Any + Send + Sync>) {
         match &self.role {
-            Role::Tx(parent) | Role::Rx(parent, _) => parent.retain(object),
+            Role::Tx(parent) | Role::Rx(parent, _) => parent.setup.retain(object),
             _ => self.retained.keep(object),
         }
     }
 
-    pub fn attach(&self, resource: Resource, flags: Bind) -> Result<()> {
-        let bindings = &mut *locked(&self.bindings);
-        if self.view.get().is_some() {
+    pub fn bind(&self, resource: Resource, flags: Bind) -> Result<()> {
+        let pending = &mut *locked(&self.pending);
+        if self.poster.get().is_some() {
             return Err(Errno::EOPBADSTATE.because("the endpoint is already enabled"));
         }
         match resource {
             Resource::AddressVector(vector) => {
-                let vector = self.core.own_address_vector(vector)?;
-                if bindings.table.is_some() {
+                let vector = self.core().own_address_vector(vector)?;
+                if pending.table.is_some() {
                     return Err(Errno::EINVAL.because("the endpoint already has an address vector"));
                 }
-                bindings.table = Some(vector.id());
-                if let Role::Endpoint { port, .. } = self.role {
+                pending.table = Some(vector.id());
+                if let Role::Endpoint { endpoint, .. } = self.role {
                     // Contexts may be enabled, and post receives, before their endpoint is.
-                    let Engine { ports, common, .. } = &mut self.core.lock().endpoints;
-                    let station = &mut ports[port].station;
-                    station.table = bindings.table.filter(|_| !station.connected);
-                    station
-                        .receivers
-                        .iter()
-                        .for_each(|receiver| common.inboxes[receiver.inbox].table = station.table);
+                    let set = &mut self.core().lock().endpoints.set;
+                    if !set[endpoint].state.is_connected() {
+                        set[endpoint].state.rx.bind_table(vector.id());
+                        for binding in set[endpoint].state.rx.contexts().to_vec() {
+                            set.domain.rx_contexts[binding.rx].bind_table(vector.id());
+                        }
+                    }
                 }
                 self.retain(vector);
             }
             Resource::CompletionQueue(queue) => {
-                let queue = self.core.own_queue(queue)?;
-                bindings.bind_queue(queue.id(), flags)?;
+                let queue = self.core().own_queue(queue)?;
+                pending.bind_queue(queue.id(), flags)?;
                 self.retain(queue);
             }
             Resource::Counter(counter) => {
-                let counter = self.core.own_counter(counter)?;
-                bindings.bind_counter(counter.id(), flags)?;
+                let counter = self.core().own_counter(counter)?;
+                pending.bind_counter(counter.id(), flags)?;
                 self.retain(counter);
             }
-            Resource::EventQueue(queue) => bindings.events = Some(downcast::<Events>(queue)?),
+            Resource::EventQueue(queue) => pending.events = Some(downcast::<Events>(queue)?),
             Resource::Endpoint(context) => {
                 let context = self.domain.own_endpoint(context)?;
-                match (&self.role, &context.role) {
+                match (&self.role, &context.setup.role) {
                     // Every endpoint can transmit by itself, so sharing changes nothing.
                     (Role::Endpoint { .. }, Role::SharedTx) => {}
                     (Role::Endpoint { contexts: None, .. }, Role::SharedRx(_)) => {
-                        bindings.shared_rx = Some(context)
+                        pending.shared_rx = Some(context)
                     }
                     _ => {
                         return Err(Errno::EINVAL
@@ -209,137 +253,129 @@ impl EndpointHandle {
         Ok(())
     }
 
-    pub fn activate(&self) -> Result<&View> {
-        let bindings = &*locked(&self.bindings);
-        if let Some(view) = self.view.get() {
-            return Ok(view);
+    pub fn enable(&self) -> Result<&Poster> {
+        let pending = &*locked(&self.pending);
+        if let Some(poster) = self.poster.get() {
+            return Ok(poster);
         }
-        let (port, inbox) = match &self.role {
-            Role::Endpoint { port, info, token, contexts } => {
-                let inbox =
-                    self.activate_endpoint(*port, info, *token, bindings, contexts.is_some())?;
-                if contexts.is_some() { (NO_PORT, None) } else { (*port, Some(inbox)) }
+        let (endpoint, rx) = match &self.role {
+            Role::Endpoint { endpoint, info, token, contexts } => {
+                let rx =
+                    self.enable_endpoint(*endpoint, info, *token, pending, contexts.is_some())?;
+                if contexts.is_some() { (NO_ENDPOINT, None) } else { (*endpoint, Some(rx)) }
             }
-            Role::Tx(parent) => (parent.port()?, None),
-            Role::Rx(parent, index) => (
-                NO_PORT,
-                Some(connect_receiver(
-                    &mut self.core.lock().endpoints,
-                    parent.port()?,
-                    *index,
-                    bindings,
-                )),
-            ),
-            Role::SharedTx => (NO_PORT, None),
-            Role::SharedRx(inbox) => {
-                let shared = &mut self.core.lock().endpoints.common.inboxes[*inbox];
-                if bindings.recv.queue.is_some() {
-                    shared.reporter = bindings.recv;
+            Role::Tx(parent) => (parent.setup.endpoint()?, None),
+            Role::Rx(parent, index) => {
+                let (endpoint, engine) =
+                    (parent.setup.endpoint()?, &mut self.core().lock().endpoints);
+                (NO_ENDPOINT, Some(bind_rx(&mut engine.set, endpoint, *index, pending)))
+            }
+            Role::SharedTx => (NO_ENDPOINT, None),
+            Role::SharedRx(rx) => {
+                if pending.recv.queue.is_some() {
+                    self.with_rx(|context| context.bind_reporter(pending.recv));
                 }
-                (NO_PORT, Some(*inbox))
+                (NO_ENDPOINT, Some(*rx))
             }
         };
         let directed = [Caps::DIRECTED_RECV, Caps::DIRECTED_RECV | Caps::TAGGED_DIRECTED_RECV]
             .map(|caps| self.caps.intersects(caps));
-        let Bindings { send, read, write, .. } = *bindings;
-        let view = self.view.get_or_init(|| View {
-            port,
-            inbox,
-            send,
-            read,
-            write,
-            owner: Owner::Endpoint,
+        let (PendingBindings { send, read, write, .. }, owner) = (pending, Owner::Endpoint);
+        let bindings = Bindings {
+            endpoint,
+            rx,
+            send: *send,
+            read: *read,
+            write: *write,
+            owner,
             directed,
             context: None,
-        });
-        self.injector.get_or_init(|| {
-            // Without FI_MR_HMEM, an injected payload may be on a device too.
-            let assumes_host = self.devices.as_ref().is_none_or(|devices| devices.described);
-            // A context's endpoint may yet take another address, and with it another transport.
-            let is_settled = matches!(self.role, Role::Endpoint { .. });
-            let ports = &self.core.lock().endpoints.ports;
-            let transport = ports.get(port).filter(|_| is_settled).map(|port| &*port.transport);
-            Injector::choose(view, transport, self.domain.shortcut, assumes_host)
-        });
-        Ok(view)
+        };
+        let DomainHandle { core, devices, paths, .. } = &*self.domain;
+        Ok(self.poster.get_or_init(|| Poster::new(bindings, core.clone(), devices.clone(), *paths)))
     }
 
-    fn activate_endpoint(
+    /// Returns the endpoint's first receive context.
+    fn enable_endpoint(
         &self,
-        port: PortId,
+        endpoint: EndpointId,
         info: &Info,
         token: Token,
-        bindings: &Bindings,
+        pending: &PendingBindings,
         scalable: bool,
-    ) -> Result<InboxId> {
+    ) -> Result<RxId> {
         let connected = info.endpoint.kind == EndpointType::MSG;
-        if !connected && bindings.table.is_none() {
+        if !connected && pending.table.is_none() {
             return Err(Errno::ENOAV.because("the endpoint has no address vector"));
         }
-        if connected && bindings.events.is_none() {
+        if connected && pending.events.is_none() {
             return Err(Errno::ENOEQ.because("a connected endpoint needs an event queue"));
         }
-        if !scalable && !bindings.reports_anything() {
+        if !scalable && !pending.reports_anything() {
             return Err(
                 Errno::ENOCQ.because("the endpoint has neither a completion queue nor a counter")
             );
         }
-        if info.endpoint.rx_ctx_cnt == SHARED_CONTEXT && bindings.shared_rx.is_none() {
+        if info.endpoint.rx_ctx_cnt == SHARED_CONTEXT && pending.shared_rx.is_none() {
             return Err(Errno::EINVAL
                 .because("the endpoint was opened for a shared receive context, and has none"));
         }
         let mut collective_queue = None;
         if self.caps.contains(Caps::COLLECTIVE) && !connected {
-            let queue = self.core.own_queue(self.core.completion_queue(&QueueAttr::default())?)?;
+            let queue =
+                self.core().own_queue(self.core().completion_queue(&QueueAttr::default())?)?;
             collective_queue = Some(queue.id());
             self.retain(queue);
         }
-        let shared = bindings
+        let shared = pending
             .shared_rx
             .as_ref()
-            .map(|shared| self.share_with(shared, bindings))
+            .map(|shared| self.share_with(&shared.setup, pending))
             .transpose()?;
         if let Some(events) =
-            bindings.events.as_ref().filter(|_| connected || collective_queue.is_some())
+            pending.events.as_ref().filter(|_| connected || collective_queue.is_some())
         {
-            self.core.feed(events);
+            self.core().feed(events);
         }
 
-        let state = &mut *self.core.lock();
-        let engine = &mut state.endpoints;
-        engine.enable_port(&mut state.resources, port)?;
-        let station = &mut engine.ports[port].station;
-        station.events = bindings.events.clone().map(|queue| EventTarget { queue, token });
-        if let Some((inbox, reporter)) = shared {
-            engine.common.inboxes.remove(station.receivers[0].inbox);
-            station.receivers[0] =
-                Receiver { inbox, shared: true, reporter, counters: bindings.remote };
+        let State { endpoints: Engine { set, .. }, resources, .. } = &mut *self.core().lock();
+        set.enable(resources, endpoint)?;
+        set[endpoint].state.bind_events(pending.events.clone().map(|queue| (queue, token)));
+        if let Some((rx, reporter)) = shared {
+            set.domain.rx_contexts.remove(set[endpoint].state.rx.contexts()[0].rx);
+            let binding = RxBinding { rx, shared: true, reporter, counters: pending.remote };
+            set[endpoint].state.rx.bind_context(0, binding);
         } else if !scalable {
-            connect_receiver(engine, port, 0, bindings);
+            bind_rx(set, endpoint, 0, pending);
         }
-        if let Some(queue) = collective_queue {
-            engine.prepare_collectives(port, queue);
+        if let (Some(queue), Some(table)) = (collective_queue, pending.table) {
+            let (mut context, reporter) =
+                (RxContext::default(), Reporter { queue: Some(queue), ..Reporter::default() });
+            context.bind_reporter(reporter);
+            context.bind_table(table);
+            let binding = RxBinding::own(set.domain.rx_contexts.insert(context), reporter);
+            set[endpoint].state.rx.bind_collective(binding);
         }
-        Ok(engine.ports[port].station.receivers[0].inbox)
+        Ok(set[endpoint].state.rx.contexts()[0].rx)
     }
 
-    /// Joins a shared receive context. Returns its inbox, and where this endpoint's messages go.
-    fn share_with(&self, shared: &Self, bindings: &Bindings) -> Result<(InboxId, Reporter)> {
-        let id = shared.activate()?.inbox.ok_or(Errno::EINVAL)?;
+    /// Joins a shared receive context. Returns that, and where this endpoint's messages are reported.
+    fn share_with(&self, shared: &Self, pending: &PendingBindings) -> Result<(RxId, Reporter)> {
+        let id = shared.enable()?.bindings().rx.ok_or(Errno::EINVAL)?;
         let (reporter, borrows) = {
-            let inbox = &mut self.core.lock().endpoints.common.inboxes[id];
-            if inbox.table.zip(bindings.table).is_some_and(|(theirs, ours)| theirs != ours) {
+            let context = &mut self.core().lock().endpoints.set.domain.rx_contexts[id];
+            if context.table().zip(pending.table).is_some_and(|(theirs, ours)| theirs != ours) {
                 return Err(Errno::EINVAL.because(
                     "endpoints that share a receive context must share their address vector",
                 ));
             }
-            let borrows =
-                inbox.reporter.queue.is_none() || inbox.table.is_none() && bindings.table.is_some();
-            inbox.table = inbox.table.or(bindings.table);
-            if inbox.reporter.queue.is_none() {
-                inbox.reporter = bindings.recv;
+            let lacks_queue = context.reporter().queue.is_none();
+            let borrows = lacks_queue || context.table().is_none() && pending.table.is_some();
+            pending.table.into_iter().for_each(|table| context.bind_table(table));
+            if lacks_queue {
+                context.bind_reporter(pending.recv);
             }
-            (if bindings.recv.queue.is_some() { bindings.recv } else { inbox.reporter }, borrows)
+            (if pending.recv.queue.is_some() { pending.recv } else { context.reporter() }, borrows)
         };
         if borrows {
             // The context now names our queue or address vector, and may outlive us.
@@ -348,79 +384,71 @@ impl EndpointHandle {
         Ok((id, reporter))
     }
 
-    pub fn set_source_address(&self, address: &[u8]) -> Result<()> {
-        let Role::Endpoint { port, info, .. } = &self.role else {
-            return Err(Errno::EINVAL.because("a context has its endpoint's address"));
-        };
-        let _bindings = locked(&self.bindings);
-        if self.view.get().is_some() {
+    pub fn set_address(&self, address: &[u8]) -> Result<()> {
+        let info = self.info();
+        let info =
+            info.ok_or_else(|| Errno::EINVAL.because("a context has its endpoint's address"))?;
+        let _pending = locked(&self.pending);
+        if self.poster.get().is_some() {
             return Err(Errno::EOPBADSTATE.because("the endpoint is already enabled"));
         }
-        if *self.address()? == *address {
+        if *self.with_endpoint(|endpoint| endpoint.transport().address())? == *address {
             return Ok(());
         }
         let mut info = info.clone();
         info.src_addr = Some(address.into());
-        let mut transport = self.domain.network.open(&info)?;
-        std::mem::swap(&mut self.core.lock().endpoints.ports[*port].transport, &mut transport);
-        Ok(())
+        let mut transport = Polled::new(self.domain.network.open(&info)?, self.domain.paths.poller);
+        self.with_endpoint(|endpoint| endpoint.swap_transport(&mut transport))
+    }
+
+    fn close_endpoint(&self, id: EndpointId) {
+        {
+            let State { endpoints: Engine { set, triggers, .. }, resources, .. } =
+                &mut *self.core().lock();
+            set[id].state.bind_events(None);
+            for binding in
+                set[id].state.rx.contexts().to_vec().iter().filter(|binding| !binding.shared)
+            {
+                set.domain.rx_contexts[binding.rx].discard_receives(resources);
+            }
+            triggers.forget(|bindings| bindings.endpoint == id);
+        }
+        if !self.core().linger(|state| state.endpoints.set[id].drained()) {
+            tracing::info!("an endpoint closes with output that its peer has not taken");
+        }
+        let State { endpoints: engine, resources, .. } = &mut *self.core().lock();
+        engine.remove_endpoint(resources, id);
     }
 }
 
-fn connect_receiver(
-    engine: &mut Engine,
-    port: PortId,
+/// Binds one of an endpoint's own receive contexts, and returns it.
+fn bind_rx(
+    set: &mut EndpointSet,
+    endpoint: EndpointId,
     index: usize,
-    bindings: &Bindings,
-) -> InboxId {
-    let receiver = &mut engine.ports[port].station.receivers[index];
-    (receiver.reporter, receiver.counters) = (bindings.recv, bindings.remote);
-    engine.common.inboxes[receiver.inbox].reporter = bindings.recv;
-    receiver.inbox
+    pending: &PendingBindings,
+) -> RxId {
+    let bindings = &mut set[endpoint].state.rx;
+    let own = RxBinding::own(bindings.contexts()[index].rx, pending.recv);
+    bindings.bind_context(index, RxBinding { counters: pending.remote, ..own });
+    set.domain.rx_contexts[own.rx].bind_reporter(pending.recv);
+    own.rx
 }
 
-/// Drops an inbox's posted receives without a report.
-fn discard_receives(state: &mut weft_domain::State<Engine>, inbox: InboxId) {
-    let inbox = &mut state.endpoints.common.inboxes[inbox];
-    inbox.reporter = Reporter::default();
-    inbox.fail_receives(&mut state.resources, &Errno::ECANCELED.into(), |_| true);
-}
-
-impl Drop for EndpointHandle {
+impl Drop for Setup {
     fn drop(&mut self) {
+        let rx = match self.role {
+            Role::Endpoint { endpoint, .. } => return self.close_endpoint(endpoint),
+            Role::SharedRx(rx) => Some(rx),
+            _ => self.poster.get().and_then(|poster| poster.bindings().rx),
+        };
+        let Some(rx) = rx else { return };
+        let State { endpoints: Engine { set, triggers, .. }, resources, .. } =
+            &mut *self.core().lock();
+        triggers.forget(|bindings| bindings.rx == Some(rx));
         match self.role {
-            Role::Endpoint { port, .. } => {
-                let mut state = self.core.lock();
-                let station = &mut state.endpoints.ports[port].station;
-                station.events = None;
-                let own: Vec<_> = station
-                    .receivers
-                    .iter()
-                    .filter(|receiver| !receiver.shared)
-                    .map(|receiver| receiver.inbox)
-                    .collect();
-                own.into_iter().for_each(|inbox| discard_receives(&mut state, inbox));
-                state.endpoints.agenda.forget(|view| view.port == port);
-                drop(state);
-                if !self.core.linger(|state| state.endpoints.ports[port].drained()) {
-                    tracing::info!("an endpoint closes with output that its peer has not taken");
-                }
-                let state = &mut *self.core.lock();
-                state.endpoints.remove_port(&mut state.resources, port);
-            }
-            Role::Rx(..) => {
-                if let Some(&View { inbox: Some(inbox), .. }) = self.view.get() {
-                    let state = &mut *self.core.lock();
-                    discard_receives(state, inbox);
-                    state.endpoints.agenda.forget(|view| view.inbox == Some(inbox));
-                }
-            }
-            Role::SharedRx(inbox) => {
-                let engine = &mut self.core.lock().endpoints;
-                engine.agenda.forget(|view| view.inbox == Some(inbox));
-                engine.common.inboxes.remove(inbox);
-            }
-            Role::Tx(_) | Role::SharedTx => {}
+            Role::SharedRx(_) => drop(set.domain.rx_contexts.remove(rx)),
+            _ => set.domain.rx_contexts[rx].discard_receives(resources),
         }
     }
 }

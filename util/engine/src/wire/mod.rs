@@ -1,34 +1,32 @@
-//! The frames of a link, version [`WIRE_VERSION`](crate::WIRE_VERSION).
+//! The frames of a link, version [`WIRE_VERSION`](weft_transport::WIRE_VERSION).
 //!
 //! A frame is a head of little-endian 64-bit words, then its payload. The first word holds, from
 //! the lowest bit, the kind (8 bits), flags (8), the receive context (8) and a length (40), and so
 //! gives the size of the head.
 
-mod plain;
 #[cfg(test)]
 mod tests;
 
-use weft_api::{AtomicClass, AtomicOp, Datatype, Errno, RemoteSegment};
+use weft_api::{AtomicClass, AtomicOp, Datatype, Errno, Error, RemoteSegment};
+use weft_transport::GRANT_LIMIT;
 
-pub use self::plain::{PlainAccess, Style, result_head};
-use crate::GRANT_LIMIT;
 use crate::limits::SEGMENTS;
 
-const WORD: usize = 8;
+pub const WORD: usize = 8;
 /// The size of the longest head.
 pub const HEAD_LIMIT: usize = 4 * WORD + GRANT_LIMIT;
 
-const MESSAGE: u8 = 1;
-const ANNOUNCE: u8 = 2;
-const FETCH: u8 = 3;
+pub const MESSAGE: u8 = 1;
+const READY_TO_SEND: u8 = 2;
+const CLEAR_TO_SEND: u8 = 3;
 const DATA: u8 = 4;
-const WRITE: u8 = 5;
-const READ: u8 = 6;
+pub const WRITE: u8 = 5;
+pub const READ: u8 = 6;
 const ATOMIC: u8 = 7;
-const REPLY: u8 = 8;
+pub const REPLY: u8 = 8;
 const ACK: u8 = 9;
 const CREDIT: u8 = 10;
-const UNMATCHED: u8 = 11;
+const UNEXPECTED: u8 = 11;
 const PADDING: u8 = 12;
 const ROUTE: u8 = 13;
 
@@ -36,13 +34,13 @@ const PADDING_SIZE: usize = 4 * WORD;
 /// A payload this long may get padding before its frame.
 pub const PADDED_FROM: usize = 32 << 10;
 
-const TAGGED: u8 = 1;
-const HAS_DATA: u8 = 2;
-/// The one yes-or-no of each kind: acknowledge, has a grant, done, last, or full.
-const MARK: u8 = 4;
-const READY: u8 = 8;
+pub const TAGGED: u8 = 1;
+pub const HAS_DATA: u8 = 2;
+/// The one yes-or-no of each kind: acknowledge, has a grant, finish, last, or full.
+pub const MARK: u8 = 4;
+const KEPT_LEAD: u8 = 8;
 /// The upper flags of a remote access count its segments.
-const COUNT_SHIFT: u8 = 4;
+pub const COUNT_SHIFT: u8 = 4;
 
 const CLASSES: [AtomicClass; 3] = [AtomicClass::Base, AtomicClass::Fetch, AtomicClass::Compare];
 
@@ -89,7 +87,7 @@ impl Arithmetic {
 
 /// A link's place among those that one endpoint has sent its requests on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Turn {
+pub struct RouteClaim {
     /// Tells the endpoint from earlier ones at its address.
     pub life: u64,
     /// A digest of the address by which it knows us. It may know several, and use a link for each.
@@ -108,31 +106,31 @@ pub enum Frame<'a> {
     },
     /// A message whose payload stays with the sender until it is matched. Either it has a grant,
     /// or the first `lead` bytes of the payload follow.
-    Announce {
+    ReadyToSend {
         envelope: Envelope,
         send: u32,
         grant: &'a [u8],
         lead: usize,
     },
-    /// Asks for the start of an announced payload. With `ready`, the lead was kept.
-    Fetch {
+    /// Asks for the start of an announced payload. With `kept_lead`, the lead was kept.
+    ClearToSend {
         send: u32,
-        delivery: u32,
+        receive: u32,
         len: usize,
-        ready: bool,
+        kept_lead: bool,
     },
     /// No more of an announced payload is needed.
-    Done {
+    Finish {
         send: u32,
         error: Option<Errno>,
     },
     /// An announced message has no receive yet, so nothing need wait for its payload.
-    Unmatched {
+    Unexpected {
         send: u32,
     },
-    /// The payload that a fetch asked for, after any lead that was kept.
+    /// The payload that `ClearToSend` asked for, after any lead that was kept.
     Data {
-        delivery: u32,
+        receive: u32,
         len: usize,
         ack: bool,
     },
@@ -158,20 +156,20 @@ pub enum Frame<'a> {
         full: bool,
     },
     /// The sender's requests take this link from now on.
-    Route(Turn),
+    Route(RouteClaim),
     /// See [`Head::pad_for`].
     Padding,
 }
 
 /// The first word of a frame.
 #[derive(Clone, Copy)]
-pub struct Header(u64);
+pub struct Header(pub u64);
 
 impl Header {
     pub const SIZE: usize = WORD;
 
     #[inline(always)]
-    fn new(kind: u8, flags: u8, context: u8, len: usize) -> Self {
+    pub fn new(kind: u8, flags: u8, context: u8, len: usize) -> Self {
         Self(
             u64::from(kind) | u64::from(flags) << 8 | u64::from(context) << 16 | (len as u64) << 24,
         )
@@ -182,11 +180,11 @@ impl Header {
         bytes.first_chunk().map(|&word| Self(u64::from_le_bytes(word)))
     }
 
-    fn kind(self) -> u8 {
+    pub fn kind(self) -> u8 {
         self.0 as u8
     }
 
-    fn has(self, flag: u8) -> bool {
+    pub fn has(self, flag: u8) -> bool {
         (self.0 >> 8) as u8 & flag != 0
     }
 
@@ -194,24 +192,12 @@ impl Header {
         usize::from((self.0 >> 8) as u8 >> COUNT_SHIFT)
     }
 
-    fn context(self) -> u8 {
+    pub fn context(self) -> u8 {
         (self.0 >> 16) as u8
     }
 
-    fn len(self) -> usize {
+    pub fn len(self) -> usize {
         (self.0 >> 24) as usize
-    }
-
-    /// Whether this is a message that asks for no acknowledgement.
-    #[inline(always)]
-    pub fn is_plain_message(self) -> bool {
-        self.kind() == MESSAGE && !self.has(MARK)
-    }
-
-    /// The length of a reply that is the last word on its request.
-    #[inline(always)]
-    pub fn whole_result(self) -> Option<usize> {
-        (self.kind() == REPLY && self.has(MARK)).then(|| self.len())
     }
 
     /// The size of the whole head.
@@ -220,8 +206,8 @@ impl Header {
         let data = usize::from(self.has(HAS_DATA));
         let words = match self.kind() {
             MESSAGE => 2 + data,
-            ANNOUNCE => 3 + data + if self.has(MARK) { GRANT_LIMIT / WORD } else { 0 },
-            FETCH | UNMATCHED | DATA | REPLY | ACK | CREDIT => 2,
+            READY_TO_SEND => 3 + data + if self.has(MARK) { GRANT_LIMIT / WORD } else { 0 },
+            CLEAR_TO_SEND | UNEXPECTED | DATA | REPLY | ACK | CREDIT => 2,
             ROUTE => 3,
             PADDING => PADDING_SIZE / WORD,
             WRITE | READ | ATOMIC if self.count() <= SEGMENTS => {
@@ -238,7 +224,7 @@ pub struct Words<'a>(pub &'a [u8]);
 
 impl Words<'_> {
     #[inline(always)]
-    fn next(&mut self) -> u64 {
+    pub fn next(&mut self) -> u64 {
         let Some((&word, rest)) = self.0.split_first_chunk() else { return 0 };
         self.0 = rest;
         u64::from_le_bytes(word)
@@ -252,7 +238,7 @@ impl Words<'_> {
 
 impl Envelope {
     #[inline(always)]
-    fn header(&self, kind: u8, mark: bool) -> Header {
+    pub fn header(&self, kind: u8, mark: bool) -> Header {
         let flags =
             flag(TAGGED, self.tagged) | flag(HAS_DATA, self.data.is_some()) | flag(MARK, mark);
         Header::new(kind, flags, self.context, self.len)
@@ -301,8 +287,22 @@ impl Remote {
 }
 
 #[inline(always)]
-fn flag(bit: u8, set: bool) -> u8 {
+pub fn flag(bit: u8, set: bool) -> u8 {
     if set { bit } else { 0 }
+}
+
+/// The error for which a peer's answer stands.
+#[cold]
+pub fn refusal(errno: Errno) -> Error {
+    errno.because(match errno {
+        Errno::EKEYREJECTED => "the peer has no region with that key",
+        Errno::EACCES => "the access is outside the region's bounds or rights",
+        Errno::EADDRNOTAVAIL => "the peer has no such receive context",
+        Errno::EOVERRUN => "the peer has too many unread completions for more immediate data",
+        Errno::EIO => "the peer could not reach its device memory",
+        Errno::EINVAL => "an element straddles two segments of the target",
+        _ => "the peer refused the operation",
+    })
 }
 
 fn error_code(error: Option<Errno>) -> u32 {
@@ -327,8 +327,8 @@ impl<'a> Frame<'a> {
                 head.push([envelope.header(MESSAGE, ack).0, envelope.tag]);
                 head.push(envelope.data);
             }
-            Self::Announce { envelope, send, grant, lead } => {
-                head.push([envelope.header(ANNOUNCE, !grant.is_empty()).0, envelope.tag]);
+            Self::ReadyToSend { envelope, send, grant, lead } => {
+                head.push([envelope.header(READY_TO_SEND, !grant.is_empty()).0, envelope.tag]);
                 head.push(envelope.data);
                 head.push([join(send, grant.len().max(lead) as u32)]);
                 if !grant.is_empty() {
@@ -336,20 +336,23 @@ impl<'a> Frame<'a> {
                     head.len += GRANT_LIMIT;
                 }
             }
-            Self::Fetch { send, delivery, len, ready } => {
-                head.push([Header::new(FETCH, flag(READY, ready), 0, len).0, join(send, delivery)]);
+            Self::ClearToSend { send, receive, len, kept_lead } => {
+                head.push([
+                    Header::new(CLEAR_TO_SEND, flag(KEPT_LEAD, kept_lead), 0, len).0,
+                    join(send, receive),
+                ]);
             }
-            Self::Done { send, error } => {
-                head.push([control(FETCH, true, 0), join(send, error_code(error))]);
+            Self::Finish { send, error } => {
+                head.push([control(CLEAR_TO_SEND, true, 0), join(send, error_code(error))]);
             }
-            Self::Data { delivery, len, ack } => {
-                head.push([control(DATA, ack, len), delivery.into()])
+            Self::Data { receive, len, ack } => {
+                head.push([control(DATA, ack, len), receive.into()])
             }
-            Self::Route(turn) => {
-                head.push([control(ROUTE, false, turn.number), turn.life, turn.alias])
+            Self::Route(claim) => {
+                head.push([control(ROUTE, false, claim.number), claim.life, claim.alias])
             }
             Self::Padding => head.push([control(PADDING, false, 0), 0, 0, 0]),
-            Self::Unmatched { send } => head.push([control(UNMATCHED, false, 0), send.into()]),
+            Self::Unexpected { send } => head.push([control(UNEXPECTED, false, 0), send.into()]),
             Self::Write(remote) => remote.encode(WRITE, &mut head),
             Self::Read(remote) => remote.encode(READ, &mut head),
             Self::Atomic(remote, Arithmetic { class, datatype, op }) => {
@@ -372,7 +375,7 @@ impl<'a> Frame<'a> {
         let (len, mark) = (header.len(), header.has(MARK));
         Ok(match header.kind() {
             MESSAGE => Self::Message { envelope: Envelope::decode(header, &mut words), ack: mark },
-            ANNOUNCE => {
+            READY_TO_SEND => {
                 let envelope = Envelope::decode(header, &mut words);
                 let (send, size) = words.halves();
                 let (grant_len, lead) = if mark { (size as usize, 0) } else { (0, size as usize) };
@@ -380,20 +383,22 @@ impl<'a> Frame<'a> {
                 if lead > len {
                     return Err("a lead longer than its message");
                 }
-                Self::Announce { envelope, send, grant, lead }
+                Self::ReadyToSend { envelope, send, grant, lead }
             }
-            FETCH if mark => {
+            CLEAR_TO_SEND if mark => {
                 let (send, code) = words.halves();
-                Self::Done { send, error: error_of(code) }
+                Self::Finish { send, error: error_of(code) }
             }
-            FETCH => {
-                let (send, delivery) = words.halves();
-                Self::Fetch { send, delivery, len, ready: header.has(READY) }
+            CLEAR_TO_SEND => {
+                let (send, receive) = words.halves();
+                Self::ClearToSend { send, receive, len, kept_lead: header.has(KEPT_LEAD) }
             }
-            ROUTE => Self::Route(Turn { number: len, life: words.next(), alias: words.next() }),
+            ROUTE => {
+                Self::Route(RouteClaim { number: len, life: words.next(), alias: words.next() })
+            }
             PADDING => Self::Padding,
-            UNMATCHED => Self::Unmatched { send: words.halves().0 },
-            DATA => Self::Data { delivery: words.halves().0, len, ack: mark },
+            UNEXPECTED => Self::Unexpected { send: words.halves().0 },
+            DATA => Self::Data { receive: words.halves().0, len, ack: mark },
             WRITE => Self::Write(Remote::decode(header, &mut words)?),
             READ => Self::Read(Remote::decode(header, &mut words)?),
             ATOMIC => {
@@ -422,6 +427,18 @@ pub struct Head {
 }
 
 impl Head {
+    /// A head, or the start of one, that is already encoded.
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        let mut head = Self { bytes: [0; HEAD_LIMIT], len: 0 };
+        head.extend(bytes);
+        head
+    }
+
+    pub fn extend(&mut self, bytes: &[u8]) {
+        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
+    }
+
     /// Puts padding first, if a long payload would otherwise be copied to just beyond its own place
     /// in a page. The kernel copies a frame to the start of one with `rep movsb`, which on AMD
     /// processors takes twice as long when it writes less than 32 bytes ahead of where it reads.

@@ -27,23 +27,8 @@ proptest! {
 }
 
 #[test]
-fn the_short_ways_write_the_same_heads() {
-    let mut segments = [RemoteSegment::default(); SEGMENTS];
-    segments[0] = RemoteSegment { key: 7, address: 9, len: 300 };
-    let remote = Remote { context: 0, len: 300, data: None, segments, count: 1 };
-    for (writes, frame) in [(true, Frame::Write(remote)), (false, Frame::Read(remote))] {
-        let access = PlainAccess { writes, key: 7, address: 9, len: 300 };
-        assert_eq!(access.head().as_flattened(), &*frame.encode());
-        assert_eq!(PlainAccess::split(&frame.encode()), Some((access, &[][..])));
-    }
-    let with_data = Frame::Write(Remote { data: Some(1), ..remote }).encode();
-    assert_eq!(PlainAccess::split(&with_data), None);
-    assert_eq!(result_head(5).as_flattened(), &*Frame::Reply { len: 5, last: true }.encode());
-}
-
-#[test]
 fn only_a_long_payload_that_would_land_just_ahead_is_padded() {
-    let frame = Frame::Data { delivery: 3, len: 5, ack: true };
+    let frame = Frame::Data { receive: 3, len: 5, ack: true };
     for (address, len, size) in [(8192, 1 << 20, 48), (8192 + 16, 1 << 20, 16), (8192, 100, 16)] {
         let mut head = frame.encode();
         head.pad_for(address, len);
@@ -57,5 +42,4 @@ fn a_tagged_message_has_its_documented_bytes() {
     let envelope = Envelope { tagged: true, context: 2, len: 0x0304, tag: 5, data: None };
     let expected = [1, 1, 2, 4, 3, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 0];
     assert_eq!(*Frame::Message { envelope, ack: false }.encode(), expected);
-    assert_eq!(envelope.plain_head().bytes(), expected);
 }

@@ -1,0 +1,139 @@
+//! The queues, counters, receive contexts and address vector that an endpoint works with.
+
+use weft_api::{Caps, Errno, Error, PeerId};
+use weft_domain::{Resources, TableId};
+
+use super::{Owner, RemoteCounters, Reporter};
+
+/// An endpoint's slot in its domain.
+pub type EndpointId = usize;
+/// A receive context's slot in its domain.
+pub type RxId = usize;
+
+/// In [`Bindings`], no endpoint.
+pub const NO_ENDPOINT: EndpointId = EndpointId::MAX;
+/// A *source* is a peer's entry in the address vector. This stands for a peer without one, and in
+/// a receive for any peer.
+pub const NO_SOURCE: u32 = u32::MAX;
+/// The receive context that collective operations use.
+pub const COLLECTIVE_CONTEXT: u8 = u8::MAX;
+
+/// What posting through an endpoint or context needs to know. It is fixed when that is enabled.
+#[derive(Clone, Copy)]
+pub struct Bindings {
+    /// The endpoint that transmits.
+    pub endpoint: EndpointId,
+    pub rx: Option<RxId>,
+    pub send: Reporter,
+    pub read: Reporter,
+    pub write: Reporter,
+    pub owner: Owner,
+    /// Whether untagged and tagged receives honour the source that they name.
+    pub directed: [bool; 2],
+    /// The peer's receive context, where the address does not choose it.
+    pub context: Option<u8>,
+}
+
+/// One receive context of an endpoint, and where what arrives for it is reported.
+#[derive(Clone, Copy)]
+pub struct RxBinding {
+    pub rx: RxId,
+    /// Whether it is a shared context, which outlives the endpoint.
+    pub shared: bool,
+    pub reporter: Reporter,
+    pub counters: RemoteCounters,
+}
+
+impl RxBinding {
+    pub fn own(rx: RxId, reporter: Reporter) -> Self {
+        Self { rx, shared: false, reporter, counters: RemoteCounters::default() }
+    }
+}
+
+/// An endpoint's receive contexts, by the number that peers give, and how it names senders.
+pub struct RxBindings {
+    contexts: Vec<RxBinding>,
+    collective: Option<RxBinding>,
+    table: Option<TableId>,
+    /// `FI_SOURCE`.
+    names_sources: bool,
+    /// `FI_SOURCE_ERR`: a message from a peer that is not in the address vector is an error.
+    reports_strangers: bool,
+}
+
+impl RxBindings {
+    pub fn new(contexts: Vec<RxBinding>, caps: Caps, connected: bool) -> Self {
+        Self {
+            contexts,
+            collective: None,
+            table: None,
+            names_sources: caps.contains(Caps::SOURCE),
+            reports_strangers: caps.contains(Caps::SOURCE_ERR) && !connected,
+        }
+    }
+
+    /// The application's contexts.
+    #[inline(always)]
+    pub fn contexts(&self) -> &[RxBinding] {
+        &self.contexts
+    }
+
+    pub fn collective(&self) -> Option<RxBinding> {
+        self.collective
+    }
+
+    /// The context that a message names.
+    #[inline(always)]
+    pub fn get(&self, context: u8) -> Option<&RxBinding> {
+        match self.contexts.get(usize::from(context)) {
+            None if context == COLLECTIVE_CONTEXT => self.collective.as_ref(),
+            binding => binding,
+        }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &RxBinding> {
+        self.contexts.iter().chain(&self.collective)
+    }
+
+    pub fn bind_context(&mut self, index: usize, binding: RxBinding) {
+        self.contexts[index] = binding;
+    }
+
+    pub fn bind_collective(&mut self, binding: RxBinding) {
+        self.collective = Some(binding);
+    }
+
+    pub fn bind_table(&mut self, table: TableId) {
+        self.table = Some(table);
+    }
+
+    /// The address vector. A connected endpoint has none.
+    pub fn table(&self) -> Option<TableId> {
+        self.table
+    }
+
+    #[inline(always)]
+    pub fn reports_strangers(&self) -> bool {
+        self.reports_strangers
+    }
+
+    /// The source of a peer with that address.
+    pub fn source_of(&self, resources: &Resources, address: &[u8]) -> u32 {
+        self.table.and_then(|table| resources[table].find(address)).unwrap_or(NO_SOURCE)
+    }
+
+    /// The name by which a completion tells the application of a source.
+    #[inline(always)]
+    pub fn name_of(&self, resources: &Resources, source: u32) -> PeerId {
+        match self.table {
+            Some(table) if self.names_sources && source != NO_SOURCE => {
+                resources[table].source(source)
+            }
+            _ => PeerId::ANY,
+        }
+    }
+}
+
+pub fn unknown_peer(peer: PeerId) -> Error {
+    Errno::EINVAL.because(format!("the address vector has no entry {:#x}", peer.0))
+}

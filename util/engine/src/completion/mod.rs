@@ -1,0 +1,10 @@
+//! What an endpoint is bound to, and how the outcomes of its operations get there.
+
+mod bindings;
+mod report;
+
+pub use bindings::{
+    Bindings, COLLECTIVE_CONTEXT, EndpointId, NO_ENDPOINT, NO_SOURCE, RxBinding, RxBindings, RxId,
+    unknown_peer,
+};
+pub use report::{Owner, RemoteCounters, Report, Reporter, message_kind};

@@ -1,0 +1,115 @@
+//! Where an operation's outcome goes.
+
+use weft_api::{Completion, Context, Error, Failure, Flags, PeerId, Result};
+use weft_domain::{CounterId, QueueId, Resources};
+
+/// The queue and the counter bound for one kind of operation.
+#[derive(Clone, Copy, Default)]
+pub struct Reporter {
+    pub queue: Option<QueueId>,
+    pub selective: bool,
+    pub counter: Option<CounterId>,
+}
+
+/// Whose rules an operation completes by.
+#[derive(Clone, Copy)]
+pub enum Owner {
+    Endpoint,
+    /// The deferred work queue, with the counter that it was given.
+    WorkQueue(Option<CounterId>),
+}
+
+impl Reporter {
+    #[inline(always)]
+    pub fn under(self, owner: Owner) -> Self {
+        match owner {
+            Owner::Endpoint => self,
+            Owner::WorkQueue(counter) => Self { queue: self.queue, selective: true, counter },
+        }
+    }
+
+    /// The report of an operation of this `kind` that was posted with `flags`.
+    #[inline(always)]
+    pub fn report(self, context: Context, kind: Flags, flags: Flags) -> Report {
+        let writes_entry = !flags.contains(Flags::SILENT)
+            && (!self.selective || flags.contains(Flags::COMPLETION));
+        Report { queue: self.queue, counter: self.counter, writes_entry, context, kind }
+    }
+}
+
+/// The duty to report one operation. A failure always writes an entry.
+#[derive(Clone, Copy)]
+pub struct Report {
+    pub queue: Option<QueueId>,
+    pub counter: Option<CounterId>,
+    pub writes_entry: bool,
+    pub context: Context,
+    pub kind: Flags,
+}
+
+impl Report {
+    #[inline(always)]
+    pub fn entry(&self) -> Completion {
+        Completion { context: self.context, flags: self.kind, ..Completion::default() }
+    }
+
+    /// Reports a transmit operation that moved `len` bytes.
+    #[inline(always)]
+    pub fn succeed(&self, resources: &mut Resources, len: usize) {
+        self.succeed_with(resources, Completion { len, ..self.entry() }, PeerId::ANY);
+    }
+
+    #[inline(always)]
+    pub fn succeed_with(&self, resources: &mut Resources, entry: Completion, source: PeerId) {
+        if let (true, Some(queue)) = (self.writes_entry, self.queue) {
+            resources[queue].push(entry, source);
+        }
+        if let Some(counter) = self.counter {
+            resources[counter].count(entry.len);
+        }
+    }
+
+    #[inline(always)]
+    pub fn finish(&self, resources: &mut Resources, len: usize, outcome: Result<()>) {
+        match outcome {
+            Ok(()) => self.succeed(resources, len),
+            Err(error) => self.fail(resources, error),
+        }
+    }
+
+    pub fn fail(&self, resources: &mut Resources, error: Error) {
+        self.fail_with(resources, Failure::new(self.entry(), error));
+    }
+
+    #[cold]
+    pub fn fail_with(&self, resources: &mut Resources, failure: Failure) {
+        if let Some(queue) = self.queue {
+            resources[queue].fail(failure);
+        }
+        if let Some(counter) = self.counter {
+            resources[counter].count_error();
+        }
+    }
+}
+
+/// The counters of the accesses that peers make.
+#[derive(Clone, Copy, Default)]
+pub struct RemoteCounters {
+    pub read: Option<CounterId>,
+    pub write: Option<CounterId>,
+}
+
+impl RemoteCounters {
+    #[inline]
+    pub fn count(self, resources: &mut Resources, wrote: bool, len: usize) {
+        if let Some(counter) = if wrote { self.write } else { self.read } {
+            resources[counter].count(len);
+        }
+    }
+}
+
+/// `FI_TAGGED` or `FI_MSG`, for an operation that was posted with `flags`.
+#[inline(always)]
+pub fn message_kind(flags: Flags) -> Flags {
+    if flags.contains(Flags::TAGGED) { Flags::TAGGED } else { Flags::MSG }
+}

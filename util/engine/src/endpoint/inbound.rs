@@ -1,0 +1,289 @@
+//! Cutting a link's bytes into frames, and handing each to the owner that it concerns.
+
+use weft_api::{Errno, Error, Result};
+use weft_transport::{Cell, LinkId};
+
+use super::arrivals::Destination;
+use super::{EndpointMut, EndpointState};
+use crate::link::Credits;
+use crate::message::{Incoming, Verdict};
+use crate::rma;
+use crate::wire::{Envelope, Frame, Header, Violation, Words};
+
+/// Where fast paths may take over what arrives. Each does all that the general path would, or else
+/// nothing, as these defaults do.
+pub trait Shortcuts {
+    /// Handles bytes that are one whole frame. Its payload may lie `apart`.
+    fn whole_frame(
+        _: &mut EndpointMut<'_>,
+        _: LinkId,
+        _bytes: &[u8],
+        _apart: Option<&[u8]>,
+    ) -> bool {
+        false
+    }
+
+    /// Handles the first cells, and returns their number.
+    fn cells(_: &mut EndpointMut<'_>, _: LinkId, _: &[Cell]) -> usize {
+        0
+    }
+
+    /// Takes one or more frames from the start of `bytes`.
+    fn frames(_: &mut EndpointMut<'_>, _: LinkId, _bytes: &mut &[u8]) -> bool {
+        false
+    }
+
+    /// Delivers a whole message that asks for no answer.
+    fn message(_: &mut EndpointMut<'_>, _: LinkId, _: Envelope, _payload: &[u8]) -> bool {
+        false
+    }
+}
+
+pub struct NoShortcuts;
+
+impl Shortcuts for NoShortcuts {}
+
+/// Consumes the next bytes of a link.
+#[inline(never)]
+pub fn receive<S: Shortcuts>(endpoint: &mut EndpointMut<'_>, id: LinkId, mut bytes: &[u8]) {
+    while !bytes.is_empty() {
+        let Some(link) = endpoint.state.links.get(id).filter(|link| link.is_open()) else { return };
+        let outcome = if link.receiver.is_between_frames() {
+            take_frame::<S>(endpoint, id, &mut bytes)
+        } else if let Some(arrival) = link.receiver.payload() {
+            continue_payload(endpoint, id, arrival, &mut bytes)
+        } else {
+            continue_head::<S>(endpoint, id, &mut bytes)
+        };
+        if let Err(violation) = outcome {
+            return violated(endpoint, id, violation);
+        }
+    }
+}
+
+/// The same for two runs. If the first is just a head, its frame can take the second whole.
+#[inline(never)]
+pub fn receive_split<S: Shortcuts>(
+    endpoint: &mut EndpointMut<'_>,
+    id: LinkId,
+    head: &[u8],
+    mut body: &[u8],
+) {
+    match Header::read(head) {
+        Some(header)
+            if header.head_size() == Ok(head.len())
+                && endpoint.state.links.get(id).is_some_and(|link| link.is_between_frames()) =>
+        {
+            if let Err(violation) = dispatch::<S>(endpoint, id, (header, head), &mut body) {
+                return violated(endpoint, id, violation);
+            }
+        }
+        _ => receive::<S>(endpoint, id, head),
+    }
+    if !body.is_empty() {
+        receive::<S>(endpoint, id, body);
+    }
+}
+
+/// Handles the frame that `bytes` start with.
+#[inline(always)]
+fn take_frame<S: Shortcuts>(
+    endpoint: &mut EndpointMut<'_>,
+    id: LinkId,
+    bytes: &mut &[u8],
+) -> Result<(), Violation> {
+    if S::frames(endpoint, id, bytes) {
+        return Ok(());
+    }
+    if let Some(header) = Header::read(bytes)
+        && let Some((head, rest)) = bytes.split_at_checked(header.head_size()?)
+    {
+        *bytes = rest;
+        return dispatch::<S>(endpoint, id, (header, head), bytes);
+    }
+    continue_head::<S>(endpoint, id, bytes)
+}
+
+#[cold]
+fn continue_head<S: Shortcuts>(
+    endpoint: &mut EndpointMut<'_>,
+    id: LinkId,
+    bytes: &mut &[u8],
+) -> Result<(), Violation> {
+    let Some(head) = endpoint.state.links[id].receiver.collect_head(bytes)? else { return Ok(()) };
+    let header = Header::read(&head).expect("a head starts with its header");
+    dispatch::<S>(endpoint, id, (header, &head), bytes)
+}
+
+/// `header` is the one read of the head's first word, which a peer may be changing. `bytes` follow
+/// the head, and its owner may take the whole payload from them.
+#[inline(never)]
+fn dispatch<S: Shortcuts>(
+    endpoint: &mut EndpointMut<'_>,
+    id: LinkId,
+    (header, head): (Header, &[u8]),
+    bytes: &mut &[u8],
+) -> Result<(), Violation> {
+    let EndpointState { links, routes, rendezvous, .. } = &mut *endpoint.state;
+    let (pool, resources) = (&mut endpoint.domain.pool, &mut *endpoint.resources);
+    let link = &mut links[id];
+    if link.replies().is_overrun() {
+        return Err("requests without reading the answers");
+    }
+    // A payload that is still to come: where it goes, its length, and how much is in place.
+    let (destination, len, arrived) = match Frame::decode(header, Words(&head[Header::SIZE..]))? {
+        Frame::Message { envelope, ack } => {
+            if let (false, Some((payload, rest))) = (ack, bytes.split_at_checked(envelope.len))
+                && S::message(endpoint, id, envelope, payload)
+            {
+                *bytes = rest;
+                return Ok(());
+            }
+            let Some(incoming) = endpoint.matcher().message_arrived(id, envelope, bytes)? else {
+                if ack {
+                    endpoint.state.links.replies(id).answer(Ok(()));
+                }
+                return Ok(());
+            };
+            (Destination::Message { incoming, ack }, envelope.len, 0)
+        }
+        Frame::ReadyToSend { envelope, send, grant, lead } => {
+            let incoming =
+                endpoint.matcher().announcement_arrived(id, envelope, (send, grant, lead))?;
+            (Destination::Message { incoming, ack: false }, lead, 0)
+        }
+        Frame::Unexpected { send } => return rendezvous.unexpected_arrived(link, send),
+        Frame::ClearToSend { send, receive, len, kept_lead } => {
+            let verdict = Verdict::ClearToSend { receive, len, kept_lead };
+            return rendezvous.verdict_arrived((links, id), (send, verdict), pool, resources);
+        }
+        Frame::Finish { send, error } => {
+            let verdict = Verdict::Finish(error);
+            return rendezvous.verdict_arrived((links, id), (send, verdict), pool, resources);
+        }
+        Frame::Data { receive, len, ack } => {
+            let (delivery, kept) = rendezvous.data_arrived(link, receive, len)?;
+            (Destination::Message { incoming: Incoming::Receive(delivery), ack }, kept + len, kept)
+        }
+        Frame::Write(remote) => match endpoint.target().write_arrived(id, &remote, bytes) {
+            Some(incoming) => (Destination::Access(incoming), remote.len, 0),
+            None => return Ok(()),
+        },
+        Frame::Read(remote) => {
+            endpoint.target().read_arrived(id, &remote);
+            return Ok(());
+        }
+        Frame::Atomic(remote, arithmetic) => {
+            match endpoint.target().atomic_arrived(id, (&remote, arithmetic), bytes)? {
+                Some((incoming, len)) => (Destination::Access(incoming), len, 0),
+                None => return Ok(()),
+            }
+        }
+        Frame::Reply { len, last } => {
+            match rma::reply_arrived(&mut link.sender, resources, (len, last), bytes)? {
+                Some(buffer) => (Destination::Result { buffer, last }, len, 0),
+                None => return Ok(()),
+            }
+        }
+        Frame::Ack { count, error } => return link.sender.answer_arrived(resources, count, error),
+        Frame::Credit { bytes, messages, full } => {
+            return link.sender.credit_arrived(Credits { bytes, messages }, full);
+        }
+        Frame::Route(claim) => return routes.claim_arrived(links, id, claim),
+        Frame::Padding => return Ok(()),
+    };
+    if arrived == len {
+        return payload_arrived(endpoint, id, destination, Ok(()));
+    }
+    let arrival = endpoint.state.arrivals.insert(destination, len, arrived);
+    endpoint.state.links[id].receiver.start_payload(arrival);
+    Ok(())
+}
+
+#[inline(never)]
+fn continue_payload(
+    endpoint: &mut EndpointMut<'_>,
+    id: LinkId,
+    arrival: u32,
+    bytes: &mut &[u8],
+) -> Result<(), Violation> {
+    let EndpointState { arrivals, rendezvous, .. } = &mut *endpoint.state;
+    let arrival = arrivals.get_mut(arrival);
+    arrival.fill(bytes, rendezvous, &endpoint.domain.regions);
+    if arrival.is_whole() { finish_payload(endpoint, id) } else { Ok(()) }
+}
+
+/// The number of the payload that is arriving on a link, if the link's bytes are still wanted.
+#[inline]
+pub fn arrival_of(state: &EndpointState, id: LinkId) -> Option<u32> {
+    state.links.get(id).filter(|link| link.is_open())?.receiver.payload()
+}
+
+/// The transport says that it has read `len` bytes of a payload straight to their place.
+pub fn landed(endpoint: &mut EndpointMut<'_>, id: LinkId, len: usize) {
+    let state = &mut *endpoint.state;
+    let arrival = arrival_of(state, id).map(|arrival| state.arrivals.get_mut(arrival));
+    match arrival.map(|arrival| (arrival.landed(len), arrival.is_whole())) {
+        Some((true, false)) => {}
+        Some((true, true)) => finish_payload(endpoint, id)
+            .unwrap_or_else(|violation| violated(endpoint, id, violation)),
+        _ if len > 0 && state.links.get(id).is_some() => {
+            let cause = Errno::EIO.because("the transport read more bytes than it had room for");
+            state.links.abandon(id, cause);
+        }
+        _ => {}
+    }
+}
+
+fn take_payload(state: &mut EndpointState, id: LinkId) -> Option<(Destination, Result<()>)> {
+    Some(state.arrivals.remove(state.links[id].receiver.end_payload()?))
+}
+
+fn finish_payload(endpoint: &mut EndpointMut<'_>, id: LinkId) -> Result<(), Violation> {
+    let (destination, stored) = take_payload(endpoint.state, id).expect("a payload is arriving");
+    payload_arrived(endpoint, id, destination, stored)
+}
+
+/// Tells a payload's owner that all of it has arrived; `stored` says whether it reached its device.
+#[inline]
+fn payload_arrived(
+    endpoint: &mut EndpointMut<'_>,
+    id: LinkId,
+    destination: Destination,
+    stored: Result<()>,
+) -> Result<(), Violation> {
+    match (destination, stored) {
+        (Destination::Message { incoming, ack }, stored) => {
+            let answer = endpoint.matcher().payload_arrived(id, incoming, stored);
+            if ack {
+                endpoint.state.links.replies(id).answer(answer);
+            }
+        }
+        (Destination::Access(incoming), stored) => {
+            endpoint.target().payload_arrived(id, incoming, stored)
+        }
+        // Its outcome is the peer's to give, in a frame that cannot be told to fail.
+        (Destination::Result { .. }, Err(error)) => endpoint.state.links.abandon(id, error),
+        (Destination::Result { last, .. }, Ok(())) => {
+            let sender = &mut endpoint.state.links[id].sender;
+            return sender.answer_arrived(endpoint.resources, usize::from(last), None);
+        }
+    }
+    Ok(())
+}
+
+/// Ends the payload that the end of a link has cut short.
+pub fn fail_payload(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &Error) {
+    if let Some((Destination::Message { incoming: Incoming::Receive(delivery), .. }, _)) =
+        take_payload(endpoint.state, id)
+    {
+        endpoint.matcher().finish(delivery, Err(cause.clone()));
+    }
+}
+
+#[cold]
+fn violated(endpoint: &mut EndpointMut<'_>, id: LinkId, violation: Violation) {
+    let cause = Errno::EPROTO.because(format!("the peer sent {violation}"));
+    tracing::warn!("closing a link: {cause}");
+    endpoint.state.links.abandon(id, cause);
+}

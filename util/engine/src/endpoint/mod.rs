@@ -1,0 +1,216 @@
+//! One endpoint inside the engine: its transport, and the owners of its state.
+//!
+//! This module joins the layers below it. `inbound` hands each frame to its owner, `outbound` hands
+//! requests to their links, and `lifecycle` tells every owner when a link ends.
+
+mod arrivals;
+mod inbound;
+mod lifecycle;
+pub mod outbound;
+mod parking;
+mod routes;
+mod set;
+#[allow(unsafe_code)]
+mod sink;
+
+use std::sync::Arc;
+
+use slab::Slab;
+use weft_api::{Event, EventFailure, PeerId, Result, Token};
+use weft_domain::{Events, Resources};
+use weft_transport::{LinkId, Transport};
+
+use self::arrivals::Arrivals;
+pub use self::inbound::{NoShortcuts, Shortcuts};
+use self::routes::Routes;
+pub use self::set::EndpointSet;
+pub use self::sink::{Polled, Poller};
+use crate::completion::{EndpointId, RxBindings};
+use crate::device::Devices;
+use crate::limits::{BYTE_WINDOW, INJECT};
+use crate::link::Links;
+use crate::memory::Pool;
+use crate::message::{Matcher, Pause, Rendezvous, RxContext, UnexpectedBudget};
+use crate::rma::{LongReads, Regions, Target};
+
+pub struct Endpoint {
+    transport: Polled,
+    /// Apart from the transport, so that the transport can call into it.
+    pub state: EndpointState,
+}
+
+impl Endpoint {
+    pub fn transport(&self) -> &dyn Transport {
+        self.transport.get()
+    }
+
+    #[inline(always)]
+    pub fn parts(&mut self) -> (&mut EndpointState, &mut dyn Transport) {
+        (&mut self.state, self.transport.get_mut())
+    }
+
+    /// Exchanges the transport of an endpoint that is not yet enabled. After that it stays.
+    pub fn swap_transport(&mut self, transport: &mut Polled) {
+        assert!(!self.state.is_enabled());
+        std::mem::swap(&mut self.transport, transport);
+    }
+
+    fn enable(&mut self) {
+        self.state.eager_limit = self.transport().eager_limit().clamp(INJECT, BYTE_WINDOW / 2);
+    }
+
+    /// Whether all that the application believes sent, and all answers, would arrive without us.
+    pub fn drained(&self) -> bool {
+        let links = &self.state.links;
+        let has_answered = |&id: &LinkId| !links[id].is_busy() || links[id].replies().is_empty();
+        !self.state.is_enabled()
+            || !links.has_unsent_injects()
+                && links.pending().iter().all(has_answered)
+                && self.transport().drained()
+    }
+}
+
+/// The owners of an endpoint's state. Each keeps its own fields private.
+pub struct EndpointState {
+    id: EndpointId,
+    /// Whether it is an `FI_EP_MSG` endpoint.
+    connected: bool,
+    /// Zero until it is enabled.
+    eager_limit: usize,
+    /// Where it reports connections and joins.
+    events: Option<(Arc<Events>, Token)>,
+    /// Polls since anything arrived.
+    idle_polls: u32,
+
+    pub rx: RxBindings,
+    pub links: Links,
+    pub routes: Routes,
+    pub rendezvous: Rendezvous,
+    arrivals: Arrivals,
+    budget: UnexpectedBudget,
+    pause: Pause,
+    reads: LongReads,
+}
+
+impl EndpointState {
+    /// `life` is random, and tells the endpoint from earlier ones at its address.
+    fn new(id: EndpointId, rx: RxBindings, connected: bool, life: u64) -> Self {
+        Self {
+            id,
+            connected,
+            eager_limit: 0,
+            events: None,
+            idle_polls: 0,
+            rx,
+            links: Links::default(),
+            routes: Routes::new(life),
+            rendezvous: Rendezvous::default(),
+            arrivals: Arrivals::default(),
+            budget: UnexpectedBudget::default(),
+            pause: Pause::default(),
+            reads: LongReads::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn id(&self) -> EndpointId {
+        self.id
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.connected
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.eager_limit > 0
+    }
+
+    /// The longest eager message.
+    #[inline(always)]
+    pub fn eager_limit(&self) -> usize {
+        self.eager_limit
+    }
+
+    /// Whether the transport needs a call that is not a poll.
+    #[inline(always)]
+    pub fn has_output(&self) -> bool {
+        !self.links.pending().is_empty() || self.rendezvous.transfers.needs_call()
+    }
+
+    /// Counts a poll. Says whether there have now been that many without input, and starts anew.
+    fn has_idled(&mut self, polls: u32) -> bool {
+        self.idle_polls = (self.idle_polls + 1) % polls;
+        self.idle_polls == 0
+    }
+
+    pub fn bind_events(&mut self, events: Option<(Arc<Events>, Token)>) {
+        self.events = events;
+    }
+
+    pub fn has_events(&self) -> bool {
+        self.events.is_some()
+    }
+
+    /// Writes to the event queue, if there is one. `event` gets the endpoint's token.
+    pub fn push_event(&self, event: impl FnOnce(Token) -> Result<Event, EventFailure>) {
+        let Some((queue, token)) = &self.events else { return };
+        match event(*token) {
+            Ok(event) => queue.push(event),
+            Err(failure) => queue.fail(failure),
+        }
+    }
+
+    /// Waits until no copy to or from a device is under way, so that a region can close.
+    pub fn release_device_memory(&mut self) {
+        self.arrivals.release_device_memory();
+        self.links.release_device_memory();
+        self.reads.release_device_memory();
+    }
+}
+
+/// What the endpoints of a domain share.
+#[derive(Default)]
+pub struct DomainState {
+    pub rx_contexts: Slab<RxContext>,
+    pub regions: Regions,
+    pub pool: Pool,
+    pub devices: Option<Arc<Devices>>,
+}
+
+/// A borrow of all that one endpoint's protocol works on.
+pub struct EndpointMut<'a> {
+    pub state: &'a mut EndpointState,
+    pub domain: &'a mut DomainState,
+    pub resources: &'a mut Resources,
+}
+
+impl EndpointMut<'_> {
+    #[inline(always)]
+    pub fn reborrow(&mut self) -> EndpointMut<'_> {
+        EndpointMut { state: self.state, domain: self.domain, resources: self.resources }
+    }
+
+    #[inline(always)]
+    pub fn matcher(&mut self) -> Matcher<'_> {
+        let EndpointState { id, rx, links, budget, rendezvous, pause, .. } = &mut *self.state;
+        let DomainState { rx_contexts: contexts, pool, .. } = &mut *self.domain;
+        let (endpoint, resources) = (*id, &mut *self.resources);
+        Matcher { endpoint, rx, links, budget, rendezvous, pause, contexts, pool, resources }
+    }
+
+    #[inline(always)]
+    fn target(&mut self) -> Target<'_> {
+        let EndpointState { id, rx, links, reads, .. } = &mut *self.state;
+        let DomainState { regions, pool, .. } = &mut *self.domain;
+        Target { endpoint: *id, rx, links, reads, regions, pool, resources: self.resources }
+    }
+
+    /// The link and the receive context for a peer, connecting on first use.
+    #[inline]
+    pub fn route(&mut self, transport: &mut dyn Transport, peer: PeerId) -> Result<(LinkId, u8)> {
+        match self.state.routes.get(peer).filter(|&id| self.state.links.get(id).is_some()) {
+            Some(id) => Ok((id, 0)),
+            None => lifecycle::dial(self, transport, peer),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Handing requests to their links, writing what the links hold, and ending what cannot leave.
+
+use weft_api::{Context, Errno, Error, Flags, Result};
+use weft_transport::{LinkId, Transport};
+
+use super::{EndpointMut, EndpointState};
+use crate::link::{Kind, Outlet, Request, Step};
+
+/// Writes a request that was posted with `flags`, or queues it. Returns whether output is left for
+/// a later call.
+#[inline]
+pub fn submit(
+    endpoint: &mut EndpointMut<'_>,
+    (transport, id): (&mut dyn Transport, LinkId),
+    request: Request,
+    flags: Flags,
+) -> bool {
+    let mut outlet = Outlet::new(transport, id);
+    let written =
+        endpoint.state.links.submit(&mut outlet, request, flags, &mut endpoint.domain.pool);
+    let Some(request) = written else { return true };
+    frame_written(endpoint, id, request);
+    outlet.has_held() || endpoint.state.links.has_unsent_injects()
+}
+
+#[inline]
+fn frame_written(endpoint: &mut EndpointMut<'_>, id: LinkId, request: Box<Request>) {
+    let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
+    let (pool, resources) = (&mut endpoint.domain.pool, &mut *endpoint.resources);
+    match request.kind() {
+        Kind::ReadyToSend(send) => {
+            rendezvous.announced((links, id), (send, request), pool, resources)
+        }
+        _ => links.last_frame_written(id, request, pool, resources),
+    }
+}
+
+/// Makes all the calls to the transport that are due. Returns whether any bytes left.
+#[inline(never)]
+pub fn write_out(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) -> bool {
+    let (mut moved, mut place) = (false, 0);
+    start_transfers(endpoint, transport);
+    while let Some(&id) = endpoint.state.links.pending().get(place) {
+        if endpoint.state.links[id].is_abandoned() {
+            transport.close(id);
+            endpoint.state.links.settle(place);
+            continue;
+        }
+        let mut outlet = Outlet::new(transport, id);
+        match write_link(endpoint, &mut outlet) {
+            Ok(true) => endpoint.state.links.settle(place),
+            Ok(false) => place += 1,
+            // Half a frame has left, and the rest cannot follow.
+            Err(cause) => endpoint.state.links.abandon(id, cause),
+        }
+        moved |= outlet.has_moved();
+    }
+    start_transfers(endpoint, transport);
+    if moved && transport.flush() || endpoint.state.has_output() {
+        endpoint.resources.output_held();
+    }
+    moved
+}
+
+#[inline]
+fn start_transfers(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) {
+    let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
+    if rendezvous.transfers.needs_call() {
+        rendezvous.call_transport(transport, links, &mut endpoint.domain.pool);
+    }
+}
+
+/// Writes until the link is full or must wait. Returns whether nothing is left.
+fn write_link(endpoint: &mut EndpointMut<'_>, outlet: &mut Outlet<'_>) -> Result<bool> {
+    let id = outlet.link();
+    loop {
+        let link = &mut endpoint.state.links[id];
+        match link.write(outlet) {
+            Step::Written(request) => frame_written(endpoint, id, request),
+            Step::Unfunded(len) => {
+                let send = endpoint.state.rendezvous.number(link, len);
+                link.sender.announce_first(send);
+            }
+            Step::Read(read) => {
+                if !endpoint.target().write_read(outlet, read)? {
+                    return Ok(false);
+                }
+            }
+            Step::Blocked => return link.sender.failure().map_or(Ok(false), Err),
+            Step::Done => return Ok(true),
+        }
+    }
+}
+
+/// Whether something that the application takes as sent cannot leave until a peer has spoken.
+pub(super) fn has_stranded_inject(state: &EndpointState, transport: &dyn Transport) -> bool {
+    let links = &state.links;
+    links.has_unsent_injects()
+        && (transport.awaits_input()
+            || links.pending().iter().any(|&id| links[id].sender.waits_for_peer())
+            || state.rendezvous.holds_inject())
+}
+
+/// Fails a closed link's requests, oldest first.
+pub(super) fn fail_requests(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &Error) {
+    let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
+    let pool = &mut endpoint.domain.pool;
+    for request in rendezvous.take_announced(&mut links[id]) {
+        links.retire(id, request, pool).report.fail(endpoint.resources, cause.clone());
+    }
+    while let Some(note) = links[id].sender.take_awaited() {
+        note.report.fail(endpoint.resources, cause.clone());
+    }
+    while let Some(request) = links[id].sender.take_unwritten() {
+        rendezvous.forget(&request);
+        links.retire(id, request, pool).report.fail(endpoint.resources, cause.clone());
+    }
+}
+
+/// Cancels a request that has not begun, and says whether there was one.
+pub fn cancel(endpoint: &mut EndpointMut<'_>, context: Context) -> bool {
+    let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
+    let Some((id, request)) = links.cancel(context) else { return false };
+    rendezvous.forget(&request);
+    let note = links.retire(id, request, &mut endpoint.domain.pool);
+    note.report.fail(endpoint.resources, Errno::ECANCELED.into());
+    true
+}

@@ -1,0 +1,262 @@
+//! All the endpoints of one domain, and the loop that drives them.
+
+use std::hint::cold_path;
+use std::mem::MaybeUninit;
+use std::ops::{Index, IndexMut};
+use std::time::Instant;
+
+use slab::Slab;
+use weft_api::Result;
+use weft_domain::{AddressChange, Resources, TableId, Upkeep};
+use weft_transport::Transport;
+
+use super::parking::Parking;
+use super::sink::EndpointSink;
+use super::{
+    DomainState, Endpoint, EndpointMut, EndpointState, NoShortcuts, Polled, lifecycle, outbound,
+};
+use crate::completion::{EndpointId, RxBindings};
+
+/// Polls without input after which an endpoint is parked, if others are polled too.
+const IDLE_POLLS: u32 = 256;
+
+#[derive(Default)]
+pub struct EndpointSet {
+    endpoints: Slab<Endpoint>,
+    /// The enabled ones that are not parked.
+    polled: Vec<EndpointId>,
+    parking: Parking,
+    pub domain: DomainState,
+}
+
+impl EndpointSet {
+    /// Adds an endpoint. `life` is random, and tells it from earlier ones at its address.
+    pub fn open(
+        &mut self,
+        transport: Polled,
+        rx: RxBindings,
+        connected: bool,
+        life: u64,
+    ) -> EndpointId {
+        let state = EndpointState::new(self.endpoints.vacant_key(), rx, connected, life);
+        self.endpoints.insert(Endpoint { transport, state })
+    }
+
+    pub fn enable(&mut self, resources: &mut Resources, id: EndpointId) -> Result<()> {
+        let transport = self.endpoints[id].transport();
+        resources.watch(transport.descriptor())?;
+        if let Some(rare) = transport.upkeep_descriptor() {
+            resources
+                .watch_for_upkeep(rare)
+                .inspect_err(|_| resources.unwatch(transport.descriptor()))?;
+        }
+        self.endpoints[id].enable();
+        self.polled.push(id);
+        Ok(())
+    }
+
+    /// Takes an endpoint out, with its own receive contexts. Its operations vanish without a report.
+    pub fn remove(&mut self, resources: &mut Resources, id: EndpointId) {
+        self.unpark(resources, id);
+        self.polled.retain(|&polled| polled != id);
+        let Endpoint { transport, mut state } = self.endpoints.remove(id);
+        resources.unwatch(transport.get().descriptor());
+        transport.get().upkeep_descriptor().inspect(|&rare| resources.unwatch(rare));
+        // First, since a direct transfer may be writing to a buffer until then.
+        drop(transport);
+
+        let domain = &mut self.domain;
+        lifecycle::transport_dropped(&mut EndpointMut { state: &mut state, domain, resources });
+        for binding in state.rx.all() {
+            match binding.shared {
+                true => domain.rx_contexts[binding.rx].unexpected.forget_endpoint(id),
+                false => drop(domain.rx_contexts.remove(binding.rx)),
+            }
+        }
+        domain.regions.orphan(id);
+    }
+
+    #[inline(always)]
+    pub fn get(&self, id: EndpointId) -> Option<&Endpoint> {
+        self.endpoints.get(id)
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, id: EndpointId) -> Option<&mut Endpoint> {
+        self.endpoints.get_mut(id)
+    }
+
+    /// Borrows an endpoint's state, and beside it its transport.
+    #[inline(always)]
+    pub fn borrow<'a>(
+        &'a mut self,
+        resources: &'a mut Resources,
+        id: EndpointId,
+    ) -> (EndpointMut<'a>, &'a mut dyn Transport) {
+        let (state, transport) = self.endpoints[id].parts();
+        (EndpointMut { state, domain: &mut self.domain, resources }, transport)
+    }
+
+    #[inline(always)]
+    pub fn poll_all(&mut self, resources: &mut Resources) {
+        if let [only] = self.polled[..]
+            && self.parking.is_empty()
+        {
+            return self.poll(resources, only);
+        }
+        cold_path();
+        self.poll_many(resources);
+    }
+
+    /// Takes in what has arrived for one endpoint, and writes what that leaves to write.
+    #[inline(always)]
+    pub fn poll(&mut self, resources: &mut Resources, id: EndpointId) {
+        let Endpoint { transport, state } = &mut self.endpoints[id];
+        let mut endpoint = EndpointMut { state, domain: &mut self.domain, resources };
+        transport.poll(&mut endpoint);
+        if endpoint.state.has_output() {
+            cold_path();
+            write_out_and_collect(&mut endpoint, transport);
+        }
+    }
+
+    #[inline(never)]
+    fn poll_many(&mut self, resources: &mut Resources) {
+        if !self.parking.is_empty() {
+            let mut events = [MaybeUninit::uninit(); 64];
+            for id in self.parking.ready(!self.polled.is_empty(), &mut events) {
+                self.unpark(resources, id);
+            }
+        }
+        let mut index = 0;
+        while let Some(&id) = self.polled.get(index) {
+            self.poll(resources, id);
+            if self.polled.len() > 1 && self.try_to_park(resources, id) {
+                self.polled.swap_remove(index);
+            } else {
+                index += 1;
+            }
+        }
+    }
+
+    /// One that cannot be parked is merely polled.
+    fn try_to_park(&mut self, resources: &mut Resources, id: EndpointId) -> bool {
+        let (state, transport) = self.endpoints[id].parts();
+        state.has_idled(IDLE_POLLS)
+            && state.is_connected()
+            && !state.has_output()
+            && !transport.flush()
+            && transport.arm()
+            && self.parking.park(resources, id, transport.descriptor()).is_ok()
+    }
+
+    /// Has an endpoint polled again, if it is parked.
+    #[inline]
+    pub fn unpark(&mut self, resources: &mut Resources, id: EndpointId) {
+        if !self.parking.is_empty()
+            && self.parking.unpark(resources, id, self.endpoints[id].transport().descriptor())
+        {
+            self.polled.push(id);
+        }
+    }
+
+    /// Writes what a call of the application has left on an endpoint's links.
+    pub fn settle(&mut self, resources: &mut Resources, id: EndpointId) {
+        let (mut endpoint, transport) = self.borrow(resources, id);
+        if endpoint.state.has_output() {
+            outbound::write_out(&mut endpoint, transport);
+            if endpoint.state.rendezvous.transfers.take_just_started() {
+                // It ends in a later call of the transport.
+                resources.output_held();
+            }
+            self.unpark(resources, id);
+        }
+    }
+
+    /// Notes that an endpoint has output which needs a later call, perhaps by the service thread.
+    #[inline]
+    pub fn output_held(&mut self, resources: &mut Resources, id: EndpointId) {
+        resources.output_held();
+        self.unpark(resources, id);
+    }
+
+    /// Does for an absent application all but deliver what has arrived.
+    pub fn upkeep(&mut self, resources: &mut Resources, now: Instant) -> Upkeep {
+        let mut upkeep = Upkeep::default();
+        for (_, endpoint) in self.endpoints.iter_mut().filter(|(_, own)| own.state.is_enabled()) {
+            let (state, transport) = endpoint.parts();
+            let mut endpoint = EndpointMut { state, domain: &mut self.domain, resources };
+            transport.upkeep(now, &mut EndpointSink::<NoShortcuts>::new(endpoint.reborrow()));
+            upkeep.moved |=
+                endpoint.state.has_output() && outbound::write_out(&mut endpoint, transport);
+            upkeep.blocked |=
+                transport.flush() || state.has_output() || state.links.has_unsent_injects();
+            upkeep.deadline = upkeep.deadline.into_iter().chain(transport.deadline()).min();
+            upkeep.needs_progress |= outbound::has_stranded_inject(state, transport);
+        }
+        upkeep
+    }
+
+    /// Prepares to sleep. Returns false if there is work already.
+    pub fn arm(&mut self) -> bool {
+        self.parking.look_next_time();
+        self.polled.iter().all(|&id| {
+            let (EndpointState { links, rendezvous, .. }, transport) = self.endpoints[id].parts();
+            !rendezvous.transfers.needs_call()
+                && links.pending().iter().all(|&link| links[link].is_busy())
+                && transport.arm()
+        })
+    }
+
+    pub fn drained(&self) -> bool {
+        self.endpoints.iter().all(|(_, endpoint)| endpoint.drained())
+    }
+
+    pub fn address_changed(
+        &mut self,
+        resources: &mut Resources,
+        table: TableId,
+        change: AddressChange,
+    ) {
+        for (_, Endpoint { state, .. }) in &mut self.endpoints {
+            if state.rx.table() == Some(table) {
+                let domain = &mut self.domain;
+                lifecycle::address_changed(&mut EndpointMut { state, domain, resources }, change);
+            }
+        }
+    }
+
+    /// Waits until no copy to or from a device is under way, so that a region can close.
+    pub fn release_device_memory(&mut self) {
+        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.state.release_device_memory());
+    }
+}
+
+/// Writes out for the application. A direct transfer that this starts may have ended at once, and
+/// the application may give up its core before it calls again.
+#[inline(never)]
+fn write_out_and_collect(endpoint: &mut EndpointMut<'_>, transport: &mut Polled) {
+    outbound::write_out(endpoint, transport.get_mut());
+    if endpoint.state.rendezvous.transfers.take_just_started() {
+        transport.poll(endpoint);
+        outbound::write_out(endpoint, transport.get_mut());
+        endpoint.state.rendezvous.transfers.take_just_started();
+        if endpoint.state.rendezvous.is_receiving() {
+            endpoint.resources.output_held();
+        }
+    }
+}
+
+impl Index<EndpointId> for EndpointSet {
+    type Output = Endpoint;
+
+    fn index(&self, id: EndpointId) -> &Endpoint {
+        &self.endpoints[id]
+    }
+}
+
+impl IndexMut<EndpointId> for EndpointSet {
+    fn index_mut(&mut self, id: EndpointId) -> &mut Endpoint {
+        &mut self.endpoints[id]
+    }
+}

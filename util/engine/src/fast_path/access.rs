@@ -1,0 +1,118 @@
+//! A plain read or write, at both ends. One that leaves whole needs no request, only a note of what
+//! its answer completes.
+
+use weft_api::{Access, Flags, RemoteSegment, Rma};
+use weft_domain::Resources;
+use weft_transport::LinkId;
+
+use super::codec::{PlainAccess, result_head, split_result};
+use super::qualify;
+use crate::completion::{Bindings, EndpointId};
+use crate::endpoint::{EndpointMut, EndpointSet};
+use crate::link::{Awaited, Request, ResultRoom};
+use crate::memory::Run;
+use crate::post;
+use crate::wire::Head;
+
+/// Writes a plain access straight to an idle link.
+#[inline(always)]
+pub fn access(
+    (set, resources): (&mut EndpointSet, &mut Resources),
+    bindings: &Bindings,
+    rma: &Rma<'_>,
+    (local, writes): (Run, bool),
+) -> bool {
+    let len = local.len();
+    let Some(RemoteSegment { address, key, .. }) = qualify::plain_access(rma, len) else {
+        return false;
+    };
+    let Some((state, transport)) = set.get_mut(bindings.endpoint).map(|endpoint| endpoint.parts())
+    else {
+        return false;
+    };
+    let Some((id, link)) = qualify::link_for_access(state, rma.peer) else { return false };
+    let (reporter, kind, payload, result) = match writes {
+        true => (bindings.write, Flags::WRITE, local, Run::EMPTY),
+        false => (bindings.read, Flags::READ, Run::EMPTY, local),
+    };
+    let head = PlainAccess { writes, key, address, len }.head();
+    let head = head.as_flattened();
+    let written = transport.write(id, head, payload.bytes(), rma.flags.contains(Flags::MORE));
+    let report = reporter.report(rma.context, Flags::RMA | kind, rma.flags);
+    let note = Awaited { report, len, result: ResultRoom::Run(result) };
+    if written.taken < head.len() + payload.len() {
+        let flags = if writes { rma.flags } else { rma.flags - Flags::INJECT };
+        let begun = (head, payload, written.taken);
+        return resume(set, resources, (bindings.endpoint, id), begun, (note, flags));
+    }
+    link.sender.await_answer(note);
+    if written.held {
+        set.output_held(resources, bindings.endpoint);
+    }
+    true
+}
+
+/// Makes a request of a frame that the link has taken a part of.
+#[cold]
+#[inline(never)]
+fn resume(
+    set: &mut EndpointSet,
+    resources: &mut Resources,
+    link: (EndpointId, LinkId),
+    (head, payload, taken): (&[u8], Run, usize),
+    (note, flags): (Awaited, Flags),
+) -> bool {
+    if taken > 0 {
+        let request = Request::access(note, Head::from_bytes(head), payload.into(), flags);
+        post::start(set, resources, link, request.begun(taken), flags);
+    }
+    taken > 0
+}
+
+/// Carries out the plain access that `bytes` start with, and takes it from them. One that would be
+/// refused is left alone.
+#[inline(always)]
+pub fn serve(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> bool {
+    let Some((PlainAccess { writes, key, address, len }, rest)) = PlainAccess::split(bytes) else {
+        return false;
+    };
+    let state = &mut *endpoint.state;
+    let rights = if writes { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
+    let range = RemoteSegment { key, address, len };
+    let target = endpoint.domain.regions.plain_run(range, rights, state.id());
+    let (Some((memory, counters)), Some(binding)) = (target, state.rx.contexts().first()) else {
+        return false;
+    };
+    if writes {
+        let Some((payload, rest)) = rest.split_at_checked(len) else { return false };
+        memory.write(payload);
+        state.links.replies(id).answer(Ok(()));
+        *bytes = rest;
+    } else if let replies = state.links[id].replies()
+        && replies.may_copy(len)
+        && !replies.is_overrun()
+    {
+        memory.append_to(state.links.replies(id).push_head(result_head(len).as_flattened()));
+        *bytes = rest;
+    } else {
+        return false;
+    }
+    binding.counters.count(endpoint.resources, writes, len);
+    counters.count(endpoint.resources, writes, len);
+    true
+}
+
+/// Completes a read whose whole result `bytes` start with, and takes that from them.
+#[inline(always)]
+pub fn complete_read(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> bool {
+    let Some((result, rest)) = split_result(bytes) else { return false };
+    let sender = &mut endpoint.state.links[id].sender;
+    match sender.oldest_awaited() {
+        Some(Awaited { result: ResultRoom::Run(room), .. }) if room.len() == result.len() => {
+            room.fill(result);
+            *bytes = rest;
+            sender.answer_arrived(endpoint.resources, 1, None).is_ok()
+        }
+        _ => false,
+    }
+}

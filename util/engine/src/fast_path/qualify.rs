@@ -1,0 +1,78 @@
+//! What may take a fast path. An operation is *plain* if it passes its test here, and its memory
+//! is one range of the host's.
+
+use weft_api::{Flags, PeerId, RemoteSegment, Rma};
+use weft_transport::LinkId;
+
+use crate::completion::{RxBinding, RxBindings};
+use crate::endpoint::EndpointState;
+use crate::limits::INJECT;
+use crate::link::{Credits, Link};
+use crate::memory::Run;
+use crate::message::ACKNOWLEDGED;
+use crate::wire::PADDED_FROM;
+
+/// A send that completes as soon as the transport has taken it.
+#[inline(always)]
+pub fn is_plain_send(flags: Flags, len: usize) -> bool {
+    !flags.intersects(ACKNOWLEDGED | Flags::MATCH_COMPLETE | Flags::FENCE)
+        && (len <= INJECT || !flags.contains(Flags::INJECT))
+}
+
+/// The link for a plain send, if that is eager, and the link would write it at once and as it is.
+#[inline(always)]
+pub(super) fn link_for_send(
+    state: &mut EndpointState,
+    peer: PeerId,
+    len: usize,
+) -> Option<(LinkId, &mut Link)> {
+    let is_eager = len <= INJECT || len <= state.eager_limit().min(PADDED_FROM - 1);
+    idle_route(state, peer).filter(|(_, link)| {
+        is_eager
+            && link.sender.can_afford(Credits::of(len))
+            && !link.receiver.credits.should_piggyback()
+    })
+}
+
+/// The one remote segment of a short read or write that waits for nothing and reports nothing there.
+#[inline(always)]
+pub(super) fn plain_access(rma: &Rma<'_>, len: usize) -> Option<RemoteSegment> {
+    let &[segment] = rma.remote else { return None };
+    (len <= segment.len.min(INJECT) && !rma.flags.intersects(Flags::FENCE | Flags::REMOTE_CQ_DATA))
+        .then_some(segment)
+}
+
+/// The link for a plain access, if the link would write it at once.
+#[inline(always)]
+pub(super) fn link_for_access(
+    state: &mut EndpointState,
+    peer: PeerId,
+) -> Option<(LinkId, &mut Link)> {
+    idle_route(state, peer)
+        .filter(|(_, link)| !link.sender.has_undecided() && link.sender.may_ask())
+}
+
+#[inline(always)]
+fn idle_route(state: &mut EndpointState, peer: PeerId) -> Option<(LinkId, &mut Link)> {
+    let id = state.routes.get(peer)?;
+    Some((id, state.links.get_mut(id).filter(|link| link.is_idle())?))
+}
+
+/// A receive of one message, which writes a completion unless its queue is selective.
+#[inline(always)]
+pub fn is_plain_receive(flags: Flags) -> bool {
+    !flags
+        .intersects(Flags::PEEK | Flags::CLAIM | Flags::DISCARD | Flags::MULTI_RECV | Flags::SILENT)
+}
+
+/// The context for a message, unless that is the collectives', or an unknown sender is an error.
+#[inline(always)]
+pub(super) fn plain_context(rx: &RxBindings, context: usize) -> Option<&RxBinding> {
+    rx.contexts().get(context).filter(|_| !rx.reports_strangers())
+}
+
+/// Whether a plain receive takes a payload without cutting it short.
+#[inline(always)]
+pub(super) fn fits(room: Run, payload: &[u8]) -> bool {
+    payload.len() <= room.len()
+}

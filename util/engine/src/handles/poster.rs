@@ -1,0 +1,368 @@
+//! The data path of an enabled endpoint or context: it turns the application's pointers into
+//! buffers, takes the domain's lock, and tries a fast path before the general one.
+
+use std::any::{Any, TypeId};
+use std::hint::cold_path;
+use std::ptr;
+use std::sync::Arc;
+
+use weft_api::{
+    Atomic, AtomicClass, AtomicOp, Buffers, Collective, Context, Errno, Flags, Message, PeerId,
+    Result, Rma, Segment,
+};
+use weft_domain::{Resources, State};
+use weft_transport::CellTransport;
+
+use super::Core;
+use crate::completion::Bindings;
+use crate::device::Devices;
+use crate::endpoint::Poller;
+use crate::engine::Engine;
+use crate::fast_path::{self, FastPaths, qualify};
+use crate::memory::{Buffer, Run};
+use crate::message::send_report;
+use crate::post;
+use crate::rma::AtomicBuffers;
+
+/// A way to inject, which may take the endpoint's transport to be of a certain type.
+type Inject = unsafe fn(&Poster, &[u8], PeerId, u64, u64, Flags) -> Result<()>;
+
+/// Which fast paths the endpoints of a fabric take.
+#[derive(Clone, Copy)]
+pub struct Paths {
+    pub poller: Poller,
+    is_fast: bool,
+    /// Over shared memory the call to the transport is a large part of an inject's cost. So this
+    /// one is compiled for a type of transport.
+    inject_cell: Option<(TypeId, Inject)>,
+}
+
+impl Paths {
+    pub fn general() -> Self {
+        let poller = Poller::new::<crate::endpoint::NoShortcuts>();
+        Self { poller, is_fast: false, inject_cell: None }
+    }
+
+    pub fn fast() -> Self {
+        Self { poller: Poller::new::<FastPaths>(), is_fast: true, inject_cell: None }
+    }
+
+    pub fn compiled_for<T: CellTransport>() -> Self {
+        let inject_cell = Some((TypeId::of::<T>(), Poster::inject_cell::<T> as Inject));
+        Self { poller: Poller::compiled_for::<T, FastPaths>(), is_fast: true, inject_cell }
+    }
+}
+
+pub struct Poster {
+    bindings: Bindings,
+    core: Arc<Core>,
+    devices: Option<Arc<Devices>>,
+    is_fast: bool,
+    inject: Inject,
+}
+
+impl Poster {
+    pub fn new(
+        bindings: Bindings,
+        core: Arc<Core>,
+        devices: Option<Arc<Devices>>,
+        paths: Paths,
+    ) -> Self {
+        // An endpoint that is not yet enabled may take another address, and with it another transport.
+        let transport = (core.lock().endpoints.set.get(bindings.endpoint))
+            .filter(|endpoint| endpoint.state.is_enabled())
+            .map(|endpoint| (endpoint.transport() as &dyn Any).type_id());
+        // Without FI_MR_HMEM, an injected payload may be on a device too.
+        let is_host = devices.as_ref().is_none_or(|devices| devices.described);
+        let inject = match paths.inject_cell {
+            _ if !paths.is_fast || !is_host => Self::inject_by_sending,
+            Some((kind, inject)) if Some(kind) == transport && bindings.send.counter.is_none() => {
+                inject
+            }
+            _ => Self::inject_plain,
+        };
+        Self { bindings, core, devices, is_fast: paths.is_fast, inject }
+    }
+
+    pub fn bindings(&self) -> &Bindings {
+        &self.bindings
+    }
+
+    /// # Safety
+    /// As for [`Buffer::new`].
+    #[inline(always)]
+    unsafe fn buffer(&self, buffers: &Buffers<'_>) -> Result<Buffer> {
+        // SAFETY: the caller's promise.
+        unsafe { Buffer::new(buffers, self.devices.as_deref()) }
+    }
+
+    /// The buffers, if they are one range that is known to be the host's, for a fast path.
+    ///
+    /// # Safety
+    /// As for [`Run::new`].
+    #[inline(always)]
+    unsafe fn plain(&self, buffers: &Buffers<'_>) -> Option<Run> {
+        let (&[only], true) = (buffers.segments, self.is_fast) else { return None };
+        let descriptor = || buffers.descriptors.first().copied().unwrap_or_default();
+        let is_host = self.devices.as_ref().is_none_or(|devices| devices.means_host(descriptor()));
+        // SAFETY: the caller's promise.
+        is_host.then(|| unsafe { Run::new(only) })
+    }
+
+    /// Takes the general path, and again if the peer turns out to be new in a shared address vector.
+    #[inline(always)]
+    fn post(
+        &self,
+        state: &mut State<Engine>,
+        post: impl Fn(&mut Engine, &mut Resources, &Bindings) -> Result<()>,
+    ) -> Result<()> {
+        loop {
+            match post(&mut state.endpoints, &mut state.resources, &self.bindings) {
+                Err(error) if error.errno() == Errno::EINVAL && self.learn_addresses(state) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    #[cold]
+    fn learn_addresses(&self, state: &mut State<Engine>) -> bool {
+        let set = &state.endpoints.set;
+        let table = match self.bindings.rx {
+            Some(rx) => set.domain.rx_contexts[rx].table(),
+            None => set.get(self.bindings.endpoint).and_then(|endpoint| endpoint.state.rx.table()),
+        };
+        table.is_some_and(|table| state.refresh_addresses(table) == Ok(true))
+    }
+
+    /// # Safety
+    /// As for posting the send.
+    #[inline(always)]
+    pub unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise; the engine copies an injected payload before returning.
+        match unsafe { self.plain(&message.buffers) } {
+            Some(payload) if qualify::is_plain_send(message.flags, payload.len()) => {
+                self.send_plain(payload, || *message)
+            }
+            // SAFETY: as above.
+            _ => unsafe { self.send_otherwise(message) },
+        }
+    }
+
+    /// `message` makes the description, of which the fast path needs little.
+    #[inline(always)]
+    fn send_plain<'a>(&self, payload: Run, message: impl Fn() -> Message<'a>) -> Result<()> {
+        let (state, Message { peer, tag, data, flags, .. }) = (&mut *self.core.lock(), message());
+        if fast_path::send(
+            (&mut state.endpoints.set, &mut state.resources),
+            (self.bindings.endpoint, peer),
+            (payload, (tag, data), flags),
+            || send_report(&self.bindings, &message()),
+        ) {
+            return Ok(());
+        }
+        cold_path();
+        self.send_generally(state, &message(), &payload.into())
+    }
+
+    /// # Safety
+    /// As for posting the send.
+    #[inline(never)]
+    unsafe fn send_otherwise(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise; the engine copies an injected payload before returning.
+        let payload = unsafe { self.buffer(&message.buffers) }?;
+        self.send_generally(&mut self.core.lock(), message, &payload)
+    }
+
+    #[inline(never)]
+    fn send_generally(
+        &self,
+        state: &mut State<Engine>,
+        message: &Message<'_>,
+        payload: &Buffer,
+    ) -> Result<()> {
+        self.post(state, |engine, resources, bindings| {
+            post::send(&mut engine.set, resources, bindings, message, payload)
+        })
+    }
+
+    #[inline(always)]
+    pub fn inject(
+        &self,
+        payload: &[u8],
+        peer: PeerId,
+        tag: u64,
+        data: u64,
+        flags: Flags,
+    ) -> Result<()> {
+        // SAFETY: `new` chose it for the transport of an enabled endpoint, which stays.
+        unsafe { (self.inject)(self, payload, peer, tag, data, flags) }
+    }
+
+    /// # Safety
+    /// The endpoint's transport is a `T`.
+    unsafe fn inject_cell<T: CellTransport>(
+        &self,
+        payload: &[u8],
+        peer: PeerId,
+        tag: u64,
+        data: u64,
+        flags: Flags,
+    ) -> Result<()> {
+        if let Some(mut state) = self.core.lock_if_biased()
+            && let Some(endpoint) = state.endpoints.set.get_mut(self.bindings.endpoint)
+        {
+            let (endpoint, transport) = endpoint.parts();
+            // SAFETY: the caller's promise.
+            let transport = unsafe { &mut *ptr::from_mut(transport).cast::<T>() };
+            if fast_path::inject_cell((endpoint, transport), peer, (payload, (tag, data), flags)) {
+                return Ok(());
+            }
+        }
+        cold_path();
+        self.inject_plain(payload, peer, tag, data, flags)
+    }
+
+    #[inline(never)]
+    fn inject_plain(
+        &self,
+        payload: &[u8],
+        peer: PeerId,
+        tag: u64,
+        data: u64,
+        flags: Flags,
+    ) -> Result<()> {
+        if !qualify::is_plain_send(Flags::INJECT, payload.len()) {
+            return self.inject_by_sending(payload, peer, tag, data, flags);
+        }
+        // SAFETY: an injected payload is only read, and only during the call.
+        let payload = unsafe { Run::new(payload.into()) };
+        self.send_plain(payload, || injected(&[], peer, tag, data, flags))
+    }
+
+    /// The way of any other send, which finds out whether the payload is on a device.
+    #[inline(never)]
+    fn inject_by_sending(
+        &self,
+        payload: &[u8],
+        peer: PeerId,
+        tag: u64,
+        data: u64,
+        flags: Flags,
+    ) -> Result<()> {
+        // SAFETY: an injected payload is only read, and only during the call.
+        unsafe { self.send_otherwise(&injected(&[payload.into()], peer, tag, data, flags)) }
+    }
+
+    /// # Safety
+    /// As for posting the receive.
+    #[inline(always)]
+    unsafe fn plain_room(&self, message: &Message<'_>) -> Option<Run> {
+        // SAFETY: the caller's promise.
+        unsafe { self.plain(&message.buffers) }.filter(|_| qualify::is_plain_receive(message.flags))
+    }
+
+    /// # Safety
+    /// As for posting the receive.
+    #[inline(always)]
+    pub unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        if let Some(room) = unsafe { self.plain_room(message) }
+            && let Some(mut state) = self.core.lock_if_biased()
+            && let State { endpoints: Engine { set, .. }, resources, .. } = &mut *state
+            // The arms are compiled apart, and each is then far shorter.
+            && match message.flags.contains(Flags::TAGGED) {
+                true => fast_path::post_receive((set, resources), &self.bindings, message, (room, true)),
+                false => fast_path::post_receive((set, resources), &self.bindings, message, (room, false)),
+            }
+        {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.recv_otherwise(message) }
+    }
+
+    /// # Safety
+    /// As for posting the receive.
+    #[cold]
+    #[inline(never)]
+    unsafe fn recv_otherwise(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let (buffer, room) = unsafe { (self.buffer(&message.buffers)?, self.plain_room(message)) };
+        self.post(&mut self.core.lock(), |Engine { set, .. }, resources, bindings| {
+            let post = |room| {
+                fast_path::post_receive_after_search((set, resources), bindings, message, room)
+            };
+            match room.is_some_and(post) {
+                true => Ok(()),
+                false => post::receive(set, resources, bindings, message, buffer),
+            }
+        })
+    }
+
+    /// # Safety
+    /// As for posting the read or write.
+    #[inline(always)]
+    pub unsafe fn access(&self, rma: &Rma<'_>, writes: bool) -> Result<()> {
+        // SAFETY: the caller's promise; the engine copies an injected payload before returning.
+        let Some(local) = (unsafe { self.plain(&rma.buffers) }) else {
+            // SAFETY: as above.
+            let local = unsafe { self.buffer(&rma.buffers) }?;
+            return self.access_generally(&mut self.core.lock(), rma, &local, writes);
+        };
+        let state = &mut *self.core.lock();
+        let parts = (&mut state.endpoints.set, &mut state.resources);
+        if fast_path::access(parts, &self.bindings, rma, (local, writes)) {
+            return Ok(());
+        }
+        self.access_generally(state, rma, &local.into(), writes)
+    }
+
+    #[inline(never)]
+    fn access_generally(
+        &self,
+        state: &mut State<Engine>,
+        rma: &Rma<'_>,
+        local: &Buffer,
+        writes: bool,
+    ) -> Result<()> {
+        self.post(state, |engine, resources, bindings| match writes {
+            true => post::write(&mut engine.set, resources, bindings, rma, local),
+            false => post::read(&mut engine.set, resources, bindings, rma, local),
+        })
+    }
+
+    /// # Safety
+    /// As for posting the operation.
+    pub unsafe fn atomic(&self, atomic: &Atomic<'_>) -> Result<()> {
+        let used = [
+            (atomic.op != AtomicOp::READ, atomic.rma.buffers),
+            (atomic.class == AtomicClass::Compare, atomic.compare),
+            (atomic.class != AtomicClass::Base, atomic.result),
+        ];
+        // SAFETY: the caller's promise covers the buffers that the operation uses.
+        let [operand, compare, result] = used.map(|(used, buffers)| unsafe {
+            self.buffer(&if used { buffers } else { Buffers::default() })
+        });
+        let buffers = AtomicBuffers { operand: operand?, compare: compare?, result: result? };
+        self.post(&mut self.core.lock(), |engine, resources, bindings| {
+            post::atomic(&mut engine.set, resources, bindings, atomic, &buffers)
+        })
+    }
+
+    /// # Safety
+    /// As for posting the operation.
+    pub unsafe fn collective(&self, collective: &Collective<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.post(&mut self.core.lock(), |Engine { set, groups, .. }, resources, bindings| unsafe {
+            groups.post(set, resources, bindings, collective)
+        })
+    }
+}
+
+/// An inject, as the send that it stands for.
+#[inline(always)]
+fn injected(payload: &[Segment], peer: PeerId, tag: u64, data: u64, flags: Flags) -> Message<'_> {
+    let kept = Flags::TAGGED | Flags::REMOTE_CQ_DATA | Flags::MORE;
+    let flags = flags & kept | Flags::INJECT | Flags::SILENT;
+    Message { tag, data, flags, ..Message::new(Buffers::new(payload), peer, Context(0)) }
+}

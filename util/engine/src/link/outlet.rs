@@ -1,0 +1,54 @@
+//! The engine's writes to one link of a transport.
+
+use weft_transport::{LinkId, SharedBytes, Transport, Written};
+
+/// Writes to a link, and keeps count. A transport cannot have taken more than it was offered,
+/// whatever it says.
+pub struct Outlet<'a> {
+    transport: &'a mut dyn Transport,
+    link: LinkId,
+    moved: bool,
+    held: bool,
+}
+
+impl<'a> Outlet<'a> {
+    #[inline(always)]
+    pub fn new(transport: &'a mut dyn Transport, link: LinkId) -> Self {
+        Self { transport, link, moved: false, held: false }
+    }
+
+    #[inline(always)]
+    pub fn link(&self) -> LinkId {
+        self.link
+    }
+
+    /// Whether any bytes were taken.
+    pub fn has_moved(&self) -> bool {
+        self.moved
+    }
+
+    /// Whether bytes wait in the transport for a later call.
+    pub fn has_held(&self) -> bool {
+        self.held
+    }
+
+    /// Returns how many bytes were taken.
+    #[inline(always)]
+    pub fn write(&mut self, head: &[u8], body: &[u8], more: bool) -> usize {
+        let written = self.transport.write(self.link, head, body, more);
+        self.count(written, head.len() + body.len())
+    }
+
+    /// The same for a region's memory.
+    pub fn write_shared(&mut self, body: SharedBytes<'_>) -> usize {
+        let written = self.transport.write_shared(self.link, &[], body, true);
+        self.count(written, body.len())
+    }
+
+    #[inline(always)]
+    fn count(&mut self, Written { taken, held }: Written, offered: usize) -> usize {
+        self.moved |= taken > 0;
+        self.held |= held;
+        taken.min(offered)
+    }
+}

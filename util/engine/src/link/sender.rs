@@ -1,0 +1,359 @@
+//! Our requests on one link: their order, their credits, and the answers that they wait for.
+//!
+//! ```text
+//! queued ──> writing ──> awaiting ──> reported
+//!              │   ▲
+//!              ▼   │
+//!       announced ─> cleared         (a long message; `Rendezvous` holds it while it is announced)
+//! ```
+
+use std::collections::VecDeque;
+
+use weft_api::{Context, Errno, Error};
+use weft_domain::Resources;
+
+use super::request::{Awaited, Kind, Order, Request};
+use super::{Credits, Outlet};
+use crate::limits::{COPIES, QUEUED, UNANSWERED};
+use crate::memory::{Outflow, Pool};
+use crate::wire::{Violation, refusal};
+
+pub struct Sender {
+    credits: Credits,
+    /// Whether the peer withholds byte credits.
+    peer_is_full: bool,
+    /// Whether it had a receive ready for the last announcement that it spoke of.
+    peer_was_ready: bool,
+
+    /// The request whose frame is partly written.
+    writing: Option<Box<Request>>,
+    /// Long sends whose payload the peer has asked for.
+    cleared: VecDeque<Box<Request>>,
+    /// Requests that have not begun.
+    queued: VecDeque<Box<Request>>,
+    /// Requests that are written and wait for their answer, oldest first.
+    awaiting: VecDeque<Awaited>,
+    outflow: Outflow,
+
+    /// Long sends between their announcement and the peer's verdict.
+    announced: usize,
+    /// Those of them of which the peer has said nothing yet.
+    undecided: usize,
+    /// Requests that will need an answer, and are not yet `awaiting` it.
+    to_be_answered: usize,
+    /// Queued messages that wait for byte credits.
+    unfunded: usize,
+    /// The bytes of injected payload that requests hold.
+    copied: usize,
+}
+
+/// What a new operation needs of its link.
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    pub credits: Credits,
+    pub answer: bool,
+    /// Whether its payload may have to be copied.
+    pub copy: bool,
+}
+
+/// How a short message can be paid for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Funding {
+    AtHand,
+    /// The credits are on their way back.
+    Later,
+    /// The peer holds too many unexpected messages, so this one must be announced.
+    Withheld,
+}
+
+/// What [`Sender::start_next`] found.
+pub(super) enum Next {
+    Started,
+    /// The first in the queue is to be announced, and needs a number for that.
+    Unfunded(usize),
+    HeldBack,
+    Nothing,
+}
+
+impl Sender {
+    pub(super) fn new() -> Self {
+        Self {
+            credits: Credits::WINDOW,
+            peer_is_full: false,
+            peer_was_ready: true,
+            writing: None,
+            cleared: VecDeque::new(),
+            queued: VecDeque::new(),
+            awaiting: VecDeque::new(),
+            outflow: Outflow::default(),
+            announced: 0,
+            undecided: 0,
+            to_be_answered: 0,
+            unfunded: 0,
+            copied: 0,
+        }
+    }
+
+    /// All of its requests, queued or begun.
+    pub fn requests(&self) -> usize {
+        self.queued.len() + self.begun()
+    }
+
+    fn begun(&self) -> usize {
+        usize::from(self.writing.is_some())
+            + self.cleared.len()
+            + self.awaiting.len()
+            + self.announced
+    }
+
+    pub fn has_frames_to_write(&self) -> bool {
+        self.writing.is_some() || !self.cleared.is_empty() || !self.queued.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn has_room(&self, needs: Needs) -> bool {
+        self.credits.covers(needs.credits)
+            && self.queued.len() < QUEUED
+            && (!needs.answer || self.may_ask())
+            && (!needs.copy || self.copied < COPIES)
+    }
+
+    /// Whether one more request may wait for an answer.
+    #[inline(always)]
+    pub fn may_ask(&self) -> bool {
+        self.to_be_answered + self.awaiting.len() < UNANSWERED
+    }
+
+    #[inline(always)]
+    pub fn can_afford(&self, cost: Credits) -> bool {
+        self.credits.covers(cost)
+    }
+
+    pub fn funding(&self, cost: Credits) -> Funding {
+        match cost.bytes == 0 || self.unfunded == 0 && self.credits.covers(cost) {
+            true => Funding::AtHand,
+            false if self.peer_is_full => Funding::Withheld,
+            false => Funding::Later,
+        }
+    }
+
+    /// Pays for a message that left without becoming a request.
+    #[inline(always)]
+    pub fn spend(&mut self, cost: Credits) {
+        self.credits.subtract(cost);
+    }
+
+    pub fn credit_arrived(&mut self, credits: Credits, full: bool) -> Result<(), Violation> {
+        self.credits.add(credits);
+        self.peer_is_full = full;
+        if Credits::WINDOW.covers(self.credits) { Ok(()) } else { Err("more credit than it owed") }
+    }
+
+    /// Counts a new request, and spends its credits.
+    #[inline(always)]
+    pub(super) fn accept(&mut self, request: &Request) {
+        self.to_be_answered += usize::from(request.is_answered());
+        self.unfunded += usize::from(matches!(request.kind(), Kind::Unfunded(_)));
+        self.credits.subtract(request.cost());
+    }
+
+    /// Writes what the link takes of a new request, unless that must wait. Says whether all of the
+    /// frame has left. The link has nothing else to write.
+    #[inline(always)]
+    pub(super) fn write_new(
+        &mut self,
+        request: &mut Request,
+        outlet: &mut Outlet<'_>,
+        more: bool,
+    ) -> bool {
+        debug_assert!(!self.has_frames_to_write());
+        !self.holds_back(request) && request.write(outlet, &mut self.outflow, more)
+    }
+
+    pub(super) fn hold_inject(&mut self, request: &mut Request, pool: &mut Pool) {
+        self.copied += request.hold_inject(pool);
+    }
+
+    /// Keeps a new request whose frame has not wholly left.
+    pub(super) fn enqueue(&mut self, request: Box<Request>) {
+        if request.has_begun() {
+            assert!(self.writing.replace(request).is_none(), "frames never interleave");
+        } else {
+            self.queued.push_back(request);
+        }
+    }
+
+    /// Takes a request that has written its last frame, or that fails, out of the counts.
+    #[inline]
+    pub(super) fn retire(&mut self, request: &mut Request, pool: &mut Pool) -> Awaited {
+        self.to_be_answered -= usize::from(request.is_answered());
+        self.unfunded -= usize::from(matches!(request.kind(), Kind::Unfunded(_)));
+        let (note, injected) = request.retire(pool);
+        self.copied -= injected.unwrap_or(0);
+        note
+    }
+
+    /// Whether a request must wait, though none is queued ahead of it.
+    #[inline]
+    fn holds_back(&self, request: &Request) -> bool {
+        let lacks_credits = matches!(request.kind(), Kind::Unfunded(_))
+            && self.credits.bytes < request.len()
+            && !self.peer_is_full;
+        lacks_credits
+            || match request.order() {
+                Order::Turn => false,
+                Order::AfterPayloads => self.undecided > 0,
+                Order::Fence => self.begun() > 0,
+            }
+    }
+
+    /// Whether the queue cannot move until the peer has spoken.
+    pub fn waits_for_peer(&self) -> bool {
+        self.queued.front().is_some_and(|first| self.holds_back(first))
+    }
+
+    pub(super) fn is_writing(&self) -> bool {
+        self.writing.is_some()
+    }
+
+    /// Goes on with the present frame, and gives its request up once all of it has left.
+    pub(super) fn write(&mut self, outlet: &mut Outlet<'_>) -> Option<Box<Request>> {
+        if self.writing.as_mut()?.write(outlet, &mut self.outflow, true) {
+            return self.writing.take();
+        }
+        // One that has not begun can still be cancelled, and overtaken by replies.
+        if let Some(request) =
+            self.writing.take_if(|request| !request.has_begun() && request.kind() != Kind::Data)
+        {
+            self.queued.push_front(request);
+        }
+        None
+    }
+
+    /// Chooses the next frame: a payload that was asked for, or else the oldest request.
+    pub(super) fn start_next(&mut self) -> Next {
+        assert!(self.writing.is_none(), "frames never interleave");
+        if let Some(request) = self.cleared.pop_front() {
+            self.writing = Some(request);
+            return Next::Started;
+        }
+        if self.waits_for_peer() {
+            return Next::HeldBack;
+        }
+        let Some(first) = self.queued.front_mut() else { return Next::Nothing };
+        if let Kind::Unfunded(_) = first.kind() {
+            let Some(left) = self.credits.bytes.checked_sub(first.len()) else {
+                return Next::Unfunded(first.len());
+            };
+            first.fund();
+            (self.credits.bytes, self.unfunded) = (left, self.unfunded - 1);
+        }
+        self.writing = self.queued.pop_front();
+        Next::Started
+    }
+
+    /// Turns the first in the queue, whose credits are withheld, into an announcement.
+    pub fn announce_first(&mut self, send: u32) {
+        self.queued[0].announce_instead(send);
+        self.unfunded -= 1;
+    }
+
+    /// Whether the announcement of that long send is partly written.
+    pub fn is_announcing(&self, send: u32) -> bool {
+        self.writing.as_ref().is_some_and(|request| request.kind() == Kind::ReadyToSend(send))
+    }
+
+    /// An announcement has left. Until the peer has `spoken` of it, accesses wait.
+    pub fn note_announced(&mut self, spoken: bool) {
+        self.announced += 1;
+        self.undecided += usize::from(!spoken);
+    }
+
+    /// The peer has spoken, for the first time, of an announcement that has left.
+    pub fn note_spoken_of(&mut self) {
+        self.undecided = self.undecided.checked_sub(1).expect("an announcement was undecided");
+    }
+
+    /// A long send is no longer announced: it is cleared, or over.
+    pub fn note_settled(&mut self) {
+        self.announced = self.announced.checked_sub(1).expect("a send was announced");
+        assert!(self.undecided <= self.announced);
+    }
+
+    pub fn has_announced(&self) -> bool {
+        self.announced > 0
+    }
+
+    #[inline(always)]
+    pub fn has_undecided(&self) -> bool {
+        self.undecided > 0
+    }
+
+    pub fn peer_was_ready(&self) -> bool {
+        self.peer_was_ready
+    }
+
+    pub fn note_peer_ready(&mut self, ready: bool) {
+        self.peer_was_ready = ready;
+    }
+
+    pub(super) fn push_cleared(&mut self, request: Box<Request>) {
+        assert!(request.kind() == Kind::Data);
+        self.cleared.push_back(request);
+    }
+
+    #[inline(always)]
+    pub fn await_answer(&mut self, note: Awaited) {
+        self.awaiting.push_back(note);
+    }
+
+    /// The request that the next answer is for.
+    #[inline(always)]
+    pub fn oldest_awaited(&self) -> Option<&Awaited> {
+        self.awaiting.front()
+    }
+
+    /// Completes the oldest `count` requests that wait for an answer.
+    #[inline]
+    pub fn answer_arrived(
+        &mut self,
+        resources: &mut Resources,
+        count: usize,
+        error: Option<Errno>,
+    ) -> Result<(), Violation> {
+        for _ in 0..count {
+            let Awaited { report, len, .. } =
+                self.awaiting.pop_front().ok_or("an answer to no request")?;
+            report.finish(resources, len, error.map_or(Ok(()), |errno| Err(refusal(errno))));
+        }
+        Ok(())
+    }
+
+    /// Takes out the oldest request that waits for an answer, when the link has closed.
+    pub fn take_awaited(&mut self) -> Option<Awaited> {
+        self.awaiting.pop_front()
+    }
+
+    /// Takes out a request that has not begun, and gets its credits back.
+    pub(super) fn cancel(&mut self, context: Context) -> Option<Box<Request>> {
+        let place = self.queued.iter().position(|request| request.context() == context)?;
+        self.queued.remove(place).inspect(|request| self.credits.add(request.cost()))
+    }
+
+    /// Takes out the oldest request that has a frame to write, when the link has closed.
+    pub fn take_unwritten(&mut self) -> Option<Box<Request>> {
+        self.outflow.end();
+        (self.writing.take())
+            .or_else(|| self.cleared.pop_front())
+            .or_else(|| self.queued.pop_front())
+    }
+
+    /// Why the present frame cannot go on, if its device memory could not be read.
+    pub fn failure(&self) -> Option<Error> {
+        self.outflow.failure()
+    }
+
+    pub(super) fn release_device_memory(&mut self) {
+        self.outflow.end();
+    }
+}

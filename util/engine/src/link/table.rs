@@ -1,0 +1,268 @@
+//! An endpoint's links, and which of them need a call to the transport.
+
+use std::ops::{Index, IndexMut};
+
+use weft_api::{Context, Errno, Error, Flags, Result};
+use weft_domain::Resources;
+use weft_transport::LinkId;
+
+use super::{
+    Awaited, Credits, Kind, Link, Outlet, PeerAddress, Phase, Receiver, Replies, Request, Sender,
+    Serial,
+};
+use crate::memory::Pool;
+use crate::wire::Frame;
+
+#[derive(Default)]
+pub struct Links {
+    slots: Vec<Option<Box<Link>>>,
+    count: usize,
+    opened: u64,
+    /// The links that are busy or closing.
+    pending: Vec<LinkId>,
+    /// Requests that the application believes sent, and that are not yet with the transport.
+    unsent_injects: usize,
+    /// Requests that have ended, kept so that steady traffic allocates nothing.
+    #[expect(clippy::vec_box, reason = "it is the boxes that are used again")]
+    spare: Vec<Box<Request>>,
+}
+
+impl Links {
+    /// Adds a link that is connecting. The number comes from the transport, and so is checked.
+    pub fn insert(&mut self, id: LinkId, address: PeerAddress, source: u32) -> Result<()> {
+        if id.0 >= LinkId::LIMIT || self.get(id).is_some() {
+            let fault = format!("the transport gave {} as the number of a new link", id.0);
+            return Err(Errno::EIO.because(fault));
+        }
+        let index = id.0 as usize;
+        if index >= self.slots.len() {
+            self.slots.resize_with(index + 1, || None);
+        }
+        (self.count, self.opened) = (self.count + 1, self.opened + 1);
+        self.slots[index] = Some(Box::new(Link {
+            phase: Phase::Connecting,
+            serial: Serial(self.opened),
+            address,
+            source,
+            cause: None,
+            sender: Sender::new(),
+            receiver: Receiver::default(),
+            replies: Replies::default(),
+        }));
+        Ok(())
+    }
+
+    /// Exchanges two links that are connecting, with all that waits on them.
+    pub fn swap(&mut self, first: LinkId, second: LinkId) {
+        assert!(self[first].is_connecting() && self[second].is_connecting());
+        self.slots.swap(first.0 as usize, second.0 as usize);
+    }
+
+    /// A link that was connecting is ready for what has been queued on it.
+    pub fn open(&mut self, id: LinkId) {
+        assert!(self[id].is_connecting());
+        self[id].phase = Phase::Idle;
+        self.mark_busy(id);
+    }
+
+    /// Gives a link up. Its operations fail when the transport has closed it.
+    pub fn abandon(&mut self, id: LinkId, cause: Error) {
+        let link = &mut self[id];
+        if link.is_abandoned() {
+            return;
+        }
+        link.cause = Some(cause);
+        if std::mem::replace(&mut link.phase, Phase::Closing) != Phase::Busy {
+            self.pending.push(id);
+        }
+    }
+
+    /// The transport has closed a link. Returns our own cause, if we had given it up.
+    pub fn close(&mut self, id: LinkId) -> Option<Error> {
+        self.pending.retain(|&pending| pending != id);
+        self[id].phase = Phase::Closed;
+        self[id].cause.take()
+    }
+
+    /// Takes out a closed link, all of whose requests have ended.
+    pub fn remove(&mut self, id: LinkId) -> Box<Link> {
+        let link = self.slots[id.0 as usize].take().expect("a link is removed once");
+        assert!(link.phase == Phase::Closed && link.sender.requests() == 0);
+        self.count -= 1;
+        link
+    }
+
+    #[inline(always)]
+    pub fn get(&self, id: LinkId) -> Option<&Link> {
+        self.slots.get(id.0 as usize)?.as_deref()
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, id: LinkId) -> Option<&mut Link> {
+        self.slots.get_mut(id.0 as usize)?.as_deref_mut()
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = LinkId> {
+        (0..).zip(&self.slots).filter(|(_, link)| link.is_some()).map(|(index, _)| LinkId(index))
+    }
+
+    /// The most requests that any one link has.
+    pub fn most_requests(&self) -> usize {
+        self.slots.iter().flatten().map(|link| link.sender.requests()).max().unwrap_or(0)
+    }
+
+    /// Waits until no request's payload is being read from a device.
+    pub fn release_device_memory(&mut self) {
+        self.slots.iter_mut().flatten().for_each(|link| link.sender.release_device_memory());
+    }
+
+    /// The links that have something to write, or that the transport is to close.
+    #[inline(always)]
+    pub fn pending(&self) -> &[LinkId] {
+        &self.pending
+    }
+
+    /// The link at that place of [`pending`](Self::pending) has had its call, and needs no other.
+    /// The last one takes its place.
+    pub fn settle(&mut self, place: usize) {
+        let id = self.pending.swap_remove(place);
+        let link = &mut self[id];
+        link.phase = match link.phase {
+            Phase::Busy => Phase::Idle,
+            Phase::Closing => Phase::Closed,
+            _ => unreachable!("only busy and closing links are pending"),
+        };
+    }
+
+    #[inline(always)]
+    fn mark_busy(&mut self, id: LinkId) -> &mut Link {
+        let link = self.slots[id.0 as usize].as_deref_mut().expect(IN_USE);
+        if link.phase == Phase::Idle {
+            link.phase = Phase::Busy;
+            self.pending.push(id);
+        }
+        link
+    }
+
+    /// A link's replies, to add to.
+    #[inline(always)]
+    pub fn replies(&mut self, id: LinkId) -> &mut Replies {
+        &mut self.mark_busy(id).replies
+    }
+
+    pub fn reply(&mut self, id: LinkId, frame: Frame<'_>) {
+        self.replies(id).push(frame);
+    }
+
+    /// Notes credits to give back, and does so if the peer is about to run out.
+    #[inline(always)]
+    pub fn owe(&mut self, id: LinkId, credits: Credits) {
+        if self[id].receiver.credits.owe(credits) {
+            self.repay(id);
+        }
+    }
+
+    #[cold]
+    pub fn repay(&mut self, id: LinkId) {
+        let frame = self[id].receiver.credits.repay();
+        self.reply(id, frame);
+    }
+
+    pub fn has_unsent_injects(&self) -> bool {
+        self.unsent_injects > 0
+    }
+
+    /// Writes a request that was posted with `flags`, or queues it. Gives it back if all of its
+    /// frame has left.
+    #[inline]
+    pub fn submit(
+        &mut self,
+        outlet: &mut Outlet<'_>,
+        request: Request,
+        flags: Flags,
+        pool: &mut Pool,
+    ) -> Option<Box<Request>> {
+        let mut request = match self.spare.pop() {
+            Some(mut spare) => {
+                *spare = request;
+                spare
+            }
+            None => Box::new(request),
+        };
+        request.pad();
+        let id = outlet.link();
+        let link = self.slots[id.0 as usize].as_deref_mut().expect(IN_USE);
+        link.sender.accept(&request);
+        let written = link.is_idle()
+            && link.sender.write_new(&mut request, outlet, flags.contains(Flags::MORE));
+        if flags.contains(Flags::INJECT) && !(written && request.kind() == Kind::Whole) {
+            link.sender.hold_inject(&mut request, pool);
+            self.unsent_injects += 1;
+        }
+        if written {
+            return Some(request);
+        }
+        self.mark_busy(id).sender.enqueue(request);
+        None
+    }
+
+    /// Queues the payload of a long send.
+    pub fn send_data(&mut self, id: LinkId, request: Box<Request>) {
+        self.mark_busy(id).sender.push_cleared(request);
+    }
+
+    /// A request's last frame has left. It completes, now or with its answer.
+    #[inline]
+    pub fn last_frame_written(
+        &mut self,
+        id: LinkId,
+        request: Box<Request>,
+        pool: &mut Pool,
+        resources: &mut Resources,
+    ) {
+        let answered = request.is_answered();
+        let note = self.retire(id, request, pool);
+        if answered {
+            self[id].sender.await_answer(note);
+        } else {
+            note.report.succeed(resources, note.len);
+        }
+    }
+
+    /// Ends a request that is in none of its sender's queues. The caller reports it.
+    #[inline]
+    pub fn retire(&mut self, id: LinkId, mut request: Box<Request>, pool: &mut Pool) -> Awaited {
+        self.unsent_injects -= usize::from(request.is_unsent_inject());
+        let note = self[id].sender.retire(&mut request, pool);
+        self.spare.push(request);
+        note
+    }
+
+    /// Takes out a request that has not begun.
+    pub fn cancel(&mut self, context: Context) -> Option<(LinkId, Box<Request>)> {
+        let mut links = (0..).map(LinkId).zip(&mut self.slots);
+        links.find_map(|(id, link)| Some((id, link.as_mut()?.sender.cancel(context)?)))
+    }
+}
+
+const IN_USE: &str = "a link is used only until it closes";
+
+impl Index<LinkId> for Links {
+    type Output = Link;
+
+    #[inline(always)]
+    fn index(&self, id: LinkId) -> &Link {
+        self.get(id).expect(IN_USE)
+    }
+}
+
+impl IndexMut<LinkId> for Links {
+    #[inline(always)]
+    fn index_mut(&mut self, id: LinkId) -> &mut Link {
+        self.get_mut(id).expect(IN_USE)
+    }
+}

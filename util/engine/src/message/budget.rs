@@ -1,0 +1,99 @@
+//! What an endpoint's unexpected messages cost, and when that is too much.
+//!
+//! Bytes that a sender had credit for must be stored when they arrive, so memory cannot be allowed
+//! to run out. As they grow, the budget reserves and frees some memory to see that there is room
+//! to spare, and without any it closes the windows early.
+
+use weft_api::{Errno, Result};
+
+use crate::limits::{UNEXPECTED_BYTES, UNEXPECTED_MESSAGES};
+use crate::link::Credits;
+
+/// The growth between two checks: about a mebibyte of either.
+const STEP: Credits = Credits { bytes: 1 << 20, messages: 2048 };
+
+/// How much of the room that was once found is still counted on when less is held.
+const TRUSTED: Credits = Credits { bytes: 8 * STEP.bytes, messages: 8 * STEP.messages };
+
+/// Above the sizes from which glibc's allocator learns, so that a check leaves no trace.
+const SPARE: usize = 33 << 20;
+
+pub struct UnexpectedBudget {
+    held: Credits,
+    /// How much may be held before the next check.
+    checked: Credits,
+    budget: Credits,
+    /// Whether it has said that memory is short.
+    warned: bool,
+    /// Whether the last peer to call was turned away.
+    refusing: bool,
+}
+
+const BUDGET: Credits = Credits { bytes: UNEXPECTED_BYTES, messages: UNEXPECTED_MESSAGES };
+
+impl Default for UnexpectedBudget {
+    fn default() -> Self {
+        Self {
+            held: Credits::default(),
+            checked: STEP,
+            budget: BUDGET,
+            warned: false,
+            refusing: false,
+        }
+    }
+}
+
+impl UnexpectedBudget {
+    /// Adds a message, and gives the part of its cost to withhold from the sender.
+    #[inline]
+    pub fn add(&mut self, cost: Credits) -> Credits {
+        self.held.add(cost);
+        if !self.checked.covers(self.held) {
+            self.check();
+        }
+        Credits {
+            bytes: if self.held.bytes > self.budget.bytes { cost.bytes } else { 0 },
+            messages: if self.held.messages > self.budget.messages { cost.messages } else { 0 },
+        }
+    }
+
+    #[inline]
+    pub fn subtract(&mut self, cost: Credits) {
+        self.held.subtract(cost);
+        self.checked.bytes = self.checked.bytes.min(self.held.bytes + TRUSTED.bytes);
+        self.checked.messages = self.checked.messages.min(self.held.messages + TRUSTED.messages);
+    }
+
+    /// Checks that one more peer can be taken on. Each of the `links` that live can have added only
+    /// its window, so anything past that was left by peers that are gone, and may be one budget.
+    pub fn admit_peer(&mut self, links: usize) -> Result<()> {
+        const CAUSE: &str = "departed peers have left too many messages that are not received";
+        let swamped = self.held.bytes > 2 * self.budget.bytes + links * Credits::WINDOW.bytes
+            || self.held.messages > 2 * self.budget.messages + links * Credits::WINDOW.messages;
+        if !std::mem::replace(&mut self.refusing, swamped) && swamped {
+            tracing::warn!("new peers are refused: {CAUSE}");
+        }
+        if swamped { Err(Errno::ENOBUFS.because(CAUSE)) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn check(&mut self) {
+        let mut spare = Vec::<u8>::new();
+        let has_room = spare.try_reserve_exact(SPARE).is_ok();
+        drop(std::hint::black_box(spare));
+        if has_room {
+            self.budget = BUDGET;
+            self.checked.bytes = self.checked.bytes.max(self.held.bytes + STEP.bytes);
+            self.checked.messages = self.checked.messages.max(self.held.messages + STEP.messages);
+            return;
+        }
+        // `checked` stays, so each further message looks again whether memory is back.
+        self.budget.bytes = self.checked.bytes.min(BUDGET.bytes);
+        self.budget.messages = self.checked.messages.min(BUDGET.messages);
+        if !std::mem::replace(&mut self.warned, true) {
+            tracing::warn!(
+                "memory is running out: senders keep their messages until they are matched"
+            );
+        }
+    }
+}

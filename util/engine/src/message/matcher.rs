@@ -1,0 +1,324 @@
+//! Bringing messages and receives together, whichever comes first, and completing the receive.
+
+use slab::Slab;
+use weft_api::{Completion, Errno, Error, Failure, Flags, PeerId, Result};
+use weft_domain::Resources;
+use weft_transport::{LinkId, Ticket};
+
+use super::delivery::LongReceive;
+use super::posted::Assignment;
+use super::{
+    Content, Delivery, Label, Origin, Pause, Receive, Rendezvous, RxContext, Unexpected,
+    UnexpectedBudget, entry_for,
+};
+use crate::completion::{EndpointId, NO_SOURCE, RxBinding, RxBindings};
+use crate::link::{Credits, Links};
+use crate::memory::{Pool, take};
+use crate::wire::{Envelope, Frame, Violation};
+
+/// Matches for one endpoint. It has no state of its own, and borrows the owners that take part.
+pub struct Matcher<'a> {
+    pub endpoint: EndpointId,
+    pub rx: &'a RxBindings,
+    pub links: &'a mut Links,
+    pub budget: &'a mut UnexpectedBudget,
+    pub rendezvous: &'a mut Rendezvous,
+    pub pause: &'a mut Pause,
+    pub contexts: &'a mut Slab<RxContext>,
+    pub pool: &'a mut Pool,
+    pub resources: &'a mut Resources,
+}
+
+/// Where the payload of a message goes, if it did not come whole with its head.
+pub enum Incoming {
+    /// A matched receive.
+    Receive(Delivery),
+    /// The start of the streamed receive with this number.
+    Lead(u32),
+    /// A message that had no receive when it began to arrive.
+    Unexpected(Envelope, Vec<u8>),
+    /// Nowhere, since the endpoint has no such context, or it is a lead with no place.
+    Skipped,
+}
+
+impl Matcher<'_> {
+    /// The head of an eager message has arrived, and `bytes` follow. Takes its payload from them,
+    /// or says where that goes.
+    #[inline]
+    pub fn message_arrived(
+        &mut self,
+        id: LinkId,
+        envelope: Envelope,
+        bytes: &mut &[u8],
+    ) -> Result<Option<Incoming>, Violation> {
+        let cost = Credits::of(envelope.len);
+        self.links[id].receiver.credits.admit(cost)?;
+        let Some(&binding) = self.rx.get(envelope.context) else {
+            self.links.owe(id, cost);
+            return Ok(Some(Incoming::Skipped));
+        };
+        let whole = envelope.len <= bytes.len();
+        match self.match_receive(id, binding, envelope, cost) {
+            Some(delivery) if whole => {
+                let stored = delivery.buffer.store(0, take(bytes, envelope.len));
+                self.finish(delivery, stored);
+            }
+            Some(delivery) => return Ok(Some(Incoming::Receive(delivery))),
+            None if whole => {
+                let payload = self.pool.copy(take(bytes, envelope.len));
+                self.keep(id, binding, envelope, Content::Payload(payload));
+            }
+            None => return Ok(Some(Incoming::Unexpected(envelope, self.pool.take(envelope.len)))),
+        }
+        Ok(None)
+    }
+
+    /// The announcement of a long message has arrived. Says where its `lead` goes.
+    pub fn announcement_arrived(
+        &mut self,
+        id: LinkId,
+        envelope: Envelope,
+        (send, grant, lead): (u32, &[u8], usize),
+    ) -> Result<Incoming, Violation> {
+        self.links[id].receiver.credits.admit(Credits::ANNOUNCEMENT)?;
+        let Some(&binding) = self.rx.get(envelope.context) else {
+            self.links.owe(id, Credits::ANNOUNCEMENT);
+            self.links.reply(id, Frame::Finish { send, error: Some(Errno::EADDRNOTAVAIL) });
+            return Ok(Incoming::Skipped);
+        };
+        if lead > 0 {
+            self.pause.note_lead();
+        }
+        let grant = self.pool.copy(grant);
+        let Some(delivery) = self.match_receive(id, binding, envelope, Credits::ANNOUNCEMENT)
+        else {
+            self.links.reply(id, Frame::Unexpected { send });
+            self.keep(id, binding, envelope, Content::Announcement { send, grant });
+            return Ok(Incoming::Skipped);
+        };
+        let kept = delivery.buffer.is_host().then(|| delivery.buffer.len().min(lead));
+        let streamed = self.receive_long(LongReceive { delivery, send, kept }, grant);
+        Ok(streamed
+            .and_then(|receive| kept.map(|_| receive))
+            .map_or(Incoming::Skipped, Incoming::Lead))
+    }
+
+    /// All of a payload has arrived; `stored` says whether it reached its buffer. Returns the
+    /// answer, in case the sender wants one.
+    pub fn payload_arrived(
+        &mut self,
+        id: LinkId,
+        incoming: Incoming,
+        stored: Result<()>,
+    ) -> Result<(), Errno> {
+        match incoming {
+            Incoming::Receive(delivery) => self.finish(delivery, stored),
+            Incoming::Lead(_) => {}
+            // Its receive may have come meanwhile.
+            Incoming::Unexpected(envelope, payload) => {
+                let (binding, content) = (self.binding_of(&envelope), Content::Payload(payload));
+                match self.match_receive(id, binding, envelope, Credits::of(envelope.len)) {
+                    Some(delivery) => self.deliver(delivery, content),
+                    None => self.keep(id, binding, envelope, content),
+                }
+            }
+            Incoming::Skipped => return Err(Errno::EADDRNOTAVAIL),
+        }
+        Ok(())
+    }
+
+    /// The context of a message that has been accepted.
+    pub fn binding_of(&self, envelope: &Envelope) -> RxBinding {
+        *self.rx.get(envelope.context).expect("a message is kept only for a context that exists")
+    }
+
+    /// Finds an arriving message's receive. If it has one, its `cost` goes back to the sender.
+    #[inline]
+    fn match_receive(
+        &mut self,
+        id: LinkId,
+        binding: RxBinding,
+        envelope: Envelope,
+        cost: Credits,
+    ) -> Option<Delivery> {
+        let label = Label { tag: envelope.tag, source: self.links[id].source() };
+        let posted = &mut self.contexts[binding.rx].posted;
+        loop {
+            let slot = posted.first(envelope.tagged, label)?;
+            if let Some(given) = posted.assign(self.resources, slot, envelope.len, binding.reporter)
+            {
+                self.links.owe(id, cost);
+                let origin = Origin::new(self.endpoint, id, &self.links[id]);
+                return Some(delivery(given, (binding, slot), envelope, origin));
+            }
+        }
+    }
+
+    /// Keeps an unexpected message. Over the budget, its sender does not get the credits back.
+    fn keep(&mut self, id: LinkId, binding: RxBinding, envelope: Envelope, content: Content) {
+        self.pause.note_unexpected(binding.reporter.queue);
+        let origin = Origin::new(self.endpoint, id, &self.links[id]);
+        let message = Unexpected { envelope, origin, content };
+        let mut cost = message.cost();
+        let withheld = self.budget.add(cost);
+        cost.subtract(withheld);
+        let credits = &mut self.links[id].receiver.credits;
+        credits.withhold(withheld);
+        // The sender must hear of it, and should not stop early for credits that we owe.
+        if credits.owe(cost) || withheld != Credits::default() {
+            self.links.repay(id);
+        }
+        self.contexts[binding.rx].unexpected.push(message);
+    }
+
+    /// Settles the accounts of a message that has left the unexpected queue.
+    #[inline]
+    pub fn release(&mut self, message: &Unexpected) {
+        self.budget.subtract(message.cost());
+        if let Some(id) = message.origin.live_link(self.links)
+            && self.links[id].receiver.credits.release(message.cost())
+        {
+            self.links.repay(id);
+        }
+    }
+
+    /// Gives the posted receive in slot `receive` the message that `take` takes out of the
+    /// unexpected queue, unless a multi-receive buffer turns out to have too little room left.
+    pub fn consume(
+        &mut self,
+        envelope: Envelope,
+        receive: u32,
+        take: impl FnOnce(&mut RxContext) -> Unexpected,
+    ) {
+        let binding = self.binding_of(&envelope);
+        let context = &mut self.contexts[binding.rx];
+        let given = context.posted.assign(self.resources, receive, envelope.len, binding.reporter);
+        let Some(given) = given else { return };
+        let message = take(context);
+        self.release(&message);
+        self.deliver(
+            delivery(given, (binding, receive), envelope, message.origin),
+            message.content,
+        );
+    }
+
+    /// Drops a message that has left the unexpected queue.
+    pub fn discard(&mut self, message: Unexpected) {
+        self.release(&message);
+        match (message.content, message.origin.live_link(self.links)) {
+            (Content::Payload(payload), _) => self.pool.give(payload),
+            (Content::Announcement { send, .. }, Some(id)) => {
+                self.links.reply(id, Frame::Finish { send, error: None })
+            }
+            (Content::Announcement { .. }, None) => {}
+        }
+    }
+
+    /// Answers a peek. The entry is the answer, so it is written even under selective completion.
+    pub fn describe(&mut self, envelope: &Envelope, origin: &Origin, peek: &Receive) {
+        let mut report = peek.report(self.binding_of(envelope).reporter);
+        (report.writes_entry, report.counter) = (true, None);
+        let entry = entry_for(&report, envelope, 0, envelope.len);
+        report.succeed_with(self.resources, entry, self.name_of(origin));
+    }
+
+    /// Fills a receive from a message that was unexpected.
+    fn deliver(&mut self, delivery: Delivery, content: Content) {
+        match content {
+            Content::Payload(payload) => {
+                let stored = delivery.buffer.store(0, &payload);
+                self.pool.give(payload);
+                self.finish(delivery, stored);
+            }
+            Content::Announcement { send, grant } => {
+                self.receive_long(LongReceive { delivery, send, kept: None }, grant);
+            }
+        }
+    }
+
+    /// Returns the receive's number if its payload will be streamed.
+    fn receive_long(&mut self, receive: LongReceive, grant: Vec<u8>) -> Option<u32> {
+        let outcome =
+            match receive.delivery.origin.live_link(self.links) {
+                Some(_) if receive.delivery.buffer.len() > 0 => {
+                    return self.rendezvous.receive(self.links, receive, grant);
+                }
+                Some(id) => {
+                    self.links.reply(id, Frame::Finish { send: receive.send, error: None });
+                    Ok(())
+                }
+                None => Err(Errno::ECONNRESET
+                    .because("the sender went away before its message was matched")),
+            };
+        self.finish(receive.delivery, outcome);
+        None
+    }
+
+    /// The transport says that a direct transfer has ended.
+    pub fn fetched(&mut self, id: LinkId, ticket: Ticket, outcome: Result<()>) {
+        if let Some((delivery, outcome)) =
+            self.rendezvous.fetched((self.links, id), ticket, outcome)
+        {
+            self.finish(delivery, outcome);
+        }
+    }
+
+    /// Fails the receives that wait for a payload from a closed link, or else from any link of a
+    /// transport that has been dropped.
+    pub fn fail_long_receives(&mut self, link: Option<LinkId>, cause: &Error) {
+        let deliveries = match link {
+            Some(id) => self.rendezvous.take_receives(&self.links[id]),
+            None => self.rendezvous.take_all_receives(),
+        };
+        deliveries.into_iter().for_each(|delivery| self.finish(delivery, Err(cause.clone())));
+    }
+
+    /// Completes a receive.
+    pub fn finish(&mut self, delivery: Delivery, outcome: Result<()>) {
+        let Delivery { buffer, envelope, origin, mut report, part_of } = delivery;
+        if part_of.is_some_and(|(rx, slot)| self.contexts[rx].posted.part_filled(slot)) {
+            report.kind |= Flags::MULTI_RECV;
+            report.writes_entry = true;
+        }
+        let entry = entry_for(&report, &envelope, buffer.address(), buffer.len());
+        let source = self.present_source(&origin);
+        let name = self.rx.name_of(self.resources, source);
+        let failure = match outcome {
+            Err(error) => Failure::new(Completion { len: 0, ..entry }, error),
+            Ok(()) if envelope.len > buffer.len() => {
+                let reason =
+                    format!("a message of {} bytes met a buffer of {}", envelope.len, buffer.len());
+                Failure::new(entry, Errno::ETRUNC.because(reason))
+                    .with_overflow(envelope.len - buffer.len())
+            }
+            Ok(()) if source == NO_SOURCE && self.rx.reports_strangers() => {
+                Failure::new(entry, Errno::EADDRNOTAVAIL).with_data(origin.address.to_vec())
+            }
+            Ok(()) => return report.succeed_with(self.resources, entry, name),
+        };
+        report.fail_with(self.resources, failure.with_source(name));
+    }
+
+    /// The sender's entry in the address vector, which may have changed since the message came.
+    fn present_source(&self, origin: &Origin) -> u32 {
+        match origin.live_link(self.links) {
+            Some(id) => self.links[id].source(),
+            None => self.rx.source_of(self.resources, &origin.address),
+        }
+    }
+
+    /// The name by which the application now knows a message's sender.
+    pub fn name_of(&self, origin: &Origin) -> PeerId {
+        self.rx.name_of(self.resources, self.present_source(origin))
+    }
+}
+
+#[inline(always)]
+fn delivery(
+    Assignment { buffer, report, is_part }: Assignment,
+    (binding, slot): (RxBinding, u32),
+    envelope: Envelope,
+    origin: Origin,
+) -> Delivery {
+    Delivery { buffer, envelope, origin, report, part_of: is_part.then_some((binding.rx, slot)) }
+}

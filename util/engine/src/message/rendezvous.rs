@@ -1,0 +1,333 @@
+//! The whole protocol of a long message, whose payload moves once a receive has matched.
+//!
+//! ```text
+//! sender                                           receiver
+//! Announcing ── ReadyToSend, grant or lead ──────> has a receive?
+//! Announced                                        │ no
+//! Unexpected <─ Unexpected ────────────────────────┤ (keeps the announcement until one is posted)
+//!     │                                            │ yes
+//!     │                                            ├─ with a grant: its transport fetches
+//! completes <── Finish ────────────────────────────┤    completes
+//!     │                                            │ without one, or if the fetch fails
+//! cleared <──── ClearToSend ───────────────────────┘
+//! completes ─── Data ────────────────────────────> completes
+//! ```
+//!
+//! `Finish` and `ClearToSend` are the two *verdicts*. `Finish` also ends a message that is
+//! discarded, or of which no byte is wanted.
+//!
+//! The link would be idle for the round trip to the verdict. So where there is no grant the start
+//! of the payload, the *lead*, follows the announcement, and the verdict may come while that is
+//! being written. A receiver with no place for a lead drops it, and gets no more until it has had a
+//! receive ready again.
+
+use slab::Slab;
+use weft_api::{Errno, Result};
+use weft_domain::Resources;
+use weft_transport::{GRANT_LIMIT, LinkId, Ticket, Transport};
+
+use super::delivery::{Delivery, LongReceive};
+use super::transfer::Transfers;
+use crate::link::{Kind, Link, Links, Request, Serial};
+use crate::memory::{Buffer, Pool};
+use crate::wire::{Envelope, Frame, Head, Violation, refusal};
+
+/// A lead leaves this much of the eager limit, so that its head does not cost a packet.
+const HEADROOM: usize = 1 << 10;
+
+/// One endpoint's long messages.
+#[derive(Default)]
+pub struct Rendezvous {
+    /// Our sends from their posting to their verdict, by the number that the peer knows.
+    sends: Slab<LongSend>,
+    /// The receives that have sent `ClearToSend`, likewise. `transfers` holds those that fetch.
+    receives: Slab<LongReceive>,
+    pub transfers: Transfers,
+}
+
+struct LongSend {
+    link: Serial,
+    len: usize,
+    exposed: Option<Ticket>,
+    /// `None` until the announcement has left: the link's sender has the request until then.
+    request: Option<Box<Request>>,
+    heard: Heard,
+}
+
+/// What the peer has said of an announcement.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Heard {
+    Nothing,
+    Unexpected,
+    /// It came early, and waits for the end of the lead.
+    Verdict(Verdict),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    ClearToSend { receive: u32, len: usize, kept_lead: bool },
+    Finish(Option<Errno>),
+}
+
+/// The sender's side.
+impl Rendezvous {
+    /// Starts a long send. Returns its number, its head, and the length of its lead. Only a payload
+    /// that is `lasting`, and so not injected, can be exposed.
+    pub(super) fn announce(
+        &mut self,
+        (transport, id, link): (&mut dyn Transport, LinkId, &Link),
+        envelope: Envelope,
+        (payload, lasting): (&Buffer, bool),
+        eager_limit: usize,
+    ) -> (u32, Head, usize) {
+        let mut room = [0; GRANT_LIMIT];
+        let may_expose = lasting && link.is_open() && payload.len() > 0;
+        let exposed = may_expose.then(|| self.transfers.expose(transport, id, payload, &mut room));
+        let (ticket, grant) = exposed.flatten().unzip();
+        // A lead may be dropped, and a copy from a device is too dear for that. A link that has
+        // other work needs none.
+        let leads = ticket.is_none()
+            && payload.is_host()
+            && payload.len() > eager_limit
+            && link.is_idle()
+            && link.sender.peer_was_ready()
+            && !link.sender.has_undecided();
+        let lead = if leads { eager_limit - HEADROOM } else { 0 };
+        let send = self.number(link, payload.len());
+        self.sends[send as usize].exposed = ticket;
+        let grant = grant.unwrap_or_default();
+        (send, Frame::ReadyToSend { envelope, send, grant, lead }.encode(), lead)
+    }
+
+    /// Numbers a send of `len` bytes that is about to be announced.
+    pub fn number(&mut self, link: &Link, len: usize) -> u32 {
+        let link = link.serial();
+        let send = LongSend { link, len, exposed: None, request: None, heard: Heard::Nothing };
+        self.sends.insert(send) as u32
+    }
+
+    /// All of an announcement has left, with its lead.
+    pub fn announced(
+        &mut self,
+        (links, id): (&mut Links, LinkId),
+        (send, request): (u32, Box<Request>),
+        pool: &mut Pool,
+        resources: &mut Resources,
+    ) {
+        let long = &mut self.sends[send as usize];
+        assert!(long.request.replace(request).is_none());
+        links[id].sender.note_announced(long.heard != Heard::Nothing);
+        if let Heard::Verdict(verdict) = long.heard {
+            self.carry_out((links, id), send, verdict, pool, resources);
+        }
+    }
+
+    /// Records what the peer says of an announcement, which it must have seen the start of.
+    fn hear(&mut self, link: &mut Link, send: u32, news: Heard) -> Option<&LongSend> {
+        let long = self.sends.get_mut(send as usize).filter(|long| long.link == link.serial())?;
+        let has_seen = long.request.is_some() || link.sender.is_announcing(send);
+        if !has_seen || long.heard == news || matches!(long.heard, Heard::Verdict(_)) {
+            return None;
+        }
+        if std::mem::replace(&mut long.heard, news) == Heard::Nothing && long.request.is_some() {
+            link.sender.note_spoken_of();
+        }
+        Some(long)
+    }
+
+    pub fn unexpected_arrived(&mut self, link: &mut Link, send: u32) -> Result<(), Violation> {
+        self.hear(link, send, Heard::Unexpected)
+            .ok_or("word of something that was not announced")?;
+        link.sender.note_peer_ready(false);
+        Ok(())
+    }
+
+    pub fn verdict_arrived(
+        &mut self,
+        (links, id): (&mut Links, LinkId),
+        (send, verdict): (u32, Verdict),
+        pool: &mut Pool,
+        resources: &mut Resources,
+    ) -> Result<(), Violation> {
+        if let Verdict::ClearToSend { len, .. } = verdict
+            && self.sends.get(send as usize).is_some_and(|long| len > long.len)
+        {
+            return Err("a request for more than was announced");
+        }
+        let long = self.hear(&mut links[id], send, Heard::Verdict(verdict));
+        if long.ok_or("a verdict on something that was not announced")?.request.is_some() {
+            self.carry_out((links, id), send, verdict, pool, resources);
+        }
+        Ok(())
+    }
+
+    fn carry_out(
+        &mut self,
+        (links, id): (&mut Links, LinkId),
+        send: u32,
+        verdict: Verdict,
+        pool: &mut Pool,
+        resources: &mut Resources,
+    ) {
+        let mut request = self.end_send(send).expect("the announcement has left");
+        links[id].sender.note_settled();
+        match verdict {
+            Verdict::ClearToSend { receive, len, kept_lead } => {
+                request.clear_to_send(receive, len, kept_lead);
+                links[id].sender.note_peer_ready(kept_lead);
+                links.send_data(id, request);
+            }
+            Verdict::Finish(error) => {
+                let note = links.retire(id, request, pool);
+                let outcome = error.map_or(Ok(()), |errno| Err(refusal(errno)));
+                note.report.finish(resources, note.len, outcome);
+            }
+        }
+    }
+
+    fn end_send(&mut self, send: u32) -> Option<Box<Request>> {
+        let LongSend { exposed, request, .. } = self.sends.remove(send as usize);
+        exposed.into_iter().for_each(|ticket| self.transfers.revoke(ticket));
+        request
+    }
+
+    /// A request is cancelled or fails before all of its frame has left.
+    pub fn forget(&mut self, request: &Request) {
+        if let Kind::ReadyToSend(send) = request.kind() {
+            assert!(self.end_send(send).is_none());
+        }
+    }
+
+    /// Takes out the sends of a closed link that wait for their verdict.
+    #[expect(clippy::vec_box, reason = "requests always travel in their boxes")]
+    pub fn take_announced(&mut self, link: &mut Link) -> Vec<Box<Request>> {
+        if !link.sender.has_announced() {
+            return Vec::new();
+        }
+        let waits = |long: &LongSend| long.link == link.serial() && long.request.is_some();
+        let sends = self.sends.iter().filter(|(_, long)| waits(long));
+        let sends: Vec<_> = sends.map(|(send, long)| (send as u32, long.heard)).collect();
+        let take = |(send, heard)| {
+            if heard == Heard::Nothing {
+                link.sender.note_spoken_of();
+            }
+            link.sender.note_settled();
+            self.end_send(send)
+        };
+        sends.into_iter().filter_map(take).collect()
+    }
+
+    /// Whether something that the application takes as sent waits for a verdict.
+    pub fn holds_inject(&self) -> bool {
+        let mut requests = self.sends.iter().filter_map(|(_, long)| long.request.as_ref());
+        requests.any(|request| request.is_unsent_inject())
+    }
+}
+
+/// The receiver's side.
+impl Rendezvous {
+    /// Sets out to get the payload of a message whose link lives. Returns the receive's number if
+    /// the payload will be streamed.
+    pub(super) fn receive(
+        &mut self,
+        links: &mut Links,
+        receive: LongReceive,
+        grant: Vec<u8>,
+    ) -> Option<u32> {
+        let receive = match grant.is_empty() {
+            true => receive,
+            false => self.transfers.fetch(receive, grant)?,
+        };
+        Some(clear_to_send(&mut self.receives, links, receive))
+    }
+
+    /// Where the lead of a streamed message goes.
+    pub fn lead_buffer(&mut self, receive: u32) -> &mut Buffer {
+        &mut self.receives[receive as usize].delivery.buffer
+    }
+
+    /// The head of a payload of `len` bytes has arrived. Returns its delivery, and how much of that
+    /// the lead has filled.
+    pub fn data_arrived(
+        &mut self,
+        link: &mut Link,
+        receive: u32,
+        len: usize,
+    ) -> Result<(Delivery, usize), Violation> {
+        let is_asked_for = |LongReceive { delivery, kept, .. }: &LongReceive| {
+            delivery.origin.serial == link.serial()
+                && delivery.buffer.len() - kept.unwrap_or(0) == len
+        };
+        if !self.receives.get(receive as usize).is_some_and(is_asked_for) {
+            return Err("a payload that was not asked for");
+        }
+        let LongReceive { delivery, kept, .. } = self.receives.remove(receive as usize);
+        link.receiver.note_long_receive_ended();
+        Ok((delivery, kept.unwrap_or(0)))
+    }
+
+    /// Starts the fetches and makes the revocations that are due.
+    pub fn call_transport(
+        &mut self,
+        transport: &mut dyn Transport,
+        links: &mut Links,
+        pool: &mut Pool,
+    ) {
+        self.transfers.call_transport(transport, (links, pool), |links, receive| {
+            clear_to_send(&mut self.receives, links, receive);
+        });
+    }
+
+    /// The transport says that a fetch has ended. Returns a delivery that is over, and its outcome.
+    pub(super) fn fetched(
+        &mut self,
+        (links, id): (&mut Links, LinkId),
+        ticket: Ticket,
+        outcome: Result<()>,
+    ) -> Option<(Delivery, Result<()>)> {
+        let receive = self.transfers.end_fetch(id, ticket)?;
+        if receive.delivery.origin.link_in(links).is_none() {
+            return Some((receive.delivery, outcome));
+        }
+        if let Err(error) = outcome {
+            tracing::debug!("streaming a payload that could not be fetched: {error}");
+            clear_to_send(&mut self.receives, links, receive);
+            return None;
+        }
+        links.reply(id, Frame::Finish { send: receive.send, error: None });
+        Some((receive.delivery, Ok(())))
+    }
+
+    /// Takes out the receives of a closed link. One that the transport is filling stays.
+    pub(super) fn take_receives(&mut self, link: &Link) -> Vec<Delivery> {
+        let mut taken = self.transfers.take_unstarted(link.serial());
+        if link.receiver.has_long_receives() {
+            let of_link = |receive: &LongReceive| receive.delivery.origin.serial == link.serial();
+            let slots = self.receives.iter().filter(|(_, receive)| of_link(receive));
+            let slots: Vec<usize> = slots.map(|(slot, _)| slot).collect();
+            taken.extend(slots.into_iter().map(|slot| self.receives.remove(slot)));
+        }
+        taken.into_iter().map(|receive| receive.delivery).collect()
+    }
+
+    /// Takes out all receives. The transport has been dropped.
+    pub(super) fn take_all_receives(&mut self) -> Vec<Delivery> {
+        let receives = self.transfers.take_all().chain(self.receives.drain());
+        receives.map(|receive| receive.delivery).collect()
+    }
+
+    /// Whether any receive waits for its payload.
+    pub fn is_receiving(&self) -> bool {
+        !self.receives.is_empty() || self.transfers.is_fetching()
+    }
+}
+
+/// Asks the sender to stream a payload, and returns the receive's number.
+fn clear_to_send(receives: &mut Slab<LongReceive>, links: &mut Links, long: LongReceive) -> u32 {
+    let (id, receive) = (long.delivery.origin.link, receives.vacant_key() as u32);
+    let (send, len, kept_lead) = (long.send, long.delivery.buffer.len(), long.kept.is_some());
+    receives.insert(long);
+    links[id].receiver.note_long_receive();
+    links.reply(id, Frame::ClearToSend { send, receive, len, kept_lead });
+    receive
+}

@@ -1,0 +1,191 @@
+//! Direct transfers: the receiver's transport reads a long payload from the sender's memory.
+//!
+//! While a transport can reach a buffer, one entry here stands for that, under a ticket with a
+//! generation. A transport may be safe code from outside Weft, so a ticket that it gives back is
+//! only ever looked up. The transport cannot be called while it is calling the engine, so fetches
+//! and revocations are noted, and made by [`Transfers::call_transport`].
+
+use slab::Slab;
+use weft_transport::{GRANT_LIMIT, LinkId, Ticket, Transport};
+
+use super::delivery::LongReceive;
+use crate::link::{Links, Serial};
+use crate::memory::{Buffer, Pool};
+
+/// The bits of a ticket that are its slot. Past that many transfers, payloads are streamed.
+const SLOT_BITS: u32 = 20;
+
+#[derive(Default)]
+pub struct Transfers {
+    slots: Slab<(Ticket, Transfer)>,
+    generation: u32,
+    /// The transfers that need a call to the transport.
+    due: Vec<Ticket>,
+    /// Whether the transport may reach device memory by itself.
+    peer_to_peer: bool,
+    fetching: usize,
+    /// Whether a fetch has started since the last look at that.
+    just_started: bool,
+}
+
+enum Transfer {
+    /// The peer may read the payload of one of our sends.
+    Exposed,
+    /// That send is over, and the transport has yet to be told.
+    Revoking,
+    /// A receive, and the grant with which to fetch its payload.
+    Starting(LongReceive, Vec<u8>),
+    /// The transport may write to this receive's buffer.
+    Fetching(LongReceive),
+}
+
+impl Transfers {
+    pub fn peer_to_peer(&self) -> bool {
+        self.peer_to_peer
+    }
+
+    pub fn allow_peer_to_peer(&mut self, allowed: bool) {
+        self.peer_to_peer = allowed;
+    }
+
+    #[inline(always)]
+    pub fn needs_call(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    pub fn is_fetching(&self) -> bool {
+        self.fetching > 0
+    }
+
+    /// Whether a fetch has started since this was last asked.
+    pub fn take_just_started(&mut self) -> bool {
+        std::mem::take(&mut self.just_started)
+    }
+
+    fn next_ticket(&mut self) -> Option<Ticket> {
+        let slot =
+            u32::try_from(self.slots.vacant_key()).ok().filter(|slot| slot >> SLOT_BITS == 0)?;
+        self.generation = self.generation.wrapping_add(1);
+        Some(Ticket(self.generation << SLOT_BITS | slot))
+    }
+
+    fn get_mut(&mut self, ticket: Ticket) -> Option<&mut Transfer> {
+        let (own, transfer) = self.slots.get_mut(slot_of(ticket))?;
+        (*own == ticket).then_some(transfer)
+    }
+
+    /// Offers the payload of a send. If the transport exposes it, returns the ticket, which the
+    /// caller [revokes](Self::revoke) no later than it completes the send, and the grant.
+    pub(super) fn expose<'a>(
+        &mut self,
+        transport: &mut dyn Transport,
+        link: LinkId,
+        payload: &Buffer,
+        room: &'a mut [u8; GRANT_LIMIT],
+    ) -> Option<(Ticket, &'a [u8])> {
+        let (ticket, memory) = (self.next_ticket()?, payload.contiguous(self.peer_to_peer)?);
+        // SAFETY: the payload is valid until its send completes. The application learns of that
+        // only after the domain's lock is released, by when the revocation has been made.
+        let len = unsafe { transport.expose(link, ticket, memory, room) }?;
+        if !(1..=GRANT_LIMIT).contains(&len) {
+            transport.revoke(ticket);
+            return None;
+        }
+        self.slots.insert((ticket, Transfer::Exposed));
+        Some((ticket, &room[..len]))
+    }
+
+    pub(super) fn revoke(&mut self, ticket: Ticket) {
+        let transfer =
+            self.get_mut(ticket).filter(|transfer| matches!(transfer, Transfer::Exposed));
+        *transfer.expect("a payload is revoked once") = Transfer::Revoking;
+        self.due.push(ticket);
+    }
+
+    /// Sets out to fetch a receive's payload. Gives the receive back if it must be streamed.
+    pub(super) fn fetch(&mut self, receive: LongReceive, grant: Vec<u8>) -> Option<LongReceive> {
+        let Some(ticket) = self.next_ticket() else { return Some(receive) };
+        self.slots.insert((ticket, Transfer::Starting(receive, grant)));
+        self.due.push(ticket);
+        None
+    }
+
+    /// Makes the calls that are due. `refused` gets each receive that must be streamed instead.
+    pub(super) fn call_transport(
+        &mut self,
+        transport: &mut dyn Transport,
+        (links, pool): (&mut Links, &mut Pool),
+        mut refused: impl FnMut(&mut Links, LongReceive),
+    ) {
+        for place in 0..self.due.len() {
+            let ticket = self.due[place];
+            let transfer = self.get_mut(ticket).expect("only a transfer that exists is due");
+            let Transfer::Starting(receive, grant) =
+                std::mem::replace(transfer, Transfer::Revoking)
+            else {
+                transport.revoke(ticket);
+                self.slots.remove(slot_of(ticket));
+                continue;
+            };
+            let link = receive.delivery.origin.live_link(links);
+            let into = receive.delivery.buffer.contiguous(self.peer_to_peer);
+            // SAFETY: the receive stays here, and so cannot complete, until the transport says that
+            // the fetch has ended, or has been dropped.
+            let started = link
+                .zip(into)
+                .is_some_and(|(link, into)| unsafe { transport.fetch(link, ticket, &grant, into) });
+            pool.give(grant);
+            if started {
+                self.slots[slot_of(ticket)].1 = Transfer::Fetching(receive);
+                (self.fetching, self.just_started) = (self.fetching + 1, true);
+            } else {
+                self.slots.remove(slot_of(ticket));
+                refused(links, receive);
+            }
+        }
+        self.due.clear();
+    }
+
+    /// The receive of a fetch that the transport says has ended, if it has one under way there.
+    pub(super) fn end_fetch(&mut self, link: LinkId, ticket: Ticket) -> Option<LongReceive> {
+        let Transfer::Fetching(receive) = self.get_mut(ticket)? else { return None };
+        if receive.delivery.origin.link != link {
+            return None;
+        }
+        self.fetching -= 1;
+        self.slots.remove(slot_of(ticket)).1.into_receive()
+    }
+
+    /// Takes out the receives of a closed link that the transport has not been given.
+    pub(super) fn take_unstarted(&mut self, link: Serial) -> Vec<LongReceive> {
+        let mut taken = Vec::new();
+        for ticket in std::mem::take(&mut self.due) {
+            match self.get_mut(ticket) {
+                Some(Transfer::Starting(receive, _)) if receive.delivery.origin.serial == link => {
+                    taken.extend(self.slots.remove(slot_of(ticket)).1.into_receive())
+                }
+                _ => self.due.push(ticket),
+            }
+        }
+        taken
+    }
+
+    /// Takes out all receives. The transport has been dropped.
+    pub(super) fn take_all(&mut self) -> impl Iterator<Item = LongReceive> {
+        (self.fetching, self.due) = (0, Vec::new());
+        self.slots.drain().filter_map(|(_, transfer)| transfer.into_receive())
+    }
+}
+
+fn slot_of(ticket: Ticket) -> usize {
+    (ticket.0 % (1 << SLOT_BITS)) as usize
+}
+
+impl Transfer {
+    fn into_receive(self) -> Option<LongReceive> {
+        match self {
+            Self::Starting(receive, _) | Self::Fetching(receive) => Some(receive),
+            Self::Exposed | Self::Revoking => None,
+        }
+    }
+}

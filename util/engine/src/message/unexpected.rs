@@ -1,0 +1,115 @@
+//! The messages of one context that came before their receives.
+
+use hashbrown::{HashMap, HashSet};
+use slab::Slab;
+use weft_api::Context;
+
+use super::Origin;
+use super::matching::{Label, Pattern, UnexpectedIndex};
+use crate::completion::{EndpointId, NO_SOURCE};
+use crate::link::Credits;
+use crate::wire::Envelope;
+
+pub struct Unexpected {
+    pub envelope: Envelope,
+    pub origin: Origin,
+    pub content: Content,
+}
+
+pub enum Content {
+    /// That of an eager message.
+    Payload(Vec<u8>),
+    /// The sender's number for a long message, and its grant, which may be empty.
+    Announcement { send: u32, grant: Vec<u8> },
+}
+
+impl Unexpected {
+    pub fn cost(&self) -> Credits {
+        match self.content {
+            Content::Payload(_) => Credits::of(self.envelope.len),
+            Content::Announcement { .. } => Credits::ANNOUNCEMENT,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct UnexpectedQueue {
+    messages: Slab<Unexpected>,
+    /// Those that a receive can match: untagged, then tagged.
+    indexes: [UnexpectedIndex; 2],
+    /// The others, which `FI_CLAIM` has reserved.
+    claimed: HashMap<Context, u32>,
+    /// Whether the address vector has changed since the messages got their sources.
+    stale: bool,
+}
+
+impl UnexpectedQueue {
+    /// Whether a receive of that kind could find a message.
+    #[inline(always)]
+    pub fn has_any(&self, tagged: bool) -> bool {
+        !self.indexes[usize::from(tagged)].is_empty()
+    }
+
+    pub fn get(&self, slot: u32) -> &Unexpected {
+        &self.messages[slot as usize]
+    }
+
+    pub fn push(&mut self, message: Unexpected) {
+        let label = Label { tag: message.envelope.tag, source: message.origin.source };
+        let index = &mut self.indexes[usize::from(message.envelope.tagged)];
+        index.push(self.messages.insert(message) as u32, label);
+    }
+
+    /// The slot of the oldest message that the pattern accepts. `source_of` looks an address up.
+    pub(super) fn first(
+        &mut self,
+        tagged: bool,
+        pattern: Pattern,
+        source_of: impl Fn(&[u8]) -> u32,
+    ) -> Option<u32> {
+        if pattern.label.source != NO_SOURCE && std::mem::take(&mut self.stale) {
+            for index in &mut self.indexes {
+                index.relabel(|slot| source_of(&self.messages[slot as usize].origin.address));
+            }
+        }
+        self.indexes[usize::from(tagged)].first(pattern)
+    }
+
+    /// Takes out a message that is not claimed.
+    pub fn take(&mut self, slot: u32) -> Unexpected {
+        let message = self.messages.remove(slot as usize);
+        self.indexes[usize::from(message.envelope.tagged)].remove(slot);
+        message
+    }
+
+    /// Reserves a message for the receive that will name this context.
+    pub fn claim(&mut self, slot: u32, context: Context) {
+        self.indexes[usize::from(self.messages[slot as usize].envelope.tagged)].remove(slot);
+        assert!(self.claimed.insert(context, slot).is_none());
+    }
+
+    pub fn has_claim(&self, context: Context) -> bool {
+        self.claimed.contains_key(&context)
+    }
+
+    pub fn take_claimed(&mut self, context: Context) -> Option<Unexpected> {
+        Some(self.messages.remove(self.claimed.remove(&context)? as usize))
+    }
+
+    pub fn addresses_changed(&mut self) {
+        self.stale |= !self.messages.is_empty();
+    }
+
+    /// Drops the messages that came through an endpoint which is closing.
+    pub fn forget_endpoint(&mut self, endpoint: EndpointId) {
+        let claimed: HashSet<u32> = self.claimed.values().copied().collect();
+        self.claimed.retain(|_, slot| self.messages[*slot as usize].origin.endpoint != endpoint);
+        self.messages.retain(|slot, message| {
+            let stays = message.origin.endpoint != endpoint;
+            if !stays && !claimed.contains(&(slot as u32)) {
+                self.indexes[usize::from(message.envelope.tagged)].remove(slot as u32);
+            }
+            stays
+        });
+    }
+}

@@ -1,0 +1,145 @@
+//! Posting sends, reads, writes and atomics: finding a link with room, and giving it the request.
+
+use weft_api::{Atomic, Errno, Flags, Message, PeerId, Result, Rma};
+use weft_domain::Resources;
+use weft_transport::LinkId;
+
+use crate::completion::{Bindings, EndpointId};
+use crate::endpoint::{EndpointSet, outbound};
+use crate::limits::INJECT;
+use crate::link::{Needs, Request};
+use crate::memory::Buffer;
+use crate::message::Outgoing;
+use crate::rma::{AtomicBuffers, Operation};
+
+/// Sends `payload`, which stands for the message's own buffers.
+#[inline(never)]
+pub fn send(
+    set: &mut EndpointSet,
+    resources: &mut Resources,
+    bindings: &Bindings,
+    message: &Message<'_>,
+    payload: &Buffer,
+) -> Result<()> {
+    if is_short_on_device(payload) {
+        let message = Message { flags: message.flags | Flags::INJECT, ..*message };
+        return payload.through_host(|copy| send(set, resources, bindings, &message, copy));
+    }
+    let eager_limit = set.get(bindings.endpoint).ok_or_else(no_transmit)?.state.eager_limit();
+    let outgoing = Outgoing::new(message, payload, eager_limit)?;
+    let (id, context) = admit(set, resources, bindings.endpoint, message.peer, outgoing.needs())?;
+    let (state, transport) = set[bindings.endpoint].parts();
+    let link = &state.links[id];
+    let request =
+        outgoing.into_request((bindings, context), (transport, id, link), &mut state.rendezvous);
+    if link.receiver.credits.should_piggyback() {
+        state.links.repay(id);
+    }
+    start(set, resources, (bindings.endpoint, id), request, message.flags);
+    Ok(())
+}
+
+#[inline(never)]
+pub fn read(
+    set: &mut EndpointSet,
+    resources: &mut Resources,
+    bindings: &Bindings,
+    rma: &Rma<'_>,
+    into: &Buffer,
+) -> Result<()> {
+    access(set, resources, bindings.endpoint, Operation::read(bindings, rma, into)?)
+}
+
+#[inline(never)]
+pub fn write(
+    set: &mut EndpointSet,
+    resources: &mut Resources,
+    bindings: &Bindings,
+    rma: &Rma<'_>,
+    from: &Buffer,
+) -> Result<()> {
+    if is_short_on_device(from) {
+        let rma = Rma { flags: rma.flags | Flags::INJECT, ..*rma };
+        return from.through_host(|copy| write(set, resources, bindings, &rma, copy));
+    }
+    access(set, resources, bindings.endpoint, Operation::write(bindings, rma, from)?)
+}
+
+pub fn atomic(
+    set: &mut EndpointSet,
+    resources: &mut Resources,
+    bindings: &Bindings,
+    atomic: &Atomic<'_>,
+    buffers: &AtomicBuffers,
+) -> Result<()> {
+    access(set, resources, bindings.endpoint, Operation::atomic(bindings, atomic, buffers)?)
+}
+
+/// Such a payload is copied out at once, and then goes the way of an injected one.
+#[inline(always)]
+fn is_short_on_device(payload: &Buffer) -> bool {
+    !payload.is_host() && payload.len() <= INJECT
+}
+
+#[inline(always)]
+fn access(
+    set: &mut EndpointSet,
+    resources: &mut Resources,
+    endpoint: EndpointId,
+    operation: Operation<'_>,
+) -> Result<()> {
+    set.get(endpoint).ok_or_else(no_transmit)?;
+    let (id, context) = admit(set, resources, endpoint, operation.peer(), [operation.needs(); 2])?;
+    let flags = operation.flags();
+    let request = operation.into_request(context, &mut set.domain.pool)?;
+    start(set, resources, (endpoint, id), request, flags);
+    Ok(())
+}
+
+#[cold]
+fn no_transmit() -> weft_api::Error {
+    Errno::EOPNOTSUPP.because("this context does not transmit")
+}
+
+/// Finds the peer's link and receive context. If the link has less room than is wanted, the
+/// endpoint is polled once, after which the least will do.
+#[inline(always)]
+fn admit(
+    set: &mut EndpointSet,
+    resources: &mut Resources,
+    endpoint: EndpointId,
+    peer: PeerId,
+    [wanted, least]: [Needs; 2],
+) -> Result<(LinkId, u8)> {
+    for (needs, polls) in [(wanted, false), (least, true)] {
+        if polls {
+            set.unpark(resources, endpoint);
+            set.poll(resources, endpoint);
+        }
+        let (mut endpoint, transport) = set.borrow(resources, endpoint);
+        let (id, context) = endpoint.route(transport, peer)?;
+        if endpoint.state.links[id].sender.has_room(needs) {
+            return Ok((id, context));
+        }
+    }
+    Err(Errno::EAGAIN.into())
+}
+
+/// Gives a link that has room a request that was posted with `flags`.
+#[inline(always)]
+pub fn start(
+    set: &mut EndpointSet,
+    resources: &mut Resources,
+    (endpoint, id): (EndpointId, LinkId),
+    request: Request,
+    flags: Flags,
+) {
+    let (mut borrowed, transport) = set.borrow(resources, endpoint);
+    let was_busy = borrowed.state.links[id].is_busy();
+    let is_held = outbound::submit(&mut borrowed, (transport, id), request, flags);
+    if was_busy {
+        set.settle(resources, endpoint);
+    } else if is_held {
+        set.output_held(resources, endpoint);
+    }
+}
