@@ -73,7 +73,7 @@ fn connected_on(port: &Port, hints: Option<&Info>) -> Result<Info> {
     info.domain.max_ep_srx_ctx = if port.limits.max_srq > 0 { info.domain.ep_cnt } else { 0 };
     info.tx.rma_iov_limit = 1;
 
-    // Nothing stays behind a read, whose response the peer may still be gathering.
+    // No operation is ordered after a read, whose response the peer may still be gathering.
     let mut order = Order::RAR | Order::RAW | Order::RAS | Order::WAS | Order::SAW | Order::SAS;
     order |= Order::RMA_RAR | Order::RMA_RAW;
     info.endpoint.max_order_raw_size = info.endpoint.max_msg_size;

@@ -17,8 +17,8 @@ use weft_ibverbs::sys::*;
 use weft_ibverbs::{AddressHandle, PairAttr, ProtectionDomain, QueuePair};
 
 use crate::{
-    Base, Host, Limits, Notice, PairId, Policy, Port, Queues, Registrar, Request, Service,
-    open_core,
+    EndpointBase, Limits, Notice, PairId, Policy, Port, QueueOwner, Queues, Registrar, Request,
+    Service, open_core,
 };
 
 /// Where an address leads.
@@ -69,7 +69,7 @@ struct Datagrams {
     exiting: Cell<bool>,
 }
 
-impl Host for Datagrams {
+impl QueueOwner for Datagrams {
     #[inline]
     fn queues(&mut self) -> &mut Queues {
         &mut self.queues
@@ -156,7 +156,7 @@ impl Domain for DatagramDomain {
             return Err(Errno::EINVAL
                 .because(format!("this domain has FI_EP_DGRAM endpoints, not {asked}")));
         }
-        let base = Base::new(
+        let base = EndpointBase::new(
             self.core.clone(),
             self.dialect.service(),
             self.dialect.limits().within(info),
@@ -191,7 +191,7 @@ impl Domain for DatagramDomain {
 }
 
 struct DatagramEndpoint {
-    base: Base<Datagrams>,
+    base: EndpointBase<Datagrams>,
     member: usize,
     address: OnceLock<Address>,
     domain: Arc<DatagramDomain>,

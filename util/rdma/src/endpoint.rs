@@ -3,29 +3,26 @@
 use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use weft_api::{
-    Addressing, Bind, EndpointOption, Errno, Error, Flags, Info, Message, Resource, Result,
-};
+use weft_api::{Addressing, Bind, EndpointOption, Errno, Error, Info, Message, Resource, Result};
 use weft_domain::{Core, Endpoints, State};
-use weft_ibverbs::sys::*;
 use weft_ibverbs::{PairAttr, QueuePair};
 
-use crate::queues::{Plan, Reporter};
+use crate::queues::{PairConfig, Reporter};
 use crate::{Limits, PairId, Queues, Request, Service, SharedId};
 
 /// The state of a domain whose endpoints are queue pairs.
-pub trait Host: Endpoints {
+pub trait QueueOwner: Endpoints {
     /// Those pairs.
     fn queues(&mut self) -> &mut Queues;
 }
 
 /// Opens a domain whose sleepers and service thread watch the device.
-pub fn open_core<H: Host>(
-    host: H,
+pub fn open_core<H: QueueOwner>(
+    endpoints: H,
     info: &Info,
     addressing: Arc<dyn Addressing>,
 ) -> Result<Arc<Core<H>>> {
-    let core = Core::new(host, info, addressing)?;
+    let core = Core::new(endpoints, info, addressing)?;
     let mut state = core.lock();
     let State { endpoints, resources, .. } = &mut *state;
     endpoints.queues().watch(resources)?;
@@ -48,7 +45,7 @@ struct Bindings {
 }
 
 /// The common part of an endpoint.
-pub struct Base<H: Host> {
+pub struct EndpointBase<H: QueueOwner> {
     core: Arc<Core<H>>,
     service: Service,
     limits: Limits,
@@ -64,7 +61,7 @@ fn fill<T>(place: &mut Option<T>, value: T) -> Result<()> {
     Ok(())
 }
 
-impl<H: Host> Base<H> {
+impl<H: QueueOwner> EndpointBase<H> {
     /// An endpoint that is not enabled.
     pub fn new(core: Arc<Core<H>>, service: Service, limits: Limits) -> Self {
         Self { core, service, limits, pair: OnceLock::new(), bindings: Mutex::default() }
@@ -99,7 +96,7 @@ impl<H: Host> Base<H> {
     }
 
     /// Binds a shared receive queue, which `owner` keeps open.
-    pub fn share(&self, shared: SharedId, owner: Arc<dyn Any + Send + Sync>) -> Result<()> {
+    pub fn bind_shared(&self, shared: SharedId, owner: Arc<dyn Any + Send + Sync>) -> Result<()> {
         fill(&mut self.bindings()?.shared, shared)?;
         self.hold(owner)
     }
@@ -161,9 +158,15 @@ impl<H: Host> Base<H> {
                 Errno::ENOCQ.because("the endpoint has neither a completion queue nor a counter")
             );
         }
-        let plan =
-            Plan { service: self.service, limits: self.limits, transmit, receive, shared, owner };
-        let pair = self.core.lock().endpoints.queues().open(plan, create)?;
+        let config = PairConfig {
+            service: self.service,
+            limits: self.limits,
+            transmit,
+            receive,
+            shared,
+            owner,
+        };
+        let pair = self.core.lock().endpoints.queues().open(config, create)?;
         Ok(*self.pair.get_or_init(|| pair))
     }
 
@@ -245,45 +248,5 @@ impl<H: Host> Base<H> {
         if let Ok(pair) = self.pair() {
             state.endpoints.queues().close(&mut state.resources, pair);
         }
-    }
-}
-
-impl<'a> Request<'a> {
-    /// A send, to the connection's peer unless `target` is then set.
-    #[inline]
-    pub fn send(message: &Message<'a>) -> Self {
-        let &Message { buffers, data, context, flags, .. } = message;
-        let opcode =
-            if flags.contains(Flags::REMOTE_CQ_DATA) { IBV_WR_SEND_WITH_IMM } else { IBV_WR_SEND };
-        let (kind, source) = (Flags::MSG | Flags::SEND, rdma_t::default());
-        Self { opcode, kind, target: wr_t { rdma: source }, source, buffers, data, context, flags }
-    }
-
-    /// An operation on one range of remote memory, as long as the local buffers.
-    #[inline]
-    pub fn rma(opcode: u32, kind: Flags, rma: &weft_api::Rma<'a>) -> Result<Self> {
-        let &weft_api::Rma { buffers, data, context, flags, .. } = rma;
-        let remote = match rma.remote {
-            [remote] if remote.len >= buffers.total() => remote,
-            [_] => {
-                return Err(
-                    Errno::EINVAL.because("the remote segment is shorter than the local buffers")
-                );
-            }
-            _ => return Err(Errno::EINVAL.because("an operation has one remote segment")),
-        };
-        let rkey =
-            u32::try_from(remote.key).map_err(|_| Errno::EINVAL.because("a key has 32 bits"))?;
-        let source = rdma_t { remote_addr: remote.address, rkey };
-        Ok(Self {
-            opcode,
-            kind,
-            target: wr_t { rdma: source },
-            source,
-            buffers,
-            data,
-            context,
-            flags,
-        })
     }
 }

@@ -8,7 +8,7 @@ mod queues;
 mod region;
 
 pub use datagram::{DatagramDomain, Destination, Dialect};
-pub use endpoint::{Base, Host, cannot_cancel, open_core};
+pub use endpoint::{EndpointBase, QueueOwner, cannot_cancel, open_core};
 pub use port::{Port, ports};
 pub use queues::{Limits, Notice, PairId, Queues, Request, SEGMENT_LIMIT, Service, SharedId};
 pub use region::{Policy, Registrar, any_on_device};

@@ -1,4 +1,4 @@
-//! Memory registration, through the cache wherever no peer could tell.
+//! Memory registration, through the cache wherever that gives peers no more access.
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -11,7 +11,7 @@ use weft_api::{Errno, Error, Event, EventFailure, Result, Token};
 use weft_domain::{Endpoints, Events, Resources, Upkeep};
 use weft_ibverbs::cm::{self, Terms};
 use weft_ibverbs::sys::*;
-use weft_rdma::{Host, Notice, PairId, Port, Queues};
+use weft_rdma::{Notice, PairId, Port, QueueOwner, Queues};
 
 use super::unwrap;
 use crate::settings;
@@ -248,7 +248,7 @@ impl Connections {
     }
 }
 
-impl Host for Connections {
+impl QueueOwner for Connections {
     #[inline]
     fn queues(&mut self) -> &mut Queues {
         &mut self.queues

@@ -10,7 +10,7 @@ use weft_api::{
 use weft_domain::{Events, State};
 use weft_ibverbs::sys::*;
 use weft_ibverbs::{QueuePair, cm};
-use weft_rdma::{Base, Request, Service};
+use weft_rdma::{EndpointBase, Request, Service};
 
 use super::connection::{Connection, Connections, Stage};
 use super::listener::{Listener, PendingRequest};
@@ -19,7 +19,7 @@ use super::{ConnectedDomain, DATA_LIMIT, atomic, own_address, socket, wrap};
 use crate::device;
 
 pub(super) struct Connected {
-    base: Base<Connections>,
+    base: EndpointBase<Connections>,
     key: usize,
     domain: Arc<ConnectedDomain>,
     /// Where to connect if the application gives no address.
@@ -59,7 +59,11 @@ impl Connected {
         let key = state.endpoints.all.insert(connection);
         drop(state);
         Ok(Self {
-            base: Base::new(domain.core.clone(), Service::Connected, domain.limits.within(info)),
+            base: EndpointBase::new(
+                domain.core.clone(),
+                Service::Connected,
+                domain.limits.within(info),
+            ),
             key,
             destination: info.dest_addr.clone(),
             wants_shared: info.endpoint.rx_ctx_cnt == SHARED_CONTEXT,
@@ -105,7 +109,7 @@ impl Endpoint for Connected {
             }
             Resource::Endpoint(shared) => {
                 let shared = downcast::<SharedReceives>(shared)?;
-                self.base.share(shared.id_in(&self.domain)?, shared)?;
+                self.base.bind_shared(shared.id_in(&self.domain)?, shared)?;
                 self.with(|connection| connection.shares_receives = true);
                 Ok(())
             }

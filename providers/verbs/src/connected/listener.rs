@@ -17,7 +17,7 @@ use weft_runtime::service::{self, Task, TaskHandle};
 use super::{DATA_LIMIT, own_address, socket, unwrap, wrap};
 use crate::{device, offers};
 
-/// The kernel's own most, unless the administrator has changed it.
+/// The kernel's default limit on the backlog.
 const DEFAULT_BACKLOG: i32 = 1024;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

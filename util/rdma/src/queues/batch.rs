@@ -12,7 +12,7 @@ const CAPACITY: usize = 16;
 
 /// Requests for one pair.
 pub(super) struct Batch {
-    pub pair: usize,
+    pair: usize,
     len: usize,
     requests: Box<[ibv_send_wr; CAPACITY]>,
     sources: Box<[rdma_t; CAPACITY]>,
@@ -33,6 +33,12 @@ impl Batch {
         }
     }
 
+    /// The key of the pair whose requests it holds.
+    #[inline]
+    pub fn pair(&self) -> usize {
+        self.pair
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
@@ -44,7 +50,7 @@ impl Batch {
         self.len + 1 == CAPACITY
     }
 
-    /// The next request, to be filled in and then [`keep`](Self::keep)-ed.
+    /// The next request, to be filled in and then added with [`keep`](Self::keep).
     #[inline]
     pub fn next(&mut self) -> (&mut ibv_send_wr, &mut rdma_t, &mut [ibv_sge; SEGMENT_LIMIT]) {
         (&mut self.requests[self.len], &mut self.sources[self.len], &mut self.segments[self.len])

@@ -13,12 +13,12 @@ const FIRST_SIZE: usize = 4095;
 struct Member {
     queue: Arc<CompletionQueue>,
     size: usize,
-    booked: usize,
+    reserved: usize,
     armed: bool,
 }
 
 /// Room for a work queue's completions.
-pub(super) struct Booking {
+pub(super) struct Reservation {
     member: usize,
     entries: usize,
 }
@@ -38,8 +38,8 @@ impl Pool {
         self.channel.as_fd()
     }
 
-    pub fn book(&mut self, entries: usize) -> Result<Booking> {
-        let roomy = self.members.iter().position(|member| member.size - member.booked >= entries);
+    pub fn reserve(&mut self, entries: usize) -> Result<Reservation> {
+        let roomy = self.members.iter().position(|member| member.size - member.reserved >= entries);
         let member = roomy.unwrap_or(self.members.len());
         if roomy.is_none() {
             // Drivers add one entry and round up to a power of two.
@@ -48,18 +48,18 @@ impl Pool {
             let queue = CompletionQueue::new(&self.channel, size, member)?;
             // A thread may be asleep already.
             let armed = queue.arm().is_ok();
-            self.members.push(Member { queue, size, booked: 0, armed });
+            self.members.push(Member { queue, size, reserved: 0, armed });
         }
-        self.members[member].booked += entries;
-        Ok(Booking { member, entries })
+        self.members[member].reserved += entries;
+        Ok(Reservation { member, entries })
     }
 
-    pub fn release(&mut self, booking: &Booking) {
-        self.members[booking.member].booked -= booking.entries;
+    pub fn release(&mut self, reservation: &Reservation) {
+        self.members[reservation.member].reserved -= reservation.entries;
     }
 
-    pub fn queue(&self, booking: &Booking) -> Arc<CompletionQueue> {
-        self.members[booking.member].queue.clone()
+    pub fn queue(&self, reservation: &Reservation) -> Arc<CompletionQueue> {
+        self.members[reservation.member].queue.clone()
     }
 
     #[inline]
