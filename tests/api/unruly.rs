@@ -1,4 +1,4 @@
-//! A provider whose transport panics on request. It reaches only its own endpoint.
+//! A provider whose transport panics or lies on request. It reaches only its own endpoint.
 
 #![forbid(unsafe_code)]
 
@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use weft::provider::{self, Network, Provider};
+use weft::provider::{self, LinkId, Network, Provider, Ticket};
 use weft::raw::{Query, Result};
 use weft::{Buffer, Caps, Endpoint, Info, Peer, Progress};
 use weft_transport_kit::Liar;
@@ -19,6 +19,11 @@ use crate::{done, query};
 thread_local!(static PANICS_IN: Cell<&'static str> = const { Cell::new("") });
 
 thread_local!(static INSIDE: Cell<Option<Box<dyn FnOnce()>>> = const { Cell::new(None) });
+
+thread_local! {
+    static WORLD: World = World::new(0, Conditions::default());
+    static LIAR: Liar = Liar::new(WORLD.with(World::clone), 0).with_hook(trip);
+}
 
 fn trip(method: &'static str) {
     if let Some(action) = INSIDE.take() {
@@ -41,7 +46,7 @@ impl Provider for Unruly {
     }
 
     fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
-        Ok(Arc::new(Liar::new(World::new(0, Conditions::default()), 0).with_hook(trip)))
+        Ok(Arc::new(LIAR.with(Liar::clone)))
     }
 }
 
@@ -92,4 +97,21 @@ fn an_endpoint_that_panics_as_it_closes_frees_no_buffer_in_flight() {
     PANICS_IN.set("drained");
     catch_unwind(AssertUnwindSafe(|| drop(endpoint))).unwrap_err();
     assert_ne!(WATCHED.get(), 0);
+}
+
+#[test]
+fn a_made_up_ticket_does_not_give_back_a_buffer_that_is_being_filled() {
+    let (endpoint, myself) = open();
+    let payload = weft_transport_kit::pattern(0, 1 << 20);
+    WORLD.with(|world| world.set(|it| it.pace = 100));
+    let receive = endpoint.recv(Peer::ANY, Buffer::zeroed(payload.len()));
+    let send = endpoint.send(myself, payload.to_vec());
+    (0..5).for_each(|_| endpoint.progress());
+    // The announcement has come, on the link that the endpoint accepted, and its lead has not.
+    LIAR.with(|liar| liar.report(|sink| sink.fetched(LinkId(1), Ticket(0), Ok(()))));
+    endpoint.progress();
+    assert!(!receive.is_done());
+    WORLD.with(|world| world.set(|it| it.pace = usize::MAX));
+    done(send);
+    assert!(*done(receive).buffer == *payload);
 }

@@ -2,8 +2,12 @@
 
 mod accesses;
 mod leads;
+mod lies;
 mod links;
 mod messages;
 mod pair;
 mod peer;
+mod regions;
 mod simulation;
+#[cfg(target_arch = "x86_64")]
+mod store_counter;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use weft_api::*;
 use weft_transport::{LinkId, TransportFabric};
-use weft_transport_kit::Node;
 use weft_transport_kit::sim::{Conditions, World, address};
+use weft_transport_kit::{Liar, Node};
 
 use crate::peer::{KEY, Peer};
 
@@ -35,6 +35,11 @@ pub fn message(
     flags: Flags,
 ) -> Result<()> {
     message_in(peer, sends, &segments(memory), tag, context, flags)
+}
+
+/// A message of one segment, which can be fetched directly or take a fast path.
+pub fn plain_message(peer: &Peer, sends: bool, memory: &mut [u8], context: usize) -> Result<()> {
+    message_in(peer, sends, &[memory.into()], 1, context, Flags::empty())
 }
 
 fn message_in(
@@ -101,11 +106,28 @@ impl Pair {
         Self { peers: [0, 1].map(|side| open(world.clone(), side)), world }
     }
 
+    /// With a transport that can lie on one side.
+    pub fn with_liar(conditions: Conditions, lying_side: u16) -> (Self, Liar) {
+        let world = World::new(1, conditions);
+        let liar = Liar::new(world.clone(), 1);
+        let peers = [0, 1].map(|side| match side == lying_side {
+            true => open(liar.clone(), side),
+            false => open(world.clone(), side),
+        });
+        (Self { peers, world }, liar)
+    }
+
     /// Opens the link, which is number 0 at both ends, and leaves it idle.
     pub fn connect(&mut self) {
-        message(&self.peers[1], false, &mut vec![], 9, 900, Flags::empty()).unwrap();
-        message(&self.peers[0], true, &mut vec![], 9, 900, Flags::DELIVERY_COMPLETE).unwrap();
-        assert!(self.outcome(0, 900).is_ok());
+        self.assert_works(900);
+    }
+
+    /// Sends an empty message from side 0, and waits until it is delivered.
+    #[track_caller]
+    pub fn assert_works(&mut self, context: usize) {
+        message(&self.peers[1], false, &mut vec![], 9, context, Flags::empty()).unwrap();
+        message(&self.peers[0], true, &mut vec![], 9, context, Flags::DELIVERY_COMPLETE).unwrap();
+        assert!(self.outcome(0, context).is_ok());
     }
 
     pub fn poll(&mut self) {

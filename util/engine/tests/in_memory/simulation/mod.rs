@@ -4,6 +4,7 @@
 //! `WEFT_SEEDS` is how many seeds to run, as `1000`, or which, as `37..38`.
 
 mod cluster;
+mod lies;
 mod model;
 mod record;
 mod script;

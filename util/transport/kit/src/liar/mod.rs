@@ -38,11 +38,9 @@ pub enum Lie {
 }
 
 impl Lie {
-    /// Those that must make no difference to any operation.
+    /// Those that must make no difference to any operation. The others may cost a link or a call.
     pub const HARMLESS: [Self; 6] =
         [Self::Taken, Self::Cells, Self::Tickets, Self::Links, Self::Grants, Self::Hints];
-    /// Those that may cost a link or an operation.
-    pub const HARMFUL: [Self; 3] = [Self::Landed, Self::Dials, Self::ClosedFirst];
 }
 
 /// The most polls by which `fetched` follows `closed`, under [`Lie::ClosedFirst`].

@@ -130,7 +130,7 @@ impl<'a> Reports<'a> {
             Some(false) => return sink.receive(link, FORGERY),
             None if link.0 >= LinkId::LIMIT => sink.opened(link, &[0, 0], &[]),
             None if link == UNUSED && rng.bool() => {
-                sink.opened(link, &[7; 300][..[0, 1, 300][rng.usize(..3)]], &[]);
+                sink.opened(link, &[7; 300][..[1, 3, 300][rng.usize(..3)]], &[]);
                 sink.closed(link, Errno::ECONNRESET.into());
             }
             None => {}
@@ -219,8 +219,10 @@ impl Sink for Reports<'_> {
     }
 
     fn closed(&mut self, link: LinkId, cause: Error) {
+        let is_early = self.truth.fetches.iter().any(|it| it.link == link && !it.has_closed);
         self.note_end(link);
-        self.sink.closed(link, cause);
+        self.sink
+            .closed(link, if is_early { Errno::EIO.because("it closed early") } else { cause });
     }
 
     fn rejected(&mut self, link: LinkId, data: &[u8]) {
