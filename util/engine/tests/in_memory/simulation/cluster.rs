@@ -7,8 +7,8 @@ use std::time::Duration;
 use weft_api::{Context, Fabric, MemoryRegion};
 use weft_transport_kit::OVERDUE_POLLS;
 use weft_transport_kit::sim::World;
-use zerocopy::IntoBytes;
 
+use super::memory::Placed;
 use super::record::{Outcome, Record, slot_offset};
 use super::script::{Kind, Operation, Step};
 use crate::peer::Peer;
@@ -55,8 +55,7 @@ pub struct Cluster {
     /// Declared first, so that they close before their memory goes.
     running: Vec<Option<(Peer, Arc<dyn MemoryRegion>)>>,
     lives: Vec<usize>,
-    /// In words, for the sake of atomic operations.
-    regions: Vec<Vec<u64>>,
+    regions: Vec<Placed>,
     history: History,
     world: World,
     fabric: Arc<dyn Fabric>,
@@ -76,7 +75,7 @@ impl Cluster {
         Self {
             running: (0..count).map(|_| None).collect(),
             lives: vec![0; count],
-            regions: vec![vec![0; slot_offset(peers, 0) / 8]; count],
+            regions: (0..count).map(|_| Placed::new(&vec![0; slot_offset(peers, 0)], 0)).collect(),
             history: Self::blank_history(count),
             world,
             fabric,
@@ -107,8 +106,8 @@ impl Cluster {
         self.history.records.iter_mut().for_each(Record::release);
         assert_eq!(self.world.exposed(), 0, "a payload was never revoked");
         for region in &mut self.regions {
-            self.history.regions.push(region.as_bytes().to_vec());
-            region.as_mut_bytes().fill(0);
+            self.history.regions.push(region.to_vec());
+            region.fill(0);
         }
         std::mem::replace(&mut self.history, Self::blank_history(self.running.len()))
     }
@@ -146,7 +145,7 @@ impl Cluster {
     fn start(&mut self, number: u16) {
         if self.peer(number).is_none() {
             let peer = Peer::open(self.fabric.clone(), number, &Vec::from_iter(self.peers()));
-            let memory = self.regions[usize::from(number)].as_mut_bytes();
+            let memory = &mut *self.regions[usize::from(number)];
             // SAFETY: see `running`.
             let region = unsafe { peer.expose(&[memory.into()]) };
             self.running[usize::from(number)] = Some((peer, region));

@@ -5,6 +5,7 @@
 
 mod cluster;
 mod lies;
+mod memory;
 mod model;
 mod record;
 mod script;
@@ -65,7 +66,7 @@ fn completions_follow_the_model_and_are_the_same_without_fast_paths() {
     let mut reached = [0; 9];
     let is_thorough = for_each_seed(|seed| {
         let (fast, counts) = run_honestly(seed, weft_engine::cell_fabric::<Simulated>);
-        let (slow, slow_counts) = run_honestly(seed, weft_engine::fabric);
+        let (slow, slow_counts) = run_honestly(seed, weft_engine::fabric_without_fast_paths);
         assert_eq!(slow_counts.cells, 0);
         for (fast, slow) in fast.iter().zip(&slow) {
             let (compared, failures) = model::compare(fast, slow);
@@ -90,10 +91,10 @@ fn completions_follow_the_model_and_are_the_same_without_fast_paths() {
 
 #[test]
 fn a_seed_gives_the_same_run_each_time() {
-    let outcomes = || {
-        let (rounds, counts) = run_honestly(1, weft_engine::fabric);
+    let outcomes = |seed| {
+        let (rounds, counts) = run_honestly(seed, weft_engine::fabric);
         let records = rounds.into_iter().flat_map(|round| round.records);
         (records.map(|record| record.outcome).collect::<Vec<_>>(), counts.written)
     };
-    assert!(outcomes() == outcomes());
+    (0..4).for_each(|seed| assert!(outcomes(seed) == outcomes(seed), "seed {seed}"));
 }

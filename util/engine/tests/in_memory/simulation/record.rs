@@ -2,6 +2,7 @@
 
 use weft_api::*;
 
+use super::memory::Placed;
 use super::script::{Kind, Operation, SLOTS, STAMP};
 use crate::pair::segments;
 use crate::peer::{Entry, KEY, Peer};
@@ -47,7 +48,7 @@ pub struct Record {
     /// What its buffer for input held when it ended.
     pub result: Vec<u8>,
     /// For output, for input, and for comparands.
-    buffers: [Vec<u8>; 3],
+    buffers: [Placed; 3],
 }
 
 impl Record {
@@ -73,8 +74,16 @@ impl Record {
         let is_masked = matches!(kind, Kind::Swap { is_masked: true, .. });
         let [input, mask] = [(BLANK, has_input), (0xff, is_masked)]
             .map(|(byte, is_used)| vec![byte; if is_used { len } else { 0 }]);
-        let (outcome, buffers) = (Outcome::Pending, [payload.clone(), input, mask]);
-        Self { number, operation, life, outcome, payload, result: Vec::new(), buffers }
+        let buffers = [&payload, &input, &mask].map(|bytes| Placed::new(bytes, number % 64));
+        Self {
+            number,
+            operation,
+            life,
+            outcome: Outcome::Pending,
+            payload,
+            result: Vec::new(),
+            buffers,
+        }
     }
 
     pub fn end(&self) -> Option<&End> {
@@ -103,7 +112,7 @@ impl Record {
         let Operation { by, other, kind, len, is_split, flags } = self.operation;
         let [output, input, mask] = self.buffers.each_mut().map(|buffer| match is_split {
             true => segments(buffer).to_vec(),
-            false => vec![buffer.as_mut_slice().into()],
+            false => vec![(&mut **buffer).into()],
         });
         let [output, input, mask] = [&output, &input, &mask].map(|it| Buffers::new(it));
         let (peer, context, data) =
@@ -162,7 +171,7 @@ impl Record {
     fn finish(&mut self, end: End) {
         assert_eq!(self.outcome, Outcome::Pending, "{self:?} has ended again: {end:?}");
         self.outcome = Outcome::Ended(end);
-        self.result = self.buffers[1].clone();
+        self.result = self.buffers[1].to_vec();
         self.buffers.iter_mut().for_each(|buffer| buffer.fill(POISON));
     }
 
@@ -170,7 +179,7 @@ impl Record {
     pub fn release(&mut self) {
         assert_ne!(self.outcome, Outcome::Pending, "{self:?} hangs");
         for buffer in std::mem::take(&mut self.buffers) {
-            assert!(buffer == vec![POISON; buffer.len()], "{self:?} was written to after its end");
+            assert!(*buffer == vec![POISON; buffer.len()], "{self:?} was written to after its end");
         }
     }
 }
