@@ -9,8 +9,9 @@ SANITIZED_API := -p weft --no-default-features --features weft/shm,weft/tcp
 ASAN_PACKAGES := $(SANITIZED_API) -p weft-engine
 TSAN_PACKAGES := $(SANITIZED_API)
 
-# Naming the target keeps the flags away from build scripts and macros.
-SANITIZED_TEST = RUSTC_BOOTSTRAP=1 $(CARGO) test --tests --no-fail-fast \
+# Naming the target keeps the flags away from build scripts and macros. Some tests panic on purpose,
+# and a backtrace takes many seconds under a sanitizer.
+SANITIZED_TEST = RUSTC_BOOTSTRAP=1 RUST_BACKTRACE=0 $(CARGO) test --tests --no-fail-fast \
 	--target $(shell rustc --print host-tuple) --target-dir $(CARGO_TARGET_DIR)/$(@:test-%=%)
 
 .PHONY: test-sanitizers test-asan test-tsan rust-src

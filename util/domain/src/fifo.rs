@@ -48,7 +48,7 @@ impl<T: Copy> Fifo<T> {
         self.items.push(item);
     }
 
-    /// Appends what `make` makes of each of `sources`, until that is nothing. Returns how many.
+    /// Appends `make(source)` for each of `sources`, up to the first `None`. Returns how many.
     #[inline(always)]
     pub fn push_while<S>(
         &mut self,

@@ -36,7 +36,7 @@ impl Queue {
         self.waiters.wake();
     }
 
-    /// Reports a success for each of `causes`, until `report` has none. Returns their number.
+    /// Reports a success for each of `causes`, until `report` returns `None`. Returns their number.
     #[inline(always)]
     pub fn push_while<T>(
         &mut self,

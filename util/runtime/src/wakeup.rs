@@ -13,7 +13,7 @@ use crate::CloseOnFork;
 pub struct Wakeup(CloseOnFork);
 
 impl Wakeup {
-    /// One that is low.
+    /// One that is not readable yet.
     pub fn new() -> Result<Self> {
         let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         fd.map(|fd| Self(fd.into()))
@@ -28,7 +28,7 @@ impl Wakeup {
 
     /// Makes it unreadable.
     pub fn lower(&self) {
-        // Fails only when it is already low.
+        // Fails only when it is unreadable already.
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 }
