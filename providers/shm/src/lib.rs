@@ -23,7 +23,6 @@
 
 mod channel;
 mod connect;
-mod copy;
 mod decoders;
 mod direct;
 mod distance;

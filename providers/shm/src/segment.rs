@@ -12,9 +12,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use weft_api::{Errno, Error, Result};
-use weft_transport::SharedBytes;
+use weft_transport::{SharedBytes, copy_bytes};
 
-use crate::copy::copy_bytes;
 use crate::memory::Memory;
 
 /// A mapping of a whole segment.

@@ -12,6 +12,7 @@
 //! `#[deny(clippy::missing_trait_methods)]`.
 
 mod cell;
+mod copy;
 mod network;
 mod relay;
 mod shared;
@@ -19,6 +20,7 @@ mod sink;
 mod transport;
 
 pub use cell::{Cell, CellTransport};
+pub use copy::copy_bytes;
 pub use network::{Network, TransportFabric};
 pub use relay::{Intercept, Relay};
 pub use shared::{SharedBytes, SharedLanding};

@@ -121,8 +121,7 @@ impl Running {
             }
             _ => 0,
         };
-        let plan =
-            plan(kind, Position { rank, size, root }, count * datatype.size().unwrap_or(0));
+        let plan = plan(kind, Position { rank, size, root }, count * datatype.size().unwrap_or(0));
         if plan.scratch > COLLECTIVE_BYTES {
             return Err(Errno::EMSGSIZE
                 .because(format!("a member may hold {COLLECTIVE_BYTES} bytes of one operation")));

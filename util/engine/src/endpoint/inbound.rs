@@ -4,7 +4,7 @@ use weft_api::{Errno, Error, Result};
 use weft_transport::{Cell, LinkId};
 
 use super::arrivals::Destination;
-use super::{EndpointMut, EndpointState};
+use super::{EndpointMut, EndpointState, LOG};
 use crate::link::Credits;
 use crate::message::{Incoming, Verdict};
 use crate::rma;
@@ -284,6 +284,6 @@ pub fn fail_payload(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &Error) {
 #[cold]
 fn violated(endpoint: &mut EndpointMut<'_>, id: LinkId, violation: Violation) {
     let cause = Errno::EPROTO.because(format!("the peer sent {violation}"));
-    tracing::warn!("closing a link: {cause}");
+    tracing::warn!(target: LOG, "closing a link: {cause}");
     endpoint.state.links.abandon(id, cause);
 }

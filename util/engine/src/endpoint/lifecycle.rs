@@ -4,7 +4,7 @@ use weft_api::{Errno, Error, Event, EventFailure, PeerId, Result};
 use weft_domain::AddressChange;
 use weft_transport::{LinkId, Transport};
 
-use super::{EndpointMut, EndpointState, inbound, outbound};
+use super::{EndpointMut, EndpointState, LOG, inbound, outbound};
 use crate::completion::{NO_SOURCE, unknown_peer};
 use crate::limits::CONTEXTS;
 
@@ -39,7 +39,7 @@ pub fn opened(endpoint: &mut EndpointMut<'_>, id: LinkId, peer: &[u8], data: &[u
     let EndpointState { links, routes, rx, budget, .. } = &mut *endpoint.state;
     if links.get(id).is_none() {
         if let Err(error) = routes.add(links, id, peer, rx.source_of(endpoint.resources, peer)) {
-            return tracing::warn!("ignoring a link: {error}");
+            return tracing::warn!(target: LOG, "ignoring a link: {error}");
         }
         match budget.admit_peer(links.count()) {
             Ok(()) => routes.prefer_incoming(links, id),
@@ -62,7 +62,7 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
     let (was_connecting, was_only) =
         (link.is_connecting(), endpoint.state.routes.only() == Some(id));
     let cause = endpoint.state.links.close(id).unwrap_or(cause);
-    tracing::info!("a link has closed: {cause}");
+    tracing::info!(target: LOG, "a link has closed: {cause}");
     inbound::fail_payload(endpoint, id, &cause);
     outbound::fail_requests(endpoint, id, &cause);
     endpoint.matcher().fail_long_receives(Some(id), &cause);

@@ -33,6 +33,9 @@ use crate::memory::Pool;
 use crate::message::{Matcher, Pause, Rendezvous, RxContext, UnexpectedBudget};
 use crate::rma::{LongReads, Regions, Target};
 
+/// The target of log lines. With "endpoint" in it they would count as `ep_ctrl`, and not `ep_data`.
+const LOG: &str = "weft_engine";
+
 pub struct Endpoint {
     transport: Polled,
     /// Apart from the transport, so that the transport can call into it.

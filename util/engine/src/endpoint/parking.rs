@@ -10,6 +10,7 @@ use weft_api::Result;
 use weft_domain::Resources;
 use weft_runtime::CloseOnFork;
 
+use super::LOG;
 use crate::completion::EndpointId;
 
 /// While some endpoint is polled, the parked ones are looked at once in this many polls.
@@ -63,7 +64,7 @@ impl Parking {
         let (true, Some(set)) = (self.parked.remove(&id), &self.set) else { return false };
         let deleted = epoll::delete(set, descriptor).map_err(Into::into);
         if let Err(error) = deleted.and_then(|()| resources.watch(descriptor)) {
-            tracing::warn!("sleepers may miss an endpoint's messages: {error}");
+            tracing::warn!(target: LOG, "sleepers may miss an endpoint's messages: {error}");
         }
         true
     }

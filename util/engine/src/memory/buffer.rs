@@ -6,8 +6,7 @@
 use std::{ptr, slice};
 
 use weft_api::{Buffers, Errno, Placement, Result, Segment};
-use weft_domain::copy_bytes;
-use weft_transport::SharedBytes;
+use weft_transport::{SharedBytes, copy_bytes};
 
 use super::take;
 use crate::device::{DeviceId, Devices};
@@ -52,7 +51,7 @@ impl Run {
     pub fn fill(self, bytes: &[u8]) {
         assert!(bytes.len() <= self.0.len);
         // SAFETY: the promise of `new`.
-        unsafe { copy_bytes(bytes, self.0.base) }
+        unsafe { copy_bytes(bytes.into(), self.0.base) }
     }
 }
 
@@ -230,7 +229,7 @@ impl Buffer {
         let first = self.segments[0];
         if offset + bytes.len() <= first.len {
             // SAFETY: the range lies in the first segment.
-            unsafe { copy_bytes(bytes, first.base.wrapping_add(offset)) }
+            unsafe { copy_bytes(bytes.into(), first.base.wrapping_add(offset)) }
         } else {
             self.scatter(offset, bytes);
         }
@@ -241,7 +240,7 @@ impl Buffer {
             let piece;
             (piece, bytes) = bytes.split_at(run.len.min(bytes.len()));
             // SAFETY: the piece is no longer than the run.
-            unsafe { copy_bytes(piece, run.base) }
+            unsafe { copy_bytes(piece.into(), run.base) }
         }
     }
 
@@ -304,7 +303,7 @@ pub(super) unsafe fn store_run(run: Segment, device: Option<DeviceId>, bytes: &[
     unsafe {
         match device {
             Some(device) => device.get().write(run.base, bytes)?,
-            None => copy_bytes(bytes, run.base),
+            None => copy_bytes(bytes.into(), run.base),
         }
     }
     Ok(())

@@ -9,8 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use weft_api::{AtomicOp, Result, Segment};
-use weft_domain::copy_bytes;
-use weft_transport::{SharedBytes, SharedLanding};
+use weft_transport::{SharedBytes, SharedLanding, copy_bytes};
 
 use super::{Buffer, take};
 use crate::device;
@@ -36,7 +35,7 @@ impl RegionRun {
                     AtomicU64::from_ptr(to.cast()).store(u64::from_ne_bytes(word), Release)
                 }
                 _ if bytes.len() <= WORDWISE => store_words(bytes, to),
-                _ => copy_bytes(bytes, to),
+                _ => copy_bytes(bytes.into(), to),
             }
         }
     }

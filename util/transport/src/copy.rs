@@ -1,8 +1,8 @@
-//! Copying into rings and pools, where that is faster than `memcpy`.
+//! Copying the bytes of messages, where that is faster than `memcpy`.
 
 use std::ptr;
 
-use weft_transport::SharedBytes;
+use crate::SharedBytes;
 
 /// Copies `from` to `to`, inline if that is at most a cache line: a call would cost more.
 ///
