@@ -7,6 +7,7 @@ mod connections;
 mod demanding;
 mod messages;
 mod one_sided;
+mod shared_region;
 mod unruly;
 mod waiting;
 
