@@ -123,10 +123,10 @@ impl Reader for &mut Vec<u8> {
 }
 
 pub struct Channel {
-    pub incoming: Consumer<Window<RING>, LINES>,
-    pub outgoing: Producer<Window<RING>, LINES>,
-    pub peer: EndpointSegment,
-    pub speeds: Speeds,
+    incoming: Consumer<Window<RING>, LINES>,
+    outgoing: Producer<Window<RING>, LINES>,
+    peer: EndpointSegment,
+    speeds: Speeds,
     leases: Leases,
     turnaround: Turnaround,
     /// The position from which the next line transfer is timed.
@@ -148,6 +148,76 @@ impl Channel {
             leases: Leases::new(link),
             written_when_heard: 0,
         }
+    }
+
+    #[inline(always)]
+    pub fn peer_segment(&self) -> &EndpointSegment {
+        &self.peer
+    }
+
+    /// The next incoming record, if it has been written.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Header> {
+        self.incoming.peek()
+    }
+
+    /// Tells the peer whether it may skip the doorbell.
+    #[inline]
+    pub fn set_polled(&self, polled: bool) {
+        self.incoming.set_polled(polled);
+    }
+
+    /// Whether we may skip the doorbell.
+    #[inline(always)]
+    pub fn is_polled_by_peer(&self) -> bool {
+        self.outgoing.is_polled()
+    }
+
+    /// Asks the peer to wake us when there is room.
+    #[inline]
+    pub fn request_wakeup(&self) {
+        self.outgoing.request_wakeup();
+    }
+
+    /// Whether the peer has asked to be woken.
+    #[inline(always)]
+    pub fn take_wakeup_request(&self) -> bool {
+        self.incoming.take_wakeup_request()
+    }
+
+    #[inline(always)]
+    pub fn lines_written(&self) -> u64 {
+        self.outgoing.position()
+    }
+
+    /// How many of our lines the peer is known to have consumed.
+    #[inline]
+    pub fn lines_consumed(&self) -> u64 {
+        self.outgoing.consumed()
+    }
+
+    /// Reads anew how many of our lines the peer has consumed.
+    #[inline]
+    pub fn refresh_consumed(&mut self) -> u64 {
+        self.outgoing.refresh()
+    }
+
+    /// Whether the peer's next payload should come through the pool.
+    #[inline]
+    pub fn prefers_pool(&mut self, sending: bool) -> bool {
+        self.speeds.prefers_pool(sending)
+    }
+
+    /// Notes that a payload of that length is to come through the pool.
+    #[inline]
+    pub fn expect_streamed(&mut self, len: usize) {
+        self.speeds.expect_streamed(len);
+    }
+
+    /// Has the kernel read a payload of that length, and times it.
+    #[inline]
+    pub fn time_kernel_read<T>(&mut self, len: usize, read: impl FnOnce() -> T) -> T {
+        self.speeds.read(len, read)
     }
 
     /// Writes all of a frame as a record of one line, or nothing.

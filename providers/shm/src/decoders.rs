@@ -31,7 +31,7 @@ fn use_corrupt_link(bytes: &[u8]) {
     memory.copy_in(SEGMENT_LEN / 2, SharedBytes::from(bytes).take(records));
 
     let (mut channel, mut pool) = (Channel::new(0, Side::Callee, &rings, peer), Pool::new());
-    let _ = channel.incoming.peek().map(|first| channel.read(first, &mut Vec::new(), false));
+    let _ = channel.peek().map(|first| channel.read(first, &mut Vec::new(), false));
     for &len in bytes.iter().take(32) {
         let body = &[0; 255 * 16][..usize::from(len) * 16];
         assert!(channel.write_some(&own, &mut pool, &[0; 16], body.into()) <= 16 + body.len());

@@ -90,7 +90,7 @@ impl Link {
     /// Makes sure that the peer notices the records just written.
     #[inline(always)]
     pub fn notify_peer(&self) {
-        if !self.channel.outgoing.is_polled() {
+        if !self.channel.is_polled_by_peer() {
             self.ring_doorbell();
         }
     }
@@ -98,7 +98,7 @@ impl Link {
     #[cold]
     #[inline(never)]
     fn ring_doorbell(&self) {
-        if self.channel.peer.doorbell.ring(self.peer.doorbell_bit) {
+        if self.channel.peer_segment().doorbell.ring(self.peer.doorbell_bit) {
             self.socket.wake_peer();
         }
     }
@@ -106,7 +106,7 @@ impl Link {
     /// The next record, if there is one that may still be delivered.
     #[inline(always)]
     pub fn next_record(&self) -> Option<Header> {
-        self.channel.incoming.peek().filter(|_| matches!(self.end, None | Some(End::PeerLeft)))
+        self.channel.peek().filter(|_| matches!(self.end, None | Some(End::PeerLeft)))
     }
 
     /// Delivers records from `first` on. With `may_pause` it stops when the sink would rather.
@@ -119,7 +119,7 @@ impl Link {
     ) -> Result<(), Malformed> {
         self.channel.read(first, to, may_pause)?;
         self.had_input = true;
-        if self.channel.incoming.take_wakeup_request() {
+        if self.channel.take_wakeup_request() {
             cold_path();
             self.socket.wake_peer();
         }

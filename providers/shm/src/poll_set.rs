@@ -76,7 +76,7 @@ impl PollSet {
             Membership::Outside | Membership::Polled => return,
         }
         entry.membership = Membership::Polled;
-        link.channel().incoming.set_polled(true);
+        link.channel().set_polled(true);
     }
 
     /// Has the links that have fallen silent leave.
@@ -109,7 +109,7 @@ impl PollSet {
             let membership = &mut self.entries[id].membership;
             match *membership {
                 Membership::Polled if is_chosen(link) => {
-                    link.channel().incoming.set_polled(false);
+                    link.channel().set_polled(false);
                     // The grace starts only once the peer can see the change.
                     *membership = Membership::Leaving(Instant::now());
                 }

@@ -46,9 +46,9 @@ impl Sender {
         while head.len() + body.len() > 0 {
             let taken = link.channel().write_some(own, &mut self.pool, head, body);
             if taken == 0 {
-                let ring = &link.channel().outgoing;
-                self.blocked
-                    .insert(id, Blocked { written: ring.position(), consumed: ring.consumed() });
+                let channel = link.channel();
+                let (written, consumed) = (channel.lines_written(), channel.lines_consumed());
+                self.blocked.insert(id, Blocked { written, consumed });
                 return len - head.len() - body.len();
             }
             link.notify_peer();
@@ -63,7 +63,7 @@ impl Sender {
     /// Whether the last write to some link was cut short.
     pub fn is_blocked(&mut self, links: &mut Links) -> bool {
         self.blocked.retain(|&id, blocked| {
-            links.get(id).is_some_and(|link| link.channel().outgoing.position() == blocked.written)
+            links.get(id).is_some_and(|link| link.channel().lines_written() == blocked.written)
         });
         !self.blocked.is_empty()
     }
@@ -72,7 +72,7 @@ impl Sender {
     pub fn request_wakeups(&mut self, links: &mut Links) -> bool {
         let is_blocked = self.is_blocked(links);
         for &id in self.blocked.keys() {
-            links.get(id).into_iter().for_each(|link| link.channel().outgoing.request_wakeup());
+            links.get(id).into_iter().for_each(|link| link.channel().request_wakeup());
         }
         is_blocked
     }
@@ -81,7 +81,7 @@ impl Sender {
     pub fn take_new_room(&mut self, links: &mut Links) -> bool {
         let before = self.blocked.len();
         self.blocked.retain(|&id, blocked| {
-            links.get(id).is_some_and(|link| link.channel().outgoing.refresh() <= blocked.consumed)
+            links.get(id).is_some_and(|link| link.channel().refresh_consumed() <= blocked.consumed)
         });
         self.blocked.len() < before
     }

@@ -33,22 +33,22 @@ struct State {
 fn drain(link: &mut Link, timeout: PeerTimeout) -> bool {
     let mut discarded = [0; 16 << 10];
     for _ in 0..64 {
-        match link.socket.receive(&mut discarded) {
+        match link.socket().receive(&mut discarded) {
             Ok(0) => break,
             Ok(_) => {}
             // The peer has stopped reading too.
             Err(_) => return true,
         }
     }
-    if !link.held.is_empty() {
+    if link.is_holding() {
         link.send_held();
     }
-    if link.held.is_empty() {
-        link.socket.shut(Shutdown::Write);
+    if !link.is_holding() {
+        link.socket().shut(Shutdown::Write);
     }
-    link.fault.is_some()
-        || (link.held.is_empty() && link.socket.unacknowledged() <= 1)
-        || silence(&link.socket).is_some_and(|silence| timeout.is_exhausted_by(silence))
+    link.fault().is_some()
+        || (!link.is_holding() && link.socket().unacknowledged() <= 1)
+        || silence(link.socket()).is_some_and(|silence| timeout.is_exhausted_by(silence))
 }
 
 impl Linger {

@@ -8,6 +8,7 @@ use weft_connect::{Liveness, Policy, STOPPED_ANSWERING};
 use weft_transport::{LinkId, SharedBytes, Sink};
 
 use crate::keepalive::silence;
+use crate::poller::Poller;
 use crate::socket::Socket;
 
 /// How much the first read asks for. It is little, since payload that it takes is copied twice.
@@ -20,21 +21,21 @@ const READS_PER_TURN: usize = 8;
 
 #[derive(Debug)]
 pub struct Link {
-    pub socket: Socket,
-    pub peer: SocketAddr,
+    socket: Socket,
+    peer: SocketAddr,
     /// Bytes taken but not yet given to the kernel. It has no memory while it is empty.
-    pub held: Vec<u8>,
+    held: Vec<u8>,
     /// The last burst in which it sent.
-    pub burst: u64,
+    burst: u64,
     /// Whether the last send was cut short, so that another would be in vain.
-    pub full: bool,
+    full: bool,
     /// Whether the kernel keeps back a packet that is not full.
-    pub corked: bool,
+    corked: bool,
     /// The events for which progress watches it.
-    pub interest: EventFlags,
+    interest: EventFlags,
     liveness: Liveness,
     /// Why it sends no more. It ends once its input is read.
-    pub fault: Option<Error>,
+    fault: Option<Error>,
 }
 
 impl Link {
@@ -49,6 +50,83 @@ impl Link {
             interest: EventFlags::empty(),
             liveness: Liveness::default(),
             fault: None,
+        }
+    }
+
+    #[inline]
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    pub fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    #[inline]
+    pub fn fault(&self) -> Option<&Error> {
+        self.fault.as_ref()
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.full
+    }
+
+    /// There may be room again, so the next send is tried.
+    #[inline]
+    pub fn clear_full(&mut self) {
+        self.full = false;
+    }
+
+    #[inline]
+    pub fn is_corked(&self) -> bool {
+        self.corked
+    }
+
+    #[inline]
+    pub fn sent_in(&self, burst: u64) -> bool {
+        self.burst == burst
+    }
+
+    #[inline]
+    pub fn note_burst(&mut self, burst: u64) {
+        self.burst = burst;
+    }
+
+    #[inline]
+    pub fn held_len(&self) -> usize {
+        self.held.len()
+    }
+
+    #[inline]
+    pub fn is_holding(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    /// Keeps bytes for a later send, in a buffer from `spare` if it has none.
+    #[inline]
+    pub fn hold(&mut self, head: &[u8], body: SharedBytes<'_>, spare: impl FnOnce() -> Vec<u8>) {
+        if self.held.capacity() == 0 {
+            self.held = spare();
+        }
+        self.held.extend_from_slice(head);
+        body.append_to(&mut self.held);
+    }
+
+    /// Gives up its buffer, if it has one with nothing in it.
+    #[inline]
+    pub fn take_empty_buffer(&mut self) -> Option<Vec<u8>> {
+        (self.held.is_empty() && self.held.capacity() > 0).then(|| std::mem::take(&mut self.held))
+    }
+
+    /// Starts or stops being watched for these events.
+    #[inline]
+    pub fn set_interest(&mut self, poller: &Poller, id: LinkId, events: EventFlags, wanted: bool) {
+        let interest = if wanted { self.interest | events } else { self.interest - events };
+        match poller.change(&self.socket, id, self.interest, interest) {
+            Ok(()) => self.interest = interest,
+            // This shuts the socket, so upkeep sees a hang-up and ends the link.
+            Err(error) => self.fail(error.during("watching a socket")),
         }
     }
 

@@ -87,12 +87,12 @@ impl Links {
     /// Takes an open link out. Its end is reported with its earlier fault, or else with `cause`.
     pub fn end(&mut self, id: LinkId, cause: Error) -> Option<Link> {
         let link = self.table.get_mut(id.0 as usize)?.take()?;
-        self.poller.forget(&link.socket);
+        self.poller.forget(link.socket());
         if self.latest == id {
             self.streak = 0;
         }
-        let cause = link.fault.clone().unwrap_or(cause);
-        self.failed(id, link.peer, if is_hangup(&cause) { peer_left() } else { cause });
+        let cause = link.fault().cloned().unwrap_or(cause);
+        self.failed(id, link.peer(), if is_hangup(&cause) { peer_left() } else { cause });
         Some(link)
     }
 
@@ -132,12 +132,7 @@ impl Links {
     /// Starts or stops watching a link for these events.
     pub fn set_interest(&mut self, id: LinkId, events: EventFlags, wanted: bool) {
         let Some(Some(link)) = self.table.get_mut(id.0 as usize) else { return };
-        let interest = if wanted { link.interest | events } else { link.interest - events };
-        match self.poller.change(&link.socket, id, link.interest, interest) {
-            Ok(()) => link.interest = interest,
-            // This shuts the socket, so upkeep sees a hang-up and ends the link.
-            Err(error) => link.fail(error.during("watching a socket")),
-        }
+        link.set_interest(&self.poller, id, events, wanted);
     }
 
     #[inline]

@@ -54,21 +54,21 @@ impl Outbox {
         more: bool,
     ) -> Written {
         let now = self.pace(links);
-        let Some(link) = links.get(id).filter(|link| link.fault.is_none()) else {
+        let Some(link) = links.get(id).filter(|link| link.fault().is_none()) else {
             return Written::default();
         };
         let len = head.len() + body.len();
-        let fits = len <= LONGEST_GATHERED && link.held.len() + len <= HOLD_LIMIT;
-        let follows = now.is_some() && link.burst == self.burst;
-        if fits && (more || link.full || follows) {
-            if link.held.is_empty() && !link.full {
+        let fits = len <= LONGEST_GATHERED && link.held_len() + len <= HOLD_LIMIT;
+        let follows = now.is_some() && link.sent_in(self.burst);
+        if fits && (more || link.is_full() || follows) {
+            if !link.is_holding() && !link.is_full() {
                 self.gather(id, now);
             }
             self.hold(link, head, body);
             return Written { taken: len, held: true };
         }
-        if link.full {
-            return Written { taken: 0, held: !link.held.is_empty() };
+        if link.is_full() {
+            return Written { taken: 0, held: link.is_holding() };
         }
         let taken = if fits && len <= LONGEST_JOINED {
             self.hold(link, head, body);
@@ -76,15 +76,15 @@ impl Outbox {
             len
         } else {
             // A long write rarely fills its last packet. With a cork, the next write fills it.
-            if follows && !link.corked {
+            if follows && !link.is_corked() {
                 link.set_corked(true);
                 self.gather(id, now);
             }
             link.send(head, body)
         };
-        link.burst = self.burst;
+        link.note_burst(self.burst);
         self.last_write = Some(Instant::now());
-        let held = !link.held.is_empty() || link.corked;
+        let held = link.is_holding() || link.is_corked();
         self.after_send(links, id);
         Written { taken, held }
     }
@@ -120,33 +120,31 @@ impl Outbox {
 
     #[inline]
     fn hold(&mut self, link: &mut Link, head: &[u8], body: SharedBytes<'_>) {
-        if link.held.capacity() == 0 {
-            link.held = self.spare.pop().unwrap_or_default();
-            self.spare_bytes -= link.held.capacity();
-        }
-        link.held.extend_from_slice(head);
-        body.append_to(&mut link.held);
+        link.hold(head, body, || {
+            let buffer = self.spare.pop().unwrap_or_default();
+            self.spare_bytes -= buffer.capacity();
+            buffer
+        });
     }
 
     /// After a send, takes back an empty buffer, and watches a full link for room.
     #[inline]
     fn after_send(&mut self, links: &mut Links, id: LinkId) {
         let Some(link) = links.get(id) else { return };
-        if link.held.is_empty() && link.held.capacity() > 0 {
-            let buffer = mem::take(&mut link.held);
-            if self.spare_bytes < SPARE_LIMIT {
-                self.spare_bytes += buffer.capacity();
-                self.spare.push(buffer);
-            }
+        if let Some(buffer) = link.take_empty_buffer()
+            && self.spare_bytes < SPARE_LIMIT
+        {
+            self.spare_bytes += buffer.capacity();
+            self.spare.push(buffer);
         }
-        if link.full {
+        if link.is_full() {
             self.stalled.push(id);
             links.set_interest(id, EventFlags::OUT, true);
         }
     }
 
     fn send_held(&mut self, links: &mut Links, id: LinkId) {
-        if let Some(link) = links.get(id).filter(|link| !link.held.is_empty() && !link.full) {
+        if let Some(link) = links.get(id).filter(|link| link.is_holding() && !link.is_full()) {
             link.send_held();
             self.after_send(links, id);
         }
@@ -173,7 +171,7 @@ impl Outbox {
 
     /// Whether bytes wait for room.
     pub fn is_blocked(&self, links: &mut Links) -> bool {
-        self.stalled.iter().any(|&id| links.get(id).is_some_and(|link| !link.held.is_empty()))
+        self.stalled.iter().any(|&id| links.get(id).is_some_and(|link| link.is_holding()))
     }
 
     /// The kernel says that a link has room.
@@ -192,7 +190,7 @@ impl Outbox {
 
     fn retry(&mut self, links: &mut Links, id: LinkId) {
         if let Some(link) = links.get(id) {
-            link.full = false;
+            link.clear_full();
             self.send_held(links, id);
         }
     }

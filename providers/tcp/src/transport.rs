@@ -51,7 +51,7 @@ impl Tcp {
 
     #[cfg(test)]
     pub fn socket(&mut self, id: LinkId) -> &crate::socket::Socket {
-        &self.links.get(id).expect("the link is open").socket
+        self.links.get(id).expect("the link is open").socket()
     }
 
     #[cold]
@@ -93,7 +93,7 @@ impl Tcp {
     /// A peer stops reading when it hangs up, so anything written from now on would be lost.
     fn note_hangup(&mut self, id: LinkId) {
         let Some(link) = self.links.get(id) else { return };
-        match link.socket.has_input() {
+        match link.socket().has_input() {
             Ok(_) => link.fail(peer_left()),
             Err(error) => self.end(id, error),
         }

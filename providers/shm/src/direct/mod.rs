@@ -82,13 +82,13 @@ impl DirectTransfers {
         let channel = link.channel();
         // A payload of ours is exposed until its receiver has chosen, and then perhaps streamed.
         let is_sending = is_streaming || self.exposures.as_ref().is_some_and(Exposures::any);
-        if channel.speeds.prefers_pool(is_sending) && cma::is_polling(&channel.peer, own) {
-            channel.speeds.expect_streamed(into.len);
+        if channel.prefers_pool(is_sending) && cma::is_polling(channel.peer_segment(), own) {
+            channel.expect_streamed(into.len);
             return false;
         }
         // SAFETY: the caller vouches for `into`.
         let read = || unsafe { cma::read(process, grant, into) };
-        if let Err(error) = channel.speeds.read(into.len, read) {
+        if let Err(error) = channel.time_kernel_read(into.len, read) {
             let peer = &link.peer().name;
             tracing::info!("cannot read the memory of {peer}, so it must stream: {error}");
             link.mark_unreadable();

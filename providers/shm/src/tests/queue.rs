@@ -61,7 +61,7 @@ proptest! {
         let source = super::rig::noise(1 << 20);
         let drain = |to: &mut Channel, model: &mut Vec<u8>| {
             let mut received = Vec::new();
-            if let Some(first) = to.incoming.peek() {
+            if let Some(first) = to.peek() {
                 to.read(first, &mut received, false).unwrap();
             }
             assert!(received == std::mem::take(model));
