@@ -17,7 +17,8 @@ use crate::wire::Grant;
 pub struct Exposed(HashMap<Ticket, Arc<dyn MemoryRegion>>);
 
 impl Exposed {
-    /// Registers a payload, unless it is better or only streamed.
+    /// Registers a payload for the peer to read. Returns `None` if it is to be streamed instead:
+    /// when it fits one transmit slot, or the lower provider cannot read or register it.
     ///
     /// # Safety
     /// The memory stays readable until it is revoked, or this is dropped.

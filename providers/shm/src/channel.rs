@@ -17,7 +17,7 @@ use crate::memory::{LINE, Memory};
 use crate::pool::{self, Leases, Pool};
 use crate::ring::{self, Consumer, Header, Malformed, Producer};
 use crate::segment::{Segment, Window};
-use crate::speeds::{Route, Speeds};
+use crate::speeds::{CopyMode, Speeds};
 use crate::turnaround::Turnaround;
 
 /// Both rings together take 24 KiB.
@@ -266,12 +266,12 @@ impl Channel {
                 return 0;
             }
             if let Some((offset, len)) = self.reserve(pool, body.len().min(PIECE_LIMIT)) {
-                let route = self.speeds.copy_in(len, |route| match route {
-                    Route::Cache => own.pool.copy_in(offset, body.take(len)),
-                    Route::Memory => own.pool.copy_past_cache(offset, body.take(len)),
+                let mode = self.speeds.copy_in(len, |mode| match mode {
+                    CopyMode::Cache => own.pool.copy_in(offset, body.take(len)),
+                    CopyMode::Memory => own.pool.copy_past_cache(offset, body.take(len)),
                 });
                 let piece = Piece { offset: offset as u32, len: len as u32 };
-                let kind = if route == Route::Memory { COLD_PIECE } else { PIECE };
+                let kind = if mode == CopyMode::Memory { COLD_PIECE } else { PIECE };
                 self.outgoing.push(kind, piece.as_bytes(), head.into());
                 return head.len() + len;
             }
@@ -309,7 +309,7 @@ impl Channel {
     /// After a write of that length, prefetches the part of the pool that the next one will use.
     pub fn prefetch_pool(&mut self, own: &EndpointSegment, pool: &mut Pool, len: usize) {
         if len > INLINE_LIMIT
-            && self.speeds.route() == Route::Cache
+            && self.speeds.copy_mode() == CopyMode::Cache
             && let Some((offset, _)) = self.leases.reserve(pool, 0, self.outgoing.position())
         {
             (offset..offset + len.min(WRITE_PREFETCH))

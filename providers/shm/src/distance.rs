@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 const FAR: Duration = Duration::from_nanos(85);
 /// A load this fast may have found the line here already, fetched for an earlier look.
 const INSTANT: Duration = Duration::from_nanos(30);
-/// The weight of contrary timings in a row that changes the verdict: three, or many instant ones.
+/// The verdict flips when consecutive timings against it add up to this weight. An ordinary timing
+/// weighs a third of it, and one below `INSTANT` weighs 1.
 const THRESHOLD: u8 = 30;
 
 #[derive(Default)]

@@ -11,7 +11,7 @@ use crate::links::Links;
 
 /// The most links that are polled.
 const POLLED_LIMIT: usize = 32;
-/// The rings of the doorbell, with no sleep between them, after which a link is polled.
+/// A link is polled once its peer has rung the doorbell this many times without our sleeping.
 const RINGS_TO_JOIN: u8 = 4;
 /// How long a link stays without traffic, and how long it takes to leave. A store shows to other
 /// cores within microseconds, and before its thread loses the core.

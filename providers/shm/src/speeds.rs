@@ -18,7 +18,7 @@ use crate::distance::Distance;
 const SHORTEST_SAMPLE: usize = 4 << 10;
 /// One piece in so many is timed.
 const PIECES_PER_SAMPLE: u32 = 16;
-/// One piece in so many takes the other route, in case that has become faster.
+/// One piece in so many uses the other copy mode, in case that has become faster.
 const PIECES_PER_TRIAL: u32 = 128;
 /// One payload in so many takes the slower of the pool and the kernel: often just after the choice
 /// has changed, and then ever more rarely.
@@ -33,7 +33,7 @@ const SLOW_CACHE: u64 = 100;
 
 /// Where a piece is left for its reader.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Route {
+pub enum CopyMode {
     #[default]
     Cache,
     Memory,
@@ -101,7 +101,7 @@ fn average(estimate: &mut u64, time: Duration, len: usize) {
 #[derive(Default)]
 pub struct Speeds {
     pub distance: Distance,
-    /// For each route.
+    /// For each copy mode.
     copy_in: [Cost; 2],
     copy_out: Cost,
     /// What payloads take from our asking to their end, in nanoseconds for each KiB.
@@ -120,37 +120,37 @@ impl Speeds {
     /// that went through memory.
     #[inline(always)]
     fn is_cache_slow(&self) -> bool {
-        self.distance.is_far() && self.copy_in[Route::Cache as usize].per_kib() > SLOW_CACHE
+        self.distance.is_far() && self.copy_in[CopyMode::Cache as usize].per_kib() > SLOW_CACHE
     }
 
-    /// The better route for the pieces that we send. Memory must win clearly, since its reader
+    /// The better copy mode for the pieces that we send. Memory must win clearly, since its reader
     /// pays more, and other cores need the bandwidth.
     #[inline(always)]
-    pub fn route(&self) -> Route {
+    pub fn copy_mode(&self) -> CopyMode {
         let [cache, memory] = self.copy_in.each_ref().map(Cost::per_kib);
         if self.is_cache_slow() && (1..cache * 2 / 3).contains(&memory) {
-            Route::Memory
+            CopyMode::Memory
         } else {
-            Route::Cache
+            CopyMode::Cache
         }
     }
 
-    /// Has a piece copied in, by the route that it should take.
+    /// Has a piece copied in, in the mode that it should use.
     #[inline(always)]
-    pub fn copy_in(&mut self, len: usize, copy: impl FnOnce(Route)) -> Route {
+    pub fn copy_in(&mut self, len: usize, copy: impl FnOnce(CopyMode)) -> CopyMode {
         if len < SHORTEST_SAMPLE {
-            copy(Route::Cache);
-            return Route::Cache;
+            copy(CopyMode::Cache);
+            return CopyMode::Cache;
         }
-        let route = self.route();
+        let mode = self.copy_mode();
         self.pieces = self.pieces.wrapping_add(1);
         if self.is_cache_slow() && self.pieces.is_multiple_of(PIECES_PER_TRIAL) {
-            let other = if route == Route::Cache { Route::Memory } else { Route::Cache };
+            let other = if mode == CopyMode::Cache { CopyMode::Memory } else { CopyMode::Cache };
             self.copy_in[other as usize].time(len, || copy(other));
             other
         } else {
-            self.copy_in[route as usize].sample(len, || copy(route));
-            route
+            self.copy_in[mode as usize].sample(len, || copy(mode));
+            mode
         }
     }
 
@@ -214,14 +214,14 @@ mod tests {
 
     /// How many of 64 pieces go through memory, while the sender has seen these costs.
     fn bypassing_of_64(costs: [u64; 2], transfer: u64) -> usize {
-        let mut routes = Vec::new();
+        let mut modes = Vec::new();
         for pieces in PIECES_PER_TRIAL - 64..PIECES_PER_TRIAL {
             let copy_in = costs.map(|estimate| Cost { estimate, copies: 0 });
             let mut speeds = Speeds { copy_in, pieces, ..Speeds::default() };
             (0..3).for_each(|_| speeds.distance.note(Duration::from_nanos(transfer)));
-            speeds.copy_in(16 << 10, |route| routes.push(route));
+            speeds.copy_in(16 << 10, |mode| modes.push(mode));
         }
-        routes.iter().filter(|&&route| route == Route::Memory).count()
+        modes.iter().filter(|&&mode| mode == CopyMode::Memory).count()
     }
 
     #[test]
