@@ -6,10 +6,11 @@ use weft_api::{
     Segment,
 };
 
+use crate::deferred::trigger;
 use crate::endpoint::{Endpoint, RESERVED};
 use crate::entry::missing;
 use crate::prelude::*;
-use crate::rma::Target;
+use crate::rma::{Target, inject_flags};
 
 /// The most segments in one list; no provider's `iov_limit` is higher.
 const LONGEST_LIST: usize = 32;
@@ -99,77 +100,75 @@ pub(crate) unsafe fn describe(
     }
 }
 
-impl Endpoint {
-    /// One copy serves all ten calls.
-    #[inline(never)]
-    unsafe fn atomic(&self, msg: &fi_msg_atomic, extras: Extras, flags: Flags) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            describe(msg, extras, flags, |atomic| {
-                if flags.contains(Flags::TRIGGER) {
-                    return self.trigger(msg.context, Operation::Atomic(*atomic));
-                }
-                self.inner.atomic(atomic)
-            })
-        }
+/// One copy serves all ten calls.
+#[inline(never)]
+unsafe fn post(ep: &Endpoint, msg: &fi_msg_atomic, extras: Extras, flags: Flags) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        describe(msg, extras, flags, |atomic| {
+            if flags.contains(Flags::TRIGGER) {
+                return trigger(ep, msg.context, Operation::Atomic(*atomic));
+            }
+            ep.inner.atomic(atomic)
+        })
     }
+}
 
-    unsafe fn atomic_msg(
-        &self,
-        msg: *const fi_msg_atomic,
-        extras: Extras,
-        flags: Flags,
-    ) -> Result<()> {
-        if flags.contains(Flags::TAGGED) {
-            return lacks("atomics on tagged buffers are not offered");
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.atomic(required(msg, "msg")?, extras, flags - RESERVED) }
+unsafe fn post_msg(
+    ep: &Endpoint,
+    msg: *const fi_msg_atomic,
+    extras: Extras,
+    flags: Flags,
+) -> Result<()> {
+    if flags.contains(Flags::TAGGED) {
+        return lacks("atomics on tagged buffers are not offered");
     }
+    // SAFETY: the caller's promise.
+    unsafe { post(ep, required(msg, "msg")?, extras, flags - RESERVED) }
+}
 
-    /// A call that takes one remote range, as long as its operands or else its results.
-    #[inline(always)]
-    unsafe fn atomic_plain(
-        &self,
-        (operands, extras): (List, Extras),
-        (peer, addr, key): Target,
-        (datatype, op): (Datatype, AtomicOp),
-        (context, flags): (Context, Flags),
-    ) -> Result<()> {
-        let (ranges, _, count) = if op == AtomicOp::READ { extras.result } else { operands };
-        // SAFETY: the caller's promise.
-        unsafe {
-            let counts = short(ranges, count, "iov")?.iter().map(|range| range.count);
-            let remote = fi_rma_ioc { addr, count: counts.fold(0, usize::saturating_add), key };
-            let msg = fi_msg_atomic {
-                msg_iov: operands.0,
-                desc: operands.1.cast_mut(),
-                iov_count: operands.2,
-                addr: peer,
-                rma_iov: &raw const remote,
-                rma_iov_count: 1,
-                datatype,
-                op,
-                context,
-                data: 0,
-            };
-            self.atomic(&msg, extras, flags)
-        }
+/// A call that takes one remote range, as long as its operands or else its results.
+#[inline(always)]
+unsafe fn post_plain(
+    ep: &Endpoint,
+    (operands, extras): (List, Extras),
+    (peer, addr, key): Target,
+    (datatype, op): (Datatype, AtomicOp),
+    (context, flags): (Context, Flags),
+) -> Result<()> {
+    let (ranges, _, count) = if op == AtomicOp::READ { extras.result } else { operands };
+    // SAFETY: the caller's promise.
+    unsafe {
+        let counts = short(ranges, count, "iov")?.iter().map(|range| range.count);
+        let remote = fi_rma_ioc { addr, count: counts.fold(0, usize::saturating_add), key };
+        let msg = fi_msg_atomic {
+            msg_iov: operands.0,
+            desc: operands.1.cast_mut(),
+            iov_count: operands.2,
+            addr: peer,
+            rma_iov: &raw const remote,
+            rma_iov_count: 1,
+            datatype,
+            op,
+            context,
+            data: 0,
+        };
+        post(ep, &msg, extras, flags)
     }
+}
 
-    unsafe fn atomic_limit(
-        &self,
-        class: AtomicClass,
-        (datatype, op): (Datatype, AtomicOp),
-        out: *mut usize,
-    ) -> Result<()> {
-        let count = self.domain().inner.atomic_limit(class, datatype, op)?;
-        // SAFETY: the caller's promise.
-        if let Some(out) = unsafe { out.as_mut() } {
-            *out = count;
-        }
-        Ok(())
+unsafe fn limit(
+    ep: &Endpoint,
+    class: AtomicClass,
+    (datatype, op): (Datatype, AtomicOp),
+    out: *mut usize,
+) -> Result<()> {
+    let count = ep.domain().inner.atomic_limit(class, datatype, op)?;
+    // SAFETY: the caller's promise.
+    if let Some(out) = unsafe { out.as_mut() } {
+        *out = count;
     }
+    Ok(())
 }
 
 /// The memory of a call that takes one buffer.
@@ -189,32 +188,32 @@ pub(crate) static OPERATIONS: fi_ops_atomic = table!(fi_ops_atomic {
     write: |ep, buf, count, desc, peer, addr, key, datatype, op, context| {
         let (ep, operands) = (Endpoint::at(ep), Single::new(buf, count, desc));
         let lists = (operands.list(), Extras::BASE);
-        ep.atomic_plain(lists, (peer, addr, key), (datatype, op), (context, ep.tx.get()))
+        post_plain(ep, lists, (peer, addr, key), (datatype, op), (context, ep.tx.get()))
     },
     writev: |ep, iov, desc, count, peer, addr, key, datatype, op, context| {
         let (ep, lists) = (Endpoint::at(ep), ((iov, desc.cast_const(), count), Extras::BASE));
-        ep.atomic_plain(lists, (peer, addr, key), (datatype, op), (context, ep.tx.get()))
+        post_plain(ep, lists, (peer, addr, key), (datatype, op), (context, ep.tx.get()))
     },
-    writemsg: |ep, msg, flags| Endpoint::at(ep).atomic_msg(msg, Extras::BASE, flags),
+    writemsg: |ep, msg, flags| post_msg(Endpoint::at(ep), msg, Extras::BASE, flags),
     inject: |ep, buf, count, peer, addr, key, datatype, op| {
         let (ep, operands) = (Endpoint::at(ep), Single::new(buf, count, Descriptor(0)));
         let lists = (operands.list(), Extras::BASE);
-        ep.atomic_plain(lists, (peer, addr, key), (datatype, op), (Context(0), ep.inject_flags()))
+        post_plain(ep, lists, (peer, addr, key), (datatype, op), (Context(0), inject_flags(ep)))
     },
 
     readwrite: |ep, buf, count, desc, old, old_desc, peer, addr, key, datatype, op, context| {
         let (ep, operands) = (Endpoint::at(ep), Single::new(buf, count, desc));
         let old = Single::new(old, count, old_desc);
         let lists = (operands.list(), Extras::fetch(old.list()));
-        ep.atomic_plain(lists, (peer, addr, key), (datatype, op), (context, ep.tx.get()))
+        post_plain(ep, lists, (peer, addr, key), (datatype, op), (context, ep.tx.get()))
     },
     readwritev: |ep, iov, desc, count, old, old_desc, olds, peer, addr, key, kind, op, context| {
         let (ep, extras) = (Endpoint::at(ep), Extras::fetch((old, old_desc, olds)));
         let lists = ((iov, desc.cast_const(), count), extras);
-        ep.atomic_plain(lists, (peer, addr, key), (kind, op), (context, ep.tx.get()))
+        post_plain(ep, lists, (peer, addr, key), (kind, op), (context, ep.tx.get()))
     },
     readwritemsg: |ep, msg, old, old_desc, olds, flags| {
-        Endpoint::at(ep).atomic_msg(msg, Extras::fetch((old, old_desc, olds)), flags)
+        post_msg(Endpoint::at(ep), msg, Extras::fetch((old, old_desc, olds)), flags)
     },
 
     compwrite: |ep,
@@ -234,7 +233,7 @@ pub(crate) static OPERATIONS: fi_ops_atomic = table!(fi_ops_atomic {
         let (ep, operands) = (Endpoint::at(ep), Single::new(buf, count, desc));
         let (test, old) = (Single::new(test, count, test_desc), Single::new(old, count, old_desc));
         let lists = (operands.list(), Extras::compare(test.list(), old.list()));
-        ep.atomic_plain(lists, (peer, addr, key), (kind, op), (context, ep.tx.get()))
+        post_plain(ep, lists, (peer, addr, key), (kind, op), (context, ep.tx.get()))
     },
     compwritev: |ep,
                  iov,
@@ -254,20 +253,20 @@ pub(crate) static OPERATIONS: fi_ops_atomic = table!(fi_ops_atomic {
                  context| {
         let extras = Extras::compare((test, test_desc, tests), (old, old_desc, olds));
         let (ep, lists) = (Endpoint::at(ep), ((iov, desc.cast_const(), count), extras));
-        ep.atomic_plain(lists, (peer, addr, key), (kind, op), (context, ep.tx.get()))
+        post_plain(ep, lists, (peer, addr, key), (kind, op), (context, ep.tx.get()))
     },
     compwritemsg: |ep, msg, test, test_desc, tests, old, old_desc, olds, flags| {
         let extras = Extras::compare((test, test_desc, tests), (old, old_desc, olds));
-        Endpoint::at(ep).atomic_msg(msg, extras, flags)
+        post_msg(Endpoint::at(ep), msg, extras, flags)
     },
 
     writevalid: |ep, datatype, op, count| {
-        Endpoint::at(ep).atomic_limit(AtomicClass::Base, (datatype, op), count)
+        limit(Endpoint::at(ep), AtomicClass::Base, (datatype, op), count)
     },
     readwritevalid: |ep, datatype, op, count| {
-        Endpoint::at(ep).atomic_limit(AtomicClass::Fetch, (datatype, op), count)
+        limit(Endpoint::at(ep), AtomicClass::Fetch, (datatype, op), count)
     },
     compwritevalid: |ep, datatype, op, count| {
-        Endpoint::at(ep).atomic_limit(AtomicClass::Compare, (datatype, op), count)
+        limit(Endpoint::at(ep), AtomicClass::Compare, (datatype, op), count)
     },
 });

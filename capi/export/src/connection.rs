@@ -18,20 +18,18 @@ pub(crate) unsafe fn name(address: &[u8], out: *mut c_void, len: *mut usize) -> 
     }
 }
 
-impl Endpoint {
-    unsafe fn measure<'a>(&self, address: *const c_void) -> Result<&'a [u8]> {
-        let fixed = match self.profile.format {
-            AddressFormat::SOCKADDR
-            | AddressFormat::SOCKADDR_IN
-            | AddressFormat::SOCKADDR_IN6
-            | AddressFormat::SOCKADDR_IB
-            | AddressFormat::SOCKADDR_IP
-            | AddressFormat::STR => None,
-            _ => self.profile.address_len,
-        };
-        // SAFETY: the caller's promise.
-        unsafe { measure(address, self.profile.format, fixed) }
-    }
+unsafe fn address_bytes<'a>(ep: &Endpoint, address: *const c_void) -> Result<&'a [u8]> {
+    let fixed = match ep.profile.format {
+        AddressFormat::SOCKADDR
+        | AddressFormat::SOCKADDR_IN
+        | AddressFormat::SOCKADDR_IN6
+        | AddressFormat::SOCKADDR_IB
+        | AddressFormat::SOCKADDR_IP
+        | AddressFormat::STR => None,
+        _ => ep.profile.address_len,
+    };
+    // SAFETY: the caller's promise.
+    unsafe { measure(address, ep.profile.format, fixed) }
 }
 
 pub(crate) static OPERATIONS: fi_ops_cm = table!(fi_ops_cm {
@@ -43,7 +41,7 @@ pub(crate) static OPERATIONS: fi_ops_cm = table!(fi_ops_cm {
     connect: |ep, address, data, len| {
         let ep = Endpoint::at(ep);
         ep.inherit_events()?;
-        ep.inner.connect(ep.measure(address)?, array(data.cast(), len, "param")?)
+        ep.inner.connect(address_bytes(ep, address)?, array(data.cast(), len, "param")?)
     },
     accept: |ep, data, len| {
         let ep = Endpoint::at(ep);
@@ -62,7 +60,7 @@ pub(crate) static OPERATIONS: fi_ops_cm = table!(fi_ops_cm {
                 ep.inner.arc().clone().join_collective(&members, listed.token())?
             } else {
                 ep.inner.arc().clone().join_multicast(
-                    ep.measure(address)?,
+                    address_bytes(ep, address)?,
                     flags,
                     listed.token(),
                 )?

@@ -24,24 +24,26 @@ fn untriggered(mut operation: Operation<'_>) -> Operation<'_> {
     operation
 }
 
-impl Endpoint {
-    /// Posts an operation with `FI_TRIGGER`, whose context is a `fi_triggered_context`.
-    #[cold]
-    pub unsafe fn trigger(&self, context: Context, operation: Operation<'_>) -> Result<()> {
-        // SAFETY: the caller's promise; the event type says which condition is set.
-        unsafe {
-            let condition = required(context.0 as *const fi_triggered_context, "the context")?;
-            if condition.event_type != FI_TRIGGER_THRESHOLD {
-                return lacks("only FI_TRIGGER_THRESHOLD can trigger an operation");
-            }
-            let fi_trigger_threshold { cntr, threshold } = condition.trigger.threshold;
-            self.domain().inner.defer(&Deferred {
-                id: context,
-                trigger: counter(cntr, "the trigger's cntr")?,
-                threshold: threshold as u64,
-                work: Work::Triggered(self.inner.arc(), untriggered(operation)),
-            })
+/// Posts an operation with `FI_TRIGGER`, whose context is a `fi_triggered_context`.
+#[cold]
+pub(crate) unsafe fn trigger(
+    ep: &Endpoint,
+    context: Context,
+    operation: Operation<'_>,
+) -> Result<()> {
+    // SAFETY: the caller's promise; the event type says which condition is set.
+    unsafe {
+        let condition = required(context.0 as *const fi_triggered_context, "the context")?;
+        if condition.event_type != FI_TRIGGER_THRESHOLD {
+            return lacks("only FI_TRIGGER_THRESHOLD can trigger an operation");
         }
+        let fi_trigger_threshold { cntr, threshold } = condition.trigger.threshold;
+        ep.domain().inner.defer(&Deferred {
+            id: context,
+            trigger: counter(cntr, "the trigger's cntr")?,
+            threshold: threshold as u64,
+            work: Work::Triggered(ep.inner.arc(), untriggered(operation)),
+        })
     }
 }
 

@@ -4,6 +4,7 @@ use std::slice;
 
 use weft_api::{Buffers, Descriptor, Message, Operation, Segment};
 
+use crate::deferred::trigger;
 use crate::endpoint::{Endpoint, RESERVED};
 use crate::entry::missing;
 use crate::prelude::*;
@@ -72,82 +73,78 @@ pub(crate) unsafe fn tagged<'a>(msg: *const fi_msg_tagged, flags: Flags) -> Resu
     }
 }
 
-impl Endpoint {
-    #[inline(always)]
-    unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if message.flags.contains(Flags::TRIGGER) {
-                return self.trigger(message.context, Operation::Send(*message));
-            }
-            self.inner.send(message)
+#[inline(always)]
+unsafe fn send(ep: &Endpoint, message: &Message<'_>) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if message.flags.contains(Flags::TRIGGER) {
+            return trigger(ep, message.context, Operation::Send(*message));
         }
+        ep.inner.send(message)
     }
+}
 
-    #[inline(always)]
-    unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if message.flags.contains(Flags::TRIGGER) {
-                return self.trigger(message.context, Operation::Recv(*message));
-            }
-            self.inner.recv(message)
+#[inline(always)]
+unsafe fn recv(ep: &Endpoint, message: &Message<'_>) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if message.flags.contains(Flags::TRIGGER) {
+            return trigger(ep, message.context, Operation::Recv(*message));
         }
+        ep.inner.recv(message)
     }
+}
 
-    /// A send of a call that takes no flags.
-    #[inline(always)]
-    unsafe fn send_plain(
-        &self,
-        buffers: Buffers<'_>,
-        peer: PeerId,
-        (tag, data): (Option<u64>, Option<u64>),
-        context: Context,
-    ) -> Result<()> {
-        let flags = self.tx.get() | implied(tag, data);
-        let (tag, data) = (tag.unwrap_or(0), data.unwrap_or(0));
-        // SAFETY: the caller's promise.
-        unsafe { self.send(&Message { buffers, peer, tag, ignore: 0, data, context, flags }) }
-    }
+/// A send of a call that takes no flags.
+#[inline(always)]
+unsafe fn send_plain(
+    ep: &Endpoint,
+    buffers: Buffers<'_>,
+    peer: PeerId,
+    (tag, data): (Option<u64>, Option<u64>),
+    context: Context,
+) -> Result<()> {
+    let flags = ep.tx.get() | implied(tag, data);
+    let (tag, data) = (tag.unwrap_or(0), data.unwrap_or(0));
+    // SAFETY: the caller's promise.
+    unsafe { send(ep, &Message { buffers, peer, tag, ignore: 0, data, context, flags }) }
+}
 
-    #[inline(always)]
-    unsafe fn inject(
-        &self,
-        (buf, len): (*const c_void, usize),
-        peer: PeerId,
-        (tag, data): (Option<u64>, Option<u64>),
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let payload = unsafe { array(buf.cast(), len, "buf") }?;
-        self.inner.inject(payload, peer, tag.unwrap_or(0), data.unwrap_or(0), implied(tag, data))
-    }
+#[inline(always)]
+unsafe fn inject_send(
+    ep: &Endpoint,
+    (buf, len): (*const c_void, usize),
+    peer: PeerId,
+    (tag, data): (Option<u64>, Option<u64>),
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let payload = unsafe { array(buf.cast(), len, "buf") }?;
+    ep.inner.inject(payload, peer, tag.unwrap_or(0), data.unwrap_or(0), implied(tag, data))
+}
 
-    #[inline(always)]
-    unsafe fn recv_untagged(
-        &self,
-        buffers: Buffers<'_>,
-        peer: PeerId,
-        context: Context,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.recv(&Message { flags: self.rx.get(), ..Message::new(buffers, peer, context) })
-        }
-    }
+#[inline(always)]
+unsafe fn recv_untagged(
+    ep: &Endpoint,
+    buffers: Buffers<'_>,
+    peer: PeerId,
+    context: Context,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { recv(ep, &Message { flags: ep.rx.get(), ..Message::new(buffers, peer, context) }) }
+}
 
-    #[inline(always)]
-    unsafe fn recv_tagged(
-        &self,
-        buffers: Buffers<'_>,
-        peer: PeerId,
-        (tag, ignore): (u64, u64),
-        context: Context,
-    ) -> Result<()> {
-        // Programs that make this a default mean their untagged receives.
-        let flags = (self.rx.get() - Flags::MULTI_RECV) | Flags::TAGGED;
-        // SAFETY: the caller's promise.
-        unsafe { self.recv(&Message { buffers, peer, tag, ignore, data: 0, context, flags }) }
-    }
+#[inline(always)]
+unsafe fn recv_tagged(
+    ep: &Endpoint,
+    buffers: Buffers<'_>,
+    peer: PeerId,
+    (tag, ignore): (u64, u64),
+    context: Context,
+) -> Result<()> {
+    // Programs that make this a default mean their untagged receives.
+    let flags = (ep.rx.get() - Flags::MULTI_RECV) | Flags::TAGGED;
+    // SAFETY: the caller's promise.
+    unsafe { recv(ep, &Message { buffers, peer, tag, ignore, data: 0, context, flags }) }
 }
 
 #[inline(always)]
@@ -158,55 +155,60 @@ pub(crate) fn implied(tag: Option<u64>, data: Option<u64>) -> Flags {
 
 pub(crate) static UNTAGGED: fi_ops_msg = table!(fi_ops_msg {
     recv: |ep, buf, len, desc, peer, context| {
-        Endpoint::at(ep).recv_untagged(Single::room(buf, len, desc).buffers(), peer, context)
+        recv_untagged(Endpoint::at(ep), Single::room(buf, len, desc).buffers(), peer, context)
     },
     recvv: |ep, iov, desc, count, peer, context| {
-        Endpoint::at(ep).recv_untagged(vector(iov, desc, count)?, peer, context)
+        recv_untagged(Endpoint::at(ep), vector(iov, desc, count)?, peer, context)
     },
-    recvmsg: |ep, msg, flags| Endpoint::at(ep).recv(&untagged(msg, flags)?),
+    recvmsg: |ep, msg, flags| recv(Endpoint::at(ep), &untagged(msg, flags)?),
     send: |ep, buf, len, desc, peer, context| {
         let single = Single::new(buf, len, desc)?;
-        Endpoint::at(ep).send_plain(single.buffers(), peer, (None, None), context)
+        send_plain(Endpoint::at(ep), single.buffers(), peer, (None, None), context)
     },
     sendv: |ep, iov, desc, count, peer, context| {
-        Endpoint::at(ep).send_plain(vector(iov, desc, count)?, peer, (None, None), context)
+        send_plain(Endpoint::at(ep), vector(iov, desc, count)?, peer, (None, None), context)
     },
-    sendmsg: |ep, msg, flags| Endpoint::at(ep).send(&untagged(msg, flags)?),
+    sendmsg: |ep, msg, flags| send(Endpoint::at(ep), &untagged(msg, flags)?),
     senddata: |ep, buf, len, desc, data, peer, context| {
         let single = Single::new(buf, len, desc)?;
-        Endpoint::at(ep).send_plain(single.buffers(), peer, (None, Some(data)), context)
+        send_plain(Endpoint::at(ep), single.buffers(), peer, (None, Some(data)), context)
     },
-    inject: |ep, buf, len, peer| Endpoint::at(ep).inject((buf, len), peer, (None, None)),
+    inject: |ep, buf, len, peer| inject_send(Endpoint::at(ep), (buf, len), peer, (None, None)),
     injectdata: |ep, buf, len, data, peer| {
-        Endpoint::at(ep).inject((buf, len), peer, (None, Some(data)))
+        inject_send(Endpoint::at(ep), (buf, len), peer, (None, Some(data)))
     },
 });
 
 pub(crate) static TAGGED: fi_ops_tagged = table!(fi_ops_tagged {
     recv: |ep, buf, len, desc, peer, tag, ignore, context| {
         let single = Single::room(buf, len, desc);
-        Endpoint::at(ep).recv_tagged(single.buffers(), peer, (tag, ignore), context)
+        recv_tagged(Endpoint::at(ep), single.buffers(), peer, (tag, ignore), context)
     },
     recvv: |ep, iov, desc, count, peer, tag, ignore, context| {
-        Endpoint::at(ep).recv_tagged(vector(iov, desc, count)?, peer, (tag, ignore), context)
+        recv_tagged(Endpoint::at(ep), vector(iov, desc, count)?, peer, (tag, ignore), context)
     },
-    recvmsg: |ep, msg, flags| Endpoint::at(ep).recv(&tagged(msg, flags)?),
+    recvmsg: |ep, msg, flags| recv(Endpoint::at(ep), &tagged(msg, flags)?),
     send: |ep, buf, len, desc, peer, tag, context| {
         let single = Single::new(buf, len, desc)?;
-        Endpoint::at(ep).send_plain(single.buffers(), peer, (Some(tag), None), context)
+        send_plain(Endpoint::at(ep), single.buffers(), peer, (Some(tag), None), context)
     },
     sendv: |ep, iov, desc, count, peer, tag, context| {
-        Endpoint::at(ep).send_plain(vector(iov, desc, count)?, peer, (Some(tag), None), context)
+        send_plain(Endpoint::at(ep), vector(iov, desc, count)?, peer, (Some(tag), None), context)
     },
     sendmsg: |ep, msg, flags| {
-        Endpoint::at(ep).send(&tagged(msg, flags - Flags::PEEK - Flags::DISCARD)?)
+        send(Endpoint::at(ep), &tagged(msg, flags - Flags::PEEK - Flags::DISCARD)?)
     },
     senddata: |ep, buf, len, desc, data, peer, tag, context| {
         let single = Single::new(buf, len, desc)?;
-        Endpoint::at(ep).send_plain(single.buffers(), peer, (Some(tag), Some(data)), context)
+        send_plain(Endpoint::at(ep), single.buffers(), peer, (Some(tag), Some(data)), context)
     },
-    inject: |ep, buf, len, peer, tag| Endpoint::at(ep).inject((buf, len), peer, (Some(tag), None)),
+    inject: |ep, buf, len, peer, tag| inject_send(
+        Endpoint::at(ep),
+        (buf, len),
+        peer,
+        (Some(tag), None)
+    ),
     injectdata: |ep, buf, len, data, peer, tag| {
-        Endpoint::at(ep).inject((buf, len), peer, (Some(tag), Some(data)))
+        inject_send(Endpoint::at(ep), (buf, len), peer, (Some(tag), Some(data)))
     },
 });

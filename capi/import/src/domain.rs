@@ -21,7 +21,7 @@ use crate::fabric::ForeignFabric;
 use crate::listener::Request;
 use crate::object::Object;
 use crate::queue::{ForeignCounter, ForeignQueue};
-use crate::{device_copy, lock};
+use crate::{deferred, device_copy, lock};
 
 pub struct ForeignDomain {
     pub object: Object<fid_domain>,
@@ -214,15 +214,15 @@ impl Domain for ForeignDomain {
 
     unsafe fn defer(&self, deferred: &Deferred<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.queue_work(deferred) }
+        unsafe { deferred::queue(self, deferred) }
     }
 
     fn cancel_deferred(&self, id: Context) -> Result<()> {
-        self.cancel_work(id)
+        deferred::cancel(self, id)
     }
 
     fn flush_deferred(&self, trigger: Option<&Arc<dyn Counter>>) -> Result<()> {
-        self.flush_work(trigger)
+        deferred::flush(self, trigger)
     }
 
     fn override_device_copy(&self, copy: Arc<dyn DeviceCopy>) -> Result<()> {

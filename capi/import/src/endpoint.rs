@@ -14,7 +14,7 @@ use weft_api::{
 use crate::addresses::ForeignVector;
 use crate::domain::{Bindings, ForeignDomain};
 use crate::object::{Object, fetch_address, padded};
-use crate::posting::Reporting;
+use crate::posting::{Reporting, post, post_collective};
 
 pub struct ForeignEndpoint {
     pub object: Object<fid_ep>,
@@ -151,32 +151,32 @@ impl Endpoint for ForeignEndpoint {
 
     unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.post(Operation::Send(*message)) }
+        unsafe { post(self, Operation::Send(*message)) }
     }
 
     unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.post(Operation::Recv(*message)) }
+        unsafe { post(self, Operation::Recv(*message)) }
     }
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.post(Operation::Read(*rma)) }
+        unsafe { post(self, Operation::Read(*rma)) }
     }
 
     unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.post(Operation::Write(*rma)) }
+        unsafe { post(self, Operation::Write(*rma)) }
     }
 
     unsafe fn atomic(&self, atomic: &Atomic<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.post(Operation::Atomic(*atomic)) }
+        unsafe { post(self, Operation::Atomic(*atomic)) }
     }
 
     unsafe fn collective(&self, collective: &Collective<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.post_collective(collective) }
+        unsafe { post_collective(self, collective) }
     }
 
     fn connect(&self, address: &[u8], data: &[u8]) -> Result<()> {

@@ -44,92 +44,88 @@ impl Reporting {
     }
 }
 
-impl ForeignEndpoint {
-    /// # Safety
-    /// As for the posting calls of `Endpoint`.
-    #[inline]
-    pub unsafe fn post(&self, mut operation: Operation<'_>) -> Result<()> {
-        let (ep, (context, &mut flags)) = (self.transferring()?, header(&mut operation));
-        if flags.contains(Flags::SILENT) {
-            // SAFETY: the caller's promise.
-            return unsafe { inject(ep, &operation) }.map(drop);
-        }
-        let direction = if let Operation::Recv(_) = operation { Bind::RECV } else { Bind::SEND };
-        self.with_context(direction, context, flags, |context| {
-            let mut arrays = Arrays::default();
-            // SAFETY: the caller's promise, and the arrays outlive the call.
-            unsafe { Body::new(ep, &operation, context, &mut arrays)?.post() }
-        })
-    }
-
-    #[inline]
-    fn with_context(
-        &self,
-        direction: Bind,
-        context: Context,
-        flags: Flags,
-        post: impl FnOnce(Context) -> Result<usize>,
-    ) -> Result<()> {
-        if self.domain.hidden_modes.is_empty() {
-            return post(context).map(drop);
-        }
-        let reports = |it: &Self| it.reporting.reports(direction, flags);
-        // The modes do not cover an operation whose success goes unreported.
-        if !reports(self)
-            && !self.parent.as_deref().is_some_and(reports)
-            && !flags.intersects(Flags::PEEK | Flags::CLAIM)
-        {
-            return post(Context(0)).map(drop);
-        }
-        let kept = flags & (Flags::MULTI_RECV | Flags::PEEK | Flags::CLAIM);
-        let kept = if direction == Bind::RECV { kept } else { Flags::empty() };
-        let contexts = &self.domain.contexts;
-        let ours = contexts.lend(Loan::new(self.object.raw() as usize, context, kept));
-        post(ours).map(drop).inspect_err(|_| contexts.take_back(ours))
-    }
-
-    /// # Safety
-    /// As for the posting calls of `Endpoint`.
-    pub unsafe fn post_collective(&self, it: &Collective<'_>) -> Result<()> {
-        let Collective { group, root, datatype: ty, op, count: n, flags, .. } = *it;
-        let (ep, from, to) = (self.transferring()?, it.input.cast(), it.output.cast());
-        let [d, e] = [0, 1].map(|place| it.descriptors.get(place).copied().unwrap_or_default());
+/// # Safety
+/// As for the posting calls of `Endpoint`.
+#[inline]
+pub unsafe fn post(endpoint: &ForeignEndpoint, mut operation: Operation<'_>) -> Result<()> {
+    let (ep, (context, &mut flags)) = (endpoint.transferring()?, header(&mut operation));
+    if flags.contains(Flags::SILENT) {
         // SAFETY: the caller's promise.
-        self.with_context(Bind::SEND, it.context, flags, |c| unsafe {
-            let table = (*ep).collective;
-            match it.kind {
-                CollectiveOp::BARRIER if flags.is_empty() => call!(table, barrier(ep, group, c)),
-                CollectiveOp::BARRIER => call!(table, newer barrier2(ep, group, flags, c)),
-                CollectiveOp::BROADCAST => {
-                    call!(table, broadcast(ep, from, n, d, group, root, ty, flags, c))
-                }
-                CollectiveOp::ALLTOALL => {
-                    call!(table, alltoall(ep, from, n, d, to, e, group, ty, flags, c))
-                }
-                CollectiveOp::ALLREDUCE => {
-                    call!(table, allreduce(ep, from, n, d, to, e, group, ty, op, flags, c))
-                }
-                CollectiveOp::ALLGATHER => {
-                    call!(table, allgather(ep, from, n, d, to, e, group, ty, flags, c))
-                }
-                CollectiveOp::REDUCE_SCATTER => {
-                    call!(table, reduce_scatter(ep, from, n, d, to, e, group, ty, op, flags, c))
-                }
-                CollectiveOp::REDUCE => {
-                    call!(table, reduce(ep, from, n, d, to, e, group, root, ty, op, flags, c))
-                }
-                CollectiveOp::SCATTER => {
-                    call!(table, scatter(ep, from, n, d, to, e, group, root, ty, flags, c))
-                }
-                CollectiveOp::GATHER => {
-                    call!(table, gather(ep, from, n, d, to, e, group, root, ty, flags, c))
-                }
-                kind => {
-                    Err(Errno::EOPNOTSUPP.because(format!("{kind} is no collective operation")))
-                }
-            }
-        })
+        return unsafe { inject(ep, &operation) }.map(drop);
     }
+    let direction = if let Operation::Recv(_) = operation { Bind::RECV } else { Bind::SEND };
+    with_context(endpoint, direction, context, flags, |context| {
+        let mut arrays = Arrays::default();
+        // SAFETY: the caller's promise, and the arrays outlive the call.
+        unsafe { Body::new(ep, &operation, context, &mut arrays)?.post() }
+    })
+}
+
+#[inline]
+fn with_context(
+    endpoint: &ForeignEndpoint,
+    direction: Bind,
+    context: Context,
+    flags: Flags,
+    post: impl FnOnce(Context) -> Result<usize>,
+) -> Result<()> {
+    if endpoint.domain.hidden_modes.is_empty() {
+        return post(context).map(drop);
+    }
+    let reports = |it: &ForeignEndpoint| it.reporting.reports(direction, flags);
+    // The modes do not cover an operation whose success goes unreported.
+    if !reports(endpoint)
+        && !endpoint.parent.as_deref().is_some_and(reports)
+        && !flags.intersects(Flags::PEEK | Flags::CLAIM)
+    {
+        return post(Context(0)).map(drop);
+    }
+    let kept = flags & (Flags::MULTI_RECV | Flags::PEEK | Flags::CLAIM);
+    let kept = if direction == Bind::RECV { kept } else { Flags::empty() };
+    let contexts = &endpoint.domain.contexts;
+    let ours = contexts.lend(Loan::new(endpoint.object.raw() as usize, context, kept));
+    post(ours).map(drop).inspect_err(|_| contexts.take_back(ours))
+}
+
+/// # Safety
+/// As for the posting calls of `Endpoint`.
+pub unsafe fn post_collective(endpoint: &ForeignEndpoint, it: &Collective<'_>) -> Result<()> {
+    let Collective { group, root, datatype: ty, op, count: n, flags, .. } = *it;
+    let (ep, from, to) = (endpoint.transferring()?, it.input.cast(), it.output.cast());
+    let [d, e] = [0, 1].map(|place| it.descriptors.get(place).copied().unwrap_or_default());
+    // SAFETY: the caller's promise.
+    with_context(endpoint, Bind::SEND, it.context, flags, |c| unsafe {
+        let table = (*ep).collective;
+        match it.kind {
+            CollectiveOp::BARRIER if flags.is_empty() => call!(table, barrier(ep, group, c)),
+            CollectiveOp::BARRIER => call!(table, newer barrier2(ep, group, flags, c)),
+            CollectiveOp::BROADCAST => {
+                call!(table, broadcast(ep, from, n, d, group, root, ty, flags, c))
+            }
+            CollectiveOp::ALLTOALL => {
+                call!(table, alltoall(ep, from, n, d, to, e, group, ty, flags, c))
+            }
+            CollectiveOp::ALLREDUCE => {
+                call!(table, allreduce(ep, from, n, d, to, e, group, ty, op, flags, c))
+            }
+            CollectiveOp::ALLGATHER => {
+                call!(table, allgather(ep, from, n, d, to, e, group, ty, flags, c))
+            }
+            CollectiveOp::REDUCE_SCATTER => {
+                call!(table, reduce_scatter(ep, from, n, d, to, e, group, ty, op, flags, c))
+            }
+            CollectiveOp::REDUCE => {
+                call!(table, reduce(ep, from, n, d, to, e, group, root, ty, op, flags, c))
+            }
+            CollectiveOp::SCATTER => {
+                call!(table, scatter(ep, from, n, d, to, e, group, root, ty, flags, c))
+            }
+            CollectiveOp::GATHER => {
+                call!(table, gather(ep, from, n, d, to, e, group, root, ty, flags, c))
+            }
+            kind => Err(Errno::EOPNOTSUPP.because(format!("{kind} is no collective operation"))),
+        }
+    })
 }
 
 /// The payload in one piece, as the `fi_inject` family takes it.
