@@ -2,15 +2,10 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use weft_api::{
-    Access, Bind, Descriptor, MemoryKind, MemoryRegion, MrFlags, MrMode, Registration,
-    RemoteSegment, Resource, Segment,
-};
+use weft_api::{Access, Descriptor, MemoryRegion, RemoteSegment, Segment};
 
 use super::memory::Memory;
-use super::node::Node;
 use super::pattern::pieces;
 
 /// Part of a buffer, as an operation takes it.
@@ -26,6 +21,16 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// `register` is given the memory, and makes a region of it if one is needed.
+    pub fn new(
+        memory: &'static dyn Memory,
+        len: usize,
+        register: impl FnOnce(Segment) -> Option<Arc<dyn MemoryRegion>>,
+    ) -> Self {
+        let base = memory.allocate(len.max(1));
+        Self { base, len, memory, region: register(Segment { base, len: len.max(1) }) }
+    }
+
     pub fn all(&self) -> Span {
         self.part(0..self.len)
     }
@@ -97,7 +102,7 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.region = None;
-        // SAFETY: this is what `Node::buffer` allocated.
+        // SAFETY: this is what `new` allocated.
         unsafe { self.memory.free(self.base, self.len.max(1)) }
     }
 }
@@ -132,70 +137,4 @@ pub struct Window {
 }
 
 pub const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
-const LOCAL: Access = Access::SEND.union(Access::RECV).union(Access::READ).union(Access::WRITE);
-
-impl Node<'_> {
-    pub fn buffer(&self, len: usize) -> Buffer {
-        let memory = self.memory;
-        let mut buffer = Buffer { base: memory.allocate(len.max(1)), len, memory, region: None };
-        if self.info.domain.mr_mode.contains(MrMode::LOCAL) || memory.kind() != MemoryKind::SYSTEM {
-            let whole = Segment { base: buffer.base, len: len.max(1) };
-            buffer.region = Some(self.register(&self.request(&[whole], LOCAL)));
-        }
-        buffer
-    }
-
-    /// A buffer with the payload of that seed.
-    pub fn payload(&self, seed: usize, len: usize) -> Buffer {
-        let buffer = self.buffer(len);
-        buffer.fill(0..len, seed);
-        buffer
-    }
-
-    pub fn holding(&self, bytes: &[u8]) -> Buffer {
-        let buffer = self.buffer(bytes.len());
-        buffer.write(0, bytes);
-        buffer
-    }
-
-    /// A request for a region with a key of its own.
-    pub fn request<'a>(&self, segments: &'a [Segment], access: Access) -> Registration<'a> {
-        static KEYS: AtomicU64 = AtomicU64::new(1000);
-        let (requested_key, kind) = (KEYS.fetch_add(1, Ordering::Relaxed), self.memory.kind());
-        let flags = MrFlags::empty();
-        Registration::new(segments, access)
-            .with_key(requested_key)
-            .with_flags(flags)
-            .on_device(kind, 0)
-    }
-
-    #[track_caller]
-    pub fn register(&self, request: &Registration<'_>) -> Arc<dyn MemoryRegion> {
-        // SAFETY: cases drop a region before its buffer.
-        let region = unsafe { self.domain.clone().register(request) }.unwrap();
-        if self.info.domain.mr_mode.contains(MrMode::ENDPOINT) {
-            region.bind(Resource::Endpoint(self.endpoint.clone()), Bind::empty()).unwrap();
-            region.enable().unwrap();
-        }
-        region
-    }
-
-    /// What a peer needs to reach a region that starts with this span.
-    pub fn remote(&self, first: Span, region: &Arc<dyn MemoryRegion>) -> Remote {
-        let by_address = self.info.domain.mr_mode.intersects(MrMode::VIRT_ADDR | MrMode::BASIC);
-        Remote { address: if by_address { first.0.base as u64 } else { 0 }, key: region.key() }
-    }
-
-    /// Every rank's region, in exchange for ours.
-    #[track_caller]
-    pub fn share(&self, first: Span, region: &Arc<dyn MemoryRegion>) -> Vec<Remote> {
-        let all = self.swap(&self.remote(first, region).to_bytes());
-        all.iter().map(|bytes| Remote::from_bytes(bytes)).collect()
-    }
-
-    #[track_caller]
-    pub fn window(&self, buffer: Buffer) -> Window {
-        let region = self.register(&self.request(&[buffer.all().0], REMOTE));
-        Window { of: self.share(buffer.all(), &region), region: Some(region), buffer }
-    }
-}
+pub const LOCAL: Access = Access::SEND.union(Access::RECV).union(Access::READ).union(Access::WRITE);

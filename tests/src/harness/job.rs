@@ -1,12 +1,21 @@
-//! One rank's view of a case: who it is, and a channel to each other rank that bypasses the library.
+//! One rank's view of a case: who it is, what it can open, and a channel to each other rank that
+//! bypasses the library.
 
 use std::fmt::Display;
 use std::os::unix::net::UnixDatagram;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
+use weft_api::{
+    Caps, EndpointType, Event, EventFailure, EventQueue, Fabric, Info, MemoryKind, Order,
+    PassiveEndpoint, Query, QueueAttr, Result, WaitObject,
+};
 
+use super::memory::{self, Memory};
+use super::node::{ENDPOINT, LISTENER, Node, next_event};
 use super::options::Options;
+use super::wish::Wish;
 use crate::targets::Target;
 
 /// The exit status of a case that does not apply.
@@ -21,6 +30,13 @@ impl Wiring {
             |_| UnixDatagram::pair().inspect(|ends| ends.1.set_nonblocking(true).unwrap());
         Self((0..ranks).map(|_| (0..ranks).map(channel).map(Result::unwrap).collect()).collect())
     }
+}
+
+/// A passive endpoint with its queue.
+pub struct Listener {
+    pub endpoint: Arc<dyn PassiveEndpoint>,
+    pub events: Arc<dyn EventQueue>,
+    pub fabric: Arc<dyn Fabric>,
 }
 
 pub struct Job<'a> {
@@ -117,5 +133,105 @@ impl<'a> Job<'a> {
         (0..self.size).for_each(|rank| self.tell(rank, &std::process::id().to_ne_bytes()));
         let pid = |rank| Pid::from_raw(i32::from_ne_bytes(self.hear(rank).try_into().unwrap()));
         (0..self.size).map(pid).map(Option::unwrap).collect()
+    }
+
+    pub fn memory(&self) -> &'static dyn Memory {
+        memory::named(&self.options.memory[self.rank % self.options.memory.len()])
+    }
+
+    /// The first offer of exactly the provider under test.
+    pub fn discover(&self, wish: &Wish, query: Query<'_>) -> Result<Info> {
+        let (mut hints, name) = (wish.hints.clone(), self.target.provider);
+        hints.fabric.prov_name = Some(name.to_owned());
+        hints.endpoint.kind = self.target.kind;
+        if self.target.kind != EndpointType::DGRAM {
+            hints.tx.msg_order |= Order::SAS;
+            hints.rx.msg_order |= Order::SAS;
+        }
+        hints.caps.set(Caps::HMEM, self.memory().kind() != MemoryKind::SYSTEM);
+        let registry = weft::raw::registry();
+        let newest = registry.provider(name).map(|provider| provider.api_version());
+        let version = newest.map_or(query.version, |newest| newest.min(query.version));
+        let offers = registry.offers(&Query { hints: Some(&hints), version, ..query })?;
+        let exact =
+            offers.into_iter().find(|offer| offer.fabric.prov_name.as_deref() == Some(name));
+        let mut info = exact.ok_or(weft_api::Errno::ENODATA.because("only layers over it do"))?;
+        info.domain.mr_mode |= wish.mr_mode;
+        if let Some(address) = &wish.address {
+            info.src_addr = Some(address[..].into());
+        }
+        Ok(info)
+    }
+
+    /// An offer for the wish; without one the case is skipped.
+    #[track_caller]
+    pub fn offer(&self, wish: &Wish) -> Info {
+        match self.discover(wish, Query::default()) {
+            Ok(info) => info,
+            Err(error) => self.lacks(error),
+        }
+    }
+
+    /// An endpoint that knows, or is connected to, those of the other ranks.
+    #[track_caller]
+    pub fn open(&'a self, wish: impl Into<Wish>) -> Node<'a> {
+        let wish = wish.into();
+        let mut node = match self.target.kind {
+            EndpointType::MSG => self.connected(&wish),
+            _ => self.alone(wish),
+        };
+        node.meet();
+        node
+    }
+
+    /// An endpoint that knows nobody.
+    #[track_caller]
+    pub fn alone(&'a self, wish: impl Into<Wish>) -> Node<'a> {
+        let wish = wish.into();
+        self.build(&wish, self.offer(&wish), None).unwrap()
+    }
+
+    #[track_caller]
+    pub fn listen(&self, wish: &Wish) -> Listener {
+        let info = self.offer(wish);
+        let fabric = weft::raw::registry().fabric(&info.fabric).unwrap();
+        let attr = QueueAttr::new(0, WaitObject::FD);
+        let events = fabric.clone().event_queue(&attr).unwrap();
+        let endpoint = fabric.clone().passive_endpoint(&info, LISTENER).unwrap();
+        endpoint.bind(events.clone()).and_then(|()| endpoint.listen()).unwrap();
+        Listener { endpoint, events, fabric }
+    }
+
+    #[track_caller]
+    pub fn event(&self, queue: &Arc<dyn EventQueue>) -> Result<Event, EventFailure> {
+        self.until("event", || next_event(queue))
+    }
+
+    #[track_caller]
+    fn connected(&'a self, wish: &Wish) -> Node<'a> {
+        let node = if self.rank == 0 {
+            let listener = self.listen(wish);
+            self.tell(1, &listener.endpoint.address().unwrap());
+            let event = self.event(&listener.events);
+            let Ok(Event::Request { info, .. }) = event else { panic!("{event:?}") };
+            let node = self.build(wish, *info, Some(listener.fabric.clone())).unwrap();
+            node.endpoint.accept(&[]).unwrap();
+            node
+        } else {
+            let node = self.alone(wish.clone());
+            node.endpoint.connect(&self.hear(0), &[]).unwrap();
+            node
+        };
+        assert!(matches!(node.event(), Ok(Event::Connected { source: ENDPOINT, .. })));
+        node
+    }
+
+    pub fn build(
+        &'a self,
+        wish: &Wish,
+        info: Info,
+        fabric: Option<Arc<dyn Fabric>>,
+    ) -> Result<Node<'a>> {
+        Node::new(self, wish, info, fabric)
     }
 }

@@ -4,6 +4,7 @@ pub mod buffer;
 pub mod costs;
 pub mod hosts;
 pub mod job;
+pub mod ledger;
 pub mod memory;
 pub mod node;
 pub mod options;
@@ -22,7 +23,8 @@ pub mod prelude {
 
     pub use super::buffer::{Buffer, Span};
     pub use super::job::Job;
-    pub use super::node::{Node, Op};
+    pub use super::ledger::Op;
+    pub use super::node::Node;
     pub use super::pattern::{ANNOUNCED, KIB, MIB, pattern};
     pub use super::runner::{Case, Kinds};
     pub use super::wish::Wish;

@@ -1,60 +1,26 @@
-//! An endpoint with its queues, and a ledger that sees each operation complete exactly once.
+//! An endpoint with its queues, and the calls that cases make on it.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use weft_api::{
-    AddressVector, AvFlags, Bind, Completion, CompletionQueue, Context, Counter, CounterEvents,
+    Access, AddressVector, AvFlags, Bind, Completion, CompletionQueue, Counter, CounterEvents,
     Domain, Endpoint, EndpointType, Errno, Event, EventFailure, EventQueue, Fabric, Failure, Flags,
-    Info, PassiveEndpoint, PeerId, QueueAttr, Resource, Result, Token, WaitObject,
+    Info, MemoryKind, MemoryRegion, MrFlags, MrMode, PeerId, QueueAttr, Registration, Resource,
+    Result, Segment, Token, WaitObject,
 };
 
+use super::buffer::{Buffer, LOCAL, REMOTE, Remote, Span, Window};
 use super::job::Job;
+use super::ledger::{Ledger, Op, Outcome};
 use super::memory::Memory;
 use super::pattern::{KIB, MIB};
+use super::post::Post;
 use super::wish::Wish;
-
-/// An operation that was accepted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Op(pub Context);
-
-/// A completion with its source, or a failure.
-pub type Outcome = std::result::Result<(Completion, PeerId), Box<Failure>>;
-
-struct Record {
-    /// What `FI_CONTEXT2` lets a provider use. Its address is the context.
-    scratch: Box<[u64; 8]>,
-    outcomes: VecDeque<Outcome>,
-    /// Whether it is a multi-receive buffer, which completes until it is released.
-    repeats: bool,
-    ended: bool,
-}
-
-#[derive(Default)]
-struct Ledger {
-    records: HashMap<Context, Record>,
-    /// Kept for a while, so that a second completion is not taken for a newer operation's.
-    retired: VecDeque<Record>,
-    /// Entries without a context.
-    unsolicited: VecDeque<Outcome>,
-}
-
-impl Ledger {
-    fn enter(&mut self, outcome: Outcome) {
-        let entry = outcome.as_ref().map_or_else(|failure| failure.completion, |done| done.0);
-        if entry.context == Context(0) {
-            return self.unsolicited.push_back(outcome);
-        }
-        let record = self.records.get_mut(&entry.context).filter(|record| !record.ended);
-        let record = record.unwrap_or_else(|| panic!("no such operation is open: {outcome:?}"));
-        record.ended = !record.repeats || entry.flags.contains(Flags::MULTI_RECV);
-        record.outcomes.push_back(outcome);
-    }
-}
 
 /// The endpoint comes first, so that it closes before what it uses.
 pub struct Node<'a> {
@@ -77,78 +43,23 @@ pub struct Node<'a> {
 pub const ENDPOINT: Token = Token(11);
 pub const LISTENER: Token = Token(12);
 
-/// A passive endpoint with its queue.
-pub struct Listener {
-    pub endpoint: Arc<dyn PassiveEndpoint>,
-    pub events: Arc<dyn EventQueue>,
-    pub fabric: Arc<dyn Fabric>,
+pub fn next_event(queue: &Arc<dyn EventQueue>) -> Option<Result<Event, EventFailure>> {
+    match queue.read(false) {
+        Ok(event) => event.map(Ok),
+        Err(error) => {
+            assert_eq!(error.errno(), Errno::EAVAIL);
+            Some(Err(queue.read_failure(false).expect("a failure after EAVAIL")))
+        }
+    }
 }
 
-impl<'a> Job<'a> {
-    /// An endpoint that knows, or is connected to, those of the other ranks.
-    #[track_caller]
-    pub fn open(&'a self, wish: impl Into<Wish>) -> Node<'a> {
-        let wish = wish.into();
-        let mut node = match self.target.kind {
-            EndpointType::MSG => self.connected(&wish),
-            _ => self.alone(wish),
-        };
-        node.peers = match node.vector {
-            Some(_) => node.introduce(&node.endpoint),
-            None => vec![PeerId::ANY; self.size],
-        };
-        node.lingers = true;
-        node
-    }
-
-    /// An endpoint that knows nobody.
-    #[track_caller]
-    pub fn alone(&'a self, wish: impl Into<Wish>) -> Node<'a> {
-        let wish = wish.into();
-        self.build(&wish, self.offer(&wish), None).unwrap()
-    }
-
-    #[track_caller]
-    pub fn listen(&self, wish: &Wish) -> Listener {
-        let info = self.offer(wish);
-        let fabric = weft::raw::registry().fabric(&info.fabric).unwrap();
-        let attr = QueueAttr::new(0, WaitObject::FD);
-        let events = fabric.clone().event_queue(&attr).unwrap();
-        let endpoint = fabric.clone().passive_endpoint(&info, LISTENER).unwrap();
-        endpoint.bind(events.clone()).and_then(|()| endpoint.listen()).unwrap();
-        Listener { endpoint, events, fabric }
-    }
-
-    #[track_caller]
-    pub fn event(&self, queue: &Arc<dyn EventQueue>) -> Result<Event, EventFailure> {
-        self.until("event", || next_event(queue))
-    }
-
-    #[track_caller]
-    fn connected(&'a self, wish: &Wish) -> Node<'a> {
-        let node = if self.rank == 0 {
-            let listener = self.listen(wish);
-            self.tell(1, &listener.endpoint.address().unwrap());
-            let event = self.event(&listener.events);
-            let Ok(Event::Request { info, .. }) = event else { panic!("{event:?}") };
-            let node = self.build(wish, *info, Some(listener.fabric.clone())).unwrap();
-            node.endpoint.accept(&[]).unwrap();
-            node
-        } else {
-            let node = self.alone(wish.clone());
-            node.endpoint.connect(&self.hear(0), &[]).unwrap();
-            node
-        };
-        assert!(matches!(node.event(), Ok(Event::Connected { source: ENDPOINT, .. })));
-        node
-    }
-
-    pub fn build(
-        &'a self,
+impl<'a> Node<'a> {
+    pub fn new(
+        job: &'a Job<'a>,
         wish: &Wish,
         info: Info,
         fabric: Option<Arc<dyn Fabric>>,
-    ) -> Result<Node<'a>> {
+    ) -> Result<Self> {
         let fabric = fabric.map_or_else(|| weft::raw::registry().fabric(&info.fabric), Ok)?;
         // SAFETY: cases that use several threads ask for `Threading::SAFE`.
         let domain = unsafe { fabric.clone().domain(&info) }?;
@@ -169,14 +80,14 @@ impl<'a> Job<'a> {
         }
         for &counted in &wish.counters {
             let counter = match domain.clone().counter(CounterEvents::COMP, wish.queue.wait) {
-                Err(error) if error.errno() == Errno::ENOSYS => self.lacks(error),
+                Err(error) if error.errno() == Errno::ENOSYS => job.lacks(error),
                 counter => counter?,
             };
             endpoint.bind(Resource::Counter(counter.clone()), counted)?;
             counters.push(counter);
         }
         endpoint.enable()?;
-        Ok(Node {
+        Ok(Self {
             endpoint,
             counters,
             queue,
@@ -185,25 +96,23 @@ impl<'a> Job<'a> {
             domain,
             info,
             peers: Vec::new(),
-            job: self,
-            memory: self.memory(),
+            job,
+            memory: job.memory(),
             lingers: false,
             ledger: RefCell::default(),
         })
     }
-}
 
-fn next_event(queue: &Arc<dyn EventQueue>) -> Option<Result<Event, EventFailure>> {
-    match queue.read(false) {
-        Ok(event) => event.map(Ok),
-        Err(error) => {
-            assert_eq!(error.errno(), Errno::EAVAIL);
-            Some(Err(queue.read_failure(false).expect("a failure after EAVAIL")))
-        }
+    /// Learns the number of each rank, and stays from now on until all of them are done.
+    #[track_caller]
+    pub fn meet(&mut self) {
+        self.peers = match self.vector {
+            Some(_) => self.introduce(&self.endpoint),
+            None => vec![PeerId::ANY; self.job.size],
+        };
+        self.lingers = true;
     }
-}
 
-impl Node<'_> {
     pub fn vector(&self) -> &Arc<dyn AddressVector> {
         self.vector.as_ref().unwrap()
     }
@@ -272,29 +181,17 @@ impl Node<'_> {
 
     /// A context for an operation that is about to be posted.
     pub fn expect(&self, repeats: bool) -> Op {
-        let scratch = Box::new([0; 8]);
-        let context = Context(scratch.as_ptr() as usize);
-        let record = Record { scratch, outcomes: VecDeque::new(), repeats, ended: false };
-        self.ledger.borrow_mut().records.insert(context, record);
-        Op(context)
+        self.ledger.borrow_mut().expect(repeats)
     }
 
     /// Closes an operation's record: any further completion of it fails the case.
     pub fn forget(&self, op: Op) {
-        let ledger = &mut *self.ledger.borrow_mut();
-        ledger.retired.extend(ledger.records.remove(&op.0));
-        if ledger.retired.len() > 4096 {
-            ledger.retired.pop_front();
-        }
+        self.ledger.borrow_mut().forget(op);
     }
 
     /// Expects one more completion under the context of an operation that has just ended.
     pub fn reopen(&self, op: Op) -> Op {
-        let ledger = &mut *self.ledger.borrow_mut();
-        let at = ledger.retired.iter().rposition(|old| old.scratch.as_ptr() as usize == op.0.0);
-        let record = ledger.retired.remove(at.unwrap()).unwrap();
-        ledger.records.insert(op.0, Record { ended: false, ..record });
-        op
+        self.ledger.borrow_mut().reopen(op)
     }
 
     /// Reads the queue until it is empty.
@@ -334,18 +231,11 @@ impl Node<'_> {
 
     /// An operation's next outcome, if it has been read from the queue.
     pub fn take(&self, op: Op) -> Option<Outcome> {
-        let mut ledger = self.ledger.borrow_mut();
-        let record = ledger.records.get_mut(&op.0).expect("the operation is closed");
-        let outcome = record.outcomes.pop_front()?;
-        if record.ended && record.outcomes.is_empty() {
-            drop(ledger);
-            self.forget(op);
-        }
-        Some(outcome)
+        self.ledger.borrow_mut().take(op)
     }
 
     pub fn pending(&self, op: Op) -> bool {
-        self.ledger.borrow().records[&op.0].outcomes.is_empty()
+        self.ledger.borrow().pending(op)
     }
 
     #[track_caller]
@@ -374,7 +264,7 @@ impl Node<'_> {
 
     /// The next entry that has no context.
     pub fn take_unsolicited(&self) -> Option<Outcome> {
-        self.ledger.borrow_mut().unsolicited.pop_front()
+        self.ledger.borrow_mut().take_unsolicited()
     }
 
     #[track_caller]
@@ -404,6 +294,103 @@ impl Node<'_> {
         for rank in self.job.others() {
             self.hear(rank);
         }
+    }
+
+    pub fn buffer(&self, len: usize) -> Buffer {
+        let registers = self.info.domain.mr_mode.contains(MrMode::LOCAL)
+            || self.memory.kind() != MemoryKind::SYSTEM;
+        Buffer::new(self.memory, len, |whole| {
+            registers.then(|| self.register(&self.request(&[whole], LOCAL)))
+        })
+    }
+
+    /// A buffer with the payload of that seed.
+    pub fn payload(&self, seed: usize, len: usize) -> Buffer {
+        let buffer = self.buffer(len);
+        buffer.fill(0..len, seed);
+        buffer
+    }
+
+    pub fn holding(&self, bytes: &[u8]) -> Buffer {
+        let buffer = self.buffer(bytes.len());
+        buffer.write(0, bytes);
+        buffer
+    }
+
+    /// A request for a region with a key of its own.
+    pub fn request<'b>(&self, segments: &'b [Segment], access: Access) -> Registration<'b> {
+        static KEYS: AtomicU64 = AtomicU64::new(1000);
+        let (requested_key, kind) = (KEYS.fetch_add(1, Ordering::Relaxed), self.memory.kind());
+        let flags = MrFlags::empty();
+        Registration::new(segments, access)
+            .with_key(requested_key)
+            .with_flags(flags)
+            .on_device(kind, 0)
+    }
+
+    #[track_caller]
+    pub fn register(&self, request: &Registration<'_>) -> Arc<dyn MemoryRegion> {
+        // SAFETY: cases drop a region before its buffer.
+        let region = unsafe { self.domain.clone().register(request) }.unwrap();
+        if self.info.domain.mr_mode.contains(MrMode::ENDPOINT) {
+            region.bind(Resource::Endpoint(self.endpoint.clone()), Bind::empty()).unwrap();
+            region.enable().unwrap();
+        }
+        region
+    }
+
+    /// What a peer needs to reach a region that starts with this span.
+    pub fn remote(&self, first: Span, region: &Arc<dyn MemoryRegion>) -> Remote {
+        let by_address = self.info.domain.mr_mode.intersects(MrMode::VIRT_ADDR | MrMode::BASIC);
+        Remote { address: if by_address { first.0.base as u64 } else { 0 }, key: region.key() }
+    }
+
+    /// Every rank's region, in exchange for ours.
+    #[track_caller]
+    pub fn share(&self, first: Span, region: &Arc<dyn MemoryRegion>) -> Vec<Remote> {
+        let all = self.swap(&self.remote(first, region).to_bytes());
+        all.iter().map(|bytes| Remote::from_bytes(bytes)).collect()
+    }
+
+    #[track_caller]
+    pub fn window(&self, buffer: Buffer) -> Window {
+        let region = self.register(&self.request(&[buffer.all().0], REMOTE));
+        Window { of: self.share(buffer.all(), &region), region: Some(region), buffer }
+    }
+
+    pub fn with(&'a self, peer: PeerId) -> Post<'a> {
+        Post::new(self, peer)
+    }
+
+    pub fn to(&'a self, rank: usize) -> Post<'a> {
+        self.with(self.peers[rank])
+    }
+
+    pub fn any(&'a self) -> Post<'a> {
+        self.with(PeerId::ANY)
+    }
+
+    /// Sends a checked message to a rank, and waits until it has left.
+    #[track_caller]
+    pub fn give(&'a self, rank: usize, seed: usize, len: usize) {
+        self.to(rank).tag(seed as u64).give(seed, len);
+    }
+
+    /// Receives what [`give`](Self::give) sent.
+    #[track_caller]
+    pub fn get(&'a self, seed: usize, len: usize) {
+        self.any().tag(seed as u64).get(seed, len);
+    }
+
+    /// A message each way between two ranks, which also opens their link.
+    #[track_caller]
+    pub fn greet(&'a self, rank: usize) {
+        let (ours, theirs) = (self.payload(self.job.rank, 64), self.buffer(64));
+        let tagged = self.info.caps & weft_api::Caps::TAGGED;
+        let flags = Flags::from_bits_retain(tagged.bits()) | Flags::COMPLETION;
+        let post = |from: usize| self.to(rank).tag_bits(!(from as u64)).flags(flags);
+        self.all_done([post(rank).recv(&theirs), post(self.job.rank).send(&ours)]);
+        theirs.holds(rank);
     }
 }
 

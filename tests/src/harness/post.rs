@@ -8,7 +8,8 @@ use weft_api::{
 };
 
 use super::buffer::{Buffer, Span};
-use super::node::{Node, Op};
+use super::ledger::Op;
+use super::node::Node;
 
 /// The local memory of an operation.
 #[derive(Clone, Default)]
@@ -84,47 +85,19 @@ pub struct Post<'a> {
     again: Option<Op>,
 }
 
-impl<'a> Node<'a> {
-    pub fn with(&'a self, peer: PeerId) -> Post<'a> {
-        let (endpoint, flags) = (&self.endpoint, Flags::empty());
-        Post { node: self, endpoint, peer, tag: 0, ignore: 0, data: 0, flags, again: None }
-    }
-
-    pub fn to(&'a self, rank: usize) -> Post<'a> {
-        self.with(self.peers[rank])
-    }
-
-    pub fn any(&'a self) -> Post<'a> {
-        self.with(PeerId::ANY)
-    }
-
-    /// Sends a checked message to a rank, and waits until it has left.
-    #[track_caller]
-    pub fn give(&'a self, rank: usize, seed: usize, len: usize) {
-        self.to(rank).tag(seed as u64).give(seed, len);
-    }
-
-    /// Receives what [`give`](Self::give) sent.
-    #[track_caller]
-    pub fn get(&'a self, seed: usize, len: usize) {
-        self.any().tag(seed as u64).get(seed, len);
-    }
-
-    /// A message each way between two ranks, which also opens their link.
-    #[track_caller]
-    pub fn greet(&'a self, rank: usize) {
-        let (ours, theirs) = (self.payload(self.job.rank, 64), self.buffer(64));
-        let tagged = self.info.caps & weft_api::Caps::TAGGED;
-        let flags = Flags::from_bits_retain(tagged.bits()) | Flags::COMPLETION;
-        let post = |from: usize| Post { tag: !(from as u64), flags, ..self.to(rank) };
-        self.all_done([post(rank).recv(&theirs), post(self.job.rank).send(&ours)]);
-        theirs.holds(rank);
-    }
-}
-
 impl<'a> Post<'a> {
+    pub fn new(node: &'a Node<'a>, peer: PeerId) -> Self {
+        let (endpoint, flags) = (&node.endpoint, Flags::empty());
+        Self { node, endpoint, peer, tag: 0, ignore: 0, data: 0, flags, again: None }
+    }
+
     pub fn tag(self, tag: u64) -> Self {
         Self { tag, ..self.flags(Flags::TAGGED) }
+    }
+
+    /// Sets the tag, and leaves it to the flags whether that counts.
+    pub fn tag_bits(self, tag: u64) -> Self {
+        Self { tag, ..self }
     }
 
     /// With a tag, or without.

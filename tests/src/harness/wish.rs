@@ -1,12 +1,9 @@
 //! What a case asks of discovery, and how its objects are opened.
 
 use weft_api::{
-    AvAttr, AvType, Bind, Caps, EndpointType, Info, MemoryKind, Mode, MrMode, Order, Progress,
-    Query, QueueAttr, Result, Threading, WaitObject,
+    AvAttr, AvType, Bind, Caps, Info, Mode, MrMode, Order, Progress, QueueAttr, Threading,
+    WaitObject,
 };
-
-use super::job::Job;
-use super::memory::{self, Memory};
 
 #[derive(Clone)]
 pub struct Wish {
@@ -67,44 +64,5 @@ impl Wish {
 
     pub fn at(self, address: &[u8]) -> Self {
         self.with(|wish| wish.address = Some(address.to_vec()))
-    }
-}
-
-impl Job<'_> {
-    pub fn memory(&self) -> &'static dyn Memory {
-        memory::named(&self.options.memory[self.rank % self.options.memory.len()])
-    }
-
-    /// The first offer of exactly the provider under test.
-    pub fn discover(&self, wish: &Wish, query: Query<'_>) -> Result<Info> {
-        let (mut hints, name) = (wish.hints.clone(), self.target.provider);
-        hints.fabric.prov_name = Some(name.to_owned());
-        hints.endpoint.kind = self.target.kind;
-        if self.target.kind != EndpointType::DGRAM {
-            hints.tx.msg_order |= Order::SAS;
-            hints.rx.msg_order |= Order::SAS;
-        }
-        hints.caps.set(Caps::HMEM, self.memory().kind() != MemoryKind::SYSTEM);
-        let registry = weft::raw::registry();
-        let newest = registry.provider(name).map(|provider| provider.api_version());
-        let version = newest.map_or(query.version, |newest| newest.min(query.version));
-        let offers = registry.offers(&Query { hints: Some(&hints), version, ..query })?;
-        let exact =
-            offers.into_iter().find(|offer| offer.fabric.prov_name.as_deref() == Some(name));
-        let mut info = exact.ok_or(weft_api::Errno::ENODATA.because("only layers over it do"))?;
-        info.domain.mr_mode |= wish.mr_mode;
-        if let Some(address) = &wish.address {
-            info.src_addr = Some(address[..].into());
-        }
-        Ok(info)
-    }
-
-    /// An offer for the wish; without one the case is skipped.
-    #[track_caller]
-    pub fn offer(&self, wish: &Wish) -> Info {
-        match self.discover(wish, Query::default()) {
-            Ok(info) => info,
-            Err(error) => self.lacks(error),
-        }
     }
 }
