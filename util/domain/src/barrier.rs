@@ -22,7 +22,7 @@ pub fn is_available() -> bool {
 pub fn thread_id() -> usize {
     let descriptor: usize;
     // SAFETY: the ELF TLS ABI keeps the address of the thread's control block in its first word.
-    // A call instead would make every entry save its arguments.
+    // It is inline, since a call here would make every function that locks spill registers.
     #[cfg(target_arch = "x86_64")]
     unsafe {
         std::arch::asm!("mov {}, fs:0", out(reg) descriptor, options(pure, nomem, nostack));

@@ -146,7 +146,7 @@ impl Saved {
             Operation::Recv(message) => {
                 let reporter =
                     bindings.rx.map(|rx| set.domain.rx_contexts[rx].reporter()).unwrap_or_default();
-                (reporter.under(bindings.owner), kind(message) | Flags::RECV, message.context)
+                (reporter.under(bindings.rules), kind(message) | Flags::RECV, message.context)
             }
             Operation::Read(rma) => (bindings.read, Flags::RMA | Flags::READ, rma.context),
             Operation::Write(rma) => (bindings.write, Flags::RMA | Flags::WRITE, rma.context),

@@ -7,7 +7,7 @@ use weft_domain::{QueueId, Resources};
 
 use super::plan::Bytes;
 use super::running::{End, Next, Running};
-use crate::completion::{Bindings, COLLECTIVE_CONTEXT, EndpointId, Owner, RxBinding};
+use crate::completion::{Bindings, COLLECTIVE_CONTEXT, CompletionRules, EndpointId, RxBinding};
 use crate::endpoint::{EndpointSet, EndpointState};
 use crate::message::{Label, Pattern};
 use crate::post;
@@ -43,7 +43,7 @@ impl Group {
             send: reporter,
             read: reporter,
             write: reporter,
-            owner: Owner::Endpoint,
+            rules: CompletionRules::Endpoint,
             directed: [true; 2],
             context: Some(COLLECTIVE_CONTEXT),
         };

@@ -3,7 +3,7 @@
 use weft_api::{Caps, Errno, Error, PeerId};
 use weft_domain::{Resources, TableId};
 
-use super::{Owner, RemoteCounters, Reporter};
+use super::{CompletionRules, RemoteCounters, Reporter};
 
 /// An endpoint's slot in its domain.
 pub type EndpointId = usize;
@@ -27,7 +27,7 @@ pub struct Bindings {
     pub send: Reporter,
     pub read: Reporter,
     pub write: Reporter,
-    pub owner: Owner,
+    pub rules: CompletionRules,
     /// Whether untagged and tagged receives honour the source that they name.
     pub directed: [bool; 2],
     /// The peer's receive context, where the address does not choose it.

@@ -13,7 +13,7 @@ pub struct Reporter {
 
 /// Whose rules an operation completes by.
 #[derive(Clone, Copy)]
-pub enum Owner {
+pub enum CompletionRules {
     Endpoint,
     /// The deferred work queue, with the counter that it was given.
     WorkQueue(Option<CounterId>),
@@ -21,10 +21,12 @@ pub enum Owner {
 
 impl Reporter {
     #[inline(always)]
-    pub fn under(self, owner: Owner) -> Self {
-        match owner {
-            Owner::Endpoint => self,
-            Owner::WorkQueue(counter) => Self { queue: self.queue, selective: true, counter },
+    pub fn under(self, rules: CompletionRules) -> Self {
+        match rules {
+            CompletionRules::Endpoint => self,
+            CompletionRules::WorkQueue(counter) => {
+                Self { queue: self.queue, selective: true, counter }
+            }
         }
     }
 
@@ -37,8 +39,8 @@ impl Reporter {
     }
 }
 
-/// The duty to report one operation. A failure always writes an entry.
-#[derive(Clone, Copy)]
+/// The duty to report one operation, which doing so uses up. A failure always writes an entry.
+#[derive(Default)]
 pub struct Report {
     pub queue: Option<QueueId>,
     pub counter: Option<CounterId>,
@@ -55,12 +57,13 @@ impl Report {
 
     /// Reports a transmit operation that moved `len` bytes.
     #[inline(always)]
-    pub fn succeed(&self, resources: &mut Resources, len: usize) {
-        self.succeed_with(resources, Completion { len, ..self.entry() }, PeerId::ANY);
+    pub fn succeed(self, resources: &mut Resources, len: usize) {
+        let entry = Completion { len, ..self.entry() };
+        self.succeed_with(resources, entry, PeerId::ANY);
     }
 
     #[inline(always)]
-    pub fn succeed_with(&self, resources: &mut Resources, entry: Completion, source: PeerId) {
+    pub fn succeed_with(self, resources: &mut Resources, entry: Completion, source: PeerId) {
         if let (true, Some(queue)) = (self.writes_entry, self.queue) {
             resources[queue].push(entry, source);
         }
@@ -70,19 +73,20 @@ impl Report {
     }
 
     #[inline(always)]
-    pub fn finish(&self, resources: &mut Resources, len: usize, outcome: Result<()>) {
+    pub fn finish(self, resources: &mut Resources, len: usize, outcome: Result<()>) {
         match outcome {
             Ok(()) => self.succeed(resources, len),
             Err(error) => self.fail(resources, error),
         }
     }
 
-    pub fn fail(&self, resources: &mut Resources, error: Error) {
-        self.fail_with(resources, Failure::new(self.entry(), error));
+    pub fn fail(self, resources: &mut Resources, error: Error) {
+        let failure = Failure::new(self.entry(), error);
+        self.fail_with(resources, failure);
     }
 
     #[cold]
-    pub fn fail_with(&self, resources: &mut Resources, failure: Failure) {
+    pub fn fail_with(self, resources: &mut Resources, failure: Failure) {
         if let Some(queue) = self.queue {
             resources[queue].fail(failure);
         }

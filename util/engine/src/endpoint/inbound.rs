@@ -262,7 +262,7 @@ fn payload_arrived(
         (Destination::Access(incoming), stored) => {
             endpoint.target().payload_arrived(id, incoming, stored)
         }
-        // Its outcome is the peer's to give, in a frame that cannot be told to fail.
+        // The peer's answer will say success, so only the link's end can report our own error.
         (Destination::Result { .. }, Err(error)) => endpoint.state.links.abandon(id, error),
         (Destination::Result { last, .. }, Ok(())) => {
             let sender = &mut endpoint.state.links[id].sender;

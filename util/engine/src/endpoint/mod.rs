@@ -96,8 +96,8 @@ pub struct EndpointState {
 }
 
 impl EndpointState {
-    /// `life` is random, and tells the endpoint from earlier ones at its address.
-    fn new(id: EndpointId, rx: RxBindings, connected: bool, life: u64) -> Self {
+    /// `incarnation` is random, and tells the endpoint from earlier ones at its address.
+    fn new(id: EndpointId, rx: RxBindings, connected: bool, incarnation: u64) -> Self {
         Self {
             id,
             connected,
@@ -106,7 +106,7 @@ impl EndpointState {
             idle_polls: 0,
             rx,
             links: Links::default(),
-            routes: Routes::new(life),
+            routes: Routes::new(incarnation),
             rendezvous: Rendezvous::default(),
             arrivals: Arrivals::default(),
             budget: UnexpectedBudget::default(),

@@ -43,12 +43,12 @@ pub fn write_out(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) 
     while let Some(&id) = endpoint.state.links.pending().get(place) {
         if endpoint.state.links[id].is_abandoned() {
             transport.close(id);
-            endpoint.state.links.settle(place);
+            endpoint.state.links.remove_pending(place);
             continue;
         }
         let mut outlet = Outlet::new(transport, id);
         match write_link(endpoint, &mut outlet) {
-            Ok(true) => endpoint.state.links.settle(place),
+            Ok(true) => endpoint.state.links.remove_pending(place),
             Ok(false) => place += 1,
             // Half a frame has left, and the rest cannot follow.
             Err(cause) => endpoint.state.links.abandon(id, cause),
@@ -92,7 +92,7 @@ fn write_link(endpoint: &mut EndpointMut<'_>, outlet: &mut Outlet<'_>) -> Result
     }
 }
 
-/// Whether something that the application takes as sent cannot leave until a peer has spoken.
+/// Whether something that the application takes as sent cannot leave without word from a peer.
 pub(super) fn has_stranded_inject(state: &EndpointState, transport: &dyn Transport) -> bool {
     let links = &state.links;
     links.has_unsent_injects()
@@ -108,8 +108,8 @@ pub(super) fn fail_requests(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &
     for request in rendezvous.take_announced(&mut links[id]) {
         links.retire(id, request, pool).report.fail(endpoint.resources, cause.clone());
     }
-    while let Some(note) = links[id].sender.take_awaited() {
-        note.report.fail(endpoint.resources, cause.clone());
+    while let Some(awaited) = links[id].sender.take_awaited() {
+        awaited.report.fail(endpoint.resources, cause.clone());
     }
     while let Some(request) = links[id].sender.take_unwritten() {
         rendezvous.forget(&request);
@@ -122,7 +122,7 @@ pub fn cancel(endpoint: &mut EndpointMut<'_>, context: Context) -> bool {
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
     let Some((id, request)) = links.cancel(context) else { return false };
     rendezvous.forget(&request);
-    let note = links.retire(id, request, &mut endpoint.domain.pool);
-    note.report.fail(endpoint.resources, Errno::ECANCELED.into());
+    let awaited = links.retire(id, request, &mut endpoint.domain.pool);
+    awaited.report.fail(endpoint.resources, Errno::ECANCELED.into());
     true
 }

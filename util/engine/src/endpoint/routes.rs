@@ -27,7 +27,7 @@ pub struct Routes {
     by_address: HashMap<PeerAddress, Vec<Sibling>>,
     /// The entries of the address vector that have a link.
     by_source: HashMap<u32, PeerAddress>,
-    /// That of our newest route.
+    /// Our claim to our newest route.
     claim: RouteClaim,
     /// How many links to entries of the address vector have closed.
     closed: u64,
@@ -62,14 +62,14 @@ pub struct Ended {
 }
 
 impl Routes {
-    pub(super) fn new(life: u64) -> Self {
+    pub(super) fn new(incarnation: u64) -> Self {
         Self {
             only: None,
             has_connected: false,
             by_entry: Vec::new(),
             by_address: HashMap::new(),
             by_source: HashMap::new(),
-            claim: RouteClaim { life, ..RouteClaim::default() },
+            claim: RouteClaim { incarnation, ..RouteClaim::default() },
             closed: 0,
             losses: HashMap::new(),
         }
@@ -195,7 +195,7 @@ impl Routes {
         }
         for Sibling { id: other, peer_claim, .. } in self.siblings(links[id].address()).to_vec() {
             let Some(rival) = peer_claim.filter(|_| other != id) else { continue };
-            let is_replaced = if rival.life != claim.life {
+            let is_replaced = if rival.incarnation != claim.incarnation {
                 // The peer has restarted. What its earlier life sent is still wanted.
                 links[other].serial().is_before(links[id].serial())
             } else if rival.alias == claim.alias {
@@ -258,7 +258,7 @@ impl Routes {
         losses.from = if ended.lost_from { self.closed } else { losses.from };
     }
 
-    /// The clock of [`Losses`].
+    /// How many links have closed. [`Losses`] are dated by this count.
     pub fn closed(&self) -> u64 {
         self.closed
     }

@@ -30,15 +30,15 @@ pub struct EndpointSet {
 }
 
 impl EndpointSet {
-    /// Adds an endpoint. `life` is random, and tells it from earlier ones at its address.
+    /// Adds an endpoint. `incarnation` is random, and tells it from earlier ones at its address.
     pub fn open(
         &mut self,
         transport: Polled,
         rx: RxBindings,
         connected: bool,
-        life: u64,
+        incarnation: u64,
     ) -> EndpointId {
-        let state = EndpointState::new(self.endpoints.vacant_key(), rx, connected, life);
+        let state = EndpointState::new(self.endpoints.vacant_key(), rx, connected, incarnation);
         self.endpoints.insert(Endpoint { transport, state })
     }
 
@@ -161,7 +161,7 @@ impl EndpointSet {
     }
 
     /// Writes what a call of the application has left on an endpoint's links.
-    pub fn settle(&mut self, resources: &mut Resources, id: EndpointId) {
+    pub fn flush_output(&mut self, resources: &mut Resources, id: EndpointId) {
         let (mut endpoint, transport) = self.borrow(resources, id);
         if endpoint.state.has_output() {
             outbound::write_out(&mut endpoint, transport);

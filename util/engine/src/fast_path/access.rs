@@ -39,13 +39,13 @@ pub fn access(
     let head = head.as_flattened();
     let written = transport.write(id, head, payload.bytes(), rma.flags.contains(Flags::MORE));
     let report = reporter.report(rma.context, Flags::RMA | kind, rma.flags);
-    let note = Awaited { report, len, result: ResultRoom::Run(result) };
+    let awaited = Awaited { report, len, result: ResultRoom::Run(result) };
     if written.taken < head.len() + payload.len() {
         let flags = if writes { rma.flags } else { rma.flags - Flags::INJECT };
         let begun = (head, payload, written.taken);
-        return resume(set, resources, (bindings.endpoint, id), begun, (note, flags));
+        return resume(set, resources, (bindings.endpoint, id), begun, (awaited, flags));
     }
-    link.sender.await_answer(note);
+    link.sender.await_answer(awaited);
     if written.held {
         set.output_held(resources, bindings.endpoint);
     }
@@ -60,10 +60,10 @@ fn resume(
     resources: &mut Resources,
     link: (EndpointId, LinkId),
     (head, payload, taken): (&[u8], Run, usize),
-    (note, flags): (Awaited, Flags),
+    (awaited, flags): (Awaited, Flags),
 ) -> bool {
     if taken > 0 {
-        let request = Request::access(note, Head::from_bytes(head), payload.into(), flags);
+        let request = Request::access(awaited, Head::from_bytes(head), payload.into(), flags);
         post::start(set, resources, link, request.begun(taken), flags);
     }
     taken > 0
@@ -88,10 +88,7 @@ pub fn serve(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> b
         memory.write(payload);
         state.links.replies(id).answer(Ok(()));
         *bytes = rest;
-    } else if let replies = state.links[id].replies()
-        && replies.may_copy(len)
-        && !replies.is_overrun()
-    {
+    } else if qualify::may_copy_read(state.links[id].replies(), len) {
         memory.append_to(state.links.replies(id).push_head(result_head(len).as_flattened()));
         *bytes = rest;
     } else {

@@ -10,9 +10,9 @@ use crate::wire::{
 
 /// The header of a plain message, without its length.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Style(u32);
+pub struct HeaderBits(u32);
 
-impl Style {
+impl HeaderBits {
     const BITS: u32 = 24;
 
     /// That of a tagged message for the first context.
@@ -23,7 +23,7 @@ impl Style {
 
     /// Whether the bytes have immediate data, if they start with a message.
     #[inline(always)]
-    pub fn announces_data(bytes: &[u8]) -> bool {
+    pub fn has_cq_data(bytes: &[u8]) -> bool {
         Header::read(bytes).is_some_and(|header| header.has(HAS_DATA))
     }
 
@@ -65,7 +65,7 @@ impl Style {
         Flags::RECV | kind | if self.has_data() { Flags::REMOTE_CQ_DATA } else { Flags::empty() }
     }
 
-    /// The tag, data and payload in bytes that are one whole message of this style, and no more.
+    /// The tag, data and payload in bytes that are one whole message with these bits, and no more.
     /// With a payload `apart`, they are only its head.
     #[inline(always)]
     pub fn split<'a, const DATA: bool>(

@@ -4,7 +4,7 @@ use weft_api::{Completion, Flags, PeerId};
 use weft_domain::{Fifo, Queue, Resources};
 use weft_transport::{Cell, LinkId};
 
-use super::codec::{Style, split_message};
+use super::codec::{HeaderBits, split_message};
 use super::qualify;
 use crate::completion::Reporter;
 use crate::endpoint::EndpointMut;
@@ -12,7 +12,7 @@ use crate::link::{Credits, OwedCredits};
 use crate::message::{Label, PlainReceive, PostedIndex, entry_for};
 use crate::wire::Envelope;
 
-/// All that delivering needs, looked up once for a run of messages of one style from one link.
+/// All that delivering needs, looked up once for messages from one link with the same header bits.
 struct Batch<'a> {
     fifo: &'a mut Fifo<PlainReceive>,
     /// The older receives.
@@ -45,18 +45,18 @@ fn takes(receive: &PlainReceive, label: Label, payload: &[u8]) -> bool {
 #[inline(always)]
 pub fn fill(
     &PlainReceive { room, context, .. }: &PlainReceive,
-    style: Style,
+    bits: HeaderBits,
     (tag, data): (u64, u64),
     payload: &[u8],
 ) -> Completion {
     room.fill(payload);
-    let (flags, len, buffer) = (style.completion_flags(), payload.len(), room.address());
+    let (flags, len, buffer) = (bits.completion_flags(), payload.len(), room.address());
     Completion { context, flags, len, buffer, data, tag }
 }
 
 impl Batch<'_> {
     #[inline(always)]
-    fn deliver(&mut self, style: Style, (tag, data): (u64, u64), payload: &[u8]) -> bool {
+    fn deliver(&mut self, bits: HeaderBits, (tag, data): (u64, u64), payload: &[u8]) -> bool {
         let label = Label { tag, source: self.sender.entry };
         let Some(first) = self.fifo.front() else { return false };
         if !takes(first, label, payload)
@@ -64,7 +64,7 @@ impl Batch<'_> {
         {
             return false;
         }
-        let entry = fill(first, style, (tag, data), payload);
+        let entry = fill(first, bits, (tag, data), payload);
         let report = self.reporter.report(entry.context, entry.flags, first.flags);
         report.succeed_with(self.resources, entry, self.sender.name);
         self.fifo.discard(1);
@@ -73,21 +73,21 @@ impl Batch<'_> {
     }
 }
 
-/// Lends a batch for messages of this style, unless they must take the general path.
+/// Lends a batch for messages with these header bits, unless they must take the general path.
 #[inline(always)]
 fn with_batch(
     endpoint: &mut EndpointMut<'_>,
     id: LinkId,
-    style: Style,
+    bits: HeaderBits,
     deliver: impl FnOnce(&mut Batch<'_>) -> bool,
 ) -> bool {
     let state = &mut *endpoint.state;
     let Some(link) = state.links.get_mut(id).filter(|link| link.is_between_frames()) else {
         return false;
     };
-    let Some(binding) = qualify::plain_context(&state.rx, style.context()) else { return false };
+    let Some(binding) = qualify::plain_context(&state.rx, bits.context()) else { return false };
     let Some(context) = endpoint.domain.rx_contexts.get_mut(binding.rx) else { return false };
-    let (fifo, indexed) = context.posted.fifo(style.is_tagged());
+    let (fifo, indexed) = context.posted.fifo(bits.is_tagged());
     let entry = link.source();
     let delivered = deliver(&mut Batch {
         fifo,
@@ -106,14 +106,14 @@ fn with_batch(
 /// Delivers one message whose head has been decoded.
 #[inline(always)]
 pub fn one(endpoint: &mut EndpointMut<'_>, id: LinkId, envelope: Envelope, payload: &[u8]) -> bool {
-    let (style, words) =
-        (Style::of_envelope(&envelope), (envelope.tag, envelope.data.unwrap_or(0)));
+    let (bits, words) =
+        (HeaderBits::of_envelope(&envelope), (envelope.tag, envelope.data.unwrap_or(0)));
     with_batch(
         endpoint,
         id,
-        style,
+        bits,
         #[inline(always)]
-        |batch| batch.deliver(style, words, payload),
+        |batch| batch.deliver(bits, words, payload),
     )
 }
 
@@ -151,7 +151,7 @@ pub fn tagged(
     bytes: &[u8],
     apart: Option<&[u8]>,
 ) -> bool {
-    match Style::announces_data(bytes) {
+    match HeaderBits::has_cq_data(bytes) {
         true => tagged_with::<true>(endpoint, id, bytes, apart),
         false => tagged_with::<false>(endpoint, id, bytes, apart),
     }
@@ -164,37 +164,43 @@ fn tagged_with<const HAS_DATA: bool>(
     bytes: &[u8],
     apart: Option<&[u8]>,
 ) -> bool {
-    let style = Style::tagged(HAS_DATA);
-    let Some((tag, data, payload)) = style.split::<HAS_DATA>(bytes, apart) else { return false };
+    let bits = HeaderBits::tagged(HAS_DATA);
+    let Some((tag, data, payload)) = bits.split::<HAS_DATA>(bytes, apart) else { return false };
     with_batch(
         endpoint,
         id,
-        style,
+        bits,
         #[inline(always)]
-        |batch| batch.deliver(style, (tag, data), payload),
+        |batch| batch.deliver(bits, (tag, data), payload),
     )
 }
 
-/// Delivers the messages of one style that `bytes` start with, and takes them from the bytes.
+/// Delivers the messages that `bytes` start with, while their header bits agree, and takes them.
 #[inline(always)]
-pub fn run(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> bool {
-    split_message(bytes)
-        .is_some_and(|(first, _)| run_of(endpoint, id, Style::of_envelope(&first), bytes))
+pub fn consecutive(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> bool {
+    split_message(bytes).is_some_and(|(first, _)| {
+        consecutive_of(endpoint, id, HeaderBits::of_envelope(&first), bytes)
+    })
 }
 
 #[inline(never)]
-fn run_of(endpoint: &mut EndpointMut<'_>, id: LinkId, style: Style, bytes: &mut &[u8]) -> bool {
+fn consecutive_of(
+    endpoint: &mut EndpointMut<'_>,
+    id: LinkId,
+    bits: HeaderBits,
+    bytes: &mut &[u8],
+) -> bool {
     with_batch(
         endpoint,
         id,
-        style,
+        bits,
         #[inline(always)]
         |batch| {
             let mut unread = *bytes;
             while let Some((envelope, rest)) = split_message(unread)
-                && Style::of_envelope(&envelope) == style
+                && HeaderBits::of_envelope(&envelope) == bits
                 && let Some((payload, rest)) = rest.split_at_checked(envelope.len)
-                && batch.deliver(style, (envelope.tag, envelope.data.unwrap_or(0)), payload)
+                && batch.deliver(bits, (envelope.tag, envelope.data.unwrap_or(0)), payload)
             {
                 unread = rest;
             }
@@ -203,22 +209,21 @@ fn run_of(endpoint: &mut EndpointMut<'_>, id: LinkId, style: Style, bytes: &mut 
     )
 }
 
-/// Delivers the first cells that hold one message of one style each. Returns their number.
+/// Delivers cells while each holds one message and their header bits agree. Returns their number.
 pub fn cells(endpoint: &mut EndpointMut<'_>, id: LinkId, cells: &[Cell]) -> usize {
-    let Some(style) = cells.first().and_then(Style::of_cell) else { return 0 };
+    let Some(bits) = cells.first().and_then(HeaderBits::of_cell) else { return 0 };
     let mut messages = 0;
-    with_batch(endpoint, id, style, |batch| {
-        let Reporter { queue: Some(queue), counter: None, selective } = *batch.reporter else {
+    with_batch(endpoint, id, bits, |batch| {
+        let Some(queue) = qualify::only_queue(batch.reporter) else {
             return false;
         };
         if !batch.indexed.is_empty() {
             return false;
         }
-        let implied = if selective { Flags::empty() } else { Flags::COMPLETION };
-        let fill =
-            if style.has_data() { fill_from_cells::<true> } else { fill_from_cells::<false> };
+        let implied = if batch.reporter.selective { Flags::empty() } else { Flags::COMPLETION };
+        let fill = if bits.has_data() { fill_from_cells::<true> } else { fill_from_cells::<false> };
         let queue = &mut batch.resources[queue];
-        messages = fill(cells, batch.fifo.items(), queue, &(style, batch.sender, implied));
+        messages = fill(cells, batch.fifo.items(), queue, &(bits, batch.sender, implied));
         batch.fifo.discard(messages);
         batch.credits.owe(Credits { bytes: 0, messages });
         messages > 0
@@ -233,19 +238,19 @@ fn fill_from_cells<const HAS_DATA: bool>(
     cells: &[Cell],
     receives: &[PlainReceive],
     queue: &mut Queue,
-    &(style, sender, implied): &(Style, Source, Flags),
+    &(bits, sender, implied): &(HeaderBits, Source, Flags),
 ) -> usize {
     queue.push_while(
         cells.iter().zip(receives),
         #[inline(always)]
         |(cell, receive)| {
-            let (tag, data, payload) = style.open::<HAS_DATA>(cell)?;
+            let (tag, data, payload) = bits.open::<HAS_DATA>(cell)?;
             if !takes(receive, Label { tag, source: sender.entry }, payload)
                 || !(receive.flags | implied).contains(Flags::COMPLETION)
             {
                 return None;
             }
-            Some((fill(receive, style, (tag, data), payload), sender.name))
+            Some((fill(receive, bits, (tag, data), payload), sender.name))
         },
     )
 }

@@ -1,7 +1,7 @@
 //! Shortcuts for the commonest operations: short, in host memory, and with nothing in their way.
 //!
 //! Each either does all that the general path would, or declines and changes nothing. `qualify`
-//! holds every test of what may take one. `docs/architecture.md` says what each is worth, and a
+//! holds the tests of what may take one. `docs/architecture.md` says what each is worth, and a
 //! simulation checks that completions are the same without them.
 
 mod access;
@@ -42,7 +42,7 @@ impl Shortcuts for FastPaths {
     #[inline(always)]
     fn frames(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> bool {
         access::serve(endpoint, id, bytes)
-            || deliver::run(endpoint, id, bytes)
+            || deliver::consecutive(endpoint, id, bytes)
             || access::complete_read(endpoint, id, bytes)
     }
 

@@ -1,13 +1,14 @@
 //! What may take a fast path. An operation is *plain* if it passes its test here, and its memory
-//! is one range of the host's.
+//! is one range of the host's, which `Poster` tells from the application's descriptors.
 
 use weft_api::{Flags, PeerId, RemoteSegment, Rma};
+use weft_domain::QueueId;
 use weft_transport::LinkId;
 
-use crate::completion::{RxBinding, RxBindings};
+use crate::completion::{Reporter, RxBinding, RxBindings};
 use crate::endpoint::EndpointState;
 use crate::limits::INJECT;
-use crate::link::{Credits, Link};
+use crate::link::{Credits, Link, Replies};
 use crate::memory::Run;
 use crate::message::ACKNOWLEDGED;
 use crate::wire::PADDED_FROM;
@@ -49,7 +50,7 @@ pub(super) fn link_for_access(
     peer: PeerId,
 ) -> Option<(LinkId, &mut Link)> {
     idle_route(state, peer)
-        .filter(|(_, link)| !link.sender.has_undecided() && link.sender.may_ask())
+        .filter(|(_, link)| !link.sender.announcements.any_undecided() && link.sender.may_ask())
 }
 
 #[inline(always)]
@@ -75,4 +76,16 @@ pub(super) fn plain_context(rx: &RxBindings, context: usize) -> Option<&RxBindin
 #[inline(always)]
 pub(super) fn fits(room: Run, payload: &[u8]) -> bool {
     payload.len() <= room.len()
+}
+
+/// The queue of receives that report to nothing else, so that a burst can be written to it at once.
+#[inline(always)]
+pub(super) fn only_queue(reporter: &Reporter) -> Option<QueueId> {
+    reporter.queue.filter(|_| reporter.counter.is_none())
+}
+
+/// Whether a peer's plain read can be answered by copying it into the link's replies now.
+#[inline(always)]
+pub(super) fn may_copy_read(replies: &Replies, len: usize) -> bool {
+    replies.may_copy(len) && !replies.is_overrun()
 }

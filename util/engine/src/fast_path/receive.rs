@@ -3,7 +3,7 @@
 use weft_api::{Flags, Message};
 use weft_domain::Resources;
 
-use super::codec::Style;
+use super::codec::HeaderBits;
 use super::{deliver, qualify};
 use crate::completion::{Bindings, RxId};
 use crate::endpoint::EndpointSet;
@@ -62,7 +62,7 @@ fn take_unexpected(
         return false;
     }
     let words = (envelope.tag, envelope.data.unwrap_or(0));
-    let entry = deliver::fill(&receive, Style::of_envelope(envelope), words, payload);
+    let entry = deliver::fill(&receive, HeaderBits::of_envelope(envelope), words, payload);
     let (mut endpoint, _) = set.borrow(resources, id);
     let message = endpoint.domain.rx_contexts[rx].unexpected.take(found);
     let mut matcher = endpoint.matcher();
@@ -70,6 +70,6 @@ fn take_unexpected(
     matcher.discard(message);
     let report = binding.reporter.report(entry.context, entry.flags, receive.flags);
     report.succeed_with(resources, entry, source);
-    set.settle(resources, id);
+    set.flush_output(resources, id);
     true
 }

@@ -55,7 +55,7 @@ pub fn shutdown(setup: &Setup) -> Result<()> {
     let state = &mut set[id].state;
     if let Some(link) = state.routes.only() {
         state.links.abandon(link, Errno::ESHUTDOWN.because("the connection was shut down"));
-        set.settle(resources, id);
+        set.flush_output(resources, id);
         set.poll(resources, id);
     }
     Ok(())

@@ -17,7 +17,7 @@ use super::poster::Paths;
 use super::region::RegionHandle;
 use super::setup::Setup;
 use super::{Core, locked};
-use crate::completion::{Bindings, Owner};
+use crate::completion::{Bindings, CompletionRules};
 use crate::device::Devices;
 use crate::engine::Engine;
 use crate::limits::ATOMIC;
@@ -150,13 +150,14 @@ impl Domain for DomainHandle {
                 let endpoint = self.own_endpoint(endpoint.clone())?;
                 let counter =
                     counter.map(|counter| self.core.own_counter(counter.clone())).transpose()?;
-                let owner = Owner::WorkQueue(counter.as_ref().map(|counter| counter.id()));
+                let rules =
+                    CompletionRules::WorkQueue(counter.as_ref().map(|counter| counter.id()));
                 // The operation outlives its place in the queue.
                 counter.into_iter().for_each(|counter| endpoint.setup.retain(counter));
                 let bindings = *endpoint.setup.poster()?.bindings();
                 let [send, read, write] = [bindings.send, bindings.read, bindings.write]
-                    .map(|reporter| reporter.under(owner));
-                Action::Post(Bindings { send, read, write, owner, ..bindings }, save(operation)?)
+                    .map(|reporter| reporter.under(rules));
+                Action::Post(Bindings { send, read, write, rules, ..bindings }, save(operation)?)
             }
             _ => return Err(Errno::ENOSYS.into()),
         };

@@ -60,7 +60,7 @@ impl Endpoint for EndpointHandle {
         // Injects have no context, and are not the application's to cancel.
         if !found && context.0 != 0 && set.get(bindings.endpoint).is_some() {
             found = outbound::cancel(&mut set.borrow(resources, bindings.endpoint).0, context);
-            set.settle(resources, bindings.endpoint);
+            set.flush_output(resources, bindings.endpoint);
         }
         if found { Ok(()) } else { Err(Errno::ENOENT.into()) }
     }

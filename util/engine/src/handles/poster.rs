@@ -170,7 +170,13 @@ impl Poster {
     unsafe fn send_otherwise(&self, message: &Message<'_>) -> Result<()> {
         // SAFETY: the caller's promise; the engine copies an injected payload before returning.
         let payload = unsafe { self.buffer(&message.buffers) }?;
-        self.send_generally(&mut self.core.lock(), message, &payload)
+        match payload.as_run() {
+            // Its descriptor did not say that it is the host's.
+            Some(run) if self.is_fast && qualify::is_plain_send(message.flags, run.len()) => {
+                self.send_plain(run, || *message)
+            }
+            _ => self.send_generally(&mut self.core.lock(), message, &payload),
+        }
     }
 
     #[inline(never)]

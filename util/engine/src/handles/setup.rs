@@ -15,7 +15,7 @@ use super::endpoint::EndpointHandle;
 use super::poster::Poster;
 use super::{Core, Retained, locked};
 use crate::completion::{
-    Bindings, EndpointId, NO_ENDPOINT, Owner, Reporter, RxBinding, RxBindings, RxId,
+    Bindings, CompletionRules, EndpointId, NO_ENDPOINT, Reporter, RxBinding, RxBindings, RxId,
 };
 use crate::endpoint::{Endpoint, EndpointSet, Polled};
 use crate::engine::Engine;
@@ -79,8 +79,8 @@ impl Setup {
         if info.caps.contains(Caps::HMEM) && domain.devices.is_none() {
             return Err(Errno::EINVAL.because("the domain was opened without FI_HMEM"));
         }
-        let mut life = [0; 8];
-        getrandom(&mut life, GetRandomFlags::empty())?;
+        let mut incarnation = [0; 8];
+        getrandom(&mut incarnation, GetRandomFlags::empty())?;
         let transport = Polled::new(domain.network.open(&info)?, domain.paths.poller);
         // The request now belongs to the transport.
         info.handle = None;
@@ -95,7 +95,7 @@ impl Setup {
                 )
             };
             let rx = RxBindings::new((0..counts[1]).map(context).collect(), caps, connected);
-            let endpoint = set.open(transport, rx, connected, u64::from_ne_bytes(life));
+            let endpoint = set.open(transport, rx, connected, u64::from_ne_bytes(incarnation));
             set[endpoint].state.rendezvous.transfers.allow_peer_to_peer(peer_to_peer);
             endpoint
         };
@@ -280,14 +280,15 @@ impl Setup {
         };
         let directed = [Caps::DIRECTED_RECV, Caps::DIRECTED_RECV | Caps::TAGGED_DIRECTED_RECV]
             .map(|caps| self.caps.intersects(caps));
-        let (PendingBindings { send, read, write, .. }, owner) = (pending, Owner::Endpoint);
+        let (PendingBindings { send, read, write, .. }, rules) =
+            (pending, CompletionRules::Endpoint);
         let bindings = Bindings {
             endpoint,
             rx,
             send: *send,
             read: *read,
             write: *write,
-            owner,
+            rules,
             directed,
             context: None,
         };

@@ -3,6 +3,7 @@
 //! Frames never interleave. When one ends, replies go first, then payloads that the peer has asked
 //! for, then new requests in the order in which they were posted.
 
+mod announcements;
 mod credits;
 mod outlet;
 mod receiver;
@@ -15,12 +16,13 @@ use std::sync::Arc;
 
 use weft_api::Error;
 
+pub use announcements::Announcements;
 pub use credits::{Credits, OwedCredits};
 pub use outlet::Outlet;
 pub use receiver::Receiver;
 pub use replies::Replies;
 pub use request::{Awaited, Kind, Request, ResultRoom};
-pub use sender::{Funding, Needs, Sender};
+pub use sender::{CreditStatus, Needs, Sender};
 pub use table::Links;
 
 /// A peer's canonical address, shared by whatever came from it.

@@ -8,7 +8,7 @@ use crate::memory::{Buffer, Outflow, Pool, Run};
 use crate::wire::{Envelope, Frame, Head};
 
 pub struct Request {
-    note: Awaited,
+    awaited: Awaited,
     kind: Kind,
     order: Order,
     /// The credits that it has spent.
@@ -86,9 +86,9 @@ impl ResultRoom {
 impl Request {
     /// A read, write or atomic operation that was posted with `flags`.
     #[inline(always)]
-    pub fn access(note: Awaited, head: Head, payload: Buffer, flags: Flags) -> Self {
+    pub fn access(awaited: Awaited, head: Head, payload: Buffer, flags: Flags) -> Self {
         Self {
-            note,
+            awaited,
             kind: Kind::Whole,
             order: if flags.contains(Flags::FENCE) { Order::Fence } else { Order::AfterPayloads },
             cost: Credits::default(),
@@ -105,12 +105,12 @@ impl Request {
     /// An eager message, whose credits are at hand. With `ack`, its head asks for an answer.
     #[inline(always)]
     pub fn message(report: Report, head: Head, payload: Buffer, flags: Flags, ack: bool) -> Self {
-        let note = Awaited { report, len: payload.len(), result: ResultRoom::NONE };
+        let awaited = Awaited { report, len: payload.len(), result: ResultRoom::NONE };
         Self {
             order: if flags.contains(Flags::FENCE) { Order::Fence } else { Order::Turn },
             cost: Credits::of(payload.len()),
             answered: ack,
-            ..Self::access(note, head, payload, flags)
+            ..Self::access(awaited, head, payload, flags)
         }
     }
 
@@ -143,7 +143,7 @@ impl Request {
     }
 
     pub fn context(&self) -> Context {
-        self.note.report.context
+        self.awaited.report.context
     }
 
     pub fn is_unsent_inject(&self) -> bool {
@@ -151,7 +151,7 @@ impl Request {
     }
 
     pub(super) fn len(&self) -> usize {
-        self.note.len
+        self.awaited.len
     }
 
     pub(super) fn order(&self) -> Order {
@@ -215,8 +215,8 @@ impl Request {
     pub(super) fn retire(&mut self, pool: &mut Pool) -> (Awaited, Option<usize>) {
         let injected = std::mem::take(&mut self.unsent_inject).then_some(self.copy.len());
         pool.give(std::mem::take(&mut self.copy));
-        let result = std::mem::replace(&mut self.note.result, ResultRoom::NONE);
-        (Awaited { result, ..self.note }, injected)
+        let spent = Awaited { report: Report::default(), len: 0, result: ResultRoom::NONE };
+        (std::mem::replace(&mut self.awaited, spent), injected)
     }
 
     /// Writes what the link takes of the frame, and says whether that was all of it.

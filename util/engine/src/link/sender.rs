@@ -13,7 +13,7 @@ use weft_api::{Context, Errno, Error};
 use weft_domain::Resources;
 
 use super::request::{Awaited, Kind, Order, Request};
-use super::{Credits, Outlet};
+use super::{Announcements, Credits, Outlet};
 use crate::limits::{COPIES, QUEUED, UNANSWERED};
 use crate::memory::{Outflow, Pool};
 use crate::wire::{Violation, refusal};
@@ -22,8 +22,6 @@ pub struct Sender {
     credits: Credits,
     /// Whether the peer withholds byte credits.
     peer_is_full: bool,
-    /// Whether it had a receive ready for the last announcement that it spoke of.
-    peer_was_ready: bool,
 
     /// The request whose frame is partly written.
     writing: Option<Box<Request>>,
@@ -33,12 +31,9 @@ pub struct Sender {
     queued: VecDeque<Box<Request>>,
     /// Requests that are written and wait for their answer, oldest first.
     awaiting: VecDeque<Awaited>,
+    pub announcements: Announcements,
     outflow: Outflow,
 
-    /// Long sends between their announcement and the peer's verdict.
-    announced: usize,
-    /// Those of them of which the peer has said nothing yet.
-    undecided: usize,
     /// Requests that will need an answer, and are not yet `awaiting` it.
     to_be_answered: usize,
     /// Queued messages that wait for byte credits.
@@ -58,7 +53,7 @@ pub struct Needs {
 
 /// How a short message can be paid for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Funding {
+pub enum CreditStatus {
     AtHand,
     /// The credits are on their way back.
     Later,
@@ -80,14 +75,12 @@ impl Sender {
         Self {
             credits: Credits::WINDOW,
             peer_is_full: false,
-            peer_was_ready: true,
             writing: None,
             cleared: VecDeque::new(),
             queued: VecDeque::new(),
             awaiting: VecDeque::new(),
             outflow: Outflow::default(),
-            announced: 0,
-            undecided: 0,
+            announcements: Announcements::new(),
             to_be_answered: 0,
             unfunded: 0,
             copied: 0,
@@ -103,7 +96,7 @@ impl Sender {
         usize::from(self.writing.is_some())
             + self.cleared.len()
             + self.awaiting.len()
-            + self.announced
+            + self.announcements.outstanding()
     }
 
     pub fn has_frames_to_write(&self) -> bool {
@@ -129,11 +122,11 @@ impl Sender {
         self.credits.covers(cost)
     }
 
-    pub fn funding(&self, cost: Credits) -> Funding {
+    pub fn credit_status(&self, cost: Credits) -> CreditStatus {
         match cost.bytes == 0 || self.unfunded == 0 && self.credits.covers(cost) {
-            true => Funding::AtHand,
-            false if self.peer_is_full => Funding::Withheld,
-            false => Funding::Later,
+            true => CreditStatus::AtHand,
+            false if self.peer_is_full => CreditStatus::Withheld,
+            false => CreditStatus::Later,
         }
     }
 
@@ -188,9 +181,9 @@ impl Sender {
     pub(super) fn retire(&mut self, request: &mut Request, pool: &mut Pool) -> Awaited {
         self.to_be_answered -= usize::from(request.is_answered());
         self.unfunded -= usize::from(matches!(request.kind(), Kind::Unfunded(_)));
-        let (note, injected) = request.retire(pool);
+        let (awaited, injected) = request.retire(pool);
         self.copied -= injected.unwrap_or(0);
-        note
+        awaited
     }
 
     /// Whether a request must wait, though none is queued ahead of it.
@@ -202,12 +195,12 @@ impl Sender {
         lacks_credits
             || match request.order() {
                 Order::Turn => false,
-                Order::AfterPayloads => self.undecided > 0,
+                Order::AfterPayloads => self.announcements.any_undecided(),
                 Order::Fence => self.begun() > 0,
             }
     }
 
-    /// Whether the queue cannot move until the peer has spoken.
+    /// Whether the queue cannot move without word from the peer.
     pub fn waits_for_peer(&self) -> bool {
         self.queued.front().is_some_and(|first| self.holds_back(first))
     }
@@ -263,48 +256,14 @@ impl Sender {
         self.writing.as_ref().is_some_and(|request| request.kind() == Kind::ReadyToSend(send))
     }
 
-    /// An announcement has left. Until the peer has `spoken` of it, accesses wait.
-    pub fn note_announced(&mut self, spoken: bool) {
-        self.announced += 1;
-        self.undecided += usize::from(!spoken);
-    }
-
-    /// The peer has spoken, for the first time, of an announcement that has left.
-    pub fn note_spoken_of(&mut self) {
-        self.undecided = self.undecided.checked_sub(1).expect("an announcement was undecided");
-    }
-
-    /// A long send is no longer announced: it is cleared, or over.
-    pub fn note_settled(&mut self) {
-        self.announced = self.announced.checked_sub(1).expect("a send was announced");
-        assert!(self.undecided <= self.announced);
-    }
-
-    pub fn has_announced(&self) -> bool {
-        self.announced > 0
-    }
-
-    #[inline(always)]
-    pub fn has_undecided(&self) -> bool {
-        self.undecided > 0
-    }
-
-    pub fn peer_was_ready(&self) -> bool {
-        self.peer_was_ready
-    }
-
-    pub fn note_peer_ready(&mut self, ready: bool) {
-        self.peer_was_ready = ready;
-    }
-
     pub(super) fn push_cleared(&mut self, request: Box<Request>) {
         assert!(request.kind() == Kind::Data);
         self.cleared.push_back(request);
     }
 
     #[inline(always)]
-    pub fn await_answer(&mut self, note: Awaited) {
-        self.awaiting.push_back(note);
+    pub fn await_answer(&mut self, awaited: Awaited) {
+        self.awaiting.push_back(awaited);
     }
 
     /// The request that the next answer is for.

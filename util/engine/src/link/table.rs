@@ -128,7 +128,7 @@ impl Links {
 
     /// The link at that place of [`pending`](Self::pending) has had its call, and needs no other.
     /// The last one takes its place.
-    pub fn settle(&mut self, place: usize) {
+    pub fn remove_pending(&mut self, place: usize) {
         let id = self.pending.swap_remove(place);
         let link = &mut self[id];
         link.phase = match link.phase {
@@ -225,11 +225,11 @@ impl Links {
         resources: &mut Resources,
     ) {
         let answered = request.is_answered();
-        let note = self.retire(id, request, pool);
+        let awaited = self.retire(id, request, pool);
         if answered {
-            self[id].sender.await_answer(note);
+            self[id].sender.await_answer(awaited);
         } else {
-            note.report.succeed(resources, note.len);
+            awaited.report.succeed(resources, awaited.len);
         }
     }
 
@@ -237,9 +237,9 @@ impl Links {
     #[inline]
     pub fn retire(&mut self, id: LinkId, mut request: Box<Request>, pool: &mut Pool) -> Awaited {
         self.unsent_injects -= usize::from(request.is_unsent_inject());
-        let note = self[id].sender.retire(&mut request, pool);
+        let awaited = self[id].sender.retire(&mut request, pool);
         self.spare.push(request);
-        note
+        awaited
     }
 
     /// Takes out a request that has not begun.

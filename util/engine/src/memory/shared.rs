@@ -215,7 +215,8 @@ fn apply_on_host(
     for run in target.host_runs(0) {
         let (operand, compare) = (take(&mut operand, run.len), take(&mut compare, run.len));
         let old = old.split_off_mut(..run.len).unwrap_or_default();
-        // SAFETY: the promise that made the buffer; the slices are the engine's own memory.
+        // SAFETY: the promise that made the buffer; no slice is a region's. A peer may be
+        // changing the inputs, which is harmless, since each element is loaded once.
         unsafe { weft_atomics::apply(datatype, op, run.base, run.len, operand, compare, old) };
     }
 }

@@ -46,7 +46,7 @@ impl Pause {
         (rx, contexts): (&RxBindings, &Slab<RxContext>),
         resources: &Resources,
     ) -> bool {
-        // A peer whose long payloads we only read has nothing to do, once it is out of room.
+        // If we only read while long payloads go both ways, the peer soon has nothing to read.
         let has_output =
             || links.pending().first().is_some_and(|&id| links[id].sender.has_frames_to_write());
         self.unexpected.take().is_some_and(|queue| !resources[queue].is_empty())

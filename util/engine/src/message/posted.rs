@@ -9,7 +9,7 @@ use weft_api::{Completion, Context, Error, Flags, PeerId};
 use weft_domain::{Fifo, Resources};
 
 use super::matching::{Label, Pattern, PostedIndex};
-use crate::completion::{Owner, Report, Reporter, message_kind};
+use crate::completion::{CompletionRules, Report, Reporter, message_kind};
 use crate::memory::{Buffer, Run};
 
 /// `FI_OPT_MIN_MULTI_RECV` until the application sets it.
@@ -21,7 +21,7 @@ pub struct Receive {
     buffer: Buffer,
     context: Context,
     flags: Flags,
-    owner: Owner,
+    rules: CompletionRules,
     /// Multi-receive: the bytes given to messages.
     used: usize,
     /// Multi-receive: the messages whose payload is still on its way in.
@@ -32,14 +32,14 @@ pub struct Receive {
 
 impl Receive {
     #[inline(always)]
-    pub fn new(buffer: Buffer, context: Context, flags: Flags, owner: Owner) -> Self {
-        Self { buffer, context, flags, owner, used: 0, filling: 0, open: true }
+    pub fn new(buffer: Buffer, context: Context, flags: Flags, rules: CompletionRules) -> Self {
+        Self { buffer, context, flags, rules, used: 0, filling: 0, open: true }
     }
 
     #[inline(always)]
     pub fn report(&self, reporter: Reporter) -> Report {
         let kind = message_kind(self.flags) | Flags::RECV;
-        reporter.under(self.owner).report(self.context, kind, self.flags)
+        reporter.under(self.rules).report(self.context, kind, self.flags)
     }
 
     /// Which index holds it.
@@ -157,7 +157,10 @@ impl PostedQueue {
                 self.fifos[kind].front()
             {
                 self.fifos[kind].discard(1);
-                self.index(Receive::new(room.into(), context, flags, Owner::Endpoint), pattern);
+                self.index(
+                    Receive::new(room.into(), context, flags, CompletionRules::Endpoint),
+                    pattern,
+                );
             }
         }
     }

@@ -90,8 +90,7 @@ impl Rendezvous {
             && payload.is_host()
             && payload.len() > eager_limit
             && link.is_idle()
-            && link.sender.peer_was_ready()
-            && !link.sender.has_undecided();
+            && link.sender.announcements.invites_lead();
         let lead = if leads { eager_limit - HEADROOM } else { 0 };
         let send = self.number(link, payload.len());
         self.sends[send as usize].exposed = ticket;
@@ -116,7 +115,7 @@ impl Rendezvous {
     ) {
         let long = &mut self.sends[send as usize];
         assert!(long.request.replace(request).is_none());
-        links[id].sender.note_announced(long.heard != Heard::Nothing);
+        links[id].sender.announcements.sent(long.heard != Heard::Nothing);
         if let Heard::Verdict(verdict) = long.heard {
             self.carry_out((links, id), send, verdict, pool, resources);
         }
@@ -130,7 +129,7 @@ impl Rendezvous {
             return None;
         }
         if std::mem::replace(&mut long.heard, news) == Heard::Nothing && long.request.is_some() {
-            link.sender.note_spoken_of();
+            link.sender.announcements.decided();
         }
         Some(long)
     }
@@ -138,7 +137,7 @@ impl Rendezvous {
     pub fn unexpected_arrived(&mut self, link: &mut Link, send: u32) -> Result<(), Violation> {
         self.hear(link, send, Heard::Unexpected)
             .ok_or("word of something that was not announced")?;
-        link.sender.note_peer_ready(false);
+        link.sender.announcements.set_peer_ready(false);
         Ok(())
     }
 
@@ -170,17 +169,17 @@ impl Rendezvous {
         resources: &mut Resources,
     ) {
         let mut request = self.end_send(send).expect("the announcement has left");
-        links[id].sender.note_settled();
+        links[id].sender.announcements.ended();
         match verdict {
             Verdict::ClearToSend { receive, len, kept_lead } => {
                 request.clear_to_send(receive, len, kept_lead);
-                links[id].sender.note_peer_ready(kept_lead);
+                links[id].sender.announcements.set_peer_ready(kept_lead);
                 links.send_data(id, request);
             }
             Verdict::Finish(error) => {
-                let note = links.retire(id, request, pool);
+                let awaited = links.retire(id, request, pool);
                 let outcome = error.map_or(Ok(()), |errno| Err(refusal(errno)));
-                note.report.finish(resources, note.len, outcome);
+                awaited.report.finish(resources, awaited.len, outcome);
             }
         }
     }
@@ -201,7 +200,7 @@ impl Rendezvous {
     /// Takes out the sends of a closed link that wait for their verdict.
     #[expect(clippy::vec_box, reason = "requests always travel in their boxes")]
     pub fn take_announced(&mut self, link: &mut Link) -> Vec<Box<Request>> {
-        if !link.sender.has_announced() {
+        if link.sender.announcements.outstanding() == 0 {
             return Vec::new();
         }
         let waits = |long: &LongSend| long.link == link.serial() && long.request.is_some();
@@ -209,9 +208,9 @@ impl Rendezvous {
         let sends: Vec<_> = sends.map(|(send, long)| (send as u32, long.heard)).collect();
         let take = |(send, heard)| {
             if heard == Heard::Nothing {
-                link.sender.note_spoken_of();
+                link.sender.announcements.decided();
             }
-            link.sender.note_settled();
+            link.sender.announcements.ended();
             self.end_send(send)
         };
         sends.into_iter().filter_map(take).collect()

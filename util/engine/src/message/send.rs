@@ -6,7 +6,7 @@ use weft_transport::{LinkId, Transport};
 use super::Rendezvous;
 use crate::completion::{Bindings, Report, message_kind};
 use crate::limits::{ALWAYS_EAGER, check_length};
-use crate::link::{Credits, Funding, Link, Needs, Request};
+use crate::link::{CreditStatus, Credits, Link, Needs, Request};
 use crate::memory::Buffer;
 use crate::wire::{Envelope, Frame};
 
@@ -78,11 +78,11 @@ impl<'a> Outgoing<'a> {
         let envelope = Envelope { context, ..envelope(len, tag, data, flags) };
         let (report, ack) = (send_report(bindings, self.message), self.wants_ack());
         let request = |head| Request::message(report, head, *self.payload, flags, ack);
-        let eager = || request(Frame::Message { envelope, ack }.encode());
-        match self.is_short().then(|| link.sender.funding(Credits::of(len))) {
-            Some(Funding::AtHand) => eager(),
-            Some(Funding::Later) => eager().unfunded(envelope),
-            Some(Funding::Withheld) | None => {
+        let eager = Frame::Message { envelope, ack };
+        match self.is_short().then(|| link.sender.credit_status(Credits::of(len))) {
+            Some(CreditStatus::AtHand) => request(eager.encode()),
+            Some(CreditStatus::Later) => request(eager.encode()).unfunded(envelope),
+            Some(CreditStatus::Withheld) | None => {
                 let payload = (self.payload, !flags.contains(Flags::INJECT));
                 let (send, head, lead) =
                     rendezvous.announce((transport, id, link), envelope, payload, self.eager_limit);

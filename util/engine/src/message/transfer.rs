@@ -5,6 +5,8 @@
 //! only ever looked up. The transport cannot be called while it is calling the engine, so fetches
 //! and revocations are noted, and made by [`Transfers::call_transport`].
 
+use std::collections::VecDeque;
+
 use slab::Slab;
 use weft_transport::{GRANT_LIMIT, LinkId, Ticket, Transport};
 
@@ -20,7 +22,7 @@ pub struct Transfers {
     slots: Slab<(Ticket, Transfer)>,
     generation: u32,
     /// The transfers that need a call to the transport.
-    due: Vec<Ticket>,
+    due: VecDeque<Ticket>,
     /// Whether the transport may reach device memory by itself.
     peer_to_peer: bool,
     fetching: usize,
@@ -99,14 +101,14 @@ impl Transfers {
         let transfer =
             self.get_mut(ticket).filter(|transfer| matches!(transfer, Transfer::Exposed));
         *transfer.expect("a payload is revoked once") = Transfer::Revoking;
-        self.due.push(ticket);
+        self.due.push_back(ticket);
     }
 
     /// Sets out to fetch a receive's payload. Gives the receive back if it must be streamed.
     pub(super) fn fetch(&mut self, receive: LongReceive, grant: Vec<u8>) -> Option<LongReceive> {
         let Some(ticket) = self.next_ticket() else { return Some(receive) };
         self.slots.insert((ticket, Transfer::Starting(receive, grant)));
-        self.due.push(ticket);
+        self.due.push_back(ticket);
         None
     }
 
@@ -117,33 +119,34 @@ impl Transfers {
         (links, pool): (&mut Links, &mut Pool),
         mut refused: impl FnMut(&mut Links, LongReceive),
     ) {
-        for place in 0..self.due.len() {
-            let ticket = self.due[place];
-            let transfer = self.get_mut(ticket).expect("only a transfer that exists is due");
+        // Each entry is brought up to date before its call, in case the transport panics.
+        while let Some(ticket) = self.due.pop_front() {
+            let slot = slot_of(ticket);
             let Transfer::Starting(receive, grant) =
-                std::mem::replace(transfer, Transfer::Revoking)
+                std::mem::replace(&mut self.slots[slot].1, Transfer::Revoking)
             else {
+                self.slots.remove(slot);
                 transport.revoke(ticket);
-                self.slots.remove(slot_of(ticket));
                 continue;
             };
             let link = receive.delivery.origin.live_link(links);
             let into = receive.delivery.buffer.contiguous(self.peer_to_peer);
+            (self.slots[slot].1, self.fetching) = (Transfer::Fetching(receive), self.fetching + 1);
             // SAFETY: the receive stays here, and so cannot complete, until the transport says that
             // the fetch has ended, or has been dropped.
             let started = link
                 .zip(into)
                 .is_some_and(|(link, into)| unsafe { transport.fetch(link, ticket, &grant, into) });
             pool.give(grant);
-            if started {
-                self.slots[slot_of(ticket)].1 = Transfer::Fetching(receive);
-                (self.fetching, self.just_started) = (self.fetching + 1, true);
-            } else {
-                self.slots.remove(slot_of(ticket));
-                refused(links, receive);
+            self.just_started |= started;
+            if !started {
+                self.fetching -= 1;
+                refused(
+                    links,
+                    self.slots.remove(slot).1.into_receive().expect("it was just put there"),
+                );
             }
         }
-        self.due.clear();
     }
 
     /// The receive of a fetch that the transport says has ended, if it has one under way there.
@@ -164,7 +167,7 @@ impl Transfers {
                 Some(Transfer::Starting(receive, _)) if receive.delivery.origin.serial == link => {
                     taken.extend(self.slots.remove(slot_of(ticket)).1.into_receive())
                 }
-                _ => self.due.push(ticket),
+                _ => self.due.push_back(ticket),
             }
         }
         taken
@@ -172,7 +175,7 @@ impl Transfers {
 
     /// Takes out all receives. The transport has been dropped.
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = LongReceive> {
-        (self.fetching, self.due) = (0, Vec::new());
+        (self.fetching, self.due) = (0, VecDeque::new());
         self.slots.drain().filter_map(|(_, transfer)| transfer.into_receive())
     }
 }

@@ -25,7 +25,7 @@ pub fn receive(
     let (flags, tagged) = (message.flags, message.flags.contains(Flags::TAGGED));
     let pattern = context.pattern(resources, bindings, message, tagged);
     let pattern = pattern.ok_or_else(|| unknown_peer(message.peer))?;
-    let receive = |flags| Receive::new(buffer, message.context, flags, bindings.owner);
+    let receive = |flags| Receive::new(buffer, message.context, flags, bindings.rules);
     if flags.intersects(Flags::PEEK | Flags::CLAIM | Flags::DISCARD) {
         return inspect(set, resources, rx, message, (receive(flags - Flags::MULTI_RECV), pattern));
     }
@@ -68,7 +68,7 @@ fn with_matcher(
     act: impl FnOnce(&mut Matcher<'_>),
 ) {
     act(&mut set.borrow(resources, endpoint).0.matcher());
-    set.settle(resources, endpoint);
+    set.flush_output(resources, endpoint);
 }
 
 /// `FI_PEEK`, `FI_CLAIM` and `FI_DISCARD`.

@@ -27,7 +27,8 @@ pub fn send(
     }
     let eager_limit = set.get(bindings.endpoint).ok_or_else(no_transmit)?.state.eager_limit();
     let outgoing = Outgoing::new(message, payload, eager_limit)?;
-    let (id, context) = admit(set, resources, bindings.endpoint, message.peer, outgoing.needs())?;
+    let (id, context) =
+        find_link_with_room(set, resources, bindings.endpoint, message.peer, outgoing.needs())?;
     let (state, transport) = set[bindings.endpoint].parts();
     let link = &state.links[id];
     let request =
@@ -89,7 +90,8 @@ fn access(
     operation: Operation<'_>,
 ) -> Result<()> {
     set.get(endpoint).ok_or_else(no_transmit)?;
-    let (id, context) = admit(set, resources, endpoint, operation.peer(), [operation.needs(); 2])?;
+    let (id, context) =
+        find_link_with_room(set, resources, endpoint, operation.peer(), [operation.needs(); 2])?;
     let flags = operation.flags();
     let request = operation.into_request(context, &mut set.domain.pool)?;
     start(set, resources, (endpoint, id), request, flags);
@@ -104,7 +106,7 @@ fn no_transmit() -> weft_api::Error {
 /// Finds the peer's link and receive context. If the link has less room than is wanted, the
 /// endpoint is polled once, after which the least will do.
 #[inline(always)]
-fn admit(
+fn find_link_with_room(
     set: &mut EndpointSet,
     resources: &mut Resources,
     endpoint: EndpointId,
@@ -138,7 +140,7 @@ pub fn start(
     let was_busy = borrowed.state.links[id].is_busy();
     let is_held = outbound::submit(&mut borrowed, (transport, id), request, flags);
     if was_busy {
-        set.settle(resources, endpoint);
+        set.flush_output(resources, endpoint);
     } else if is_held {
         set.output_held(resources, endpoint);
     }

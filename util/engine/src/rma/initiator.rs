@@ -89,8 +89,8 @@ impl<'a> Operation<'a> {
     pub fn into_request(self, context: u8, pool: &mut Pool) -> Result<Request> {
         let (remote, len) = (Remote { context, ..self.remote }, self.remote.len);
         let request = |frame: Frame<'_>, payload, result| {
-            let note = Awaited { report: self.report, len, result };
-            Request::access(note, frame.encode(), payload, self.flags)
+            let awaited = Awaited { report: self.report, len, result };
+            Request::access(awaited, frame.encode(), payload, self.flags)
         };
         let none = Buffer::default();
         Ok(match self.local {

@@ -50,6 +50,8 @@ struct LongRead {
     sent: usize,
     /// Whether its region has closed. The rest is then filler, and its outcome an error.
     revoked: bool,
+    /// All of a short one that had to wait its turn, since the link may cut a word in two.
+    snapshot: Vec<u8>,
     outflow: Outflow,
 }
 
@@ -165,8 +167,9 @@ impl Target<'_> {
             }
             Ok(span) => {
                 let counters = self.rx.contexts()[usize::from(remote.context)].counters;
-                let outflow = Outflow::default();
-                let read = LongRead { span, counters, len, sent: 0, revoked: false, outflow };
+                let (snapshot, outflow) = Default::default();
+                let read =
+                    LongRead { span, counters, len, sent: 0, revoked: false, snapshot, outflow };
                 replies.push_read(self.reads.0.insert(read) as u32, len);
             }
             Err(errno) => replies.answer(Err(errno)),
@@ -178,8 +181,14 @@ impl Target<'_> {
     pub fn write_read(&mut self, outlet: &mut Outlet<'_>, number: u32) -> Result<bool> {
         let read = &mut self.reads.0[number as usize];
         let window = self.regions.window(&read.span, read.sent).filter(|_| !read.revoked);
-        read.revoked = window.is_none();
+        if read.len <= WORDWISE && read.sent == 0 && !read.span.is_on_device() {
+            read.snapshot.clear();
+            self.regions.windows(&read.span).for_each(|part| part.append_to(&mut read.snapshot));
+        }
+        let has_snapshot = read.snapshot.len() == read.len;
+        read.revoked = !has_snapshot && window.is_none();
         let run = match &window {
+            _ if has_snapshot => read.snapshot[read.sent..].into(),
             Some(window) => read.outflow.shared_run(window)?,
             None => FILLER[..FILLER.len().min(read.len - read.sent)].into(),
         };

@@ -89,7 +89,7 @@ impl Arithmetic {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RouteClaim {
     /// Tells the endpoint from earlier ones at its address.
-    pub life: u64,
+    pub incarnation: u64,
     /// A digest of the address by which it knows us. It may know several, and use a link for each.
     pub alias: u64,
     pub number: usize,
@@ -349,7 +349,7 @@ impl<'a> Frame<'a> {
                 head.push([control(DATA, ack, len), receive.into()])
             }
             Self::Route(claim) => {
-                head.push([control(ROUTE, false, claim.number), claim.life, claim.alias])
+                head.push([control(ROUTE, false, claim.number), claim.incarnation, claim.alias])
             }
             Self::Padding => head.push([control(PADDING, false, 0), 0, 0, 0]),
             Self::Unexpected { send } => head.push([control(UNEXPECTED, false, 0), send.into()]),
@@ -393,9 +393,11 @@ impl<'a> Frame<'a> {
                 let (send, receive) = words.halves();
                 Self::ClearToSend { send, receive, len, kept_lead: header.has(KEPT_LEAD) }
             }
-            ROUTE => {
-                Self::Route(RouteClaim { number: len, life: words.next(), alias: words.next() })
-            }
+            ROUTE => Self::Route(RouteClaim {
+                number: len,
+                incarnation: words.next(),
+                alias: words.next(),
+            }),
             PADDING => Self::Padding,
             UNEXPECTED => Self::Unexpected { send: words.halves().0 },
             DATA => Self::Data { receive: words.halves().0, len, ack: mark },

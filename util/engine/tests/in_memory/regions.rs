@@ -77,6 +77,24 @@ fn a_word_that_arrives_in_pieces_is_never_seen_half_written() {
     }
 }
 
+#[test]
+fn a_word_that_is_read_behind_a_long_read_is_not_torn() {
+    let words: [AtomicU64; 256] = std::array::from_fn(|_| AtomicU64::new(0));
+    let (mut long, mut word) = (vec![0; 2040], vec![0x55; 8]);
+    let mut pair = Pair::new(1, 3);
+    let region = Segment { base: words.as_ptr().cast_mut().cast(), len: 2048 };
+    // SAFETY: the words outlive the region.
+    let _region = unsafe { pair.peers[1].expose(&[region]) };
+    plain_access(&pair.peers[0], false, &mut long, 8, 1);
+    plain_access(&pair.peers[0], false, &mut word, 0, 2);
+    for polls in 0..10_000u64 {
+        words[0].store(u64::from_ne_bytes([polls as u8; 8]), Relaxed);
+        pair.poll();
+    }
+    assert!(pair.peers[0].outcomes[&2].is_ok());
+    assert_eq!(word, [word[0]; 8]);
+}
+
 /// A second store would bring back a flag that the owner has seen and cleared.
 #[test]
 #[cfg(target_arch = "x86_64")]
