@@ -11,11 +11,7 @@ fn peers_read_and_write_a_region_through_its_key() {
         let region = b.expose(21).unwrap();
         let key = Key::from_bytes(&region.key().to_bytes()).unwrap();
         region.store(3, b"hello, world");
-        // ThreadSanitizer cannot follow the order through shm's ring, which each side maps at its own
-        // address. Taking the target's lock, before and after, shows it the same order.
-        b.progress();
         done(a.write(to_b, key.at(10), "there again"));
-        b.progress();
 
         let mut seen = [0; 19];
         region.load(2, &mut seen);
