@@ -3,66 +3,96 @@
 //! Anyone can call, so such *half-open* callers are limited in number and in time. One that finds
 //! no room waits in a backlog or calls again.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use crate::Time;
 
-/// The most half-open callers of one endpoint.
+/// The most half-open callers of one endpoint, where each holds a connection.
 pub const HALF_OPEN_LIMIT: usize = 256;
 /// How long a caller has for its handshake.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long it has while there is no room for others.
-const TIMEOUT_WHEN_FULL: Duration = Duration::from_secs(1);
+/// How long it has while others wait in a backlog.
+const TIMEOUT_WHEN_CROWDED: Duration = Duration::from_secs(1);
 
 /// One endpoint's half-open callers, by the transport's keys `K`.
 #[derive(Debug)]
 pub struct Admission<K, T = Instant> {
-    /// With the time at which each came, oldest first.
-    callers: VecDeque<(K, T)>,
+    limit: usize,
+    timeout_when_crowded: Duration,
+    is_short: bool,
+    /// The time at which each came.
+    callers: BTreeMap<K, T>,
+    by_arrival: BTreeSet<(T, K)>,
 }
 
+/// For a listening socket, whose silent callers soon make way for those in its backlog.
 impl<K, T> Default for Admission<K, T> {
     fn default() -> Self {
-        Self { callers: VecDeque::new() }
+        Self {
+            timeout_when_crowded: TIMEOUT_WHEN_CROWDED,
+            ..Self::without_eviction(HALF_OPEN_LIMIT)
+        }
     }
 }
 
-impl<K: PartialEq, T: Time> Admission<K, T> {
+impl<K, T> Admission<K, T> {
+    /// One whose callers get their full time even in a crowd, when their answers are most likely
+    /// to wait in a queue.
+    pub fn without_eviction(limit: usize) -> Self {
+        Self {
+            limit,
+            timeout_when_crowded: HANDSHAKE_TIMEOUT,
+            is_short: false,
+            callers: BTreeMap::new(),
+            by_arrival: BTreeSet::new(),
+        }
+    }
+}
+
+impl<K: Copy + Ord, T: Time> Admission<K, T> {
     /// Whether another caller may enter.
     pub fn has_room(&self) -> bool {
-        self.callers.len() < HALF_OPEN_LIMIT
+        self.callers.len() < self.limit
+    }
+
+    /// Says whether others wait for want of descriptors or memory, which is a crowd too.
+    pub fn set_shortage(&mut self, is_short: bool) {
+        self.is_short = is_short;
     }
 
     /// A caller begins its handshake. There must be room.
     pub fn enter(&mut self, caller: K, now: T) {
         assert!(self.has_room(), "too many half-open callers");
-        debug_assert!(self.callers.iter().all(|(other, _)| *other != caller), "it is here already");
-        self.callers.push_back((caller, now));
+        assert!(self.callers.insert(caller, now).is_none(), "a caller entered twice");
+        self.by_arrival.insert((now, caller));
     }
 
     /// A handshake has ended, well or badly. Returns whether that was a half-open caller.
     pub fn leave(&mut self, caller: &K) -> bool {
-        let place = self.callers.iter().position(|(other, _)| other == caller);
-        place.and_then(|place| self.callers.remove(place)).is_some()
+        self.callers.remove(caller).is_some_and(|since| self.by_arrival.remove(&(since, *caller)))
     }
 
-    /// When the next caller's time is up. It comes closer when the last place is taken.
+    /// When the next caller's time is up. It may come closer when a crowd forms.
     pub fn deadline(&self) -> Option<T> {
-        self.callers.front().map(|&(_, since)| since.after(self.timeout()))
+        self.by_arrival.first().map(|&(since, _)| since.after(self.timeout()))
     }
 
     /// Removes the callers whose time is up, for the transport to drop.
     pub fn take_expired(&mut self, now: T) -> Vec<K> {
         let timeout = self.timeout();
-        let expired = self.callers.iter().take_while(|(_, since)| since.after(timeout) <= now);
-        let count = expired.count();
-        self.callers.drain(..count).map(|(caller, _)| caller).collect()
+        let expired = self.by_arrival.iter().take_while(|(since, _)| since.after(timeout) <= now);
+        let expired: Vec<_> = expired.map(|&(_, caller)| caller).collect();
+        for caller in &expired {
+            self.leave(caller);
+        }
+        expired
     }
 
     fn timeout(&self) -> Duration {
-        if self.has_room() { HANDSHAKE_TIMEOUT } else { TIMEOUT_WHEN_FULL }
+        let is_crowded = self.is_short || !self.has_room();
+        if is_crowded { self.timeout_when_crowded } else { HANDSHAKE_TIMEOUT }
     }
 }
 
@@ -75,4 +105,32 @@ pub fn with_local_scope(mut claimed: SocketAddr, seen: SocketAddr) -> SocketAddr
         claimed.set_scope_id(seen.scope_id());
     }
     claimed
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: u64 = 1_000_000_000;
+
+    #[test]
+    fn without_eviction_a_crowd_shortens_nobodys_time() {
+        let mut admission = Admission::without_eviction(3);
+        [(7, 0), (5, 1), (6, 2)].into_iter().for_each(|(caller, now)| admission.enter(caller, now));
+        assert!(!admission.has_room());
+        assert!(admission.take_expired(10 * SECOND - 1).is_empty());
+        assert_eq!([5, 5].map(|caller| admission.leave(&caller)), [true, false]);
+        assert_eq!(admission.take_expired(11 * SECOND), [7, 6]);
+        assert_eq!(admission.deadline(), None);
+    }
+
+    #[test]
+    fn callers_have_a_second_while_a_shortage_lasts() {
+        let mut admission = Admission::default();
+        admission.enter(1, 0);
+        for (is_short, deadline) in [(true, SECOND), (false, 10 * SECOND)] {
+            admission.set_shortage(is_short);
+            assert_eq!(admission.deadline(), Some(deadline));
+        }
+    }
 }

@@ -12,7 +12,7 @@ use super::{Io, Nanos, Route};
 
 struct Entry {
     link: Link,
-    /// The handle in its entry of `by_peer`.
+    /// The handle in its entries of `by_peer` and `by_handle`.
     their_handle: Option<Handle>,
     /// The time in its entry of `timers`.
     scheduled: Option<Nanos>,
@@ -25,6 +25,8 @@ pub struct Links {
     entries: Slab<Entry>,
     /// The links whose peer has named itself: route, the peer's handle and index.
     by_peer: BTreeSet<(Route, Handle, usize)>,
+    /// The same links, for when there is no route yet.
+    by_handle: BTreeSet<(Handle, usize)>,
     /// An entry may come before its link's deadline, never after it.
     timers: BTreeSet<(Nanos, usize)>,
     /// Links to serve at the next advance. Some may have been removed since.
@@ -52,6 +54,7 @@ impl Links {
         let Entry { link, their_handle, scheduled, .. } = self.entries.remove(index);
         scheduled.map(|due| self.timers.remove(&(due, index)));
         their_handle.map(|handle| self.by_peer.remove(&(link.route(), handle, index)));
+        their_handle.map(|handle| self.by_handle.remove(&(handle, index)));
         link
     }
 
@@ -60,8 +63,10 @@ impl Links {
         let Entry { link, their_handle, .. } = &mut self.entries[index];
         if let Some(old) = mem::replace(their_handle, link.their_handle()) {
             self.by_peer.remove(&(link.route(), old, index));
+            self.by_handle.remove(&(old, index));
         }
         self.by_peer.extend(their_handle.map(|new| (link.route(), new, index)));
+        self.by_handle.extend(their_handle.map(|new| (new, index)));
     }
 
     pub fn get(&self, index: usize) -> Option<&Link> {
@@ -83,6 +88,11 @@ impl Links {
         let index = handle.index.get() as usize;
         let link = &self.entries.get(index)?.link;
         (link.handle() == handle && !link.has_ended()).then_some(index)
+    }
+
+    /// Whether some peer has this handle for one of the links.
+    pub fn know(&self, theirs: Handle) -> bool {
+        self.by_handle.range((theirs, 0)..=(theirs, usize::MAX)).next().is_some()
     }
 
     /// The links to one peer, each with the peer's handle for it.

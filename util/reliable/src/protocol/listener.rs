@@ -12,6 +12,9 @@ use super::links::Links;
 use super::wire::{Greeting, Handle, Rejection, VERSION, kind};
 use super::{Config, Io, Nanos, Route};
 
+/// Datagrams have no backlog, and a half-open caller holds no descriptor.
+const HALF_OPEN_LIMIT: usize = 4096;
+
 pub struct Listener {
     admission: Admission<usize, Nanos>,
     /// A caller that waits may be reset meanwhile, so it is named by its handle.
@@ -26,7 +29,7 @@ pub struct Listener {
 impl Listener {
     pub fn new(config: &Config, epoch: Instant) -> Self {
         Self {
-            admission: Admission::default(),
+            admission: Admission::without_eviction(HALF_OPEN_LIMIT),
             crossings: Crossings::new(config.address.to_vec()),
             refusals: RefusalLog::new(config.policy.provider),
             epoch,
@@ -53,6 +56,11 @@ impl Listener {
         let refusal = Refusal::check_version(versions, VERSIONS).err();
         if let Some(refusal) = refusal.or(has_one_key.then_some(Refusal::OneKey)) {
             self.refuse(io, config, (source, theirs.handle), refusal.into());
+            return None;
+        }
+        // A route is costly. But a caller that has a place may have missed our answer.
+        if !self.admission.has_room() && !links.know(theirs.handle) {
+            io.counts.refused += 1;
             return None;
         }
         let route = io.outlet.route(source).inspect_err(|_| io.counts.refused += 1).ok()?;

@@ -212,15 +212,25 @@ fn silent_callers_are_limited_and_make_way() {
     hosts[0].send(2, vec![], Flags::empty()).unwrap();
     let (_, hello) = net.world().tap.take().unwrap().remove(0);
     let routes = net.world().routes;
-    for number in 0..300u16 {
+    let call = |number: u16| {
         let mut bytes = hello.clone();
         // The caller's handle starts its greeting.
         bytes[12..14].copy_from_slice(&(1000 + number).to_le_bytes());
         net.world().post(1, Parcel::Datagram { from: 0, bytes });
-    }
-    wait(&net, &mut hosts, 10 * MILLISECOND);
-    assert_eq!(hosts[1].counts().refused, 300 - 256);
-    assert!(talk(&net, &mut hosts, 0, 1, 8) < 2 * SECOND);
+    };
+    net.world().routings = 0;
+    (0..4200).for_each(call);
+    wait(&net, &mut hosts, 9 * SECOND);
+    assert_eq!(hosts[1].counts().refused, 4200 - 4096);
+    assert_eq!(net.world().routings, 4096);
+    assert_eq!(net.world().routes - routes, 4096);
+
+    // Only a caller that has a place is answered again.
+    net.world().tap = Some(Vec::new());
+    [0, 4199].into_iter().for_each(call);
+    wait(&net, &mut hosts, MILLISECOND);
+    assert_eq!(net.world().tap.take().unwrap().iter().filter(|(to, _)| *to == 0).count(), 1);
+    assert!(talk(&net, &mut hosts, 0, 1, 8) < 3 * SECOND);
     wait(&net, &mut hosts, 11 * SECOND);
     assert_eq!(net.world().routes - routes, 2);
 }

@@ -53,6 +53,8 @@ pub struct World {
     alarms: BTreeMap<u8, Nanos>,
     /// Routes that have been given out and not released.
     pub routes: isize,
+    /// How often one was asked for.
+    pub routings: usize,
     /// Everything that hosts send, while this is set.
     pub tap: Option<Vec<(u8, Vec<u8>)>>,
 }
@@ -63,7 +65,7 @@ pub struct Net(Arc<Mutex<World>>);
 impl Net {
     pub fn new(rng: Rng, weather: Weather) -> Self {
         let (under_way, inboxes, alarms) = Default::default();
-        let (now, posted, routes, tap) = Default::default();
+        let (now, posted, routes, routings, tap) = Default::default();
         Self(Arc::new(Mutex::new(World {
             now,
             rng,
@@ -73,6 +75,7 @@ impl Net {
             inboxes,
             alarms,
             routes,
+            routings,
             tap,
         })))
     }
@@ -147,6 +150,7 @@ impl Drop for Plug {
 impl Outlet for Plug {
     fn route(&mut self, address: &[u8]) -> Result<Route> {
         self.net.world().routes += 1;
+        self.net.world().routings += 1;
         Ok(Route(address[0].into()))
     }
 
