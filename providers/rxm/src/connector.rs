@@ -6,7 +6,7 @@ use std::time::Instant;
 use hashbrown::HashSet;
 use weft_api::{Address, Errno, Event, Handle, Info, Token};
 use weft_connect::{Admission, Interval, Policy, Provider, Redial, RefusalLog, Timer};
-use weft_connect::{handshake_timed_out, peer_left};
+use weft_connect::{HALF_OPEN_LIMIT, peer_left};
 use weft_transport::{LinkId, Sink};
 use zerocopy::IntoBytes;
 
@@ -24,7 +24,8 @@ pub struct Connector {
     policy: Policy,
     /// The links that are opening or closing.
     in_transition: HashSet<LinkId>,
-    admission: Admission<LinkId>,
+    /// Without a key a caller sends before it is admitted, so dropping it can lose messages.
+    admission: Admission<u32>,
     refusals: RefusalLog,
     attempts: usize,
     timer: Timer,
@@ -39,7 +40,7 @@ impl Connector {
             identity,
             policy,
             in_transition: HashSet::new(),
-            admission: Admission::default(),
+            admission: Admission::without_eviction(HALF_OPEN_LIMIT),
             refusals: RefusalLog::new(policy.provider),
             attempts: 0,
             timer: Timer::default(),
@@ -104,7 +105,7 @@ impl Connector {
         {
             return self.refusals.record(self.identity.display(link.peer()), &error);
         }
-        self.admission.enter(links.insert(link), Instant::now());
+        self.admission.enter(links.insert(link).0, Instant::now());
         self.watch(id);
     }
 
@@ -152,16 +153,19 @@ impl Connector {
         sink: &mut dyn Sink,
         deliver: bool,
     ) -> bool {
+        if links[id].take_late() {
+            // A greeting that waits in the queue is not late.
+            self.catch_up(links);
+            self.read_greeting(&mut links[id]);
+            links[id].time_out();
+        }
         if links[id].is_due_to_disconnect() {
             // What came before the end still counts, and closing an endpoint may discard it.
-            while links.read_completions(self.lower.completions()) {}
-            self.read_events(links);
+            self.catch_up(links);
             links.disconnect(id, self.lower.completions());
         }
         let link = &mut links[id];
-        if let Err(refusal) = link.read_greeting(&self.identity) {
-            self.refusals.record(self.identity.display(link.peer()), &refusal.into());
-        }
+        self.read_greeting(link);
         if link.try_open() {
             self.settled(id);
             self.timer.expire_by(self.probes.deadline());
@@ -188,10 +192,22 @@ impl Connector {
         false
     }
 
+    /// Empties both queues.
+    fn catch_up(&mut self, links: &mut Links) {
+        while links.read_completions(self.lower.completions()) {}
+        self.read_events(links);
+    }
+
+    fn read_greeting(&mut self, link: &mut Link) {
+        if let Err(refusal) = link.read_greeting(&self.identity) {
+            self.refusals.record(self.identity.display(link.peer()), &refusal.into());
+        }
+    }
+
     /// A link has opened or ended.
     fn settled(&mut self, id: LinkId) {
         self.in_transition.remove(&id);
-        self.admission.leave(&id);
+        self.admission.leave(&id.0);
     }
 
     /// Says whether [`run_timers`](Self::run_timers) is due, and must now be called.
@@ -203,7 +219,7 @@ impl Connector {
     /// Dials again, gives up and probes as is due.
     pub fn run_timers(&mut self, links: &mut Links, now: Instant) {
         for id in self.admission.take_expired(now) {
-            links[id].end(handshake_timed_out());
+            links[LinkId(id)].mark_late();
         }
         for id in self.in_transition.iter().copied().collect::<Vec<_>>() {
             let Some(link) = links.activate(id) else { continue };

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use weft_api::{Address, Errno, Error, EventFailure, Info, Result, Token};
 use weft_auth::Proof;
-use weft_connect::{Redial, Refusal, closed_here};
+use weft_connect::{Redial, Refusal, closed_here, handshake_timed_out};
 use weft_runtime::service::LINGER;
 use weft_transport::{LinkId, Sink};
 use zerocopy::IntoBytes;
@@ -68,13 +68,15 @@ pub struct Link {
     since: Instant,
     /// Why it ends for good, whatever becomes of its connection.
     verdict: Option<Error>,
+    /// Whether a caller's time is up, and it is to get a last look.
+    is_late: bool,
 }
 
 impl Link {
     /// A link that has yet to [`dial`](Self::dial), or without `redial` to [`accept`](Self::accept).
     pub fn new(peer: Address, redial: Option<Redial>) -> Self {
         let (stage, token, since) = (Stage::Paused, Token(0), Instant::now());
-        Self { connection: None, stage, token, peer, redial, since, verdict: None }
+        Self { connection: None, stage, token, peer, redial, since, verdict: None, is_late: false }
     }
 
     pub fn peer(&self) -> &Address {
@@ -202,9 +204,25 @@ impl Link {
     }
 
     /// Ends it, without another attempt.
-    pub fn end(&mut self, cause: Error) {
+    fn end(&mut self, cause: Error) {
         self.fail(cause.clone());
         self.verdict.get_or_insert(cause);
+    }
+
+    pub fn mark_late(&mut self) {
+        self.is_late = true;
+    }
+
+    pub fn take_late(&mut self) -> bool {
+        std::mem::take(&mut self.is_late)
+    }
+
+    /// Hangs up on a caller that has not greeted. That is no verdict: if its greeting comes in
+    /// before the connection has closed, the link opens and delivers what came with it.
+    pub fn time_out(&mut self) {
+        if !matches!(self.stage, Stage::Ready) {
+            self.fail(handshake_timed_out());
+        }
     }
 
     /// Reads the peer's first frame, if it has come. An error says that a caller was turned away.

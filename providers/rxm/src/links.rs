@@ -22,6 +22,8 @@ pub struct Links {
     entries: Slab<Entry>,
     /// The links that the next pass serves.
     active: Vec<LinkId>,
+    /// How many completions have been read.
+    completions: usize,
 }
 
 impl Links {
@@ -99,7 +101,13 @@ impl Links {
                 connection.complete(&completed);
             }
         });
+        self.completions = self.completions.wrapping_add(count);
         count > 0
+    }
+
+    /// A count that changes whenever completions are read.
+    pub fn completions(&self) -> usize {
+        self.completions
     }
 
     /// Closes a link's endpoint, and takes its last completions out of the queue.

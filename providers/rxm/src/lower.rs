@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use weft_api::{
-    Address, EndpointOption, Errno, EventQueue, Fabric, Info, PassiveEndpoint, QueueAttr, Result,
-    Token, WaitObject,
+    Address, EndpointOption, Errno, EventQueue, Fabric, Info, MrMode, PassiveEndpoint, QueueAttr,
+    Result, Token, WaitObject,
 };
 use weft_lower::{Bindings, Layout, LowerDomain, LowerEndpoint, LowerQueue};
 use weft_transport::LinkId;
@@ -54,6 +54,10 @@ pub struct Lower {
 impl Lower {
     /// Starts to listen at the offer's address.
     pub fn open(fabric: &Arc<dyn Fabric>, mut info: Info) -> Result<Self> {
+        // A region would hold a closed connection open, while reads' buffers are given back.
+        if info.domain.mr_mode.contains(MrMode::ENDPOINT) {
+            return Err(Errno::EINVAL.because("the provider below ofi_rxm needs FI_MR_ENDPOINT"));
+        }
         let limits = Limits::within(&info)?;
         let Layout { receives, sends, reads, .. } = limits.slots;
         (info.tx.size, info.rx.size) = (sends + reads, receives);

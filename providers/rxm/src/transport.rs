@@ -153,15 +153,13 @@ impl Transport for Rxm {
 
     fn upkeep(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.end_burst();
-        let mut took_completions = false;
-        while self.links.read_completions(self.lower.completions()) {
-            took_completions = true;
-        }
+        let before = self.links.completions();
+        while self.links.read_completions(self.lower.completions()) {}
         self.connector.read_events_and_arm(&mut self.links);
         self.run_timers(now, sink, false);
         self.serve(sink, false);
         // The completions that would have woken a sleeper are gone from the queue.
-        if self.armed && (took_completions || self.links.have_news()) {
+        if self.armed && (self.links.completions() != before || self.links.have_news()) {
             self.armed = false;
             let _ = self.lower.completions().signal();
         }

@@ -1,5 +1,6 @@
 //! rxm through the engine, over tcp and over a strict wrapper of it.
 
+mod admission;
 mod contract;
 mod node;
 mod strict;
