@@ -220,7 +220,7 @@ impl Reads {
             let Context(context) = completed.context();
             let Some(fetch) = self.fetches.get_mut(&context) else { continue };
             (fetch.outstanding, self.outstanding) = (fetch.outstanding - 1, self.outstanding - 1);
-            if let Err(error) = completed.outcome() {
+            if let Err(error) = completed.report().outcome() {
                 fetch.outcome = Err(error);
             }
             self.report_if_over(context, sink);

@@ -116,20 +116,28 @@ impl Connection {
 
     /// An operation has ended below.
     #[inline]
-    pub fn complete(&mut self, completed: &Completed) {
-        if let Some(slot) = self.slots.receives.complete(completed) {
-            if completed.failure().is_some() {
-                // Nothing after a gap may be delivered.
-                let gap = self.posted.iter().position(|&other| other == slot);
-                self.posted.truncate(gap.unwrap_or(usize::MAX));
-            } else if let Err(error) = self.collect() {
-                self.posted.clear();
-                self.fail(error);
+    pub fn complete(&mut self, completed: Completed) {
+        let report = match self.slots.receives.complete(completed) {
+            Ok((slot, report)) => {
+                if report.failure().is_some() {
+                    // Nothing after a gap may be delivered.
+                    let gap = self.posted.iter().position(|&other| other == slot);
+                    self.posted.truncate(gap.unwrap_or(usize::MAX));
+                } else if let Err(error) = self.collect() {
+                    self.posted.clear();
+                    self.fail(error);
+                }
+                report
             }
-        } else if let Some(Transmitted::Read(number)) = self.slots.transmits.complete(completed) {
-            return self.reads.complete(number, completed.outcome());
-        }
-        match completed.outcome() {
+            Err(completed) => match self.slots.transmits.complete(completed) {
+                Ok((Transmitted::Read(number), report)) => {
+                    return self.reads.complete(number, report.outcome());
+                }
+                Ok((Transmitted::Send(_), report)) => report,
+                Err(completed) => completed.into_report(),
+            },
+        };
+        match report.outcome() {
             Ok(()) => {}
             Err(error) if error.errno() == Errno::ECANCELED => self.fail(Errno::ECONNRESET.into()),
             Err(error) => self.fail(error),

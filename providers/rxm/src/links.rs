@@ -98,7 +98,7 @@ impl Links {
             if let Some(owner) = unsafe { completed.owner() }
                 && let Some(connection) = self.activate(LinkId(owner)).and_then(Link::connection)
             {
-                connection.complete(&completed);
+                connection.complete(completed);
             }
         });
         self.completions = self.completions.wrapping_add(count);

@@ -20,7 +20,7 @@ use weft_api::{AddressFormat, Addressing, OpaqueAddressing, Result, SocketAddres
 pub use arena::Layout;
 pub use domain::{Bindings, LowerDomain};
 pub use endpoint::{BareEndpoint, LowerEndpoint};
-pub use queue::{Completed, LowerQueue};
+pub use queue::{Completed, LowerQueue, Report};
 pub use receive::ReceiveSlots;
 pub use transmit::{TransmitSlots, Transmitted};
 

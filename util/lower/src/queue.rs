@@ -15,6 +15,12 @@ use crate::arena::Arena;
 pub struct Completed {
     context: Context,
     len: usize,
+    report: Report,
+}
+
+/// How an operation ended. Unlike a [`Completed`], it has no power over a slot.
+#[derive(Debug)]
+pub struct Report {
     source: PeerId,
     failure: Option<Box<Failure>>,
 }
@@ -36,6 +42,25 @@ impl Completed {
         unsafe { Arena::owner_of(self.context) }
     }
 
+    /// How it ended.
+    #[inline]
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    /// Uses it up, so that it cannot be presented again once its slot is posted anew.
+    #[inline]
+    pub fn into_report(self) -> Report {
+        self.report
+    }
+
+    #[inline]
+    pub(crate) fn reported_len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Report {
     /// The sender of a message, if that was asked for and is known.
     #[inline]
     pub fn source(&self) -> Option<PeerId> {
@@ -52,11 +77,6 @@ impl Completed {
     #[inline]
     pub fn outcome(&self) -> Result<()> {
         self.failure().map_or(Ok(()), |failure| Err(failure.error.clone()))
-    }
-
-    #[inline]
-    pub(crate) fn reported_len(&self) -> usize {
-        self.len
     }
 }
 
@@ -78,7 +98,7 @@ impl LowerQueue {
         self.read_batch::<BATCH>(&mut [], each)
     }
 
-    /// The same, with the [`source`](Completed::source) of each message.
+    /// The same, with the [`source`](Report::source) of each message.
     #[inline]
     pub fn read_with_sources<const BATCH: usize>(&self, each: impl FnMut(Completed)) -> usize {
         self.read_batch::<BATCH>(&mut [PeerId::ANY; BATCH], each)
@@ -96,7 +116,8 @@ impl LowerQueue {
         };
         for (index, entry) in entries.iter().enumerate() {
             let source = sources.get(index).copied().unwrap_or(PeerId::ANY);
-            each(Completed { context: entry.context, len: entry.len, source, failure: None });
+            let report = Report { source, failure: None };
+            each(Completed { context: entry.context, len: entry.len, report });
         }
         entries.len()
     }
@@ -106,7 +127,8 @@ impl LowerQueue {
         let mut count = 0;
         while let Some(failure) = self.0.read_failure() {
             let (context, len) = (failure.completion.context, failure.completion.len);
-            each(Completed { context, len, source: PeerId::ANY, failure: Some(failure.into()) });
+            let report = Report { source: PeerId::ANY, failure: Some(failure.into()) };
+            each(Completed { context, len, report });
             count += 1;
         }
         count

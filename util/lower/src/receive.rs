@@ -6,8 +6,8 @@
 
 use weft_api::{Buffers, Flags, Message, PeerId, Result};
 
-use crate::Completed;
 use crate::endpoint::Share;
+use crate::{Completed, Report};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -53,14 +53,16 @@ impl ReceiveSlots {
         Ok(())
     }
 
-    /// Takes back the slot of a receive that has ended, even in failure. `None` if it is not one
-    /// of these.
+    /// Takes back the slot of a receive that has ended, even in failure. Returns the completion
+    /// if it is not one of these.
     #[inline]
-    pub fn complete(&mut self, completed: &Completed) -> Option<usize> {
-        let slot = self.share.arena.slot_of(completed.context())?;
-        let state = self.states.get_mut(slot).filter(|state| **state == State::Posted)?;
-        *state = State::Filled(self.share.arena.payload_len(completed.reported_len()));
-        Some(slot)
+    pub fn complete(&mut self, completed: Completed) -> Result<(usize, Report), Completed> {
+        let slot = self.share.arena.slot_of(completed.context());
+        let Some(slot) = slot.filter(|&slot| self.states.get(slot) == Some(&State::Posted)) else {
+            return Err(completed);
+        };
+        self.states[slot] = State::Filled(self.share.arena.payload_len(completed.reported_len()));
+        Ok((slot, completed.into_report()))
     }
 
     /// What a slot has received, between its completion and its recycling.

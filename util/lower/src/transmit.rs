@@ -5,13 +5,13 @@
 //! ```
 
 use weft_api::{
-    Buffers, Descriptor, Endpoint, Errno, Flags, Message, PeerId, RemoteSegment, Result, Rma,
-    Segment,
+    Buffers, Context, Descriptor, Endpoint, Errno, Flags, Message, PeerId, RemoteSegment, Result,
+    Rma, Segment,
 };
 use weft_transport::SharedBytes;
 
-use crate::Completed;
 use crate::endpoint::Share;
+use crate::{Completed, Report};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -147,11 +147,19 @@ impl TransmitSlots {
         Ok(read)
     }
 
-    /// Frees the slot of a send or read that has ended, even in failure. `None` if it is not one
-    /// of these.
+    /// Frees the slot of a send or read that has ended, even in failure. Returns the completion
+    /// if it is not one of these.
     #[inline]
-    pub fn complete(&mut self, completed: &Completed) -> Option<Transmitted> {
-        let slot = self.share.arena.slot_of(completed.context())?.checked_sub(self.first)?;
+    pub fn complete(&mut self, completed: Completed) -> Result<(Transmitted, Report), Completed> {
+        match self.take_back(completed.context()) {
+            Some(which) => Ok((which, completed.into_report())),
+            None => Err(completed),
+        }
+    }
+
+    #[inline]
+    fn take_back(&mut self, context: Context) -> Option<Transmitted> {
+        let slot = self.share.arena.slot_of(context)?.checked_sub(self.first)?;
         if let Some(read) = slot.checked_sub(self.sends.len()) {
             return std::mem::take(&mut self.reads[read]).then_some(Transmitted::Read(read));
         }

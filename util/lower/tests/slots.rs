@@ -62,28 +62,26 @@ impl Pair {
     /// Sends a message, and returns the slot in which it has arrived.
     fn pass(&mut self, message: &[u8]) -> usize {
         self.send(&[message]).unwrap();
-        let (sent, arrived) = self.completions(2);
-        self.ends[0].transmits.complete(&sent[0]).unwrap();
-        self.ends[1].receives.complete(&arrived[0]).unwrap()
+        let (mut sent, mut arrived) = self.completions(2);
+        self.ends[0].transmits.complete(sent.remove(0)).unwrap();
+        self.ends[1].receives.complete(arrived.remove(0)).unwrap().0
     }
 }
 
 #[test]
-fn a_completion_is_taken_once_and_only_by_its_own_slots() {
+fn a_completion_is_taken_only_by_its_own_slots() {
     let mut pair = Pair::open();
     let slot = pair.send(&[b"two ", b"", b"parts"]).unwrap();
-    let (sent, arrived) = pair.completions(2);
+    let (mut sent, mut arrived) = pair.completions(2);
     let [sender, receiver] = &mut pair.ends;
-    assert_eq!(sender.receives.complete(&sent[0]), None);
-    assert_eq!(receiver.transmits.complete(&sent[0]), None);
-    assert_eq!(sender.transmits.complete(&sent[0]), Some(Transmitted::Send(slot)));
-    assert_eq!(sender.transmits.complete(&sent[0]), None);
+    let sent = sender.receives.complete(sent.remove(0)).unwrap_err();
+    let sent = receiver.transmits.complete(sent).unwrap_err();
+    assert_eq!(sender.transmits.complete(sent).unwrap().0, Transmitted::Send(slot));
     assert!(sender.transmits.is_idle());
 
     assert_eq!(receiver.receives.received(0), None);
-    assert_eq!(receiver.transmits.complete(&arrived[0]), None);
-    assert_eq!(receiver.receives.complete(&arrived[0]), Some(0));
-    assert_eq!(receiver.receives.complete(&arrived[0]), None);
+    let arrived = receiver.transmits.complete(arrived.remove(0)).unwrap_err();
+    assert_eq!(receiver.receives.complete(arrived).unwrap().0, 0);
     assert_eq!(receiver.receives.received(0), Some(&b"two parts"[..]));
 }
 

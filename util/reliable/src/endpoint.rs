@@ -152,13 +152,14 @@ impl Datagrams for DatagramEndpoint {
             each(outlet, Arrival::Bounced(receipt));
         }
         let count = receive_queue.read_with_sources::<BATCH>(|completed| {
-            let Some(slot) = receives.complete(&completed) else {
-                return outlet.complete(completed);
+            let (slot, report) = match receives.complete(completed) {
+                Ok(received) => received,
+                Err(other) => return outlet.complete(other),
             };
             let bytes = receives.received(slot).unwrap_or_default();
-            match completed.failure() {
+            match report.failure() {
                 None => {
-                    let source = completed.source().filter(|_| may_need_source(bytes));
+                    let source = report.source().filter(|_| may_need_source(bytes));
                     let source = source.and_then(|peer| outlet.addresses().lookup(peer).ok());
                     each(outlet, Arrival::Datagram(bytes, source.as_deref()));
                 }

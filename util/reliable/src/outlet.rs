@@ -36,13 +36,16 @@ struct Sends {
 
 impl Sends {
     fn complete(&mut self, completed: Completed) {
-        let receipt = match self.slots.complete(&completed) {
-            Some(Transmitted::Send(slot)) => self.posted[slot].take().and_then(|sent| sent.1),
+        let (receipt, report) = match self.slots.complete(completed) {
+            Ok((Transmitted::Send(slot), report)) => {
+                (self.posted[slot].take().and_then(|sent| sent.1), report)
+            }
+            Ok((Transmitted::Read(_), _)) => unreachable!("these slots start no reads"),
             // An inject has no context, and shows up only if it fails.
-            _ if completed.context() == Context::default() => None,
-            _ => return self.of_siblings.push_back(completed),
+            Err(other) if other.context() == Context::default() => (None, other.into_report()),
+            Err(other) => return self.of_siblings.push_back(other),
         };
-        if let Some(failure) = completed.failure() {
+        if let Some(failure) = report.failure() {
             self.bounced.extend(receipt);
             self.log(&failure.error);
         }
@@ -88,7 +91,7 @@ impl EndpointOutlet {
         while let Some(queue) = &self.queue {
             let mut failed = false;
             let count = queue.read::<BATCH>(|completed| {
-                failed = completed.failure().is_some();
+                failed = completed.report().failure().is_some();
                 self.sends.complete(completed);
             });
             // Completions may wait behind failures, or behind a full batch.
