@@ -1,6 +1,5 @@
 //! Writes that take several records, the pool that they share, and the links that had no room.
 
-use hashbrown::HashMap;
 use weft_transport::SharedBytes;
 
 use crate::endpoint_segment::EndpointSegment;
@@ -9,6 +8,7 @@ use crate::links::Links;
 use crate::pool::Pool;
 
 /// A link's ring when a write to it was cut short. It is blocked until more is written.
+#[derive(Clone, Copy)]
 struct Blocked {
     /// The lines written.
     written: u64,
@@ -16,14 +16,23 @@ struct Blocked {
     consumed: u64,
 }
 
+impl Blocked {
+    fn still_holds(self, link: &mut Link) -> bool {
+        link.channel().lines_written() == self.written
+    }
+}
+
 pub struct Sender {
     pool: Pool,
-    blocked: HashMap<usize, Blocked>,
+    /// By link number. Set for exactly the links in `listed`.
+    blocked: Vec<Option<Blocked>>,
+    /// The links that are blocked, and some that have been written to since.
+    listed: Vec<usize>,
 }
 
 impl Sender {
     pub fn new() -> Self {
-        Self { pool: Pool::new(), blocked: HashMap::new() }
+        Self { pool: Pool::new(), blocked: Vec::new(), listed: Vec::new() }
     }
 
     /// Writes as many records as there is room for, and returns how many bytes they took.
@@ -48,7 +57,7 @@ impl Sender {
             if taken == 0 {
                 let channel = link.channel();
                 let (written, consumed) = (channel.lines_written(), channel.lines_consumed());
-                self.blocked.insert(id, Blocked { written, consumed });
+                self.block(id, Blocked { written, consumed });
                 return len - head.len() - body.len();
             }
             link.notify_peer();
@@ -60,35 +69,58 @@ impl Sender {
         len
     }
 
-    /// Whether the last write to some link was cut short.
+    #[inline]
+    fn block(&mut self, id: usize, blocked: Blocked) {
+        if id >= self.blocked.len() {
+            self.blocked.resize(id + 1, None);
+        }
+        if self.blocked[id].replace(blocked).is_none() {
+            self.listed.push(id);
+        }
+    }
+
+    /// Whether the last write to some link was cut short. It looks no further than the first.
+    #[inline]
     pub fn is_blocked(&mut self, links: &mut Links) -> bool {
-        self.blocked.retain(|&id, blocked| {
-            links.get(id).is_some_and(|link| link.channel().lines_written() == blocked.written)
-        });
-        !self.blocked.is_empty()
+        while let Some(&id) = self.listed.last() {
+            if self.blocked[id].zip(links.get(id)).is_some_and(|(it, link)| it.still_holds(link)) {
+                return true;
+            }
+            self.blocked[id] = None;
+            self.listed.pop();
+        }
+        false
     }
 
     /// Asks the peers of blocked links to wake us when there is room. Returns whether there are any.
     pub fn request_wakeups(&mut self, links: &mut Links) -> bool {
-        let is_blocked = self.is_blocked(links);
-        for &id in self.blocked.keys() {
+        self.keep_blocked(links, Blocked::still_holds);
+        for &id in &self.listed {
             links.get(id).into_iter().for_each(|link| link.channel().request_wakeup());
         }
-        is_blocked
+        !self.listed.is_empty()
     }
 
     /// Whether a blocked link has gained room. It then counts as blocked no longer.
     pub fn take_new_room(&mut self, links: &mut Links) -> bool {
-        let before = self.blocked.len();
-        self.blocked.retain(|&id, blocked| {
-            links.get(id).is_some_and(|link| link.channel().refresh_consumed() <= blocked.consumed)
+        let before = self.listed.len();
+        self.keep_blocked(links, |it, link| link.channel().refresh_consumed() <= it.consumed);
+        self.listed.len() < before
+    }
+
+    fn keep_blocked(&mut self, links: &mut Links, keep: impl Fn(Blocked, &mut Link) -> bool) {
+        self.listed.retain(|&id| {
+            let blocked = &mut self.blocked[id];
+            *blocked = blocked.filter(|&it| links.get(id).is_some_and(|link| keep(it, link)));
+            blocked.is_some()
         });
-        self.blocked.len() < before
     }
 
     /// A link has ended. Returns whether its peer has read all of its pieces in the pool.
     pub fn retire(&mut self, id: usize, link: &mut Link) -> bool {
-        self.blocked.remove(&id);
+        if self.blocked.get_mut(id).and_then(Option::take).is_some() {
+            self.listed.retain(|&other| other != id);
+        }
         link.channel().reclaim(&mut self.pool)
     }
 
