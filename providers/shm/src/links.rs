@@ -40,17 +40,19 @@ pub struct Links {
 }
 
 impl Links {
-    pub fn is_full(&self) -> bool {
-        self.table.len() == LINK_LIMIT
-    }
-
-    /// A number for a new link.
-    pub fn reserve(&mut self) -> Result<usize> {
-        if self.is_full() {
+    /// Fails if there can be no further link.
+    pub fn check_room(&self) -> Result<()> {
+        if self.table.len() == LINK_LIMIT {
             return Err(
                 Errno::ENOSPC.because(format!("an endpoint has at most {LINK_LIMIT} links"))
             );
         }
+        Ok(())
+    }
+
+    /// A number for a new link.
+    pub fn reserve(&mut self) -> Result<usize> {
+        self.check_room()?;
         Ok(self.table.insert(Slot::Reserved))
     }
 

@@ -19,6 +19,7 @@ use super::listener::Listener;
 use crate::channel::{Channel, SEGMENT_LEN, Side};
 use crate::endpoint_segment::EndpointSegment;
 use crate::link::{Link, Peer};
+use crate::links::Links;
 use crate::name::Name;
 use crate::poller::{Poller, Source};
 use crate::segment::Segment;
@@ -99,7 +100,11 @@ impl Acceptor {
     }
 
     /// Takes callers from the backlog, unless it is paused.
-    pub fn accept(&mut self, now: Instant, me: &Identity, poller: &Poller) {
+    pub fn accept(&mut self, now: Instant, me: &Identity, links: &Links, poller: &Poller) {
+        // With no link to be had, callers would only pile up with their descriptors and mappings.
+        if let Err(error) = links.check_room() {
+            return self.pause_for(&error, now);
+        }
         for _ in 0..ACCEPTS_PER_TURN {
             if self.resume.deadline().is_some() || !self.admission.has_room() {
                 return self.pause(now);
@@ -114,7 +119,7 @@ impl Acceptor {
     }
 
     /// Leaves callers in the backlog for a while.
-    pub fn pause(&mut self, now: Instant) {
+    fn pause(&mut self, now: Instant) {
         self.resume.expire_by(now + SHORTAGE_PAUSE);
     }
 
@@ -144,14 +149,14 @@ impl Acceptor {
     }
 
     /// Drops the callers whose time is up, and ends a pause that is over.
-    pub fn tick(&mut self, now: Instant, me: &Identity, poller: &Poller) {
+    pub fn tick(&mut self, now: Instant, me: &Identity, links: &Links, poller: &Poller) {
         for index in self.admission.take_expired(now) {
             self.drop_caller(index, &handshake_timed_out(), me, poller);
         }
         if self.resume.take_expired(now) {
             let half_open: Vec<_> = self.half_open.iter().map(|(index, _)| index).collect();
             half_open.into_iter().for_each(|index| self.advance(index, now, me, poller));
-            self.accept(now, me, poller);
+            self.accept(now, me, links, poller);
         }
     }
 

@@ -97,7 +97,7 @@ impl Connector {
             Source::HalfOpen(index) => self.acceptor.advance(index, now, &self.me, poller),
             Source::Listener => {
                 self.last_connection = now;
-                self.acceptor.accept(now, &self.me, poller);
+                self.acceptor.accept(now, &self.me, links, poller);
             }
         }
         self.welcome_callers(now, links, poller);
@@ -121,7 +121,7 @@ impl Connector {
         for caller in std::mem::take(&mut self.deferred) {
             self.welcome(caller, now, links, poller);
         }
-        self.acceptor.tick(now, &self.me, poller);
+        self.acceptor.tick(now, &self.me, links, poller);
         self.welcome_callers(now, links, poller);
         self.timer.delay_until(now + TICK_SPACING);
     }
@@ -194,10 +194,6 @@ impl Connector {
             Err(error) if is_shortage(&error) && !caller.socket().has_hung_up() => {
                 self.shortage.report(&error);
                 self.defer(caller, now + SHORTAGE_PAUSE);
-                // With no link to be had, further callers would only pile up here.
-                if links.is_full() {
-                    self.acceptor.pause(now);
-                }
             }
             Err(error) => {
                 tracing::info!("{} connected and left: {error}", caller.name());

@@ -4,11 +4,17 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, setrlimit};
-use weft_connect::HALF_OPEN_LIMIT;
+use weft_connect::{HALF_OPEN_LIMIT, PeerTimeout};
 use weft_transport::Transport;
 
 use super::rig::{Node, eventually, fresh_name};
+use crate::connect::Connector;
+use crate::connect::hello::KeyDigest;
+use crate::connect::identity::Identity;
 use crate::connect::listener::Namespace;
+use crate::endpoint_segment::EndpointSegment;
+use crate::links::Links;
+use crate::poller::{Poller, Source};
 
 /// Runs the calling test again in a process of its own, and says whether this is that run.
 fn is_alone() -> bool {
@@ -21,6 +27,10 @@ fn is_alone() -> bool {
     let report = String::from_utf8_lossy(&run.stdout);
     assert!(run.status.success() && report.contains("1 passed"), "{report}");
     false
+}
+
+fn open_descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
 }
 
 /// Does upkeep only if the service thread would.
@@ -37,7 +47,6 @@ fn silent_callers_hold_few_descriptors_and_keep_no_peer_out() {
     if !is_alone() {
         return;
     }
-    let open_descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
     let name = fresh_name();
     let (mut server, mut client) = (Node::at(name.clone(), Namespace::Abstract), Node::new());
     let silent: Vec<_> =
@@ -89,4 +98,27 @@ fn running_out_of_descriptors_at_any_step_only_delays_a_link() {
         server.poll_until(|log| log.received.values().eq([b"through"]));
         assert!(client.log.closed.is_empty() && server.log.closed.is_empty());
     }
+}
+
+#[test]
+fn callers_stay_in_the_backlog_while_the_links_are_full() {
+    if !is_alone() {
+        return;
+    }
+    let (name, mut links, mut client) = (fresh_name(), Links::default(), Node::new());
+    let ((_own, file), poller) = (EndpointSegment::create().unwrap(), Poller::new().unwrap());
+    let (key, timeout) = (KeyDigest::default(), PeerTimeout(None));
+    let me = Identity::new(name.clone(), Namespace::Abstract, key, timeout, file);
+    let mut server = Connector::listen(me, &poller).unwrap();
+    while links.reserve().is_ok() {}
+    client.transport.connect(&name.address()).unwrap();
+
+    let (before, start) = (open_descriptors(), Instant::now());
+    server.handle(Source::Listener, start, &mut links, &poller);
+    server.tick(start + Duration::from_secs(1), &mut links, &poller);
+    assert_eq!(open_descriptors(), before);
+
+    links.release(7);
+    server.tick(start + Duration::from_secs(2), &mut links, &poller);
+    assert_eq!(links.take_opened(), [7]);
 }
