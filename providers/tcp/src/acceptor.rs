@@ -12,7 +12,7 @@ use weft_api::Result;
 use weft_auth::Key;
 use weft_connect::{
     Admission, Provider, Refusal, RefusalLog, SHORTAGE_PAUSE, Shortage, Timer, handshake_timed_out,
-    with_local_scope,
+    is_shortage, with_local_scope,
 };
 
 use crate::handshake::{Callee, Credentials};
@@ -128,7 +128,10 @@ impl Acceptor {
             if !self.admission.has_room() {
                 return self.pause(now, poller);
             }
-            match self.accept_one(now, poller) {
+            let outcome = self.accept_one(now, poller);
+            // Silent callers may hold the very descriptors that are lacking.
+            self.admission.set_shortage(outcome.as_ref().is_err_and(is_shortage));
+            match outcome {
                 Ok(Some(index)) => accepted.extend(self.advance(index, poller)),
                 Ok(None) => return self.shortage.passed(),
                 Err(error) => {

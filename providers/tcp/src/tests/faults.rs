@@ -109,6 +109,25 @@ fn silent_strangers_hold_few_descriptors_and_keep_no_peer_out() {
 }
 
 #[test]
+fn a_silent_stranger_has_a_second_when_descriptors_run_out() {
+    if !is_isolated() {
+        return;
+    }
+    let mut server = Peer::new();
+    let mut strangers = vec![TcpStream::connect(server.address()).unwrap()];
+    for_a_while(20, || _ = server.upkeep());
+    strangers.push(TcpStream::connect(server.address()).unwrap());
+    let limit = rustix::process::Rlimit { current: Some(64), maximum: Some(64) };
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
+    let _hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+    for_a_while(20, || _ = server.upkeep());
+
+    server.tcp.upkeep(Instant::now() + Duration::from_secs(1), &mut server.record);
+    strangers[0].set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+    assert_eq!(strangers[0].read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
 fn running_out_of_descriptors_neither_spins_nor_lasts() {
     if !is_isolated() {
         return;
