@@ -79,3 +79,16 @@ fn a_collective_fails_with_a_link_that_may_have_carried_its_message() {
         assert_eq!(pair.ours.events.read_failure(false).is_some(), fails);
     }
 }
+
+#[test]
+fn a_stale_link_stays_stale_after_its_successor_has_closed() {
+    let mut pair = Scripted::new(1);
+    let (stale, successor) = (pair.call(), pair.call());
+    message(&pair.ours, false, &mut vec![], 1, 1, Flags::empty()).unwrap();
+    pair.say(successor, &route(5, 6, 2));
+    pair.theirs.close(successor);
+    pair.settle();
+    pair.say(stale, &[&route(5, 6, 1)[..], &[0x101, 1]].concat());
+    pair.settle();
+    assert!(pair.theirs.cause(stale).is_some() && pair.ours.outcomes.is_empty());
+}
