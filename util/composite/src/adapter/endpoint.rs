@@ -71,17 +71,17 @@ impl ForeignEndpoint {
             tracing::info!("cannot post a receive: {error}");
         }
         let Self { slots, queue, posted, arrived, keys, .. } = self;
-        queue.read::<{ RECEIVES + SENDS }>(|completed| {
-            if let Some(slot) = slots.receives.complete(&completed) {
-                if completed.failure().is_none() {
-                    *arrived += 1;
-                } else {
-                    // Its link will find a gap in the numbers.
-                    posted.retain(|&other| other != slot);
-                    slots.receives.recycle(slot);
+        queue.read::<{ RECEIVES + SENDS }>(|completed| match slots.receives.complete(completed) {
+            Ok((_, report)) if report.failure().is_none() => *arrived += 1,
+            Ok((slot, _)) => {
+                // Its link will find a gap in the numbers.
+                posted.retain(|&other| other != slot);
+                slots.receives.recycle(slot);
+            }
+            Err(completed) => {
+                if let Ok((Transmitted::Send(slot), report)) = slots.transmits.complete(completed) {
+                    sent(keys[slot], report.outcome());
                 }
-            } else if let Some(Transmitted::Send(slot)) = slots.transmits.complete(&completed) {
-                sent(keys[slot], completed.outcome());
             }
         });
     }
