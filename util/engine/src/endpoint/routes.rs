@@ -36,13 +36,15 @@ pub struct Routes {
 }
 
 /// One of the links to an address.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Sibling {
     id: LinkId,
     /// Whether our requests take it.
     is_route: bool,
     /// Set if the peer's do.
     peer_claim: Option<RouteClaim>,
+    /// Until then, the peer's claims to links that have closed. Its own may turn out to be older.
+    closed_claims: Vec<RouteClaim>,
 }
 
 /// The count of closed links when messages to a peer, and from it, may last have been lost.
@@ -110,7 +112,7 @@ impl Routes {
         if source != NO_SOURCE {
             self.by_source.insert(source, address.clone());
         }
-        let sibling = Sibling { id, is_route: false, peer_claim: None };
+        let sibling = Sibling { id, is_route: false, peer_claim: None, closed_claims: Vec::new() };
         self.by_address.entry(address).or_default().push(sibling);
         Ok(())
     }
@@ -193,6 +195,10 @@ impl Routes {
         if own.peer_claim.replace(claim).is_some() {
             return Err("a second claim to its route");
         }
+        if std::mem::take(&mut own.closed_claims).iter().any(|rival| rival.supersedes(claim)) {
+            links.abandon(id, given_up());
+            return Ok(());
+        }
         for Sibling { id: other, peer_claim, .. } in self.siblings(links[id].address()).to_vec() {
             let Some(rival) = peer_claim.filter(|_| other != id) else { continue };
             let is_replaced = if rival.incarnation != claim.incarnation {
@@ -202,7 +208,7 @@ impl Routes {
                 // It has given a link up. What is still on its way there must not take effect
                 // after its later requests.
                 let stale = if rival.number < claim.number { other } else { id };
-                links.abandon(stale, Errno::ECONNRESET.because("the peer has given the link up"));
+                links.abandon(stale, given_up());
                 stale == other
             } else {
                 false
@@ -236,6 +242,12 @@ impl Routes {
             others.iter().position(|sibling| sibling.id == id).expect("every link is listed");
         let Sibling { is_route, peer_claim, .. } = others.remove(place);
         let was_last = others.is_empty();
+        if let Some(claim) = peer_claim {
+            for other in others.iter_mut().filter(|other| other.peer_claim.is_none()) {
+                other.closed_claims.retain(|&older| !claim.supersedes(older));
+                other.closed_claims.push(claim);
+            }
+        }
         // The peer's claim to the link may have been lost too, unless it has claimed another.
         let lost_from =
             peer_claim.is_some() || others.iter().all(|other| other.peer_claim.is_none());
@@ -288,4 +300,8 @@ impl Routes {
                 .for_each(|sibling| links[sibling.id].set_source(NO_SOURCE));
         }
     }
+}
+
+fn given_up() -> Error {
+    Errno::ECONNRESET.because("the peer has given the link up")
 }

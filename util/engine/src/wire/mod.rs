@@ -95,6 +95,14 @@ pub struct RouteClaim {
     pub number: usize,
 }
 
+impl RouteClaim {
+    /// Whether it is a later claim of the same endpoint, for the same address of ours.
+    pub fn supersedes(self, other: Self) -> bool {
+        (self.incarnation, self.alias) == (other.incarnation, other.alias)
+            && self.number > other.number
+    }
+}
+
 /// Requests that are answered (`Write`, `Read`, `Atomic`, and whatever has `ack`) are answered in
 /// order, by `Ack` or by a last `Reply`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
