@@ -8,7 +8,7 @@ use super::{EndpointMut, EndpointState, LOG};
 use crate::link::Credits;
 use crate::message::{Incoming, Verdict};
 use crate::rma;
-use crate::wire::{Envelope, Frame, Header, Violation, Words};
+use crate::wire::{Frame, Header, Violation, Words};
 
 /// Where fast paths may take over what arrives. Each does all that the general path would, or else
 /// nothing, as these defaults do.
@@ -33,8 +33,8 @@ pub trait Shortcuts {
         false
     }
 
-    /// Delivers a whole message that asks for no answer.
-    fn message(_: &mut EndpointMut<'_>, _: LinkId, _: Envelope, _payload: &[u8]) -> bool {
+    /// The same for a frame that starts with `head`, and whose payload `body` starts with.
+    fn split_frame(_: &mut EndpointMut<'_>, _: LinkId, _head: &[u8], _body: &mut &[u8]) -> bool {
         false
     }
 }
@@ -53,7 +53,7 @@ pub fn receive<S: Shortcuts>(endpoint: &mut EndpointMut<'_>, id: LinkId, mut byt
         } else if let Some(arrival) = link.receiver.payload() {
             continue_payload(endpoint, id, arrival, &mut bytes)
         } else {
-            continue_head::<S>(endpoint, id, &mut bytes)
+            continue_head(endpoint, id, &mut bytes)
         };
         if let Err(violation) = outcome {
             return violated(endpoint, id, violation);
@@ -74,7 +74,9 @@ pub fn receive_split<S: Shortcuts>(
             if header.head_size() == Ok(head.len())
                 && endpoint.state.links.get(id).is_some_and(|link| link.is_between_frames()) =>
         {
-            if let Err(violation) = dispatch::<S>(endpoint, id, (header, head), &mut body) {
+            if !S::split_frame(endpoint, id, head, &mut body)
+                && let Err(violation) = dispatch(endpoint, id, (header, head), &mut body)
+            {
                 return violated(endpoint, id, violation);
             }
         }
@@ -99,26 +101,26 @@ fn take_frame<S: Shortcuts>(
         && let Some((head, rest)) = bytes.split_at_checked(header.head_size()?)
     {
         *bytes = rest;
-        return dispatch::<S>(endpoint, id, (header, head), bytes);
+        return dispatch(endpoint, id, (header, head), bytes);
     }
-    continue_head::<S>(endpoint, id, bytes)
+    continue_head(endpoint, id, bytes)
 }
 
 #[cold]
-fn continue_head<S: Shortcuts>(
+fn continue_head(
     endpoint: &mut EndpointMut<'_>,
     id: LinkId,
     bytes: &mut &[u8],
 ) -> Result<(), Violation> {
     let Some(head) = endpoint.state.links[id].receiver.collect_head(bytes)? else { return Ok(()) };
     let header = Header::read(&head).expect("a head starts with its header");
-    dispatch::<S>(endpoint, id, (header, &head), bytes)
+    dispatch(endpoint, id, (header, &head), bytes)
 }
 
 /// `header` is the one read of the head's first word, which a peer may be changing. `bytes` follow
 /// the head, and its owner may take the whole payload from them.
 #[inline(never)]
-fn dispatch<S: Shortcuts>(
+fn dispatch(
     endpoint: &mut EndpointMut<'_>,
     id: LinkId,
     (header, head): (Header, &[u8]),
@@ -133,12 +135,6 @@ fn dispatch<S: Shortcuts>(
     // A payload that is still to come: where it goes, its length, and how much is in place.
     let (destination, len, arrived) = match Frame::decode(header, Words(&head[Header::SIZE..]))? {
         Frame::Message { envelope, ack } => {
-            if let (false, Some((payload, rest))) = (ack, bytes.split_at_checked(envelope.len))
-                && S::message(endpoint, id, envelope, payload)
-            {
-                *bytes = rest;
-                return Ok(());
-            }
             let Some(incoming) = endpoint.matcher().message_arrived(id, envelope, bytes)? else {
                 if ack {
                     endpoint.state.links.replies(id).answer(Ok(()));

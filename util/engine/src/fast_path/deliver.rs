@@ -1,4 +1,4 @@
-//! Delivering whole messages, which ask for no answer, to the receives at the front of a FIFO.
+//! Delivering whole messages, which ask for no answer, to plain receives that match them.
 
 use weft_api::{Completion, Flags, PeerId};
 use weft_domain::{Fifo, Queue, Resources};
@@ -103,28 +103,29 @@ fn with_batch(
     delivered
 }
 
-/// Delivers one message whose head has been decoded.
+/// Delivers the message with that head, and takes its whole payload from `body`.
 #[inline(always)]
-pub fn one(endpoint: &mut EndpointMut<'_>, id: LinkId, envelope: Envelope, payload: &[u8]) -> bool {
+pub fn apart(endpoint: &mut EndpointMut<'_>, id: LinkId, head: &[u8], body: &mut &[u8]) -> bool {
+    let Some((envelope, [])) = split_message(head) else { return false };
+    let Some((payload, rest)) = body.split_at_checked(envelope.len) else { return false };
     let (bits, words) =
         (HeaderBits::of_envelope(&envelope), (envelope.tag, envelope.data.unwrap_or(0)));
-    with_batch(
+    let delivered = with_batch(
         endpoint,
         id,
         bits,
         #[inline(always)]
         |batch| batch.deliver(bits, words, payload),
-    )
+    ) || indexed(endpoint, id, envelope, payload);
+    if delivered {
+        *body = rest;
+    }
+    delivered
 }
 
 /// Delivers one message to a plain receive that has been indexed.
 #[inline(always)]
-pub fn indexed(
-    endpoint: &mut EndpointMut<'_>,
-    id: LinkId,
-    envelope: Envelope,
-    payload: &[u8],
-) -> bool {
+fn indexed(endpoint: &mut EndpointMut<'_>, id: LinkId, envelope: Envelope, payload: &[u8]) -> bool {
     let state = &mut *endpoint.state;
     let Some(binding) = qualify::plain_context(&state.rx, envelope.context.into()) else {
         return false;
@@ -175,16 +176,24 @@ fn tagged_with<const HAS_DATA: bool>(
     )
 }
 
-/// Delivers the messages that `bytes` start with, while their header bits agree, and takes them.
+/// Delivers one or more of the messages that `bytes` start with, and takes them from the bytes.
 #[inline(always)]
-pub fn consecutive(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> bool {
-    split_message(bytes).is_some_and(|(first, _)| {
-        consecutive_of(endpoint, id, HeaderBits::of_envelope(&first), bytes)
-    })
+pub fn leading(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> bool {
+    let Some((envelope, rest)) = split_message(bytes) else { return false };
+    if consecutive(endpoint, id, HeaderBits::of_envelope(&envelope), bytes) {
+        return true;
+    }
+    let Some((payload, rest)) = rest.split_at_checked(envelope.len) else { return false };
+    let delivered = indexed(endpoint, id, envelope, payload);
+    if delivered {
+        *bytes = rest;
+    }
+    delivered
 }
 
+/// Delivers messages to the front of the FIFO while they have these header bits.
 #[inline(never)]
-fn consecutive_of(
+fn consecutive(
     endpoint: &mut EndpointMut<'_>,
     id: LinkId,
     bits: HeaderBits,

@@ -17,7 +17,6 @@ pub use self::access::access;
 pub use self::receive::{post_receive, post_receive_after_search};
 pub use self::send::{inject_cell, send};
 use crate::endpoint::{EndpointMut, Shortcuts};
-use crate::wire::Envelope;
 
 /// The shortcuts for what arrives.
 pub struct FastPaths;
@@ -42,18 +41,17 @@ impl Shortcuts for FastPaths {
     #[inline(always)]
     fn frames(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> bool {
         access::serve(endpoint, id, bytes)
-            || deliver::consecutive(endpoint, id, bytes)
+            || deliver::leading(endpoint, id, bytes)
             || access::complete_read(endpoint, id, bytes)
     }
 
     #[inline(always)]
-    fn message(
+    fn split_frame(
         endpoint: &mut EndpointMut<'_>,
         id: LinkId,
-        envelope: Envelope,
-        payload: &[u8],
+        head: &[u8],
+        body: &mut &[u8],
     ) -> bool {
-        deliver::one(endpoint, id, envelope, payload)
-            || deliver::indexed(endpoint, id, envelope, payload)
+        deliver::apart(endpoint, id, head, body)
     }
 }
