@@ -8,7 +8,7 @@ use super::{EndpointMut, EndpointState, LOG};
 use crate::link::Credits;
 use crate::message::{Incoming, Verdict};
 use crate::rma;
-use crate::wire::{Frame, Header, Violation, Words};
+use crate::wire::{Envelope, Frame, Header, Violation, Words};
 
 /// Where fast paths may take over what arrives. Each does all that the general path would, or else
 /// nothing, as these defaults do.
@@ -101,6 +101,11 @@ fn take_frame<S: Shortcuts>(
         && let Some((head, rest)) = bytes.split_at_checked(header.head_size()?)
     {
         *bytes = rest;
+        // The commonest frame is spared the decoding of all the others.
+        if header.is_unacknowledged_message() {
+            let envelope = Envelope::decode(header, &mut Words(&head[Header::SIZE..]));
+            return message_arrived(endpoint, id, envelope, false, bytes);
+        }
         return dispatch(endpoint, id, (header, head), bytes);
     }
     continue_head(endpoint, id, bytes)
@@ -135,13 +140,7 @@ fn dispatch(
     // A payload that is still to come: where it goes, its length, and how much is in place.
     let (destination, len, arrived) = match Frame::decode(header, Words(&head[Header::SIZE..]))? {
         Frame::Message { envelope, ack } => {
-            let Some(incoming) = endpoint.matcher().message_arrived(id, envelope, bytes)? else {
-                if ack {
-                    endpoint.state.links.replies(id).answer(Ok(()));
-                }
-                return Ok(());
-            };
-            (Destination::Message { incoming, ack }, envelope.len, 0)
+            return message_arrived(endpoint, id, envelope, ack, bytes);
         }
         Frame::ReadyToSend { envelope, send, grant, lead } => {
             let incoming =
@@ -188,6 +187,39 @@ fn dispatch(
         Frame::Route(claim) => return routes.claim_arrived(links, id, claim),
         Frame::Padding => return Ok(()),
     };
+    expect_payload(endpoint, id, destination, (len, arrived))
+}
+
+#[inline(always)]
+fn message_arrived(
+    endpoint: &mut EndpointMut<'_>,
+    id: LinkId,
+    envelope: Envelope,
+    ack: bool,
+    bytes: &mut &[u8],
+) -> Result<(), Violation> {
+    match endpoint.matcher().message_arrived(id, envelope, bytes)? {
+        Some(incoming) => {
+            return expect_payload(
+                endpoint,
+                id,
+                Destination::Message { incoming, ack },
+                (envelope.len, 0),
+            );
+        }
+        None if ack => endpoint.state.links.replies(id).answer(Ok(())),
+        None => {}
+    }
+    Ok(())
+}
+
+/// Says where the link's next bytes go: a payload of `len` bytes, of which some have `arrived`.
+fn expect_payload(
+    endpoint: &mut EndpointMut<'_>,
+    id: LinkId,
+    destination: Destination,
+    (len, arrived): (usize, usize),
+) -> Result<(), Violation> {
     if arrived == len {
         return payload_arrived(endpoint, id, destination, Ok(()));
     }

@@ -161,6 +161,7 @@ impl EndpointSet {
     }
 
     /// Writes what a call of the application has left on an endpoint's links.
+    #[inline]
     pub fn flush_output(&mut self, resources: &mut Resources, id: EndpointId) {
         let (mut endpoint, transport) = self.borrow(resources, id);
         if endpoint.state.has_output() {

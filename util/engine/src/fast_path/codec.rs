@@ -30,7 +30,7 @@ impl HeaderBits {
     /// That of the message that a cell may start with.
     #[inline(always)]
     pub fn of_cell(cell: &Cell) -> Option<Self> {
-        let header = Header::read(&cell.room).filter(is_plain_message)?;
+        let header = Header::read(&cell.room).filter(Header::is_unacknowledged_message)?;
         Some(Self(header.0 as u32 % (1 << Self::BITS)))
     }
 
@@ -109,16 +109,10 @@ impl PlainHead {
     }
 }
 
-/// Whether it is that of a message which asks for no acknowledgement.
-#[inline(always)]
-fn is_plain_message(header: &Header) -> bool {
-    header.kind() == MESSAGE && !header.has(MARK)
-}
-
 /// The envelope in a [`PlainHead`] that the bytes start with, and what follows that.
 #[inline(always)]
 pub fn split_message(bytes: &[u8]) -> Option<(Envelope, &[u8])> {
-    let header = Header::read(bytes).filter(is_plain_message)?;
+    let header = Header::read(bytes).filter(Header::is_unacknowledged_message)?;
     let (head, rest) =
         bytes.split_at_checked(if header.has(HAS_DATA) { 3 * WORD } else { 2 * WORD })?;
     Some((Envelope::decode(header, &mut Words(&head[WORD..])), rest))

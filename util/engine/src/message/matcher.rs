@@ -44,7 +44,7 @@ pub enum Incoming {
 impl Matcher<'_> {
     /// The head of an eager message has arrived, and `bytes` follow. Takes its payload from them,
     /// or says where that goes.
-    #[inline]
+    #[inline(always)]
     pub fn message_arrived(
         &mut self,
         id: LinkId,
@@ -133,7 +133,7 @@ impl Matcher<'_> {
     }
 
     /// Finds an arriving message's receive. If it has one, its `cost` goes back to the sender.
-    #[inline]
+    #[inline(always)]
     fn match_receive(
         &mut self,
         id: LinkId,
@@ -203,6 +203,7 @@ impl Matcher<'_> {
     }
 
     /// Drops a message that has left the unexpected queue.
+    #[inline(always)]
     pub fn discard(&mut self, message: Unexpected) {
         self.release(&message);
         match (message.content, message.origin.live_link(self.links)) {
@@ -300,6 +301,7 @@ impl Matcher<'_> {
     }
 
     /// The sender's entry in the address vector, which may have changed since the message came.
+    #[inline]
     fn present_source(&self, origin: &Origin) -> u32 {
         match origin.live_link(self.links) {
             Some(id) => self.links[id].source(),
@@ -308,6 +310,7 @@ impl Matcher<'_> {
     }
 
     /// The name by which the application now knows a message's sender.
+    #[inline(always)]
     pub fn name_of(&self, origin: &Origin) -> PeerId {
         self.rx.name_of(self.resources, self.present_source(origin))
     }

@@ -208,6 +208,11 @@ impl Header {
         (self.0 >> 24) as usize
     }
 
+    #[inline(always)]
+    pub fn is_unacknowledged_message(&self) -> bool {
+        self.kind() == MESSAGE && !self.has(MARK)
+    }
+
     /// The size of the whole head.
     #[inline(always)]
     pub fn head_size(self) -> Result<usize, Violation> {
