@@ -204,7 +204,10 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
             let prefetch_write = |ahead| self.memory.prefetch_write(record.after(ahead).offset());
             WRITE_AHEAD.into_iter().for_each(prefetch_write);
             if lines == 2 {
-                FIRST_PREFETCHES.for_each(prefetch_write);
+                // `for_each` may be left as a call, for which every write would spill its registers.
+                for ahead in FIRST_PREFETCHES {
+                    prefetch_write(ahead);
+                }
             }
         }
     }

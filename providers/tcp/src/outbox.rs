@@ -44,7 +44,7 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    #[inline]
+    #[inline(always)]
     pub fn write(
         &mut self,
         links: &mut Links,

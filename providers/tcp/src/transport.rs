@@ -135,7 +135,7 @@ impl Transport for Tcp {
         self.write_shared(link, head, body.into(), more)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_shared(
         &mut self,
         link: LinkId,

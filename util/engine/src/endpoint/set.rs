@@ -151,11 +151,16 @@ impl EndpointSet {
     }
 
     /// Has an endpoint polled again, if it is parked.
-    #[inline]
+    #[inline(always)]
     pub fn unpark(&mut self, resources: &mut Resources, id: EndpointId) {
-        if !self.parking.is_empty()
-            && self.parking.unpark(resources, id, self.endpoints[id].transport().descriptor())
-        {
+        if !self.parking.is_empty() {
+            self.unpark_among_others(resources, id);
+        }
+    }
+
+    #[inline(never)]
+    fn unpark_among_others(&mut self, resources: &mut Resources, id: EndpointId) {
+        if self.parking.unpark(resources, id, self.endpoints[id].transport().descriptor()) {
             self.polled.push(id);
         }
     }

@@ -5,10 +5,11 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use weft_api::{Errno, Error, Result};
+use weft_domain::Resources;
 use weft_transport::{Cell, LinkId, SharedLanding, Sink, Ticket, Transport};
 
 use super::inbound::{self, NoShortcuts, Shortcuts};
-use super::{EndpointMut, EndpointState, lifecycle};
+use super::{DomainState, EndpointMut, EndpointState, lifecycle};
 
 /// How many cells are joined at a time.
 const JOINED: usize = 16;
@@ -16,16 +17,22 @@ const JOINED: usize = 16;
 /// An endpoint's way to call [`Transport::progress`], with one set of [`Shortcuts`].
 #[derive(Clone, Copy)]
 pub struct Poller {
-    poll: unsafe fn(&mut dyn Transport, &mut EndpointMut<'_>),
+    /// It takes the parts of an [`EndpointMut`] one by one, so that they come in registers.
+    poll: unsafe fn(&mut dyn Transport, &mut EndpointState, &mut DomainState, &mut Resources),
     /// The type of transport that `poll` needs, if it needs one, and the poller for any other.
     needs: Option<(TypeId, fn() -> Self)>,
 }
 
 impl Poller {
     pub fn new<S: Shortcuts>() -> Self {
-        let poll = |transport: &mut dyn Transport, endpoint: &mut EndpointMut<'_>| {
-            transport.progress(&mut EndpointSink::<S>::new(endpoint.reborrow()));
-        };
+        let poll =
+            |transport: &mut dyn Transport, state: &mut _, domain: &mut _, resources: &mut _| {
+                transport.progress(&mut EndpointSink::<S>::new(EndpointMut {
+                    state,
+                    domain,
+                    resources,
+                }));
+            };
         Self { poll, needs: None }
     }
 
@@ -35,11 +42,17 @@ impl Poller {
         /// The transport is a `T`.
         unsafe fn poll<T: Transport, S: Shortcuts>(
             transport: &mut dyn Transport,
-            endpoint: &mut EndpointMut<'_>,
+            state: &mut EndpointState,
+            domain: &mut DomainState,
+            resources: &mut Resources,
         ) {
             // SAFETY: the caller's promise.
             let transport = unsafe { &mut *ptr::from_mut(transport).cast::<T>() };
-            transport.progress(&mut EndpointSink::<S>::new(endpoint.reborrow()));
+            transport.progress(&mut EndpointSink::<S>::new(EndpointMut {
+                state,
+                domain,
+                resources,
+            }));
         }
         Self { poll: poll::<T, S>, needs: Some((TypeId::of::<T>(), Self::new::<S>)) }
     }
@@ -72,7 +85,14 @@ impl Polled {
     #[inline(always)]
     pub(super) fn poll(&mut self, endpoint: &mut EndpointMut<'_>) {
         // SAFETY: `new` has checked the transport's type.
-        unsafe { (self.poller.poll)(&mut *self.transport, endpoint) }
+        unsafe {
+            (self.poller.poll)(
+                &mut *self.transport,
+                endpoint.state,
+                endpoint.domain,
+                endpoint.resources,
+            )
+        }
     }
 }
 

@@ -23,6 +23,31 @@ impl EndpointHandle {
     pub fn new(setup: Setup) -> Arc<Self> {
         Arc::new(Self { setup })
     }
+
+    /// It stands apart so that `inject` is only a jump, and saves no registers.
+    #[cold]
+    #[inline(never)]
+    fn inject_on_first_use(
+        &self,
+        payload: &[u8],
+        peer: PeerId,
+        tag: u64,
+        data: u64,
+        flags: Flags,
+    ) -> Result<()> {
+        self.setup.poster()?.inject(payload, peer, tag, data, flags)
+    }
+
+    /// Likewise for `recv`.
+    ///
+    /// # Safety
+    /// As for posting the receive.
+    #[cold]
+    #[inline(never)]
+    unsafe fn recv_on_first_use(&self, message: &Message<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.setup.poster()?.recv(message) }
+    }
 }
 
 impl Endpoint for EndpointHandle {
@@ -83,7 +108,12 @@ impl Endpoint for EndpointHandle {
 
     unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.setup.poster()?.recv(message) }
+        unsafe {
+            match self.setup.enabled() {
+                Some(poster) => poster.recv(message),
+                None => self.recv_on_first_use(message),
+            }
+        }
     }
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
@@ -114,7 +144,10 @@ impl Endpoint for EndpointHandle {
         data: u64,
         flags: Flags,
     ) -> Result<()> {
-        self.setup.poster()?.inject(payload, peer, tag, data, flags)
+        match self.setup.enabled() {
+            Some(poster) => poster.inject(payload, peer, tag, data, flags),
+            None => self.inject_on_first_use(payload, peer, tag, data, flags),
+        }
     }
 
     fn connect(&self, address: &[u8], data: &[u8]) -> Result<()> {

@@ -148,7 +148,13 @@ impl Setup {
         locked(&self.pending).events.clone()
     }
 
-    /// The data path, once it is enabled. A shared receive context needs no enabling.
+    /// The data path, if it is enabled.
+    #[inline(always)]
+    pub fn enabled(&self) -> Option<&Poster> {
+        self.poster.get()
+    }
+
+    /// The same, but a shared receive context is enabled by its first use.
     #[inline(always)]
     pub fn poster(&self) -> Result<&Poster> {
         self.poster.get().map_or_else(|| self.enable_on_first_use(), Ok)
