@@ -20,7 +20,7 @@ pub static DISABLE_CMA: Setting<bool> = Setting::new(
 pub static YIELD: Setting<bool> = Setting::new(
     "FI_SHM_YIELD",
     "yes",
-    "Exposure the core to other threads while polls find nothing.",
+    "Offer the core to other threads while polls find nothing.",
 );
 
 pub fn definitions() -> Vec<Definition> {
