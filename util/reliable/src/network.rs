@@ -32,7 +32,7 @@ struct DatagramFabric {
     lower: Arc<FindOffer>,
 }
 
-/// A fabric over the fabric's datagram endpoints. `lower` gives the `FI_EP_DGRAM` offer, source
+/// A fabric over a provider's datagram endpoints. `lower` gives the `FI_EP_DGRAM` offer, source
 /// address included, that lies below a reliable one.
 pub fn transport_fabric(
     fabric: Arc<dyn Fabric>,
