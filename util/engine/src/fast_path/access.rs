@@ -103,13 +103,9 @@ pub fn serve(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> b
 #[inline(always)]
 pub fn complete_read(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> bool {
     let Some((result, rest)) = split_result(bytes) else { return false };
-    let sender = &mut endpoint.state.links[id].sender;
-    match sender.oldest_awaited() {
-        Some(Awaited { result: ResultRoom::Run(room), .. }) if room.len() == result.len() => {
-            room.fill(result);
-            *bytes = rest;
-            sender.answer_arrived(endpoint.resources, 1, None).is_ok()
-        }
-        _ => false,
+    let completed = endpoint.state.links[id].sender.complete_with(endpoint.resources, result);
+    if completed {
+        *bytes = rest;
     }
+    completed
 }

@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use weft_api::{Context, Errno, Error};
 use weft_domain::Resources;
 
-use super::request::{Awaited, Kind, Order, Request};
+use super::request::{Awaited, Kind, Order, Request, ResultRoom};
 use super::{Announcements, Credits, Outlet};
 use crate::limits::{COPIES, QUEUED, UNANSWERED};
 use crate::memory::{Outflow, Pool};
@@ -270,6 +270,19 @@ impl Sender {
     #[inline(always)]
     pub fn oldest_awaited(&self) -> Option<&Awaited> {
         self.awaiting.front()
+    }
+
+    /// Completes the oldest request that waits for an answer with its whole result, if that has one
+    /// range of host memory to go to, of just that length. Says whether it did.
+    #[inline(always)]
+    pub fn complete_with(&mut self, resources: &mut Resources, result: &[u8]) -> bool {
+        match self.oldest_awaited() {
+            Some(Awaited { result: ResultRoom::Run(room), .. }) if room.len() == result.len() => {
+                room.fill(result);
+                self.answer_arrived(resources, 1, None).is_ok()
+            }
+            _ => false,
+        }
     }
 
     /// Completes the oldest `count` requests that wait for an answer.

@@ -6,7 +6,7 @@ use weft_domain::Resources;
 use crate::completion::{Bindings, Report, Reporter};
 use crate::limits::{ATOMIC, SEGMENTS, check_length};
 use crate::link::{Awaited, Needs, Request, ResultRoom, Sender};
-use crate::memory::{Buffer, Pool, take};
+use crate::memory::{Buffer, Pool};
 use crate::wire::{Arithmetic, Frame, Remote, Violation};
 
 /// The local memory of an atomic operation.
@@ -120,14 +120,14 @@ pub fn reply_arrived(
     (len, last): (usize, bool),
     bytes: &mut &[u8],
 ) -> Result<Option<Buffer>, Violation> {
-    const STRAY: Violation = "a reply that fits no request";
-    match &sender.oldest_awaited().ok_or(STRAY)?.result {
-        ResultRoom::Run(run) if last && run.len() == len && len <= bytes.len() => {
-            run.fill(take(bytes, len));
-            sender.answer_arrived(resources, 1, None).map(|()| None)
-        }
-        room => Some(room.buffer()).filter(|buffer| buffer.len() == len).map(Some).ok_or(STRAY),
+    if let (true, Some((result, rest))) = (last, bytes.split_at_checked(len))
+        && sender.complete_with(resources, result)
+    {
+        *bytes = rest;
+        return Ok(None);
     }
+    let room = sender.oldest_awaited().map(|awaited| awaited.result.buffer());
+    room.filter(|room| room.len() == len).map(Some).ok_or("a reply that fits no request")
 }
 
 /// The reporter and the completion flags of an atomic operation.
