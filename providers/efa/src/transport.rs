@@ -80,6 +80,10 @@ impl Transport for EfaTransport {
         self.links.connect(peer)
     }
 
+    fn admit_callers(&mut self, admits: bool) {
+        self.links.admit_callers(admits);
+    }
+
     fn is_listening(&self, peer: &[u8]) -> Option<bool> {
         self.links.is_listening(peer)
     }
@@ -118,6 +122,10 @@ impl Transport for EfaTransport {
 
     fn deadline(&self) -> Option<Instant> {
         self.links.deadline()
+    }
+
+    fn part(&mut self) {
+        self.links.part();
     }
 
     fn drained(&self) -> bool {

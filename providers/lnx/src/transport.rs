@@ -77,6 +77,10 @@ impl Transport for Linked {
         self.sides[side].connect(address).map(|link| joined(side, link))
     }
 
+    fn admit_callers(&mut self, admits: bool) {
+        self.sides.iter_mut().for_each(|side| side.admit_callers(admits));
+    }
+
     fn is_listening(&self, peer: &[u8]) -> Option<bool> {
         let name = self.names.name_for(peer).ok();
         // A peer that is not on this host may be on another.
@@ -132,6 +136,10 @@ impl Transport for Linked {
 
     fn deadline(&self) -> Option<Instant> {
         self.sides.iter().filter_map(|side| side.deadline()).min()
+    }
+
+    fn part(&mut self) {
+        self.sides.iter_mut().for_each(|side| side.part());
     }
 
     fn drained(&self) -> bool {

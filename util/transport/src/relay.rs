@@ -71,6 +71,14 @@ impl<I: Intercept> Sink for Relay<'_, I> {
         self.sink.landed(self.intercept.rename(link), len);
     }
 
+    fn unconfirmed(&mut self, link: LinkId, len: usize) {
+        self.sink.unconfirmed(self.intercept.rename(link), len);
+    }
+
+    fn awaits_confirmation(&mut self, link: LinkId) -> bool {
+        self.sink.awaits_confirmation(self.intercept.rename(link))
+    }
+
     fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
         self.sink.fetched(self.intercept.rename(link), ticket, outcome);
     }

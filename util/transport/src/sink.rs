@@ -46,6 +46,22 @@ pub trait Sink {
     /// That many bytes were written to the start of the landing. More than its length ends the link.
     fn landed(&mut self, link: LinkId, len: usize);
 
+    /// The last `len` bytes that a link has taken, and no others, would be lost if this process
+    /// ended now. A send completes only once its bytes are confirmed in this way.
+    ///
+    /// A transport that keeps bytes in the process's memory, or anywhere else that goes with the
+    /// process, says so by calling this with zero right after [`opened`](Self::opened). It calls
+    /// again when the figure has fallen while a confirmation is [awaited](Self::awaits_confirmation).
+    /// Just before [`closed`](Self::closed) it gives what the peer's side has not acknowledged.
+    /// On any other link, bytes count as confirmed when they are taken.
+    fn unconfirmed(&mut self, _link: LinkId, _len: usize) {}
+
+    /// Whether anything waits for a link's bytes to be confirmed. If not, a transport need not ask
+    /// its kernel or its peer, until the next write to that link.
+    fn awaits_confirmation(&mut self, _link: LinkId) -> bool {
+        true
+    }
+
     /// A direct transfer has ended. After an error the engine has the payload streamed. A ticket
     /// that names no transfer under way on that link is ignored.
     fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>);

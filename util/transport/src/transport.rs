@@ -9,7 +9,7 @@ use weft_api::{Address, EndpointOption, Errno, Placement, Result, Segment};
 use crate::{SharedBytes, Sink};
 
 /// The version of the engine's frames. A transport's handshake refuses a peer with another.
-pub const WIRE_VERSION: u16 = 1;
+pub const WIRE_VERSION: u16 = 2;
 
 /// The most bytes that [`Transport::expose`] may write.
 pub const GRANT_LIMIT: usize = 120;
@@ -41,7 +41,9 @@ pub struct Ticket(pub u32);
 /// Moves one endpoint's bytes. Calls never overlap and never block, but come from any thread.
 ///
 /// Dropping a transport closes its links so that bytes already taken still arrive. The engine
-/// first gives it a few seconds in which to become [`drained`](Self::drained).
+/// first calls [`part`](Self::part), and polls until what it has reported as sent is confirmed. If
+/// the transport makes no [confirmations](Sink::unconfirmed), it polls until that is
+/// [`drained`](Self::drained).
 pub trait Transport: Any + Send {
     /// The address at which peers reach it.
     fn address(&self) -> Address;
@@ -54,6 +56,10 @@ pub trait Transport: Any + Send {
 
     /// Starts a link to a canonical address. [`Sink::opened`] or [`Sink::closed`] follows.
     fn connect(&mut self, peer: &[u8]) -> Result<LinkId>;
+
+    /// Says whether the endpoint can serve new peers. While it cannot, a caller is left waiting, or
+    /// made to call again, before its link opens on either side. Our own calls go on.
+    fn admit_callers(&mut self, _admits: bool) {}
 
     /// Whether an endpoint has that address right now, if that can be told without waiting.
     fn is_listening(&self, _peer: &[u8]) -> Option<bool> {
@@ -111,6 +117,11 @@ pub trait Transport: Any + Send {
     /// within a few milliseconds of the application's last call.
     fn deadline(&self) -> Option<Instant>;
 
+    /// The endpoint is about to close, or the process to exit. From now on a byte is
+    /// [unconfirmed](Sink::unconfirmed) until the peer's side has acknowledged it. The next
+    /// `progress` gives that figure for every link that has one, and later ones each change.
+    fn part(&mut self) {}
+
     /// Whether all bytes taken would reach their peers even if this process ended now.
     fn drained(&self) -> bool;
 
@@ -121,7 +132,7 @@ pub trait Transport: Any + Send {
 
     /// Prepares to sleep, until the next `progress`. Returns false if there is work already.
     /// Otherwise the descriptor becomes readable when there is, which includes room on a link
-    /// whose last write was cut short.
+    /// whose last write was cut short, and a confirmation that the sink awaits.
     fn arm(&mut self) -> bool;
 
     /// The descriptor to sleep on, the same for the transport's life.

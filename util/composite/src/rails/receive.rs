@@ -138,6 +138,12 @@ impl Sink for RailSink<'_> {
         self.links.delivered(link.0 as usize, len, ends_frame, self.sink);
     }
 
+    fn unconfirmed(&mut self, _id: LinkId, _len: usize) {}
+
+    fn awaits_confirmation(&mut self, _id: LinkId) -> bool {
+        false
+    }
+
     /// No rail is ever asked to fetch.
     fn fetched(&mut self, _id: LinkId, _ticket: Ticket, _outcome: Result<()>) {}
 

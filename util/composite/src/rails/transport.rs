@@ -144,6 +144,10 @@ impl Transport for Rails {
         Ok(LinkId(self.links.add_link(main) as u32))
     }
 
+    fn admit_callers(&mut self, admits: bool) {
+        self.rails[0].admit_callers(admits);
+    }
+
     fn is_listening(&self, peer: &[u8]) -> Option<bool> {
         self.rails[0].is_listening(peer)
     }
@@ -182,6 +186,10 @@ impl Transport for Rails {
 
     fn deadline(&self) -> Option<Instant> {
         self.rails.iter().filter_map(|rail| rail.deadline()).min()
+    }
+
+    fn part(&mut self) {
+        self.rails.iter_mut().for_each(|rail| rail.part());
     }
 
     fn drained(&self) -> bool {

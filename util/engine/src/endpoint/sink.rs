@@ -182,6 +182,12 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
         inbound::landed(&mut self.0, id, len);
     }
 
+    fn unconfirmed(&mut self, _id: LinkId, _len: usize) {}
+
+    fn awaits_confirmation(&mut self, _id: LinkId) -> bool {
+        false
+    }
+
     fn fetched(&mut self, id: LinkId, ticket: Ticket, outcome: Result<()>) {
         self.0.matcher().fetched(id, ticket, outcome);
     }

@@ -99,6 +99,7 @@ impl<T: Transport + ?Sized> Node<T> {
         let written = write(&mut self.transport, head, body);
         assert!(written.taken <= head.len() + body.len(), "more was taken than offered");
         *sent += written.taken;
+        self.record.note_write(link, written.taken);
         written
     }
 

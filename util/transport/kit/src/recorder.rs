@@ -22,6 +22,8 @@ pub struct LinkRecord {
     pub landed: usize,
     /// The direct transfers that have ended.
     pub fetched: Vec<(Ticket, Result<()>)>,
+    /// The last figure of unconfirmed bytes, on a link that has one. `Node` adds what it writes.
+    pub unconfirmed: Option<usize>,
     /// Why it ended.
     pub closed: Option<Error>,
     fetching: Vec<Ticket>,
@@ -96,6 +98,13 @@ impl Recorder {
         self.live(id, "fetch").fetching.push(ticket);
     }
 
+    /// Notes that a write has taken that many bytes.
+    pub fn note_write(&mut self, id: LinkId, taken: usize) {
+        if let Some(unconfirmed) = &mut self.live(id, "write").unconfirmed {
+            *unconfirmed += taken;
+        }
+    }
+
     fn find_live(&self, id: LinkId) -> Option<usize> {
         self.newest.get(&id).copied().filter(|&index| self.links[index].closed.is_none())
     }
@@ -112,6 +121,7 @@ impl Recorder {
             bytes: Vec::new(),
             landed: 0,
             fetched: Vec::new(),
+            unconfirmed: None,
             closed: None,
             fetching: Vec::new(),
             closing: false,
@@ -184,6 +194,12 @@ impl Sink for Recorder {
         link.bytes.extend_from_slice(&room[..len]);
         link.landed += len;
         self.room = room;
+    }
+
+    fn unconfirmed(&mut self, id: LinkId, len: usize) {
+        let link = self.live(id, "unconfirmed");
+        assert!(link.peer.is_some(), "`unconfirmed` names {id:?} before `opened`");
+        link.unconfirmed = Some(len);
     }
 
     fn fetched(&mut self, id: LinkId, ticket: Ticket, outcome: Result<()>) {

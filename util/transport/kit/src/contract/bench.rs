@@ -28,6 +28,11 @@ impl End {
         self.node.received(self.link)
     }
 
+    /// How many of the bytes sent are confirmed.
+    pub fn confirmed(&self) -> usize {
+        self.sent().saturating_sub(self.node.record.link(self.link).unconfirmed.unwrap_or(0))
+    }
+
     pub fn has_closed(&self) -> bool {
         self.node.cause(self.link).is_some()
     }
@@ -61,6 +66,10 @@ impl<'a> Bench<'a> {
 
     pub fn demands_direct_transfers(&self) -> bool {
         self.contract.direct
+    }
+
+    pub fn demands_admission(&self) -> bool {
+        self.contract.admission
     }
 
     pub fn now(&self) -> Instant {

@@ -201,3 +201,23 @@ pub fn a_restarted_peer_gets_a_new_link(bench: &Bench<'_>) {
     a.link = ours;
     bench.exchange(&mut a, &mut End { node, link }, 100);
 }
+
+pub fn callers_wait_until_they_are_admitted(bench: &Bench<'_>) {
+    if !bench.demands_admission() {
+        return bench.skip("the transport is not said to hold callers back");
+    }
+    let (mut a, mut b, mut c) = (bench.open(), bench.open(), bench.open());
+    b.transport.admit_callers(false);
+    let link = a.connect(&b.transport.address());
+    bench.for_a_while(|| [&mut a, &mut b].into_iter().for_each(|node| bench.poll(node)));
+    assert!(b.record.links().is_empty(), "a caller was admitted");
+    assert!(a.record.link(link).peer.is_none(), "the link opened at its caller");
+    assert_eq!(a.cause(link), None, "the call failed");
+    bench.join(&mut b, &mut c);
+
+    b.transport.admit_callers(true);
+    bench.until("the caller is admitted", || {
+        [&mut a, &mut b].into_iter().for_each(|node| bench.poll(node));
+        a.record.link(link).is_open() && b.record.opened_links().len() == 2
+    });
+}

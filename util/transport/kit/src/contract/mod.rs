@@ -1,6 +1,7 @@
 //! What the engine relies on in every transport, as one test.
 
 mod bench;
+mod confirmation;
 mod direct;
 mod links;
 mod sleep;
@@ -52,6 +53,7 @@ const CLAUSES: &[Clause] = clauses![
     links::a_dropped_peer_ends_its_links,
     links::a_late_starter_is_reached,
     links::a_restarted_peer_gets_a_new_link,
+    links::callers_wait_until_they_are_admitted,
     streams::bytes_arrive_in_order_both_ways,
     streams::shared_bodies_arrive,
     streams::landings_and_pauses_change_nothing,
@@ -60,6 +62,9 @@ const CLAUSES: &[Clause] = clauses![
     streams::a_close_comes_after_the_bytes_before_it,
     streams::nothing_is_received_after_close,
     streams::drained_bytes_need_no_sender,
+    confirmation::confirmed_bytes_need_no_sender,
+    confirmation::parting_confirms_what_the_peer_has_taken_in,
+    confirmation::bytes_that_arrived_are_confirmed_before_the_end,
     sleep::an_idle_transport_lets_its_owner_sleep,
     sleep::calls_bytes_and_closes_wake_a_sleeper,
     sleep::room_wakes_a_sleeper,
@@ -84,6 +89,7 @@ pub struct Contract<'a> {
     reopen: Option<Reopen<'a>>,
     clock: Box<dyn Clock + 'a>,
     direct: bool,
+    admission: bool,
     skipped: Vec<(&'a str, &'a str)>,
 }
 
@@ -91,7 +97,7 @@ impl<'a> Contract<'a> {
     /// `open` makes an endpoint with a new address, which can reach all others that it makes.
     pub fn new(open: impl Fn() -> Box<dyn Transport> + 'a) -> Self {
         let (open, clock) = (Box::new(open), Box::new(RealTime));
-        Self { open, reopen: None, clock, direct: false, skipped: Vec::new() }
+        Self { open, reopen: None, clock, direct: false, admission: false, skipped: Vec::new() }
     }
 
     /// Adds the clauses on late and restarted peers. `reopen` makes an endpoint at the address of
@@ -103,6 +109,11 @@ impl<'a> Contract<'a> {
     /// Demands that direct transfers of host memory work. Otherwise they may all be declined.
     pub fn with_direct_transfers(self) -> Self {
         Self { direct: true, ..self }
+    }
+
+    /// Adds the clause on [`Transport::admit_callers`].
+    pub fn with_admission(self) -> Self {
+        Self { admission: true, ..self }
     }
 
     /// Runs by another clock than the real one.

@@ -204,6 +204,14 @@ impl Sink for Reports<'_> {
         self.sink.landed(link, lie.unwrap_or(len));
     }
 
+    fn unconfirmed(&mut self, link: LinkId, len: usize) {
+        self.sink.unconfirmed(link, len);
+    }
+
+    fn awaits_confirmation(&mut self, link: LinkId) -> bool {
+        self.sink.awaits_confirmation(link)
+    }
+
     fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
         let Truth { fetches, ended, to_close, .. } = &mut *self.truth;
         let is_it = |it: &Fetch| (it.link, it.ticket, it.has_closed) == (link, ticket, false);

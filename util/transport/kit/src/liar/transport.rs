@@ -69,6 +69,10 @@ impl Transport for Lying {
         self.below_mut("connect").connect(peer).inspect(|&link| self.truth.note_dial(link))
     }
 
+    fn admit_callers(&mut self, admits: bool) {
+        self.below_mut("admit_callers").admit_callers(admits);
+    }
+
     fn is_listening(&self, peer: &[u8]) -> Option<bool> {
         self.below("is_listening").is_listening(peer).map(|truth| self.hint(truth))
     }
@@ -115,6 +119,10 @@ impl Transport for Lying {
     fn deadline(&self) -> Option<Instant> {
         let truth = self.below("deadline").deadline();
         if self.hint(false) { Some(Instant::now()) } else { truth }
+    }
+
+    fn part(&mut self) {
+        self.below_mut("part").part();
     }
 
     fn drained(&self) -> bool {
