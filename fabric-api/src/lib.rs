@@ -2,6 +2,7 @@
 //!
 //! Numeric values are libfabric's, so the C boundary converts by a cast.
 
+pub mod headroom;
 pub mod ip;
 pub mod logging;
 pub mod settings;

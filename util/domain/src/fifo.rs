@@ -1,5 +1,7 @@
 //! A queue that is usually emptied as fast as it fills.
 
+use weft_api::{Result, headroom};
+
 /// Its items are one slice, so adding and taking cost half the instructions of a `VecDeque`'s.
 #[derive(Debug)]
 pub struct Fifo<T> {
@@ -78,6 +80,25 @@ impl<T: Copy> Fifo<T> {
         self.items.reserve(self.items.len().max(16));
     }
 
+    /// Makes sure that the next `additional` pushes allocate nothing, or fails with `ENOMEM`.
+    #[inline(always)]
+    pub fn try_reserve(&mut self, additional: usize) -> Result<()> {
+        if self.items.capacity() - self.items.len() >= additional {
+            return Ok(());
+        }
+        self.try_make_room(additional)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn try_make_room(&mut self, additional: usize) -> Result<()> {
+        // Taken items are moved out only once they pay for it, so that a refusal is cheap too.
+        if self.taken >= self.items.len() / 4 {
+            self.items.drain(..std::mem::take(&mut self.taken));
+        }
+        headroom::reserve(&mut self.items, additional)
+    }
+
     /// Drops that many of the oldest items.
     #[inline(always)]
     pub fn discard(&mut self, count: usize) {
@@ -105,5 +126,20 @@ mod tests {
         assert!(fifo.items.capacity() <= 400);
         fifo.discard(100);
         assert!(fifo.is_empty());
+    }
+
+    #[test]
+    fn reserved_room_is_used_without_growing() {
+        let mut fifo = Fifo::default();
+        for round in 0..1000 {
+            fifo.try_reserve(30).unwrap();
+            let capacity = fifo.items.capacity();
+            (0..30).for_each(|item| fifo.push(round * 30 + item));
+            assert_eq!(fifo.items.capacity(), capacity);
+            fifo.discard(fifo.items().len().saturating_sub(100));
+        }
+        assert!(fifo.items.capacity() <= 400);
+        assert_eq!(fifo.try_reserve(usize::MAX).unwrap_err().errno(), weft_api::Errno::ENOMEM);
+        assert!(fifo.items().iter().copied().eq(29_900..30_000));
     }
 }

@@ -6,7 +6,9 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weft_api::{Completion, CompletionQueue, Errno, Failure, PeerId, Result, Waitable, downcast};
+use weft_api::{
+    Completion, CompletionQueue, Errno, Failure, PeerId, Result, Waitable, downcast, headroom,
+};
 
 use crate::sleep::{self, Exported};
 use crate::waiters::Waiters;
@@ -60,6 +62,24 @@ impl Queue {
     /// Whether there is nothing to read.
     pub fn is_empty(&self) -> bool {
         !self.holds(1)
+    }
+
+    /// How many successes and failures wait to be read.
+    #[inline(always)]
+    pub fn unread(&self) -> usize {
+        self.entries.items().len() + self.failures.len()
+    }
+
+    /// Makes sure that the next `count` successes allocate nothing, or fails with `ENOMEM`.
+    #[inline(always)]
+    pub fn try_reserve(&mut self, count: usize) -> Result<()> {
+        self.entries.try_reserve(count)
+    }
+
+    /// The same for the next `count` failures.
+    #[inline]
+    pub fn try_reserve_failures(&mut self, count: usize) -> Result<()> {
+        headroom::reserve_deque(&mut self.failures, count)
     }
 
     /// Takes a success, or else a failure, from a queue that the provider keeps for itself.
