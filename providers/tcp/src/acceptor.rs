@@ -1,7 +1,7 @@
 //! A listening socket, and the handshakes of its callers.
 //!
-//! While there is no room for another half-open caller, or no descriptor, the listener is not
-//! watched, and callers wait in the kernel's backlog.
+//! While no callers are wanted, or there is no room or descriptor for another, the listener is
+//! not watched, and callers wait in the kernel's backlog.
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -45,6 +45,12 @@ impl Accepted {
         sent.inspect_err(|error| tracing::info!("{} connected and left: {error}", self.from))
             .is_ok()
     }
+
+    /// Ends the handshake with another answer than a welcome.
+    pub fn turn_away(self, answer: &Greeting) {
+        // A caller that has left needs none.
+        let _ = self.socket.send(answer);
+    }
 }
 
 /// A caller whose handshake is under way.
@@ -62,6 +68,7 @@ pub struct Acceptor {
     key: Option<Key>,
     half_open: Slab<HalfOpen>,
     admission: Admission<usize>,
+    wants_callers: bool,
     /// When to watch the listener again, while it is paused.
     resume: Timer,
     shortage: Shortage,
@@ -77,6 +84,7 @@ impl Acceptor {
             key,
             half_open: Slab::new(),
             admission: Admission::default(),
+            wants_callers: true,
             resume: Timer::default(),
             shortage: Shortage::new(Provider::Tcp),
             refusals: RefusalLog::new(Provider::Tcp),
@@ -97,11 +105,24 @@ impl Acceptor {
         poller.watch(&self.listener, Source::Listener, EventFlags::IN)
     }
 
+    /// Starts or stops taking callers from the backlog.
+    pub fn want_callers(&mut self, wanted: bool, poller: &Poller) {
+        match (std::mem::replace(&mut self.wants_callers, wanted), wanted) {
+            (true, false) => {
+                poller.forget(&self.listener);
+                self.resume = Timer::default();
+            }
+            (false, true) => self.watch(Instant::now(), poller),
+            _ => {}
+        }
+    }
+
     /// Acts on an event of the listener or of a half-open caller.
     pub fn handle(&mut self, source: Source, poller: &Poller, accepted: &mut Vec<Accepted>) {
         match source {
             Source::HalfOpen(index) => accepted.extend(self.advance(index as usize, poller)),
-            _ => self.accept(poller, accepted),
+            _ if self.wants_callers => self.accept(poller, accepted),
+            _ => {}
         }
     }
 
@@ -115,9 +136,13 @@ impl Acceptor {
             let caller = self.remove(index, poller);
             self.refusals.record(caller.from, &handshake_timed_out());
         }
-        if self.resume.take_expired(now)
-            && poller.watch(&self.listener, Source::Listener, EventFlags::IN).is_err()
-        {
+        if self.resume.take_expired(now) {
+            self.watch(now, poller);
+        }
+    }
+
+    fn watch(&mut self, now: Instant, poller: &Poller) {
+        if poller.watch(&self.listener, Source::Listener, EventFlags::IN).is_err() {
             self.pause(now, poller);
         }
     }

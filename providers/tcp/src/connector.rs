@@ -16,7 +16,7 @@ use crate::links::Links;
 use crate::passive::Request;
 use crate::poller::{Poller, Source};
 use crate::socket::Socket;
-use crate::wire;
+use crate::wire::{self, Greeting};
 
 /// Where an endpoint's links come from.
 pub enum Origin {
@@ -36,6 +36,7 @@ pub struct Connector {
     origin: Origin,
     calls: HashMap<LinkId, Call>,
     crossings: Crossings<SocketAddr, Accepted>,
+    admits_callers: bool,
     shortage: Shortage,
     /// The earliest deadline of the calls, the crossings and the acceptor.
     timer: Timer,
@@ -50,6 +51,7 @@ impl Connector {
             origin,
             calls: HashMap::new(),
             crossings: Crossings::new(me.address),
+            admits_callers: true,
             shortage: Shortage::new(me.policy.provider),
             timer: Timer::default(),
             me,
@@ -63,6 +65,15 @@ impl Connector {
     #[inline]
     pub fn has_calls(&self) -> bool {
         !self.calls.is_empty()
+    }
+
+    /// Says whether new links may come from peers' calls.
+    pub fn admit_callers(&mut self, admits: bool, links: &Links) {
+        self.admits_callers = admits;
+        if let Origin::Acceptor(acceptor) = &mut self.origin {
+            acceptor.want_callers(admits, links.poller());
+            self.timer.expire_by(acceptor.deadline());
+        }
     }
 
     /// `FI_EP_RDM`: calls a peer.
@@ -191,6 +202,9 @@ impl Connector {
     }
 
     fn welcome(&self, caller: Accepted, links: &mut Links) {
+        if !self.admits_callers {
+            return caller.turn_away(&Greeting::Later);
+        }
         let peer = caller.peer();
         if caller.welcome()
             && let Err(error) = self.open_incoming(caller.socket.into_inner(), peer, links)

@@ -7,7 +7,7 @@
 //!
 //! The caller proves itself first, so a stranger gets nothing to guess the key from.
 
-use weft_api::Result;
+use weft_api::{Errno, Result};
 use weft_auth::{Challenge, Exchange, Key, Proof, Side};
 use weft_connect::Refusal;
 
@@ -72,6 +72,7 @@ impl Caller {
             (Greeting::Reject(data), ..) if self.welcomed => Ok(CallerStep::Rejected(data)),
             _ if self.welcomed => Err(Refusal::OutOfOrder.into()),
             (Greeting::Refusal(refusal), ..) => Err(refusal.into()),
+            (Greeting::Later, ..) => Err(Errno::EBUSY.because("it asks to be called later")),
             (Greeting::Challenge(challenge), Some(key), None) => {
                 let transcript = self.transcript.insert(Transcript::new(&self.hello, challenge));
                 let proof = key.prove(Side::Caller, &transcript.exchange());
@@ -167,9 +168,8 @@ pub fn fuzz(mut bytes: &[u8]) {
     let preamble = &Greeting::Welcome(Proof::default()).encode()[..12];
     let _ = Greeting::decode(bytes);
     let key = Key::new(b"no input knows this");
-    let (address, challenge) = (([127, 0, 0, 1], 1).into(), Challenge::default());
-    let hello = Hello { connected: false, keyed: true, address, challenge, data: Vec::new() };
-    let (mut caller, mut callee) = (Caller::new(hello), Callee::new(false, challenge));
+    let hello = Hello { keyed: true, ..Hello::example() };
+    let (mut caller, mut callee) = (Caller::new(hello), Callee::new(false, Challenge::default()));
     while let Ok(Decoded::Whole(greeting)) = Greeting::decode(&[preamble, bytes].concat()) {
         bytes = bytes.strip_prefix(&greeting.encode()[preamble.len()..]).expect("one spelling");
         assert!(!matches!(caller.receive(greeting.clone(), Some(&key)), Ok(CallerStep::Open(_))));
@@ -182,7 +182,6 @@ mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use weft_api::Errno;
 
     use super::*;
 
@@ -196,14 +195,7 @@ mod tests {
     }
 
     fn keyed_caller() -> Caller {
-        let address = "10.0.0.1:7".parse().unwrap();
-        Caller::new(Hello {
-            connected: false,
-            keyed: true,
-            address,
-            challenge: [1; 16],
-            data: vec![],
-        })
+        Caller::new(Hello { keyed: true, ..Hello::example() })
     }
 
     fn proof_for(caller: &mut Caller, callee: &mut Callee, key: &Key) -> Greeting {

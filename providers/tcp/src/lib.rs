@@ -6,6 +6,7 @@
 //! | `Connector` | Connections in their handshake: each `Call`, and the `Acceptor` with its callers |
 //! | `Links` | Each open `Link`, the epoll sets, and the reports that the engine has yet to get |
 //! | `Outbox` | When held output goes to the kernel |
+//! | `Confirmations` | When the kernel is asked what it has sent |
 //! | `Linger` | Closed links whose output has yet to arrive |
 //!
 //! `wire` and `handshake` decide who gets in, without I/O. The timers and errors of a link's life
@@ -14,6 +15,7 @@
 mod acceptor;
 mod binding;
 mod call;
+mod confirmations;
 mod connector;
 mod handshake;
 mod handshake_socket;

@@ -16,9 +16,22 @@ use crate::link::Link;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
+/// The silence after which a peer no longer delays an exit.
+const PATIENCE_AT_EXIT: PeerTimeout = PeerTimeout(Some(Duration::from_millis(500)));
+
+/// What a process does about the rest of the output when it exits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AtExit {
+    /// It waits while the peer's host answers.
+    Wait,
+    /// It leaves that to the kernel, since the engine has parted and so done the waiting.
+    Leave,
+}
+
 /// Links that their endpoint has closed.
 pub struct Linger {
     timeout: PeerTimeout,
+    at_exit: AtExit,
     started: Instant,
     state: Mutex<State>,
 }
@@ -53,18 +66,25 @@ fn drain(link: &mut Link, timeout: PeerTimeout) -> bool {
 
 impl Linger {
     /// Closes links. The result is alive for as long as that takes.
-    pub fn close(mut links: Vec<Link>, timeout: PeerTimeout) -> Weak<Self> {
+    pub fn close(mut links: Vec<Link>, timeout: PeerTimeout, at_exit: AtExit) -> Weak<Self> {
         links.retain_mut(|link| !drain(link, timeout));
         if links.is_empty() {
             return Weak::new();
         }
         let state = Mutex::new(State { links, registration: None });
-        let linger = Arc::new(Self { timeout, started: Instant::now(), state });
+        let linger = Arc::new(Self { timeout, at_exit, started: Instant::now(), state });
         match service::register(Arc::downgrade(&linger) as Weak<Self>) {
             Ok(task) => linger.state().registration.insert((task, linger.clone())).0.wake(),
             Err(error) => tracing::warn!("closing connections that still have output: {error}"),
         }
         Arc::downgrade(&linger)
+    }
+
+    /// Returns whether all links are closed.
+    fn drain(&self, timeout: PeerTimeout) -> bool {
+        let links = &mut self.state().links;
+        links.retain_mut(|link| !drain(link, timeout));
+        links.is_empty()
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -74,7 +94,7 @@ impl Linger {
 
 impl Task for Linger {
     fn run(&self, now: Instant, _prompted: bool) -> Option<Instant> {
-        if self.finish() {
+        if self.drain(self.timeout) {
             self.state().registration = None;
             return None;
         }
@@ -83,8 +103,6 @@ impl Task for Linger {
     }
 
     fn finish(&self) -> bool {
-        let links = &mut self.state().links;
-        links.retain_mut(|link| !drain(link, self.timeout));
-        links.is_empty()
+        self.drain(PATIENCE_AT_EXIT) || self.at_exit == AtExit::Leave
     }
 }

@@ -25,6 +25,10 @@ pub struct Link {
     peer: SocketAddr,
     /// Bytes taken but not yet given to the kernel. It has no memory while it is empty.
     held: Vec<u8>,
+    /// How many bytes the kernel has been given.
+    sent: u64,
+    /// What was unacknowledged when it failed.
+    lost: usize,
     /// The last burst in which it sent.
     burst: u64,
     /// Whether the last send was cut short, so that another would be in vain.
@@ -44,6 +48,8 @@ impl Link {
             socket,
             peer,
             held: Vec::new(),
+            sent: 0,
+            lost: 0,
             burst: 0,
             full: false,
             corked: false,
@@ -140,6 +146,7 @@ impl Link {
                 0
             });
         self.full = sent < held + head.len() + body.len() && self.fault.is_none();
+        self.sent += sent as u64;
         self.held.drain(..sent.min(held));
         sent.saturating_sub(held)
     }
@@ -160,6 +167,7 @@ impl Link {
     /// Stops sending, and makes the socket report its end after what has arrived.
     #[cold]
     pub fn fail(&mut self, cause: Error) {
+        self.lost = self.unacknowledged();
         self.fault.get_or_insert(cause);
         self.held = Vec::new();
         self.socket.shut(Shutdown::Both);
@@ -206,6 +214,26 @@ impl Link {
             self.socket.reset_on_close();
             self.fail(verdict);
         }
+    }
+
+    /// How many of the bytes taken have yet to leave this host.
+    #[inline]
+    pub fn unsent(&self) -> usize {
+        self.outstanding(Socket::unsent)
+    }
+
+    /// How many of them the peer's kernel has yet to acknowledge.
+    pub fn unacknowledged(&self) -> usize {
+        self.outstanding(Socket::unacknowledged)
+    }
+
+    #[inline]
+    fn outstanding(&self, in_kernel: impl FnOnce(&Socket) -> usize) -> usize {
+        if self.fault.is_some() {
+            return self.lost;
+        }
+        // The kernel counts the greetings too.
+        self.held.len() + (in_kernel(&self.socket) as u64).min(self.sent) as usize
     }
 
     /// Whether the peer's kernel has all that was taken, or never will.

@@ -24,6 +24,7 @@ const STREAK: u32 = 8;
 enum Report {
     Opened(SocketAddr, Vec<u8>),
     Rejected(Vec<u8>),
+    Unacknowledged(usize),
     Closed(Error),
 }
 
@@ -92,6 +93,7 @@ impl Links {
             self.streak = 0;
         }
         let cause = link.fault().cloned().unwrap_or(cause);
+        self.reports.push_back((id, Report::Unacknowledged(link.unacknowledged())));
         self.failed(id, link.peer(), if is_hangup(&cause) { peer_left() } else { cause });
         Some(link)
     }
@@ -111,6 +113,11 @@ impl Links {
             match report {
                 Report::Opened(peer, data) => {
                     sink.opened(id, &Address::from(peer), &data);
+                    sink.unconfirmed(id, 0);
+                    continue;
+                }
+                Report::Unacknowledged(len) => {
+                    sink.unconfirmed(id, len);
                     continue;
                 }
                 Report::Rejected(data) => sink.rejected(id, &data),
@@ -123,6 +130,10 @@ impl Links {
     #[inline]
     pub fn get(&mut self, id: LinkId) -> Option<&mut Link> {
         self.table.get_mut(id.0 as usize)?.as_mut()
+    }
+
+    pub fn open_ids(&self) -> impl Iterator<Item = LinkId> {
+        self.table.iter().filter(|(_, link)| link.is_some()).map(|(index, _)| LinkId(index as u32))
     }
 
     pub fn are_drained(&self) -> bool {

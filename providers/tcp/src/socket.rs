@@ -135,10 +135,20 @@ impl Socket {
     }
 
     /// How many bytes the peer's kernel has yet to acknowledge; an end of stream counts as one.
+    /// A reset leaves the figure as it was, and a local disconnect adds a window to it.
     pub fn unacknowledged(&self) -> usize {
         let mut count: c_int = 0;
         // SAFETY: `SIOCOUTQ`, which is `TIOCOUTQ`, writes one int.
         unsafe { libc::ioctl(self.raw(), libc::TIOCOUTQ, &mut count) };
+        count as usize
+    }
+
+    /// How many of those the kernel has yet to send for the first time.
+    #[inline]
+    pub fn unsent(&self) -> usize {
+        let mut count: c_int = 0;
+        // SAFETY: `SIOCOUTQNSD` writes one int.
+        unsafe { libc::ioctl(self.raw(), libc::SIOCOUTQNSD as _, &mut count) };
         count as usize
     }
 

@@ -11,8 +11,9 @@ use weft_connect::{PeerTimeout, closed_here, peer_left};
 use weft_transport::{LinkId, SharedBytes, Sink, Transport, Written};
 
 use crate::call::Identity;
+use crate::confirmations::Confirmations;
 use crate::connector::{Connector, Origin};
-use crate::linger::Linger;
+use crate::linger::{AtExit, Linger};
 use crate::links::Links;
 use crate::outbox::Outbox;
 use crate::poller::{EMPTY_BATCH, Source};
@@ -28,6 +29,7 @@ pub struct Tcp {
     connector: Connector,
     links: Links,
     outbox: Outbox,
+    confirmations: Confirmations,
     lingering: Vec<Weak<Linger>>,
     timeout: PeerTimeout,
     /// Where input goes that has no landing.
@@ -43,6 +45,7 @@ impl Tcp {
             connector: Connector::new(me, origin, links.poller())?,
             links,
             outbox: Outbox::default(),
+            confirmations: Confirmations::new(Instant::now()),
             lingering: Vec::new(),
             scratch: vec![0; SCRATCH_LEN].into(),
             next_sweep: Instant::now(),
@@ -84,6 +87,7 @@ impl Tcp {
                         self.read(id, sink);
                     }
                 }
+                Source::Alarm => {}
                 source => self.connector.handle(source, &mut self.links),
             }
             self.links.report(sink);
@@ -121,13 +125,17 @@ impl Transport for Tcp {
         Ok(self.connector.connect(socket_address(peer)?, &mut self.links))
     }
 
+    fn admit_callers(&mut self, admits: bool) {
+        self.connector.admit_callers(admits, &self.links);
+    }
+
     fn close(&mut self, id: LinkId) {
         let Some(link) = self.links.end(id, closed_here()) else {
             return self.connector.cancel(id, &mut self.links);
         };
         self.outbox.forget(id);
         self.lingering.retain(|linger| linger.strong_count() > 0);
-        self.lingering.push(Linger::close(vec![link], self.timeout));
+        self.lingering.push(Linger::close(vec![link], self.timeout, AtExit::Wait));
     }
 
     #[inline]
@@ -143,7 +151,11 @@ impl Transport for Tcp {
         body: SharedBytes<'_>,
         more: bool,
     ) -> Written {
-        self.outbox.write(&mut self.links, link, head, body, more)
+        let written = self.outbox.write(&mut self.links, link, head, body, more);
+        if written.taken > 0 {
+            self.confirmations.note_write(link, self.links.poller());
+        }
+        written
     }
 
     fn flush(&mut self) -> bool {
@@ -154,6 +166,8 @@ impl Transport for Tcp {
     fn progress(&mut self, sink: &mut dyn Sink) {
         self.links.report(sink);
         self.outbox.end_burst(&mut self.links);
+        // Before reading, so that the question overlaps the peer's work on its reply.
+        self.confirmations.poll(&mut self.links, sink);
         if let Some(id) = self.links.busy_polled() {
             let had_input = self.read(id, sink);
             self.links.report(sink);
@@ -184,13 +198,20 @@ impl Transport for Tcp {
         self.outbox.end_burst(&mut self.links);
         self.outbox.retry_stalled(&mut self.links);
         self.links.report(sink);
+        self.confirmations.upkeep(now, &mut self.links, sink);
     }
 
     fn deadline(&self) -> Option<Instant> {
         if self.links.has_reports() {
             return Some(Instant::now());
         }
-        self.connector.deadline().into_iter().chain(self.links.deadline()).min()
+        let parts =
+            [self.connector.deadline(), self.links.deadline(), self.confirmations.deadline()];
+        parts.into_iter().flatten().min()
+    }
+
+    fn part(&mut self) {
+        self.confirmations.part(&self.links);
     }
 
     fn drained(&self) -> bool {
@@ -200,7 +221,7 @@ impl Transport for Tcp {
     fn arm(&mut self) -> bool {
         self.links.stop_busy_polling();
         self.outbox.end_burst(&mut self.links);
-        !self.links.has_reports()
+        !self.links.has_reports() && self.confirmations.arm(self.links.poller())
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -226,6 +247,7 @@ impl Transport for Tcp {
 
 impl Drop for Tcp {
     fn drop(&mut self) {
-        Linger::close(self.links.take_all(), self.timeout);
+        let at_exit = if self.confirmations.is_parting() { AtExit::Leave } else { AtExit::Wait };
+        Linger::close(self.links.take_all(), self.timeout, at_exit);
     }
 }

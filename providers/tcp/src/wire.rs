@@ -12,7 +12,7 @@ use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// The version of these greetings.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 
 /// The most data that a connection request or its answer carries.
 pub const DATA_LIMIT: usize = 256;
@@ -80,6 +80,8 @@ pub enum Greeting {
     Accept(Vec<u8>),
     /// The listening application turns it down.
     Reject(Vec<u8>),
+    /// The callee asks to be called again.
+    Later,
 }
 
 /// What the first bytes of a stream hold.
@@ -109,6 +111,7 @@ impl Greeting {
             }
             Self::Accept(data) => (6, clip(data)),
             Self::Reject(data) => (7, clip(data)),
+            Self::Later => (8, Vec::new()),
         };
         let header = Header {
             magic: MAGIC,
@@ -152,12 +155,19 @@ impl Greeting {
             (5, &[code]) => Self::Refusal(*REFUSAL_CODES.get(usize::from(code))?),
             (6, _) if body.len() <= DATA_LIMIT => Self::Accept(body.to_vec()),
             (7, _) if body.len() <= DATA_LIMIT => Self::Reject(body.to_vec()),
+            (8, []) => Self::Later,
             _ => return None,
         })
     }
 }
 
 impl Hello {
+    /// That of an `FI_EP_RDM` caller without a key, for tests and the fuzzer.
+    pub fn example() -> Self {
+        let address = ([127, 0, 0, 1], 1).into();
+        Self { connected: false, keyed: false, address, challenge: [1; 16], data: Vec::new() }
+    }
+
     fn encode(&self) -> Vec<u8> {
         let ip = match self.address {
             SocketAddr::V4(v4) => v4.ip().to_ipv6_mapped(),
@@ -210,6 +220,7 @@ pub mod tests {
             prop::sample::select(&REFUSAL_CODES[..]).prop_map(Greeting::Refusal),
             data().prop_map(Greeting::Accept),
             data().prop_map(Greeting::Reject),
+            Just(Greeting::Later),
         ]
     }
 
@@ -250,8 +261,8 @@ pub mod tests {
         let reason = |bytes: &[u8]| Error::from(Greeting::decode(bytes).unwrap_err()).to_string();
         assert!(reason(&[3, 0, 0, 12]).contains("runs libfabric"));
         assert!(reason(b"GE").contains("does not speak"));
-        let mut newer = Greeting::Accept(Vec::new()).encode();
-        newer[8] = 9;
-        assert!(reason(&newer).contains("wire version 9."));
+        let mut older = Greeting::Accept(Vec::new()).encode();
+        (older[8], older[10]) = (1, 1);
+        assert!(reason(&older).contains("wire version 1.1, and this side 2.2"));
     }
 }

@@ -7,6 +7,7 @@ use weft_connect::HALF_OPEN_LIMIT;
 use weft_transport::Transport;
 
 use super::rig::*;
+use crate::wire::{Greeting, Hello};
 
 fn with_timeout(timeout_ms: u64) -> Peer {
     Peer::open(&info(EndpointType::RDM, "127.0.0.1:0", ""), timeout_ms)
@@ -148,6 +149,29 @@ fn running_out_of_descriptors_neither_spins_nor_lasts() {
     until(|| {
         [server.poll(), first.poll(), second.poll()].map(|record| record.opened.len()) == [2, 1, 1]
     });
+}
+
+#[test]
+fn callers_that_are_not_admitted_wake_nobody_and_get_in_later() {
+    let (mut server, mut early, mut late) = (Peer::new(), Peer::new(), Peer::new());
+    // This one is in its handshake already.
+    let mut stream = TcpStream::connect(server.address()).unwrap();
+    until(|| is_readable(server.tcp.descriptor()));
+    server.upkeep();
+    server.tcp.admit_callers(false);
+    stream.write_all(&Greeting::Hello(Hello::example()).encode()).unwrap();
+    until(|| is_readable(server.tcp.descriptor()));
+    server.upkeep();
+    let mut answer = Vec::new();
+    stream.read_to_end(&mut answer).unwrap();
+    assert_eq!(answer, Greeting::Later.encode());
+
+    _ = (early.connect(server.address()), late.connect(server.address()));
+    for_a_while(10, || assert!(early.poll().opened.is_empty() & late.poll().opened.is_empty()));
+    assert!(server.tcp.arm() && !is_readable(server.tcp.descriptor()));
+    assert!(!is_readable(server.tcp.upkeep_descriptor().unwrap()));
+    server.tcp.admit_callers(true);
+    until(|| [server.upkeep(), early.poll(), late.poll()].map(|it| it.opened.len()) == [2, 1, 1]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Transports on real sockets, without the engine.
 
+mod confirmations;
 mod connected;
 mod faults;
 mod rig;

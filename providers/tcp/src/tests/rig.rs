@@ -23,6 +23,9 @@ pub struct Record {
     pub landing: Vec<u8>,
     pub landed: usize,
     pub receives: usize,
+    pub awaits: bool,
+    /// Each figure of unconfirmed bytes.
+    pub figures: Vec<usize>,
 }
 
 impl Sink for Record {
@@ -47,6 +50,14 @@ impl Sink for Record {
     fn landed(&mut self, link: LinkId, len: usize) {
         self.landed += len;
         self.input.get_mut(&link).unwrap().extend(&self.landing[..len]);
+    }
+
+    fn unconfirmed(&mut self, _link: LinkId, len: usize) {
+        self.figures.push(len);
+    }
+
+    fn awaits_confirmation(&mut self, _link: LinkId) -> bool {
+        self.awaits
     }
 
     fn fetched(&mut self, _link: LinkId, _ticket: Ticket, _outcome: Result<()>) {
@@ -197,4 +208,9 @@ pub fn is_isolated() -> bool {
 
 pub fn set_loopback(state: &str) {
     assert!(Command::new("ip").args(["link", "set", "lo", state]).status().unwrap().success());
+}
+
+/// Resets a link's connection from that side, which also discards its unread input.
+pub fn reset(peer: &mut Peer, link: LinkId) {
+    rustix::net::connect_unspec(peer.tcp.socket(link)).unwrap();
 }

@@ -12,6 +12,7 @@ fn it_keeps_the_contract_of_a_transport() {
     }
     Contract::new(|| Box::new(Peer::new().tcp))
         .reopening(|address| Box::new(Peer::at(&address.to_socket().unwrap().to_string()).tcp))
+        .with_admission()
         .check();
 }
 
