@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use crate::Time;
+use crate::{Stopwatch, Time};
 
 /// The most half-open callers of one endpoint, where each holds a connection.
 pub const HALF_OPEN_LIMIT: usize = 256;
@@ -15,6 +15,8 @@ pub const HALF_OPEN_LIMIT: usize = 256;
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long it has while others wait in a backlog.
 const TIMEOUT_WHEN_CROWDED: Duration = Duration::from_secs(1);
+/// The step of the stopwatch, which is short beside either time.
+const STEP: Duration = Duration::from_millis(250);
 
 /// One endpoint's half-open callers, by the transport's keys `K`.
 #[derive(Debug)]
@@ -22,9 +24,11 @@ pub struct Admission<K, T = Instant> {
     limit: usize,
     timeout_when_crowded: Duration,
     is_short: bool,
-    /// The time at which each came.
-    callers: BTreeMap<K, T>,
-    by_arrival: BTreeSet<(T, K)>,
+    /// Runs while there are callers.
+    clock: Option<Stopwatch<T>>,
+    /// What it read when each came.
+    callers: BTreeMap<K, Duration>,
+    by_arrival: BTreeSet<(Duration, K)>,
 }
 
 /// For a listening socket, whose silent callers soon make way for those in its backlog.
@@ -45,6 +49,7 @@ impl<K, T> Admission<K, T> {
             limit,
             timeout_when_crowded: HANDSHAKE_TIMEOUT,
             is_short: false,
+            clock: None,
             callers: BTreeMap::new(),
             by_arrival: BTreeSet::new(),
         }
@@ -65,6 +70,7 @@ impl<K: Copy + Ord, T: Time> Admission<K, T> {
     /// A caller begins its handshake. There must be room.
     pub fn enter(&mut self, caller: K, now: T) {
         assert!(self.has_room(), "too many half-open callers");
+        let now = self.read_clock(now);
         assert!(self.callers.insert(caller, now).is_none(), "a caller entered twice");
         self.by_arrival.insert((now, caller));
     }
@@ -74,20 +80,26 @@ impl<K: Copy + Ord, T: Time> Admission<K, T> {
         self.callers.remove(caller).is_some_and(|since| self.by_arrival.remove(&(since, *caller)))
     }
 
-    /// When the next caller's time is up. It may come closer when a crowd forms.
+    /// When [`take_expired`](Self::take_expired) is next due. It may come closer when a crowd forms.
     pub fn deadline(&self) -> Option<T> {
-        self.by_arrival.first().map(|&(since, _)| since.after(self.timeout()))
+        let &(since, _) = self.by_arrival.first()?;
+        Some(self.clock?.deadline(since + self.timeout()))
     }
 
     /// Removes the callers whose time is up, for the transport to drop.
     pub fn take_expired(&mut self, now: T) -> Vec<K> {
-        let timeout = self.timeout();
-        let expired = self.by_arrival.iter().take_while(|(since, _)| since.after(timeout) <= now);
+        let (now, timeout) = (self.read_clock(now), self.timeout());
+        let expired = self.by_arrival.iter().take_while(|(since, _)| *since + timeout <= now);
         let expired: Vec<_> = expired.map(|&(_, caller)| caller).collect();
         for caller in &expired {
             self.leave(caller);
         }
         expired
+    }
+
+    fn read_clock(&mut self, now: T) -> Duration {
+        self.clock.take_if(|_| self.callers.is_empty());
+        self.clock.get_or_insert(Stopwatch::start(STEP, now)).read(now)
     }
 
     fn timeout(&self) -> Duration {
@@ -113,24 +125,43 @@ mod tests {
 
     const SECOND: u64 = 1_000_000_000;
 
+    /// Follows the deadlines until callers are dropped.
+    fn next_drop(admission: &mut Admission<u8, u64>) -> (u64, Vec<u8>) {
+        loop {
+            let now = admission.deadline().unwrap();
+            let expired = admission.take_expired(now);
+            if !expired.is_empty() {
+                return (now, expired);
+            }
+        }
+    }
+
+    #[test]
+    fn a_stop_leaves_callers_their_time() {
+        let mut admission = Admission::default();
+        admission.enter(1, 0);
+        assert!(admission.take_expired(1000 * SECOND).is_empty());
+        assert!((1009 * SECOND..1010 * SECOND).contains(&next_drop(&mut admission).0));
+    }
+
     #[test]
     fn without_eviction_a_crowd_shortens_nobodys_time() {
         let mut admission = Admission::without_eviction(3);
         [(7, 0), (5, 1), (6, 2)].into_iter().for_each(|(caller, now)| admission.enter(caller, now));
         assert!(!admission.has_room());
-        assert!(admission.take_expired(10 * SECOND - 1).is_empty());
         assert_eq!([5, 5].map(|caller| admission.leave(&caller)), [true, false]);
-        assert_eq!(admission.take_expired(11 * SECOND), [7, 6]);
+        assert_eq!(next_drop(&mut admission), (10 * SECOND, vec![7]));
+        assert_eq!(next_drop(&mut admission), (10 * SECOND + 2, vec![6]));
         assert_eq!(admission.deadline(), None);
     }
 
     #[test]
     fn callers_have_a_second_while_a_shortage_lasts() {
-        let mut admission = Admission::default();
-        admission.enter(1, 0);
         for (is_short, deadline) in [(true, SECOND), (false, 10 * SECOND)] {
+            let mut admission = Admission::default();
+            admission.enter(1, 0);
             admission.set_shortage(is_short);
-            assert_eq!(admission.deadline(), Some(deadline));
+            assert_eq!(next_drop(&mut admission), (deadline, vec![1]));
         }
     }
 }

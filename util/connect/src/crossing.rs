@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use weft_transport::LinkId;
 
 /// How long a caller is held. Our own call may never get through, as to a client behind NAT.
+/// A stop of this process may cut that short, which only lets the caller in sooner.
 pub const CROSSING_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// One endpoint's calls to higher addresses `A`, and the callers `C` that wait for them.

@@ -12,6 +12,7 @@
 //! | Waiting for descriptors or memory | [`Shortage`] |
 //! | Two peers that call each other at once | [`Crossings`] |
 //! | A peer that falls silent | [`Prober`], or [`Liveness`] where the layer below probes |
+//! | Leaving out the time for which this process was stopped | [`Stopwatch`] |
 //! | The end | [`closed_here`], [`peer_left`], [`Policy::name_peer`] |
 
 #![forbid(unsafe_code)]
@@ -25,6 +26,7 @@ mod prober;
 mod redial;
 mod refusal;
 mod shortage;
+mod stopwatch;
 mod time;
 
 pub use admission::{Admission, HALF_OPEN_LIMIT, HANDSHAKE_TIMEOUT, with_local_scope};
@@ -36,4 +38,5 @@ pub use prober::Prober;
 pub use redial::Redial;
 pub use refusal::{Refusal, RefusalLog};
 pub use shortage::{SHORTAGE_PAUSE, Shortage, is_shortage};
+pub use stopwatch::{Stopwatch, USUAL_LATENESS};
 pub use time::{Interval, TICK_SPACING, Time, Timer};

@@ -35,6 +35,11 @@ impl PeerTimeout {
         self.fraction(8, Duration::from_millis(100), Duration::from_secs(15))
     }
 
+    /// The step of a [`Stopwatch`](crate::Stopwatch) that measures a wait against it.
+    pub fn stopwatch_step(self) -> Duration {
+        self.fraction(16, Duration::from_millis(50), Duration::from_secs(1))
+    }
+
     /// What an unreachable peer's operations fail with.
     pub fn verdict(self, symptom: impl Display) -> Error {
         let limit = self.0.unwrap_or_default();

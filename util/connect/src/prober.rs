@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use weft_api::Result;
 
-use crate::{Liveness, Policy};
+use crate::{Liveness, Policy, Stopwatch, USUAL_LATENESS};
 
 /// The longest gap between two probes.
 const LONGEST_RETRY: u64 = 500_000_000;
@@ -26,7 +26,8 @@ pub struct Prober {
     waiting_since: u64,
     /// Probes since the last news. A peer whose window stays shut answers, but brings none.
     probes: u32,
-    first_unanswered: Option<u64>,
+    /// The silence before the first probe that has no answer, and the time since that probe.
+    unanswered: Option<(Duration, Stopwatch<u64>)>,
     liveness: Liveness,
 }
 
@@ -40,7 +41,7 @@ impl Prober {
             heard: now,
             waiting_since: now,
             probes: 0,
-            first_unanswered: None,
+            unanswered: None,
             liveness: Liveness::default(),
         }
     }
@@ -48,7 +49,7 @@ impl Prober {
     /// The peer has answered. With `news`, it has also made progress, which ends the back-off.
     #[inline]
     pub fn heard(&mut self, now: u64, news: bool) {
-        (self.heard, self.first_unanswered) = (now, None);
+        (self.heard, self.unanswered) = (now, None);
         self.liveness.heard();
         if news {
             self.begin_waiting(now);
@@ -64,20 +65,37 @@ impl Prober {
     /// When the next probe is due. If an answer is `expected`, it should take `round_trip`.
     #[inline]
     pub fn deadline(&self, expected: bool, round_trip: u64) -> u64 {
-        if expected || self.first_unanswered.is_some() {
+        if expected || self.unanswered.is_some() {
             let backed_off = round_trip.saturating_mul(1 << self.probes.min(20));
-            self.waiting_since + backed_off.min(LONGEST_RETRY).min(self.limit / 16)
+            self.waiting_since + backed_off.min(self.longest_retry())
         } else {
-            self.heard + LONGEST_IDLE.min(self.limit / 4)
+            self.heard + self.longest_idle()
         }
     }
 
     /// The deadline has passed. Unless this gives the peer up, the transport sends a probe.
     pub fn overdue(&mut self, peer: impl Display, symptom: &str, now: u64) -> Result<()> {
         (self.waiting_since, self.probes) = (now, self.probes.saturating_add(1));
-        let unanswered = now - *self.first_unanswered.get_or_insert(now);
-        // This process may have been stopped. Its peer is given half the timeout to answer a probe.
-        let missing = if unanswered >= self.limit / 2 { now - self.heard } else { unanswered };
-        self.liveness.review(self.policy, peer, Duration::from_nanos(missing), symptom)
+        let [retry, idle] = [self.longest_retry(), self.longest_idle()].map(Duration::from_nanos);
+        let (before, since) = self.unanswered.get_or_insert_with(|| {
+            let silence = Duration::from_nanos(now.saturating_sub(self.heard));
+            let was_stopped = silence > idle + retry + USUAL_LATENESS;
+            (if was_stopped { Duration::ZERO } else { silence }, Stopwatch::start(retry, now))
+        });
+        let unanswered = since.read(now);
+        // The silence of an idle link draws no warning.
+        let is_suspect = unanswered >= Duration::from_nanos(self.limit / 2);
+        let missing = if is_suspect { *before + unanswered } else { unanswered };
+        self.liveness.judge(self.policy, peer, missing, symptom)
+    }
+
+    #[inline]
+    fn longest_retry(&self) -> u64 {
+        LONGEST_RETRY.min(self.limit / 16)
+    }
+
+    #[inline]
+    fn longest_idle(&self) -> u64 {
+        LONGEST_IDLE.min(self.limit / 4)
     }
 }

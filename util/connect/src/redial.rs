@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use weft_api::{Errno, Error, Result};
 
-use crate::{Liveness, NO_ANSWER, Policy, Provider};
+use crate::{Liveness, NO_ANSWER, Policy, Provider, Stopwatch};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -17,7 +17,7 @@ const HANGUP_LIMIT: u32 = 8;
 #[derive(Debug)]
 pub struct Redial {
     policy: Policy,
-    started: Instant,
+    waited: Stopwatch,
     pause: Duration,
     /// When to try again, and why the last attempt failed; `None` during an attempt.
     paused: Option<(Instant, Error)>,
@@ -35,7 +35,8 @@ impl Redial {
     #[doc(hidden)]
     pub fn new(policy: Policy, now: Instant) -> Self {
         let (pause, liveness) = (Duration::ZERO, Liveness::default());
-        Self { policy, started: now, pause, paused: None, hangups: 0, liveness }
+        let waited = Stopwatch::start(policy.timeout.stopwatch_step(), now);
+        Self { policy, waited, pause, paused: None, hangups: 0, liveness }
     }
 
     /// Takes note of a failed attempt, and gives the error back if another would be in vain.
@@ -61,18 +62,19 @@ impl Redial {
         self.paused.as_ref().map(|(_, error)| error)
     }
 
-    /// When [`review`](Self::review) next has something to do.
+    /// When [`review`](Self::review) is next due. Time by which that is much too late counts as a
+    /// stop of this process, and not against the peer.
     pub fn deadline(&self) -> Option<Instant> {
         let wait = self.liveness.next_step(self.policy);
-        let verdict = wait.and_then(|wait| self.started.checked_add(wait));
+        let verdict = wait.map(|wait| self.waited.deadline(wait));
         verdict.into_iter().chain(self.paused.as_ref().map(|&(until, _)| until)).min()
     }
 
     /// Warns or gives up as is due, and says whether to start another attempt now.
     pub fn review(&mut self, peer: impl Display, now: Instant) -> Result<bool> {
-        let waited = now.saturating_duration_since(self.started);
+        let waited = self.waited.read(now);
         let symptom: &dyn Display = self.paused.as_ref().map_or(&NO_ANSWER, |(_, error)| error);
-        self.liveness.review(self.policy, peer, waited, symptom)?;
+        self.liveness.judge(self.policy, peer, waited, symptom)?;
         Ok(self.paused.take_if(|(until, _)| *until <= now).is_some())
     }
 }

@@ -9,17 +9,28 @@ pub const TICK_SPACING: Duration = Duration::from_millis(1);
 pub trait Time: Copy + Ord {
     /// The time that much later.
     fn after(self, span: Duration) -> Self;
+
+    /// How long after `earlier` it is, or zero.
+    fn since(self, earlier: Self) -> Duration;
 }
 
 impl Time for Instant {
     fn after(self, span: Duration) -> Self {
         self + span
     }
+
+    fn since(self, earlier: Self) -> Duration {
+        self.saturating_duration_since(earlier)
+    }
 }
 
 impl Time for u64 {
     fn after(self, span: Duration) -> Self {
         self.saturating_add(span.as_nanos().try_into().unwrap_or(Self::MAX))
+    }
+
+    fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.saturating_sub(earlier))
     }
 }
 

@@ -123,7 +123,12 @@ fn a_silent_stranger_has_a_second_when_descriptors_run_out() {
     let _hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
     for_a_while(20, || _ = server.upkeep());
 
-    server.tcp.upkeep(Instant::now() + Duration::from_secs(1), &mut server.record);
+    // One long step would look like a stop of this process.
+    for quarters in 1..=4 {
+        server
+            .tcp
+            .upkeep(Instant::now() + Duration::from_millis(250 * quarters), &mut server.record);
+    }
     strangers[0].set_read_timeout(Some(Duration::from_secs(10))).unwrap();
     assert_eq!(strangers[0].read(&mut [0]).unwrap(), 0);
 }

@@ -63,6 +63,19 @@ impl Cluster {
         }
     }
 
+    pub fn stop(&mut self, host: Host) {
+        self.net.stopped.insert(host);
+    }
+
+    /// Its timers run before it reads what has come, which is the harder order.
+    pub fn resume(&mut self, host: Host) {
+        self.net.stopped.remove(&host);
+        if let Some(endpoint) = &mut self.hosts[host] {
+            endpoint.resumed = self.net.elapsed;
+            endpoint.tick(&mut self.net);
+        }
+    }
+
     /// Runs for a random time.
     pub fn run_up_to(&mut self, span: Duration) {
         let span = span.mul_f64(self.net.rng.f64());
@@ -73,7 +86,8 @@ impl Cluster {
         let Self { net, hosts, .. } = self;
         let end = net.elapsed + span;
         loop {
-            let deadlines = hosts.iter().flatten().filter_map(|it| it.deadline(net));
+            let running = hosts.iter().flatten().filter(|it| !net.stopped.contains(&it.host));
+            let deadlines = running.filter_map(|it| it.deadline(net));
             let next = deadlines.chain(net.next_arrival()).min().filter(|&next| next <= end);
             net.elapsed = net.elapsed.max(next.unwrap_or(end));
             if next.is_none() {
@@ -88,7 +102,9 @@ impl Cluster {
                 }
             }
             for endpoint in hosts.iter_mut().flatten() {
-                if endpoint.deadline(net).is_some_and(|due| due <= net.elapsed) {
+                if !net.stopped.contains(&endpoint.host)
+                    && endpoint.deadline(net).is_some_and(|due| due <= net.elapsed)
+                {
                     endpoint.tick(net);
                     let is_done = endpoint.deadline(net).is_none_or(|due| due > net.elapsed);
                     assert!(is_done, "a deadline is still due after its tick, so it would spin");

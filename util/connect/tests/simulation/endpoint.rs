@@ -37,7 +37,9 @@ pub struct Endpoint {
     pub version: u16,
     pub events: Vec<(Duration, Event)>,
     pub attempts: usize,
-    host: Host,
+    /// When its last stop ended.
+    pub resumed: Duration,
+    pub host: Host,
     calls: BTreeMap<Host, Call>,
     /// Connections that found no room, and whatever has come on them.
     backlog: VecDeque<(Connection, Vec<Packet>)>,
@@ -55,6 +57,7 @@ impl Endpoint {
             version: 1,
             events: Vec::new(),
             attempts: 0,
+            resumed: Duration::ZERO,
             host,
             calls: BTreeMap::new(),
             backlog: VecDeque::new(),
@@ -239,7 +242,8 @@ impl Endpoint {
     }
 
     fn welcome(&mut self, (connection, since): (Connection, Duration), net: &mut Network) {
-        assert!(net.elapsed - since <= CROSSING_TIMEOUT, "a caller was held for too long");
+        let held_for = net.elapsed - since.max(self.resumed);
+        assert!(held_for <= CROSSING_TIMEOUT, "a caller was held for too long");
         let place = self.held.iter().position(|&held| held == connection);
         self.held.remove(place.expect("a caller was given back twice"));
         net.send(self.host, connection, Packet::Welcome);

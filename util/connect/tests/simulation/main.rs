@@ -176,6 +176,46 @@ fn a_caller_gets_in_though_our_own_call_to_it_is_stuck() {
     });
 }
 
+#[test]
+fn a_job_that_is_suspended_at_any_moment_and_resumed_host_by_host_loses_nothing() {
+    for_seeds(100, |cluster| {
+        cluster.connect_all(Duration::ZERO);
+        for _ in 0..3 {
+            let span = cluster.net.rng.choice([LONGEST_LATENCY, MOMENT, TIMEOUT]).unwrap();
+            for host in 0..cluster.size() {
+                cluster.run_up_to(span / 16);
+                cluster.stop(host);
+            }
+            cluster.run_up_to(3 * HANDSHAKE_TIMEOUT);
+            for host in 0..cluster.size() {
+                cluster.resume(host);
+                cluster.run_up_to(span / 16);
+            }
+            cluster.run(MOMENT);
+        }
+        assert_eq!(failures(cluster), []);
+        assert!(cluster.pairs().into_iter().all(|(a, b)| cluster.at(a).route(b).is_some()));
+    });
+}
+
+#[test]
+fn missing_peers_are_given_up_after_the_timeout_of_running_time() {
+    for_seeds(50, |cluster| {
+        cluster.reach(0, 1);
+        cluster.run(MOMENT);
+        [1, 2].into_iter().for_each(|host| cluster.stop(host));
+        cluster.reach(0, 2);
+        cluster.run(TIMEOUT / 2);
+        cluster.stop(0);
+        cluster.run_up_to(3 * TIMEOUT);
+        cluster.resume(0);
+        cluster.run(TIMEOUT / 4);
+        assert_eq!(failures(cluster), []);
+        cluster.run(TIMEOUT / 4 + TIMEOUT / 8);
+        assert_eq!(failures(cluster).len(), 2);
+    });
+}
+
 /// Calls, deaths, starts, cuts and repairs at random, and then none until all has settled.
 fn run_with_faults(cluster: &mut Cluster) {
     for _ in 0..60 {

@@ -45,13 +45,15 @@ pub struct Network {
     /// By connection and recipient: the packets, with their times of arrival.
     queues: BTreeMap<(Connection, Host), Vec<(Duration, Packet)>>,
     cut: BTreeSet<(Host, Host)>,
+    /// The hosts whose process is stopped. Their packets wait for them.
+    pub stopped: BTreeSet<Host>,
 }
 
 impl Network {
     pub fn new(seed: u64) -> Self {
-        let (queues, cut) = Default::default();
+        let (queues, cut, stopped) = Default::default();
         let (rng, start) = (Rng::with_seed(seed), Instant::now());
-        Self { rng, elapsed: Duration::ZERO, start, connections: 0, queues, cut }
+        Self { rng, elapsed: Duration::ZERO, start, connections: 0, queues, cut, stopped }
     }
 
     pub fn now(&self) -> Instant {
@@ -88,6 +90,7 @@ impl Network {
     fn next(&self) -> Option<(Duration, (Connection, Host))> {
         let open =
             self.queues.iter().filter(|((it, _), _)| !self.cut.contains(&(it.caller, it.callee)));
+        let open = open.filter(|((_, to), _)| !self.stopped.contains(to));
         open.map(|(&key, queue)| (queue[0].0, key)).min()
     }
 
