@@ -275,7 +275,7 @@ fn junk_on_the_port_disturbs_nothing() {
     let stranger = UdpSocket::bind("127.0.0.1:0").unwrap();
     for kind in 0..12 {
         for len in [0, 3, 12, 42, 59, 2000] {
-            let junk = [&[0xF7, b'W', 1, kind][..], &[kind; 2000]].concat();
+            let junk = [&[0xF7, b'W', 2, kind][..], &[kind; 2000]].concat();
             let target = server.endpoint.address().unwrap().to_socket().unwrap();
             stranger.send_to(&junk[..len], target).unwrap();
         }
@@ -290,7 +290,7 @@ fn a_message_outlives_its_sender_and_waits_for_an_absent_receiver() {
     client.endpoint.inject(b"last words", client.insert(&server), 0, 0, Flags::empty()).unwrap();
     let closing = Instant::now();
     drop(client);
-    assert!(closing.elapsed() < weft_runtime::service::LINGER, "nobody acknowledged it");
+    assert!(closing.elapsed() < Duration::from_secs(5), "nobody acknowledged it");
     assert_eq!(server.receive(16), b"last words");
 }
 
@@ -308,6 +308,7 @@ fn check_contract(provider: &str, host: &str) {
     };
     weft_transport_kit::Contract::new(|| open(None))
         .reopening(|address| open(Some(address)))
+        .with_admission()
         .check();
 }
 

@@ -22,6 +22,9 @@ pub enum Arrival<'a> {
     Datagram(&'a [u8], Option<&'a [u8]>),
     /// A packet that could not be delivered.
     Bounced(Receipt),
+    /// The start of a datagram that we sent, which the network says found nobody at its port.
+    /// It comes after all that had arrived by then.
+    Unreachable(&'a [u8]),
 }
 
 /// What the protocol runs on.
@@ -94,11 +97,15 @@ impl<D: Datagrams> ReliableTransport<D> {
     fn poll_once(&mut self, deliver: bool, sink: &mut dyn Sink) -> bool {
         let now = self.now();
         let Self { below, protocol, counts, .. } = self;
+        if deliver {
+            protocol.deliver_backlogs(now, sink);
+        }
         let arrived = below.poll(|outlet, arrival| match arrival {
             Arrival::Datagram(bytes, source) => {
                 protocol.receive(&mut Io { now, outlet, counts, deliver }, bytes, source, sink);
             }
             Arrival::Bounced(receipt) => protocol.bounced(now, receipt),
+            Arrival::Unreachable(quote) => protocol.unreachable(quote),
         });
         protocol.advance(&mut Io { now, outlet: below.outlet(), counts, deliver }, sink);
         arrived
@@ -117,6 +124,10 @@ impl<D: Datagrams> Transport for ReliableTransport<D> {
 
     fn connect(&mut self, peer: &[u8]) -> Result<LinkId> {
         self.with_io(|protocol, io| protocol.connect(io, peer))
+    }
+
+    fn admit_callers(&mut self, admits: bool) {
+        self.protocol.admit_callers(admits);
     }
 
     fn close(&mut self, link: LinkId) {
@@ -163,6 +174,10 @@ impl<D: Datagrams> Transport for ReliableTransport<D> {
         let quiet = self.last_upkeep.saturating_sub(self.protocol.last_traffic());
         let poll = self.last_upkeep + (quiet / 2).clamp(POLL_INTERVALS.0, POLL_INTERVALS.1);
         Some(self.epoch + Duration::from_nanos(poll.min(self.protocol.deadline().unwrap_or(poll))))
+    }
+
+    fn part(&mut self) {
+        self.with_io(Protocol::part);
     }
 
     fn drained(&self) -> bool {

@@ -4,13 +4,14 @@ use std::time::Instant;
 
 use weft_api::{Address, Errno, Result};
 use weft_auth::Proof;
-use weft_connect::peer_left;
+use weft_connect::{closed_here, peer_left};
 use weft_transport::{LinkId, SharedBytes, Sink, Written};
 use zerocopy::IntoBytes;
 
+use super::farewells::Farewells;
 use super::link::{Link, Received};
 use super::links::Links;
-use super::listener::Listener;
+use super::listener::{self, Listener};
 use super::wire::{self, ADDRESS_LIMIT, Body, Greeting, Handle, Unreadable, VERSION, kind};
 use super::{Config, Io, LEAST_DATAGRAM, Nanos, Outlet, Receipt, Route, handshake};
 
@@ -20,6 +21,11 @@ pub struct Protocol {
     incarnation: u64,
     links: Links,
     listener: Listener,
+    farewells: Farewells,
+    /// Whether the endpoint may be gone at any moment.
+    is_parting: bool,
+    /// Whether the engine has yet to be given each link's unconfirmed bytes since then.
+    owes_confirmations: bool,
     /// Whether a link whose write was cut short has room again.
     made_room: bool,
     /// Counts advances.
@@ -45,6 +51,9 @@ impl Protocol {
             links: Links::default(),
             listener: Listener::new(&config, epoch),
             config,
+            farewells: Farewells::default(),
+            is_parting: false,
+            owes_confirmations: false,
             made_room: false,
             round: 1,
             last_traffic: 0,
@@ -69,9 +78,9 @@ impl Protocol {
         self.last_traffic
     }
 
-    /// Whether the engine would get bytes, or room for some, from an advance that delivers.
+    /// Whether the engine would get bytes, room or confirmations from an advance that delivers.
     pub fn has_work(&self) -> bool {
-        self.made_room || self.links.have_backlog()
+        self.made_room || self.owes_confirmations || self.links.have_backlog()
     }
 
     pub fn is_drained(&self) -> bool {
@@ -109,6 +118,19 @@ impl Protocol {
         }
     }
 
+    pub fn admit_callers(&mut self, admits: bool) {
+        self.listener.set_admits(admits);
+    }
+
+    /// Acknowledges all that has arrived, and asks the same of every peer.
+    pub fn part(&mut self, io: &mut Io<'_>) {
+        (self.is_parting, self.owes_confirmations) = (true, true);
+        for index in self.links.indices() {
+            self.links[index].part(io);
+            self.links.enqueue(index);
+        }
+    }
+
     /// Tells every peer that this endpoint is gone.
     pub fn leave(&mut self, io: &mut Io<'_>) {
         self.links.iter().for_each(|link| link.send_reset(io));
@@ -124,14 +146,13 @@ impl Protocol {
         let index = id.0 as usize;
         let outcome =
             self.links.get_mut(index).and_then(|it| it.write(io, self.round, bytes, more));
-        let Some((written, is_gathered)) = outcome else { return Written::default() };
+        let Some(written) = outcome else { return Written::default() };
         if written.taken > 0 {
             self.last_traffic = io.now;
-        }
-        if is_gathered {
-            self.links.enqueue(index)
+            // To send what was gathered, and to ask the engine whether it waits.
+            self.links.enqueue(index);
         } else {
-            self.links.schedule(index)
+            self.links.schedule(index);
         }
         written
     }
@@ -150,6 +171,25 @@ impl Protocol {
         }
     }
 
+    /// The network says that nobody has the port to which we sent a datagram that began like this.
+    /// Anyone can say so, but only the link's ends and its path know the handle.
+    pub fn unreachable(&mut self, quote: &[u8]) {
+        let named = wire::quoted_handle(quote).into_iter().flat_map(|it| self.links.known_as(it));
+        for index in named.collect::<Vec<_>>() {
+            self.links[index].on_unreachable();
+            self.links.enqueue(index);
+        }
+    }
+
+    /// Hands over what was acknowledged and held. It goes before any datagram that is read later,
+    /// since that may be on a link which replaces the one that holds it.
+    #[inline]
+    pub fn deliver_backlogs(&mut self, now: Nanos, sink: &mut dyn Sink) {
+        if self.links.have_backlog() {
+            self.links.deliver_backlogs(now, sink);
+        }
+    }
+
     /// Takes in one datagram, with the address that it came from if the lower layer tells it.
     /// An `advance` must follow the last of a batch.
     pub fn receive(
@@ -165,7 +205,7 @@ impl Protocol {
             Err(Unreadable::Foreign) => return self.listener.on_foreign(io, &self.config, source),
         };
         let index = match (body, self.links.find(handle)) {
-            (Body::Hello(..) | Body::ForeignHello(_), _) | (_, None) => {
+            (Body::Hello(..) | Body::ForeignHello(..), _) | (_, None) => {
                 return self.receive_without_link(io, handle, body, source);
             }
             (_, Some(index)) => index,
@@ -195,11 +235,11 @@ impl Protocol {
                 }
             }
             Body::Refuse(rejection) => link.on_rejection(io, config, rejection),
-            Body::Reset(from) => {
-                link.on_reset(io, from);
+            Body::Reset(reset) => {
+                link.on_reset(io, reset);
                 self.links.note_peer(index);
             }
-            Body::Hello(..) | Body::ForeignHello(_) => {}
+            Body::Hello(..) | Body::ForeignHello(..) => {}
         }
         self.made_room |= received.room;
         if received.traffic {
@@ -224,17 +264,19 @@ impl Protocol {
                     self.listener.admit(index, io.now);
                 }
             }
-            // Of another version's hello only the head can be read.
-            (Body::ForeignHello(theirs), Some(caller)) => {
+            (Body::ForeignHello(theirs, claimed), _) => {
                 let cause = Errno::EPROTO.because(format!(
                     "the peer has Weft's wire version {theirs}, and this side {VERSION}"
                 ));
-                self.listener.refuse(io, &self.config, (caller, handle), cause);
+                match source.or(claimed) {
+                    Some(caller) => self.listener.refuse(io, &self.config, (caller, handle), cause),
+                    None => self.listener.on_foreign(io, &self.config, None),
+                }
             }
-            (Body::ForeignHello(_), None) => self.listener.on_foreign(io, &self.config, None),
             (Body::Probe(.., sender) | Body::Confirm(_, sender), _) => {
                 let address = source.unwrap_or(sender.address);
-                io.answer(address, kind::RESET, sender.handle, handle.as_bytes());
+                let reset = self.farewells.reset(handle, sender.handle);
+                io.answer(address, kind::RESET, sender.handle, reset.as_bytes());
                 io.counts.stale += 1;
             }
             _ => io.counts.stale += 1,
@@ -249,6 +291,9 @@ impl Protocol {
         sink: &mut dyn Sink,
     ) {
         let link = &mut self.links[index];
+        if link.is_answering() && !self.listener.admits() {
+            return listener::defer(io, (source, link.their_handle().unwrap_or_default()));
+        }
         match link.on_confirm(io, &self.config, proof) {
             Ok(true) if self.listener.proved(io, &self.config, &mut self.links, index) => {
                 self.open(io, index, sink);
@@ -272,6 +317,9 @@ impl Protocol {
             self.serve(io, other, sink);
         }
         self.links[index].open(io, &self.config, sink);
+        if self.is_parting {
+            self.links[index].part(io);
+        }
         self.links.enqueue(index);
         let waiting = self.listener.settled(self.links[index].peer(), index);
         self.open_waiting(io, waiting, sink);
@@ -285,8 +333,14 @@ impl Protocol {
         sink: &mut dyn Sink,
     ) {
         for caller in callers {
-            if let Some(index) = self.links.find(caller).filter(|&it| self.links[it].is_proved()) {
-                self.open(io, index, sink);
+            match self.links.find(caller).filter(|&it| self.links[it].is_proved()) {
+                Some(index) if self.listener.admits() => self.open(io, index, sink),
+                // Its next proof is answered with a reset, and it calls again.
+                Some(index) => {
+                    self.links[index].end(closed_here());
+                    self.links.enqueue(index);
+                }
+                None => {}
             }
         }
     }
@@ -301,7 +355,9 @@ impl Protocol {
         self.links.enqueue_due(io.now);
         if io.deliver {
             self.made_room = false;
-            self.links.enqueue_backlogged();
+            if std::mem::take(&mut self.owes_confirmations) {
+                self.links.iter().for_each(|link| link.confirm(sink));
+            }
         }
         while let Some(index) = self.links.next_queued() {
             self.serve(io, index, sink);
@@ -313,6 +369,9 @@ impl Protocol {
         if served.is_over {
             let link = self.links.remove(index);
             io.outlet.release(link.route());
+            if let Some((theirs, reset)) = link.their_handle().zip(link.reset()) {
+                self.farewells.remember(theirs, reset);
+            }
             let waiting = self.listener.settled(link.peer(), index);
             return self.open_waiting(io, waiting, sink);
         }

@@ -17,7 +17,7 @@ use zerocopy::IntoBytes;
 use super::handshake::{Transcript, VERSIONS, is_sane};
 use super::round_trip::FIRST_TIMEOUT;
 use super::stream::{Stream, Verdict};
-use super::wire::{Greeting, Handle, Range, Rejection, Report, kind};
+use super::wire::{Greeting, Handle, Range, Rejection, Report, Reset, kind};
 use super::{Config, Io, MICROSECOND, Nanos, Route};
 
 /// A write this soon after another, with no progress between them, waits for more to join it.
@@ -164,15 +164,15 @@ impl Link {
         }
     }
 
-    /// Whether no byte that it took can still be lost.
-    fn is_acknowledged(&self) -> bool {
-        self.has_ended() || !matches!(&self.phase, Phase::Open(it) if !it.sender.is_drained())
+    /// Whether waiting can get no more of the bytes that it took to the peer.
+    fn is_settled(&self) -> bool {
+        self.has_ended() || !matches!(&self.phase, Phase::Open(it) if !it.is_settled())
     }
 
     /// A report that is owed counts too: without it the peer would wait at its own exit.
     pub fn is_drained(&self) -> bool {
         let owes_report = matches!(&self.phase, Phase::Open(stream) if stream.owes_report());
-        self.has_ended() || (self.is_acknowledged() && !owes_report)
+        self.has_ended() || (self.is_settled() && !owes_report)
     }
 
     fn transcript<'a>(&'a self, config: &'a Config) -> Transcript<'a> {
@@ -256,6 +256,9 @@ impl Link {
     pub fn on_rejection(&mut self, io: &mut Io<'_>, config: &Config, rejection: &Rejection) {
         let theirs = [rejection.version.into(), rejection.engine_version.get()];
         let refusal = match (&self.phase, rejection.reason) {
+            (Phase::Calling | Phase::Confirming, Rejection::BUSY) => {
+                return self.prober.heard(io.now, false);
+            }
             // A hello says only whether there is a key.
             (Phase::Calling, Rejection::KEY) => Refusal::OneKey,
             (Phase::Confirming, Rejection::KEY) => Refusal::WrongKey,
@@ -269,12 +272,25 @@ impl Link {
         self.end = Some(config.policy.give_up(config.display(&self.peer), refusal.into()));
     }
 
-    pub fn on_reset(&mut self, io: &mut Io<'_>, from: Handle) {
-        match self.phase {
-            _ if self.their_handle() != Some(from) => io.counts.stale += 1,
+    pub fn on_reset(&mut self, io: &mut Io<'_>, reset: &Reset) {
+        if self.their_handle() != Some(reset.handle) {
+            return io.counts.stale += 1;
+        }
+        match &mut self.phase {
             // The callee has forgotten our hello.
             Phase::Confirming => (self.theirs, self.phase) = (Greeting::default(), Phase::Calling),
+            Phase::Open(stream) => {
+                stream.on_reset(reset);
+                self.end(peer_left());
+            }
             _ => self.end(peer_left()),
+        }
+    }
+
+    /// The peer's host says that nobody has its port. For a call that only means "not yet".
+    pub fn on_unreachable(&mut self) {
+        if let Phase::Open(_) = self.phase {
+            self.end(peer_left());
         }
     }
 
@@ -286,6 +302,22 @@ impl Link {
         self.prober.heard(io.now, true);
         self.send_accept(io);
         sink.opened(self.id(), &self.peer, &[]);
+        self.confirm(sink);
+    }
+
+    /// Tells the engine how many of its bytes the peer has yet to acknowledge.
+    #[inline]
+    pub fn confirm(&self, sink: &mut dyn Sink) {
+        if let (Phase::Open(stream), true) = (&self.phase, self.view != EngineView::Unknown) {
+            sink.unconfirmed(self.id(), stream.sender.unacknowledged());
+        }
+    }
+
+    /// The endpoint may be gone at any moment.
+    pub fn part(&mut self, io: &mut Io<'_>) {
+        if let Some(stream) = self.live_stream() {
+            stream.part(io);
+        }
     }
 
     #[inline]
@@ -293,8 +325,7 @@ impl Link {
         LinkId(self.ours.handle.index.get())
     }
 
-    /// Takes what there is room for, in this `round` of progress. Also says whether the bytes wait
-    /// for more to join them.
+    /// Takes what there is room for, in this `round` of progress.
     #[inline]
     pub fn write(
         &mut self,
@@ -302,7 +333,7 @@ impl Link {
         round: u64,
         (head, body): (&[u8], SharedBytes<'_>),
         more: bool,
-    ) -> Option<(Written, bool)> {
+    ) -> Option<Written> {
         let (Phase::Open(stream), None) = (&mut self.phase, &self.end) else { return None };
         let (last_round, time) = mem::replace(&mut self.last_write, (round, io.now));
         let gather = more || (last_round == round && io.now - time < BACK_TO_BACK);
@@ -311,14 +342,14 @@ impl Link {
         }
         let taken = stream.write(io, head, body, gather);
         self.is_blocked = taken < head.len() + body.len();
-        Some((Written { taken, held: stream.sender.unsent() > 0 }, gather && taken > 0))
+        Some(Written { taken, held: stream.sender.unsent() > 0 })
     }
 
     /// Sends what was gathered. Returns whether some of it has to stay.
     #[inline]
     pub fn flush(&mut self, io: &mut Io<'_>) -> bool {
         self.live_stream().is_some_and(|stream| {
-            stream.transmit(io, false);
+            stream.flush(io);
             stream.sender.unsent() > 0
         })
     }
@@ -353,6 +384,7 @@ impl Link {
             io.counts.stale += 1;
             return Received::default();
         };
+        let unacknowledged = stream.sender.unacknowledged();
         let Verdict::Valid { news, in_turn } = stream.receive(io.now, report, payload, io.deliver)
         else {
             io.counts.malformed += 1;
@@ -361,7 +393,11 @@ impl Link {
         self.prober.heard(io.now, news);
         let room = self.is_blocked && stream.sender.room() > 0;
         self.is_blocked &= !room;
-        if in_turn && self.view == EngineView::InUse {
+        // First, so that a send completes before the reply to it does.
+        if stream.sender.unacknowledged() < unacknowledged {
+            self.confirm(sink);
+        }
+        if in_turn {
             sink.receive(self.id(), payload);
         }
         Received { traffic: news || !payload.is_empty(), room }
@@ -371,6 +407,9 @@ impl Link {
     pub fn close(&mut self) {
         if self.view == EngineView::InUse {
             self.view = EngineView::Closing;
+            if let Phase::Open(stream) = &mut self.phase {
+                stream.close();
+            }
         }
     }
 
@@ -401,6 +440,15 @@ impl Link {
         }
     }
 
+    /// Hands over the bytes that were held.
+    #[inline]
+    pub fn deliver(&mut self, now: Nanos, sink: &mut dyn Sink) {
+        let id = self.id();
+        if let Phase::Open(stream) = &mut self.phase {
+            stream.deliver(now, |bytes| sink.receive(id, bytes));
+        }
+    }
+
     /// Delivers, sends and reports what is due.
     #[inline]
     pub fn serve(&mut self, io: &mut Io<'_>, config: &Config, sink: &mut dyn Sink) -> Served {
@@ -409,15 +457,15 @@ impl Link {
         }
         let (id, in_use) = (self.id(), self.view == EngineView::InUse);
         let mut has_backlog = false;
-        if let Phase::Open(stream) = &mut self.phase {
-            match (in_use, io.deliver) {
-                (false, _) => stream.deliver(io.now, |_| {}),
-                (true, true) => stream.deliver(io.now, |bytes| sink.receive(id, bytes)),
-                (true, false) => has_backlog = stream.receiver.has_backlog(),
-            }
+        if io.deliver {
+            self.deliver(io.now, sink);
+        }
+        if let (Phase::Open(stream), true) = (&mut self.phase, in_use) {
+            has_backlog = stream.receiver.has_backlog();
+            stream.review_writes(|| sink.awaits_confirmation(id));
         }
         let is_new_caller = matches!(self.phase, Phase::Answering | Phase::Proved);
-        if !in_use && !is_new_caller && !self.has_ended() && self.is_acknowledged() {
+        if !in_use && !is_new_caller && !self.has_ended() && self.is_settled() {
             self.send_reset(io);
             self.end(closed_here());
         }
@@ -436,6 +484,7 @@ impl Link {
 
     #[cold]
     fn report_end(&mut self, config: &Config, cause: Error, sink: &mut dyn Sink) {
+        self.confirm(sink);
         self.view = EngineView::Unknown;
         sink.closed(self.id(), config.policy.name_peer(config.display(&self.peer), cause));
     }
@@ -450,16 +499,28 @@ impl Link {
         if self.probe_due().is_some_and(|due| due <= io.now) {
             match self.prober.overdue(config.display(&self.peer), symptom, io.now) {
                 Ok(()) => self.ask(io, config),
-                Err(cause) => self.end(cause),
+                Err(cause) => {
+                    // A peer that was only stopped finds this when it goes on.
+                    self.send_reset(io);
+                    self.end(cause);
+                }
             }
         }
     }
 
     /// Tells the peer that the link is gone. If this is lost, its next probe is answered so.
     pub fn send_reset(&self, io: &mut Io<'_>) {
-        if let Phase::Open(_) | Phase::Confirming = self.phase {
-            let own = self.ours.handle.as_bytes();
-            io.send(self.route, kind::RESET, self.theirs.handle, [own, &[]]);
+        if let Some(reset) = self.reset() {
+            io.send(self.route, kind::RESET, self.theirs.handle, [reset.as_bytes(), &[]]);
+        }
+    }
+
+    /// What tells the peer so, if it may think that the link is open.
+    pub fn reset(&self) -> Option<Reset> {
+        match &self.phase {
+            Phase::Open(stream) => Some(stream.reset()),
+            Phase::Confirming => Some(Reset::new(self.ours.handle, None)),
+            _ => None,
         }
     }
 }

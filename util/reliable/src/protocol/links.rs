@@ -5,6 +5,7 @@ use std::mem;
 use std::ops::{Index, IndexMut};
 
 use slab::Slab;
+use weft_transport::Sink;
 
 use super::link::Link;
 use super::wire::Handle;
@@ -82,6 +83,10 @@ impl Links {
         self.entries.iter().map(|(_, entry)| &entry.link)
     }
 
+    pub fn indices(&self) -> Vec<usize> {
+        self.entries.iter().map(|(index, _)| index).collect()
+    }
+
     /// The link that has this handle, unless it has ended.
     #[inline]
     pub fn find(&self, handle: Handle) -> Option<usize> {
@@ -90,9 +95,9 @@ impl Links {
         (link.handle() == handle && !link.has_ended()).then_some(index)
     }
 
-    /// Whether some peer has this handle for one of the links.
-    pub fn know(&self, theirs: Handle) -> bool {
-        self.by_handle.range((theirs, 0)..=(theirs, usize::MAX)).next().is_some()
+    /// The links for which some peer has this handle.
+    pub fn known_as(&self, theirs: Handle) -> impl Iterator<Item = usize> {
+        self.by_handle.range((theirs, 0)..=(theirs, usize::MAX)).map(|&(_, index)| index)
     }
 
     /// The links to one peer, each with the peer's handle for it.
@@ -168,11 +173,12 @@ impl Links {
         !self.backlogged.is_empty()
     }
 
-    #[inline]
-    pub fn enqueue_backlogged(&mut self) {
-        while let Some(index) = self.backlogged.pop() {
+    /// Hands over what was held, in the order in which the links began to hold it.
+    pub fn deliver_backlogs(&mut self, now: Nanos, sink: &mut dyn Sink) {
+        for index in mem::take(&mut self.backlogged) {
             if let Some(entry) = self.entries.get_mut(index) {
                 entry.is_backlogged = false;
+                entry.link.deliver(now, sink);
                 self.enqueue(index);
             }
         }

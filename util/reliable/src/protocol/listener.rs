@@ -20,6 +20,8 @@ pub struct Listener {
     /// A caller that waits may be reset meanwhile, so it is named by its handle.
     crossings: Crossings<Vec<u8>, Handle>,
     refusals: RefusalLog,
+    /// Whether the endpoint can serve new peers.
+    admits: bool,
     /// The instant that is time zero.
     epoch: Instant,
     /// What the two above last gave as their deadline, since every poll asks.
@@ -32,9 +34,18 @@ impl Listener {
             admission: Admission::without_eviction(HALF_OPEN_LIMIT),
             crossings: Crossings::new(config.address.to_vec()),
             refusals: RefusalLog::new(config.policy.provider),
+            admits: true,
             epoch,
             deadline: None,
         }
+    }
+
+    pub fn admits(&self) -> bool {
+        self.admits
+    }
+
+    pub fn set_admits(&mut self, admits: bool) {
+        self.admits = admits;
     }
 
     /// Deals with a hello. Gives the caller's address and a route to it if it is to get a link.
@@ -58,8 +69,12 @@ impl Listener {
             self.refuse(io, config, (source, theirs.handle), refusal.into());
             return None;
         }
+        if !self.admits {
+            defer(io, (source, theirs.handle));
+            return None;
+        }
         // A route is costly. But a caller that has a place may have missed our answer.
-        if !self.admission.has_room() && !links.know(theirs.handle) {
+        if !self.admission.has_room() && links.known_as(theirs.handle).next().is_none() {
             io.counts.refused += 1;
             return None;
         }
@@ -86,9 +101,7 @@ impl Listener {
     ) {
         let is_key = cause.errno() == Errno::EKEYREJECTED;
         let reason = if is_key { Rejection::KEY } else { Rejection::VERSION };
-        let rejection = Rejection { reason, version: VERSION, engine_version: WIRE_VERSION.into() };
-        io.answer(caller, kind::REFUSE, handle, rejection.as_bytes());
-        io.counts.refused += 1;
+        reject(io, (caller, handle), reason);
         self.refusals.record(config.display(caller), &cause);
     }
 
@@ -170,4 +183,15 @@ impl Listener {
         let crossing = self.crossings.deadline().map(|due| (due - self.epoch).as_nanos() as Nanos);
         self.deadline = self.admission.deadline().into_iter().chain(crossing).min();
     }
+}
+
+/// Has a caller call again. Being answered, it does not take this endpoint for unreachable.
+pub fn defer(io: &mut Io<'_>, caller: (&[u8], Handle)) {
+    reject(io, caller, Rejection::BUSY);
+}
+
+fn reject(io: &mut Io<'_>, (caller, handle): (&[u8], Handle), reason: u8) {
+    let rejection = Rejection { reason, version: VERSION, engine_version: WIRE_VERSION.into() };
+    io.answer(caller, kind::REFUSE, handle, rejection.as_bytes());
+    io.counts.refused += 1;
 }

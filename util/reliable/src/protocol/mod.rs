@@ -8,8 +8,10 @@
 
 #![forbid(unsafe_code)]
 
+mod acknowledgement;
 mod congestion;
 mod dispatch;
+mod farewells;
 mod handshake;
 mod io;
 mod link;

@@ -1,6 +1,7 @@
 //! The incoming half of a link: puts bytes in order, and says what to acknowledge.
 //!
-//! What was acknowledged is never dropped, and every report lists all that has arrived.
+//! What was acknowledged is delivered, unless the engine closes the link first. Every report lists
+//! all that has arrived.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -106,6 +107,11 @@ impl Receiver {
             .for_each(take);
         self.held.drain(..len);
         self.delivered = self.complete;
+    }
+
+    /// Forgets what was not delivered, and so acknowledges none of it from now on.
+    pub fn discard(&mut self) {
+        (self.complete, self.held, self.sacks) = (self.delivered, VecDeque::new(), Vec::new());
     }
 
     /// Gives back the memory that a burst needed.

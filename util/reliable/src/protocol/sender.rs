@@ -127,6 +127,11 @@ impl Sender {
         self.buffer.is_empty()
     }
 
+    /// How many of the bytes taken have yet to be acknowledged.
+    pub fn unacknowledged(&self) -> usize {
+        self.buffer.len()
+    }
+
     pub fn unsent(&self) -> usize {
         self.buffer.len() - (self.next - self.acked) as usize
     }
@@ -314,6 +319,15 @@ impl Sender {
         self.echo = self.echo.max(echo);
         self.find_losses(now);
         news
+    }
+
+    /// Takes in the acknowledgement of a link that has ended. Nothing is sent afterwards.
+    pub fn last_report(&mut self, acked: u64) {
+        if (self.acked..=self.next).contains(&acked) {
+            self.buffer.consume((acked - self.acked) as usize);
+            self.acked = acked;
+            self.segments.clear();
+        }
     }
 
     fn mark_arrived(&mut self, index: usize, now: Nanos, echo: u64, window_bound: bool) {

@@ -4,11 +4,14 @@ use weft_transport::SharedBytes;
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
+use super::acknowledgement::{AckRequests, AckTimer};
 use super::path_size::LAST_RESORT;
 use super::receiver::Receiver;
 use super::round_trip::ACK_DELAY;
 use super::sender::{Packet, Sender};
-use super::wire::{DATA_OVERHEAD, Greeting, Handle, Head, RANGE_LIMIT, Range, Report, kind};
+use super::wire::{
+    DATA_OVERHEAD, Greeting, Handle, Head, RANGE_LIMIT, Range, Report, Reset, flag, kind,
+};
 use super::{Delivery, Io, LEAST_DATAGRAM, Nanos, Receipt, Route, SECOND};
 
 /// Writes are gathered, and long ones cut, into bursts that one call below can carry.
@@ -19,6 +22,9 @@ const TRIM_AFTER: Nanos = SECOND;
 
 /// A serial number further ahead than this is from before the numbers wrapped.
 const SERIAL_HORIZON: u32 = 1 << 28;
+
+/// Copies of an endpoint's last report. Nobody may be left to answer when the peer asks again.
+const PARTING_REPORTS: usize = 3;
 
 /// The longest header, or probe.
 const HEADER_LIMIT: usize = DATA_OVERHEAD + RANGE_LIMIT * size_of::<Range>();
@@ -35,6 +41,16 @@ pub enum Verdict {
     },
 }
 
+/// How much of what waits is to leave.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Batch {
+    /// A short remainder stays, for later bytes to join.
+    FullPackets,
+    /// All, but more writes are likely to follow before anything is awaited.
+    Start,
+    Whole,
+}
+
 #[derive(Debug)]
 pub struct Stream {
     pub sender: Sender,
@@ -45,7 +61,13 @@ pub struct Stream {
     /// Where our numbers start on the wire, and where the peer's do.
     origins: (u64, u64),
     newest_serial: u32,
-    ack_due: Option<Nanos>,
+    ack_requests: AckRequests,
+    ack_timer: AckTimer,
+    /// Whether this side, and the peer, take no more bytes.
+    is_closed: bool,
+    is_peer_closed: bool,
+    /// Whether the endpoint may be gone at any moment, so that no report can wait.
+    is_parting: bool,
     trim_due: Option<Nanos>,
 }
 
@@ -63,17 +85,64 @@ impl Stream {
             remote: theirs.handle,
             origins: (ours.origin.get(), theirs.origin.get()),
             newest_serial: theirs.origin.get() as u32,
-            ack_due: None,
+            ack_requests: AckRequests::default(),
+            ack_timer: AckTimer::default(),
+            is_closed: false,
+            is_peer_closed: false,
+            is_parting: false,
             trim_due: None,
         }
     }
 
     pub fn deadline(&self) -> Option<Nanos> {
-        [self.ack_due, self.trim_due, self.sender.deadline()].into_iter().flatten().min()
+        [self.ack_timer.due(), self.trim_due, self.sender.deadline()].into_iter().flatten().min()
     }
 
     pub fn owes_report(&self) -> bool {
-        self.ack_due.is_some()
+        self.ack_timer.due().is_some()
+    }
+
+    /// Whether waiting can get no more of our bytes acknowledged.
+    pub fn is_settled(&self) -> bool {
+        self.sender.is_drained() || self.is_peer_closed
+    }
+
+    /// Takes no more bytes. They would be dropped, so they are not acknowledged either.
+    pub fn close(&mut self) {
+        self.is_closed = true;
+        self.receiver.discard();
+    }
+
+    /// Acknowledges what has arrived, and from now on does so at once.
+    pub fn part(&mut self, io: &mut Io<'_>) {
+        self.is_parting = true;
+        if self.receiver.complete() > 0 {
+            (0..PARTING_REPORTS).for_each(|_| self.acknowledge(io, 0));
+        }
+    }
+
+    /// What tells the peer that the link is gone, and how much had arrived.
+    pub fn reset(&self) -> Reset {
+        Reset::new(self.local, Some(self.origins.1.wrapping_add(self.receiver.complete())))
+    }
+
+    pub fn on_reset(&mut self, reset: &Reset) {
+        if let Some(acked) = reset.acked() {
+            self.sender.last_report(acked.wrapping_sub(self.origins.0));
+        }
+    }
+
+    /// Learns whether the engine waits for the latest writes to be acknowledged.
+    #[inline]
+    pub fn review_writes(&mut self, is_awaited: impl FnOnce() -> bool) {
+        if self.ack_requests.has_writes() {
+            // If the report has come already, the engine no longer says that it waited.
+            let is_awaited = match self.sender.is_drained() {
+                true => self.ack_requests.is_likely_awaited(),
+                false => is_awaited(),
+            };
+            self.ack_requests.end_round(is_awaited);
+        }
     }
 
     /// Takes in a data packet or a probe. Unless `deliver`, the payload is held.
@@ -100,28 +169,38 @@ impl Stream {
         if report.serial.get().wrapping_sub(self.newest_serial) < SERIAL_HORIZON {
             self.newest_serial = report.serial.get();
         }
-        let mut urgent = report.urgent != 0;
+        self.is_peer_closed |= report.flags & flag::CLOSED != 0;
+        let mut urgent = report.flags & flag::URGENT != 0;
         let mut in_turn = false;
-        if !payload.is_empty() {
+        if !payload.is_empty() && self.is_closed {
+            urgent = true;
+        } else if !payload.is_empty() {
+            urgent |= self.is_parting;
             urgent |= offset != self.receiver.complete() || !self.receiver.sacks().is_empty();
             in_turn = deliver && self.receiver.pass_through(offset, payload.len());
             if !in_turn {
                 self.receiver.hold(offset, payload);
                 self.trim_due = Some(now + TRIM_AFTER);
             }
-            self.ack_due.get_or_insert(now + ACK_DELAY);
+            self.ack_timer.send_by(now + ACK_DELAY);
+        }
+        if report.flags & flag::AWAITED != 0 {
+            // An application that waits for its own send replies to nothing meanwhile.
+            let is_blocked = !self.sender.is_drained() && self.ack_requests.is_awaited();
+            self.ack_timer.on_request(now, deliver && !is_blocked);
         }
         if urgent {
-            self.ack_due = Some(now);
+            self.ack_timer.send_by(now);
         }
-        Verdict::Valid { news, in_turn }
+        Verdict::Valid { news: news && !self.is_peer_closed, in_turn }
     }
 
     /// Hands over the bytes that were held, and has the peer told of the room that this makes.
     pub fn deliver(&mut self, now: Nanos, take: impl FnMut(&[u8])) {
         if self.receiver.has_backlog() {
             self.receiver.deliver(take);
-            (self.ack_due, self.trim_due) = (Some(now), Some(now + TRIM_AFTER));
+            self.ack_timer.send_by(now);
+            self.trim_due = Some(now + TRIM_AFTER);
         }
     }
 
@@ -134,30 +213,42 @@ impl Stream {
         gather: bool,
     ) -> usize {
         self.trim_due = Some(io.now + TRIM_AFTER);
+        if self.sender.room() > 0 {
+            self.ack_requests.count_write();
+        }
         let mut taken = 0;
         let body = (0..body.len()).step_by(BURST).map(|start| body.skip(start).take(BURST));
         for burst in head.chunks(BURST).map(SharedBytes::from).chain(body) {
             let len = self.sender.take(burst);
             taken += len;
             if self.sender.unsent() >= BURST {
-                self.transmit(io, true);
+                self.transmit(io, Batch::FullPackets);
             }
             if len < burst.len() {
                 break;
             }
         }
         if !gather {
-            self.transmit(io, false);
+            let may_go_on = self.ack_requests.expects_burst();
+            self.transmit(io, if may_go_on { Batch::Start } else { Batch::Whole });
         }
         taken
+    }
+
+    /// Sends what was gathered, as far as the windows allow.
+    pub fn flush(&mut self, io: &mut Io<'_>) {
+        self.transmit(io, Batch::Whole);
     }
 
     /// Sends all that is due.
     pub fn advance(&mut self, io: &mut Io<'_>) {
         self.sender.wake(io.now);
-        self.transmit(io, false);
-        if self.ack_due.is_some_and(|due| due <= io.now) {
-            self.send_report(io, kind::DATA, self.sender.serial(), [&[], &[]]);
+        self.flush(io);
+        if self.must_request_report() {
+            self.ack_requests.note_request(self.sender.next());
+            self.acknowledge(io, self.request_flag());
+        } else if self.ack_timer.due().is_some_and(|due| due <= io.now) {
+            self.acknowledge(io, 0);
         }
         if self.trim_due.take_if(|due| *due <= io.now).is_some() {
             self.sender.trim();
@@ -165,8 +256,28 @@ impl Stream {
         }
     }
 
+    /// Whether the last bytes have left without saying that they are awaited.
+    #[inline]
+    fn must_request_report(&self) -> bool {
+        (self.is_parting || self.ack_requests.is_awaited())
+            && self.ack_requests.requested() < self.sender.next()
+            && self.sender.unsent() == 0
+            && !self.is_settled()
+    }
+
+    /// Whoever parts has no use for a reply.
+    fn request_flag(&self) -> u8 {
+        if self.is_parting { flag::URGENT } else { flag::AWAITED }
+    }
+
     /// Sends the data that the windows allow.
-    pub fn transmit(&mut self, io: &mut Io<'_>, only_full: bool) {
+    fn transmit(&mut self, io: &mut Io<'_>, batch: Batch) {
+        if self.is_peer_closed {
+            return;
+        }
+        let only_full = batch == Batch::FullPackets;
+        let requests =
+            batch == Batch::Whole && (self.is_parting || self.ack_requests.is_likely_awaited());
         let overhead = DATA_OVERHEAD + self.receiver.sacks().len() * size_of::<Range>();
         let mut next = self.sender.next_packet(io.now, overhead, only_full);
         if next.is_some()
@@ -177,7 +288,14 @@ impl Stream {
         }
         while let Some(packet) = next {
             next = self.sender.next_packet(io.now, overhead, only_full);
-            if !self.send_packet(io, &packet, next.is_some()) {
+            let mut flags = if packet.urgent { flag::URGENT } else { 0 };
+            let end = packet.offset + packet.len as u64;
+            if end == self.sender.next() && self.sender.unsent() == 0 && (requests || packet.urgent)
+            {
+                flags |= if requests { self.request_flag() } else { 0 };
+                self.ack_requests.note_request(end);
+            }
+            if !self.send_packet(io, &packet, flags, next.is_some()) {
                 for unsent in [packet].into_iter().chain(next.take()) {
                     self.sender.put_back(io.now, unsent.offset);
                 }
@@ -185,14 +303,14 @@ impl Stream {
         }
     }
 
-    fn send_packet(&mut self, io: &mut Io<'_>, packet: &Packet, more: bool) -> bool {
+    fn send_packet(&mut self, io: &mut Io<'_>, packet: &Packet, flags: u8, more: bool) -> bool {
         let mut header = [0; HEADER_LIMIT];
-        let len = self.header(&mut header, kind::DATA, packet);
+        let len = self.header(&mut header, (kind::DATA, flags), (packet.offset, packet.serial));
         let [front, back] = self.sender.payload(packet);
         let receipt = Receipt { link: self.local, offset: packet.offset };
         let sent = io.outlet.send(self.route, [&header[..len], front, back], Some(receipt), more);
         if sent {
-            self.ack_due = None;
+            self.ack_timer.on_sent(io.now, true);
             io.counts.retransmitted += u64::from(packet.resent);
         }
         sent
@@ -201,32 +319,39 @@ impl Stream {
     /// Asks for a report, or for a reset if the peer no longer knows the link.
     pub fn probe(&mut self, io: &mut Io<'_>, own_address: &[u8]) {
         let (serial, local) = (self.sender.probe(io.now), self.local);
-        self.send_report(io, kind::PROBE, serial, [local.as_bytes(), own_address]);
+        self.send_report(io, (kind::PROBE, flag::URGENT), serial, [local.as_bytes(), own_address]);
     }
 
-    fn send_report(&mut self, io: &mut Io<'_>, kind: u8, serial: u64, tail: [&[u8]; 2]) {
-        let (offset, urgent) = (self.sender.next(), kind == kind::PROBE);
-        let packet = Packet { offset, len: 0, serial, urgent, resent: false };
+    fn acknowledge(&mut self, io: &mut Io<'_>, flags: u8) {
+        self.send_report(io, (kind::DATA, flags), self.sender.serial(), [&[], &[]]);
+    }
+
+    fn send_report(&mut self, io: &mut Io<'_>, kind: (u8, u8), serial: u64, tail: [&[u8]; 2]) {
         let mut header = [0; HEADER_LIMIT];
-        let len = self.header(&mut header, kind, &packet);
+        let len = self.header(&mut header, kind, (self.sender.next(), serial));
         io.outlet.send(self.route, [&header[..len], tail[0], tail[1]], None, false);
-        self.ack_due = None;
+        self.ack_timer.on_sent(io.now, false);
     }
 
     fn wire_serial(&self, serial: u64) -> u32 {
         self.origins.0.wrapping_add(serial) as u32
     }
 
-    fn header(&self, into: &mut [u8; HEADER_LIMIT], kind: u8, packet: &Packet) -> usize {
+    fn header(
+        &self,
+        into: &mut [u8; HEADER_LIMIT],
+        (kind, flags): (u8, u8),
+        (offset, serial): (u64, u64),
+    ) -> usize {
         let (acked, sacks) = (self.receiver.complete(), self.receiver.sacks());
         let report = Report {
-            offset: self.origins.0.wrapping_add(packet.offset).into(),
+            offset: self.origins.0.wrapping_add(offset).into(),
             acked: self.origins.1.wrapping_add(acked).into(),
             window: (self.receiver.room() as u32).into(),
-            serial: self.wire_serial(packet.serial).into(),
+            serial: self.wire_serial(serial).into(),
             echo: self.newest_serial.into(),
             ranges: sacks.len() as u8,
-            urgent: packet.urgent.into(),
+            flags: flags | if self.is_closed { flag::CLOSED } else { 0 },
         };
         let mut len = 0;
         let mut append = |bytes: &[u8]| {

@@ -1,14 +1,14 @@
 //! The datagrams, all little-endian.
 //!
-//! [`Head`] and the [`Rejection`] keep their layout in every version, so that peers of different
-//! versions can tell each other so.
+//! [`Head`], the [`Rejection`] and the place of a hello's address are the same in every version, so
+//! that peers of different versions can tell each other so.
 
 use weft_auth::{Challenge, Proof};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// The version of these datagrams.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 
 /// The longest address that a handshake carries.
 pub const ADDRESS_LIMIT: usize = 64;
@@ -77,8 +77,17 @@ layouts! {
         pub echo: U32,
         /// How many [`Range`]s follow. They are all that has arrived beyond `acked`.
         pub ranges: u8,
-        /// One if the sender waits for the acknowledgement.
-        pub urgent: u8,
+        /// Any of [`flag`].
+        pub flags: u8,
+    }
+
+    /// Says that a link is gone.
+    pub struct Reset {
+        /// The sender's handle for it.
+        pub handle: Handle,
+        /// One if the sender knows how much had arrived.
+        has_acked: u8,
+        acked: U64,
     }
 
     /// Bytes that arrived beyond a gap, counted from [`Report::acked`].
@@ -98,6 +107,29 @@ layouts! {
 impl Rejection {
     pub const VERSION: u8 = 1;
     pub const KEY: u8 = 2;
+    /// The callee takes no new peers for now, and is to be called again.
+    pub const BUSY: u8 = 3;
+}
+
+impl Reset {
+    pub fn new(handle: Handle, acked: Option<u64>) -> Self {
+        Self { handle, has_acked: acked.is_some().into(), acked: acked.unwrap_or(0).into() }
+    }
+
+    /// The link's last [`Report::acked`].
+    pub fn acked(&self) -> Option<u64> {
+        (self.has_acked != 0).then_some(self.acked.get())
+    }
+}
+
+/// The flags of a [`Report`].
+pub mod flag {
+    /// The sender needs a report at once, to go on sending.
+    pub const URGENT: u8 = 1;
+    /// An operation completes on the acknowledgement, which a prompt reply may carry.
+    pub const AWAITED: u8 = 2;
+    /// The sender takes no more bytes, and stays only until its own are acknowledged.
+    pub const CLOSED: u8 = 4;
 }
 
 /// The kinds of datagram.
@@ -132,8 +164,8 @@ pub struct Sender<'a> {
 pub enum Body<'a> {
     /// A call, with the caller's address.
     Hello(&'a Greeting, &'a [u8]),
-    /// A call in this other version.
-    ForeignHello(u8),
+    /// A call in this other version, with the caller's address if it has one in the usual place.
+    ForeignHello(u8, Option<&'a [u8]>),
     Refuse(&'a Rejection),
     Welcome(&'a Greeting),
     /// The caller's proof.
@@ -147,8 +179,7 @@ pub enum Body<'a> {
     SizeProbe(usize),
     /// A size probe of this length arrived.
     SizeAck(usize),
-    /// The sender's link with this handle is gone.
-    Reset(Handle),
+    Reset(&'a Reset),
 }
 
 /// Why a datagram cannot be read.
@@ -164,6 +195,14 @@ pub fn may_need_source(datagram: &[u8]) -> bool {
         .is_ok_and(|(head, _)| matches!(head.kind, kind::HELLO | kind::CONFIRM))
 }
 
+/// The peer's handle in the start of a datagram that we sent, if that was on an open link.
+pub fn quoted_handle(quote: &[u8]) -> Option<Handle> {
+    let (head, _) = Head::ref_from_prefix(quote).ok()?;
+    let is_ours = *head == Head::new(head.kind, head.link);
+    (is_ours && matches!(head.kind, kind::DATA | kind::PROBE | kind::SIZE_PROBE))
+        .then_some(head.link)
+}
+
 #[inline]
 pub fn parse(datagram: &[u8]) -> Result<(Handle, Body<'_>), Unreadable> {
     if !datagram.starts_with(&MAGIC) {
@@ -172,7 +211,10 @@ pub fn parse(datagram: &[u8]) -> Result<(Handle, Body<'_>), Unreadable> {
     let (head, rest) = split::<Head>(datagram)?;
     let body = match head.kind {
         kind::REFUSE => Body::Refuse(split(rest)?.0),
-        kind::HELLO if head.version != VERSION => Body::ForeignHello(head.version),
+        kind::HELLO if head.version != VERSION => {
+            let claimed = split::<Greeting>(rest).and_then(|(_, rest)| address(rest));
+            Body::ForeignHello(head.version, claimed.ok())
+        }
         _ if head.version != VERSION => return Err(Unreadable::Foreign),
         kind::DATA | kind::PROBE => {
             let (report, rest) = split::<Report>(rest)?;
@@ -195,7 +237,7 @@ pub fn parse(datagram: &[u8]) -> Result<(Handle, Body<'_>), Unreadable> {
         kind::ACCEPT => Body::Accept(whole(rest)?),
         kind::SIZE_PROBE => Body::SizeProbe(datagram.len()),
         kind::SIZE_ACK => Body::SizeAck(whole::<U32>(rest)?.get() as usize),
-        kind::RESET => Body::Reset(*whole(rest)?),
+        kind::RESET => Body::Reset(whole(rest)?),
         _ => return Err(Unreadable::Malformed),
     };
     Ok((head.link, body))

@@ -162,7 +162,7 @@ fn another_wire_version_is_refused_by_name() {
     net.world().tap = Some(Vec::new());
     let context = hosts[0].send(1, vec![], Flags::DELIVERY_COMPLETE).unwrap();
     let (_, mut bytes) = net.world().tap.take().unwrap().remove(0);
-    bytes[2] += 1;
+    bytes[2] = 1;
     net.world().post(1, Parcel::Datagram { from: 0, bytes });
     net.world().weather.delay = 100 * MICROSECOND;
     hosts.push(Host::start(&net, 1, &Setup::default()));
@@ -170,7 +170,7 @@ fn another_wire_version_is_refused_by_name() {
     wait(&net, &mut hosts, MILLISECOND);
     let error = hosts[0].outcome(context).unwrap().clone().unwrap_err();
     assert_eq!(error.errno(), Errno::EPROTO);
-    assert!(error.to_string().contains("wire version 1."), "{error}");
+    assert!(error.to_string().contains("wire version 2."), "{error}");
 }
 
 /// How many handles the data packets and reports to this host have named.

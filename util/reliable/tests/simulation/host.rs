@@ -118,6 +118,14 @@ impl Transport for Shared {
         self.lock().transport.deadline()
     }
 
+    fn admit_callers(&mut self, admits: bool) {
+        self.lock().transport.admit_callers(admits);
+    }
+
+    fn part(&mut self) {
+        self.lock().transport.part();
+    }
+
     fn drained(&self) -> bool {
         self.lock().transport.drained()
     }
