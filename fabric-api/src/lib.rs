@@ -4,6 +4,8 @@
 
 pub mod headroom;
 pub mod ip;
+#[doc(hidden)]
+pub mod layer_options;
 pub mod logging;
 pub mod settings;
 pub mod text;

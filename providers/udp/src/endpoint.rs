@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use weft_api::{
     Address, AddressFormat, Bind, Caps, Context, Endpoint, EndpointOption, Errno, Event, Flags,
-    Group, Info, Message, PeerId, Resource, Result, Segment, Token, downcast, ip,
+    Group, Info, Message, PeerId, Resource, Result, Segment, Token, downcast, ip, layer_options,
 };
 use weft_domain::{Core, Events, Resources, State};
 
@@ -185,7 +185,13 @@ impl Endpoint for UdpEndpoint {
 
     fn set_option(&self, option: EndpointOption, value: usize) -> Result<()> {
         let bytes = value.min(i32::MAX as usize);
-        self.with(|state, _| match option {
+        self.with(|state, resources| match option {
+            layer_options::REPORT_UNREACHABLE if state.enabled => {
+                Ok(state.socket.queue_errors(value != 0)?)
+            }
+            layer_options::WAKE_ON_ARRIVAL if state.enabled => {
+                state.set_wakes_on_arrival(resources, value != 0)
+            }
             EndpointOption::SEND_BUF_SIZE => {
                 Ok(state.socket.calls().set_send_buffer_size(bytes)?)
             }

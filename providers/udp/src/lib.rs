@@ -8,6 +8,7 @@ mod report;
 mod send_batch;
 mod socket;
 mod state;
+mod unreachable;
 
 use std::sync::Arc;
 

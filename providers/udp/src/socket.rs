@@ -1,6 +1,7 @@
 //! The system calls: a socket's options, and datagrams in and out with the kernel's offloads.
 
-use std::io::{self, IoSlice};
+use std::cell::Cell;
+use std::io::{self, ErrorKind, IoSlice};
 use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -19,19 +20,73 @@ pub const SLOT_BYTES: usize = 1 << 16;
 /// The most slots that one call fills.
 pub const SLOTS: usize = 8;
 
-/// A forked child neither keeps its port in use nor speaks in its parent's name.
-pub struct Socket(CloseOnFork);
+/// Tries of a send that may have failed only because an ICMP error was pending.
+const SEND_TRIES: usize = 3;
+
+pub struct Socket {
+    /// A forked child neither keeps the port in use nor speaks in its parent's name.
+    fd: CloseOnFork,
+    /// Whether it has an error queue.
+    queues_errors: bool,
+    /// Whether a call has failed since that was last found empty.
+    has_failed: Cell<bool>,
+}
 
 impl Socket {
     /// The calls that `socket2` wraps.
     pub fn calls(&self) -> SockRef<'_> {
         SockRef::from(self)
     }
+
+    /// Gives it an [error queue](crate::unreachable), or takes that away.
+    pub fn queue_errors(&mut self, wanted: bool) -> io::Result<()> {
+        let (level, name) = match self.calls().local_addr()?.is_ipv4() {
+            true => (libc::SOL_IP, libc::IP_RECVERR),
+            false => (libc::SOL_IPV6, libc::IPV6_RECVERR),
+        };
+        set(&self.calls(), level, name, wanted.into())?;
+        self.queues_errors = wanted;
+        Ok(())
+    }
+
+    /// Whether its error queue is worth reading.
+    #[inline]
+    pub fn may_have_errors(&self) -> bool {
+        self.has_failed.get()
+    }
+
+    pub fn note_errors_read(&self) {
+        self.has_failed.set(false);
+    }
+
+    /// Returns whether the error may be about an earlier datagram, and not about this call.
+    fn note_failure(&self, error: &io::Error) -> bool {
+        let is_queued = self.queues_errors && error.kind() != ErrorKind::WouldBlock;
+        self.has_failed.set(self.has_failed.get() || is_queued);
+        is_queued
+    }
+
+    /// Makes a send's outcome what it would be without an error queue.
+    #[inline]
+    fn send_with(&self, mut send: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+        let mut tries = 0;
+        loop {
+            let Err(error) = send() else { return Ok(()) };
+            tries += 1;
+            if self.queues_errors && error.raw_os_error() == Some(libc::ENOBUFS) {
+                // The interface's queue has dropped it, which is a loss like any other.
+                return Ok(());
+            }
+            if !self.note_failure(&error) || tries == SEND_TRIES {
+                return Err(error);
+            }
+        }
+    }
 }
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
     }
 }
 
@@ -53,7 +108,8 @@ pub fn bind(address: SocketAddr, shared: bool) -> Result<Socket> {
             set(&socket, libc::SOL_IPV6, libc::IPV6_DONTFRAG, 1)?;
         }
         socket.bind(&address.into())?;
-        io::Result::Ok(Socket(OwnedFd::from(socket).into()))
+        let fd = OwnedFd::from(socket).into();
+        io::Result::Ok(Socket { fd, queues_errors: false, has_failed: Cell::new(false) })
     };
     open().map_err(|error| Error::from(error).during(format_args!("opening UDP port {address}")))
 }
@@ -74,14 +130,15 @@ pub fn interface_index(address: IpAddr) -> u32 {
 
 /// A control message that holds one small value.
 #[repr(C)]
-struct Control<T> {
+pub struct Control<T> {
     header: libc::cmsghdr,
-    value: T,
+    pub value: T,
 }
 
 /// Sends one datagram.
 pub fn send(socket: &Socket, to: &SockAddr, parts: &[IoSlice<'_>]) -> io::Result<()> {
-    socket.calls().sendmsg(&MsgHdr::new().with_addr(to).with_buffers(parts), 0).map(drop)
+    let message = MsgHdr::new().with_addr(to).with_buffers(parts);
+    socket.send_with(|| socket.calls().sendmsg(&message, 0).map(drop))
 }
 
 /// Sends `bytes` as datagrams of `stride` bytes, but for a shorter last one.
@@ -89,7 +146,7 @@ pub fn send_segmented(socket: &Socket, to: &SockAddr, bytes: &[u8], stride: u16)
     let mut iovec = Segment::from(bytes);
     // SAFETY: zero is valid for each of these C structures, and the kernel only reads what the
     // message points to. A segment is laid out as an iovec.
-    let sent = unsafe {
+    socket.send_with(|| unsafe {
         let mut control = Control { header: mem::zeroed(), value: stride };
         control.header.cmsg_len = libc::CMSG_LEN(size_of::<u16>() as u32) as _;
         (control.header.cmsg_level, control.header.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
@@ -98,9 +155,9 @@ pub fn send_segmented(socket: &Socket, to: &SockAddr, bytes: &[u8], stride: u16)
         (message.msg_iov, message.msg_iovlen) = ((&raw mut iovec).cast(), 1);
         message.msg_controllen = control.header.cmsg_len;
         message.msg_control = (&raw mut control).cast();
-        libc::sendmsg(socket.as_fd().as_raw_fd(), &message, 0)
-    };
-    if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+        let sent = libc::sendmsg(socket.as_fd().as_raw_fd(), &message, 0);
+        if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    })
 }
 
 /// What arrived in one slot: datagrams of `stride` bytes from one source, the last maybe shorter.
@@ -143,7 +200,10 @@ pub fn receive(socket: &Socket, memory: &mut [u8], arrivals: &mut [Arrival]) -> 
     let filled = unsafe {
         libc::recvmmsg(socket.as_fd().as_raw_fd(), messages.as_mut_ptr(), count, 0, no_timeout)
     };
-    let filled = usize::try_from(filled).unwrap_or(0);
+    let filled = usize::try_from(filled).unwrap_or_else(|_| {
+        socket.note_failure(&io::Error::last_os_error());
+        0
+    });
     for ((arrival, message), control) in arrivals[..filled].iter_mut().zip(&messages).zip(&controls)
     {
         arrival.len = message.msg_len as usize;

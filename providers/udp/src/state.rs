@@ -20,7 +20,7 @@ use crate::receive_batch::ReceiveBatch;
 use crate::report::Reporter;
 use crate::send_batch::{PendingSend, SendBatch};
 use crate::socket::{self, Socket};
-use crate::{QUEUE_SIZE, SEGMENT_LIMIT};
+use crate::{QUEUE_SIZE, SEGMENT_LIMIT, unreachable};
 
 /// A posted receive.
 pub struct Posted {
@@ -46,6 +46,8 @@ pub struct EndpointState {
     send_batch: SendBatch,
     /// Sleepers watch the sockets only while a receive is posted, or they would spin.
     watched: bool,
+    /// False while a layer above says that nobody sleeps.
+    wakes_on_arrival: bool,
     turn: usize,
 }
 
@@ -67,11 +69,13 @@ impl EndpointState {
             receive_batch: ReceiveBatch::new(),
             send_batch: SendBatch::default(),
             watched: false,
+            wakes_on_arrival: true,
             turn: 0,
         })
     }
 
     pub fn set_watched(&mut self, resources: &mut Resources, wanted: bool) -> Result<()> {
+        let wanted = wanted && self.wakes_on_arrival;
         if self.watched != wanted {
             for socket in sockets(&self.socket, &self.groups) {
                 match wanted {
@@ -82,6 +86,11 @@ impl EndpointState {
             self.watched = wanted;
         }
         Ok(())
+    }
+
+    pub fn set_wakes_on_arrival(&mut self, resources: &mut Resources, wakes: bool) -> Result<()> {
+        self.wakes_on_arrival = wakes;
+        self.set_watched(resources, true)
     }
 
     pub fn send(
@@ -155,6 +164,23 @@ impl EndpointState {
                 .skip(self.turn)
                 .chain(all().take(self.turn))
                 .for_each(|socket| self.receive_batch.refill(socket));
+            self.deliver(resources);
+        }
+        if self.socket.may_have_errors() {
+            self.report_unreachable(resources);
+        }
+    }
+
+    #[cold]
+    fn report_unreachable(&mut self, resources: &mut Resources) {
+        unreachable::drain(&self.socket, |quote| {
+            let entry = Completion { flags: Flags::MSG | Flags::RECV, ..Default::default() };
+            let failure = Failure::new(entry, Errno::ECONNREFUSED).with_data(quote.into());
+            self.receive.fail(resources, failure);
+        });
+        // The error took the place of what the socket has to give.
+        if !self.posted.is_empty() {
+            self.receive_batch.refill(&self.socket);
             self.deliver(resources);
         }
     }

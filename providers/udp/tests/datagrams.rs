@@ -198,3 +198,34 @@ fn an_unwanted_datagram_wakes_no_sleeper() {
     assert_eq!(peer.receive(8).0, b"second");
     assert_eq!(peer.receive(8).0, b"third");
 }
+
+#[test]
+fn closed_ports_are_reported_only_on_request_and_cost_no_other_datagram() {
+    // Other tests do not use this IPv4 address, so its port stays closed.
+    for (node, asks) in [("127.0.48.3", false), ("127.0.48.3", true), ("::1", true)] {
+        let Ok(plain) = UdpSocket::bind((node, 0)) else {
+            eprintln!("skipped: this host has no {node}");
+            continue;
+        };
+        plain.set_read_timeout(PATIENCE).unwrap();
+        let peer = open(node, &Info::default()).unwrap();
+        let closed = peer.insert(UdpSocket::bind((node, 0)).unwrap().local_addr().unwrap());
+        let living = peer.insert(plain.local_addr().unwrap());
+        if asks {
+            peer.endpoint.set_option(layer_options::REPORT_UNREACHABLE, 1).unwrap();
+        }
+        for more in [Flags::empty(), Flags::MORE] {
+            peer.inject(&[5; 100], closed, Flags::empty());
+            peer.inject(b"ping", living, more);
+            peer.inject(b"ping", living, Flags::empty());
+            assert_eq!([(); 2].map(|()| plain.recv(&mut [0; 8]).unwrap()), [4, 4]);
+            if asks {
+                peer.queue.wait(1, PATIENCE).unwrap();
+                let failure = peer.queue.read_failure().unwrap();
+                assert_eq!(failure.error.errno(), Errno::ECONNREFUSED);
+                assert_eq!(failure.data[..], [5; 28]);
+            }
+            assert_eq!(peer.queue.try_wait(), Ok(()));
+        }
+    }
+}
