@@ -4,12 +4,14 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::net::UdpSocket;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use weft_api::*;
+use weft_transport::{LinkId, Transport};
+use weft_transport_kit::{Node, is_readable};
 
 const PREFIX: usize = 40;
 
@@ -294,18 +296,103 @@ fn a_message_outlives_its_sender_and_waits_for_an_absent_receiver() {
     assert_eq!(server.receive(16), b"last words");
 }
 
+fn open_transport(provider: &str, host: &str, address: Option<&Address>) -> Box<dyn Transport> {
+    let (fabric, mut info) = find(provider, host);
+    info.src_addr = address.cloned().or(info.src_addr);
+    weft_engine::transport_fabric_of(fabric).unwrap().network(&info).unwrap().open(&info).unwrap()
+}
+
+fn until(mut is_done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_done() {
+        assert!(start.elapsed() < Duration::from_secs(20), "waited in vain");
+    }
+}
+
+/// Two transports, and each one's number for a link between them.
+fn linked(host: &str) -> ([Node; 2], [LinkId; 2]) {
+    let [mut a, mut b] = [(); 2].map(|()| Node::new(open_transport("udp;ofi_rxd", host, None)));
+    let link = a.connect(&b.transport.address());
+    until(|| {
+        a.progress();
+        b.progress();
+        a.record.link(link).is_open()
+    });
+    let links = [link, b.record.links()[0].id];
+    ([a, b], links)
+}
+
+/// Closes the socket under a transport without its knowledge, as a kill does.
+fn kill(node: Node) {
+    let address = node.transport.address().to_socket().unwrap();
+    let spare = UdpSocket::bind((address.ip(), 0)).unwrap();
+    let is_its_socket = |&fd: &i32| {
+        let mut name = [0_u8; 16];
+        // SAFETY: the name is writable for that length, and any number may be asked about.
+        let found = unsafe { libc::getsockname(fd, name.as_mut_ptr().cast(), &mut 16) } == 0;
+        found && Address::parse_socket(&name) == Some(address)
+    };
+    // SAFETY: the number stays open, and its owner is never used or dropped again.
+    assert!(unsafe { libc::dup2(spare.as_raw_fd(), (0..1024).find(is_its_socket).unwrap()) } >= 0);
+    std::mem::forget(node);
+}
+
+#[test]
+fn a_killed_peers_port_ends_its_link_after_its_last_words() {
+    for sleeps in [false, true] {
+        let ([mut a, mut b], [ours, theirs]) = linked("127.0.48.4");
+        a.write(ours, 16, 84);
+        until(|| {
+            b.progress();
+            b.received(theirs) == 100
+        });
+        for _ in 0..30 {
+            b.write(theirs, 8, 0);
+            b.transport.flush();
+        }
+        kill(b);
+        a.write(ours, 8, 0);
+        a.transport.flush();
+        until(|| {
+            if sleeps && a.transport.arm() {
+                until(|| is_readable(a.transport.descriptor()));
+            }
+            a.progress();
+            a.cause(ours).is_some()
+        });
+        let link = a.record.link(ours);
+        assert_eq!(link.closed.as_ref().unwrap().errno(), Errno::ECONNRESET);
+        assert_eq!(link.unconfirmed, Some(8));
+        // The congestion window lets no more leave.
+        assert!(link.bytes.len() >= 20 * 8, "{} bytes", link.bytes.len());
+        until(|| {
+            a.progress();
+            a.transport.arm() && !is_readable(a.transport.descriptor())
+        });
+    }
+}
+
+#[test]
+fn the_socket_is_watched_only_around_sleeps() {
+    let ([mut a, mut b], [ours, _]) = linked("127.0.48.5");
+    for (polls, wakes) in [(0, true), (2000, false), (0, true)] {
+        until(|| {
+            b.progress();
+            b.transport.arm()
+        });
+        (0..polls).for_each(|_| b.progress());
+        let set = b.transport.descriptor().as_raw_fd();
+        let members = std::fs::read_to_string(format!("/proc/self/fdinfo/{set}")).unwrap();
+        assert_eq!(members.matches("tfd:").count() > 1, wakes, "{members}");
+        a.write(ours, 8, 0);
+        a.transport.flush();
+        until(|| !wakes || is_readable(b.transport.descriptor()));
+    }
+}
+
 /// Other tests do not use the host, so the port of a dropped endpoint stays free.
 fn check_contract(provider: &str, host: &str) {
-    let open = |address: Option<&Address>| -> Box<dyn weft_transport::Transport> {
-        let (fabric, mut info) = find(provider, host);
-        info.src_addr = address.cloned().or(info.src_addr);
-        weft_engine::transport_fabric_of(fabric)
-            .unwrap()
-            .network(&info)
-            .unwrap()
-            .open(&info)
-            .unwrap()
-    };
+    let open = |address: Option<&Address>| open_transport(provider, host, address);
     weft_transport_kit::Contract::new(|| open(None))
         .reopening(|address| open(Some(address)))
         .with_admission()

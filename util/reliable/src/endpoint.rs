@@ -1,13 +1,10 @@
 //! A provider's `FI_EP_DGRAM` endpoint as a source of datagrams.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll;
-use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
-};
+use weft_api::layer_options::{REPORT_UNREACHABLE, WAKE_ON_ARRIVAL};
 use weft_api::{
     Address, AvAttr, AvType, EndpointOption, Errno, Fabric, Info, Progress, Result, Threading,
     Token,
@@ -18,13 +15,19 @@ use weft_lower::{
 
 use crate::outlet::{BATCH, EndpointOutlet};
 use crate::protocol::{Outlet, may_need_source};
+use crate::sleep_set::SleepSet;
 use crate::transport::{Arrival, Datagrams};
+use crate::unreachable::HeldQuotes;
 
 /// The memory for slots in each direction, where a datagram that finds none is dropped.
 const SLOT_MEMORY: usize = 2 << 20;
 
 /// The memory for receive slots, where the provider has a buffer of its own. It stays in cache.
 const BUFFERED_SLOT_MEMORY: usize = 256 << 10;
+
+/// Polls without a sleep after which the queues are no longer watched. Together they take far
+/// longer than the system calls that end a watch and begin the next.
+const POLLS_WHILE_WATCHED: u32 = 1024;
 
 /// One endpoint of the provider below, in a domain of its own.
 pub struct DatagramEndpoint {
@@ -33,10 +36,12 @@ pub struct DatagramEndpoint {
     receive_queue: LowerQueue,
     domain: LowerDomain,
     capacity: usize,
-    /// Holds the alarm and, from the first sleep on, the queues: being watched slows them.
-    sleep_set: OwnedFd,
-    alarm: OwnedFd,
-    watching: bool,
+    quotes: HeldQuotes,
+    sleep_set: SleepSet,
+    /// How many more polls the queues stay in that set. Being watched slows every datagram.
+    watched_for: u32,
+    /// Whether the provider was told that nobody sleeps.
+    is_muted: bool,
 }
 
 impl DatagramEndpoint {
@@ -76,18 +81,21 @@ impl DatagramEndpoint {
         let LowerEndpoint { mut receives, transmits } = endpoint.with_slots(&domain, layout, 0)?;
         receives.post(drop)?;
 
-        let sleep_set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let alarm = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        watch(&sleep_set, alarm.as_fd())?;
+        let outlet = EndpointOutlet::new(transmits, layout.sends, addresses, send_queue);
+        // Without this a killed peer is only given up later.
+        if let Err(error) = outlet.switch(REPORT_UNREACHABLE, true) {
+            tracing::info!("the datagram provider cannot report closed ports: {error}");
+        }
         Ok(Self {
             receives,
-            outlet: EndpointOutlet::new(transmits, layout.sends, addresses, send_queue),
+            outlet,
             receive_queue,
             domain,
             capacity: buffer.unwrap_or(layout.receives * longest),
-            sleep_set,
-            alarm,
-            watching: false,
+            quotes: HeldQuotes::default(),
+            sleep_set: SleepSet::new()?,
+            watched_for: 0,
+            is_muted: false,
         })
     }
 
@@ -126,12 +134,18 @@ impl DatagramEndpoint {
     fn queues(&self) -> impl Iterator<Item = &LowerQueue> {
         [&self.receive_queue].into_iter().chain(self.outlet.queue())
     }
-}
 
-fn watch(set: &OwnedFd, fd: BorrowedFd<'_>) -> Result<()> {
-    match epoll::add(set, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN) {
-        Ok(()) | Err(rustix::io::Errno::EXIST) => Ok(()),
-        Err(error) => Err(error.into()),
+    fn watch(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_muted) {
+            self.outlet.switch(WAKE_ON_ARRIVAL, true).inspect_err(|_| self.is_muted = true)?;
+        }
+        self.queues().try_for_each(|queue| self.sleep_set.add(queue.descriptor()?))
+    }
+
+    #[cold]
+    fn unwatch(&mut self) {
+        self.queues().flat_map(LowerQueue::descriptor).for_each(|fd| self.sleep_set.remove(fd));
+        self.is_muted = self.outlet.switch(WAKE_ON_ARRIVAL, false).is_ok();
     }
 }
 
@@ -146,7 +160,11 @@ impl Datagrams for DatagramEndpoint {
     }
 
     fn poll(&mut self, mut each: impl FnMut(&mut dyn Outlet, Arrival<'_>)) -> bool {
-        let Self { receives, outlet, receive_queue, .. } = self;
+        if self.watched_for == 1 {
+            self.unwatch();
+        }
+        self.watched_for = self.watched_for.saturating_sub(1);
+        let Self { receives, outlet, receive_queue, quotes, .. } = self;
         outlet.reap();
         while let Some(receipt) = outlet.take_bounced() {
             each(outlet, Arrival::Bounced(receipt));
@@ -154,6 +172,7 @@ impl Datagrams for DatagramEndpoint {
         let count = receive_queue.read_with_sources::<BATCH>(|completed| {
             let (slot, report) = match receives.complete(completed) {
                 Ok(received) => received,
+                Err(other) if quotes.hold(other.report()) => return,
                 Err(other) => return outlet.complete(other),
             };
             let bytes = receives.received(slot).unwrap_or_default();
@@ -174,23 +193,20 @@ impl Datagrams for DatagramEndpoint {
         if let Err(error) = receives.post(drop) {
             outlet.log(&error);
         }
+        quotes.release(count == 0, |quote| each(outlet, Arrival::Unreachable(quote)));
         count > 0
     }
 
     fn arm(&mut self, at_most: Option<Duration>) -> bool {
-        if !self.watching {
-            let watched = self.queues().try_for_each(|q| watch(&self.sleep_set, q.descriptor()?));
-            self.watching = watched.inspect_err(|error| self.outlet.log(error)).is_ok();
-        }
+        let is_watched = self.watched_for > 0
+            || self.watch().inspect_err(|error| self.outlet.log(error)).is_ok();
+        self.watched_for = if is_watched { POLLS_WHILE_WATCHED } else { 0 };
         // Out of descriptors, a sleeper looks again every millisecond.
-        let at_most = if self.watching { at_most } else { Some(Duration::from_millis(1)) };
-        // Zero would disarm the alarm.
-        let delay = at_most.map(|delay| delay.max(Duration::from_nanos(1))).unwrap_or_default();
-        let it_value = delay.try_into().unwrap_or_default();
-        let setting = Itimerspec { it_interval: Default::default(), it_value };
-        timerfd_settime(&self.alarm, TimerfdTimerFlags::empty(), &setting).is_ok()
+        let at_most = if is_watched { at_most } else { Some(Duration::from_millis(1)) };
+        self.sleep_set.set_alarm(at_most).is_ok()
             && !self.outlet.has_news()
-            && (!self.watching || self.queues().all(LowerQueue::arm))
+            && self.quotes.is_empty()
+            && (!is_watched || self.queues().all(LowerQueue::arm))
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

@@ -7,7 +7,9 @@ mod endpoint;
 mod network;
 mod outlet;
 mod protocol;
+mod sleep_set;
 mod transport;
+mod unreachable;
 
 pub use endpoint::DatagramEndpoint;
 pub use network::{open, settings, transport_fabric};

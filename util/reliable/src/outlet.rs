@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use weft_api::{
-    Address, AddressVector, AvFlags, Buffers, Context, Errno, Error, Flags, Message, PeerId,
-    Result, Segment,
+    Address, AddressVector, AvFlags, Buffers, Context, EndpointOption, Errno, Error, Flags,
+    Message, PeerId, Result, Segment,
 };
 use weft_lower::{Completed, LowerQueue, TransmitSlots, Transmitted};
 use weft_transport::SharedBytes;
@@ -75,6 +75,14 @@ impl EndpointOutlet {
 
     pub fn address(&self) -> Result<Address> {
         self.sends.slots.endpoint()?.address()
+    }
+
+    /// Sets a switch that the provider need not have.
+    pub fn switch(&self, option: EndpointOption, is_on: bool) -> Result<()> {
+        match self.sends.slots.endpoint()?.set_option(option, is_on.into()) {
+            Err(error) if [Errno::ENOPROTOOPT, Errno::ENOSYS].contains(&error.errno()) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     pub fn addresses(&self) -> &Arc<dyn AddressVector> {

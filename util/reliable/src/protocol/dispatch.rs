@@ -268,7 +268,8 @@ impl Protocol {
                 let cause = Errno::EPROTO.because(format!(
                     "the peer has Weft's wire version {theirs}, and this side {VERSION}"
                 ));
-                match source.or(claimed) {
+                let claimed = claimed.and_then(|it| self.config.addressing.canonical(it).ok());
+                match source.or(claimed.as_deref()) {
                     Some(caller) => self.listener.refuse(io, &self.config, (caller, handle), cause),
                     None => self.listener.on_foreign(io, &self.config, None),
                 }
