@@ -39,6 +39,11 @@ impl Accepted {
         with_local_scope(self.credentials.hello.address, self.from)
     }
 
+    /// Whether its packets come from another IP address than that.
+    pub fn is_translated(&self) -> bool {
+        self.credentials.hello.address.ip() != self.from.ip()
+    }
+
     /// Ends the handshake. Returns whether the caller is still there.
     pub fn welcome(&self) -> bool {
         let sent = self.socket.send(&self.welcome);

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use weft_transport::{LinkId, Sink};
 
 use crate::links::Links;
-use crate::poller::{Alarm, Poller};
 
 /// The shortest and longest pause between two questions, for one who polls.
 const POLLING: (Duration, Duration) = (Duration::from_micros(5), Duration::from_millis(1));
@@ -38,9 +37,6 @@ pub struct Confirmations {
     asked: Instant,
     changed: Instant,
     is_parting: bool,
-    /// Whether somebody may be asleep, whom a write has to wake.
-    is_armed: bool,
-    alarm: Alarm,
 }
 
 impl Confirmations {
@@ -52,8 +48,6 @@ impl Confirmations {
             asked: now,
             changed: now,
             is_parting: false,
-            is_armed: false,
-            alarm: Alarm::default(),
         }
     }
 
@@ -63,13 +57,9 @@ impl Confirmations {
 
     /// A link has taken bytes.
     #[inline]
-    pub fn note_write(&mut self, id: LinkId, poller: &Poller) {
+    pub fn note_write(&mut self, id: LinkId) {
         if !self.entries.get(id.0 as usize).is_some_and(|entry| entry.is_written) {
             self.add(id);
-        }
-        if self.is_armed {
-            self.is_armed = false;
-            self.alarm.set(Duration::ZERO, poller);
         }
     }
 
@@ -89,14 +79,12 @@ impl Confirmations {
         links.open_ids().for_each(|id| self.add(id));
     }
 
-    /// Gives the figures that are due in a poll.
+    /// Gives the figures that are due in a poll. All are after a sleep.
     #[inline]
-    pub fn poll(&mut self, links: &mut Links, sink: &mut dyn Sink) {
-        self.is_armed = false;
-        let is_due = self.alarm.cancel() || self.is_parting;
+    pub fn poll(&mut self, has_slept: bool, links: &mut Links, sink: &mut dyn Sink) {
         if !self.waiting.is_empty() {
             let now = Instant::now();
-            if is_due || now >= self.asked + self.pause(POLLING) {
+            if has_slept || self.is_parting || now >= self.asked + self.pause(POLLING) {
                 self.ask_waiting(now, links, sink);
             }
         }
@@ -118,13 +106,14 @@ impl Confirmations {
         (!self.waiting.is_empty()).then(|| self.asked + self.pause(ABSENT))
     }
 
-    /// Returns false if a poll has figures to give already.
-    pub fn arm(&mut self, poller: &Poller) -> bool {
-        self.is_armed = self.written.is_empty();
-        if self.is_armed && !self.waiting.is_empty() {
-            self.alarm.set(self.pause(SLEEPING), poller);
-        }
-        self.is_armed
+    /// Whether the next poll has figures to give.
+    pub fn has_work(&self) -> bool {
+        !self.written.is_empty()
+    }
+
+    /// After how long a sleeper has to poll again.
+    pub fn longest_sleep(&self) -> Option<Duration> {
+        (!self.waiting.is_empty()).then(|| self.pause(SLEEPING))
     }
 
     /// A part of the time for which nothing has changed, and longer if there are many to ask.

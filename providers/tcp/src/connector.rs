@@ -1,4 +1,5 @@
-//! How an endpoint's links come about: its calls, its callers, and crossings of the two.
+//! How an endpoint's links come about: its calls, its callers, and crossings of the two. Calls
+//! that resume a link come this way too.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,13 +11,14 @@ use weft_connect::{Crossings, Shortage, TICK_SPACING, Timer, closed_here};
 use weft_transport::LinkId;
 
 use crate::acceptor::{Accepted, Acceptor};
-use crate::call::{Call, Identity, Outcome};
+use crate::call::{Call, Errand, Identity, Outcome};
 use crate::keepalive::enable_keepalive;
 use crate::links::Links;
 use crate::passive::Request;
 use crate::poller::{Poller, Source};
+use crate::resume::{Lineage, Role, gap};
 use crate::socket::Socket;
-use crate::wire::{self, Greeting};
+use crate::wire::{self, Greeting, Purpose};
 
 /// Where an endpoint's links come from.
 pub enum Origin {
@@ -37,6 +39,8 @@ pub struct Connector {
     calls: HashMap<LinkId, Call>,
     crossings: Crossings<SocketAddr, Accepted>,
     admits_callers: bool,
+    /// How many of the calls are about a suspended link.
+    recalls: usize,
     shortage: Shortage,
     /// The earliest deadline of the calls, the crossings and the acceptor.
     timer: Timer,
@@ -52,6 +56,7 @@ impl Connector {
             calls: HashMap::new(),
             crossings: Crossings::new(me.address),
             admits_callers: true,
+            recalls: 0,
             shortage: Shortage::new(me.policy.provider),
             timer: Timer::default(),
             me,
@@ -70,8 +75,13 @@ impl Connector {
     /// Says whether new links may come from peers' calls.
     pub fn admit_callers(&mut self, admits: bool, links: &Links) {
         self.admits_callers = admits;
+        self.update_listener(links);
+    }
+
+    /// The peer of a suspended link has to get through, even if no new one may.
+    fn update_listener(&mut self, links: &Links) {
         if let Origin::Acceptor(acceptor) = &mut self.origin {
-            acceptor.want_callers(admits, links.poller());
+            acceptor.want_callers(self.admits_callers || self.recalls > 0, links.poller());
             self.timer.expire_by(acceptor.deadline());
         }
     }
@@ -80,7 +90,7 @@ impl Connector {
     pub fn connect(&mut self, peer: SocketAddr, links: &mut Links) -> LinkId {
         let id = links.reserve();
         self.crossings.call_started(&peer, id);
-        self.calls.insert(id, Call::new(id, peer, None, &self.me));
+        self.calls.insert(id, Call::new(id, peer, Errand::Link, &self.me));
         self.step_call(id, links, |call, me, poller| call.dial(None, me, poller));
         id
     }
@@ -95,7 +105,7 @@ impl Connector {
             }
         };
         let id = links.reserve();
-        self.calls.insert(id, Call::new(id, peer, Some(wire::clip(data)), &self.me));
+        self.calls.insert(id, Call::new(id, peer, Errand::Request(wire::clip(data)), &self.me));
         self.step_call(id, links, |call, me, poller| call.dial(Some(socket), me, poller));
         Ok(id)
     }
@@ -107,7 +117,20 @@ impl Connector {
         };
         let (socket, peer) = request.accept(data)?;
         self.origin = Origin::Spent;
-        self.open_incoming(socket, peer, links)
+        self.open_incoming(socket, peer, None, links)
+    }
+
+    /// A link's connection was reset. Starts to call its peer, unless that is under way.
+    pub fn recall(&mut self, id: LinkId, links: &mut Links) {
+        if !self.calls.contains_key(&id)
+            && let Some(recall) = links.suspend(id)
+            && let Some(link) = links.get(id)
+        {
+            self.calls.insert(id, Call::new(id, link.peer(), Errand::Recall(recall), &self.me));
+            self.recalls += 1;
+            self.update_listener(links);
+            self.step_call(id, links, |call, me, poller| call.dial(None, me, poller));
+        }
     }
 
     /// Gives up the call with that number, if there is one.
@@ -124,7 +147,7 @@ impl Connector {
             let mut accepted = Vec::new();
             acceptor.handle(source, links.poller(), &mut accepted);
             self.timer.expire_by(acceptor.deadline());
-            accepted.into_iter().for_each(|caller| self.welcome_or_hold(caller, links));
+            accepted.into_iter().for_each(|caller| self.answer(caller, links));
         }
     }
 
@@ -171,25 +194,93 @@ impl Connector {
         self.timer.expire_by(call.deadline());
     }
 
-    fn end_call(&mut self, id: LinkId, outcome: Outcome, links: &mut Links) {
-        let Some(call) = self.calls.remove(&id) else { return };
-        let peer = call.peer();
+    /// Returns the call's peer, and whether it was about a suspended link.
+    fn remove_call(&mut self, id: LinkId, links: &Links) -> Option<(SocketAddr, bool)> {
+        let call = self.calls.remove(&id)?;
+        let (peer, is_recall) = (call.peer(), call.recall().is_some());
         call.abandon(links.poller());
         if self.calls.is_empty() {
             self.shortage.passed();
         }
-        let held = self.crossings.call_ended(&peer, id);
+        if is_recall {
+            self.recalls -= 1;
+            self.update_listener(links);
+        }
+        Some((peer, is_recall))
+    }
+
+    fn end_call(&mut self, id: LinkId, outcome: Outcome, links: &mut Links) {
+        let Some((peer, is_recall)) = self.remove_call(id, links) else { return };
+        let rewind = |links: &mut Links, to| links.get(id).is_some_and(|link| link.rewind(to));
         match outcome {
-            Outcome::Open(socket, data) => {
-                links.open(id, socket, peer, data);
-                held.into_iter().for_each(|caller| self.welcome(caller, links));
+            Outcome::Open(socket, token, data) => {
+                let lineage = token.map(Lineage::of_caller);
+                links.open(id, socket, peer, lineage, data);
+                self.settle_crossing(peer, id, links);
             }
             Outcome::Rejected(data) => links.rejected(id, data),
+            Outcome::Resumed(socket, generation, received) => match rewind(links, received) {
+                true => links.resume(id, socket, generation),
+                false => links.abandon(id, gap()),
+            },
+            Outcome::Gap(received) => {
+                // The link's last figure is then exact.
+                rewind(links, received);
+                links.abandon(id, gap());
+            }
+            Outcome::Failed(cause) if is_recall => links.abandon(id, cause),
             Outcome::Failed(cause) => {
                 // The peer's call opens first, so the engine can move there what waits for ours.
-                held.into_iter().for_each(|caller| self.welcome(caller, links));
+                self.settle_crossing(peer, id, links);
                 links.failed(id, peer, cause);
             }
+        }
+    }
+
+    /// Our call has ended, so a caller that was held back for it gets in.
+    fn settle_crossing(&mut self, peer: SocketAddr, id: LinkId, links: &mut Links) {
+        let held = self.crossings.call_ended(&peer, id);
+        held.into_iter().for_each(|caller| self.welcome(caller, links));
+    }
+
+    fn answer(&mut self, caller: Accepted, links: &mut Links) {
+        let (purpose, theirs) =
+            (caller.credentials.hello.purpose, caller.credentials.hello.standing);
+        let our_role = match purpose {
+            Purpose::Open => return self.welcome_or_hold(caller, links),
+            Purpose::Resume => Role::Callee,
+            Purpose::Probe => Role::Caller,
+        };
+        match links.find(theirs.token, our_role) {
+            None => caller.turn_away(&Greeting::Gone),
+            Some((_, ours)) if !ours.is_superseded_by(&theirs) => {
+                caller.turn_away(&Greeting::Later)
+            }
+            Some((id, _)) if purpose == Purpose::Resume => self.resume(id, caller, links),
+            Some((id, _)) => {
+                caller.turn_away(&Greeting::Later);
+                self.recall(id, links);
+            }
+        }
+    }
+
+    /// Goes on with a link over its caller's new connection, if each side has what the other lacks.
+    fn resume(&mut self, id: LinkId, caller: Accepted, links: &mut Links) {
+        self.remove_call(id, links);
+        let Some(link) = links.suspend(id).and_then(|_| links.get(id)) else {
+            return caller.turn_away(&Greeting::Gone);
+        };
+        let (theirs, received) = (caller.credentials.hello.standing, link.input().received());
+        let is_whole = link.rewind(theirs.received) && theirs.oldest <= received;
+        let answer = if is_whole { Greeting::Resumed(received) } else { Greeting::Gap(received) };
+        let is_answered = caller.welcome() && caller.socket.send(&answer).is_ok();
+        let socket = caller.socket.into_inner();
+        match enable_keepalive(&socket, self.me.policy.timeout) {
+            _ if !is_whole => links.abandon(id, gap()),
+            // This connection was reset too.
+            _ if !is_answered => self.recall(id, links),
+            Ok(()) => links.resume(id, socket, theirs.generation),
+            Err(error) => links.abandon(id, error),
         }
     }
 
@@ -205,18 +296,25 @@ impl Connector {
         if !self.admits_callers {
             return caller.turn_away(&Greeting::Later);
         }
-        let peer = caller.peer();
+        let (peer, token) = (caller.peer(), caller.credentials.hello.standing.token);
+        let lineage = Some(Lineage::of_callee(token, caller.is_translated()));
         if caller.welcome()
-            && let Err(error) = self.open_incoming(caller.socket.into_inner(), peer, links)
+            && let Err(error) = self.open_incoming(caller.socket.into_inner(), peer, lineage, links)
         {
             tracing::warn!("dropped the connection from {peer}: {error}");
         }
     }
 
-    fn open_incoming(&self, socket: Socket, peer: SocketAddr, links: &mut Links) -> Result<LinkId> {
+    fn open_incoming(
+        &self,
+        socket: Socket,
+        peer: SocketAddr,
+        lineage: Option<Lineage>,
+        links: &mut Links,
+    ) -> Result<LinkId> {
         enable_keepalive(&socket, self.me.policy.timeout)?;
         let id = links.reserve();
-        links.open(id, socket, peer, Vec::new());
+        links.open(id, socket, peer, lineage, Vec::new());
         Ok(id)
     }
 }

@@ -5,13 +5,15 @@
 //!             `---- with a key ------'                  `--- FI_EP_MSG ---'
 //! ```
 //!
+//! A call about an open link ends as [`resume`](crate::resume) describes.
 //! The caller proves itself first, so a stranger gets nothing to guess the key from.
 
 use weft_api::{Errno, Result};
 use weft_auth::{Challenge, Exchange, Key, Proof, Side};
 use weft_connect::Refusal;
 
-use crate::wire::{Decoded, Greeting, Hello};
+use crate::output::Output;
+use crate::wire::{Decoded, Greeting, Hello, Purpose, Standing};
 
 /// The greetings that both proofs vouch for.
 #[derive(Debug)]
@@ -47,6 +49,12 @@ pub enum CallerStep {
     Open(Vec<u8>),
     /// Reports the application's rejection.
     Rejected(Vec<u8>),
+    /// Goes on with its link, from the count of bytes that the callee has received.
+    Resumed(u64),
+    /// Ends its link, of which the callee has received that much.
+    Gap(u64),
+    /// Ends its link, which the callee no longer has.
+    Gone,
 }
 
 impl Caller {
@@ -61,18 +69,32 @@ impl Caller {
     }
 
     /// Whether the peer has shown itself to be one of ours, and only its application is awaited.
-    pub fn is_welcomed(&self) -> bool {
-        self.welcomed
+    pub fn awaits_application(&self) -> bool {
+        self.welcomed && self.hello.connected
+    }
+
+    /// The link that it calls about.
+    pub fn standing(&self) -> Standing {
+        self.hello.standing
     }
 
     /// Takes the callee's next greeting.
     pub fn receive(&mut self, greeting: Greeting, key: Option<&Key>) -> Result<CallerStep> {
+        let purpose = self.hello.purpose;
+        let (is_asked, is_resuming) =
+            (self.awaits_application(), self.welcomed && purpose == Purpose::Resume);
         match (greeting, key, &self.transcript) {
-            (Greeting::Accept(data), ..) if self.welcomed => Ok(CallerStep::Open(data)),
-            (Greeting::Reject(data), ..) if self.welcomed => Ok(CallerStep::Rejected(data)),
+            (Greeting::Accept(data), ..) if is_asked => Ok(CallerStep::Open(data)),
+            (Greeting::Reject(data), ..) if is_asked => Ok(CallerStep::Rejected(data)),
+            (Greeting::Resumed(received), ..) if is_resuming => Ok(CallerStep::Resumed(received)),
+            (Greeting::Gap(received), ..) if is_resuming => Ok(CallerStep::Gap(received)),
             _ if self.welcomed => Err(Refusal::OutOfOrder.into()),
             (Greeting::Refusal(refusal), ..) => Err(refusal.into()),
             (Greeting::Later, ..) => Err(Errno::EBUSY.because("it asks to be called later")),
+            (Greeting::Gone, ..) if purpose != Purpose::Open => Ok(CallerStep::Gone),
+            (Greeting::Welcome(_), ..) if purpose == Purpose::Probe => {
+                Err(Refusal::OutOfOrder.into())
+            }
             (Greeting::Challenge(challenge), Some(key), None) => {
                 let transcript = self.transcript.insert(Transcript::new(&self.hello, challenge));
                 let proof = key.prove(Side::Caller, &transcript.exchange());
@@ -84,7 +106,7 @@ impl Caller {
             {
                 Err(Refusal::WrongKey.into())
             }
-            (Greeting::Welcome(_), ..) if self.hello.connected => {
+            (Greeting::Welcome(_), ..) if self.hello.connected || purpose == Purpose::Resume => {
                 self.welcomed = true;
                 Ok(CallerStep::Continue(None))
             }
@@ -135,6 +157,11 @@ impl Callee {
             (Greeting::Hello(hello), _, None) if hello.connected != self.connected => {
                 Err(Refusal::EndpointType)
             }
+            (Greeting::Hello(hello), _, None)
+                if hello.connected && hello.purpose != Purpose::Open =>
+            {
+                Err(Refusal::Malformed)
+            }
             (Greeting::Hello(hello), _, None) if hello.keyed != key.is_some() => {
                 Err(Refusal::OneKey)
             }
@@ -168,11 +195,22 @@ pub fn fuzz(mut bytes: &[u8]) {
     let preamble = &Greeting::Welcome(Proof::default()).encode()[..12];
     let _ = Greeting::decode(bytes);
     let key = Key::new(b"no input knows this");
-    let hello = Hello { keyed: true, ..Hello::example() };
-    let (mut caller, mut callee) = (Caller::new(hello), Callee::new(false, Challenge::default()));
+    let mut callers = [Purpose::Open, Purpose::Resume, Purpose::Probe]
+        .map(|purpose| Caller::new(Hello { keyed: true, purpose, ..Hello::example() }));
+    let mut callee = Callee::new(false, Challenge::default());
+    // Without a key the later greetings are reached too, and their counts meet a link's output.
+    let mut keyless = Caller::new(Hello { purpose: Purpose::Resume, ..Hello::example() });
+    let mut output = Output::new(64);
+    (0..3).for_each(|_| output.advance(50, &[0; 50], (&[][..]).into()));
     while let Ok(Decoded::Whole(greeting)) = Greeting::decode(&[preamble, bytes].concat()) {
         bytes = bytes.strip_prefix(&greeting.encode()[preamble.len()..]).expect("one spelling");
-        assert!(!matches!(caller.receive(greeting.clone(), Some(&key)), Ok(CallerStep::Open(_))));
+        for caller in &mut callers {
+            let step = caller.receive(greeting.clone(), Some(&key));
+            assert!(matches!(step, Err(_) | Ok(CallerStep::Continue(_) | CallerStep::Gone)));
+        }
+        if let Ok(CallerStep::Resumed(received)) = keyless.receive(greeting.clone(), None) {
+            assert!(!output.rewind(received) || received + output.held().len() as u64 == 150);
+        }
         assert!(!matches!(callee.receive(greeting, Some(&key)), Ok((_, Some(_)))));
     }
 }

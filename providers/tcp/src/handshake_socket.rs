@@ -1,6 +1,7 @@
 //! A socket during its handshake.
 
-use weft_api::{Errno, Result};
+use weft_api::{Errno, Error, Result};
+use weft_connect::is_hangup;
 
 use crate::socket::Socket;
 use crate::wire::{Decoded, Greeting};
@@ -30,7 +31,7 @@ impl HandshakeSocket {
     /// Fails with `EAGAIN` while the socket is connecting. A greeting always fits its buffer.
     pub fn send(&self, greeting: &Greeting) -> Result<()> {
         let bytes = greeting.encode();
-        match self.socket.send([&bytes[..], &[], &[]].map(Into::into))? {
+        match self.socket.send([&bytes[..], &[], &[]].map(Into::into)).map_err(as_reset)? {
             0 => Err(Errno::EAGAIN.into()),
             sent if sent == bytes.len() => Ok(()),
             _ => Err(Errno::ENOBUFS.because("the kernel is short of socket memory")),
@@ -47,7 +48,7 @@ impl HandshakeSocket {
                 }
                 Decoded::Missing(count) => {
                     let mut more = vec![0; count];
-                    match self.socket.receive(&mut more)? {
+                    match self.socket.receive(&mut more).map_err(as_reset)? {
                         0 => return Ok(None),
                         len => self.partial.extend_from_slice(&more[..len]),
                     }
@@ -55,4 +56,9 @@ impl HandshakeSocket {
             }
         }
     }
+}
+
+/// In a handshake it makes no difference how the peer hung up.
+fn as_reset(error: Error) -> Error {
+    if is_hangup(&error) { Errno::ECONNRESET.into() } else { error }
 }

@@ -5,28 +5,34 @@
 //! | `Tcp` | The types below, and the order in which a poll visits them |
 //! | `Connector` | Connections in their handshake: each `Call`, and the `Acceptor` with its callers |
 //! | `Links` | Each open `Link`, the epoll sets, and the reports that the engine has yet to get |
+//! | `Link` | Its socket, its `Input` and `Output`, and its `Lineage` from one connection to the next |
 //! | `Outbox` | When held output goes to the kernel |
 //! | `Confirmations` | When the kernel is asked what it has sent |
+//! | `Alarm` | The timer that wakes a sleeper |
 //! | `Linger` | Closed links whose output has yet to arrive |
 //!
-//! `wire` and `handshake` decide who gets in, without I/O. The timers and errors of a link's life
-//! are those of `weft_connect`.
+//! `wire`, `handshake` and `resume` decide who gets in, without I/O. The timers and errors of a
+//! link's life are those of `weft_connect`.
 
 mod acceptor;
+mod alarm;
 mod binding;
 mod call;
 mod confirmations;
 mod connector;
 mod handshake;
 mod handshake_socket;
+mod input;
 mod keepalive;
 mod linger;
 mod link;
 mod links;
 mod network;
 mod outbox;
+mod output;
 mod passive;
 mod poller;
+mod resume;
 mod socket;
 #[cfg(test)]
 mod tests;

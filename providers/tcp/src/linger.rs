@@ -44,6 +44,9 @@ struct State {
 
 /// Discards input and sends what is held. Returns whether the socket can now be closed.
 fn drain(link: &mut Link, timeout: PeerTimeout) -> bool {
+    if !link.is_open() {
+        return true;
+    }
     let mut discarded = [0; 16 << 10];
     for _ in 0..64 {
         match link.socket().receive(&mut discarded) {
@@ -59,7 +62,7 @@ fn drain(link: &mut Link, timeout: PeerTimeout) -> bool {
     if !link.is_holding() {
         link.socket().shut(Shutdown::Write);
     }
-    link.fault().is_some()
+    !link.is_open()
         || (!link.is_holding() && link.socket().unacknowledged() <= 1)
         || silence(link.socket()).is_some_and(|silence| timeout.is_exhausted_by(silence))
 }

@@ -7,18 +7,25 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Instant;
 
+use hashbrown::HashMap;
 use rustix::event::epoll::EventFlags;
 use slab::Slab;
 use weft_api::{Address, Error, Result};
-use weft_connect::{Interval, Policy, is_hangup, peer_left};
+use weft_connect::{Interval, Policy};
 use weft_transport::{LinkId, Sink};
 
 use crate::link::Link;
 use crate::poller::Poller;
+use crate::resume::{Lineage, Recall, Role};
 use crate::socket::Socket;
+use crate::wire::Token;
 
 /// The reads in a row that start busy-polling. Leaving and joining the set costs about as much.
 const STREAK: u32 = 8;
+/// How much output a link keeps to send again. The most is little enough to stay in the cache.
+const KEEP: (usize, usize) = (8 << 10, 128 << 10);
+/// Between those, a new link's share of this.
+const KEEP_SHARED: usize = 8 << 20;
 
 #[derive(Debug)]
 enum Report {
@@ -33,6 +40,12 @@ pub struct Links {
     poller: Poller,
     /// `None` for a number whose link has yet to open, or whose end has yet to be reported.
     table: Slab<Option<Link>>,
+    /// The links that can be resumed.
+    by_token: HashMap<(Token, Role), LinkId>,
+    /// Links that have input from an earlier connection.
+    salvaged: Vec<LinkId>,
+    /// Links that have a new connection, and have yet to send on it.
+    resumed: Vec<LinkId>,
     /// The link that had input last, and how often in a row.
     latest: LinkId,
     streak: u32,
@@ -46,6 +59,9 @@ impl Links {
         Ok(Self {
             poller: Poller::new()?,
             table: Slab::new(),
+            by_token: HashMap::new(),
+            salvaged: Vec::new(),
+            resumed: Vec::new(),
             latest: LinkId(0),
             streak: 0,
             reports: VecDeque::new(),
@@ -65,14 +81,81 @@ impl Links {
     }
 
     /// The handshake of a reserved number has succeeded.
-    pub fn open(&mut self, id: LinkId, socket: Socket, peer: SocketAddr, data: Vec<u8>) {
-        let no_delay = socket.control().set_tcp_nodelay(true).map_err(Error::from);
-        if let Err(error) = no_delay.and_then(|()| self.poller.watch_hangup(&socket, id)) {
+    pub fn open(
+        &mut self,
+        id: LinkId,
+        socket: Socket,
+        peer: SocketAddr,
+        lineage: Option<Lineage>,
+        data: Vec<u8>,
+    ) {
+        if let Err(error) = self.prepare(&socket, id) {
             return self.failed(id, peer, error);
         }
-        self.table[id.0 as usize] = Some(Link::new(socket, peer));
+        // A token that is taken stays with its first link.
+        let lineage = lineage.filter(|lineage| self.by_token.try_insert(lineage.key(), id).is_ok());
+        let keep = (KEEP_SHARED / self.table.len()).clamp(KEEP.0, KEEP.1);
+        self.table[id.0 as usize] = Some(Link::new(socket, peer, lineage, keep));
         self.set_interest(id, EventFlags::IN, true);
         self.reports.push_back((id, Report::Opened(peer, data)));
+    }
+
+    fn prepare(&self, socket: &Socket, id: LinkId) -> Result<()> {
+        socket.control().set_tcp_nodelay(true)?;
+        self.poller.watch_hangup(socket, id)
+    }
+
+    /// The link in which this side has that role, unless it is ending.
+    pub fn find(&mut self, token: Token, role: Role) -> Option<(LinkId, Lineage)> {
+        let id = *self.by_token.get(&(token, role))?;
+        Some((id, *self.get(id).filter(|link| link.fault().is_none())?.lineage()?))
+    }
+
+    /// Takes a link's connection out of use. Gives the calls to make, unless that has ended it.
+    pub fn suspend(&mut self, id: LinkId) -> Option<Recall> {
+        let link = self.table.get_mut(id.0 as usize)?.as_mut()?;
+        let recall = link.suspend(&self.poller);
+        if link.input().has_salvaged() {
+            self.salvaged.push(id);
+        }
+        if self.latest == id {
+            self.streak = 0;
+        }
+        recall.map_err(|error| self.abandon(id, error)).ok()
+    }
+
+    /// Gives a new connection to a suspended link that has been rewound.
+    pub fn resume(&mut self, id: LinkId, socket: Socket, generation: u64) {
+        if let Err(error) = self.prepare(&socket, id) {
+            return self.abandon(id, error);
+        }
+        let Some(link) = self.get(id) else { return };
+        link.resume(socket, generation);
+        tracing::info!("resumed the link to {} after a reset", link.peer());
+        self.set_interest(id, EventFlags::IN, true);
+        self.resumed.push(id);
+    }
+
+    /// Ends a suspended link, once what it has received is delivered.
+    pub fn abandon(&mut self, id: LinkId, cause: Error) {
+        match self.get(id) {
+            Some(link) if link.input().has_salvaged() => link.abandon(cause),
+            _ => _ = self.end(id, cause),
+        }
+    }
+
+    #[inline]
+    pub fn has_salvaged(&self) -> bool {
+        !self.salvaged.is_empty()
+    }
+
+    #[inline]
+    pub fn next_salvaged(&mut self) -> Option<LinkId> {
+        self.salvaged.pop()
+    }
+
+    pub fn next_resumed(&mut self) -> Option<LinkId> {
+        self.resumed.pop()
     }
 
     /// The listening application has turned down the request of a reserved number.
@@ -92,9 +175,11 @@ impl Links {
         if self.latest == id {
             self.streak = 0;
         }
-        let cause = link.fault().cloned().unwrap_or(cause);
+        if let Some(lineage) = link.lineage() {
+            self.by_token.remove(&lineage.key());
+        }
         self.reports.push_back((id, Report::Unacknowledged(link.unacknowledged())));
-        self.failed(id, link.peer(), if is_hangup(&cause) { peer_left() } else { cause });
+        self.failed(id, link.peer(), link.cause(cause));
         Some(link)
     }
 
@@ -178,10 +263,14 @@ impl Links {
     }
 
     /// If that is due, warns of silent peers, and fails those that have been so for too long.
+    /// Idle links give their memory back.
     pub fn check_liveness(&mut self, now: Instant) {
         if self.liveness_check.take_expired(now) {
             let open = self.table.iter_mut().filter_map(|(_, link)| link.as_mut());
-            open.for_each(|link| link.check_liveness(self.policy));
+            for link in open {
+                link.check_liveness(self.policy);
+                link.release_if_idle();
+            }
         }
     }
 }

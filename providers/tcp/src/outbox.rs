@@ -10,21 +10,17 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 use weft_transport::{LinkId, SharedBytes, Written};
 
-use crate::link::Link;
 use crate::links::Links;
+use crate::output::LONGEST_COPIED;
 
 /// The most that a link holds.
 const HOLD_LIMIT: usize = 60 << 10;
-/// A longer write is worth a system call of its own.
-const LONGEST_GATHERED: usize = 16 << 10;
 /// Up to here, joining head and body is cheaper than passing the kernel both.
 const LONGEST_JOINED: usize = 1 << 10;
 /// A pause between writes that ends a burst: about the time that a send takes.
 const PAUSE: Duration = Duration::from_micros(5);
 /// How long a burst may hold a byte.
 const LONGEST_HOLD: Duration = Duration::from_micros(200);
-/// The most memory kept in spare buffers.
-const SPARE_LIMIT: usize = 4 << 20;
 
 #[derive(Debug, Default)]
 pub struct Outbox {
@@ -38,9 +34,6 @@ pub struct Outbox {
     gathered: Vec<LinkId>,
     /// Links that have no room.
     stalled: Vec<LinkId>,
-    /// Buffers for links that begin to hold bytes.
-    spare: Vec<Vec<u8>>,
-    spare_bytes: usize,
 }
 
 impl Outbox {
@@ -54,24 +47,23 @@ impl Outbox {
         more: bool,
     ) -> Written {
         let now = self.pace(links);
-        let Some(link) = links.get(id).filter(|link| link.fault().is_none()) else {
+        let Some(link) = links.get(id).filter(|link| link.is_open()) else {
             return Written::default();
         };
         let len = head.len() + body.len();
-        let fits = len <= LONGEST_GATHERED && link.held_len() + len <= HOLD_LIMIT;
+        let fits = len <= LONGEST_COPIED && link.held_len() + len <= HOLD_LIMIT;
         let follows = now.is_some() && link.sent_in(self.burst);
-        if fits && (more || link.is_full() || follows) {
-            if !link.is_holding() && !link.is_full() {
+        let was_holding = link.is_holding();
+        if fits && (more || link.is_full() || follows) && link.hold(head, body) {
+            if !was_holding && !link.is_full() {
                 self.gather(id, now);
             }
-            self.hold(link, head, body);
             return Written { taken: len, held: true };
         }
         if link.is_full() {
             return Written { taken: 0, held: link.is_holding() };
         }
-        let taken = if fits && len <= LONGEST_JOINED {
-            self.hold(link, head, body);
+        let taken = if fits && len <= LONGEST_JOINED && link.hold(head, body) {
             link.send_held();
             len
         } else {
@@ -118,26 +110,10 @@ impl Outbox {
         Some(now)
     }
 
-    #[inline]
-    fn hold(&mut self, link: &mut Link, head: &[u8], body: SharedBytes<'_>) {
-        link.hold(head, body, || {
-            let buffer = self.spare.pop().unwrap_or_default();
-            self.spare_bytes -= buffer.capacity();
-            buffer
-        });
-    }
-
-    /// After a send, takes back an empty buffer, and watches a full link for room.
+    /// After a send, watches a full link for room.
     #[inline]
     fn after_send(&mut self, links: &mut Links, id: LinkId) {
-        let Some(link) = links.get(id) else { return };
-        if let Some(buffer) = link.take_empty_buffer()
-            && self.spare_bytes < SPARE_LIMIT
-        {
-            self.spare_bytes += buffer.capacity();
-            self.spare.push(buffer);
-        }
-        if link.is_full() {
+        if links.get(id).is_some_and(|link| link.is_full()) {
             self.stalled.push(id);
             links.set_interest(id, EventFlags::OUT, true);
         }
@@ -175,10 +151,17 @@ impl Outbox {
     }
 
     /// The kernel says that a link has room.
-    pub fn resume(&mut self, links: &mut Links, id: LinkId) {
+    pub fn room_came(&mut self, links: &mut Links, id: LinkId) {
         self.stalled.retain(|&stalled| stalled != id);
         links.set_interest(id, EventFlags::OUT, false);
         self.retry(links, id);
+    }
+
+    /// A link has a new connection. It reports room, since a write may have been refused meanwhile.
+    pub fn restart(&mut self, links: &mut Links, id: LinkId) {
+        self.forget(id);
+        self.retry(links, id);
+        links.set_interest(id, EventFlags::OUT, true);
     }
 
     /// Tries the full links again. They go on reporting room, which a sleeper may be waiting for.

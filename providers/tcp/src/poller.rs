@@ -5,11 +5,9 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
-use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use weft_api::Result;
 use weft_runtime::CloseOnFork;
 use weft_transport::LinkId;
@@ -108,6 +106,10 @@ impl Poller {
         Ok(epoll::add(&self.upkeep, socket, Source::Link(link).data(), events)?)
     }
 
+    pub fn watch_alarm(&self, timer: impl AsFd) -> Result<()> {
+        Ok(epoll::add(&self.progress, timer, Source::Alarm.data(), EventFlags::IN)?)
+    }
+
     /// Changes the events that progress gets of a link. With none it leaves the set, so that a packet
     /// costs its sender no wake-up.
     pub fn change(
@@ -129,48 +131,5 @@ impl Poller {
     pub fn forget(&self, socket: &Socket) {
         self.progress.forget(socket);
         self.upkeep.forget(socket);
-    }
-}
-
-/// A timer that makes the progress set readable. It takes a descriptor only once it is used.
-#[derive(Debug, Default)]
-pub struct Alarm {
-    timer: Option<CloseOnFork>,
-    is_set: bool,
-}
-
-impl Alarm {
-    pub fn set(&mut self, after: Duration, poller: &Poller) {
-        // While descriptors are lacking, the service thread's visits stand in for it.
-        self.timer = self.timer.take().or_else(|| Self::create(poller).ok());
-        // Zero would stop it.
-        self.start(after.max(Duration::from_nanos(1)));
-    }
-
-    /// Stops it, and forgets that it rang. Returns whether it was set.
-    #[inline]
-    pub fn cancel(&mut self) -> bool {
-        let was_set = self.is_set;
-        if was_set {
-            self.start(Duration::ZERO);
-        }
-        was_set
-    }
-
-    fn create(poller: &Poller) -> Result<CloseOnFork> {
-        let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        epoll::add(&poller.progress, &timer, Source::Alarm.data(), EventFlags::IN)?;
-        Ok(timer.into())
-    }
-
-    #[cold]
-    fn start(&mut self, after: Duration) {
-        let Some(timer) = &self.timer else { return };
-        let it_value =
-            Timespec { tv_sec: after.as_secs() as _, tv_nsec: after.subsec_nanos() as _ };
-        let once = Itimerspec { it_interval: Timespec::default(), it_value };
-        // Fails only in a forked child, which has no timer.
-        let _ = time::timerfd_settime(timer, TimerfdTimerFlags::empty(), &once);
-        self.is_set = !after.is_zero();
     }
 }

@@ -107,13 +107,12 @@ impl Socket {
         });
         match sent {
             Err(Code::AGAIN | Code::NOBUFS | Code::NOMEM) => Ok(0),
-            Err(Code::PIPE) => Err(Errno::ECONNRESET.into()),
             sent => Ok(sent?),
         }
     }
 
     /// Fills `room` with what has arrived, which may be nothing. The end of the stream is
-    /// `ECONNRESET`.
+    /// `EPIPE`, which is also what a send gets once the peer has closed.
     #[inline]
     pub fn receive(&self, room: &mut [u8]) -> Result<usize> {
         arrival(net::recv(self, room, RecvFlags::empty()).map(|(_, len)| len))
@@ -129,9 +128,16 @@ impl Socket {
     }
 
     /// Whether anything has arrived, without taking it.
-    pub fn has_input(&self) -> Result<bool> {
-        arrival(net::recv(self, &mut [0; 1], RecvFlags::PEEK).map(|(_, len)| len))
-            .map(|len| len > 0)
+    pub fn has_input(&self) -> bool {
+        matches!(net::recv(self, &mut [0; 1], RecvFlags::PEEK), Ok((_, 1..)))
+    }
+
+    /// Why a connection is no longer established. Only the first to ask learns of a reset.
+    pub fn take_error(&self) -> Error {
+        match self.control().take_error() {
+            Ok(None) => Code::PIPE.into(),
+            Ok(Some(error)) | Err(error) => error.into(),
+        }
     }
 
     /// How many bytes the peer's kernel has yet to acknowledge; an end of stream counts as one.
@@ -203,7 +209,7 @@ fn outcome(count: isize) -> Result<usize, Code> {
 #[inline]
 fn arrival(outcome: Result<usize, Code>) -> Result<usize> {
     match outcome {
-        Ok(0) => Err(Errno::ECONNRESET.into()),
+        Ok(0) => Err(Code::PIPE.into()),
         Err(Code::AGAIN) => Ok(0),
         outcome => Ok(outcome?),
     }

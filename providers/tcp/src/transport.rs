@@ -7,13 +7,15 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use weft_api::{Address, Errno, Error, Result};
-use weft_connect::{PeerTimeout, closed_here, peer_left};
+use weft_connect::{PeerTimeout, closed_here};
 use weft_transport::{LinkId, SharedBytes, Sink, Transport, Written};
 
+use crate::alarm::Alarm;
 use crate::call::Identity;
 use crate::confirmations::Confirmations;
 use crate::connector::{Connector, Origin};
 use crate::linger::{AtExit, Linger};
+use crate::link::Link;
 use crate::links::Links;
 use crate::outbox::Outbox;
 use crate::poller::{EMPTY_BATCH, Source};
@@ -30,6 +32,7 @@ pub struct Tcp {
     links: Links,
     outbox: Outbox,
     confirmations: Confirmations,
+    alarm: Alarm,
     lingering: Vec<Weak<Linger>>,
     timeout: PeerTimeout,
     /// Where input goes that has no landing.
@@ -46,6 +49,7 @@ impl Tcp {
             links,
             outbox: Outbox::default(),
             confirmations: Confirmations::new(Instant::now()),
+            alarm: Alarm::default(),
             lingering: Vec::new(),
             scratch: vec![0; SCRATCH_LEN].into(),
             next_sweep: Instant::now(),
@@ -53,14 +57,40 @@ impl Tcp {
     }
 
     #[cfg(test)]
-    pub fn socket(&mut self, id: LinkId) -> &crate::socket::Socket {
-        self.links.get(id).expect("the link is open").socket()
+    pub fn link(&mut self, id: LinkId) -> Option<&mut Link> {
+        self.links.get(id)
     }
 
+    /// A link's connection has ended. So does the link, unless it can be resumed.
     #[cold]
-    fn end(&mut self, id: LinkId, cause: Error) {
+    fn disconnected(&mut self, id: LinkId, error: Error) {
+        if self.links.get(id).is_some_and(|link| link.survives(&error)) {
+            self.connector.recall(id, &mut self.links);
+            return self.restart_resumed();
+        }
         self.outbox.forget(id);
-        self.links.end(id, cause);
+        self.links.end(id, error);
+    }
+
+    /// Sends on the links that the connector has just resumed.
+    fn restart_resumed(&mut self) {
+        while let Some(id) = self.links.next_resumed() {
+            self.outbox.restart(&mut self.links, id);
+            self.confirmations.note_write(id);
+        }
+    }
+
+    /// Acts on an event that is not an open link's.
+    fn handle(&mut self, source: Source) {
+        if source != Source::Alarm {
+            self.connector.handle(source, &mut self.links);
+            self.restart_resumed();
+        }
+    }
+
+    fn tick(&mut self, now: Instant) {
+        self.connector.tick(now, &mut self.links);
+        self.restart_resumed();
     }
 
     /// Returns whether the link had input.
@@ -69,7 +99,7 @@ impl Tcp {
         match self.links.get(id).map(|link| link.deliver(id, &mut self.scratch, sink)) {
             None | Some(Ok(false)) => return false,
             Some(Ok(true)) => self.links.note_input(id),
-            Some(Err(error)) => self.end(id, error),
+            Some(Err(error)) => self.disconnected(id, error),
         }
         true
     }
@@ -81,25 +111,21 @@ impl Tcp {
             match Source::of(event) {
                 Source::Link(id) => {
                     if events.contains(EventFlags::OUT) {
-                        self.outbox.resume(&mut self.links, id);
+                        self.outbox.room_came(&mut self.links, id);
                     }
                     if events != EventFlags::OUT {
                         self.read(id, sink);
                     }
                 }
-                Source::Alarm => {}
-                source => self.connector.handle(source, &mut self.links),
+                source => self.handle(source),
             }
             self.links.report(sink);
         }
     }
 
-    /// A peer stops reading when it hangs up, so anything written from now on would be lost.
     fn note_hangup(&mut self, id: LinkId) {
-        let Some(link) = self.links.get(id) else { return };
-        match link.socket().has_input() {
-            Ok(_) => link.fail(peer_left()),
-            Err(error) => self.end(id, error),
+        if let Some(Err(error)) = self.links.get(id).map(Link::check_hangup) {
+            self.disconnected(id, error);
         }
     }
 }
@@ -130,9 +156,9 @@ impl Transport for Tcp {
     }
 
     fn close(&mut self, id: LinkId) {
-        let Some(link) = self.links.end(id, closed_here()) else {
-            return self.connector.cancel(id, &mut self.links);
-        };
+        let link = self.links.end(id, closed_here());
+        self.connector.cancel(id, &mut self.links);
+        let Some(link) = link else { return };
         self.outbox.forget(id);
         self.lingering.retain(|linger| linger.strong_count() > 0);
         self.lingering.push(Linger::close(vec![link], self.timeout, AtExit::Wait));
@@ -153,7 +179,8 @@ impl Transport for Tcp {
     ) -> Written {
         let written = self.outbox.write(&mut self.links, link, head, body, more);
         if written.taken > 0 {
-            self.confirmations.note_write(link, self.links.poller());
+            self.confirmations.note_write(link);
+            self.alarm.ring(self.links.poller());
         }
         written
     }
@@ -167,7 +194,11 @@ impl Transport for Tcp {
         self.links.report(sink);
         self.outbox.end_burst(&mut self.links);
         // Before reading, so that the question overlaps the peer's work on its reply.
-        self.confirmations.poll(&mut self.links, sink);
+        self.confirmations.poll(self.alarm.disarm(), &mut self.links, sink);
+        while let Some(id) = self.links.next_salvaged() {
+            self.read(id, sink);
+            self.links.report(sink);
+        }
         if let Some(id) = self.links.busy_polled() {
             let had_input = self.read(id, sink);
             self.links.report(sink);
@@ -181,24 +212,27 @@ impl Transport for Tcp {
         self.sweep(sink);
         // The clock is read only for calls. Other timers can wait for the service thread.
         if self.connector.has_calls() {
-            self.connector.tick(Instant::now(), &mut self.links);
+            self.tick(Instant::now());
             self.links.report(sink);
         }
     }
 
     fn upkeep(&mut self, now: Instant, sink: &mut dyn Sink) {
-        self.connector.tick(now, &mut self.links);
+        self.tick(now);
         self.links.check_liveness(now);
         for event in self.links.poller().upkeep.ready(&mut { EMPTY_BATCH }) {
             match Source::of(event) {
                 Source::Link(id) => self.note_hangup(id),
-                source => self.connector.handle(source, &mut self.links),
+                source => self.handle(source),
             }
         }
         self.outbox.end_burst(&mut self.links);
         self.outbox.retry_stalled(&mut self.links);
         self.links.report(sink);
         self.confirmations.upkeep(now, &mut self.links, sink);
+        if self.links.has_salvaged() {
+            self.alarm.ring(self.links.poller());
+        }
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -221,7 +255,12 @@ impl Transport for Tcp {
     fn arm(&mut self) -> bool {
         self.links.stop_busy_polling();
         self.outbox.end_burst(&mut self.links);
-        !self.links.has_reports() && self.confirmations.arm(self.links.poller())
+        let has_work =
+            self.links.has_reports() || self.links.has_salvaged() || self.confirmations.has_work();
+        if !has_work {
+            self.alarm.arm(self.confirmations.longest_sleep(), self.links.poller());
+        }
+        !has_work
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

@@ -8,7 +8,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use weft_auth::{Challenge, Proof};
 use weft_connect::Refusal;
 use weft_transport::WIRE_VERSION;
-use zerocopy::little_endian::U16;
+use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// The version of these greetings.
@@ -42,6 +42,39 @@ struct HelloFields {
     /// An IPv4 address is mapped into IPv6.
     ip: [u8; 16],
     challenge: Challenge,
+    purpose: u8,
+    token: Token,
+    generation: U64,
+    received: U64,
+    oldest: U64,
+}
+
+/// A link's name, which its caller draws at random.
+pub type Token = [u8; 16];
+
+/// What a call is for. Its code is its place here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// A new link.
+    Open,
+    /// A new connection for a link whose last was reset.
+    Resume,
+    /// The callee of such a link asks whether its caller still has it.
+    Probe,
+}
+
+const PURPOSES: [Purpose; 3] = [Purpose::Open, Purpose::Resume, Purpose::Probe];
+
+/// Where a link stands at one side.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Standing {
+    pub token: Token,
+    /// The number of the connection that is offered, or in a probe of the one that was reset.
+    pub generation: u64,
+    /// How many bytes this side has received.
+    pub received: u64,
+    /// The earliest position from which it can send again.
+    pub oldest: u64,
 }
 
 /// A caller's first greeting.
@@ -55,6 +88,9 @@ pub struct Hello {
     pub address: SocketAddr,
     /// Its part of the key exchange.
     pub challenge: Challenge,
+    pub purpose: Purpose,
+    /// The link that the call is about.
+    pub standing: Standing,
     /// What goes with an `FI_EP_MSG` request.
     pub data: Vec<u8>,
 }
@@ -82,6 +118,12 @@ pub enum Greeting {
     Reject(Vec<u8>),
     /// The callee asks to be called again.
     Later,
+    /// The callee no longer has the link that the call is about.
+    Gone,
+    /// The link goes on. The callee has received this many bytes.
+    Resumed(u64),
+    /// The link ends, since bytes are missing. The callee has received this many.
+    Gap(u64),
 }
 
 /// What the first bytes of a stream hold.
@@ -112,6 +154,9 @@ impl Greeting {
             Self::Accept(data) => (6, clip(data)),
             Self::Reject(data) => (7, clip(data)),
             Self::Later => (8, Vec::new()),
+            Self::Gone => (9, Vec::new()),
+            Self::Resumed(received) => (10, received.to_le_bytes().to_vec()),
+            Self::Gap(received) => (11, received.to_le_bytes().to_vec()),
         };
         let header = Header {
             magic: MAGIC,
@@ -156,6 +201,9 @@ impl Greeting {
             (6, _) if body.len() <= DATA_LIMIT => Self::Accept(body.to_vec()),
             (7, _) if body.len() <= DATA_LIMIT => Self::Reject(body.to_vec()),
             (8, []) => Self::Later,
+            (9, []) => Self::Gone,
+            (10, _) => Self::Resumed(u64::from_le_bytes(body.try_into().ok()?)),
+            (11, _) => Self::Gap(u64::from_le_bytes(body.try_into().ok()?)),
             _ => return None,
         })
     }
@@ -165,7 +213,15 @@ impl Hello {
     /// That of an `FI_EP_RDM` caller without a key, for tests and the fuzzer.
     pub fn example() -> Self {
         let address = ([127, 0, 0, 1], 1).into();
-        Self { connected: false, keyed: false, address, challenge: [1; 16], data: Vec::new() }
+        Self {
+            connected: false,
+            keyed: false,
+            address,
+            challenge: [1; 16],
+            purpose: Purpose::Open,
+            standing: Standing::default(),
+            data: Vec::new(),
+        }
     }
 
     fn encode(&self) -> Vec<u8> {
@@ -179,6 +235,11 @@ impl Hello {
             port: self.address.port().into(),
             ip: ip.octets(),
             challenge: self.challenge,
+            purpose: self.purpose as u8,
+            token: self.standing.token,
+            generation: self.standing.generation.into(),
+            received: self.standing.received.into(),
+            oldest: self.standing.oldest.into(),
         };
         [fields.as_bytes(), &clip(&self.data)].concat()
     }
@@ -190,6 +251,13 @@ impl Hello {
             keyed: fields.keyed.try_into().ok()?,
             address: (Ipv6Addr::from(fields.ip).to_canonical(), fields.port.get()).into(),
             challenge: fields.challenge,
+            purpose: *PURPOSES.get(usize::from(fields.purpose))?,
+            standing: Standing {
+                token: fields.token,
+                generation: fields.generation.get(),
+                received: fields.received.get(),
+                oldest: fields.oldest.get(),
+            },
             data: data.to_vec(),
         })
     }
@@ -208,19 +276,36 @@ pub mod tests {
 
     pub fn greetings() -> impl Strategy<Value = Greeting> {
         let data = || vec(any::<u8>(), 0..=DATA_LIMIT);
-        let hello = (any::<(bool, bool, IpAddr, u16, Challenge)>(), data());
+        let standing =
+            any::<(Token, [u64; 3])>().prop_map(|(token, [generation, received, oldest])| {
+                Standing { token, generation, received, oldest }
+            });
+        let link = (prop::sample::select(&PURPOSES[..]), standing);
+        let hello = (any::<(bool, bool, IpAddr, u16, Challenge)>(), link, data());
         prop_oneof![
-            hello.prop_map(|((connected, keyed, ip, port, challenge), data)| {
-                let address = (ip.to_canonical(), port).into();
-                Greeting::Hello(Hello { connected, keyed, address, challenge, data })
-            }),
+            hello.prop_map(
+                |((connected, keyed, ip, port, challenge), (purpose, standing), data)| {
+                    let address = (ip.to_canonical(), port).into();
+                    Greeting::Hello(Hello {
+                        connected,
+                        keyed,
+                        address,
+                        challenge,
+                        purpose,
+                        standing,
+                        data,
+                    })
+                }
+            ),
             any::<Challenge>().prop_map(Greeting::Challenge),
             any::<Proof>().prop_map(Greeting::Proof),
             any::<Proof>().prop_map(Greeting::Welcome),
             prop::sample::select(&REFUSAL_CODES[..]).prop_map(Greeting::Refusal),
             data().prop_map(Greeting::Accept),
             data().prop_map(Greeting::Reject),
-            Just(Greeting::Later),
+            prop::sample::select(vec![Greeting::Later, Greeting::Gone]),
+            any::<u64>().prop_map(Greeting::Resumed),
+            any::<u64>().prop_map(Greeting::Gap),
         ]
     }
 
@@ -241,7 +326,7 @@ pub mod tests {
         #[test]
         fn damage_is_refused_or_means_what_it_says(
             greeting in greetings(),
-            damage in vec((0..24usize, any::<u8>()), 1..3),
+            damage in vec((0..60usize, any::<u8>()), 1..3),
         ) {
             let mut bytes = greeting.encode();
             for (at, byte) in damage {

@@ -64,11 +64,9 @@ fn soon() -> std::time::Instant {
 #[test]
 fn parting_and_the_last_figure_count_what_is_sent_but_unacknowledged() {
     let (mut a, mut b) = (Peer::new(), Peer::new());
-    let (out, _) = a.join(&mut b);
+    let (out, into) = a.join(&mut b);
     a.record.awaits = true;
-    // The peer's kernel drops every packet.
-    let drop_all = socket2::SockFilter::new(libc::BPF_RET as u16, 0, 0, 0);
-    b.tcp.socket(b.record.opened[0].0).control().attach_filter(&[drop_all]).unwrap();
+    deafen(&mut b, into);
     a.tcp.write(out, b"12345", &[], false);
     assert!(a.poll().figures.ends_with(&[0, 0]));
     a.record.awaits = false;

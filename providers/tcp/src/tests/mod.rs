@@ -3,5 +3,6 @@
 mod confirmations;
 mod connected;
 mod faults;
+mod resets;
 mod rig;
 mod streams;

@@ -10,6 +10,7 @@ use weft_transport::{LinkId, SharedLanding, Sink, Ticket, Transport};
 use crate::call::Identity;
 use crate::connector::Origin;
 use crate::network::open;
+use crate::socket::Socket;
 use crate::transport::Tcp;
 
 /// Everything that a transport reported.
@@ -112,6 +113,10 @@ impl Peer {
         self.tcp.address().to_socket().unwrap()
     }
 
+    pub fn socket(&mut self, link: LinkId) -> &Socket {
+        self.tcp.link(link).expect("the link is open").socket()
+    }
+
     pub fn connect(&mut self, to: SocketAddr) -> LinkId {
         self.tcp.connect(&Address::from(to)).unwrap()
     }
@@ -212,5 +217,11 @@ pub fn set_loopback(state: &str) {
 
 /// Resets a link's connection from that side, which also discards its unread input.
 pub fn reset(peer: &mut Peer, link: LinkId) {
-    rustix::net::connect_unspec(peer.tcp.socket(link)).unwrap();
+    rustix::net::connect_unspec(peer.socket(link)).unwrap();
+}
+
+/// Has the kernel drop every packet for that side of a link's present connection.
+pub fn deafen(peer: &mut Peer, link: LinkId) {
+    let drop_all = socket2::SockFilter::new(libc::BPF_RET as u16, 0, 0, 0);
+    peer.socket(link).control().attach_filter(&[drop_all]).unwrap();
 }

@@ -91,7 +91,7 @@ fn a_burst_of_long_writes_is_corked_only_until_it_ends() {
     let (mut a, mut b) = (Peer::new(), Peer::new());
     let (out, into) = a.join(&mut b);
     let (body, mut sent) = (pattern(20_000), 0);
-    let is_corked = |a: &mut Peer| a.tcp.socket(out).control().tcp_cork().unwrap();
+    let is_corked = |a: &mut Peer| a.socket(out).control().tcp_cork().unwrap();
     // A writer that loses its core between two writes makes no burst.
     until(|| {
         a.poll();
