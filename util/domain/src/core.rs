@@ -8,7 +8,7 @@ use weft_api::{
     AddressVector, Addressing, AvAttr, CompletionQueue, Counter, CounterEvents, Errno, Info,
     Progress, QueueAttr, Result,
 };
-use weft_runtime::service::{self, LINGER, Task, TaskHandle};
+use weft_runtime::service::{self, Layer, Task, TaskHandle};
 
 use crate::events::Source;
 use crate::lock::{Guard, Lock};
@@ -33,7 +33,22 @@ pub trait Endpoints: Send + 'static {
     /// Prepares to sleep on the watched descriptors. Returns false if there is work already.
     fn arm(&mut self, resources: &mut Resources) -> bool;
 
-    /// Whether all that was reported as sent would arrive even if the process ended now.
+    /// Makes room for senders without touching the application's buffers, and prepares to sleep.
+    fn take_in(&mut self, _resources: &mut Resources) -> Intake {
+        Intake::Unneeded
+    }
+
+    /// As [`Task::part`].
+    fn part(
+        &mut self,
+        _resources: &mut Resources,
+        _layer: Layer,
+        _now: Instant,
+    ) -> Option<Duration> {
+        None
+    }
+
+    /// Whether no output is held, of endpoints that promise no delivery.
     fn drained(&self) -> bool {
         true
     }
@@ -60,6 +75,28 @@ pub struct Upkeep {
     /// An operation without a completion waits for the peer, so progress is needed even though the
     /// application asked to drive it itself.
     pub needs_progress: bool,
+}
+
+impl Upkeep {
+    /// Adds what another endpoint's upkeep found.
+    pub fn merge(&mut self, other: Self) {
+        self.deadline = self.deadline.into_iter().chain(other.deadline).min();
+        self.blocked |= other.blocked;
+        self.moved |= other.moved;
+        self.needs_progress |= other.needs_progress;
+    }
+}
+
+/// How [`Endpoints::take_in`] has left things.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Intake {
+    /// No sender waits for these endpoints.
+    #[default]
+    Unneeded,
+    /// The watched descriptors become readable when there is more.
+    Armed,
+    /// There is more already.
+    Unfinished,
 }
 
 /// Everything under a domain's lock.
@@ -137,24 +174,23 @@ impl<E: Endpoints> Core<E> {
         state.endpoints.progress(&mut state.resources);
     }
 
-    /// Drives the domain until `done` holds or [`LINGER`] has passed, and says which.
-    pub fn linger(&self, mut done: impl FnMut(&mut State<E>) -> bool) -> bool {
-        let start = Instant::now();
+    /// Drives the domain for a call that must wait, as a close does. `step` says how long to pause
+    /// before its next turn, or `None` to end the wait.
+    pub fn linger(&self, mut step: impl FnMut(&mut State<E>, Instant) -> Option<Duration>) {
         loop {
             let mut state = self.lock();
-            if done(&mut state) {
-                return true;
-            }
             // A forked child shares memory with its parent's peers, and must leave it alone.
             if state.resources.task().is_some_and(TaskHandle::is_inherited) {
-                return false;
+                return;
+            }
+            let Some(pause) = step(&mut state, Instant::now()) else { return };
+            // Nothing moves in a simulation meanwhile.
+            if state.resources.task().is_none() {
+                return;
             }
             self.progress(&mut state);
-            if state.resources.task().is_none() || start.elapsed() > LINGER {
-                return done(&mut state);
-            }
             drop(state);
-            thread::sleep((start.elapsed() / 8).min(Duration::from_millis(2)));
+            thread::sleep(pause);
         }
     }
 
@@ -225,6 +261,11 @@ impl<E: Endpoints> Core<E> {
 impl<E: Endpoints> Task for Core<E> {
     fn run(&self, now: Instant, prompted: bool) -> Option<Instant> {
         self.task.run(&self.lock, now, prompted)
+    }
+
+    fn part(&self, layer: Layer, now: Instant) -> Option<Duration> {
+        let State { endpoints, resources } = &mut *self.lock.enter_for_service();
+        endpoints.part(resources, layer, now)
     }
 
     fn finish(&self) -> bool {

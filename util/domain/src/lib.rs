@@ -32,4 +32,4 @@ pub use lock::Guard;
 pub use queue::{Queue, QueueHandle};
 pub use resources::{CounterId, QueueId, Resources, TableId};
 
-pub use crate::core::{Core, Endpoints, State, Upkeep};
+pub use crate::core::{Core, Endpoints, Intake, State, Upkeep};

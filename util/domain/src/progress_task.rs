@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use crate::lock::Lock;
 use crate::progress_policy::{Action, Observation, ProgressPolicy};
-use crate::{Endpoints, State, Upkeep};
+use crate::{Endpoints, Intake, State, Upkeep};
 
 pub struct ProgressTask {
     /// Counts the application's polls, so that the service thread can see them without the lock.
@@ -43,13 +43,23 @@ impl ProgressTask {
         let State { endpoints, resources } = &mut *lock.enter_for_service();
         let mut upkeep = endpoints.upkeep(resources, now);
         let drives = policy.drives_progress(upkeep, || resources.has_sleepers());
-        resources.watch_list().set_task_drives(drives);
+        let mut intake = Intake::Unneeded;
         if drives {
             endpoints.progress(resources);
-            // Progress may have set a deadline or held output. Blocked output needs no retries
-            // now, since the watched descriptors report room.
+        } else if policy.is_application_absent() {
+            intake = endpoints.take_in(resources);
+        }
+        let watches = drives || intake != Intake::Unneeded;
+        resources.watch_list().set_task_watches(watches);
+        if watches {
+            // Input may have set a deadline or held output. Blocked output needs no retries now,
+            // since the watched descriptors report room.
             upkeep = Upkeep { blocked: false, ..endpoints.upkeep(resources, now) };
-            if !endpoints.arm(resources) {
+            let has_work = match drives {
+                true => !endpoints.arm(resources),
+                false => intake == Intake::Unfinished || upkeep.needs_progress,
+            };
+            if has_work {
                 upkeep.deadline = Some(now);
             }
         }
@@ -60,9 +70,8 @@ impl ProgressTask {
     /// As [`Task::finish`](weft_runtime::service::Task::finish).
     pub fn finish<E: Endpoints>(lock: &Lock<State<E>>, now: Instant) -> bool {
         let State { endpoints, resources } = &mut *lock.enter_for_service();
-        // The application's buffers may be gone by now, so progress is driven only if output needs it.
-        if !endpoints.drained() && endpoints.upkeep(resources, now).needs_progress {
-            endpoints.progress(resources);
+        if !endpoints.drained() {
+            endpoints.upkeep(resources, now);
         }
         endpoints.drained()
     }
@@ -81,6 +90,7 @@ mod tests {
     struct Recorder {
         calls: Vec<&'static str>,
         upkeep: Upkeep,
+        intake: Intake,
         has_work: bool,
         holds_output: bool,
     }
@@ -99,6 +109,11 @@ mod tests {
         fn arm(&mut self, _: &mut Resources) -> bool {
             self.calls.push("arm");
             !self.has_work
+        }
+
+        fn take_in(&mut self, _: &mut Resources) -> Intake {
+            self.calls.push("take_in");
+            self.intake
         }
 
         fn drained(&self) -> bool {
@@ -124,7 +139,7 @@ mod tests {
             task.run(&domain, now, true);
             calls(&domain)
         };
-        assert_eq!(visit(), ["upkeep"]);
+        assert_eq!(visit(), ["upkeep", "take_in"]);
 
         domain.enter().endpoints.upkeep.needs_progress = true;
         assert_eq!(visit(), DRIVEN);
@@ -134,7 +149,7 @@ mod tests {
         let wakeup = domain.enter().resources[queue].waiters().lend().unwrap();
         assert_eq!(visit(), DRIVEN);
         domain.enter().resources[queue].waiters().take_back(wakeup);
-        assert_eq!(visit(), ["upkeep"]);
+        assert_eq!(visit(), ["upkeep", "take_in"]);
     }
 
     #[test]
@@ -166,16 +181,26 @@ mod tests {
     }
 
     #[test]
-    fn at_exit_input_is_read_only_for_output_that_needs_it() {
+    fn an_absent_application_has_its_input_taken_in() {
+        let recorder = Recorder { intake: Intake::Armed, ..Recorder::default() };
+        let (domain, start) = (domain(recorder), Instant::now());
+        let (task, now) = (ProgressTask::new(false, start), start + Duration::from_secs(2));
+        let taken_in = vec!["upkeep", "take_in", "upkeep"];
+        assert_eq!((task.run(&domain, now, true), calls(&domain)), (None, taken_in));
+        domain.enter_for_service().endpoints.intake = Intake::Unfinished;
+        assert_eq!(task.run(&domain, now, true), Some(now));
+        calls(&domain);
+        task.count_poll();
+        task.run(&domain, now, true);
+        assert_eq!(calls(&domain), ["upkeep"]);
+    }
+
+    #[test]
+    fn at_exit_held_output_gets_upkeep() {
         let (idle, now) = (domain(Recorder::default()), Instant::now());
         assert_eq!((ProgressTask::finish(&idle, now), calls(&idle)), (true, vec![]));
 
         let busy = domain(Recorder { holds_output: true, ..Recorder::default() });
         assert_eq!((ProgressTask::finish(&busy, now), calls(&busy)), (false, vec!["upkeep"]));
-        busy.enter().endpoints.upkeep.needs_progress = true;
-        assert_eq!(
-            (ProgressTask::finish(&busy, now), calls(&busy)),
-            (true, vec!["upkeep", "progress"])
-        );
     }
 }

@@ -17,8 +17,8 @@ pub struct WatchList {
     exported: Vec<Weak<CloseOnFork>>,
     /// The domain's task on the service thread, if it has one.
     task: Option<TaskHandle>,
-    /// Whether that task watches `descriptors`, as it does while it drives progress.
-    task_drives: bool,
+    /// Whether that task watches `descriptors`, as it does while it reads input.
+    task_watches: bool,
 }
 
 impl WatchList {
@@ -40,7 +40,7 @@ impl WatchList {
         self.exported.retain(|set| set.strong_count() > 0);
         let mut sets = self.exported.iter().filter_map(Weak::upgrade);
         sets.try_for_each(|set| watch_readable(set.as_fd(), fd))?;
-        self.task().filter(|_| self.task_drives).map_or(Ok(()), |task| task.watch(fd))
+        self.task().filter(|_| self.task_watches).map_or(Ok(()), |task| task.watch(fd))
     }
 
     pub fn remove(&mut self, fd: BorrowedFd<'_>) {
@@ -62,16 +62,16 @@ impl WatchList {
     }
 
     /// Starts or stops the service thread's watch on the descriptors.
-    pub fn set_task_drives(&mut self, drives: bool) {
-        let Some(task) = self.task().filter(|_| self.task_drives != drives) else { return };
+    pub fn set_task_watches(&mut self, watches: bool) {
+        let Some(task) = self.task().filter(|_| self.task_watches != watches) else { return };
         for fd in self.borrowed() {
-            if !drives {
+            if !watches {
                 task.unwatch(fd);
             } else if let Err(error) = task.watch(fd) {
-                tracing::warn!("automatic progress will be late: {error}");
+                tracing::warn!("progress in the background will be late: {error}");
             }
         }
-        self.task_drives = drives;
+        self.task_watches = watches;
     }
 
     fn borrowed(&self) -> impl Iterator<Item = BorrowedFd<'_>> {

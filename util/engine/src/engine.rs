@@ -1,9 +1,10 @@
 //! All of the engine's state in one domain, as the domain's lock and service thread see it.
 
 use std::hint::cold_path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use weft_domain::{AddressChange, Endpoints, Resources, TableId, Upkeep};
+use weft_domain::{AddressChange, Endpoints, Intake, Resources, TableId, Upkeep};
+use weft_runtime::service::Layer;
 
 use crate::collective::Groups;
 use crate::completion::{EndpointId, RxId};
@@ -54,8 +55,12 @@ impl Endpoints for Engine {
         !self.triggers.is_due(resources) && !self.groups.has_news(resources) && self.set.arm()
     }
 
-    fn drained(&self) -> bool {
-        self.set.drained()
+    fn take_in(&mut self, resources: &mut Resources) -> Intake {
+        self.set.take_in(resources)
+    }
+
+    fn part(&mut self, resources: &mut Resources, layer: Layer, now: Instant) -> Option<Duration> {
+        self.set.part_all(resources, layer == Layer::Lower, now)
     }
 
     fn address_changed(

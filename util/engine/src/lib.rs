@@ -5,7 +5,7 @@
 //! collectives, flow control and the handling of failed peers.
 //!
 //! Every accepted operation completes exactly once, and a failure stays with its link. The protocol
-//! has no timers and is safe code: the application's memory is reached only through `memory` and
+//! reads no clock and is safe code: the application's memory is reached only through `memory` and
 //! `device`.
 //!
 //! A module uses only those that are declared after it here. `docs/architecture.md` follows
@@ -43,5 +43,5 @@ mod wire;
 mod limits;
 
 pub use device::with_device_memory;
-pub use handles::{cell_fabric, fabric, fabric_without_fast_paths, transport_fabric_of};
+pub use handles::{by_hand, cell_fabric, fabric, fabric_without_fast_paths, transport_fabric_of};
 pub use offer::offer;

@@ -20,6 +20,9 @@ pub const ALWAYS_EAGER: usize = 256;
 pub const BYTE_WINDOW: usize = 1 << 20;
 /// The same, in messages and announcements.
 pub const MESSAGE_WINDOW: usize = 16 << 10;
+/// The part of each window that a sender has before it hears from its peer.
+pub const FIRST_BYTES: usize = 256 << 10;
+pub const FIRST_MESSAGES: usize = 1024;
 /// Unexpected payload that an endpoint accepts before it lets the windows close.
 pub const UNEXPECTED_BYTES: usize = 64 << 20;
 /// The same, in messages and announcements.
@@ -33,6 +36,10 @@ pub const UNANSWERED: usize = 4096;
 pub const COPIES: usize = 32 << 20;
 /// Answers that a link holds before its peer must have ignored [`UNANSWERED`].
 pub const REPLY_BYTES: usize = 2 * UNANSWERED * ATOMIC;
+/// What a parting peer may hand over, with each payload counted as at least [`ALWAYS_EAGER`].
+pub const HANDED_OVER: usize = 4 * COPIES;
+/// Input that the service thread keeps for an absent application, before it delivers that itself.
+pub const SPOOLED: usize = 16 << 20;
 /// Receives that may be posted to one context.
 pub const POSTED: usize = 1 << 22;
 /// Unread completions past which a queue takes no more of peers' immediate data.

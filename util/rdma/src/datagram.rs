@@ -1,8 +1,7 @@
 //! A domain of datagram endpoints, in any provider's dialect.
 
-use std::cell::Cell;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use slab::Slab;
@@ -15,6 +14,7 @@ use weft_api::{
 use weft_domain::{AddressChange, Core, Endpoints, Resources, State, TableId, Upkeep};
 use weft_ibverbs::sys::*;
 use weft_ibverbs::{AddressHandle, PairAttr, ProtectionDomain, QueuePair};
+use weft_runtime::service::Layer;
 
 use crate::{
     EndpointBase, Limits, Notice, PairId, Policy, Port, QueueOwner, Queues, Registrar, Request,
@@ -66,7 +66,6 @@ struct Datagrams {
     members: Slab<Member>,
     /// One for each peer port, however many endpoints are there. They go after the queues.
     paths: HashMap<(ibv_gid, u16, u8), AddressHandle>,
-    exiting: Cell<bool>,
 }
 
 impl QueueOwner for Datagrams {
@@ -83,7 +82,7 @@ impl Endpoints for Datagrams {
     }
 
     fn upkeep(&mut self, resources: &mut Resources, _now: Instant) -> Upkeep {
-        self.queues.upkeep(resources, self.exiting.take());
+        self.queues.upkeep(resources);
         while let Some((owner, notice)) = self.queues.next_notice() {
             if let (Some(pair), Notice::Broken(cause)) = (self.members[owner].pair, notice) {
                 self.queues.end(resources, pair, cause);
@@ -96,9 +95,8 @@ impl Endpoints for Datagrams {
         self.queues.arm(resources)
     }
 
-    fn drained(&self) -> bool {
-        self.exiting.set(true);
-        self.queues.drained()
+    fn part(&mut self, resources: &mut Resources, layer: Layer, now: Instant) -> Option<Duration> {
+        (layer == Layer::Lower).then(|| self.queues.part(resources, now))?
     }
 
     fn address_changed(
@@ -133,12 +131,7 @@ impl DatagramDomain {
     ) -> Result<Arc<Self>> {
         let protection = ProtectionDomain::new(&weft_ibverbs::Context::open(&port.device.name)?)?;
         let queues = Queues::new(&protection, port)?;
-        let host = Datagrams {
-            queues,
-            members: Slab::new(),
-            paths: HashMap::new(),
-            exiting: Cell::new(false),
-        };
+        let host = Datagrams { queues, members: Slab::new(), paths: HashMap::new() };
         let core = open_core(host, info, dialect.clone())?;
         Ok(Arc::new(Self {
             core,

@@ -7,7 +7,7 @@ use weft_api::{Addressing, Bind, EndpointOption, Errno, Error, Info, Message, Re
 use weft_domain::{Core, Endpoints, State};
 use weft_ibverbs::{PairAttr, QueuePair};
 
-use crate::queues::{PairConfig, Reporter};
+use crate::queues::{Linger, PairConfig, Reporter};
 use crate::{Limits, PairId, Queues, Request, Service, SharedId};
 
 /// The state of a domain whose endpoints are queue pairs.
@@ -238,9 +238,11 @@ impl<H: QueueOwner> EndpointBase<H> {
     /// Gives injected messages, which the application takes as sent, time to leave.
     pub fn linger(&self) {
         let Ok(pair) = self.pair() else { return };
-        if !self.core.linger(|state| state.endpoints.queues().settle(&mut state.resources, pair)) {
-            tracing::warn!("an endpoint closes with injected messages that its peer has not taken");
-        }
+        let mut linger = Linger::default();
+        self.core.linger(|state, now| {
+            let has_left = state.endpoints.queues().settle(&mut state.resources, pair);
+            (!has_left).then(|| linger.pause(now))?
+        });
     }
 
     /// Closes the queue pair, for an endpoint that is being dropped.

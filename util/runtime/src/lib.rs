@@ -1,10 +1,13 @@
 //! What belongs to the process: the service thread, and what happens at a fork and at exit.
 
 mod close_on_fork;
+mod exit;
 pub mod membarrier;
 mod schedule;
 pub mod service;
+mod stopwatch;
 mod wakeup;
 
 pub use close_on_fork::CloseOnFork;
+pub use stopwatch::Stopwatch;
 pub use wakeup::{Wakeup, sleep_on};

@@ -1,14 +1,14 @@
 //! The one background thread of a process.
 //!
 //! It starts with the first task, blocks all signals, and sleeps until a task's time comes or one
-//! of its descriptors is readable. At exit it lets each task finish, and ends. A forked child
-//! forgets its parent's tasks and starts a thread of its own.
+//! of its descriptors is readable. When all exit handlers and destructors have run, it lets each task
+//! part and finish, and ends. A forked child forgets its parent's tasks and starts a thread of its own.
 
 use std::cell::Cell;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
@@ -19,10 +19,19 @@ use rustix::event::{PollFd, PollFlags, epoll};
 use weft_api::{Error, Result};
 
 use crate::schedule::Schedule;
-use crate::{CloseOnFork, Wakeup, sleep_on};
+use crate::{CloseOnFork, Stopwatch, Wakeup, exit, sleep_on};
 
-/// How long closing an endpoint, or exiting, waits for output that has been reported as sent.
+/// How long exiting waits for tasks to [finish](Task::finish), and for a thread that is stuck.
 pub const LINGER: Duration = Duration::from_secs(3);
+
+/// Which endpoints part at exit, in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layer {
+    /// `FI_EP_RDM`.
+    Upper,
+    /// The other types, on which those may be built.
+    Lower,
+}
 
 /// Background work. It must not block, since all tasks share one thread.
 pub trait Task: Send + Sync + 'static {
@@ -30,7 +39,14 @@ pub trait Task: Send + Sync + 'static {
     /// that a watched descriptor is readable or that the task was woken.
     fn run(&self, now: Instant, prompted: bool) -> Option<Instant>;
 
-    /// The process is about to exit. Called again and again, for a while, until it returns true.
+    /// The process is about to exit: sees that what was reported as sent arrives. Returns how long
+    /// to pause before the next call, or `None` when it has done so or has given up. It is called
+    /// until all tasks have.
+    fn part(&self, _layer: Layer, _now: Instant) -> Option<Duration> {
+        None
+    }
+
+    /// All tasks have parted. Called again and again, for a while, until it returns true.
     fn finish(&self) -> bool {
         true
     }
@@ -120,6 +136,8 @@ struct Service {
     wakeup: Wakeup,
     /// Held while tasks run, and so while they hold locks.
     working: Mutex<()>,
+    /// Counts the thread's steps at exit.
+    heartbeat: AtomicU64,
 }
 
 #[derive(Default)]
@@ -142,14 +160,16 @@ impl Service {
 
     fn current() -> Result<&'static Self> {
         static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers are sound to call at any time, and glibc drops them on `dlclose`.
-        HANDLERS.call_once(|| unsafe {
-            libc::pthread_atfork(
-                Some(pause_for_fork),
-                Some(resume_after_fork),
-                Some(forget_parent),
-            );
-            libc::atexit(stop);
+        HANDLERS.call_once(|| {
+            exit::run_last(stop);
+            // SAFETY: the handlers are sound to call at any time.
+            unsafe {
+                libc::pthread_atfork(
+                    Some(pause_for_fork),
+                    Some(resume_after_fork),
+                    Some(forget_parent),
+                )
+            };
         });
         loop {
             if let Some(service) = Self::running() {
@@ -159,6 +179,7 @@ impl Service {
                 registry: Mutex::default(),
                 wakeup: Wakeup::new()?,
                 working: Mutex::default(),
+                heartbeat: AtomicU64::new(0),
             }));
             if CURRENT.compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: it was never published.
@@ -198,12 +219,26 @@ impl Service {
         while self.update(&mut schedule) {
             while !self.run_and_sleep(&mut schedule) {}
         }
-        let deadline = Instant::now() + LINGER;
         let tasks: Vec<_> = schedule.tasks().filter_map(|entry| entry.task.upgrade()).collect();
         // One task's output may pass through another, so all go on until all are done.
-        while tasks.iter().filter(|task| !task.finish()).count() > 0 && Instant::now() < deadline {
-            thread::sleep(Duration::from_micros(200));
+        for layer in [Layer::Upper, Layer::Lower] {
+            while let Some(pause) =
+                tasks.iter().filter_map(|task| task.part(layer, Instant::now())).min()
+            {
+                self.pause(pause);
+            }
         }
+        let mut waited = Stopwatch::start(Instant::now());
+        while tasks.iter().filter(|task| !task.finish()).count() > 0
+            && waited.read(Instant::now()) < LINGER
+        {
+            self.pause(Duration::from_micros(200));
+        }
+    }
+
+    fn pause(&self, pause: Duration) {
+        self.heartbeat.fetch_add(1, Relaxed);
+        thread::sleep(pause);
     }
 
     /// Brings the schedule in line with the registry. Returns false at exit.
@@ -270,7 +305,7 @@ extern "C" fn forget_parent() {
     CURRENT.store(ptr::null_mut(), Release);
 }
 
-extern "C" fn stop() {
+fn stop() {
     let Some(service) = Service::running() else { return };
     let thread = {
         let mut registry = service.registry();
@@ -278,11 +313,17 @@ extern "C" fn stop() {
         registry.thread.take()
     };
     service.wakeup.raise();
-    // A signal handler may call `exit` while its thread is inside a domain, so the wait is bounded.
-    if let Some((thread, ended)) = thread
-        && ended.recv_timeout(LINGER + Duration::from_millis(200))
-            == Err(RecvTimeoutError::Disconnected)
-    {
-        let _ = thread.join();
+    let Some((thread, ended)) = thread else { return };
+    // A signal handler may call `exit` while its thread is inside a domain. The service thread then
+    // never gets the lock, so it is waited for only while it takes steps.
+    let (mut heartbeat, mut stuck) = (0, Stopwatch::start(Instant::now()));
+    while ended.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
+        let beats = service.heartbeat.load(Relaxed);
+        if mem::replace(&mut heartbeat, beats) != beats {
+            stuck = Stopwatch::start(Instant::now());
+        } else if stuck.read(Instant::now()) >= LINGER {
+            return;
+        }
     }
+    let _ = thread.join();
 }

@@ -1,10 +1,9 @@
 //! The life of a connection. The service thread reads the connection manager's events, so the
 //! polling path makes no system call.
 
-use std::cell::Cell;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 use weft_api::{Errno, Error, Event, EventFailure, Result, Token};
@@ -12,6 +11,7 @@ use weft_domain::{Endpoints, Events, Resources, Upkeep};
 use weft_ibverbs::cm::{self, Terms};
 use weft_ibverbs::sys::*;
 use weft_rdma::{Notice, PairId, Port, QueueOwner, Queues};
+use weft_runtime::service::Layer;
 
 use super::unwrap;
 use crate::settings;
@@ -53,7 +53,6 @@ pub(super) struct Connections {
     channel: Arc<cm::Channel>,
     /// The most reads that the device serves, and starts, at once on one pair.
     reads: (u8, u8),
-    exiting: Cell<bool>,
 }
 
 impl Connection {
@@ -71,7 +70,7 @@ impl Connections {
         // 255 would ask librdmacm to choose.
         let depth = |most: i32| most.clamp(0, 254) as u8;
         let reads = (depth(port.limits.max_qp_rd_atom), depth(port.limits.max_qp_init_rd_atom));
-        Self { queues, all: Slab::new(), channel, reads, exiting: Cell::new(false) }
+        Self { queues, all: Slab::new(), channel, reads }
     }
 
     /// Moves a connection's pair through `IBV_QPS_*` states.
@@ -275,7 +274,7 @@ impl Endpoints for Connections {
                 );
             }
         }
-        self.queues.upkeep(resources, self.exiting.take());
+        self.queues.upkeep(resources);
         self.take_notices(resources);
         Upkeep::default()
     }
@@ -286,8 +285,12 @@ impl Endpoints for Connections {
         idle
     }
 
-    fn drained(&self) -> bool {
-        self.exiting.set(true);
-        self.queues.drained()
+    fn part(&mut self, resources: &mut Resources, layer: Layer, now: Instant) -> Option<Duration> {
+        if layer != Layer::Lower {
+            return None;
+        }
+        // A peer that has hung up ends the wait for it.
+        self.upkeep(resources, now);
+        self.queues.part(resources, now)
     }
 }

@@ -130,7 +130,12 @@ impl ProgressPolicy {
         !self.polling && (self.automatic || upkeep.needs_progress || has_sleepers())
     }
 
-    /// Takes in what the visit found, and returns when to run next if nothing prompts it sooner.
+    /// Whether it has made no poll since the last observation.
+    pub fn is_application_absent(&self) -> bool {
+        !self.polling
+    }
+
+    /// Notes what the visit found, and returns when to run next if nothing prompts it sooner.
     pub fn end_visit(
         &mut self,
         activity: &mut Activity,

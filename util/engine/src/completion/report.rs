@@ -20,6 +20,10 @@ pub enum CompletionRules {
 }
 
 impl Reporter {
+    pub fn is_bound(&self) -> bool {
+        self.queue.is_some() || self.counter.is_some()
+    }
+
     #[inline(always)]
     pub fn under(self, rules: CompletionRules) -> Self {
         match rules {
@@ -53,6 +57,12 @@ impl Report {
     #[inline(always)]
     pub fn entry(&self) -> Completion {
         Completion { context: self.context, flags: self.kind, ..Completion::default() }
+    }
+
+    /// Whether the application can tell when it has succeeded.
+    #[inline(always)]
+    pub fn shows_success(&self) -> bool {
+        self.writes_entry && self.queue.is_some() || self.counter.is_some()
     }
 
     /// Reports a transmit operation that moved `len` bytes.

@@ -15,6 +15,11 @@ pub enum Destination {
         ack: bool,
     },
     Access(rma::Incoming),
+    /// That of the announced inject with this number.
+    Handover {
+        send: u32,
+        payload: Vec<u8>,
+    },
     /// The result of our oldest unanswered request. With `last`, it ends that request.
     Result {
         buffer: Buffer,
@@ -87,6 +92,7 @@ impl Destination {
                 }
                 rma::Incoming::Refused(_) => Place::Nowhere,
             },
+            Self::Handover { payload, .. } => Place::Staging(payload),
             Self::Result { buffer, .. } => Place::Buffer(buffer),
         }
     }

@@ -4,7 +4,7 @@ use weft_api::{Errno, Error, Result};
 use weft_transport::{Cell, LinkId};
 
 use super::arrivals::Destination;
-use super::{EndpointMut, EndpointState, LOG};
+use super::{EndpointMut, EndpointState, LOG, lifecycle};
 use crate::link::Credits;
 use crate::message::{Incoming, Verdict};
 use crate::rma;
@@ -131,7 +131,7 @@ fn dispatch(
     (header, head): (Header, &[u8]),
     bytes: &mut &[u8],
 ) -> Result<(), Violation> {
-    let EndpointState { links, routes, rendezvous, .. } = &mut *endpoint.state;
+    let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
     let (pool, resources) = (&mut endpoint.domain.pool, &mut *endpoint.resources);
     let link = &mut links[id];
     if link.replies().is_overrun() {
@@ -184,7 +184,21 @@ fn dispatch(
         Frame::Credit { bytes, messages, full } => {
             return link.sender.credit_arrived(Credits { bytes, messages }, full);
         }
-        Frame::Route(claim) => return routes.claim_arrived(links, id, claim),
+        Frame::Route(claim) => return lifecycle::claim_arrived(endpoint, id, claim),
+        Frame::Gap { lost } => return lifecycle::gap_arrived(endpoint, id, lost),
+        Frame::Open { incarnation } => {
+            link.set_peer_incarnation(incarnation);
+            return Ok(());
+        }
+        Frame::Handover { send, len } => {
+            link.receiver.admit_handover(len)?;
+            (Destination::Handover { send, payload: pool.take(len) }, len, 0)
+        }
+        Frame::Goodbye => {
+            link.goodbye_arrived();
+            endpoint.matcher().settle_handovers(id);
+            return Ok(());
+        }
         Frame::Padding => return Ok(()),
     };
     expect_payload(endpoint, id, destination, (len, arrived))
@@ -223,8 +237,10 @@ fn expect_payload(
     if arrived == len {
         return payload_arrived(endpoint, id, destination, Ok(()));
     }
+    let is_matched =
+        matches!(destination, Destination::Message { incoming: Incoming::Receive(_), .. });
     let arrival = endpoint.state.arrivals.insert(destination, len, arrived);
-    endpoint.state.links[id].receiver.start_payload(arrival);
+    endpoint.state.links[id].receiver.start_payload(arrival, is_matched);
     Ok(())
 }
 
@@ -255,11 +271,7 @@ pub fn landed(endpoint: &mut EndpointMut<'_>, id: LinkId, len: usize) {
         Some((true, false)) => {}
         Some((true, true)) => finish_payload(endpoint, id)
             .unwrap_or_else(|violation| violated(endpoint, id, violation)),
-        _ if len > 0 && state.links.get(id).is_some() => {
-            let cause = Errno::EIO.because("the transport read more bytes than it had room for");
-            state.links.abandon(id, cause);
-        }
-        _ => {}
+        _ => lifecycle::overran(state, id, len),
     }
 }
 
@@ -289,6 +301,9 @@ fn payload_arrived(
         }
         (Destination::Access(incoming), stored) => {
             endpoint.target().payload_arrived(id, incoming, stored)
+        }
+        (Destination::Handover { send, payload }, _) => {
+            endpoint.state.links[id].receiver.keep_handover(send, payload);
         }
         // The peer's answer will say success, so only the link's end can report our own error.
         (Destination::Result { .. }, Err(error)) => endpoint.state.links.abandon(id, error),

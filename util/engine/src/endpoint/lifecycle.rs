@@ -1,12 +1,14 @@
 //! What happens when a link is dialled, opens and closes, and when the address vector changes.
 
-use weft_api::{Errno, Error, Event, EventFailure, PeerId, Result};
+use weft_api::{Context, Errno, Error, Event, EventFailure, Failure, Flags, PeerId, Result};
 use weft_domain::AddressChange;
 use weft_transport::{LinkId, Transport};
 
-use super::{EndpointMut, EndpointState, LOG, inbound, outbound};
-use crate::completion::{NO_SOURCE, unknown_peer};
+use super::{DomainState, EndpointMut, EndpointState, LOG, inbound, outbound, parting, spool};
+use crate::completion::{NO_SOURCE, Reporter, unknown_peer};
 use crate::limits::CONTEXTS;
+use crate::link::Link;
+use crate::wire::{Frame, RouteClaim, Violation};
 
 /// The link and the receive context for a peer that has no route yet, or names a later context.
 #[cold]
@@ -15,9 +17,15 @@ pub fn dial(
     transport: &mut dyn Transport,
     peer: PeerId,
 ) -> Result<(LinkId, u8)> {
+    if endpoint.state.spool.holds_an_end() {
+        spool::replay(endpoint);
+    }
     let state = &mut *endpoint.state;
     if state.is_connected() {
         return Err(Errno::ENOTCONN.because("the endpoint is not connected"));
+    }
+    if state.parting.is_some() {
+        return Err(Errno::ESHUTDOWN.because("the process is exiting"));
     }
     let Some(table) = state.rx.table().filter(|_| state.is_enabled()) else {
         return Err(Errno::EOPBADSTATE.because("the endpoint is not enabled"));
@@ -36,47 +44,144 @@ pub fn dial(
 
 /// A link of ours, or one that a peer has called on, is ready. `data` is what an accepting peer sent.
 pub fn opened(endpoint: &mut EndpointMut<'_>, id: LinkId, peer: &[u8], data: &[u8]) {
-    let EndpointState { links, routes, rx, budget, .. } = &mut *endpoint.state;
+    let EndpointState { links, routes, rx, .. } = &mut *endpoint.state;
     if links.get(id).is_none() {
         if let Err(error) = routes.add(links, id, peer, rx.source_of(endpoint.resources, peer)) {
             return tracing::warn!(target: LOG, "ignoring a link: {error}");
         }
-        match budget.admit_peer(links.count()) {
-            Ok(()) => routes.prefer_incoming(links, id),
-            Err(cause) => links.abandon(id, cause),
-        }
+        routes.prefer_incoming(links, id);
     }
+    let EndpointState { links, routes, budget, admission, probes, parting, .. } =
+        &mut *endpoint.state;
     if !links[id].is_connecting() {
         return;
     }
     links.open(id);
+    if parting.is_some() {
+        links[id].receiver.discard_input();
+    }
     if routes.only() == Some(id) {
         links[id].set_address(peer);
-        endpoint.state.push_event(|source| Ok(Event::Connected { source, data: data.to_vec() }));
+        return endpoint
+            .state
+            .push_event(|source| Ok(Event::Connected { source, data: data.to_vec() }));
     }
+    links.reply(id, Frame::Open { incarnation: routes.incarnation() });
+    let is_ample = admission.admit(links, id, budget.room_for_peer(links.count()));
+    let owes_claim = routes.note_contact(links[id].source());
+    if owes_claim {
+        probes.add(links[id].source());
+    }
+    if owes_claim || !is_ample {
+        endpoint.resources.request_upkeep();
+    }
+}
+
+/// The transport says how many of a link's last bytes are unconfirmed.
+#[inline]
+pub fn confirmed(endpoint: &mut EndpointMut<'_>, id: LinkId, unconfirmed: usize) {
+    if let Some(link) = endpoint.state.links.get_mut(id) {
+        link.sender.confirmations.update(endpoint.resources, unconfirmed);
+    }
+}
+
+/// The transport says that it has read `len` bytes to a place that it was not given.
+#[cold]
+pub fn overran(state: &mut EndpointState, id: LinkId, len: usize) {
+    if len > 0 && state.links.get(id).is_some() {
+        let cause = Errno::EIO.because("the transport read more bytes than it had room for");
+        state.links.abandon(id, cause);
+    }
+}
+
+/// The peer's requests take this link from now on. A loss before them is reported first.
+#[cold]
+pub fn claim_arrived(
+    endpoint: &mut EndpointMut<'_>,
+    id: LinkId,
+    claim: RouteClaim,
+) -> Result<(), Violation> {
+    let EndpointState { links, routes, rx, .. } = &mut *endpoint.state;
+    let lost = routes.claim_arrived(links, id, claim)?;
+    if lost > 0 {
+        let reporter =
+            rx.contexts().iter().map(|binding| binding.reporter).find(Reporter::is_bound);
+        let peer = display(endpoint.domain, links[id].address());
+        let loss = format!("{lost} messages or writes from {peer} were lost when a link broke");
+        let source = links[id].source();
+        report_loss(endpoint, (reporter.unwrap_or_default(), Flags::RECV), source, loss);
+    }
+    Ok(())
+}
+
+/// The peer says how many of our messages and writes on earlier links it lacks.
+#[cold]
+pub fn gap_arrived(endpoint: &mut EndpointMut<'_>, id: LinkId, lost: u64) -> Result<(), Violation> {
+    let EndpointState { links, routes, tx, .. } = &mut *endpoint.state;
+    let has_hidden_loss = routes.gap_arrived(links, id)?;
+    let (peer, source, tx) =
+        (display(endpoint.domain, links[id].address()), links[id].source(), *tx);
+    let loss = match lost {
+        0 if !has_hidden_loss => return Ok(()),
+        0 => format!("sends to {peer} may have been lost when a link broke"),
+        _ => format!("{lost} messages or writes to {peer} were lost when a link broke"),
+    };
+    report_loss(endpoint, (tx, Flags::SEND), source, loss);
+    Ok(())
+}
+
+/// Writes an error that belongs to no operation, since those that it concerns have been reported.
+fn report_loss(
+    endpoint: &mut EndpointMut<'_>,
+    (reporter, direction): (Reporter, Flags),
+    source: u32,
+    loss: String,
+) {
+    tracing::warn!(target: LOG, "{loss}");
+    let report = reporter.report(Context(0), Flags::MSG | direction, Flags::empty());
+    let failure = Failure::new(report.entry(), Errno::ECONNRESET.because(loss));
+    let name = endpoint.state.rx.name_of(endpoint.resources, source);
+    report.fail_with(endpoint.resources, failure.with_source(name));
+}
+
+pub fn display(domain: &DomainState, address: &[u8]) -> String {
+    domain.addressing.as_ref().map(|addressing| addressing.display(address)).unwrap_or_default()
 }
 
 /// Fails all that depended on a link. `data` is what a rejecting listener sent.
 pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[u8]) {
-    let Some(link) = endpoint.state.links.get(id) else { return };
-    let (was_connecting, was_only) =
-        (link.is_connecting(), endpoint.state.routes.only() == Some(id));
-    let cause = endpoint.state.links.close(id).unwrap_or(cause);
+    let EndpointState { links, routes, probes, .. } = &mut *endpoint.state;
+    let Some(was_connecting) = links.get(id).map(Link::is_connecting) else { return };
+    let (was_only, was_probe) = (routes.only() == Some(id), probes.is_bare(links, id));
+    let cause = links.close(id).unwrap_or(cause);
     tracing::info!(target: LOG, "a link has closed: {cause}");
+    parting::link_closing(endpoint, &endpoint.state.links[id], &cause);
+    endpoint.matcher().settle_handovers(id);
+    endpoint.state.routes.note_received(&endpoint.state.links, id);
     inbound::fail_payload(endpoint, id, &cause);
-    outbound::fail_requests(endpoint, id, &cause);
+    let writes = outbound::fail_requests(endpoint, id, &cause);
     endpoint.matcher().fail_long_receives(Some(id), &cause);
 
-    let EndpointState { links, routes, rx, reads, .. } = &mut *endpoint.state;
+    let EndpointState { links, routes, reads, probes, tx, parting, .. } = &mut *endpoint.state;
     let link = links.remove(id);
     reads.forget(link.replies());
-    let (ended, source) = (routes.remove(links, id, &link, &cause), link.source());
+    let (ended, source) = (routes.remove(links, (id, &link), (&cause, writes)), link.source());
+    if ended.needs_probe {
+        probes.add(source);
+        endpoint.resources.request_upkeep();
+    }
+    if ended.is_unsettled && parting.is_none() {
+        let (peer, tx) = (display(endpoint.domain, link.address()), *tx);
+        let loss = format!("sends to {peer} may have been lost: {cause}");
+        report_loss(endpoint, (tx, Flags::SEND), source, loss);
+    }
     if was_only {
         return disconnected(endpoint, cause, was_connecting.then_some(data));
     }
-    if source == NO_SOURCE {
+    if source == NO_SOURCE || was_probe {
         return;
     }
+    let EndpointState { routes, rx, .. } = &mut *endpoint.state;
     // A collective cannot wait for a message that may have been lost, though its sender lives.
     let collective = rx.collective().inspect(|_| routes.note_losses(source, &ended));
     // With its last link gone, a peer cannot satisfy the receives that name it.

@@ -1,36 +1,47 @@
 //! One endpoint inside the engine: its transport, and the owners of its state.
 //!
 //! This module joins the layers below it. `inbound` hands each frame to its owner, `outbound` hands
-//! requests to their links, and `lifecycle` tells every owner when a link ends.
+//! requests to their links, and `lifecycle` tells every owner when a link ends. `parting` is the end
+//! of the endpoint itself.
 
+mod admission;
 mod arrivals;
 mod inbound;
+mod ledger;
 mod lifecycle;
 pub mod outbound;
 mod parking;
+mod parting;
+mod probes;
 mod routes;
 mod set;
 #[allow(unsafe_code)]
 mod sink;
+mod spool;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use slab::Slab;
-use weft_api::{Event, EventFailure, PeerId, Result, Token};
-use weft_domain::{Events, Resources};
+use weft_api::{Addressing, Event, EventFailure, PeerId, Result, Token};
+use weft_domain::{Events, Resources, Upkeep};
 use weft_transport::{LinkId, Transport};
 
+use self::admission::Admission;
 use self::arrivals::Arrivals;
 pub use self::inbound::{NoShortcuts, Shortcuts};
+use self::parting::Parting;
+use self::probes::Probes;
 use self::routes::Routes;
 pub use self::set::EndpointSet;
 pub use self::sink::{Polled, Poller};
-use crate::completion::{EndpointId, RxBindings};
+use self::spool::{Spool, SpoolSink};
+use crate::completion::{EndpointId, Reporter, RxBindings};
 use crate::device::Devices;
 use crate::limits::{BYTE_WINDOW, INJECT};
 use crate::link::Links;
 use crate::memory::Pool;
-use crate::message::{Matcher, Pause, Rendezvous, RxContext, UnexpectedBudget};
+use crate::message::{Matcher, Pause, Rendezvous, Room, RxContext, UnexpectedBudget};
 use crate::rma::{LongReads, Regions, Target};
 
 /// The target of log lines. With "endpoint" in it they would count as `ep_ctrl`, and not `ep_data`.
@@ -61,16 +72,6 @@ impl Endpoint {
     fn enable(&mut self) {
         self.state.eager_limit = self.transport().eager_limit().clamp(INJECT, BYTE_WINDOW / 2);
     }
-
-    /// Whether all that the application believes sent, and all answers, would arrive without us.
-    pub fn drained(&self) -> bool {
-        let links = &self.state.links;
-        let has_answered = |&id: &LinkId| !links[id].is_busy() || links[id].replies().is_empty();
-        !self.state.is_enabled()
-            || !links.has_unsent_injects()
-                && links.pending().iter().all(has_answered)
-                && self.transport().drained()
-    }
 }
 
 /// The owners of an endpoint's state. Each keeps its own fields private.
@@ -85,6 +86,8 @@ pub struct EndpointState {
     /// Polls since anything arrived.
     idle_polls: u32,
 
+    /// Where it reports the loss of sends that have completed.
+    tx: Reporter,
     pub rx: RxBindings,
     pub links: Links,
     pub routes: Routes,
@@ -93,6 +96,11 @@ pub struct EndpointState {
     budget: UnexpectedBudget,
     pause: Pause,
     reads: LongReads,
+    spool: Spool,
+    admission: Admission,
+    probes: Probes,
+    /// Set from when it begins to close.
+    parting: Option<Parting>,
 }
 
 impl EndpointState {
@@ -104,6 +112,7 @@ impl EndpointState {
             eager_limit: 0,
             events: None,
             idle_polls: 0,
+            tx: Reporter::default(),
             rx,
             links: Links::default(),
             routes: Routes::new(incarnation),
@@ -112,6 +121,10 @@ impl EndpointState {
             budget: UnexpectedBudget::default(),
             pause: Pause::default(),
             reads: LongReads::default(),
+            spool: Spool::default(),
+            admission: Admission::default(),
+            probes: Probes::default(),
+            parting: None,
         }
     }
 
@@ -146,6 +159,13 @@ impl EndpointState {
         self.idle_polls == 0
     }
 
+    /// The first reporter of sends that is offered is the one that it keeps.
+    pub fn offer_tx_reporter(&mut self, reporter: Reporter) {
+        if !self.tx.is_bound() {
+            self.tx = reporter;
+        }
+    }
+
     pub fn bind_events(&mut self, events: Option<(Arc<Events>, Token)>) {
         self.events = events;
     }
@@ -178,6 +198,8 @@ pub struct DomainState {
     pub regions: Regions,
     pub pool: Pool,
     pub devices: Option<Arc<Devices>>,
+    /// For naming peers in errors.
+    pub addressing: Option<Arc<dyn Addressing>>,
 }
 
 /// A borrow of all that one endpoint's protocol works on.
@@ -215,5 +237,27 @@ impl EndpointMut<'_> {
             Some(id) => Ok((id, 0)),
             None => lifecycle::dial(self, transport, peer),
         }
+    }
+}
+
+/// Does for one endpoint of an absent application all but deliver what has arrived.
+fn upkeep(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: Instant) -> Upkeep {
+    transport.upkeep(now, &mut SpoolSink(endpoint.reborrow()));
+    let EndpointState { links, routes, rx, budget, admission, probes, spool, parting, .. } =
+        &mut *endpoint.state;
+    // A parting endpoint keeps nothing, and its callers may be parting too.
+    let room = if parting.is_some() { Room::Ample } else { budget.room_for_peer(links.count()) };
+    admission.review(links, transport, room);
+    let probing = rx.table().filter(|_| !probes.is_empty() && !spool.holds_an_end());
+    let probe_deadline = probing.and_then(|table| {
+        probes.advance((links, routes), (transport, &endpoint.resources[table]), now)
+    });
+    let moved = endpoint.state.has_output() && outbound::write_out(endpoint, transport);
+    let state = &*endpoint.state;
+    Upkeep {
+        blocked: transport.flush() || state.has_output() || state.links.has_unsent_injects(),
+        moved,
+        deadline: transport.deadline().into_iter().chain(probe_deadline).min(),
+        needs_progress: state.spool.is_full() || outbound::has_stranded_inject(state, transport),
     }
 }

@@ -4,6 +4,7 @@ use weft_api::{Context, Errno, Error, Flags, Result};
 use weft_transport::{LinkId, Transport};
 
 use super::{EndpointMut, EndpointState};
+use crate::completion::Report;
 use crate::link::{Kind, Outlet, Request, Step};
 
 /// Writes a request that was posted with `flags`, or queues it. Returns whether output is left for
@@ -18,9 +19,15 @@ pub fn submit(
     let mut outlet = Outlet::new(transport, id);
     let written =
         endpoint.state.links.submit(&mut outlet, request, flags, &mut endpoint.domain.pool);
+    count_written(endpoint, &mut outlet);
     let Some(request) = written else { return true };
     frame_written(endpoint, id, request);
     outlet.has_held() || endpoint.state.links.has_unsent_injects()
+}
+
+#[inline(always)]
+fn count_written(endpoint: &mut EndpointMut<'_>, outlet: &mut Outlet<'_>) {
+    endpoint.state.links[outlet.link()].sender.confirmations.count_written(outlet.take_count());
 }
 
 #[inline]
@@ -53,6 +60,7 @@ pub fn write_out(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) 
             // Half a frame has left, and the rest cannot follow.
             Err(cause) => endpoint.state.links.abandon(id, cause),
         }
+        count_written(endpoint, &mut outlet);
         moved |= outlet.has_moved();
     }
     start_transfers(endpoint, transport);
@@ -76,7 +84,10 @@ fn write_link(endpoint: &mut EndpointMut<'_>, outlet: &mut Outlet<'_>) -> Result
     loop {
         let link = &mut endpoint.state.links[id];
         match link.write(outlet) {
-            Step::Written(request) => frame_written(endpoint, id, request),
+            Step::Written(request) => {
+                count_written(endpoint, outlet);
+                frame_written(endpoint, id, request);
+            }
             Step::Unfunded(len) => {
                 let send = endpoint.state.rendezvous.number(link, len);
                 link.sender.announce_first(send);
@@ -101,20 +112,28 @@ pub(super) fn has_stranded_inject(state: &EndpointState, transport: &dyn Transpo
             || state.rendezvous.holds_inject())
 }
 
-/// Fails a closed link's requests, oldest first.
-pub(super) fn fail_requests(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &Error) {
+/// Fails a closed link's requests. Returns how many of them were to change the peer's memory.
+pub(super) fn fail_requests(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &Error) -> u64 {
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
-    let pool = &mut endpoint.domain.pool;
+    let (pool, mut writes) = (&mut endpoint.domain.pool, 0);
+    let mut fail = |report: Report| {
+        writes += u64::from(report.kind.intersects(Flags::WRITE | Flags::ATOMIC));
+        report.fail(endpoint.resources, cause.clone());
+    };
+    while let Some(report) = links[id].sender.confirmations.take_oldest() {
+        fail(report);
+    }
     for request in rendezvous.take_announced(&mut links[id]) {
-        links.retire(id, request, pool).report.fail(endpoint.resources, cause.clone());
+        fail(links.retire(id, request, pool).report);
     }
     while let Some(awaited) = links[id].sender.take_awaited() {
-        awaited.report.fail(endpoint.resources, cause.clone());
+        fail(awaited.report);
     }
     while let Some(request) = links[id].sender.take_unwritten() {
         rendezvous.forget(&request);
-        links.retire(id, request, pool).report.fail(endpoint.resources, cause.clone());
+        fail(links.retire(id, request, pool).report);
     }
+    writes
 }
 
 /// Cancels a request that has not begun, and says whether there was one.

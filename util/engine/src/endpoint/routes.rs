@@ -6,19 +6,24 @@
 
 use std::hash::BuildHasher;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use weft_api::{Errno, Error, PeerId, Result};
 use weft_transport::{LinkId, Transport};
 
+use super::ledger::{Account, Ledger};
 use crate::completion::NO_SOURCE;
-use crate::link::{Link, Links, PeerAddress};
+use crate::link::{Credits, Link, Links, PeerAddress};
 use crate::wire::{Frame, RouteClaim, Violation};
 
 const NO_LINK: LinkId = LinkId(u32::MAX);
+/// How many links in a row may break before a claim is answered, and still be followed by a probe.
+const PROBES: u8 = 3;
 
 pub struct Routes {
     /// A connected endpoint's one link.
     only: Option<LinkId>,
+    /// The same, while requests may be posted to it.
+    only_route: Option<LinkId>,
     /// Whether that link has been asked for, even if it has closed since.
     has_connected: bool,
     /// For each entry of the address vector, the link that our requests take.
@@ -29,6 +34,9 @@ pub struct Routes {
     by_source: HashMap<u32, PeerAddress>,
     /// Our claim to our newest route.
     claim: RouteClaim,
+    ledger: Ledger,
+    /// The entries whose peer closed or reset its last link, and has opened none since.
+    departed: HashSet<u32>,
     /// How many links to entries of the address vector have closed.
     closed: u64,
     /// For collectives: what each entry of the address vector has lost.
@@ -41,6 +49,8 @@ struct Sibling {
     id: LinkId,
     /// Whether our requests take it.
     is_route: bool,
+    /// If so, what went on the routes before it.
+    earlier: Account,
     /// Set if the peer's do.
     peer_claim: Option<RouteClaim>,
     /// Until then, the peer's claims to links that have closed. Its own may turn out to be older.
@@ -61,17 +71,24 @@ pub struct Ended {
     /// Whether messages to the peer, and from it, may have been lost.
     pub lost_to: bool,
     pub lost_from: bool,
+    /// Whether reported sends are unacknowledged, and no later link will settle what became of them.
+    pub is_unsettled: bool,
+    /// Whether only another link can tell what was lost.
+    pub needs_probe: bool,
 }
 
 impl Routes {
     pub(super) fn new(incarnation: u64) -> Self {
         Self {
             only: None,
+            only_route: None,
             has_connected: false,
             by_entry: Vec::new(),
             by_address: HashMap::new(),
             by_source: HashMap::new(),
             claim: RouteClaim { incarnation, ..RouteClaim::default() },
+            ledger: Ledger::default(),
+            departed: HashSet::new(),
             closed: 0,
             losses: HashMap::new(),
         }
@@ -80,7 +97,17 @@ impl Routes {
     /// The route to a peer's first context. The number may be one that no link has.
     #[inline(always)]
     pub fn get(&self, peer: PeerId) -> Option<LinkId> {
-        self.only.or_else(|| self.by_entry.get(peer.0 as usize).copied())
+        self.only_route.or_else(|| self.by_entry.get(peer.0 as usize).copied())
+    }
+
+    /// Leaves every post without a route, so that it dials.
+    pub(super) fn turn_posts_away(&mut self) {
+        self.only_route = None;
+        self.by_entry.clear();
+    }
+
+    pub fn incarnation(&self) -> u64 {
+        self.claim.incarnation
     }
 
     pub fn only(&self) -> Option<LinkId> {
@@ -94,8 +121,8 @@ impl Routes {
     /// Adds the one link of a connected endpoint.
     pub fn add_only(&mut self, links: &mut Links, id: LinkId, address: &[u8]) -> Result<()> {
         assert!(!self.has_connected);
-        links.insert(id, address.into(), NO_SOURCE)?;
-        (self.only, self.has_connected) = (Some(id), true);
+        links.insert(id, (address.into(), NO_SOURCE), Credits::WINDOW)?;
+        (self.only, self.only_route, self.has_connected) = (Some(id), Some(id), true);
         Ok(())
     }
 
@@ -108,11 +135,13 @@ impl Routes {
         source: u32,
     ) -> Result<()> {
         let address = PeerAddress::from(address);
-        links.insert(id, address.clone(), source)?;
+        links.insert(id, (address.clone(), source), Credits::FIRST)?;
         if source != NO_SOURCE {
             self.by_source.insert(source, address.clone());
         }
-        let sibling = Sibling { id, is_route: false, peer_claim: None, closed_claims: Vec::new() };
+        let earlier = Account::default();
+        let sibling =
+            Sibling { id, is_route: false, earlier, peer_claim: None, closed_claims: Vec::new() };
         self.by_address.entry(address).or_default().push(sibling);
         Ok(())
     }
@@ -155,11 +184,22 @@ impl Routes {
         for sibling in self.by_address.get_mut(&address).into_iter().flatten() {
             if sibling.id == id && !std::mem::replace(&mut sibling.is_route, true) {
                 self.claim.number += 1;
-                links.reply(id, Frame::Route(RouteClaim { alias, ..self.claim }));
+                // The claim to a peer that has restarted has nothing to do with the last one.
+                if earlier == NO_LINK {
+                    sibling.earlier = self.ledger.account(entry);
+                }
+                let claim = RouteClaim { alias, earlier: sibling.earlier.tally, ..self.claim };
+                links.reply(id, Frame::Route(claim));
             } else if sibling.id == earlier {
                 sibling.is_route = false;
             }
         }
+    }
+
+    /// Has later posts dial anew, instead of failing with a link that is about to be given up.
+    pub(super) fn withdraw(&mut self, links: &Links, id: LinkId) {
+        let route = self.by_entry.get_mut(links[id].source() as usize);
+        route.into_iter().filter(|route| **route == id).for_each(|route| *route = NO_LINK);
     }
 
     /// Looks again at our other links to the peer that has just opened this one.
@@ -167,13 +207,14 @@ impl Routes {
         let route = self.by_entry.get_mut(links[id].source() as usize);
         let siblings = self.by_address.get_mut(links[id].address()).expect("it has been added");
         // Our call may never get through, as to a client behind NAT. Nothing has left on it.
-        if let Some(route) = route
-            && let Some(call) = siblings.iter().position(|sibling| sibling.id == *route)
-            && links[*route].is_connecting()
+        if let [older @ .., newest] = &mut siblings[..]
+            && let Some(call) =
+                older.iter_mut().find(|it| it.is_route && links[it.id].is_connecting())
         {
-            links.swap(std::mem::replace(route, id), id);
-            siblings[call].is_route = false;
-            siblings.last_mut().expect("it is the newest").is_route = true;
+            links.swap(call.id, id);
+            route.into_iter().filter(|route| **route == call.id).for_each(|route| *route = id);
+            (call.is_route, newest.is_route) = (false, true);
+            newest.earlier = std::mem::take(&mut call.earlier);
         }
         // If the peer has restarted, a write is what shows that its old links are dead.
         for older in siblings {
@@ -183,21 +224,53 @@ impl Routes {
         }
     }
 
-    /// Settles which of a peer's links is the present one.
+    /// A link to that entry has opened. Returns whether the peer has yet to hear a claim from us.
+    pub(super) fn note_contact(&mut self, entry: u32) -> bool {
+        self.departed.remove(&entry);
+        self.ledger.account(entry).is_open
+            && self.by_entry.get(entry as usize).is_none_or(|&route| route == NO_LINK)
+    }
+
+    pub(super) fn has_departed(&self, entry: u32) -> bool {
+        self.departed.contains(&entry)
+    }
+
+    fn sibling_mut(&mut self, links: &Links, id: LinkId) -> Option<&mut Sibling> {
+        self.by_address.get_mut(links[id].address())?.iter_mut().find(|sibling| sibling.id == id)
+    }
+
+    /// The peer has answered our claim to a link. Returns whether more may have been lost than
+    /// that says.
+    pub(super) fn gap_arrived(&mut self, links: &Links, id: LinkId) -> Result<bool, Violation> {
+        let own = self.sibling_mut(links, id).filter(|own| own.earlier.tally.count > 0);
+        let earlier = &mut own.ok_or("an answer to no claim")?.earlier;
+        let has_hidden_loss = earlier.has_hidden_loss(&links[id]);
+        if !std::mem::take(&mut earlier.is_open) {
+            return Err("a second answer to a claim");
+        }
+        Ok(has_hidden_loss)
+    }
+
+    /// Settles which of a peer's links is the present one. Returns how many messages and writes
+    /// were lost before it.
     pub(super) fn claim_arrived(
         &mut self,
         links: &mut Links,
         id: LinkId,
-        claim: RouteClaim,
-    ) -> Result<(), Violation> {
-        let mut siblings = self.by_address.get_mut(links[id].address()).into_iter().flatten();
-        let Some(own) = siblings.find(|sibling| sibling.id == id) else { return Ok(()) };
+        mut claim: RouteClaim,
+    ) -> Result<u64, Violation> {
+        let wants_answer = claim.earlier.count > 0;
+        if ![0, self.claim.incarnation].contains(&claim.earlier.incarnation) {
+            // They went to our predecessor at this address.
+            claim.earlier.count = 0;
+        }
+        let Some(own) = self.sibling_mut(links, id) else { return Ok(0) };
         if own.peer_claim.replace(claim).is_some() {
             return Err("a second claim to its route");
         }
         if std::mem::take(&mut own.closed_claims).iter().any(|rival| rival.supersedes(claim)) {
             links.abandon(id, given_up());
-            return Ok(());
+            return Ok(0);
         }
         for Sibling { id: other, peer_claim, .. } in self.siblings(links[id].address()).to_vec() {
             let Some(rival) = peer_claim.filter(|_| other != id) else { continue };
@@ -209,6 +282,9 @@ impl Routes {
                 // after its later requests.
                 let stale = if rival.number < claim.number { other } else { id };
                 links.abandon(stale, given_up());
+                if stale == other {
+                    self.ledger.note_received(rival, &links[other]);
+                }
                 stale == other
             } else {
                 false
@@ -218,19 +294,40 @@ impl Routes {
                 self.claim_route(links, source, id);
             }
         }
-        Ok(())
+        if !wants_answer || links[id].is_abandoned() {
+            return Ok(0);
+        }
+        let lost = self.ledger.lost_before(claim);
+        links.reply(id, Frame::Gap { lost });
+        Ok(lost)
     }
 
-    /// Forgets a link that has closed.
+    /// A link is closing. Notes what has arrived on it, before its receives fail.
+    pub(super) fn note_received(&mut self, links: &Links, id: LinkId) {
+        let claim = self.sibling_mut(links, id).and_then(|own| own.peer_claim);
+        if let Some(claim) = claim.filter(|_| !links[id].peer_has_parted()) {
+            self.ledger.note_received(claim, &links[id]);
+        }
+    }
+
+    /// Forgets a link that has closed, and on which that many writes have failed.
     pub(super) fn remove(
         &mut self,
         links: &mut Links,
-        id: LinkId,
-        link: &Link,
-        cause: &Error,
+        (id, link): (LinkId, &Link),
+        (cause, writes): (&Error, u64),
     ) -> Ended {
         if self.only.take_if(|only| *only == id).is_some() {
-            return Ended { was_last: true, lost_to: true, lost_from: true };
+            self.only_route = None;
+            // Both sides get an event.
+            let (is_unsettled, needs_probe) = (false, false);
+            return Ended {
+                was_last: true,
+                lost_to: true,
+                lost_from: true,
+                is_unsettled,
+                needs_probe,
+            };
         }
         if let Some(route) =
             self.by_entry.get_mut(link.source() as usize).filter(|route| **route == id)
@@ -240,7 +337,7 @@ impl Routes {
         let others = self.by_address.get_mut(link.address()).expect("every link is listed");
         let place =
             others.iter().position(|sibling| sibling.id == id).expect("every link is listed");
-        let Sibling { is_route, peer_claim, .. } = others.remove(place);
+        let Sibling { is_route, peer_claim, earlier, .. } = others.remove(place);
         let was_last = others.is_empty();
         if let Some(claim) = peer_claim {
             for other in others.iter_mut().filter(|other| other.peer_claim.is_none()) {
@@ -259,7 +356,37 @@ impl Routes {
             self.by_address.remove(link.address());
             self.by_source.remove(&link.source());
         }
-        Ended { was_last, lost_to: was_last || is_route, lost_from }
+        let (is_unsettled, needs_probe) = match link.has_opened() && link.source() != NO_SOURCE {
+            true => self.settle(link, is_route.then_some(earlier), (cause, writes)),
+            false => (false, false),
+        };
+        Ended { was_last, lost_to: was_last || is_route, lost_from, is_unsettled, needs_probe }
+    }
+
+    /// Brings the ledger up to date with a link that was open, and was our route if it has an
+    /// account. Returns whether reported sends stay unsettled, and whether a probe could help.
+    fn settle(
+        &mut self,
+        link: &Link,
+        earlier: Option<Account>,
+        (cause, writes): (&Error, u64),
+    ) -> (bool, bool) {
+        let (entry, errno) = (link.source(), cause.errno());
+        if errno == Errno::ECONNRESET {
+            self.departed.insert(entry);
+        }
+        if link.peer_has_parted() {
+            earlier.inspect(|_| self.ledger.forget_account(entry));
+            return (false, false);
+        }
+        let account = earlier.map(|earlier| earlier.after(link, writes));
+        account.inspect(|&account| self.ledger.set_account(entry, account));
+        let is_at_risk = link.sender.confirmations.reported_at_risk() > 0;
+        let is_hopeless = matches!(errno, Errno::EHOSTUNREACH | Errno::EPROTO)
+            || account.is_some_and(|account| account.unanswered >= PROBES);
+        let had_traffic = account.is_some_and(|account| account.is_open)
+            || link.receiver.credits.messages_arrived() > 0;
+        (is_at_risk && (is_hopeless || account.is_none()), had_traffic && !is_hopeless)
     }
 
     /// Records, for collectives, what the end of a link to that source has lost.
@@ -294,6 +421,8 @@ impl Routes {
         if let Some(route) = self.by_entry.get_mut(entry as usize) {
             *route = NO_LINK;
         }
+        self.ledger.forget_account(entry);
+        self.departed.remove(&entry);
         if let Some(address) = self.by_source.remove(&entry) {
             self.siblings(&address)
                 .iter()

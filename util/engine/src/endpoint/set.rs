@@ -3,17 +3,17 @@
 use std::hint::cold_path;
 use std::mem::MaybeUninit;
 use std::ops::{Index, IndexMut};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 use weft_api::Result;
-use weft_domain::{AddressChange, Resources, TableId, Upkeep};
+use weft_domain::{AddressChange, Intake, Resources, TableId, Upkeep};
 use weft_transport::Transport;
 
 use super::parking::Parking;
-use super::sink::EndpointSink;
+use super::spool::{self, SpoolSink};
 use super::{
-    DomainState, Endpoint, EndpointMut, EndpointState, NoShortcuts, Polled, lifecycle, outbound,
+    DomainState, Endpoint, EndpointMut, EndpointState, Polled, lifecycle, outbound, parting,
 };
 use crate::completion::{EndpointId, RxBindings};
 
@@ -113,6 +113,9 @@ impl EndpointSet {
     pub fn poll(&mut self, resources: &mut Resources, id: EndpointId) {
         let Endpoint { transport, state } = &mut self.endpoints[id];
         let mut endpoint = EndpointMut { state, domain: &mut self.domain, resources };
+        if !endpoint.state.spool.is_empty() {
+            spool::replay(&mut endpoint);
+        }
         transport.poll(&mut endpoint);
         if endpoint.state.has_output() {
             cold_path();
@@ -122,12 +125,7 @@ impl EndpointSet {
 
     #[inline(never)]
     fn poll_many(&mut self, resources: &mut Resources) {
-        if !self.parking.is_empty() {
-            let mut events = [MaybeUninit::uninit(); 64];
-            for id in self.parking.ready(!self.polled.is_empty(), &mut events) {
-                self.unpark(resources, id);
-            }
-        }
+        self.unpark_ready(resources);
         let mut index = 0;
         while let Some(&id) = self.polled.get(index) {
             self.poll(resources, id);
@@ -135,6 +133,16 @@ impl EndpointSet {
                 self.polled.swap_remove(index);
             } else {
                 index += 1;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn unpark_ready(&mut self, resources: &mut Resources) {
+        if !self.parking.is_empty() {
+            let mut events = [MaybeUninit::uninit(); 64];
+            for id in self.parking.ready(!self.polled.is_empty(), &mut events) {
+                self.unpark(resources, id);
             }
         }
     }
@@ -188,34 +196,75 @@ impl EndpointSet {
 
     /// Does for an absent application all but deliver what has arrived.
     pub fn upkeep(&mut self, resources: &mut Resources, now: Instant) -> Upkeep {
-        let mut upkeep = Upkeep::default();
+        let mut all = Upkeep::default();
         for (_, endpoint) in self.endpoints.iter_mut().filter(|(_, own)| own.state.is_enabled()) {
             let (state, transport) = endpoint.parts();
             let mut endpoint = EndpointMut { state, domain: &mut self.domain, resources };
-            transport.upkeep(now, &mut EndpointSink::<NoShortcuts>::new(endpoint.reborrow()));
-            upkeep.moved |=
-                endpoint.state.has_output() && outbound::write_out(&mut endpoint, transport);
-            upkeep.blocked |=
-                transport.flush() || state.has_output() || state.links.has_unsent_injects();
-            upkeep.deadline = upkeep.deadline.into_iter().chain(transport.deadline()).min();
-            upkeep.needs_progress |= outbound::has_stranded_inject(state, transport);
+            all.merge(super::upkeep(&mut endpoint, transport, now));
         }
-        upkeep
+        all
+    }
+
+    /// Spools what has arrived for an absent application, and prepares to sleep.
+    pub fn take_in(&mut self, resources: &mut Resources) -> Intake {
+        self.parking.look_next_time();
+        self.unpark_ready(resources);
+        let mut is_asleep = true;
+        for &id in &self.polled {
+            let (state, transport) = self.endpoints[id].parts();
+            let mut endpoint = EndpointMut { state, domain: &mut self.domain, resources };
+            transport.progress(&mut SpoolSink(endpoint.reborrow()));
+            if endpoint.state.has_output() {
+                outbound::write_out(&mut endpoint, transport);
+            }
+            is_asleep &= !state.spool.is_full() && transport.arm();
+        }
+        if is_asleep { Intake::Armed } else { Intake::Unfinished }
+    }
+
+    /// Takes the next step in an endpoint's parting. Returns how long to pause before another, or
+    /// `None` once it may be removed.
+    pub fn part(
+        &mut self,
+        resources: &mut Resources,
+        id: EndpointId,
+        now: Instant,
+    ) -> Option<Duration> {
+        if !self.endpoints[id].state.is_enabled() {
+            return None;
+        }
+        self.unpark(resources, id);
+        let Endpoint { transport, state } = &mut self.endpoints[id];
+        parting::advance(
+            &mut EndpointMut { state, domain: &mut self.domain, resources },
+            transport,
+            now,
+        )
+    }
+
+    /// The same for all endpoints that are connected, or all that are not.
+    pub fn part_all(
+        &mut self,
+        resources: &mut Resources,
+        connected: bool,
+        now: Instant,
+    ) -> Option<Duration> {
+        let chosen = self.endpoints.iter().filter(|(_, own)| own.state.is_connected() == connected);
+        let chosen: Vec<EndpointId> = chosen.map(|(id, _)| id).collect();
+        chosen.into_iter().filter_map(|id| self.part(resources, id, now)).min()
     }
 
     /// Prepares to sleep. Returns false if there is work already.
     pub fn arm(&mut self) -> bool {
         self.parking.look_next_time();
         self.polled.iter().all(|&id| {
-            let (EndpointState { links, rendezvous, .. }, transport) = self.endpoints[id].parts();
-            !rendezvous.transfers.needs_call()
+            let (EndpointState { links, rendezvous, spool, .. }, transport) =
+                self.endpoints[id].parts();
+            spool.is_empty()
+                && !rendezvous.transfers.needs_call()
                 && links.pending().iter().all(|&link| links[link].is_busy())
                 && transport.arm()
         })
-    }
-
-    pub fn drained(&self) -> bool {
-        self.endpoints.iter().all(|(_, endpoint)| endpoint.drained())
     }
 
     pub fn address_changed(

@@ -182,10 +182,13 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
         inbound::landed(&mut self.0, id, len);
     }
 
-    fn unconfirmed(&mut self, _id: LinkId, _len: usize) {}
+    fn unconfirmed(&mut self, id: LinkId, len: usize) {
+        lifecycle::confirmed(&mut self.0, id, len);
+    }
 
-    fn awaits_confirmation(&mut self, _id: LinkId) -> bool {
-        false
+    fn awaits_confirmation(&mut self, id: LinkId) -> bool {
+        let EndpointState { links, parting, .. } = &*self.0.state;
+        parting.is_some() || links.get(id).is_some_and(|link| link.sender.confirmations.sends() > 0)
     }
 
     fn fetched(&mut self, id: LinkId, ticket: Ticket, outcome: Result<()>) {
@@ -197,7 +200,10 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
     }
 
     fn rejected(&mut self, id: LinkId, data: &[u8]) {
-        let cause = Errno::ECONNREFUSED.because("the listener rejected the request");
-        lifecycle::closed(&mut self.0, id, cause, data);
+        lifecycle::closed(&mut self.0, id, rejection(), data);
     }
+}
+
+pub(super) fn rejection() -> Error {
+    Errno::ECONNREFUSED.because("the listener rejected the request")
 }

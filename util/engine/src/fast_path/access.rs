@@ -40,10 +40,14 @@ pub fn access(
     let written = transport.write(id, head, payload.bytes(), rma.flags.contains(Flags::MORE));
     let report = reporter.report(rma.context, Flags::RMA | kind, rma.flags);
     let awaited = Awaited { report, len, result: ResultRoom::Run(result) };
+    let flags = if writes { rma.flags } else { rma.flags - Flags::INJECT };
+    link.sender.confirmations.count_written(written.taken.min(head.len() + payload.len()));
     if written.taken < head.len() + payload.len() {
-        let flags = if writes { rma.flags } else { rma.flags - Flags::INJECT };
         let begun = (head, payload, written.taken);
         return resume(set, resources, (bindings.endpoint, id), begun, (awaited, flags));
+    }
+    if flags.contains(Flags::INJECT) {
+        link.sender.confirmations.inject_written();
     }
     link.sender.await_answer(awaited);
     if written.held {

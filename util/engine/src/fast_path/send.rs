@@ -1,4 +1,4 @@
-//! A plain message that leaves whole is complete at once, and never becomes a request.
+//! A plain message that leaves whole never becomes a request.
 
 use weft_api::{Flags, PeerId};
 use weft_domain::Resources;
@@ -30,14 +30,20 @@ pub fn send(
     let head = PlainHead::new(&envelope(len, words.0, words.1, flags));
     let written = transport.write(id, head.bytes(), payload.bytes(), flags.contains(Flags::MORE));
     if written.taken < head.bytes().len() + len {
+        link.sender.confirmations.count_written(written.taken);
         let begun = (head.bytes(), payload, written.taken);
         return resume(set, resources, (endpoint, id), begun, (report(), flags));
     }
     link.sender.spend(Credits::of(len));
+    let confirmations = &mut link.sender.confirmations;
+    confirmations.count_written(head.bytes().len() + len);
+    if flags.contains(Flags::INJECT) {
+        confirmations.inject_written();
+    }
+    confirmations.send_written(resources, report(), len);
     if written.held {
         set.output_held(resources, endpoint);
     }
-    report().succeed(resources, len);
     true
 }
 
@@ -71,6 +77,9 @@ pub fn inject_cell(
         return false;
     }
     let Some((id, link)) = qualify::link_for_send(state, peer, payload.len()) else { return false };
+    if link.sender.confirmations.are_made() {
+        return false;
+    }
     let head = |flags| PlainHead::new(&envelope(payload.len(), tag, data, flags));
     // The arms are compiled apart, and each is then far shorter.
     let written = match flags {

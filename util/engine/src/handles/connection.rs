@@ -50,7 +50,7 @@ pub fn shutdown(setup: &Setup) -> Result<()> {
     if !setup.with_endpoint(|endpoint| endpoint.state.routes.has_connected())? {
         return Err(Errno::ENOTCONN.because("the endpoint was never connected"));
     }
-    setup.core().linger(|state| state.endpoints.set[id].drained());
+    setup.core().linger(|state, now| state.endpoints.set.part(&mut state.resources, id, now));
     let State { endpoints: Engine { set, .. }, resources, .. } = &mut *setup.core().lock();
     let state = &mut set[id].state;
     if let Some(link) = state.routes.only() {

@@ -45,7 +45,10 @@ impl DomainHandle {
             Core::unattended(Engine::default(), info, network.addressing())
         };
         let devices = Devices::of(info);
-        core.lock().endpoints.set.domain.devices = devices.clone();
+        {
+            let shared = &mut core.lock().endpoints.set.domain;
+            (shared.devices, shared.addressing) = (devices.clone(), Some(network.addressing()));
+        }
         let mut info = info.clone();
         info.handle = None;
         Ok(Self { paths, core, info, network, devices, watched: Mutex::default(), _fabric: fabric })

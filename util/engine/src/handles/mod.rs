@@ -2,6 +2,7 @@
 //! the state under the domain's lock holds only ids.
 
 mod bindings;
+pub mod by_hand;
 mod connection;
 mod domain;
 mod endpoint;

@@ -299,6 +299,9 @@ impl Setup {
             context: None,
         };
         let DomainHandle { core, devices, paths, .. } = &*self.domain;
+        if let Some(endpoint) = core.lock().endpoints.set.get_mut(endpoint) {
+            endpoint.state.offer_tx_reporter(*send);
+        }
         Ok(self.poster.get_or_init(|| Poster::new(bindings, core.clone(), devices.clone(), *paths)))
     }
 
@@ -420,9 +423,7 @@ impl Setup {
             }
             triggers.forget(|bindings| bindings.endpoint == id);
         }
-        if !self.core().linger(|state| state.endpoints.set[id].drained()) {
-            tracing::info!("an endpoint closes with output that its peer has not taken");
-        }
+        self.core().linger(|state, now| state.endpoints.set.part(&mut state.resources, id, now));
         let State { endpoints: engine, resources, .. } = &mut *self.core().lock();
         engine.remove_endpoint(resources, id);
     }

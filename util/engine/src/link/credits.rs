@@ -4,8 +4,11 @@
 //! payload. The receiver gives them back at once, unless it holds too many unexpected messages; then
 //! it withholds them until a match, and says so. Without byte credits a sender waits for them, or
 //! announces if they are withheld, so a message that nobody wants never blocks one behind it.
+//!
+//! A link starts with most of its credits withheld. The receiver gives them when the link opens,
+//! unless departed peers have left it too much.
 
-use crate::limits::{ALWAYS_EAGER, BYTE_WINDOW, MESSAGE_WINDOW};
+use crate::limits::{ALWAYS_EAGER, BYTE_WINDOW, FIRST_BYTES, FIRST_MESSAGES, MESSAGE_WINDOW};
 use crate::wire::{Frame, Violation};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,6 +19,7 @@ pub struct Credits {
 
 impl Credits {
     pub const WINDOW: Self = Self { bytes: BYTE_WINDOW, messages: MESSAGE_WINDOW };
+    pub const FIRST: Self = Self { bytes: FIRST_BYTES, messages: FIRST_MESSAGES };
     pub const ANNOUNCEMENT: Self = Self { bytes: 0, messages: 1 };
 
     /// The cost of an eager message.
@@ -43,13 +47,26 @@ impl Credits {
 }
 
 /// The receiver's account of what the sender has spent.
-#[derive(Default)]
 pub struct OwedCredits {
     owed: Credits,
     withheld: Credits,
+    /// The message credits that the sender has had in all.
+    given: u64,
 }
 
 impl OwedCredits {
+    /// For a sender that starts with these credits.
+    pub fn new(first: Credits) -> Self {
+        let mut withheld = Credits::WINDOW;
+        withheld.subtract(first);
+        Self { owed: Credits::default(), withheld, given: first.messages as u64 }
+    }
+
+    /// How many messages and announcements have been matched or kept.
+    pub fn messages_arrived(&self) -> u64 {
+        self.given + (self.owed.messages + self.withheld.messages) as u64 - MESSAGE_WINDOW as u64
+    }
+
     /// Checks a cost before memory is set aside for it.
     pub fn admit(&self, mut cost: Credits) -> Result<(), Violation> {
         cost.add(self.owed);
@@ -97,6 +114,7 @@ impl OwedCredits {
     /// The frame that gives back all that is owed.
     pub fn repay(&mut self) -> Frame<'static> {
         let Credits { bytes, messages } = std::mem::take(&mut self.owed);
+        self.given += messages as u64;
         Frame::Credit { bytes, messages, full: self.withheld.bytes > 0 }
     }
 }

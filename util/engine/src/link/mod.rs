@@ -4,6 +4,7 @@
 //! for, then new requests in the order in which they were posted.
 
 mod announcements;
+mod confirmations;
 mod credits;
 mod outlet;
 mod receiver;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 use weft_api::Error;
 
 pub use announcements::Announcements;
+pub use confirmations::Confirmations;
 pub use credits::{Credits, OwedCredits};
 pub use outlet::Outlet;
 pub use receiver::Receiver;
@@ -46,6 +48,8 @@ enum Phase {
     Idle,
     /// It is on the list, with something to write.
     Busy,
+    /// The transport has closed it, and its last input waits in the spool.
+    Ended,
     /// We have given it up, and it is on the list until the transport has been told.
     Closing,
     /// We wait for the transport to close it, or it has.
@@ -57,6 +61,13 @@ pub struct Link {
     serial: Serial,
     address: PeerAddress,
     source: u32,
+    has_opened: bool,
+    /// The peer's, or zero until it has said.
+    peer_incarnation: u64,
+    /// Whether the peer has said goodbye.
+    peer_has_parted: bool,
+    /// Where in the stream our own goodbye starts.
+    goodbye_at: Option<u64>,
     /// Why we gave it up.
     cause: Option<Error>,
     pub sender: Sender,
@@ -110,13 +121,38 @@ impl Link {
         &self.replies
     }
 
+    pub fn has_opened(&self) -> bool {
+        self.has_opened
+    }
+
+    pub fn peer_incarnation(&self) -> u64 {
+        self.peer_incarnation
+    }
+
+    pub fn set_peer_incarnation(&mut self, incarnation: u64) {
+        self.peer_incarnation = incarnation;
+    }
+
+    pub fn peer_has_parted(&self) -> bool {
+        self.peer_has_parted
+    }
+
+    pub fn goodbye_arrived(&mut self) {
+        self.peer_has_parted = true;
+    }
+
+    pub fn goodbye_at(&self) -> Option<u64> {
+        self.goodbye_at
+    }
+
     pub fn is_connecting(&self) -> bool {
         self.phase == Phase::Connecting
     }
 
+    /// Whether its input is wanted.
     #[inline(always)]
     pub fn is_open(&self) -> bool {
-        matches!(self.phase, Phase::Idle | Phase::Busy)
+        matches!(self.phase, Phase::Idle | Phase::Busy | Phase::Ended)
     }
 
     /// Whether it is open and has nothing to write.

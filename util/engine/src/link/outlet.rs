@@ -9,12 +9,14 @@ pub struct Outlet<'a> {
     link: LinkId,
     moved: bool,
     held: bool,
+    /// The bytes taken since the link last counted them.
+    uncounted: usize,
 }
 
 impl<'a> Outlet<'a> {
     #[inline(always)]
     pub fn new(transport: &'a mut dyn Transport, link: LinkId) -> Self {
-        Self { transport, link, moved: false, held: false }
+        Self { transport, link, moved: false, held: false, uncounted: 0 }
     }
 
     #[inline(always)]
@@ -30,6 +32,12 @@ impl<'a> Outlet<'a> {
     /// Whether bytes wait in the transport for a later call.
     pub fn has_held(&self) -> bool {
         self.held
+    }
+
+    /// How many bytes were taken since this was last asked.
+    #[inline(always)]
+    pub fn take_count(&mut self) -> usize {
+        std::mem::take(&mut self.uncounted)
     }
 
     /// Returns how many bytes were taken.
@@ -49,6 +57,7 @@ impl<'a> Outlet<'a> {
     fn count(&mut self, Written { taken, held }: Written, offered: usize) -> usize {
         self.moved |= taken > 0;
         self.held |= held;
+        self.uncounted += taken.min(offered);
         taken.min(offered)
     }
 }

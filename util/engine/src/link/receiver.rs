@@ -1,15 +1,20 @@
 //! What arrives on one link: where the stream stands, and the credits that its messages cost.
 
-use super::OwedCredits;
+use hashbrown::HashMap;
+
+use super::{Credits, OwedCredits};
+use crate::limits::{ALWAYS_EAGER, HANDED_OVER, INJECT};
 use crate::memory::take;
 use crate::wire::{HEAD_LIMIT, Head, Header, Violation};
 
-#[derive(Default)]
 pub struct Receiver {
     position: Position,
     pub credits: OwedCredits,
     /// Receives that wait for the payload of a long message.
     long_receives: usize,
+    /// The payloads that a parting peer has handed over, by its numbers for the sends.
+    handed_over: HashMap<u32, Vec<u8>>,
+    handed_over_bytes: usize,
 }
 
 /// Where in a frame the next byte belongs.
@@ -19,11 +24,30 @@ enum Position {
     BetweenFrames,
     /// The start of a head whose rest has not arrived.
     InHead(Head),
-    /// The payload that has this number among the endpoint's arrivals.
-    InPayload(u32),
+    /// The payload that has this number among the endpoint's arrivals, and whether it is that of
+    /// a matched message.
+    InPayload(u32, bool),
+    /// Nowhere, since the endpoint is parting.
+    Discarding,
 }
 
 impl Receiver {
+    pub(super) fn new(first: Credits) -> Self {
+        Self {
+            position: Position::BetweenFrames,
+            credits: OwedCredits::new(first),
+            long_receives: 0,
+            handed_over: HashMap::new(),
+            handed_over_bytes: 0,
+        }
+    }
+
+    /// Drops all further input unread. No payload is arriving.
+    pub fn discard_input(&mut self) {
+        assert!(self.payload().is_none());
+        self.position = Position::Discarding;
+    }
+
     #[inline(always)]
     pub fn is_between_frames(&self) -> bool {
         matches!(self.position, Position::BetweenFrames)
@@ -32,13 +56,13 @@ impl Receiver {
     /// The number of the payload that is arriving.
     #[inline(always)]
     pub fn payload(&self) -> Option<u32> {
-        if let Position::InPayload(arrival) = self.position { Some(arrival) } else { None }
+        if let Position::InPayload(arrival, _) = self.position { Some(arrival) } else { None }
     }
 
     #[inline]
-    pub fn start_payload(&mut self, arrival: u32) {
+    pub fn start_payload(&mut self, arrival: u32, is_matched: bool) {
         assert!(self.is_between_frames(), "a payload follows a whole head");
-        self.position = Position::InPayload(arrival);
+        self.position = Position::InPayload(arrival, is_matched);
     }
 
     #[inline]
@@ -52,7 +76,11 @@ impl Receiver {
         let mut head = match std::mem::take(&mut self.position) {
             Position::BetweenFrames => Head::from_bytes(&[]),
             Position::InHead(head) => head,
-            Position::InPayload(_) => panic!("a head follows a whole payload"),
+            Position::InPayload(..) => panic!("a head follows a whole payload"),
+            Position::Discarding => {
+                (self.position, *bytes) = (Position::Discarding, &[]);
+                return Ok(None);
+            }
         };
         loop {
             let header = Header::read(&head);
@@ -69,8 +97,29 @@ impl Receiver {
         }
     }
 
-    pub fn has_long_receives(&self) -> bool {
-        self.long_receives > 0
+    /// Checks a payload that is being handed over, before memory is set aside for it.
+    pub fn admit_handover(&mut self, len: usize) -> Result<(), Violation> {
+        self.handed_over_bytes += len.max(ALWAYS_EAGER);
+        let is_possible = len <= INJECT && self.handed_over_bytes <= HANDED_OVER;
+        if is_possible { Ok(()) } else { Err("more payload than it can have injected") }
+    }
+
+    pub fn keep_handover(&mut self, send: u32, payload: Vec<u8>) {
+        self.handed_over.insert(send, payload);
+    }
+
+    pub fn take_handed_over(&mut self) -> HashMap<u32, Vec<u8>> {
+        std::mem::take(&mut self.handed_over)
+    }
+
+    /// How many messages have arrived, without those whose receives still wait for the stream.
+    pub fn whole_messages(&self) -> u64 {
+        let is_filling = matches!(self.position, Position::InPayload(_, true));
+        self.credits.messages_arrived() - (self.long_receives + usize::from(is_filling)) as u64
+    }
+
+    pub fn long_receives(&self) -> usize {
+        self.long_receives
     }
 
     pub fn note_long_receive(&mut self) {

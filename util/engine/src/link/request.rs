@@ -13,6 +13,8 @@ pub struct Request {
     order: Order,
     /// The credits that it has spent.
     cost: Credits,
+    /// Whether it has yet to spend them, since the peer had not been heard from.
+    is_unpaid: bool,
     /// Whether the peer answers its last frame.
     answered: bool,
 
@@ -23,6 +25,7 @@ pub struct Request {
     payload: Buffer,
     /// If not empty, this is the payload instead.
     copy: Vec<u8>,
+    is_inject: bool,
     /// Whether the application takes it as sent, while we still hold its payload.
     unsent_inject: bool,
 }
@@ -37,7 +40,7 @@ pub enum Kind {
     Unfunded(Envelope),
     /// The announcement of the long send with this number.
     ReadyToSend(u32),
-    /// The payload that the peer has asked for.
+    /// The payload that the peer has asked for, or that is handed over.
     Data,
 }
 
@@ -92,12 +95,14 @@ impl Request {
             kind: Kind::Whole,
             order: if flags.contains(Flags::FENCE) { Order::Fence } else { Order::AfterPayloads },
             cost: Credits::default(),
+            is_unpaid: false,
             answered: true,
             head,
             body_len: payload.len(),
             written: 0,
             payload,
             copy: Vec::new(),
+            is_inject: flags.contains(Flags::INJECT),
             unsent_inject: false,
         }
     }
@@ -150,6 +155,18 @@ impl Request {
         self.unsent_inject
     }
 
+    pub(super) fn is_inject(&self) -> bool {
+        self.is_inject
+    }
+
+    pub(super) fn is_unpaid(&self) -> bool {
+        self.is_unpaid
+    }
+
+    pub(super) fn set_unpaid(&mut self, is_unpaid: bool) {
+        self.is_unpaid = is_unpaid;
+    }
+
     pub(super) fn len(&self) -> usize {
         self.awaited.len
     }
@@ -191,6 +208,13 @@ impl Request {
         self.head = Frame::Data { receive, len: len - kept, ack: self.answered }.encode();
         (self.kind, self.body_len, self.written) = (Kind::Data, len - kept, 0);
         self.pad();
+    }
+
+    /// Sends the payload of an announced inject without being asked.
+    pub fn hand_over(&mut self) {
+        let Kind::ReadyToSend(send) = self.kind else { panic!("it was not announced") };
+        self.head = Frame::Handover { send, len: self.len() }.encode();
+        (self.kind, self.body_len, self.written) = (Kind::Data, self.len(), 0);
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! Our requests on one link: their order, their credits, and the answers that they wait for.
 //!
 //! ```text
-//! queued ──> writing ──> awaiting ──> reported
+//! queued ──> writing ──> awaiting an answer, or a confirmation ──> reported
 //!              │   ▲
 //!              ▼   │
 //!       announced ─> cleared         (a long message; `Rendezvous` holds it while it is announced)
@@ -13,7 +13,7 @@ use weft_api::{Context, Errno, Error};
 use weft_domain::Resources;
 
 use super::request::{Awaited, Kind, Order, Request, ResultRoom};
-use super::{Announcements, Credits, Outlet};
+use super::{Announcements, Confirmations, Credits, Outlet};
 use crate::limits::{COPIES, QUEUED, UNANSWERED};
 use crate::memory::{Outflow, Pool};
 use crate::wire::{Violation, refusal};
@@ -22,6 +22,12 @@ pub struct Sender {
     credits: Credits,
     /// Whether the peer withholds byte credits.
     peer_is_full: bool,
+    /// The message credits that we have had in all.
+    received: u64,
+    /// Whether no more than the first credits have come.
+    is_unheard: bool,
+    /// Whether the endpoint is parting, and so reads nothing that a request could wait for.
+    is_parting: bool,
 
     /// The request whose frame is partly written.
     writing: Option<Box<Request>>,
@@ -32,13 +38,17 @@ pub struct Sender {
     /// Requests that are written and wait for their answer, oldest first.
     awaiting: VecDeque<Awaited>,
     pub announcements: Announcements,
+    pub confirmations: Confirmations,
     outflow: Outflow,
 
     /// Requests that will need an answer, and are not yet `awaiting` it.
     to_be_answered: usize,
     /// Queued messages that wait for byte credits.
     unfunded: usize,
-    /// The bytes of injected payload that requests hold.
+    /// Queued messages that wait for message credits.
+    unpaid: usize,
+    /// Requests that hold an injected payload, and the bytes of those.
+    unsent_injects: usize,
     copied: usize,
 }
 
@@ -49,6 +59,8 @@ pub struct Needs {
     pub answer: bool,
     /// Whether its payload may have to be copied.
     pub copy: bool,
+    /// Whether it can wait for the peer's first credits. An inject cannot: they may never come.
+    pub is_patient: bool,
 }
 
 /// How a short message can be paid for.
@@ -71,18 +83,24 @@ pub(super) enum Next {
 }
 
 impl Sender {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(first: Credits) -> Self {
         Self {
-            credits: Credits::WINDOW,
+            credits: first,
             peer_is_full: false,
+            received: first.messages as u64,
+            is_unheard: first != Credits::WINDOW,
+            is_parting: false,
             writing: None,
             cleared: VecDeque::new(),
             queued: VecDeque::new(),
             awaiting: VecDeque::new(),
             outflow: Outflow::default(),
             announcements: Announcements::new(),
+            confirmations: Confirmations::default(),
             to_be_answered: 0,
             unfunded: 0,
+            unpaid: 0,
+            unsent_injects: 0,
             copied: 0,
         }
     }
@@ -97,6 +115,17 @@ impl Sender {
             + self.cleared.len()
             + self.awaiting.len()
             + self.announcements.outstanding()
+            + self.confirmations.sends()
+    }
+
+    /// How many messages have been posted, and not cancelled.
+    pub fn messages_posted(&self) -> u64 {
+        self.received + self.unpaid as u64 - self.credits.messages as u64
+    }
+
+    /// How many injects are not yet with the transport, and their bytes.
+    pub fn unsent_injects(&self) -> (usize, usize) {
+        (self.unsent_injects, self.copied)
     }
 
     pub fn has_frames_to_write(&self) -> bool {
@@ -105,7 +134,7 @@ impl Sender {
 
     #[inline(always)]
     pub fn has_room(&self, needs: Needs) -> bool {
-        self.credits.covers(needs.credits)
+        (self.can_pay(needs.credits) || needs.is_patient && self.is_unheard)
             && self.queued.len() < QUEUED
             && (!needs.answer || self.may_ask())
             && (!needs.copy || self.copied < COPIES)
@@ -122,8 +151,14 @@ impl Sender {
         self.credits.covers(cost)
     }
 
+    /// Whether credits are at hand, and no earlier message waits for them.
+    #[inline(always)]
+    fn can_pay(&self, cost: Credits) -> bool {
+        self.credits.covers(cost) && (self.unpaid == 0 || cost.messages == 0)
+    }
+
     pub fn credit_status(&self, cost: Credits) -> CreditStatus {
-        match cost.bytes == 0 || self.unfunded == 0 && self.credits.covers(cost) {
+        match self.can_pay(cost) && (cost.bytes == 0 || self.unfunded == 0) {
             true => CreditStatus::AtHand,
             false if self.peer_is_full => CreditStatus::Withheld,
             false => CreditStatus::Later,
@@ -138,16 +173,22 @@ impl Sender {
 
     pub fn credit_arrived(&mut self, credits: Credits, full: bool) -> Result<(), Violation> {
         self.credits.add(credits);
-        self.peer_is_full = full;
+        self.received += credits.messages as u64;
+        (self.peer_is_full, self.is_unheard) = (full, false);
         if Credits::WINDOW.covers(self.credits) { Ok(()) } else { Err("more credit than it owed") }
     }
 
     /// Counts a new request, and spends its credits.
     #[inline(always)]
-    pub(super) fn accept(&mut self, request: &Request) {
+    pub(super) fn accept(&mut self, request: &mut Request) {
         self.to_be_answered += usize::from(request.is_answered());
         self.unfunded += usize::from(matches!(request.kind(), Kind::Unfunded(_)));
-        self.credits.subtract(request.cost());
+        if self.can_pay(request.cost()) {
+            self.credits.subtract(request.cost());
+        } else {
+            request.set_unpaid(true);
+            self.unpaid += 1;
+        }
     }
 
     /// Writes what the link takes of a new request, unless that must wait. Says whether all of the
@@ -165,6 +206,7 @@ impl Sender {
 
     pub(super) fn hold_inject(&mut self, request: &mut Request, pool: &mut Pool) {
         self.copied += request.hold_inject(pool);
+        self.unsent_injects += 1;
     }
 
     /// Keeps a new request whose frame has not wholly left.
@@ -181,7 +223,9 @@ impl Sender {
     pub(super) fn retire(&mut self, request: &mut Request, pool: &mut Pool) -> Awaited {
         self.to_be_answered -= usize::from(request.is_answered());
         self.unfunded -= usize::from(matches!(request.kind(), Kind::Unfunded(_)));
+        self.unpaid -= usize::from(request.is_unpaid());
         let (awaited, injected) = request.retire(pool);
+        self.unsent_injects -= usize::from(injected.is_some());
         self.copied -= injected.unwrap_or(0);
         awaited
     }
@@ -190,14 +234,15 @@ impl Sender {
     #[inline]
     fn holds_back(&self, request: &Request) -> bool {
         let lacks_credits = matches!(request.kind(), Kind::Unfunded(_))
-            && self.credits.bytes < request.len()
-            && !self.peer_is_full;
-        lacks_credits
-            || match request.order() {
-                Order::Turn => false,
-                Order::AfterPayloads => self.announcements.any_undecided(),
-                Order::Fence => self.begun() > 0,
-            }
+            && self.credits.bytes < Credits::of(request.len()).bytes
+            && !self.peer_is_full
+            || request.is_unpaid() && self.credits.messages == 0;
+        let is_early = match request.order() {
+            Order::Turn => false,
+            Order::AfterPayloads => self.announcements.any_undecided(),
+            Order::Fence => self.begun() > 0,
+        };
+        (lacks_credits || is_early) && !self.is_parting
     }
 
     /// Whether the queue cannot move without word from the peer.
@@ -205,7 +250,11 @@ impl Sender {
         self.queued.front().is_some_and(|first| self.holds_back(first))
     }
 
-    pub(super) fn is_writing(&self) -> bool {
+    pub fn is_parting(&self) -> bool {
+        self.is_parting
+    }
+
+    pub fn is_writing(&self) -> bool {
         self.writing.is_some()
     }
 
@@ -234,8 +283,13 @@ impl Sender {
             return Next::HeldBack;
         }
         let Some(first) = self.queued.front_mut() else { return Next::Nothing };
+        if first.is_unpaid() {
+            first.set_unpaid(false);
+            self.credits.subtract(first.cost());
+            self.unpaid -= 1;
+        }
         if let Kind::Unfunded(_) = first.kind() {
-            let Some(left) = self.credits.bytes.checked_sub(first.len()) else {
+            let Some(left) = self.credits.bytes.checked_sub(Credits::of(first.len()).bytes) else {
                 return Next::Unfunded(first.len());
             };
             first.fund();
@@ -309,7 +363,26 @@ impl Sender {
     /// Takes out a request that has not begun, and gets its credits back.
     pub(super) fn cancel(&mut self, context: Context) -> Option<Box<Request>> {
         let place = self.queued.iter().position(|request| request.context() == context)?;
-        self.queued.remove(place).inspect(|request| self.credits.add(request.cost()))
+        let request = self.queued.remove(place)?;
+        if !request.is_unpaid() {
+            self.credits.add(request.cost());
+        }
+        Some(request)
+    }
+
+    /// The endpoint is parting. Takes out the requests that have not begun, and that no inject
+    /// must follow. The rest leave without waiting for the peer.
+    pub(super) fn part(&mut self) -> VecDeque<Box<Request>> {
+        self.is_parting = true;
+        let last_inject = self.queued.iter().rposition(|request| request.is_unsent_inject());
+        let mut dropped = self.queued.split_off(last_inject.map_or(0, |place| place + 1));
+        let (unpaid, paid): (VecDeque<_>, _) =
+            self.queued.drain(..).partition(|request| request.is_unpaid());
+        let (needed, unneeded): (_, VecDeque<_>) = (self.cleared.drain(..))
+            .partition(|request| request.is_unsent_inject() || last_inject.is_some());
+        (self.queued, self.cleared) = (paid, needed);
+        dropped.extend(unpaid.into_iter().chain(unneeded));
+        dropped
     }
 
     /// Takes out the oldest request that has a frame to write, when the link has closed.

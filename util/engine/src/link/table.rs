@@ -29,7 +29,13 @@ pub struct Links {
 
 impl Links {
     /// Adds a link that is connecting. The number comes from the transport, and so is checked.
-    pub fn insert(&mut self, id: LinkId, address: PeerAddress, source: u32) -> Result<()> {
+    /// Each side starts with the `first` credits.
+    pub fn insert(
+        &mut self,
+        id: LinkId,
+        (address, source): (PeerAddress, u32),
+        first: Credits,
+    ) -> Result<()> {
         if id.0 >= LinkId::LIMIT || self.get(id).is_some() {
             let fault = format!("the transport gave {} as the number of a new link", id.0);
             return Err(Errno::EIO.because(fault));
@@ -44,9 +50,13 @@ impl Links {
             serial: Serial(self.opened),
             address,
             source,
+            has_opened: false,
+            peer_incarnation: 0,
+            peer_has_parted: false,
+            goodbye_at: None,
             cause: None,
-            sender: Sender::new(),
-            receiver: Receiver::default(),
+            sender: Sender::new(first),
+            receiver: Receiver::new(first),
             replies: Replies::default(),
         }));
         Ok(())
@@ -61,7 +71,7 @@ impl Links {
     /// A link that was connecting is ready for what has been queued on it.
     pub fn open(&mut self, id: LinkId) {
         assert!(self[id].is_connecting());
-        self[id].phase = Phase::Idle;
+        (self[id].phase, self[id].has_opened) = (Phase::Idle, true);
         self.mark_busy(id);
     }
 
@@ -72,9 +82,30 @@ impl Links {
             return;
         }
         link.cause = Some(cause);
-        if std::mem::replace(&mut link.phase, Phase::Closing) != Phase::Busy {
-            self.pending.push(id);
+        match std::mem::replace(&mut link.phase, Phase::Closing) {
+            Phase::Busy => {}
+            Phase::Ended => link.phase = Phase::Closed,
+            _ => self.pending.push(id),
         }
+    }
+
+    /// The transport has closed a link whose input has yet to be read, and may use its number again.
+    pub fn end(&mut self, id: LinkId) {
+        self.pending.retain(|&pending| pending != id);
+        self[id].phase = if self[id].is_open() { Phase::Ended } else { Phase::Closed };
+    }
+
+    /// The endpoint is parting. Takes out the link's requests that need not leave.
+    pub fn part(&mut self, id: LinkId) -> impl Iterator<Item = Box<Request>> + use<> {
+        self[id].sender.part().into_iter()
+    }
+
+    /// Ends what an idle link writes.
+    pub fn say_goodbye(&mut self, id: LinkId) {
+        let link = &mut self[id];
+        assert!(link.is_idle());
+        link.goodbye_at = Some(link.sender.confirmations.written());
+        self.reply(id, Frame::Goodbye);
     }
 
     /// The transport has closed a link. Returns our own cause, if we had given it up.
@@ -172,6 +203,14 @@ impl Links {
         self.reply(id, frame);
     }
 
+    /// Gives the peer the credits that a link starts without.
+    pub fn open_windows(&mut self, id: LinkId) {
+        let mut rest = Credits::WINDOW;
+        rest.subtract(Credits::FIRST);
+        self[id].receiver.credits.release(rest);
+        self.repay(id);
+    }
+
     pub fn has_unsent_injects(&self) -> bool {
         self.unsent_injects > 0
     }
@@ -196,7 +235,7 @@ impl Links {
         request.pad();
         let id = outlet.link();
         let link = self.slots[id.0 as usize].as_deref_mut().expect(IN_USE);
-        link.sender.accept(&request);
+        link.sender.accept(&mut request);
         let written = link.is_idle()
             && link.sender.write_new(&mut request, outlet, flags.contains(Flags::MORE));
         if flags.contains(Flags::INJECT) && !(written && request.kind() == Kind::Whole) {
@@ -215,7 +254,7 @@ impl Links {
         self.mark_busy(id).sender.push_cleared(request);
     }
 
-    /// A request's last frame has left. It completes, now or with its answer.
+    /// A request's last frame has left. It completes with its confirmation, or with its answer.
     #[inline]
     pub fn last_frame_written(
         &mut self,
@@ -224,12 +263,16 @@ impl Links {
         pool: &mut Pool,
         resources: &mut Resources,
     ) {
-        let answered = request.is_answered();
+        let (answered, is_inject) = (request.is_answered(), request.is_inject());
         let awaited = self.retire(id, request, pool);
+        let sender = &mut self[id].sender;
+        if is_inject {
+            sender.confirmations.inject_written();
+        }
         if answered {
-            self[id].sender.await_answer(awaited);
+            sender.await_answer(awaited);
         } else {
-            awaited.report.succeed(resources, awaited.len);
+            sender.confirmations.send_written(resources, awaited.report, awaited.len);
         }
     }
 

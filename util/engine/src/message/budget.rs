@@ -4,8 +4,6 @@
 //! to run out. As they grow, the budget reserves and frees some memory to see that there is room
 //! to spare, and without any it closes the windows early.
 
-use weft_api::{Errno, Result};
-
 use crate::limits::{UNEXPECTED_BYTES, UNEXPECTED_MESSAGES};
 use crate::link::Credits;
 
@@ -25,21 +23,25 @@ pub struct UnexpectedBudget {
     budget: Credits,
     /// Whether it has said that memory is short.
     warned: bool,
-    /// Whether the last peer to call was turned away.
-    refusing: bool,
+}
+
+/// What the messages of departed peers leave for a new one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Room {
+    /// Its whole windows.
+    #[default]
+    Ample,
+    /// Only its first credits, which serve the messages that have receives.
+    Scarce,
+    /// Nothing, so it must wait.
+    None,
 }
 
 const BUDGET: Credits = Credits { bytes: UNEXPECTED_BYTES, messages: UNEXPECTED_MESSAGES };
 
 impl Default for UnexpectedBudget {
     fn default() -> Self {
-        Self {
-            held: Credits::default(),
-            checked: STEP,
-            budget: BUDGET,
-            warned: false,
-            refusing: false,
-        }
+        Self { held: Credits::default(), checked: STEP, budget: BUDGET, warned: false }
     }
 }
 
@@ -64,16 +66,19 @@ impl UnexpectedBudget {
         self.checked.messages = self.checked.messages.min(self.held.messages + TRUSTED.messages);
     }
 
-    /// Checks that one more peer can be taken on. Each of the `links` that live can have added only
-    /// its window, so anything past that was left by peers that are gone, and may be one budget.
-    pub fn admit_peer(&mut self, links: usize) -> Result<()> {
-        const CAUSE: &str = "departed peers have left too many messages that are not received";
-        let swamped = self.held.bytes > 2 * self.budget.bytes + links * Credits::WINDOW.bytes
-            || self.held.messages > 2 * self.budget.messages + links * Credits::WINDOW.messages;
-        if !std::mem::replace(&mut self.refusing, swamped) && swamped {
-            tracing::warn!("new peers are refused: {CAUSE}");
+    /// Each of the `links` that live can have added only its window, so anything past that was left
+    /// by peers that are gone.
+    pub fn room_for_peer(&self, links: usize) -> Room {
+        let exceeds = |budgets: usize| {
+            let Self { held, budget, .. } = self;
+            held.bytes > budgets * budget.bytes + links * Credits::WINDOW.bytes
+                || held.messages > budgets * budget.messages + links * Credits::WINDOW.messages
+        };
+        match exceeds(2) {
+            false => Room::Ample,
+            true if self.budget == BUDGET && !exceeds(8) => Room::Scarce,
+            true => Room::None,
         }
-        if swamped { Err(Errno::ENOBUFS.because(CAUSE)) } else { Ok(()) }
     }
 
     #[cold]

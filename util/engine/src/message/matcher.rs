@@ -268,10 +268,39 @@ impl Matcher<'_> {
     /// transport that has been dropped.
     pub fn fail_long_receives(&mut self, link: Option<LinkId>, cause: &Error) {
         let deliveries = match link {
-            Some(id) => self.rendezvous.take_receives(&self.links[id]),
+            Some(id) => self.rendezvous.take_receives(&mut self.links[id]),
             None => self.rendezvous.take_all_receives(),
         };
         deliveries.into_iter().for_each(|delivery| self.finish(delivery, Err(cause.clone())));
+    }
+
+    /// Gives the payloads that a link's peer has handed over to their announcements. The link has
+    /// ended, or its peer has said goodbye.
+    pub fn settle_handovers(&mut self, id: LinkId) {
+        let link = &mut self.links[id];
+        let (mut payloads, serial) = (link.receiver.take_handed_over(), link.serial());
+        if payloads.is_empty() {
+            return;
+        }
+        let has = |send, len| payloads.get(&send).is_some_and(|payload| payload.len() == len);
+        for long in self.rendezvous.take_streamed(link, |it| has(it.send, it.delivery.envelope.len))
+        {
+            let payload = payloads.remove(&long.send).unwrap_or_default();
+            self.deliver(long.delivery, Content::Payload(payload));
+        }
+        for binding in self.rx.all() {
+            for message in self.contexts[binding.rx].unexpected.messages_mut() {
+                if (message.origin.endpoint, message.origin.serial) == (self.endpoint, serial)
+                    && let Content::Announcement { send, .. } = message.content
+                    && let Some(payload) = payloads.remove(&send)
+                    && payload.len() == message.envelope.len
+                {
+                    self.budget.subtract(message.cost());
+                    message.content = Content::Payload(payload);
+                    self.budget.add(message.cost());
+                }
+            }
+        }
     }
 
     /// Completes a receive.

@@ -16,7 +16,7 @@ mod send;
 mod transfer;
 mod unexpected;
 
-pub use budget::UnexpectedBudget;
+pub use budget::{Room, UnexpectedBudget};
 pub use delivery::{Delivery, Origin, entry_for};
 pub use matcher::{Incoming, Matcher};
 pub use matching::{Label, Pattern, PostedIndex};

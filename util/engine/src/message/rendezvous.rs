@@ -16,6 +16,9 @@
 //! `Finish` and `ClearToSend` are the two *verdicts*. `Finish` also ends a message that is
 //! discarded, or of which no byte is wanted.
 //!
+//! An inject is announced when its receiver is full. A sender that parts cannot wait for the
+//! verdict, so it sends the payload in a `Handover`, which the receiver keeps until the goodbye.
+//!
 //! The link would be idle for the round trip to the verdict. So where there is no grant the start
 //! of the payload, the *lead*, follows the announcement, and the verdict may come while that is
 //! being written. A receiver with no place for a lead drops it, and gets no more until it has had a
@@ -203,7 +206,25 @@ impl Rendezvous {
         if link.sender.announcements.outstanding() == 0 {
             return Vec::new();
         }
-        let waits = |long: &LongSend| long.link == link.serial() && long.request.is_some();
+        self.take_sends(link, |_| true)
+    }
+
+    /// Queues the payloads of a parting link's announced injects.
+    pub fn hand_over(&mut self, links: &mut Links, id: LinkId) {
+        let sender = &links[id].sender;
+        if sender.announcements.outstanding() > 0 && sender.unsent_injects().0 > 0 {
+            for mut request in self.take_sends(&mut links[id], Request::is_unsent_inject) {
+                request.hand_over();
+                links.send_data(id, request);
+            }
+        }
+    }
+
+    #[expect(clippy::vec_box, reason = "requests always travel in their boxes")]
+    fn take_sends(&mut self, link: &mut Link, chosen: fn(&Request) -> bool) -> Vec<Box<Request>> {
+        let waits = |long: &LongSend| {
+            long.link == link.serial() && long.request.as_deref().is_some_and(chosen)
+        };
         let sends = self.sends.iter().filter(|(_, long)| waits(long));
         let sends: Vec<_> = sends.map(|(send, long)| (send as u32, long.heard)).collect();
         let take = |(send, heard)| {
@@ -298,15 +319,26 @@ impl Rendezvous {
     }
 
     /// Takes out the receives of a closed link. One that the transport is filling stays.
-    pub(super) fn take_receives(&mut self, link: &Link) -> Vec<Delivery> {
+    pub(super) fn take_receives(&mut self, link: &mut Link) -> Vec<Delivery> {
         let mut taken = self.transfers.take_unstarted(link.serial());
-        if link.receiver.has_long_receives() {
-            let of_link = |receive: &LongReceive| receive.delivery.origin.serial == link.serial();
-            let slots = self.receives.iter().filter(|(_, receive)| of_link(receive));
-            let slots: Vec<usize> = slots.map(|(slot, _)| slot).collect();
-            taken.extend(slots.into_iter().map(|slot| self.receives.remove(slot)));
-        }
+        taken.extend(self.take_streamed(link, |_| true));
         taken.into_iter().map(|receive| receive.delivery).collect()
+    }
+
+    /// Takes out the chosen ones of the receives that wait for a link's `Data`.
+    pub(super) fn take_streamed(
+        &mut self,
+        link: &mut Link,
+        chosen: impl Fn(&LongReceive) -> bool,
+    ) -> Vec<LongReceive> {
+        if link.receiver.long_receives() == 0 {
+            return Vec::new();
+        }
+        let of_link = |receive: &LongReceive| receive.delivery.origin.serial == link.serial();
+        let slots = self.receives.iter().filter(|(_, receive)| of_link(receive) && chosen(receive));
+        let slots: Vec<usize> = slots.map(|(slot, _)| slot).collect();
+        slots.iter().for_each(|_| link.receiver.note_long_receive_ended());
+        slots.into_iter().map(|slot| self.receives.remove(slot)).collect()
     }
 
     /// Takes out all receives. The transport has been dropped.

@@ -58,11 +58,9 @@ impl<'a> Outgoing<'a> {
         let len = self.payload.len();
         let copy = self.message.flags.contains(Flags::INJECT) && len > ALWAYS_EAGER;
         let wanted = if self.is_short() { Credits::of(len) } else { Credits::ANNOUNCEMENT };
-        [wanted, Credits::ANNOUNCEMENT].map(|credits| Needs {
-            credits,
-            answer: self.wants_ack(),
-            copy,
-        })
+        let wanted = Needs { credits: wanted, answer: self.wants_ack(), copy, is_patient: false };
+        let is_patient = !self.message.flags.contains(Flags::INJECT);
+        [wanted, Needs { credits: Credits::ANNOUNCEMENT, is_patient, ..wanted }]
     }
 
     /// The request for a link that has room. It goes to the peer's receive context `context`.

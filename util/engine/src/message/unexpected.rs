@@ -54,6 +54,11 @@ impl UnexpectedQueue {
         &self.messages[slot as usize]
     }
 
+    /// All of them, to change their contents.
+    pub(super) fn messages_mut(&mut self) -> impl Iterator<Item = &mut Unexpected> {
+        self.messages.iter_mut().map(|(_, message)| message)
+    }
+
     pub fn push(&mut self, message: Unexpected) {
         let label = Label { tag: message.envelope.tag, source: message.origin.source };
         let index = &mut self.indexes[usize::from(message.envelope.tagged)];

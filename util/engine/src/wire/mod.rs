@@ -29,6 +29,10 @@ const CREDIT: u8 = 10;
 const UNEXPECTED: u8 = 11;
 const PADDING: u8 = 12;
 const ROUTE: u8 = 13;
+const OPEN: u8 = 14;
+const GAP: u8 = 15;
+const HANDOVER: u8 = 16;
+const GOODBYE: u8 = 17;
 
 const PADDING_SIZE: usize = 4 * WORD;
 /// A payload this long may get padding before its frame.
@@ -93,6 +97,16 @@ pub struct RouteClaim {
     /// A digest of the address by which it knows us. It may know several, and use a link for each.
     pub alias: u64,
     pub number: usize,
+    /// What it sent on the links before this one.
+    pub earlier: Tally,
+}
+
+/// How many messages and writes one endpoint has posted to one incarnation of a peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// The peer's, or zero if that was never heard.
+    pub incarnation: u64,
+    pub count: u64,
 }
 
 impl RouteClaim {
@@ -165,6 +179,21 @@ pub enum Frame<'a> {
     },
     /// The sender's requests take this link from now on.
     Route(RouteClaim),
+    /// The first frame in each direction, between endpoints that are not connected.
+    Open {
+        incarnation: u64,
+    },
+    /// Answers a claim that counts earlier messages: how many of them never arrived.
+    Gap {
+        lost: u64,
+    },
+    /// The payload of an announced inject, whose sender is parting and reads no more verdicts.
+    Handover {
+        send: u32,
+        len: usize,
+    },
+    /// The last frame of a sender that has parted.
+    Goodbye,
     /// See [`Head::pad_for`].
     Padding,
 }
@@ -221,7 +250,8 @@ impl Header {
             MESSAGE => 2 + data,
             READY_TO_SEND => 3 + data + if self.has(MARK) { GRANT_LIMIT / WORD } else { 0 },
             CLEAR_TO_SEND | UNEXPECTED | DATA | REPLY | ACK | CREDIT => 2,
-            ROUTE => 3,
+            OPEN | GAP | HANDOVER | GOODBYE => 2,
+            ROUTE => 5,
             PADDING => PADDING_SIZE / WORD,
             WRITE | READ | ATOMIC if self.count() <= SEGMENTS => {
                 3 * self.count().max(1) + data + usize::from(self.kind() == ATOMIC)
@@ -361,9 +391,14 @@ impl<'a> Frame<'a> {
             Self::Data { receive, len, ack } => {
                 head.push([control(DATA, ack, len), receive.into()])
             }
-            Self::Route(claim) => {
-                head.push([control(ROUTE, false, claim.number), claim.incarnation, claim.alias])
+            Self::Route(RouteClaim { incarnation, alias, number, earlier }) => {
+                head.push([control(ROUTE, false, number), incarnation, alias]);
+                head.push([earlier.incarnation, earlier.count]);
             }
+            Self::Open { incarnation } => head.push([control(OPEN, false, 0), incarnation]),
+            Self::Gap { lost } => head.push([control(GAP, false, 0), lost]),
+            Self::Handover { send, len } => head.push([control(HANDOVER, false, len), send.into()]),
+            Self::Goodbye => head.push([control(GOODBYE, false, 0), 0]),
             Self::Padding => head.push([control(PADDING, false, 0), 0, 0, 0]),
             Self::Unexpected { send } => head.push([control(UNEXPECTED, false, 0), send.into()]),
             Self::Write(remote) => remote.encode(WRITE, &mut head),
@@ -410,7 +445,12 @@ impl<'a> Frame<'a> {
                 number: len,
                 incarnation: words.next(),
                 alias: words.next(),
+                earlier: Tally { incarnation: words.next(), count: words.next() },
             }),
+            OPEN => Self::Open { incarnation: words.next() },
+            GAP => Self::Gap { lost: words.next() },
+            HANDOVER => Self::Handover { send: words.halves().0, len },
+            GOODBYE => Self::Goodbye,
             PADDING => Self::Padding,
             UNEXPECTED => Self::Unexpected { send: words.halves().0 },
             DATA => Self::Data { receive: words.halves().0, len, ack: mark },

@@ -5,8 +5,8 @@ use weft_transport::LinkId;
 
 use crate::pair::{OTHER, OWN, Scripted, message};
 
-fn route(life: u64, alias: u64, number: u64) -> [u64; 3] {
-    [13 | number << 24, life, alias]
+fn route(life: u64, alias: u64, number: u64) -> [u64; 5] {
+    [13 | number << 24, life, alias, 0, 0]
 }
 
 #[test]

@@ -6,6 +6,7 @@
 
 mod batch;
 mod limits;
+mod linger;
 mod pair;
 mod pool;
 mod receive;
@@ -27,6 +28,7 @@ use weft_ibverbs::{PairAttr, ProtectionDomain, QueuePair, SharedReceiveQueue};
 
 use batch::Batch;
 pub use limits::Limits;
+pub(crate) use linger::Linger;
 use pair::Pair;
 pub(crate) use pair::PairConfig;
 use pool::{Pool, Reservation};
@@ -99,6 +101,7 @@ pub struct Queues {
     scratch: Scratch,
     domain: Arc<ProtectionDomain>,
     notices: Vec<(usize, Notice)>,
+    exit_wait: Linger,
 }
 
 impl Queues {
@@ -113,6 +116,7 @@ impl Queues {
             scratch: Scratch::new(domain)?,
             domain: domain.clone(),
             notices: Vec::new(),
+            exit_wait: Linger::default(),
         })
     }
 
@@ -340,9 +344,8 @@ impl Queues {
         self.pool.arm() && !self.poll(resources)
     }
 
-    /// Posts what is held back and takes the device's asynchronous events. When the process is
-    /// `exiting`, it also finds out whether injected messages have left.
-    pub fn upkeep(&mut self, resources: &mut Resources, exiting: bool) {
+    /// Posts what is held back and takes the device's asynchronous events.
+    pub fn upkeep(&mut self, resources: &mut Resources) {
         self.flush(resources);
         while let Some(event) = self.domain.context().next_event() {
             let notice = || match event.kind {
@@ -363,10 +366,15 @@ impl Queues {
                     .extend(self.pairs.iter().map(|(_, pair)| (pair.config().owner, notice())));
             }
         }
-        if exiting {
-            let pairs: Vec<_> = self.pairs.iter().map(|(key, _)| PairId(key)).collect();
-            pairs.into_iter().for_each(|id| _ = self.settle(resources, id));
-        }
+    }
+
+    /// The process is exiting. Takes a step towards knowing that all injected messages have left.
+    /// Returns how long to pause before another, or `None` when the wait is over.
+    pub fn part(&mut self, resources: &mut Resources, now: Instant) -> Option<Duration> {
+        self.upkeep(resources);
+        let pairs: Vec<_> = self.pairs.iter().map(|(key, _)| PairId(key)).collect();
+        let unsettled = pairs.into_iter().filter(|&id| !self.settle(resources, id)).count();
+        (unsettled > 0).then(|| self.exit_wait.pause(now))?
     }
 
     /// Works towards knowing that a pair's injected messages have left, and says whether they have.
@@ -376,11 +384,6 @@ impl Queues {
             self.progress(resources);
         }
         !self.pairs[id.0].sends().has_injected()
-    }
-
-    /// Whether every injected message is known to have left.
-    pub fn drained(&self) -> bool {
-        self.pairs.iter().all(|(_, pair)| !pair.sends().has_injected())
     }
 
     /// Takes the oldest notice, with the number that its pair's owner chose.

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weft_api::{Context, Fabric, MemoryRegion};
-use weft_transport_kit::OVERDUE_POLLS;
+use weft_engine::by_hand;
 use weft_transport_kit::sim::World;
+use weft_transport_kit::{Clock, OVERDUE_POLLS};
 
 use super::memory::Placed;
 use super::record::{Outcome, Record, slot_offset};
@@ -32,8 +33,8 @@ pub enum Trouble {
 pub struct History {
     /// In the order in which they were posted.
     pub records: Vec<Record>,
-    /// An inject has no context, so its failure tells only which peer has posted it.
-    pub failed_injects: Vec<u16>,
+    /// The peers that got an error without a context: of an inject, or for a gap.
+    pub told: Vec<u16>,
     /// Each peer's region at the end. It was all zeros at the start.
     pub regions: Vec<Vec<u8>>,
     /// Whether each peer has been stopped during the round.
@@ -87,8 +88,8 @@ impl Cluster {
     }
 
     fn blank_history(peers: usize) -> History {
-        let (records, failed_injects, regions, troubles) = Default::default();
-        History { records, failed_injects, regions, stopped: vec![false; peers], troubles }
+        let (records, told, regions, troubles) = Default::default();
+        History { records, told, regions, stopped: vec![false; peers], troubles }
     }
 
     pub fn run_round(&mut self, steps: &[Step]) -> History {
@@ -180,10 +181,11 @@ impl Cluster {
 
     /// Says whether anything has completed.
     fn poll(&mut self, peer: u16) -> bool {
+        self.peer(peer).inspect(|it| by_hand::visit(&it.endpoint, self.world.now(), false));
         let entries = self.peer(peer).map(Peer::read).unwrap_or_default();
         for &entry in &entries {
             if entry.completion.context == Context(0) && entry.error.is_some() {
-                self.history.failed_injects.push(peer);
+                self.history.told.push(peer);
                 continue;
             }
             let index = entry.completion.context.0.wrapping_sub(self.first);

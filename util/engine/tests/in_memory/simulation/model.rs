@@ -16,7 +16,7 @@ const EXCUSED: [Errno; 3] = [Errno::ECONNRESET, Errno::EHOSTUNREACH, Errno::EIO]
 
 pub fn check(history: &History) {
     history.records.iter().for_each(|record| check_error(history, record));
-    check_failed_injects(history);
+    check_told(history);
     let mut channels: BTreeMap<_, [Vec<&Record>; 2]> = BTreeMap::new();
     for record in &history.records {
         let it = record.operation;
@@ -81,15 +81,11 @@ fn check_error(history: &History, record: &Record) {
     assert!(end.error.is_some() || end.flags - Flags::REMOTE_CQ_DATA == kind, "{record:?}");
 }
 
-fn check_failed_injects(history: &History) {
-    let operations = history.records.iter().map(|record| record.operation);
-    let mut at_risk: Vec<_> = operations
-        .filter(|it| matches!(it.kind, Kind::Inject { .. }))
-        .filter(|it| history.trouble(it.by, it.other) != Trouble::None)
-        .collect();
-    for &peer in &history.failed_injects {
-        let place = at_risk.iter().position(|it| it.by == peer);
-        at_risk.swap_remove(place.unwrap_or_else(|| panic!("an inject of {peer} has failed")));
+fn check_told(history: &History) {
+    for &peer in &history.told {
+        let mut others = 0..history.regions.len() as u16;
+        let has_trouble = others.any(|other| history.trouble(peer, other) != Trouble::None);
+        assert!(has_trouble, "{peer} got an error that has no cause");
     }
 }
 

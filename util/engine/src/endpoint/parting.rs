@@ -1,0 +1,178 @@
+//! The end of an endpoint, when it closes or its process exits.
+//!
+//! From the start it takes no more posts and drops its input unread, so two sides that part at once
+//! make room for each other. Each link writes what the application takes as sent, with all that
+//! must precede it, and then a goodbye. The wait is over when the transport has confirmed that.
+
+use std::time::{Duration, Instant};
+
+use weft_api::{Errno, Error, settings};
+use weft_runtime::Stopwatch;
+use weft_transport::{LinkId, Transport};
+
+use super::{EndpointMut, EndpointState, LOG, Polled, inbound, lifecycle, outbound, spool};
+use crate::link::Link;
+
+/// How long a link is waited for that owes nothing which was reported as sent.
+const GRACE: Duration = Duration::from_secs(3);
+/// How long a probe is waited for. Its peer has most likely died.
+const PROBE_GRACE: Duration = Duration::from_millis(100);
+
+pub struct Parting {
+    since_start: Stopwatch,
+    since_progress: Stopwatch,
+    /// It changes whenever a link makes progress.
+    progress: u64,
+    is_over: bool,
+}
+
+/// What a link still has to do.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Debt {
+    Nothing,
+    Probe,
+    /// Answers, sends that have not completed, or injects to a peer that has been seen to go.
+    Courtesy,
+    /// What the application takes as sent.
+    Reported,
+}
+
+/// Takes the next step. Returns how long to pause before another, or `None` once the wait is over.
+pub fn advance(
+    endpoint: &mut EndpointMut<'_>,
+    transport: &mut Polled,
+    now: Instant,
+) -> Option<Duration> {
+    if endpoint.state.parting.is_none() {
+        begin(endpoint, transport.get_mut(), now);
+    }
+    transport.poll(endpoint);
+    super::upkeep(endpoint, transport.get_mut(), now);
+    endpoint.state.routes.turn_posts_away();
+    write(endpoint, transport.get_mut());
+    transport.poll(endpoint);
+    judge(endpoint, transport.get(), now)
+}
+
+fn begin(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: Instant) {
+    let (since_start, since_progress) = (Stopwatch::start(now), Stopwatch::start(now));
+    endpoint.state.parting =
+        Some(Parting { since_start, since_progress, progress: 0, is_over: false });
+    let cause = Errno::ECANCELED.because("the endpoint that was receiving the message has closed");
+    for id in endpoint.state.links.ids().collect::<Vec<_>>() {
+        inbound::fail_payload(endpoint, id, &cause);
+        endpoint.state.links[id].receiver.discard_input();
+    }
+    spool::replay(endpoint);
+    for id in endpoint.state.links.ids().collect::<Vec<_>>() {
+        endpoint.state.links[id].sender.confirmations.forget_figure();
+    }
+    transport.part();
+}
+
+fn write(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) {
+    let ids: Vec<LinkId> = endpoint.state.links.ids().collect();
+    let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
+    for &id in &ids {
+        if !links[id].sender.is_parting() {
+            for request in links.part(id) {
+                rendezvous.forget(&request);
+                links.retire(id, request, &mut endpoint.domain.pool);
+            }
+        }
+    }
+    outbound::write_out(endpoint, transport);
+    let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
+    for &id in &ids {
+        if links[id].is_open() {
+            rendezvous.hand_over(links, id);
+        }
+        if links[id].is_idle() && links[id].goodbye_at().is_none() {
+            links.say_goodbye(id);
+        }
+    }
+    outbound::write_out(endpoint, transport);
+}
+
+fn judge(
+    endpoint: &mut EndpointMut<'_>,
+    transport: &dyn Transport,
+    now: Instant,
+) -> Option<Duration> {
+    let state = &*endpoint.state;
+    let (mut debt, mut progress) = (Debt::Nothing, 0u64);
+    let (mut has_open_links, mut has_confirmations) = (false, false);
+    for id in state.links.ids() {
+        let link = &state.links[id];
+        debt = debt.max(debt_of(state, id));
+        progress += link.sender.confirmations.confirmed() + u64::from(link.has_opened());
+        has_open_links |= link.is_open();
+        has_confirmations |= link.sender.confirmations.are_made();
+    }
+    if has_open_links && !has_confirmations && !transport.drained() {
+        debt = Debt::Reported;
+    }
+    if !state.probes.is_empty() {
+        debt = debt.max(Debt::Probe);
+    }
+
+    let parting = endpoint.state.parting.as_mut().expect("it has begun");
+    if std::mem::replace(&mut parting.progress, progress) != progress {
+        parting.since_progress = Stopwatch::start(now);
+    }
+    let (waited, stalled) = (parting.since_start.read(now), parting.since_progress.read(now));
+    let has_waited = match debt {
+        Debt::Nothing => true,
+        Debt::Probe => stalled >= PROBE_GRACE,
+        Debt::Courtesy => waited >= GRACE,
+        Debt::Reported => settings::peer_timeout().is_some_and(|limit| stalled >= limit),
+    };
+    if has_waited && !std::mem::replace(&mut parting.is_over, true) {
+        let cause = Errno::EHOSTUNREACH.because(format!("it took nothing for {stalled:.1?}"));
+        for id in endpoint.state.links.ids() {
+            warn_of_loss(endpoint, &endpoint.state.links[id], &cause);
+        }
+    }
+    let is_over = endpoint.state.parting.as_ref().is_some_and(|parting| parting.is_over);
+    (!is_over).then(|| Stopwatch::pause_after(stalled))
+}
+
+fn debt_of(state: &EndpointState, id: LinkId) -> Debt {
+    let link = &state.links[id];
+    let confirmations = &link.sender.confirmations;
+    if link.is_abandoned() {
+        Debt::Nothing
+    } else if link.sender.unsent_injects().0 > 0 || confirmations.reported_at_risk() > 0 {
+        let is_gone = link.is_connecting() && state.routes.has_departed(link.source());
+        if is_gone { Debt::Courtesy } else { Debt::Reported }
+    } else {
+        let is_done = match link.goodbye_at() {
+            Some(start) => confirmations.confirmed() >= start,
+            // The rest of a frame that nobody was promised can stay unwritten.
+            None => link.is_connecting() || link.sender.is_writing() && link.replies().is_empty(),
+        };
+        if is_done { Debt::Nothing } else { Debt::Courtesy }
+    }
+}
+
+/// A link of a parting endpoint is about to end.
+pub fn link_closing(endpoint: &EndpointMut<'_>, link: &Link, cause: &Error) {
+    let is_waiting = endpoint.state.parting.as_ref().is_some_and(|parting| !parting.is_over);
+    // A peer that has just closed too may not have acknowledged what it has read.
+    if is_waiting && (cause.errno() != Errno::ECONNRESET || link.sender.unsent_injects().0 > 0) {
+        warn_of_loss(endpoint, link, cause);
+    }
+}
+
+fn warn_of_loss(endpoint: &EndpointMut<'_>, link: &Link, cause: &Error) {
+    let (injects, bytes) = link.sender.unsent_injects();
+    let on_their_way = link.sender.confirmations.reported_at_risk();
+    if injects > 0 || on_their_way > 0 {
+        let peer = lifecycle::display(endpoint.domain, link.address());
+        tracing::warn!(
+            target: LOG,
+            "closing with output for {peer} lost: {injects} injects of {bytes} bytes in all, and \
+             {on_their_way} bytes that were on their way: {cause}"
+        );
+    }
+}

@@ -1,0 +1,73 @@
+//! Calls to peers whose link has broken, which nothing else may ever call again.
+//!
+//! If the peer lives, the new link carries each side's claim, and that shows what was lost. A dead
+//! peer does not answer, and its call is soon given up without a word.
+
+use std::time::{Duration, Instant};
+
+use weft_api::{Errno, PeerId};
+use weft_domain::AddressTable;
+use weft_transport::{LinkId, Transport};
+
+use super::routes::Routes;
+use crate::link::{Links, Serial};
+
+/// How long a peer has to answer.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Probes {
+    /// The entries of the address vector that are to be called.
+    due: Vec<u32>,
+    /// Oldest first, each with its deadline.
+    calls: Vec<(LinkId, Serial, Instant)>,
+}
+
+impl Probes {
+    pub fn add(&mut self, entry: u32) {
+        self.due.push(entry);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.due.is_empty() && self.calls.is_empty()
+    }
+
+    /// Whether a link is a probe that has not opened, and that nothing has been posted to.
+    pub fn is_bare(&self, links: &Links, id: LinkId) -> bool {
+        let link = &links[id];
+        !link.has_opened()
+            && link.sender.requests() == 0
+            && self.calls.iter().any(|&(_, serial, _)| serial == link.serial())
+    }
+
+    /// Makes the calls that are due, and gives up those that are late. Returns the next deadline.
+    pub fn advance(
+        &mut self,
+        (links, routes): (&mut Links, &mut Routes),
+        (transport, table): (&mut dyn Transport, &AddressTable),
+        now: Instant,
+    ) -> Option<Instant> {
+        for entry in self.due.drain(..).filter(|&entry| table.entry(PeerId(entry.into())).is_some())
+        {
+            let address = table.address(entry);
+            if transport.is_listening(&address) != Some(false)
+                && let Ok((id, true)) = routes.find_or_dial((links, transport), entry, &address)
+            {
+                self.calls.push((id, links[id].serial(), now + PATIENCE));
+            }
+        }
+        // One that is given up stays until it has closed, so that its end is known for a probe's.
+        self.calls.retain(|&(id, serial, deadline)| {
+            let Some(link) = links.get(id).filter(|link| link.serial() == serial) else {
+                return false;
+            };
+            let is_bare = !link.has_opened() && link.sender.requests() == 0;
+            if is_bare && deadline <= now {
+                routes.withdraw(links, id);
+                links.abandon(id, Errno::ETIMEDOUT.because("the peer did not answer a probe"));
+            }
+            is_bare
+        });
+        self.calls.iter().map(|&(.., deadline)| deadline).find(|&deadline| deadline > now)
+    }
+}

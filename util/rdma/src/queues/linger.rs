@@ -1,0 +1,28 @@
+//! The wait for injected messages, which the application takes as sent, at a close or at exit.
+
+use std::time::{Duration, Instant};
+
+use weft_api::settings;
+use weft_runtime::Stopwatch;
+
+#[derive(Default)]
+pub struct Linger {
+    waited: Option<Stopwatch>,
+    has_given_up: bool,
+}
+
+impl Linger {
+    /// Some have yet to leave. Returns how long to pause, or `None` after `FI_PEER_TIMEOUT`.
+    pub fn pause(&mut self, now: Instant) -> Option<Duration> {
+        let waited = self.waited.get_or_insert(Stopwatch::start(now)).read(now);
+        if settings::peer_timeout().is_none_or(|limit| waited < limit) {
+            return Some(Stopwatch::pause_after(waited));
+        }
+        if !std::mem::replace(&mut self.has_given_up, true) {
+            tracing::warn!(
+                "closing with injected messages that a peer has not taken in {waited:.1?}"
+            );
+        }
+        None
+    }
+}
