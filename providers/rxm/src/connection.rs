@@ -10,6 +10,7 @@ use weft_lower::{Completed, LowerEndpoint, Transmitted};
 use weft_transport::{LinkId, SharedBytes, Sink};
 use zerocopy::IntoBytes;
 
+use crate::confirmations::Confirmations;
 use crate::direct::{Read, Reads};
 use crate::lower::Limits;
 use crate::wire::{HEADER_LEN, Header, Terms, violation};
@@ -47,11 +48,13 @@ pub struct Connection {
     longest_frame: usize,
     /// Frames yet to be posted. The last may still grow.
     outgoing: VecDeque<Frame>,
+    pub confirmations: Confirmations,
 }
 
 impl Connection {
     /// Posts the receives. Nothing can be sent until [`agree`](Self::agree).
-    pub fn new(slots: LowerEndpoint, Limits { window, slots: layout }: Limits) -> Self {
+    pub fn new(slots: LowerEndpoint, limits: Limits) -> Self {
+        let Limits { window, slots: layout, sent_is_acknowledged } = limits;
         let mut connection = Self {
             slots,
             reads: Reads::new(layout.reads),
@@ -65,6 +68,7 @@ impl Connection {
             peer_window: 0,
             longest_frame: layout.capacity,
             outgoing: VecDeque::with_capacity(layout.sends),
+            confirmations: Confirmations::new(window.into(), sent_is_acknowledged),
         };
         connection.post_receives();
         connection
@@ -133,7 +137,12 @@ impl Connection {
                 Ok((Transmitted::Read(number), report)) => {
                     return self.reads.complete(number, report.outcome());
                 }
-                Ok((Transmitted::Send(_), report)) => report,
+                Ok((Transmitted::Send(slot), report)) => {
+                    if report.failure().is_none() {
+                        self.confirmations.note_completed(slot);
+                    }
+                    report
+                }
                 Err(completed) => completed.into_report(),
             },
         };
@@ -157,6 +166,9 @@ impl Connection {
             self.credits = (self.credits.checked_add(returned))
                 .filter(|&credits| credits <= self.peer_window)
                 .ok_or_else(|| violation("more credits than it owed"))?;
+            if returned > 0 {
+                self.confirmations.note_credits(returned);
+            }
             // Otherwise a peer could keep us reading for ever.
             if (cost, returned) == (0, 0) || self.held() + usize::from(cost) > self.window.into() {
                 return Err(violation("a frame that it had no credit for"));
@@ -226,7 +238,9 @@ impl Connection {
             let len = rest.copy_to(room);
             (frame.len, rest) = (frame.len + len, rest.skip(len));
         }
-        bytes.len() - rest.len()
+        let taken = bytes.len() - rest.len();
+        self.confirmations.note_taken(taken);
+        taken
     }
 
     #[inline]
@@ -262,9 +276,19 @@ impl Connection {
         }
     }
 
-    /// Posts what waits: frames, credits that have become urgent, and reads.
+    /// Begins a last frame, whose credits tell the peer what has arrived here.
+    pub fn acknowledge(&mut self) {
+        if self.owed > 0 && self.outgoing.is_empty() {
+            self.begin_frame(1);
+        }
+    }
+
+    /// Posts what waits: frames, a query, credits that have become urgent, and reads.
     #[inline]
     pub fn transmit(&mut self) {
+        if self.confirmations.needs_query() && self.outgoing.is_empty() {
+            self.begin_frame(1);
+        }
         let frees_probe = self.owed > 0 && self.held() == self.window.into();
         if self.outgoing.is_empty() && (self.owed >= self.window.div_ceil(2) || frees_probe) {
             self.begin_frame(0);
@@ -283,8 +307,15 @@ impl Connection {
         let header = Header { credits: self.owed.into(), cost: frame.cost.into() };
         let slots = &mut self.slots.transmits;
         slots.buffer(frame.slot, HEADER_LEN).copy_from_slice(header.as_bytes());
-        let flags = if self.outgoing.len() > 1 { Flags::MORE } else { Flags::empty() };
+        let mut flags = if self.outgoing.len() > 1 { Flags::MORE } else { Flags::empty() };
+        let (spends, len) = (frame.cost > 0, frame.len - HEADER_LEN);
+        if len == 0 && spends && self.confirmations.has_use_for_query() {
+            flags |= Flags::TRANSMIT_COMPLETE;
+        }
         let outcome = slots.post(frame.slot, frame.len, PeerId::ANY, flags);
+        if outcome.is_ok() && spends {
+            self.confirmations.note_posted(frame.slot, len);
+        }
         self.was_accepted(outcome)
     }
 
@@ -324,6 +355,11 @@ impl Connection {
 
     /// Whether all that was taken has left, or never will.
     pub fn is_drained(&self) -> bool {
-        self.fault.is_some() || self.slots.transmits.is_idle()
+        self.fault.is_some() || self.confirmations.are_all_sent()
+    }
+
+    /// Whether the peer has acknowledged all that was taken, and no send is left.
+    pub fn is_settled(&self) -> bool {
+        self.confirmations.unacknowledged() == 0 && self.slots.transmits.is_idle()
     }
 }

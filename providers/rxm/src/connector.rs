@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use hashbrown::HashSet;
 use weft_api::{Address, Errno, Event, Handle, Info, Token};
-use weft_connect::{Admission, Interval, Policy, Provider, Redial, RefusalLog, Timer};
-use weft_connect::{HALF_OPEN_LIMIT, peer_left};
+use weft_connect::{Admission, Crossings, Interval, Policy, Provider, Redial, RefusalLog, Timer};
+use weft_connect::{HALF_OPEN_LIMIT, handshake_timed_out, peer_left};
 use weft_transport::{LinkId, Sink};
 use zerocopy::IntoBytes;
 
@@ -24,8 +24,10 @@ pub struct Connector {
     policy: Policy,
     /// The links that are opening or closing.
     in_transition: HashSet<LinkId>,
-    /// Without a key a caller sends before it is admitted, so dropping it can lose messages.
     admission: Admission<u32>,
+    admits_callers: bool,
+    crossings: Crossings<Vec<u8>, Token>,
+    is_parting: bool,
     refusals: RefusalLog,
     attempts: usize,
     timer: Timer,
@@ -37,6 +39,9 @@ impl Connector {
         let policy = Policy::configured(Provider::Rxm);
         Self {
             lower,
+            crossings: Crossings::new(identity.address().to_vec()),
+            admits_callers: true,
+            is_parting: false,
             identity,
             policy,
             in_transition: HashSet::new(),
@@ -62,6 +67,16 @@ impl Connector {
         self.timer.deadline()
     }
 
+    pub fn admit_callers(&mut self, admits: bool) {
+        self.admits_callers = admits;
+    }
+
+    /// From now on bytes are confirmed only by the peer, also on the links that have yet to open.
+    pub fn part(&mut self, links: &mut Links) {
+        self.is_parting = true;
+        links.activate_all(Link::part);
+    }
+
     fn watch(&mut self, id: LinkId) {
         self.in_transition.insert(id);
         self.timer.expire_by(Instant::now() + SHORTEST_POLL);
@@ -73,6 +88,7 @@ impl Connector {
     }
 
     pub fn call(&mut self, links: &mut Links, peer: Address) -> LinkId {
+        self.crossings.call_started(&peer.to_vec(), links.next_id());
         let id = links.insert(Link::new(peer, Some(Redial::new(self.policy, Instant::now()))));
         self.dial(id, &mut links[id]);
         id
@@ -96,7 +112,8 @@ impl Connector {
                 return self.refusals.record(self.identity.display(&from), &refusal.into());
             }
         };
-        if !self.admission.has_room() {
+        if !self.admits_callers || !self.admission.has_room() {
+            let _ = self.lower.listener().reject(request, callee.as_bytes());
             return;
         }
         let (id, mut link) = (links.next_id(), Link::new(from, None));
@@ -153,24 +170,22 @@ impl Connector {
         sink: &mut dyn Sink,
         deliver: bool,
     ) -> bool {
-        if links[id].take_late() {
-            // A greeting that waits in the queue is not late.
-            self.catch_up(links);
-            self.read_greeting(&mut links[id]);
-            links[id].time_out();
-        }
         if links[id].is_due_to_disconnect() {
             // What came before the end still counts, and closing an endpoint may discard it.
             self.catch_up(links);
             links.disconnect(id, self.lower.completions());
         }
-        let link = &mut links[id];
-        self.read_greeting(link);
-        if link.try_open() {
-            self.settled(id);
+        self.read_greeting(links, id);
+        if links[id].try_open() {
             self.timer.expire_by(self.probes.deadline());
-            sink.opened(id, link.peer(), &[]);
+            sink.opened(id, links[id].peer(), &[]);
+            sink.unconfirmed(id, 0);
+            if self.is_parting {
+                links[id].part();
+            }
+            self.settled(links, id);
         }
+        let link = &mut links[id];
         let cause = match link.serve_in_transition(id, (sink, deliver), &self.identity) {
             Status::Ended(cause) => cause,
             Status::Busy => return true,
@@ -181,8 +196,8 @@ impl Connector {
                 return false;
             }
         };
+        self.settled(links, id);
         let link = links.remove(id);
-        self.settled(id);
         let peer = self.identity.display(link.peer());
         if link.is_known_to_engine() {
             sink.closed(id, self.policy.name_peer(peer, cause));
@@ -198,16 +213,36 @@ impl Connector {
         self.read_events(links);
     }
 
-    fn read_greeting(&mut self, link: &mut Link) {
-        if let Err(refusal) = link.read_greeting(&self.identity) {
-            self.refusals.record(self.identity.display(link.peer()), &refusal.into());
+    /// Reads a greeting, and welcomes its caller unless that must wait for our own call.
+    fn read_greeting(&mut self, links: &mut Links, id: LinkId) {
+        match links[id].read_greeting(&self.identity) {
+            Ok(false) => {}
+            Ok(true) => {
+                self.admission.leave(&id.0);
+                let (peer, token) = (links[id].peer().to_vec(), links[id].token());
+                let is_under_way = |call| links[call].is_calling();
+                match self.crossings.hold(&peer, token, Instant::now(), is_under_way) {
+                    Some(caller) => self.welcome(links, caller),
+                    None => self.timer.expire_by(self.crossings.deadline()),
+                }
+            }
+            Err(refusal) => {
+                self.refusals.record(self.identity.display(links[id].peer()), &refusal.into());
+            }
         }
     }
 
+    fn welcome(&self, links: &mut Links, caller: Token) {
+        with_link(links, caller, |link| link.welcome(self.admits_callers));
+    }
+
     /// A link has opened or ended.
-    fn settled(&mut self, id: LinkId) {
+    fn settled(&mut self, links: &mut Links, id: LinkId) {
         self.in_transition.remove(&id);
         self.admission.leave(&id.0);
+        if let Some(caller) = self.crossings.call_ended(&links[id].peer().to_vec(), id) {
+            self.welcome(links, caller);
+        }
     }
 
     /// Says whether [`run_timers`](Self::run_timers) is due, and must now be called.
@@ -219,11 +254,15 @@ impl Connector {
     /// Dials again, gives up and probes as is due.
     pub fn run_timers(&mut self, links: &mut Links, now: Instant) {
         for id in self.admission.take_expired(now) {
-            links[LinkId(id)].mark_late();
+            links[LinkId(id)].fail(handshake_timed_out());
         }
+        for caller in self.crossings.take_expired(now) {
+            self.welcome(links, caller);
+        }
+        self.timer.expire_by(self.crossings.deadline());
         for id in self.in_transition.iter().copied().collect::<Vec<_>>() {
             let Some(link) = links.activate(id) else { continue };
-            if link.review(now, &self.identity) {
+            if link.review(now, &self.identity, self.policy) {
                 self.dial(id, link);
             }
             self.timer.expire_by(link.next_review(now));

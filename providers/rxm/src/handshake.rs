@@ -1,10 +1,12 @@
 //! What two endpoints say before their link opens.
 //!
 //! ```text
-//! request: terms ->    <- accept or reject: terms    proof, address ->    <- proof, with a key
+//! request: terms ->    <- accept or reject: terms    proof, address ->    <- proof
 //! ```
 //!
-//! The caller proves itself first, so a stranger gets nothing to guess the key from.
+//! The caller proves itself first, so a stranger gets nothing to guess the key from. Without a key
+//! the proofs are zeros. The callee's is its *welcome*: it opens its link as it sends that, and the
+//! caller opens only on receiving it.
 
 use std::sync::Arc;
 
@@ -52,7 +54,7 @@ impl Identity {
         &self.address
     }
 
-    pub fn is_keyed(&self) -> bool {
+    fn is_keyed(&self) -> bool {
         self.key.is_some()
     }
 
@@ -64,7 +66,7 @@ impl Identity {
 
     /// Our terms, with a new challenge.
     pub fn terms(&self) -> Result<Terms> {
-        let Limits { window, slots } = self.limits;
+        let Limits { window, slots, .. } = self.limits;
         Ok(Terms::new(slots.capacity, window, self.is_keyed(), weft_auth::challenge()?))
     }
 
@@ -79,13 +81,13 @@ impl Identity {
     }
 
     /// Checks the first frame of a caller that was `seen` at that address. Gives the address that
-    /// it calls its own, and our proof if there is a key.
+    /// it calls its own, and our welcome.
     pub fn check_caller(
         &self,
         terms: &Transcript,
         greeting: &[u8],
         seen: &Address,
-    ) -> Result<(Address, Option<Proof>), Refusal> {
+    ) -> Result<(Address, Proof), Refusal> {
         let (proof, claimed) = greeting.split_first_chunk().ok_or(Refusal::Malformed)?;
         self.check(Side::Caller, terms, claimed, proof)?;
         let peer = self.addressing.canonical(claimed).map_err(|_| Refusal::Malformed)?;
@@ -93,7 +95,7 @@ impl Identity {
             (Some(peer), Some(seen)) => with_local_scope(peer, seen).into(),
             _ => peer,
         };
-        Ok((peer, self.prove(Side::Callee, terms, claimed)))
+        Ok((peer, self.prove(Side::Callee, terms, claimed).unwrap_or_default()))
     }
 
     /// Checks the first frame of a callee.

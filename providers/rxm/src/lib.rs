@@ -4,6 +4,7 @@
 //! under credits, and the receiver reads long ones straight from the sender's memory.
 
 mod burst;
+mod confirmations;
 mod connection;
 mod connector;
 mod direct;

@@ -1,9 +1,10 @@
 //! One link, from its first attempt to its end.
 //!
 //! ```text
-//! caller:  Paused <-> Requested --+
-//!                                 +--> Greeting --> Ready --> Open --> Closing
-//! callee:             Accepted ---+        '--> Refused
+//! caller:  Paused <-> Requested --> Greeting -----------+
+//!                                                       +--> Ready --> Open --> Closing
+//! callee:             Accepted ---> Greeting --> Held --+
+//!                                      '--> Refused
 //! ```
 //!
 //! A connection may fail at any stage. A caller that has not opened then pauses and tries again.
@@ -12,8 +13,7 @@ use std::time::{Duration, Instant};
 
 use weft_api::{Address, Errno, Error, EventFailure, Info, Result, Token};
 use weft_auth::Proof;
-use weft_connect::{Redial, Refusal, closed_here, handshake_timed_out};
-use weft_runtime::service::LINGER;
+use weft_connect::{Policy, Redial, Refusal, Stopwatch, closed_here};
 use weft_transport::{LinkId, Sink};
 use zerocopy::IntoBytes;
 
@@ -36,13 +36,15 @@ enum Stage {
     Accepted(Transcript),
     /// The peer's first frame is awaited.
     Greeting(Transcript),
+    /// The caller has proved itself, and waits for this welcome.
+    Held(Proof),
     /// The caller has failed its handshake. After a wrong key the connection stays, to tell it.
     Refused,
     /// The handshake is over, and the engine has yet to hear of it.
     Ready,
     Open,
-    /// The engine has closed it, and its output has yet to leave.
-    Closing,
+    /// The engine has closed it, and the peer has yet to acknowledge its output.
+    Closing(Stopwatch),
 }
 
 /// What is left after [`Link::serve_in_transition`].
@@ -68,15 +70,13 @@ pub struct Link {
     since: Instant,
     /// Why it ends for good, whatever becomes of its connection.
     verdict: Option<Error>,
-    /// Whether a caller's time is up, and it is to get a last look.
-    is_late: bool,
 }
 
 impl Link {
     /// A link that has yet to [`dial`](Self::dial), or without `redial` to [`accept`](Self::accept).
     pub fn new(peer: Address, redial: Option<Redial>) -> Self {
         let (stage, token, since) = (Stage::Paused, Token(0), Instant::now());
-        Self { connection: None, stage, token, peer, redial, since, verdict: None, is_late: false }
+        Self { connection: None, stage, token, peer, redial, since, verdict: None }
     }
 
     pub fn peer(&self) -> &Address {
@@ -88,7 +88,12 @@ impl Link {
     }
 
     fn has_opened(&self) -> bool {
-        matches!(self.stage, Stage::Open | Stage::Closing)
+        matches!(self.stage, Stage::Open | Stage::Closing(_))
+    }
+
+    /// Whether it is our call, and an attempt is under way.
+    pub fn is_calling(&self) -> bool {
+        self.redial.is_some() && self.connection.is_some() && !self.has_opened()
     }
 
     /// Whether the engine must hear of its end.
@@ -120,6 +125,11 @@ impl Link {
     pub fn has_news(&self) -> bool {
         !matches!(self.stage, Stage::Open)
             || self.connection.as_ref().is_none_or(|it| it.has_deliveries() || it.fault().is_some())
+    }
+
+    /// Whether the engine has yet to hear of a confirmation.
+    pub fn has_confirmation(&self) -> bool {
+        self.connection.as_ref().is_some_and(|it| it.confirmations.has_change())
     }
 
     fn start(&mut self, id: LinkId, token: Token, info: Info, lower: &Lower) -> Result<()> {
@@ -178,7 +188,7 @@ impl Link {
                     let terms = Transcript { caller, callee };
                     connection.agree(&callee);
                     connection.send_greeting(&me.caller_greeting(&terms));
-                    self.stage = if me.is_keyed() { Stage::Greeting(terms) } else { Stage::Ready };
+                    self.stage = Stage::Greeting(terms);
                 }
                 Err(refusal) => connection.replace_fault(refusal.into()),
             },
@@ -190,9 +200,13 @@ impl Link {
     pub fn failed(&mut self, EventFailure { error, data, .. }: EventFailure, me: &Identity) {
         // A rejection by rxm carries terms, and they show what is amiss.
         let has_terms = error.errno() == Errno::ECONNREFUSED && data.iter().any(|&byte| byte != 0);
-        let refusal = has_terms.then(|| me.read_terms(&data)).and_then(Result::err);
+        let cause = match has_terms.then(|| me.read_terms(&data)) {
+            Some(Ok(_)) => takes_no_callers(),
+            Some(Err(refusal)) => refusal.into(),
+            None => error,
+        };
         if let Some(connection) = &mut self.connection {
-            connection.replace_fault(refusal.map_or(error, Error::from));
+            connection.replace_fault(cause);
         }
     }
 
@@ -209,34 +223,19 @@ impl Link {
         self.verdict.get_or_insert(cause);
     }
 
-    pub fn mark_late(&mut self) {
-        self.is_late = true;
-    }
-
-    pub fn take_late(&mut self) -> bool {
-        std::mem::take(&mut self.is_late)
-    }
-
-    /// Hangs up on a caller that has not greeted. That is no verdict: if its greeting comes in
-    /// before the connection has closed, the link opens and delivers what came with it.
-    pub fn time_out(&mut self) {
-        if !matches!(self.stage, Stage::Ready) {
-            self.fail(handshake_timed_out());
-        }
-    }
-
-    /// Reads the peer's first frame, if it has come. An error says that a caller was turned away.
-    pub fn read_greeting(&mut self, me: &Identity) -> Result<(), Refusal> {
+    /// Reads the peer's first frame, if it has come. Says whether a caller has proved itself, and
+    /// now waits for its [`welcome`](Self::welcome). An error says that one was turned away.
+    pub fn read_greeting(&mut self, me: &Identity) -> Result<bool, Refusal> {
         let (Stage::Greeting(terms), Some(connection)) = (self.stage, &mut self.connection) else {
-            return Ok(());
+            return Ok(false);
         };
-        let Some(greeting) = connection.take_input(<[u8]>::to_vec) else { return Ok(()) };
+        let Some(greeting) = connection.take_input(<[u8]>::to_vec) else { return Ok(false) };
         if self.redial.is_some() {
             match me.check_callee(&terms, &greeting) {
                 Ok(()) => self.stage = Stage::Ready,
                 Err(refusal) => self.end_attempts(refusal, me),
             }
-            return Ok(());
+            return Ok(false);
         }
         let checked = me.check_caller(&terms, &greeting, &self.peer);
         let (peer, proof) = checked.inspect_err(|&refusal| {
@@ -247,9 +246,21 @@ impl Link {
             }
             self.stage = Stage::Refused;
         })?;
-        proof.inspect(|proof| connection.send_greeting(proof));
-        (self.peer, self.stage) = (peer, Stage::Ready);
-        Ok(())
+        (self.peer, self.stage) = (peer, Stage::Held(proof));
+        Ok(true)
+    }
+
+    /// Lets a held caller in, or hangs up so that it calls again.
+    pub fn welcome(&mut self, admits: bool) {
+        let (Stage::Held(proof), Some(connection)) = (self.stage, &mut self.connection) else {
+            return;
+        };
+        if !admits {
+            connection.fail(Errno::ECONNRESET.because("this endpoint takes no callers for now"));
+        } else if connection.fault().is_none() {
+            connection.send_greeting(&proof);
+            self.stage = Stage::Ready;
+        }
     }
 
     fn end_attempts(&mut self, refusal: Refusal, me: &Identity) {
@@ -259,21 +270,30 @@ impl Link {
 
     /// Opens it if its handshake is over, and says whether it did.
     pub fn try_open(&mut self) -> bool {
-        // Without a key a caller hears no answer to its greeting. If the callee has already hung
-        // up, as on a caller that was slow, another attempt loses nothing.
-        let is_hopeless = |it: &Connection| it.fault().is_some() && !it.has_deliveries();
-        let retries = self.redial.is_some() && self.connection.as_ref().is_some_and(is_hopeless);
-        let opens = matches!(self.stage, Stage::Ready) && self.verdict.is_none() && !retries;
+        let opens = matches!(self.stage, Stage::Ready) && self.verdict.is_none();
         if opens {
             self.stage = Stage::Open;
+            self.connection.iter_mut().for_each(|it| it.confirmations.open());
         }
         opens
     }
 
+    /// From now on its bytes are confirmed only by the peer.
+    pub fn part(&mut self) {
+        self.connection.iter_mut().for_each(|it| it.confirmations.part());
+    }
+
     /// The engine has closed it.
     pub fn close(&mut self) {
-        match self.stage {
-            Stage::Open => (self.stage, self.since) = (Stage::Closing, Instant::now()),
+        match (self.stage, &mut self.connection) {
+            (Stage::Open, Some(connection)) => {
+                connection.discard_input();
+                connection.acknowledge();
+                connection.confirmations.part();
+                self.since = Instant::now();
+                self.stage = Stage::Closing(Stopwatch::start(LONGEST_POLL, self.since));
+            }
+            (Stage::Closing(_), _) => {}
             _ => self.end(closed_here()),
         }
     }
@@ -281,10 +301,10 @@ impl Link {
     /// Lets a closing link's output leave. Says whether its connection is now to be disconnected.
     pub fn is_due_to_disconnect(&mut self) -> bool {
         let Some(connection) = &mut self.connection else { return false };
-        if matches!(self.stage, Stage::Closing) {
+        if matches!(self.stage, Stage::Closing(_)) {
             connection.discard_input();
             connection.transmit();
-            if connection.is_drained() {
+            if connection.is_settled() {
                 connection.fail(closed_here());
             }
         }
@@ -300,6 +320,9 @@ impl Link {
             connection.deliver(id, sink);
         }
         connection.transmit();
+        if let Some(len) = connection.confirmations.take_change() {
+            sink.unconfirmed(id, len);
+        }
         Some(connection.has_deliveries() || connection.has_output() || connection.fault().is_some())
     }
 
@@ -330,6 +353,9 @@ impl Link {
                 }
                 connection.deliver(id, sink);
             }
+            if has_opened {
+                sink.unconfirmed(id, connection.confirmations.unacknowledged());
+            }
         }
         let fault = self.connection.take().and_then(|connection| connection.fault().cloned());
         match (self.verdict.take(), fault) {
@@ -343,11 +369,19 @@ impl Link {
     }
 
     /// Warns or gives up as is due, and says whether to [`dial`](Self::dial) again.
-    pub fn review(&mut self, now: Instant, me: &Identity) -> bool {
-        match (self.stage, &mut self.redial) {
+    pub fn review(&mut self, now: Instant, me: &Identity, policy: Policy) -> bool {
+        match (&mut self.stage, &mut self.redial) {
             _ if self.verdict.is_some() => {}
-            (Stage::Closing, _) if now > self.since + LINGER => self.end(closed_here()),
-            (Stage::Ready | Stage::Open | Stage::Closing, _) | (_, None) => {}
+            (Stage::Closing(waited), _) => {
+                if policy.timeout.is_exhausted_by(waited.read(now)) {
+                    let left =
+                        self.connection.as_ref().map_or(0, |it| it.confirmations.unacknowledged());
+                    let cause =
+                        policy.timeout.verdict(format!("it has not acknowledged {left} bytes"));
+                    self.end(policy.give_up(me.display(&self.peer), cause));
+                }
+            }
+            (Stage::Ready | Stage::Open, _) | (_, None) => {}
             (_, Some(redial)) => match redial.review(me.display(&self.peer), now) {
                 Ok(dials) => return dials,
                 Err(error) => self.end(error),
@@ -365,4 +399,9 @@ impl Link {
         let redial = redial.map(|due| due.max(now + SHORTEST_POLL));
         self.connection.as_ref().map(|_| poll).into_iter().chain(redial).min()
     }
+}
+
+/// What a caller is told by a peer that rejects it although their terms agree.
+fn takes_no_callers() -> Error {
+    Errno::ECONNREFUSED.because("it takes no more callers for now")
 }

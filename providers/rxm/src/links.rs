@@ -131,15 +131,24 @@ impl Links {
 
     /// Has each open link that is idle ask whether its peer is still there.
     pub fn probe(&mut self) {
+        self.activate_all(|link| link.open_connection().into_iter().for_each(Connection::probe));
+    }
+
+    /// Acts on each link, and has the next pass serve it.
+    pub fn activate_all(&mut self, mut action: impl FnMut(&mut Link)) {
         for index in self.entries.iter().map(|(index, _)| index).collect::<Vec<_>>() {
-            let link = self.activate(LinkId(index as u32));
-            link.and_then(Link::open_connection).into_iter().for_each(Connection::probe);
+            self.activate(LinkId(index as u32)).into_iter().for_each(&mut action);
         }
     }
 
     /// Whether a link has work that no completion or event will announce.
     pub fn have_news(&self) -> bool {
         self.active.iter().any(|&id| self[id].has_news())
+    }
+
+    /// Whether the engine has yet to hear of a confirmation.
+    pub fn have_confirmations(&self) -> bool {
+        self.active.iter().any(|&id| self[id].has_confirmation())
     }
 
     pub fn are_drained(&self) -> bool {

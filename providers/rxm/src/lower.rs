@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use weft_api::{
-    Address, EndpointOption, Errno, EventQueue, Fabric, Info, MrMode, PassiveEndpoint, QueueAttr,
-    Result, Token, WaitObject,
+    Address, EndpointOption, Errno, EventQueue, Fabric, Info, MrMode, PassiveEndpoint, Protocol,
+    QueueAttr, Result, Token, WaitObject,
 };
 use weft_lower::{Bindings, Layout, LowerDomain, LowerEndpoint, LowerQueue};
 use weft_transport::LinkId;
@@ -26,6 +26,8 @@ pub struct Limits {
     /// How many frames a peer may send before it gets credits back.
     pub window: u16,
     pub slots: Layout,
+    /// Whether each send's completion is the peer's acknowledgement, as on InfiniBand and RoCE.
+    pub sent_is_acknowledged: bool,
 }
 
 impl Limits {
@@ -39,7 +41,8 @@ impl Limits {
         }
         let sends = (window / 2 + 2).min(offer.tx.size - reads);
         let slots = Layout { receives: window + CREDIT_RECEIVES, sends, reads, capacity };
-        Ok(Self { window: window as u16, slots })
+        let sent_is_acknowledged = offer.endpoint.protocol == Protocol::RDMA_CM_IB_RC;
+        Ok(Self { window: window as u16, slots, sent_is_acknowledged })
     }
 }
 

@@ -89,6 +89,10 @@ impl Transport for Rxm {
         Ok(self.connector.call(&mut self.links, peer.into()))
     }
 
+    fn admit_callers(&mut self, admits: bool) {
+        self.connector.admit_callers(admits);
+    }
+
     fn close(&mut self, id: LinkId) {
         self.connector.close(&mut self.links, id);
     }
@@ -169,13 +173,18 @@ impl Transport for Rxm {
         self.connector.deadline()
     }
 
+    fn part(&mut self) {
+        self.connector.part(&mut self.links);
+    }
+
     fn drained(&self) -> bool {
         self.links.are_drained()
     }
 
     fn arm(&mut self) -> bool {
         self.end_burst();
-        self.armed = !self.links.have_news() && self.lower.completions().arm();
+        let has_work = self.links.have_news() || self.links.have_confirmations();
+        self.armed = !has_work && self.lower.completions().arm();
         self.armed
     }
 

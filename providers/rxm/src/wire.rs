@@ -8,7 +8,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// The version of terms, frames and grants.
-const VERSION: u16 = 1;
+const VERSION: u16 = 2;
 const MAGIC: [u8; 4] = *b"wrxm";
 
 /// The shortest frame that a side may offer to receive.
@@ -155,7 +155,8 @@ mod tests {
     fn strangers_are_told_apart() {
         let reason = |bytes: &[u8]| Terms::decode(bytes, false).unwrap_err();
         assert_eq!(reason(&[1; 24]), Refusal::Stranger);
-        let newer = Terms { version: U16::new(9), ..Terms::new(4096, 8, false, [0; 16]) };
-        assert_eq!(reason(newer.as_bytes()), Refusal::Version { theirs: [9, 1], ours: [1, 1] });
+        let (version, engine_version) = (U16::new(1), U16::new(1));
+        let older = Terms { version, engine_version, ..Terms::new(4096, 8, false, [0; 16]) };
+        assert_eq!(reason(older.as_bytes()), Refusal::Version { theirs: [1, 1], ours: [2, 2] });
     }
 }

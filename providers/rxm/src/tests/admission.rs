@@ -1,53 +1,100 @@
-//! Callers at the end of their time, with the connector driven by hand.
+//! Callers that are hung up on, turned away or crossed.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use weft_api::{EndpointType, Errno, MrMode};
-use weft_connect::HANDSHAKE_TIMEOUT;
-use weft_transport_kit::{Node, Recorder, pattern};
+use weft_connect::{HANDSHAKE_TIMEOUT, USUAL_LATENESS};
+use weft_transport::Transport;
+use weft_transport_kit::Node;
 
 use super::node::{offer, registry, until};
-use crate::connector::Connector;
 use crate::handshake::Identity;
-use crate::links::Links;
 use crate::lower::Lower;
 use crate::transport::Rxm;
 
-fn open() -> (Lower, Identity) {
+fn open() -> Node<Rxm> {
     let info = offer("tcp", EndpointType::MSG);
     let addressing = weft_lower::addressing(info.addr_format, || unreachable!()).unwrap();
     let lower = Lower::open(&registry().fabric(&info.fabric).unwrap(), info).unwrap();
     let identity =
         Identity::new(lower.listener().address().unwrap(), addressing, None, lower.limits());
-    (lower, identity)
+    Node::new(Box::new(Rxm::new(lower, identity)))
+}
+
+fn upkeep(nodes: [&mut Node<Rxm>; 2]) {
+    nodes.into_iter().for_each(|node| node.upkeep(Instant::now()));
+}
+
+/// Takes a call as far as the caller's greeting, which the callee has yet to read.
+fn greet(caller: &mut Node<Rxm>, callee: &mut Node<Rxm>) {
+    caller.connect(&callee.transport.address());
+    until(|| {
+        callee.upkeep(Instant::now());
+        callee.transport.deadline().is_some()
+    });
+    (0..20).for_each(|_| caller.upkeep(Instant::now()));
+    assert_eq!(caller.record.opened_links().len(), 0);
+}
+
+fn assert_one_link_opens(caller: &mut Node<Rxm>, callee: &mut Node<Rxm>) {
+    until(|| {
+        upkeep([caller, callee]);
+        caller.record.opened_links().len() > 0
+    });
+    for node in [caller, callee] {
+        assert!(matches!(node.record.links(), [link] if link.is_open()));
+    }
 }
 
 #[test]
-fn a_caller_whose_greeting_lies_unread_at_the_timeout_keeps_its_link_and_its_bytes() {
-    let (lower, identity) = open();
-    let mut caller = Node::new(Box::new(Rxm::new(lower, identity)));
-    let (lower, identity) = open();
-    let lower = Arc::new(lower);
-    let mut callee = Connector::new(lower.clone(), identity);
-    let (mut links, mut record) = (Links::default(), Recorder::default());
+fn a_caller_that_has_greeted_is_still_held_back() {
+    let (mut caller, mut callee) = (open(), open());
+    greet(&mut caller, &mut callee);
+    callee.transport.admit_callers(false);
+    (0..200).for_each(|_| upkeep([&mut caller, &mut callee]));
+    assert!(caller.record.opened_links().len() == 0 && callee.record.links().is_empty());
+    callee.transport.admit_callers(true);
+    assert_one_link_opens(&mut caller, &mut callee);
+}
 
-    let call = caller.connect(callee.address());
+#[test]
+fn a_caller_that_is_too_slow_opens_nothing_and_calls_again() {
+    let (mut caller, mut callee) = (open(), open());
+    caller.connect(&callee.transport.address());
     until(|| {
-        callee.read_events(&mut links);
-        caller.progress();
-        caller.record.link(call).is_open()
+        callee.upkeep(Instant::now());
+        callee.transport.deadline().is_some()
     });
-    assert_eq!(caller.write(call, 0, 100), 100);
-    until(|| !lower.completions().arm());
+    let start = Instant::now();
+    let steps = (1..).map(|step| step * USUAL_LATENESS);
+    steps.take_while(|&it| it < 2 * HANDSHAKE_TIMEOUT).for_each(|it| callee.upkeep(start + it));
+    // Its timers are now set by the later time.
+    until(|| {
+        caller.upkeep(Instant::now());
+        callee.upkeep(start + 2 * HANDSHAKE_TIMEOUT);
+        caller.record.opened_links().len() > 0
+    });
+    assert_one_link_opens(&mut caller, &mut callee);
+}
 
-    callee.run_timers(&mut links, Instant::now() + HANDSHAKE_TIMEOUT);
+#[test]
+fn peers_that_call_each_other_at_once_open_the_same_link_first() {
+    let mut nodes = [open(), open()];
+    nodes.sort_by_key(|node| node.transport.address().to_vec());
+    let [lower, higher] = &mut nodes;
+    let call = lower.connect(&higher.transport.address());
+    higher.connect(&lower.transport.address());
     until(|| {
-        links.serve_active(|links, id| callee.serve(links, id, &mut record, true));
-        links.read_completions(lower.completions());
-        record.links().first().is_some_and(|link| link.bytes == pattern(0, 100))
+        upkeep([lower, higher]);
+        [&lower, &higher].iter().all(|node| node.record.opened_links().len() == 2)
     });
-    assert!(record.links()[0].is_open());
+    let firsts = [&lower, &higher].map(|node| node.record.opened_links().next().unwrap().id);
+    assert_eq!(firsts[0], call);
+    lower.write(call, 0, 8);
+    until(|| {
+        [&mut *lower, &mut *higher].into_iter().for_each(Node::progress);
+        higher.received(firsts[1]) == 8
+    });
 }
 
 #[test]

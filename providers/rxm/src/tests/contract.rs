@@ -3,12 +3,11 @@
 use std::time::{Duration, Instant};
 
 use weft_api::*;
-use weft_transport::Transport;
-use weft_transport_kit::{Contract, Node};
-use zerocopy::IntoBytes;
+use weft_connect::{PeerTimeout, USUAL_LATENESS};
+use weft_transport::{LinkId, Transport};
+use weft_transport_kit::{Contract, Node, is_readable};
 
 use super::node::{offer, registry, until};
-use crate::wire::Terms;
 
 /// Other tests do not use this host, so the port of a dropped endpoint stays free.
 fn open(lower: &str, key: &str, host: u8, address: Option<&Address>) -> Box<dyn Transport> {
@@ -23,6 +22,7 @@ fn open(lower: &str, key: &str, host: u8, address: Option<&Address>) -> Box<dyn 
 fn check(lower: &str, key: &str, host: u8) {
     Contract::new(|| open(lower, key, host, None))
         .reopening(|address| open(lower, key, host, Some(address)))
+        .with_admission()
         .with_direct_transfers()
         .check();
 }
@@ -37,42 +37,49 @@ fn the_contract_holds_with_a_key_and_the_demands_of_rdma() {
     check("strict", "key", 2);
 }
 
-#[test]
-fn a_slow_caller_that_was_hung_up_on_calls_again() {
-    let info = offer("tcp", EndpointType::MSG);
-    let fabric = registry().fabric(&info.fabric).unwrap();
-    let events = fabric.clone().event_queue(&QueueAttr::default()).unwrap();
-    let listener = fabric.clone().passive_endpoint(&info, Token(0)).unwrap();
-    listener.bind(events.clone()).and_then(|()| listener.listen()).unwrap();
-    let next_event = |meanwhile: &mut dyn FnMut()| {
-        let mut event = None;
-        until(|| {
-            meanwhile();
-            event = events.read(false).unwrap();
-            event.is_some()
-        });
-        event.unwrap()
-    };
-    let mut caller = Node::new(open("tcp", "", 3, None));
-    let call = caller.connect(&listener.address().unwrap());
-    let Event::Request { info, .. } = next_event(&mut || ()) else { panic!("no request") };
-
-    // SAFETY: it stays with this thread.
-    let domain = unsafe { fabric.domain(&info) }.unwrap();
-    let queue = domain.clone().completion_queue(&QueueAttr::default()).unwrap();
-    let endpoint = domain.endpoint(&info, Token(1)).unwrap();
-    endpoint.bind(Resource::EventQueue(events.clone()), Bind::empty()).unwrap();
-    endpoint.bind(Resource::CompletionQueue(queue), Bind::SEND | Bind::RECV).unwrap();
-    endpoint.enable().unwrap();
-    endpoint.accept(Terms::new(4096, 8, false, [0; 16]).as_bytes()).unwrap();
-    assert!(matches!(next_event(&mut || ()), Event::Connected { .. }));
-    drop(endpoint);
-    // Long enough for the service thread to see both the answer and the hang-up.
-    std::thread::sleep(Duration::from_millis(500));
-
-    let event = next_event(&mut || {
-        caller.upkeep(Instant::now());
-        assert_eq!((&caller.record.link(call).peer, caller.cause(call)), (&None, None));
+/// A caller with its link, and the callee.
+fn pair(lower: &str, host: u8) -> (Node, LinkId, Node) {
+    let [mut caller, mut callee] = [(); 2].map(|()| Node::new(open(lower, "", host, None)));
+    let link = caller.connect(&callee.transport.address());
+    until(|| {
+        [&mut caller, &mut callee].into_iter().for_each(|node| node.upkeep(Instant::now()));
+        caller.record.link(link).is_open()
     });
-    assert!(matches!(event, Event::Request { .. }));
+    (caller, link, callee)
+}
+
+#[test]
+fn bytes_in_the_kernel_are_confirmed_until_parting_asks_for_the_peer() {
+    let (mut caller, link, mut callee) = pair("tcp", 3);
+    let figure = |node: &mut Node| {
+        node.progress();
+        node.record.link(link).unconfirmed
+    };
+    caller.write(link, 0, 100);
+    assert!(!caller.transport.arm() || is_readable(caller.transport.descriptor()));
+    until(|| figure(&mut caller) == Some(0));
+    caller.transport.part();
+    assert_eq!(figure(&mut caller), Some(100));
+    until(|| {
+        callee.upkeep(Instant::now());
+        figure(&mut caller) == Some(0)
+    });
+}
+
+#[test]
+fn a_closed_link_waits_for_a_stopped_peer_until_the_timeout_and_tells_what_is_left() {
+    let (mut caller, link, _callee) = pair("strict", 4);
+    super::strict::PEERS_ARE_STOPPED.set(true);
+    caller.write(link, 0, 100);
+    caller.close(link);
+    let (start, mut waited) = (Instant::now(), Duration::ZERO);
+    let timeout = PeerTimeout::configured().0.unwrap();
+    while caller.cause(link).is_none() {
+        assert!(waited < 2 * timeout);
+        waited += USUAL_LATENESS;
+        caller.upkeep(start + waited);
+    }
+    assert_eq!(caller.record.link(link).unconfirmed, Some(100));
+    assert!(waited >= timeout, "{waited:?}");
+    assert_eq!(caller.cause(link).unwrap().errno(), Errno::EHOSTUNREACH);
 }

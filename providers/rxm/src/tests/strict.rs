@@ -1,5 +1,6 @@
 //! tcp, made to demand what RDMA hardware does. It panics where the hardware would fail.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
@@ -12,6 +13,11 @@ use weft_api::*;
 
 /// Bytes asked for by RMA reads.
 pub static READ_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    /// Whether this thread's peers seem stopped: a send that needs their answer never ends.
+    pub static PEERS_ARE_STOPPED: Cell<bool> = const { Cell::new(false) };
+}
 
 /// The receives that a connection's two ends have posted and no send has claimed, by the
 /// address of the caller.
@@ -242,6 +248,9 @@ impl Endpoint for StrictEndpoint {
     }
 
     unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
+        if message.flags.contains(Flags::TRANSMIT_COMPLETE) && PEERS_ARE_STOPPED.get() {
+            return Ok(());
+        }
         let unclaimed = self.receives[usize::from(!self.is_callee)].fetch_sub(1, SeqCst);
         assert!(unclaimed > 0, "the receiver is not ready");
         self.domain.begin(message.context, &self.tx, &message.buffers, Access::SEND);
