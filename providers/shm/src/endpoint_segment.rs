@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | 0 | The doorbell | all |
 //! | 3,072 | A heartbeat that changes with each poll | owner |
+//! | 4,096 | The serial numbers of its valid grants of device memory | owner |
 //! | 65,536 | The pool | owner |
 //!
 //! Peers map all of it writable, so nothing but the protocol holds them to this table.
@@ -19,6 +20,9 @@ use crate::memory::Memory;
 use crate::pool;
 use crate::segment::{Segment, Window};
 
+/// How many grants of device memory can be valid at once.
+pub const SERIALS: usize = 1024;
+
 const FRONT: usize = 4096;
 const HEARTBEAT: usize = 3072;
 /// The kernel maps up to 64 KiB around a page that is read. With this gap, a peer that uses only
@@ -26,10 +30,11 @@ const HEARTBEAT: usize = 3072;
 const POOL: usize = 64 << 10;
 const LEN: usize = POOL + pool::LEN;
 
-const _: () = assert!(doorbell::FOOTPRINT <= HEARTBEAT);
+const _: () = assert!(doorbell::FOOTPRINT <= HEARTBEAT && FRONT + 8 * SERIALS <= POOL);
 
 pub struct EndpointSegment {
     pub doorbell: Doorbell<Window<FRONT>>,
+    pub serials: Window<{ 8 * SERIALS }>,
     pub pool: Window<{ pool::LEN }>,
 }
 
@@ -43,7 +48,8 @@ impl EndpointSegment {
     }
 
     fn within(segment: &Arc<Segment>) -> Self {
-        Self { doorbell: Doorbell(segment.window(0)), pool: segment.window(POOL) }
+        let doorbell = Doorbell(segment.window(0));
+        Self { doorbell, serials: segment.window(FRONT), pool: segment.window(POOL) }
     }
 
     /// Shows that the owner is in the library.

@@ -56,9 +56,9 @@ impl SharedMemory {
             links: Links::default(),
             polled: PollSet::new(),
             pacing: Pacing::new(settings::YIELD.get()),
-            own,
             sender: Sender::new(),
-            direct: DirectTransfers::new(!settings::DISABLE_CMA.get()),
+            direct: DirectTransfers::new(!settings::DISABLE_CMA.get(), &own),
+            own,
             rung: Vec::new(),
             armed: false,
             recheck: Timer::default(),
@@ -306,6 +306,12 @@ impl Transport for SharedMemory {
             self.request_slow_poll();
         }
         Ok(LinkId(id as u32))
+    }
+
+    fn admit_callers(&mut self, admits: bool) {
+        if self.connector.admit_callers(admits) {
+            self.request_slow_poll();
+        }
     }
 
     fn is_listening(&self, peer: &[u8]) -> Option<bool> {

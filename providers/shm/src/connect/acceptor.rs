@@ -69,6 +69,8 @@ pub struct Acceptor {
     shortage: Shortage,
     refusals: RefusalLog,
     accepted: Vec<Accepted>,
+    /// Without this, callers stay in the backlog.
+    admits: bool,
 }
 
 impl Acceptor {
@@ -83,7 +85,23 @@ impl Acceptor {
             shortage: Shortage::new(Provider::Shm),
             refusals: RefusalLog::new(Provider::Shm),
             accepted: Vec::new(),
+            admits: true,
         })
+    }
+
+    pub fn admits(&self) -> bool {
+        self.admits
+    }
+
+    /// Stops taking callers.
+    pub fn stop(&mut self) {
+        self.admits = false;
+    }
+
+    /// Goes on taking callers, at the next tick.
+    pub fn restart(&mut self, now: Instant) {
+        self.admits = true;
+        self.resume.expire_by(now);
     }
 
     pub fn has_half_open(&self) -> bool {
@@ -101,6 +119,9 @@ impl Acceptor {
 
     /// Takes callers from the backlog, unless it is paused.
     pub fn accept(&mut self, now: Instant, me: &Identity, links: &Links, poller: &Poller) {
+        if !self.admits {
+            return;
+        }
         // With no link to be had, callers would only pile up with their descriptors and mappings.
         if let Err(error) = links.check_room() {
             return self.pause_for(&error, now);

@@ -14,7 +14,7 @@ use crate::doorbell::LINK_LIMIT;
 use crate::name::{self, Name};
 
 /// The version of this message and of the segments' layout.
-const VERSION: u16 = 1;
+const VERSION: u16 = 2;
 
 /// The most bytes in a hello.
 pub const LIMIT: usize = size_of::<Fixed>() + name::LIMIT;

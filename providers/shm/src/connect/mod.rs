@@ -35,7 +35,7 @@ pub struct Connector {
     calls: HashMap<usize, Call>,
     acceptor: Acceptor,
     crossings: Crossings<Name, Accepted>,
-    /// Callers to be welcomed at the next tick.
+    /// Callers to be welcomed at the next tick at which callers are admitted.
     deferred: Vec<Accepted>,
     shortage: Shortage,
     /// The earliest deadline of all these.
@@ -69,6 +69,19 @@ impl Connector {
     pub fn expects_hello(&self, now: Instant) -> bool {
         (!self.calls.is_empty() || self.acceptor.has_half_open())
             && now < self.last_connection + HELLO_EXPECTED_FOR
+    }
+
+    /// Holds callers back, or lets them in. Returns whether a tick is now due.
+    pub fn admit_callers(&mut self, admits: bool) -> bool {
+        let restarts = admits && !self.acceptor.admits();
+        if restarts {
+            let now = Instant::now();
+            self.acceptor.restart(now);
+            self.timer.expire_by(now);
+        } else if !admits {
+            self.acceptor.stop();
+        }
+        restarts
     }
 
     /// Calls a peer, and gives the link's number.
@@ -183,6 +196,9 @@ impl Connector {
     }
 
     fn welcome(&mut self, caller: Accepted, now: Instant, links: &mut Links, poller: &Poller) {
+        if !self.acceptor.admits() {
+            return self.deferred.push(caller);
+        }
         let welcomed = links.reserve().and_then(|id| {
             caller.welcome(id, &self.me, poller).map(|()| id).inspect_err(|_| links.release(id))
         });

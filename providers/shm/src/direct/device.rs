@@ -1,21 +1,24 @@
 //! Long messages from device to device: the receiver maps the sender's allocation and copies.
 
 use rustix::process::Pid;
-use weft_api::{Placement, Result, Segment};
+use weft_api::{Errno, Placement, Result, Segment};
 use weft_connect::peer_left;
 use weft_hmem::ipc::{self, Fetch, GRANT_LEN, Importer};
 use weft_transport::{GRANT_LIMIT, LinkId, Sink, Ticket};
 
+use super::validity::{self, Serial, ValidGrants};
 use crate::link::Peer;
 use crate::links::Links;
 
 /// How many copies are under way at once. Each has a queue of its own on the device.
 const COPY_LIMIT: usize = 8;
+/// The length of a grant with its serial number.
+const LEN: usize = GRANT_LEN + size_of::<Serial>();
 
 #[derive(Default)]
 pub struct DeviceCopies {
     /// Dropped before the importer, whose mappings they may be reading.
-    running: Vec<(LinkId, Ticket, Fetch)>,
+    running: Vec<(LinkId, Ticket, Fetch, Serial)>,
     importer: Importer,
 }
 
@@ -44,13 +47,14 @@ impl DeviceCopies {
         let Some(owner) = Pid::from_raw(peer.process).filter(|_| !placement.is_host()) else {
             return false;
         };
+        let Some((grant, &serial)) = grant.split_last_chunk() else { return false };
         let Self { running, importer } = self;
         if let Some(place) = running.len().checked_sub(COPY_LIMIT) {
             running[place].2.wait();
         }
         // SAFETY: the caller's promise; a copy is waited for before it is reported or dropped.
         match unsafe { importer.fetch(owner, grant, into, placement) } {
-            Ok(fetch) => running.push((id, ticket, fetch)),
+            Ok(fetch) => running.push((id, ticket, fetch, Serial::from_ne_bytes(serial))),
             Err(error) => {
                 tracing::info!(
                     "cannot map the device memory of {}, so it streams: {error}",
@@ -64,22 +68,28 @@ impl DeviceCopies {
 
     /// Reports the copies that have ended. Those of a link that is ending are waited for.
     pub fn report(&mut self, links: &mut Links, sink: &mut dyn Sink) {
-        self.running.retain_mut(|(id, ticket, fetch)| {
+        self.running.retain_mut(|(id, ticket, fetch, serial)| {
             let link = links.get(id.0 as usize);
             if link.as_ref().is_none_or(|link| link.end().is_some()) {
                 fetch.wait();
             }
             let Some(outcome) = fetch.outcome() else { return true };
-            // A sender that has left may have reused its buffer during the copy.
-            let present = link.is_some_and(|link| !link.socket().has_hung_up());
-            let intact: Result<()> = if present { Ok(()) } else { Err(peer_left()) };
+            // A sender that has left, or revoked the grant, may have reused its buffer meanwhile.
+            let intact: Result<()> = match link.filter(|link| !link.socket().has_hung_up()) {
+                Some(link) => (validity::holds(link.channel().peer_segment(), *serial)
+                    .then_some(()))
+                .ok_or_else(|| Errno::ECANCELED.because("the sender withdrew its buffer")),
+                None => Err(peer_left()),
+            };
             sink.fetched(*id, *ticket, outcome.and(intact));
             false
         });
     }
 }
 
+/// Writes the allocation's grant, and then a serial number.
 pub fn expose(
+    (valid, ticket): (&mut ValidGrants, Ticket),
     payload: Segment,
     placement: Placement,
     grant: &mut [u8; GRANT_LIMIT],
@@ -88,11 +98,12 @@ pub fn expose(
         .inspect_err(|error| tracing::debug!("a device buffer is streamed: {error}"))
         .ok()?;
     grant[..GRANT_LEN].copy_from_slice(&made);
-    Some(GRANT_LEN)
+    grant[GRANT_LEN..LEN].copy_from_slice(&valid.issue(ticket)?.to_ne_bytes());
+    Some(LEN)
 }
 
 /// Whether a grant is for device memory. One for host memory has another length.
 pub fn is_grant(grant: &[u8]) -> bool {
-    const { assert!(GRANT_LEN != size_of::<super::cma::Grant>()) };
-    grant.len() == GRANT_LEN
+    const { assert!(LEN <= GRANT_LIMIT && LEN != size_of::<super::cma::Grant>()) };
+    grant.len() == LEN
 }

@@ -2,6 +2,7 @@
 
 mod cma;
 mod device;
+mod validity;
 
 use weft_api::{Placement, Segment};
 use weft_transport::{GRANT_LIMIT, LinkId, Sink, Ticket};
@@ -9,6 +10,7 @@ use zerocopy::IntoBytes;
 
 use self::cma::{Exposures, Grant};
 use self::device::DeviceCopies;
+use self::validity::ValidGrants;
 use crate::endpoint_segment::EndpointSegment;
 use crate::link::Link;
 use crate::links::Links;
@@ -20,11 +22,13 @@ pub struct DirectTransfers {
     /// Reads of host memory, which end within `fetch`, that are still to be reported.
     fetched: Vec<(LinkId, Ticket)>,
     devices: DeviceCopies,
+    device_grants: ValidGrants,
 }
 
 impl DirectTransfers {
-    pub fn new(uses_cma: bool) -> Self {
-        Self { uses_cma, exposures: None, fetched: Vec::new(), devices: DeviceCopies::default() }
+    pub fn new(uses_cma: bool, own: &EndpointSegment) -> Self {
+        let (devices, device_grants) = (DeviceCopies::default(), ValidGrants::new(own));
+        Self { uses_cma, exposures: None, fetched: Vec::new(), devices, device_grants }
     }
 
     /// Writes a grant for the payload, and gives its length.
@@ -35,7 +39,7 @@ impl DirectTransfers {
         grant: &mut [u8; GRANT_LIMIT],
     ) -> Option<usize> {
         if !placement.is_host() {
-            return device::expose(payload, placement, grant);
+            return device::expose((&mut self.device_grants, ticket), payload, placement, grant);
         }
         if !self.uses_cma {
             return None;
@@ -51,6 +55,7 @@ impl DirectTransfers {
         if let Some(exposures) = &mut self.exposures {
             exposures.revoke(ticket);
         }
+        self.device_grants.revoke(ticket);
     }
 
     /// Starts a transfer, unless the payload had better be streamed. `is_streaming` says that this

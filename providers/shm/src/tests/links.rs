@@ -21,6 +21,7 @@ fn it_keeps_the_contract_of_a_transport() {
         |address: &[u8]| Node::at(crate::name::Name::parse(address).unwrap(), Namespace::Abstract);
     Contract::new(|| Box::new(Node::new().transport))
         .reopening(|address| Box::new(at(address).transport))
+        .with_admission()
         .check();
 }
 
@@ -92,6 +93,22 @@ fn what_was_written_outlives_its_writer_and_comes_before_the_end() {
     b.poll_until(|log| !log.closed.is_empty());
     assert!(b.log.received[&ba] == noise(100_000));
     assert_eq!(b.log.closed[0].1.errno(), Errno::ECONNRESET);
+}
+
+#[test]
+fn what_a_callee_wrote_and_left_reaches_a_caller_that_has_yet_to_read_its_hello() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let ab = a.transport.connect(&b.transport.address()).unwrap();
+    b.upkeep();
+    let (ba, bytes) = (b.log.opened[0].0, noise(MIB));
+    // This fills the link's part of the pool, and then its ring.
+    let mut taken = b.write(ba, &bytes[..900_000]);
+    while b.write(ba, &bytes[taken..][..8]) == 8 {
+        taken += 8;
+    }
+    drop(b);
+    a.poll_until(|log| !log.closed.is_empty());
+    assert!(taken > 500_000 && a.log.received[&ab] == bytes[..taken]);
 }
 
 #[test]
@@ -191,13 +208,14 @@ fn a_callee_of_another_version_is_refused_by_name() {
     let listener = Listener::open(&Namespace::Abstract, &name).unwrap();
     client.transport.connect(&name.address()).unwrap();
     let mut hello = Hello { doorbell_bit: 0, name, key: KeyDigest::default() }.encode();
-    hello[8] ^= 0x40;
+    hello[8..12].copy_from_slice(&[1u16.to_ne_bytes(); 2].concat());
     let socket = listener.accept().unwrap().unwrap();
     socket.send(&hello, &[]).unwrap();
     client.poll_until(|log| !log.closed.is_empty());
     let cause = &client.log.closed[0].1;
     assert!(
-        cause.errno() == Errno::EPROTO && cause.to_string().contains("wire version"),
+        cause.errno() == Errno::EPROTO
+            && cause.to_string().contains("wire version 1.1, and this side 2.2"),
         "{cause}"
     );
 }

@@ -1,4 +1,4 @@
-//! Endpoints that run out of room for callers, or of descriptors.
+//! Endpoints that run out of room for callers or of descriptors, or whose process is stopped.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use weft_connect::{HALF_OPEN_LIMIT, PeerTimeout};
 use weft_transport::Transport;
 
-use super::rig::{Node, eventually, fresh_name};
+use super::rig::{Log, Node, eventually, fresh_name};
 use crate::connect::Connector;
 use crate::connect::hello::KeyDigest;
 use crate::connect::identity::Identity;
@@ -15,6 +15,7 @@ use crate::connect::listener::Namespace;
 use crate::endpoint_segment::EndpointSegment;
 use crate::links::Links;
 use crate::poller::{Poller, Source};
+use crate::transport::SharedMemory;
 
 /// Runs the calling test again in a process of its own, and says whether this is that run.
 fn is_alone() -> bool {
@@ -121,4 +122,26 @@ fn callers_stay_in_the_backlog_while_the_links_are_full() {
     links.release(7);
     server.tick(start + Duration::from_secs(2), &mut links, &poller);
     assert_eq!(links.take_opened(), [7]);
+}
+
+#[test]
+fn a_call_outlasts_a_stop_that_is_longer_than_the_timeout() {
+    if !is_alone() {
+        return;
+    }
+    let (name, timeout) = (fresh_name(), PeerTimeout(Some(Duration::from_millis(500))));
+    let transport =
+        SharedMemory::open(fresh_name(), Namespace::Abstract, KeyDigest::default(), timeout);
+    let mut client = Node { transport: transport.unwrap(), log: Log::default() };
+    let script = "kill -STOP $PPID; sleep 0.55; kill -CONT $PPID";
+    client.transport.connect(&name.address()).unwrap();
+    assert!(Command::new("sh").args(["-c", script]).status().unwrap().success());
+    client.upkeep();
+
+    let mut server = Node::at(name, Namespace::Abstract);
+    eventually(|| {
+        [&mut server, &mut client].into_iter().for_each(upkeep_if_due);
+        assert!(client.log.closed.is_empty());
+        !client.log.opened.is_empty()
+    });
 }
