@@ -25,6 +25,8 @@ const NO_LINK: LinkId = LinkId(u32::MAX);
 pub struct Sockets {
     address: Address,
     listener: CloseOnFork,
+    /// What the listener is watched for.
+    interest: EventFlags,
     /// When to accept again, after running out of descriptors.
     deaf_until: Option<Instant>,
     /// A forked child that kept these open would hide this process's death.
@@ -70,8 +72,19 @@ impl Sockets {
         epoll::add(&traffic, &setup, data(NO_LINK), EventFlags::IN)?;
         let listener = OwnedFd::from(listener).into();
         let (deaf_until, links, dialing, closing) = Default::default();
-        let scratch = vec![0; 64 << 10].into();
-        Ok(Self { address, listener, deaf_until, links, dialing, closing, setup, traffic, scratch })
+        let (interest, scratch) = (EventFlags::IN, vec![0; 64 << 10].into());
+        Ok(Self {
+            address,
+            listener,
+            interest,
+            deaf_until,
+            links,
+            dialing,
+            closing,
+            setup,
+            traffic,
+            scratch,
+        })
     }
 
     /// Returns whether the link has connected. If not, `redial` says when to try again.
@@ -147,6 +160,12 @@ impl Transport for Sockets {
         Ok(link)
     }
 
+    /// Callers wait in the listener's backlog.
+    fn admit_callers(&mut self, admits: bool) {
+        self.interest = if admits { EventFlags::IN } else { EventFlags::empty() };
+        let _ = epoll::modify(&self.setup, &self.listener, data(NO_LINK), self.interest);
+    }
+
     fn close(&mut self, link: LinkId) {
         self.closing.extend((!self.closing.contains(&link)).then_some(link));
     }
@@ -199,7 +218,7 @@ impl Transport for Sockets {
             }
         }
         if self.deaf_until.take_if(|until| *until <= now).is_some() {
-            let _ = epoll::add(&self.setup, &self.listener, data(NO_LINK), EventFlags::IN);
+            let _ = epoll::add(&self.setup, &self.listener, data(NO_LINK), self.interest);
         }
         match ready(&self.setup) {
             Some((NO_LINK, _)) => self.take_call(now),
@@ -216,7 +235,8 @@ impl Transport for Sockets {
         dials.chain(closing).chain(self.deaf_until).min()
     }
 
-    /// What a Unix socket has taken is already in its peer's queue.
+    /// What a Unix socket has taken is already in its peer's queue, and outlives this process. A
+    /// transport that kept bytes in the process would have to call [`Sink::unconfirmed`].
     fn drained(&self) -> bool {
         true
     }

@@ -16,5 +16,6 @@ const ADDRESSING: OpaqueAddressing = OpaqueAddressing { format: AddressFormat::U
 fn the_contract_holds() {
     Contract::new(|| Box::new(Sockets::open(None).unwrap()))
         .reopening(|address| Box::new(Sockets::open(Some(address.clone())).unwrap()))
+        .with_admission()
         .check();
 }

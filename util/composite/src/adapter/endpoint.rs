@@ -58,15 +58,15 @@ impl ForeignEndpoint {
         }
     }
 
-    /// Sends the parts as one packet. `EAGAIN` says that there is no room.
-    pub fn send(&mut self, peer: PeerId, key: u64, parts: &[SharedBytes<'_>]) -> Result<()> {
+    /// Sends the parts as one packet, and returns its slot. `EAGAIN` says that there is no room.
+    pub fn send(&mut self, peer: PeerId, key: u64, parts: &[SharedBytes<'_>]) -> Result<usize> {
         let slot = self.slots.transmits.send(parts, peer, Flags::TRANSMIT_COMPLETE)?;
         self.keys[slot] = key;
-        Ok(())
+        Ok(slot)
     }
 
-    /// Drives the endpoint, and reports each send that has ended by its key.
-    pub fn poll(&mut self, mut sent: impl FnMut(u64, Result<()>)) {
+    /// Drives the endpoint, and reports each send that has ended by its key and slot.
+    pub fn poll(&mut self, mut sent: impl FnMut(u64, usize, Result<()>)) {
         if let Err(error) = self.post_receives() {
             tracing::info!("cannot post a receive: {error}");
         }
@@ -80,7 +80,7 @@ impl ForeignEndpoint {
             }
             Err(completed) => {
                 if let Ok((Transmitted::Send(slot), report)) = slots.transmits.complete(completed) {
-                    sent(keys[slot], report.outcome());
+                    sent(keys[slot], slot, report.outcome());
                 }
             }
         });

@@ -11,12 +11,14 @@ use hashbrown::HashMap;
 use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
 use weft_api::{Address, Addressing, AvFlags, Errno, Error, PeerId, Result};
-use weft_connect::{Interval, Policy, Provider, Redial, RefusalLog, closed_here, peer_left};
+use weft_connect::{Interval, Policy, Provider, Redial, RefusalLog, Stopwatch};
+use weft_connect::{closed_here, peer_left};
 use weft_transport::{LinkId, SharedBytes, Sink, Transport, Written};
 use zerocopy::IntoBytes;
 
 use super::endpoint::{ForeignEndpoint, PACKET_LIMIT, RECEIVES};
 use super::packet::{self, Header, Kind};
+use super::unconfirmed::Unconfirmed;
 
 /// So that a peer that takes nothing cannot hold all the send buffers.
 const SENDS_PER_LINK: usize = 32;
@@ -34,6 +36,8 @@ enum State {
     Calling,
     /// It has, and the answer is awaited.
     Called,
+    /// It is a peer's call, of which the engine hears once callers are admitted.
+    Waiting,
     Open,
     Ended,
 }
@@ -49,6 +53,10 @@ struct Link {
     control: Option<Kind>,
     /// Its sends under way.
     sending: usize,
+    /// Present from when the engine hears that it has opened, until it hears of the end.
+    unconfirmed: Option<Unconfirmed>,
+    /// Present while it is closed here, and the end waits for its last bytes.
+    closing: Option<Stopwatch>,
     /// The numbers of the next packets. The endpoint below may lose some when it reconnects.
     next_out: u32,
     next_in: u32,
@@ -69,9 +77,14 @@ pub struct Links {
     /// Links that have a control packet to send, or have ended.
     unsettled: Vec<usize>,
     /// Sends that have ended. It is empty between polls, and kept for its allocation.
-    finished: Vec<(u64, Result<()>)>,
+    finished: Vec<(u64, usize, Result<()>)>,
     /// The links that are calling, or were at the last upkeep.
     calls: Vec<usize>,
+    /// The links that are waiting, or were since callers were last admitted.
+    callers: Vec<usize>,
+    admits_callers: bool,
+    /// Whether the next `progress` gives each link's figure of unconfirmed bytes.
+    owes_figures: bool,
     last_upkeep: Instant,
     probes: Interval,
     /// Whether a packet waits that only `progress` may deliver.
@@ -98,6 +111,9 @@ impl Links {
             unsettled: Vec::new(),
             finished: Vec::new(),
             calls: Vec::new(),
+            callers: Vec::new(),
+            admits_callers: true,
+            owes_figures: false,
             last_upkeep: now,
             probes: Interval::new(policy.timeout.fraction(2, IDLE_TICK, PROBE_INTERVAL), now),
             has_data: false,
@@ -107,7 +123,13 @@ impl Links {
         }
     }
 
-    fn add(&mut self, key: u64, address: Address, state: State, first: Kind) -> Result<usize> {
+    fn add(
+        &mut self,
+        key: u64,
+        address: Address,
+        state: State,
+        first: Option<Kind>,
+    ) -> Result<usize> {
         let peer = self.endpoint.peers().insert(&address, AvFlags::empty())?;
         let id = self.links.insert(Link {
             key,
@@ -117,14 +139,16 @@ impl Links {
             redial: (state == State::Calling).then(|| Redial::new(self.policy, Instant::now())),
             control: None,
             sending: 0,
+            unconfirmed: None,
+            closing: None,
             next_out: 0,
             next_in: 0,
-            listening: state == State::Open,
+            listening: false,
             grace: LAST_POLLS,
             cause: None,
         });
         self.by_key.insert(key, id);
-        self.queue_control(id, Some(first));
+        self.queue_control(id, first);
         Ok(id)
     }
 
@@ -137,10 +161,32 @@ impl Links {
 
     fn end(&mut self, id: usize, cause: Error, last_packet: Option<Kind>) {
         let link = &mut self.links[id];
-        if mem::replace(&mut link.state, State::Ended) != State::Ended {
-            link.redial = None;
-            link.cause = Some(self.policy.name_peer(self.addressing.display(&link.address), cause));
+        let before = mem::replace(&mut link.state, State::Ended);
+        if before != State::Ended {
+            let cause = self.policy.name_peer(self.addressing.display(&link.address), cause);
+            (link.redial, link.cause) = (None, (before != State::Waiting).then_some(cause));
             self.queue_control(id, last_packet);
+        }
+    }
+
+    /// Tells the engine of a link to the peer that calls itself `peer`.
+    fn open(&mut self, id: usize, peer: &[u8], sink: &mut dyn Sink) {
+        let link = &mut self.links[id];
+        (link.state, link.listening) = (State::Open, true);
+        (link.redial, link.control, link.unconfirmed) = (None, None, Some(Unconfirmed::default()));
+        sink.opened(LinkId(id as u32), peer, &[]);
+        sink.unconfirmed(LinkId(id as u32), 0);
+    }
+
+    fn welcome_callers(&mut self, sink: &mut dyn Sink) {
+        if !self.admits_callers {
+            return;
+        }
+        for id in mem::take(&mut self.callers) {
+            if let Some(link) = self.links.get(id).filter(|link| link.state == State::Waiting) {
+                self.open(id, &link.address.clone(), sink);
+                self.queue_control(id, Some(Kind::Accept));
+            }
         }
     }
 
@@ -150,8 +196,12 @@ impl Links {
         let header = Header::new(kind, link.key, link.next_out, &self.address);
         let parts = [header.as_bytes().into(), (*self.address).into(), head.into(), body];
         match self.endpoint.send(link.peer, link.key, &parts) {
-            Ok(()) => {
+            Ok(slot) => {
                 link.sending += 1;
+                if let Some(unconfirmed) = link.unconfirmed.as_mut().filter(|_| kind == Kind::Data)
+                {
+                    unconfirmed.push(slot, head.len() + body.len());
+                }
                 link.next_out = link.next_out.wrapping_add((kind != Kind::Open).into());
             }
             Err(error) if error.errno() == Errno::EAGAIN => return false,
@@ -168,13 +218,18 @@ impl Links {
         self.send(id, kind, &[], SharedBytes::from(&[][..]))
     }
 
-    fn note_finished_sends(&mut self) {
+    fn note_finished_sends(&mut self, mut sink: Option<&mut dyn Sink>) {
         let mut finished = mem::take(&mut self.finished);
-        self.endpoint.poll(|key, outcome| finished.push((key, outcome)));
-        for (key, outcome) in finished.drain(..) {
+        self.endpoint.poll(|key, slot, outcome| finished.push((key, slot, outcome)));
+        for (key, slot, outcome) in finished.drain(..) {
             let Some(&id) = self.by_key.get(&key) else { continue };
             let link = &mut self.links[id];
             link.sending -= 1;
+            if let (Some(unconfirmed), Some(sink)) = (&mut link.unconfirmed, &mut sink)
+                && unconfirmed.finish(slot, outcome.is_ok())
+            {
+                sink.unconfirmed(LinkId(id as u32), unconfirmed.len());
+            }
             let outcome = match (outcome, &mut link.redial) {
                 (Ok(()), Some(_)) => {
                     (link.state, link.redial) = (State::Called, None);
@@ -254,19 +309,16 @@ impl Links {
         match (known, header.kind) {
             (None, Kind::Close) => {}
             (None, Kind::Open) if refusal.is_none() => {
-                let id = self.add(header.key(), address, State::Open, Kind::Accept)?;
-                sink.opened(LinkId(id as u32), &self.links[id].address, &[]);
+                let id = self.add(header.key(), address, State::Waiting, None)?;
+                self.callers.push(id);
             }
             // The link was with an earlier endpoint at our address, or is refused.
-            (None, _) => drop(self.add(header.key(), address, State::Ended, Kind::Close)?),
+            (None, _) => drop(self.add(header.key(), address, State::Ended, Some(Kind::Close))?),
             (Some((id, _)), _) if refusal.is_some() => {
                 refusal.into_iter().for_each(|refusal| self.end(id, refusal, None));
             }
             (Some((id, State::Calling | State::Called)), Kind::Accept) => {
-                let link = &mut self.links[id];
-                (link.state, link.listening) = (State::Open, true);
-                (link.redial, link.control) = (None, None);
-                sink.opened(LinkId(id as u32), &address, &[]);
+                self.open(id, &address, sink)
             }
             (Some((id, _)), Kind::Close) => self.end(id, peer_left(), None),
             (Some(_), _) => {}
@@ -283,12 +335,19 @@ impl Links {
                 self.links[id].control = None;
             }
             let link = &mut self.links[id];
+            link.closing.take_if(|_| {
+                link.sending == 0 || link.unconfirmed.as_ref().is_none_or(|it| it.len() == 0)
+            });
             if self.found_packets && link.cause.is_some() && link.listening && link.grace > 0 {
                 link.grace -= 1;
             } else if let Some(sink) = &mut sink
+                && link.closing.is_none()
                 && let Some(cause) = link.cause.take()
             {
                 link.listening = false;
+                if let Some(unconfirmed) = link.unconfirmed.take() {
+                    sink.unconfirmed(LinkId(id as u32), unconfirmed.len());
+                }
                 sink.closed(LinkId(id as u32), cause);
             }
             let is_ended = link.state == State::Ended;
@@ -321,10 +380,32 @@ impl Links {
         }
     }
 
+    /// Stops waiting for the last bytes of a closed link whose peer does not take them.
+    fn review_closings(&mut self, now: Instant) {
+        for &id in &self.unsettled {
+            let link = &mut self.links[id];
+            if link
+                .closing
+                .take_if(|it| self.policy.timeout.is_exhausted_by(it.read(now)))
+                .is_some()
+            {
+                let left = link.unconfirmed.as_ref().map_or(0, Unconfirmed::len);
+                let cause =
+                    self.policy.timeout.verdict(format!("it has not acknowledged {left} bytes"));
+                self.policy.give_up(self.addressing.display(&link.address), cause);
+            }
+        }
+    }
+
     fn probe_peers(&mut self) {
         for id in self.links.iter().map(|(id, _)| id).collect::<Vec<_>>() {
             match &mut self.links[id] {
-                Link { state: State::Called | State::Open, control: None, sending: 0, .. } => {
+                Link {
+                    state: State::Called | State::Waiting | State::Open,
+                    control: None,
+                    sending: 0,
+                    ..
+                } => {
                     self.queue_control(id, Some(Kind::Probe));
                 }
                 // A last packet that has found no room for this long is given up.
@@ -344,7 +425,8 @@ impl Transport for Links {
     fn connect(&mut self, peer: &[u8]) -> Result<LinkId> {
         let mut key = [0; 8];
         getrandom(&mut key, GetRandomFlags::empty())?;
-        let id = self.add(u64::from_ne_bytes(key), peer.into(), State::Calling, Kind::Open)?;
+        let id =
+            self.add(u64::from_ne_bytes(key), peer.into(), State::Calling, Some(Kind::Open))?;
         if !self.calls.contains(&id) {
             self.calls.push(id);
         }
@@ -352,9 +434,16 @@ impl Transport for Links {
         Ok(LinkId(id as u32))
     }
 
+    fn admit_callers(&mut self, admits: bool) {
+        self.admits_callers = admits;
+    }
+
     fn close(&mut self, link: LinkId) {
         if let Some(closing) = self.links.get_mut(link.0 as usize) {
             closing.listening = false;
+            if closing.state == State::Open {
+                closing.closing = Some(Stopwatch::start(IDLE_TICK, Instant::now()));
+            }
             self.end(link.0 as usize, closed_here(), Some(Kind::Close));
         }
     }
@@ -394,15 +483,25 @@ impl Transport for Links {
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) {
-        self.note_finished_sends();
+        self.note_finished_sends(Some(sink));
+        if mem::take(&mut self.owes_figures) {
+            for (id, link) in &self.links {
+                link.unconfirmed
+                    .iter()
+                    .for_each(|it| sink.unconfirmed(LinkId(id as u32), it.len()));
+            }
+        }
         self.read_packets(sink, true);
+        self.welcome_callers(sink);
         self.settle(Some(sink));
     }
 
     fn upkeep(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.last_upkeep = now;
-        self.note_finished_sends();
+        self.note_finished_sends(Some(sink));
         self.read_packets(sink, false);
+        self.welcome_callers(sink);
+        self.review_closings(now);
         self.review_calls(now);
         if self.probes.take_expired(now) {
             self.probe_peers();
@@ -415,13 +514,21 @@ impl Transport for Links {
         Some(self.last_upkeep + if is_busy { BUSY_TICK } else { IDLE_TICK })
     }
 
+    /// The figures count only the peer's acknowledgements already.
+    fn part(&mut self) {
+        self.owes_figures = true;
+    }
+
     fn drained(&self) -> bool {
         self.links.iter().all(|(_, link)| link.sending == 0 || link.state == State::Calling)
     }
 
     fn arm(&mut self) -> bool {
+        let has_ended = |link: &Link| link.cause.is_some() && link.closing.is_none();
         !self.has_data
-            && self.unsettled.iter().all(|&id| self.links[id].cause.is_none())
+            && !self.owes_figures
+            && (self.callers.is_empty() || !self.admits_callers)
+            && !self.unsettled.iter().any(|&id| has_ended(&self.links[id]))
             && self.endpoint.arm()
     }
 
@@ -434,10 +541,10 @@ impl Drop for Links {
     /// A peer that misses the `Close` finds out by its next probe.
     fn drop(&mut self) {
         for id in self.links.iter().map(|(id, _)| id).collect::<Vec<_>>() {
-            if self.links[id].state == State::Open {
+            if matches!(self.links[id].state, State::Waiting | State::Open) {
                 self.send_control(id, Kind::Close);
             }
         }
-        self.note_finished_sends();
+        self.note_finished_sends(None);
     }
 }

@@ -5,6 +5,7 @@
 mod endpoint;
 mod links;
 mod packet;
+mod unconfirmed;
 
 use std::sync::Arc;
 

@@ -58,5 +58,6 @@ fn a_restarted_peer_resets_the_old_link_and_takes_a_new_one() {
 fn the_contract_holds() {
     Contract::new(|| open(None).transport)
         .reopening(|address| open(Some(address)).transport)
+        .with_admission()
         .check();
 }
