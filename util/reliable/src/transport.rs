@@ -8,8 +8,8 @@ use weft_transport::{LinkId, SharedBytes, Sink, Transport, Written};
 
 use crate::protocol::{Config, Counts, Io, MILLISECOND, Nanos, Outlet, Protocol, Receipt, Route};
 
-/// The service thread cannot watch for datagrams without slowing every one of them. So for an
-/// absent application it polls: soon after traffic, and ever more rarely without any.
+/// A descriptor that is always watched would slow every datagram. So while nobody has armed it,
+/// upkeep polls: soon after traffic, and ever more rarely without any.
 const POLL_INTERVALS: (Nanos, Nanos) = (MILLISECOND / 4, 100 * MILLISECOND);
 
 /// The most batches that one upkeep reads.
@@ -173,7 +173,8 @@ impl<D: Datagrams> Transport for ReliableTransport<D> {
     fn deadline(&self) -> Option<Instant> {
         let quiet = self.last_upkeep.saturating_sub(self.protocol.last_traffic());
         let poll = self.last_upkeep + (quiet / 2).clamp(POLL_INTERVALS.0, POLL_INTERVALS.1);
-        Some(self.epoch + Duration::from_nanos(poll.min(self.protocol.deadline().unwrap_or(poll))))
+        let due = self.protocol.deadline().into_iter().chain((!self.armed).then_some(poll)).min();
+        due.map(|due| self.epoch + Duration::from_nanos(due))
     }
 
     fn part(&mut self) {

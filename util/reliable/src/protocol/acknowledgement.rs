@@ -10,6 +10,9 @@ use super::{MICROSECOND, Nanos};
 /// How long a report that is awaited waits for a reply, on a link where replies have been coming.
 const REPLY_WAIT: Nanos = 25 * MICROSECOND;
 
+/// The least silence that is a pause in a stream of packets.
+const LEAST_PAUSE: Nanos = 8 * MICROSECOND;
+
 /// About what a report that leaves alone costs.
 const REPORT_COST: Nanos = 4 * MICROSECOND;
 
@@ -83,6 +86,9 @@ impl AckRequests {
 #[derive(Debug)]
 pub struct AckTimer {
     due: Option<Nanos>,
+    /// When a stream of requests will have paused. Unlike `due`, this moves later.
+    pause_due: Option<Nanos>,
+    last_request: Nanos,
     /// When bytes arrived whose acknowledgement is awaited, until a reply follows.
     unanswered: Option<Nanos>,
     /// Whether their report is being held back for that reply.
@@ -94,13 +100,21 @@ pub struct AckTimer {
 
 impl Default for AckTimer {
     fn default() -> Self {
-        Self { due: None, unanswered: None, is_waiting: false, run: 0, trial: 1 }
+        Self {
+            due: None,
+            pause_due: None,
+            last_request: 0,
+            unanswered: None,
+            is_waiting: false,
+            run: 0,
+            trial: 1,
+        }
     }
 }
 
 impl AckTimer {
     pub fn due(&self) -> Option<Nanos> {
-        self.due
+        self.due.into_iter().chain(self.pause_due).min()
     }
 
     pub fn send_by(&mut self, time: Nanos) {
@@ -109,6 +123,7 @@ impl AckTimer {
 
     /// The peer waits for a report. Unless `may_reply`, none will come with data.
     pub fn on_request(&mut self, now: Nanos, may_reply: bool) {
+        self.last_request = now;
         if !self.is_waiting {
             if self.unanswered.is_some() || !may_reply {
                 self.run = 0;
@@ -119,10 +134,16 @@ impl AckTimer {
         self.send_by(if self.is_waiting && may_reply { now + REPLY_WAIT } else { now });
     }
 
+    /// The peer waits for a report, but is still sending.
+    pub fn on_streamed_request(&mut self, now: Nanos) {
+        let gap = now - std::mem::replace(&mut self.last_request, now);
+        self.pause_due = Some(now + (2 * gap).clamp(LEAST_PAUSE, REPLY_WAIT));
+    }
+
     /// A report has left, with data or alone.
     #[inline]
     pub fn on_sent(&mut self, now: Nanos, with_data: bool) {
-        self.due = None;
+        (self.due, self.pause_due) = (None, None);
         let Some(since) = self.unanswered else { return };
         let (waited, was_waiting) = (now - since, std::mem::take(&mut self.is_waiting));
         if with_data && waited < ACK_DELAY {

@@ -158,6 +158,11 @@ impl Sender {
         self.serial
     }
 
+    /// The first byte that is not acknowledged.
+    pub fn acked(&self) -> u64 {
+        self.acked
+    }
+
     /// The first byte never sent.
     pub fn next(&self) -> u64 {
         self.next

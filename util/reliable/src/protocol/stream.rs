@@ -188,6 +188,8 @@ impl Stream {
             // An application that waits for its own send replies to nothing meanwhile.
             let is_blocked = !self.sender.is_drained() && self.ack_requests.is_awaited();
             self.ack_timer.on_request(now, deliver && !is_blocked);
+        } else if report.flags & flag::STREAMING != 0 {
+            self.ack_timer.on_streamed_request(now);
         }
         if urgent {
             self.ack_timer.send_by(now);
@@ -245,8 +247,8 @@ impl Stream {
         self.sender.wake(io.now);
         self.flush(io);
         if self.must_request_report() {
-            self.ack_requests.note_request(self.sender.next());
             self.acknowledge(io, self.request_flag());
+            self.ack_requests.note_request(self.sender.next());
         } else if self.ack_timer.due().is_some_and(|due| due <= io.now) {
             self.acknowledge(io, 0);
         }
@@ -265,9 +267,13 @@ impl Stream {
             && !self.is_settled()
     }
 
-    /// Whoever parts has no use for a reply.
     fn request_flag(&self) -> u8 {
-        if self.is_parting { flag::URGENT } else { flag::AWAITED }
+        match self.ack_requests.requested() > self.sender.acked() {
+            // Whoever parts has no use for a reply.
+            _ if self.is_parting => flag::URGENT,
+            true => flag::STREAMING,
+            false => flag::AWAITED,
+        }
     }
 
     /// Sends the data that the windows allow.

@@ -130,6 +130,9 @@ pub mod flag {
     pub const AWAITED: u8 = 2;
     /// The sender takes no more bytes, and stays only until its own are acknowledged.
     pub const CLOSED: u8 = 4;
+    /// As [`AWAITED`], but the sender has gone on without the last report that it asked for. So
+    /// this one can wait until its packets pause.
+    pub const STREAMING: u8 = 8;
 }
 
 /// The kinds of datagram.
