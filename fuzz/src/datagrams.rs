@@ -1,7 +1,7 @@
 //! The datagrams of rxd and efa. Two endpoints talk, and the input drops, repeats, rewrites and
-//! invents what passes between them.
+//! invents what passes between them, and what the network says of it.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -25,6 +25,7 @@ struct Wire {
     sent: VecDeque<(Vec<u8>, Option<Receipt>)>,
     arrived: Vec<Vec<u8>>,
     bounced: Option<Receipt>,
+    unreachable: Option<Vec<u8>>,
 }
 
 impl Outlet for Wire {
@@ -64,6 +65,9 @@ impl Datagrams for Wire {
         for datagram in std::mem::take(&mut self.arrived) {
             each(self, Arrival::Datagram(&datagram, None));
         }
+        if let Some(quote) = self.unreachable.take() {
+            each(self, Arrival::Unreachable(&quote));
+        }
         false
     }
 
@@ -80,21 +84,36 @@ impl Datagrams for Wire {
 #[derive(Default)]
 struct Links {
     connecting: BTreeSet<u32>,
-    open: BTreeSet<u32>,
+    /// Each with its unconfirmed bytes, which only a write adds to.
+    open: BTreeMap<u32, usize>,
+    /// Those that this side has closed, until that is reported.
+    closing: BTreeSet<u32>,
+    awaits: bool,
 }
 
 impl Sink for Links {
     fn opened(&mut self, link: LinkId, _peer: &[u8], _data: &[u8]) {
         self.connecting.remove(&link.0);
-        assert!(self.open.insert(link.0));
+        assert!(self.open.insert(link.0, 0).is_none());
     }
 
     fn receive(&mut self, link: LinkId, bytes: &[u8]) {
-        assert!(self.open.contains(&link.0) && !bytes.is_empty());
+        assert!(self.open.contains_key(&link.0) && !self.closing.contains(&link.0));
+        assert!(!bytes.is_empty());
+    }
+
+    fn unconfirmed(&mut self, link: LinkId, len: usize) {
+        assert!(self.open.insert(link.0, len).is_some_and(|before| len <= before));
+    }
+
+    fn awaits_confirmation(&mut self, link: LinkId) -> bool {
+        assert!(self.open.contains_key(&link.0));
+        self.awaits
     }
 
     fn closed(&mut self, link: LinkId, _cause: Error) {
-        assert!(self.open.remove(&link.0) != self.connecting.remove(&link.0));
+        self.closing.remove(&link.0);
+        assert!(self.open.remove(&link.0).is_some() != self.connecting.remove(&link.0));
     }
 
     fn landing(&mut self, _link: LinkId) -> Option<&mut [u8]> {
@@ -136,7 +155,7 @@ impl Side {
 
     fn connect(&mut self, peer: u8) {
         let link = self.transport.connect(&[peer]).unwrap();
-        assert!(!self.links.open.contains(&link.0) && self.links.connecting.insert(link.0));
+        assert!(!self.links.open.contains_key(&link.0) && self.links.connecting.insert(link.0));
     }
 
     fn pass_all(&mut self, to: &mut Self) {
@@ -173,13 +192,17 @@ fn act(
     other: &mut Side,
 ) -> arbitrary::Result<()> {
     let Side { transport, links } = side;
-    let link = links.open.last().copied().map(LinkId);
+    let link = links.open.keys().last().copied().map(LinkId);
     let wire = transport.below();
-    match step % 12 {
+    match step % 15 {
         0 => side.pass_all(other),
         1 => {
             let len = usize::from(script.arbitrary::<u8>()?) << (step / 24);
-            link.map(|link| transport.write(link, b"head", &vec![7; len], step & 16 != 0));
+            if let Some(mut last) = links.open.last_entry() {
+                let (link, more) = (LinkId(*last.key()), step & 16 != 0);
+                *last.get_mut() += transport.write(link, b"head", &vec![7; len], more).taken;
+            }
+            links.awaits = step & 32 == 0;
         }
         2 => wire.bounced = wire.sent.pop_front().and_then(|(_, receipt)| receipt),
         3 => drop(wire.sent.pop_front()),
@@ -204,7 +227,17 @@ fn act(
             transport.progress(links);
         }
         9 => transport.upkeep(Instant::now(), links),
-        10 => link.into_iter().for_each(|link| transport.close(link)),
+        10 => {
+            links.closing.extend(link.map(|link| link.0));
+            link.into_iter().for_each(|link| transport.close(link));
+        }
+        11 => {
+            let mut quote = wire.sent.pop_front().map(|sent| sent.0).unwrap_or_default();
+            quote.truncate(script.int_in_range(0..=28)?);
+            wire.unreachable = Some(quote);
+        }
+        12 => transport.admit_callers(step & 16 != 0),
+        13 => transport.part(),
         _ => side.connect(other.transport.address()[0]),
     }
     Ok(())

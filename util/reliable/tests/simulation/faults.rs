@@ -4,17 +4,8 @@ use fastrand::Rng;
 use weft_api::{Errno, Error, Flags};
 use weft_reliable::{Delivery, Nanos};
 
-use crate::host::{Host, Setup, run};
-use crate::network::{MICROSECOND, MILLISECOND, Net, Parcel, SECOND, Weather};
-
-fn calm() -> Net {
-    let weather = Weather { delay: 20 * MICROSECOND, tells_source: true, ..Weather::default() };
-    Net::new(Rng::with_seed(1), weather)
-}
-
-fn start(net: &Net, count: u8, setup: &Setup) -> Vec<Host> {
-    (0..count).map(|number| Host::start(net, number, setup)).collect()
-}
+use crate::host::{Host, Setup, run, start};
+use crate::network::{MICROSECOND, MILLISECOND, Net, Parcel, SECOND, calm};
 
 fn wait(net: &Net, hosts: &mut [Host], span: Nanos) {
     run(net, hosts, span, |_| false);
@@ -157,7 +148,12 @@ fn only_peers_with_the_same_key_get_in() {
 
 #[test]
 fn another_wire_version_is_refused_by_name() {
+    [false, true].into_iter().for_each(refuse_version_one);
+}
+
+fn refuse_version_one(tells_source: bool) {
     let net = calm();
+    net.world().weather.tells_source = tells_source;
     let mut hosts = start(&net, 1, &Setup::default());
     net.world().tap = Some(Vec::new());
     let context = hosts[0].send(1, vec![], Flags::DELIVERY_COMPLETE).unwrap();
@@ -183,13 +179,15 @@ fn links_in_use(datagrams: &[(u8, Vec<u8>)], host: u8) -> usize {
 fn peers_that_call_each_other_at_once_use_one_link() {
     let net = calm();
     let mut hosts = start(&net, 2, &Setup::default());
-    net.world().tap = Some(Vec::new());
     let receives = [hosts[0].receive(1, 8), hosts[1].receive(0, 8)];
     hosts[0].send(1, vec![0], Flags::empty()).unwrap();
     hosts[1].send(0, vec![1], Flags::empty()).unwrap();
     wait(&net, &mut hosts, 10 * MILLISECOND);
     assert_eq!(hosts[0].outcome(receives[0]), Some(&Ok(vec![1])));
     assert_eq!(hosts[1].outcome(receives[1]), Some(&Ok(vec![0])));
+    net.world().tap = Some(Vec::new());
+    talk(&net, &mut hosts, 0, 1, 8);
+    talk(&net, &mut hosts, 1, 0, 8);
     let datagrams = net.world().tap.take().unwrap();
     assert_eq!([0, 1].map(|host| links_in_use(&datagrams, host)), [1, 1]);
 }
@@ -282,23 +280,6 @@ fn datagrams_follow_the_size_of_the_path() {
         let sent = net.world().tap.take().unwrap();
         assert_eq!(sent.iter().map(|(_, bytes)| bytes.len()).max(), Some(limit));
     }
-}
-
-#[test]
-fn an_answer_carries_the_acknowledgement() {
-    let net = calm();
-    let mut hosts = start(&net, 2, &Setup::default());
-    let mut rally = |strokes: u8| {
-        for (from, to) in (0..strokes).map(|stroke| (stroke % 2, 1 - stroke % 2)) {
-            let context = hosts[to as usize].receive(from, 8);
-            hosts[from as usize].send(to, vec![1; 8], Flags::INJECT_COMPLETE).unwrap();
-            run(&net, &mut hosts, SECOND, |hosts| hosts[to as usize].outcome(context).is_some());
-        }
-    };
-    rally(4);
-    net.world().tap = Some(Vec::new());
-    rally(100);
-    assert_eq!(net.world().tap.take().unwrap().len(), 100);
 }
 
 #[test]

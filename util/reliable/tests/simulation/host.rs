@@ -7,7 +7,10 @@ use std::time::{Duration, Instant};
 
 use weft_api::*;
 use weft_auth::Key;
-use weft_reliable::{Config, Counts, Delivery, Nanos, PeerTimeout, Policy, ReliableTransport};
+use weft_engine::by_hand;
+use weft_reliable::{
+    Config, Counts, Datagrams, Delivery, Nanos, PeerTimeout, Policy, ReliableTransport,
+};
 use weft_transport::{LinkId, Network, Sink, Transport, TransportFabric, Written};
 
 use crate::network::{Net, Plug, SECOND, unused_descriptor};
@@ -35,21 +38,31 @@ impl Default for Setup {
     }
 }
 
-struct Inner {
-    transport: ReliableTransport<Plug>,
-    /// While the application is away, only the service thread's upkeep runs.
-    away: bool,
+impl Setup {
+    pub fn transport(&self, net: &Net, number: u8) -> ReliableTransport<Plug> {
+        let timeout = PeerTimeout(self.peer_timeout.map(Duration::from_nanos));
+        let config = Config {
+            address: vec![number].into(),
+            addressing: addressing(),
+            delivery: self.delivery,
+            datagram: self.datagram,
+            window: self.window,
+            policy: Policy { provider: weft_reliable::Provider::Rxd, timeout },
+            key: self.key.map(|key| Key::new(key.as_bytes())),
+        };
+        ReliableTransport::new(net.plug(number), config).unwrap()
+    }
 }
 
 /// Lets the engine and the simulation both hold the transport.
 #[derive(Clone)]
 struct Shared {
-    inner: Arc<Mutex<Inner>>,
+    inner: Arc<Mutex<ReliableTransport<Plug>>>,
     eager_limit: usize,
 }
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Inner> {
+    fn lock(&self) -> MutexGuard<'_, ReliableTransport<Plug>> {
         self.inner.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 }
@@ -80,7 +93,7 @@ impl Network for Shared {
 
 impl Transport for Shared {
     fn address(&self) -> Address {
-        self.lock().transport.address()
+        self.lock().address()
     }
 
     fn eager_limit(&self) -> usize {
@@ -88,50 +101,47 @@ impl Transport for Shared {
     }
 
     fn connect(&mut self, peer: &[u8]) -> Result<LinkId> {
-        self.lock().transport.connect(peer)
+        self.lock().connect(peer)
     }
 
     fn close(&mut self, link: LinkId) {
-        self.lock().transport.close(link);
+        self.lock().close(link);
     }
 
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written {
-        self.lock().transport.write(link, head, body, more)
+        self.lock().write(link, head, body, more)
     }
 
     fn flush(&mut self) -> bool {
-        self.lock().transport.flush()
+        self.lock().flush()
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) {
-        match &mut *self.lock() {
-            Inner { transport, away: true } => transport.upkeep(Instant::now(), sink),
-            Inner { transport, away: false } => transport.progress(sink),
-        }
+        self.lock().progress(sink);
     }
 
     fn upkeep(&mut self, now: Instant, sink: &mut dyn Sink) {
-        self.lock().transport.upkeep(now, sink);
+        self.lock().upkeep(now, sink);
     }
 
     fn deadline(&self) -> Option<Instant> {
-        self.lock().transport.deadline()
+        self.lock().deadline()
     }
 
     fn admit_callers(&mut self, admits: bool) {
-        self.lock().transport.admit_callers(admits);
+        self.lock().admit_callers(admits);
     }
 
     fn part(&mut self) {
-        self.lock().transport.part();
+        self.lock().part();
     }
 
     fn drained(&self) -> bool {
-        self.lock().transport.drained()
+        self.lock().drained()
     }
 
     fn arm(&mut self) -> bool {
-        self.lock().transport.arm()
+        self.lock().arm()
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -143,6 +153,16 @@ impl Transport for Shared {
 pub struct Outcome {
     pub context: usize,
     pub result: Result<Vec<u8>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Application {
+    Polling,
+    /// Only the service thread runs.
+    Away,
+    /// It waits in a close, or at exit.
+    Parting,
+    Parted,
 }
 
 pub struct Host {
@@ -158,22 +178,16 @@ pub struct Host {
     pub outcomes: Vec<Outcome>,
     /// Whether it has called the library since it last went to sleep.
     awake: bool,
+    pub application: Application,
+    pub is_stopped: bool,
+    /// The directions of the errors that name no operation, each of which tells of a loss.
+    pub losses: Flags,
 }
 
 impl Host {
     pub fn start(net: &Net, number: u8, setup: &Setup) -> Self {
-        let timeout = PeerTimeout(setup.peer_timeout.map(Duration::from_nanos));
-        let config = Config {
-            address: vec![number].into(),
-            addressing: addressing(),
-            delivery: setup.delivery,
-            datagram: setup.datagram,
-            window: setup.window,
-            policy: Policy { provider: weft_reliable::Provider::Rxd, timeout },
-            key: setup.key.map(|key| Key::new(key.as_bytes())),
-        };
-        let transport = ReliableTransport::new(net.plug(number), config).unwrap();
-        let inner = Arc::new(Mutex::new(Inner { transport, away: false }));
+        let transport = setup.transport(net, number);
+        let inner = Arc::new(Mutex::new(transport));
         let shared = Shared { inner, eager_limit: setup.eager_limit };
 
         let mut hints = Info::default();
@@ -191,21 +205,43 @@ impl Host {
         endpoint.bind(Resource::CompletionQueue(queue.clone()), Bind::SEND | Bind::RECV).unwrap();
         endpoint.enable().unwrap();
         let (net, buffers, outcomes) = (net.clone(), Vec::new(), Vec::new());
-        Self { number, endpoint, addresses, queue, shared, net, buffers, outcomes, awake: true }
+        Self {
+            number,
+            endpoint,
+            addresses,
+            queue,
+            shared,
+            net,
+            buffers,
+            outcomes,
+            awake: true,
+            application: Application::Polling,
+            is_stopped: false,
+            losses: Flags::empty(),
+        }
     }
 
     /// Ends it without a word to its peers.
     pub fn kill(self) {
-        self.shared.lock().transport.below().pull();
+        self.shared.lock().below().pull();
     }
 
     pub fn set_away(&mut self, away: bool) {
-        self.shared.lock().away = away;
-        self.awake = true;
+        self.set_application(if away { Application::Away } else { Application::Polling });
+    }
+
+    pub fn set_application(&mut self, application: Application) {
+        (self.application, self.awake) = (application, !self.is_stopped);
+    }
+
+    /// As a debugger does.
+    pub fn set_stopped(&mut self, is_stopped: bool) {
+        (self.is_stopped, self.awake) = (is_stopped, !is_stopped);
+        self.net.world().cancel_alarm(self.number);
     }
 
     pub fn counts(&self) -> Counts {
-        self.shared.lock().transport.counts()
+        self.shared.lock().counts()
     }
 
     pub fn pending(&self) -> usize {
@@ -216,6 +252,12 @@ impl Host {
     pub fn send(&mut self, to: u8, payload: Vec<u8>, flags: Flags) -> Result<usize> {
         let peer = self.addresses.insert(&[to], AvFlags::empty()).unwrap();
         self.post(payload, peer, self.number, flags | Flags::SEND)
+    }
+
+    pub fn inject(&mut self, to: u8, payload: &[u8]) -> Result<()> {
+        let peer = self.addresses.insert(&[to], AvFlags::empty()).unwrap();
+        self.awake = true;
+        self.endpoint.inject(payload, peer, self.number.into(), 0, Flags::TAGGED)
     }
 
     pub fn receive(&mut self, from: u8, room: usize) -> usize {
@@ -239,11 +281,27 @@ impl Host {
         Ok(context)
     }
 
-    /// Reads the queue if a sleeper would have been woken, so that a lost wake-up is a hang.
+    /// Does its work if a sleeper would have been woken, so that a lost wake-up is a hang.
     pub fn poll(&mut self) {
-        if !self.awake && !self.net.world().wakes(self.number) {
+        if self.is_stopped || !self.awake && !self.net.world().wakes(self.number) {
             return;
         }
+        let now = self.shared.lock().below().now();
+        match self.application {
+            Application::Polling => self.read_queue(),
+            Application::Away => by_hand::visit(&self.endpoint, now, true),
+            Application::Parting if by_hand::part(&self.endpoint, now) => {
+                self.application = Application::Parted;
+            }
+            Application::Parting | Application::Parted => {}
+        }
+        self.awake = self.application != Application::Parted && !self.shared.lock().arm();
+        if self.application == Application::Parted {
+            self.set_stopped(true);
+        }
+    }
+
+    fn read_queue(&mut self) {
         loop {
             match self.queue.read(&mut [MaybeUninit::uninit(); 16], &mut []) {
                 Ok([]) => break,
@@ -254,14 +312,15 @@ impl Host {
                 }
             }
         }
-        let Inner { transport, away } = &mut *self.shared.lock();
-        if *away {
-            // The service thread comes back at the deadline, whatever arrives.
-            use weft_reliable::Datagrams;
-            let delay = transport.deadline().map(|due| due - transport.below().now());
-            transport.below().arm(delay);
+    }
+
+    /// What the service thread does now and then, whatever the application does.
+    pub fn visit(&mut self) {
+        if !self.is_stopped {
+            let now = self.shared.lock().below().now();
+            by_hand::visit(&self.endpoint, now, self.application == Application::Away);
+            self.awake = true;
         }
-        self.awake = !*away && !transport.arm();
     }
 
     pub fn is_awake(&self) -> bool {
@@ -269,7 +328,10 @@ impl Host {
     }
 
     fn complete(&mut self, entry: &Completion, result: Result<()>) {
-        let context = entry.context.0 - 1;
+        let Some(context) = entry.context.0.checked_sub(1) else {
+            assert!(result.is_err());
+            return self.losses |= entry.flags;
+        };
         let mut buffer = self.buffers[context].take().expect("an operation completed twice");
         buffer.truncate(if entry.flags.contains(Flags::RECV) { entry.len } else { 0 });
         self.outcomes.push(Outcome { context, result: result.map(|()| buffer) });
@@ -278,6 +340,10 @@ impl Host {
     pub fn outcome(&self, context: usize) -> Option<&Result<Vec<u8>>> {
         self.outcomes.iter().find(|outcome| outcome.context == context).map(|o| &o.result)
     }
+}
+
+pub fn start(net: &Net, count: u8, setup: &Setup) -> Vec<Host> {
+    (0..count).map(|number| Host::start(net, number, setup)).collect()
 }
 
 /// Runs the hosts until `done`, or for at most `span` of virtual time, and says which.

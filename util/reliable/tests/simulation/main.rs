@@ -2,7 +2,10 @@
 //!
 //! `WEFT_SEEDS=FIRST..END` chooses the seeds of the random runs; a failure prints its own.
 
+mod acknowledgements;
+mod endings;
 mod faults;
 mod host;
+mod lives;
 mod network;
 mod traffic;

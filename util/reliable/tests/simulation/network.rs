@@ -34,11 +34,21 @@ pub struct Weather {
     pub tells_source: bool,
     /// Whether sequence numbers start just before they wrap.
     pub wraps: bool,
+    /// Whether a datagram that finds nobody comes back as an error.
+    pub tells_unreachable: bool,
+}
+
+/// One way across a calm network.
+pub const DELAY: Nanos = 20 * MICROSECOND;
+
+pub fn calm() -> Net {
+    Net::new(Rng::with_seed(1), Weather { delay: DELAY, tells_source: true, ..Weather::default() })
 }
 
 pub enum Parcel {
     Datagram { from: u8, bytes: Vec<u8> },
     Bounce(Receipt),
+    Unreachable(Vec<u8>),
 }
 
 pub struct World {
@@ -117,10 +127,20 @@ impl World {
         self.now = next.max(self.now + 1);
         while let Some(entry) = self.under_way.first_entry().filter(|e| e.key().0 <= self.now) {
             let (to, parcel) = entry.remove();
-            if let Some(inbox) = self.inboxes.get_mut(&to) {
-                inbox.push_back(parcel);
+            match (self.inboxes.get_mut(&to), parcel) {
+                (Some(inbox), parcel) => inbox.push_back(parcel),
+                (None, Parcel::Datagram { from, mut bytes }) if self.weather.tells_unreachable => {
+                    bytes.truncate(28);
+                    self.post(from, Parcel::Unreachable(bytes));
+                }
+                (None, _) => {}
             }
         }
+    }
+
+    /// The clock no longer stops for that host.
+    pub fn cancel_alarm(&mut self, host: u8) {
+        self.alarms.remove(&host);
     }
 }
 
@@ -204,6 +224,7 @@ impl Datagrams for Plug {
         for parcel in &inbox {
             match parcel {
                 Parcel::Bounce(receipt) => each(self, Arrival::Bounced(*receipt)),
+                Parcel::Unreachable(quote) => each(self, Arrival::Unreachable(quote)),
                 Parcel::Datagram { from, bytes } => {
                     each(self, Arrival::Datagram(bytes, tells_source.then_some(&[*from][..])));
                 }

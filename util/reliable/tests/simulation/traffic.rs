@@ -10,8 +10,8 @@ use weft_reliable::{Counts, Delivery, Nanos};
 use crate::host::{Host, Setup, run};
 use crate::network::{MICROSECOND, MILLISECOND, Net, SECOND, Weather};
 
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("WEFT_SEEDS") else { return 0..300 };
+pub fn seeds(usual: u64) -> Range<u64> {
+    let Ok(text) = std::env::var("WEFT_SEEDS") else { return 0..usual };
     let number = |text: &str| text.trim().parse().expect("WEFT_SEEDS is a number, or FIRST..END");
     match text.split_once("..") {
         Some((first, end)) => number(first)..number(end),
@@ -24,12 +24,12 @@ fn share(rng: &mut Rng, most: u8) -> u8 {
     if rng.bool() { rng.u8(..=most) } else { 0 }
 }
 
-fn scaled(rng: &mut Rng, most_bits: u32) -> u64 {
+pub fn scaled(rng: &mut Rng, most_bits: u32) -> u64 {
     let bits = rng.u32(..=most_bits);
     rng.u64(..1 << bits)
 }
 
-fn conditions(rng: &mut Rng) -> (Weather, Setup) {
+pub fn conditions(rng: &mut Rng) -> (Weather, Setup) {
     let lossy = rng.u8(..4) > 0;
     let setup = Setup {
         delivery: if lossy { Delivery::Lossy } else { Delivery::Unordered },
@@ -97,7 +97,7 @@ fn simulate(seed: u64) -> (Nanos, Vec<Counts>) {
     for host in &hosts {
         assert_eq!(host.pending(), count.into(), "a message came twice");
         let failure = host.outcomes.iter().find_map(|outcome| outcome.result.as_ref().err());
-        assert_eq!(failure, None, "in {weather:?} {setup:?}");
+        assert_eq!((failure, host.losses), (None, Flags::empty()), "in {weather:?} {setup:?}");
         assert_eq!((host.counts().foreign, host.counts().malformed), (0, 0));
     }
     for (to, context, payload) in expected {
@@ -119,7 +119,7 @@ fn post_receives(
 
 #[test]
 fn every_message_arrives_once_whole_and_in_order() {
-    for seed in seeds() {
+    for seed in seeds(300) {
         assert!(catch_unwind(|| simulate(seed)).is_ok(), "replay with WEFT_SEEDS={seed}");
     }
 }
