@@ -46,7 +46,7 @@ impl ProgressTask {
         let mut intake = Intake::Unneeded;
         if drives {
             endpoints.progress(resources);
-        } else if policy.is_application_absent() {
+        } else if policy.is_application_absent(now) {
             intake = endpoints.take_in(resources);
         }
         let watches = drives || intake != Intake::Unneeded;
@@ -139,7 +139,7 @@ mod tests {
             task.run(&domain, now, true);
             calls(&domain)
         };
-        assert_eq!(visit(), ["upkeep", "take_in"]);
+        assert_eq!(visit(), ["upkeep"]);
 
         domain.enter().endpoints.upkeep.needs_progress = true;
         assert_eq!(visit(), DRIVEN);
@@ -149,7 +149,7 @@ mod tests {
         let wakeup = domain.enter().resources[queue].waiters().lend().unwrap();
         assert_eq!(visit(), DRIVEN);
         domain.enter().resources[queue].waiters().take_back(wakeup);
-        assert_eq!(visit(), ["upkeep", "take_in"]);
+        assert_eq!(visit(), ["upkeep"]);
     }
 
     #[test]

@@ -20,6 +20,9 @@ const TICK: Duration = Duration::from_millis(8);
 const SHORT_TICK: Duration = Duration::from_millis(2);
 /// The longest time between visits while the application polls or output is blocked.
 const VISIT_INTERVAL: Duration = Duration::from_millis(100);
+/// How long the polls must have stopped before input is taken in. An application that has only
+/// lost its core for a time slice is spared the copy, and its peers the system calls.
+const ABSENCE: Duration = Duration::from_millis(30);
 /// The shortest time between retries of blocked output.
 const SHORTEST_RETRY: Duration = Duration::from_micros(250);
 /// How long ticks go on after the last call, and short ones after the last held output. Starting
@@ -90,6 +93,8 @@ pub struct ProgressPolicy {
     polls: u32,
     /// Whether `polls` changed between the last two observations.
     polling: bool,
+    /// The last observation at which it had.
+    last_polled: Instant,
     tick: Duration,
     /// When to visit even though the application is busy.
     next_visit: Instant,
@@ -105,6 +110,7 @@ impl ProgressPolicy {
             automatic,
             polls: 0,
             polling: false,
+            last_polled: now,
             tick: TICK,
             next_visit: now,
             last_call: now,
@@ -116,6 +122,9 @@ impl ProgressPolicy {
     /// Decides whether this run is a visit.
     pub fn observe(&mut self, seen: Observation, now: Instant) -> Action {
         self.polling = replace(&mut self.polls, seen.polls) != seen.polls;
+        if self.polling {
+            self.last_polled = now;
+        }
         // During a long call, waiting for the lock would keep taking the caller's core.
         let busy = self.polling || seen.in_call;
         if busy && !seen.prompted && now < self.next_visit {
@@ -130,9 +139,9 @@ impl ProgressPolicy {
         !self.polling && (self.automatic || upkeep.needs_progress || has_sleepers())
     }
 
-    /// Whether it has made no poll since the last observation.
-    pub fn is_application_absent(&self) -> bool {
-        !self.polling
+    /// Whether its input is to be taken in for it.
+    pub fn is_application_absent(&self, now: Instant) -> bool {
+        now - self.last_polled >= ABSENCE
     }
 
     /// Notes what the visit found, and returns when to run next if nothing prompts it sooner.
@@ -165,10 +174,8 @@ impl ProgressPolicy {
             return Some(next_tick);
         }
         let retry = upkeep.blocked.then(|| self.retry_time(now));
-        [upkeep.deadline, retry, (!activity.dormant).then_some(next_tick)]
-            .into_iter()
-            .flatten()
-            .min()
+        let ticks = !activity.dormant || !has_sleepers && !self.is_application_absent(now);
+        [upkeep.deadline, retry, ticks.then_some(next_tick)].into_iter().flatten().min()
     }
 
     /// Blocked output is tried again after an eighth of the time for which it has been stalled.

@@ -7,7 +7,9 @@ use weft_domain::{QueueId, Resources};
 
 use super::plan::Bytes;
 use super::running::{End, Next, Running};
-use crate::completion::{Bindings, COLLECTIVE_CONTEXT, CompletionRules, EndpointId, RxBinding};
+use crate::completion::{
+    Bindings, COLLECTIVE_CONTEXT, CompletionRules, EndpointId, RxBinding, TxId,
+};
 use crate::endpoint::{EndpointSet, EndpointState};
 use crate::message::{Label, Pattern};
 use crate::post;
@@ -71,6 +73,10 @@ impl Group {
 
     pub fn push(&mut self, operation: Running) {
         self.operations.push_back(operation);
+    }
+
+    pub fn disown(&mut self, tx: TxId) {
+        self.operations.iter_mut().for_each(|running| running.disown(tx));
     }
 
     pub fn leave(&mut self) {

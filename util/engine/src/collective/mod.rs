@@ -11,15 +11,18 @@ mod running;
 
 use hashbrown::HashMap;
 use slab::Slab;
-use weft_api::{Collective, Context, Errno, Flags, PeerId, Result, Token};
+use weft_api::{Collective, Context, Errno, Flags, PeerId, Result, Token, headroom};
 use weft_domain::Resources;
 
 use self::group::{Group, UNAWAITED};
 use self::running::Running;
 pub use self::running::limit;
-use crate::completion::{Bindings, EndpointId, unknown_peer};
+use crate::completion::{Bindings, EndpointId, TxId, unknown_peer};
 use crate::endpoint::EndpointSet;
 use crate::limits::QUEUED_COLLECTIVES;
+
+/// About the most that a group, or the plan of an operation, holds for each member.
+const BYTES_PER_MEMBER: usize = 128;
 
 /// The groups that the endpoints of a domain have joined.
 #[derive(Default)]
@@ -59,6 +62,8 @@ impl Groups {
         if !state.has_events() {
             return Err(Errno::ENOEQ.because("joining needs an event queue"));
         }
+        headroom::charge(members.len().saturating_mul(BYTES_PER_MEMBER))?;
+        headroom::charge_doubling::<Group>(self.groups.len(), self.groups.capacity())?;
         let table = &resources[table];
         let entries =
             members.iter().map(|&member| table.entry(member).ok_or_else(|| unknown_peer(member)));
@@ -87,6 +92,11 @@ impl Groups {
         }
     }
 
+    /// A transmit context is closing.
+    pub fn disown(&mut self, tx: TxId) {
+        self.active.iter().for_each(|&slot| self.groups[slot].disown(tx));
+    }
+
     pub fn forget_endpoint(&mut self, endpoint: EndpointId) {
         self.active.retain(|&slot| self.groups[slot].endpoint() != endpoint);
         self.groups.retain(|_, group| group.endpoint() != endpoint);
@@ -108,6 +118,8 @@ impl Groups {
             .filter(|group| group.endpoint() == bindings.endpoint && !group.has_left())
             .ok_or_else(|| Errno::EINVAL.because("the endpoint has not joined that group"))?;
         let report = bindings.send.report(collective.context, Flags::COLLECTIVE, collective.flags);
+        bindings.send.make_room(resources, set.domain.holds_senders_back)?;
+        headroom::charge(group.members().0.len() * BYTES_PER_MEMBER)?;
         let devices = set.domain.devices.as_deref();
         // SAFETY: the caller's promise.
         let running = unsafe { Running::post(collective, group.members(), report, devices) }?;

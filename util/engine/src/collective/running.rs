@@ -6,7 +6,7 @@ use weft_api::{
 };
 
 use super::plan::{Bytes, Plan, Position, plan};
-use crate::completion::Report;
+use crate::completion::{Report, TxId};
 use crate::device::Devices;
 use crate::limits::COLLECTIVE_BYTES;
 use crate::memory::{Buffer, take};
@@ -182,6 +182,19 @@ impl Running {
     /// The first error is the operation's.
     pub fn fail(&mut self, error: Error) {
         self.error.get_or_insert(error);
+    }
+
+    /// Lets go of the application's memory and report, if it was posted to that context. The other
+    /// members still get its part, or else its error.
+    pub fn disown(&mut self, tx: TxId) {
+        if !matches!(&self.end, End::Completion(report) if report.tx == tx) {
+            return;
+        }
+        if !std::mem::replace(&mut self.started, true) {
+            self.fail(Errno::ECANCELED.into());
+        }
+        (self.input, self.output) = Default::default();
+        self.end = End::Completion(Report::default());
     }
 
     pub fn error(&self) -> Option<&Error> {

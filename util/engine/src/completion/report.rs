@@ -1,7 +1,13 @@
 //! Where an operation's outcome goes.
 
-use weft_api::{Completion, Context, Error, Failure, Flags, PeerId, Result};
+use weft_api::{Completion, Context, Errno, Error, Failure, Flags, PeerId, Result};
 use weft_domain::{CounterId, QueueId, Resources};
+
+use crate::limits::{CROWDED, UNREAD};
+
+/// Tells a transmit context of a scalable endpoint from all others. The default is no such context.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct TxId(pub u32);
 
 /// The queue and the counter bound for one kind of operation.
 #[derive(Clone, Copy, Default)]
@@ -9,6 +15,7 @@ pub struct Reporter {
     pub queue: Option<QueueId>,
     pub selective: bool,
     pub counter: Option<CounterId>,
+    pub tx: TxId,
 }
 
 /// Whose rules an operation completes by.
@@ -28,9 +35,7 @@ impl Reporter {
     pub fn under(self, rules: CompletionRules) -> Self {
         match rules {
             CompletionRules::Endpoint => self,
-            CompletionRules::WorkQueue(counter) => {
-                Self { queue: self.queue, selective: true, counter }
-            }
+            CompletionRules::WorkQueue(counter) => Self { selective: true, counter, ..self },
         }
     }
 
@@ -39,7 +44,32 @@ impl Reporter {
     pub fn report(self, context: Context, kind: Flags, flags: Flags) -> Report {
         let writes_entry = !flags.contains(Flags::SILENT)
             && (!self.selective || flags.contains(Flags::COMPLETION));
-        Report { queue: self.queue, counter: self.counter, writes_entry, context, kind }
+        Report {
+            queue: self.queue,
+            counter: self.counter,
+            writes_entry,
+            context,
+            kind,
+            tx: self.tx,
+        }
+    }
+
+    /// Whether so much is unread that a post must first [make room](Self::make_room).
+    #[inline(always)]
+    pub fn is_crowded(&self, resources: &Resources) -> bool {
+        self.queue.is_some_and(|queue| resources[queue].unread() >= CROWDED)
+    }
+
+    /// Makes room for the entries of a new operation and of those under way. With `holds_back`,
+    /// an application that has left too much unread must read first.
+    #[inline(always)]
+    pub fn make_room(&self, resources: &mut Resources, holds_back: bool) -> Result<()> {
+        let Some(queue) = self.queue.filter(|_| self.is_crowded(resources)) else { return Ok(()) };
+        let queue = &mut resources[queue];
+        if holds_back && queue.unread() >= UNREAD {
+            return Err(Errno::EAGAIN.into());
+        }
+        queue.try_reserve(CROWDED).and_then(|()| queue.try_reserve_failures(CROWDED / 4))
     }
 }
 
@@ -51,6 +81,7 @@ pub struct Report {
     pub writes_entry: bool,
     pub context: Context,
     pub kind: Flags,
+    pub tx: TxId,
 }
 
 impl Report {

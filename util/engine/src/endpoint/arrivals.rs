@@ -51,6 +51,24 @@ impl Arrivals {
         (destination, inflow.finish())
     }
 
+    /// [Disowns](message::Delivery::disown) the receives of a context that are being filled.
+    pub fn disown_receives(&mut self, context: u8) {
+        for (_, arrival) in &mut self.0 {
+            if let Destination::Message { incoming: message::Incoming::Receive(delivery), .. } =
+                &mut arrival.destination
+            {
+                delivery.disown(context);
+            }
+        }
+    }
+
+    /// Has the rest of a payload dropped, if it is a result.
+    pub fn disown_result(&mut self, arrival: u32) {
+        if let Destination::Result { buffer, .. } = &mut self.get_mut(arrival).destination {
+            *buffer = Buffer::nowhere(buffer.len());
+        }
+    }
+
     /// Waits until none is being copied to a device.
     pub fn release_device_memory(&mut self) {
         self.0.iter_mut().for_each(|(_, arrival)| arrival.inflow.flush());

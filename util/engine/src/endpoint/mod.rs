@@ -6,6 +6,7 @@
 
 mod admission;
 mod arrivals;
+pub mod contexts;
 mod inbound;
 mod ledger;
 mod lifecycle;
@@ -198,6 +199,8 @@ pub struct DomainState {
     pub regions: Regions,
     pub pool: Pool,
     pub devices: Option<Arc<Devices>>,
+    /// `FI_RM_ENABLED`: transmits wait while their queue has too much that is unread.
+    pub holds_senders_back: bool,
     /// For naming peers in errors.
     pub addressing: Option<Arc<dyn Addressing>>,
 }

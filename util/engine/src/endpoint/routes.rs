@@ -7,7 +7,7 @@
 use std::hash::BuildHasher;
 
 use hashbrown::{HashMap, HashSet};
-use weft_api::{Errno, Error, PeerId, Result};
+use weft_api::{Errno, Error, PeerId, Result, headroom};
 use weft_transport::{LinkId, Transport};
 
 use super::ledger::{Account, Ledger};
@@ -16,6 +16,8 @@ use crate::link::{Credits, Link, Links, PeerAddress};
 use crate::wire::{Frame, RouteClaim, Violation};
 
 const NO_LINK: LinkId = LinkId(u32::MAX);
+/// About what a link costs the engine and its transport.
+const LINK_BYTES: usize = 16 << 10;
 /// How many links in a row may break before a claim is answered, and still be followed by a probe.
 const PROBES: u8 = 3;
 
@@ -157,7 +159,8 @@ impl Routes {
         entry: u32,
         address: &[u8],
     ) -> Result<(LinkId, bool)> {
-        if self.by_entry.len() <= entry as usize {
+        if let Some(missing @ 1..) = (entry as usize + 1).checked_sub(self.by_entry.len()) {
+            headroom::reserve(&mut self.by_entry, missing)?;
             self.by_entry.resize(entry as usize + 1, NO_LINK);
         }
         if self.by_entry[entry as usize] != NO_LINK {
@@ -169,6 +172,7 @@ impl Routes {
         let id = match known {
             Some(id) => id,
             None => {
+                headroom::charge(LINK_BYTES)?;
                 let id = transport.connect(address)?;
                 self.add(links, id, address, entry).map(|()| id)?
             }

@@ -26,6 +26,9 @@ pub fn access(
     let Some(RemoteSegment { address, key, .. }) = qualify::plain_access(rma, len) else {
         return false;
     };
+    if !qualify::has_room_for_entry(&bindings.send, resources, rma.flags) {
+        return false;
+    }
     let Some((state, transport)) = set.get_mut(bindings.endpoint).map(|endpoint| endpoint.parts())
     else {
         return false;

@@ -2,7 +2,7 @@
 //! is one range of the host's, which `Poster` tells from the application's descriptors.
 
 use weft_api::{Flags, PeerId, RemoteSegment, Rma};
-use weft_domain::QueueId;
+use weft_domain::{QueueId, Resources};
 use weft_transport::LinkId;
 
 use crate::completion::{Reporter, RxBinding, RxBindings};
@@ -18,6 +18,12 @@ use crate::wire::PADDED_FROM;
 pub fn is_plain_send(flags: Flags, len: usize) -> bool {
     !flags.intersects(ACKNOWLEDGED | Flags::MATCH_COMPLETE | Flags::FENCE)
         && (len <= INJECT || !flags.contains(Flags::INJECT))
+}
+
+/// Whether the queue of transmits takes one more entry without a check of its growth.
+#[inline(always)]
+pub fn has_room_for_entry(reporter: &Reporter, resources: &Resources, flags: Flags) -> bool {
+    flags.contains(Flags::SILENT) || !reporter.is_crowded(resources)
 }
 
 /// The link for a plain send, if that is eager, and the link would write it at once and as it is.

@@ -38,6 +38,9 @@ pub fn post_receive_after_search(
         (&mut set.domain.rx_contexts[rx], message.flags.contains(Flags::TAGGED));
     let Some(pattern) = context.pattern(resources, bindings, message, tagged) else { return false };
     let receive = PlainReceive { room, pattern, context: message.context, flags: message.flags };
+    if context.reporter().is_crowded(resources) || context.make_room(resources).is_err() {
+        return false;
+    }
     if context.unexpected.has_any(tagged)
         && let Some(found) = context.find(resources, tagged, pattern)
     {

@@ -6,8 +6,8 @@ use hashbrown::HashMap;
 use weft_api::{
     AddressVector, AtomicClass, AtomicOp, AvAttr, CollectiveOp, CompletionQueue, Context, Counter,
     CounterEvents, Datatype, Deferred, DeviceCopy, Domain, Endpoint, EndpointType, Errno, Info,
-    MemoryRegion, QueueAttr, Registration, Result, RxAttr, Token, TxAttr, WaitObject, Work,
-    downcast,
+    MemoryRegion, QueueAttr, Registration, ResourceManagement, Result, RxAttr, Token, TxAttr,
+    WaitObject, Work, downcast, headroom,
 };
 use weft_domain::{CounterHandle, CounterId, State};
 use weft_transport::{Network, TransportFabric};
@@ -48,6 +48,7 @@ impl DomainHandle {
         {
             let shared = &mut core.lock().endpoints.set.domain;
             (shared.devices, shared.addressing) = (devices.clone(), Some(network.addressing()));
+            shared.holds_senders_back = info.domain.resource_mgmt != ResourceManagement::DISABLED;
         }
         let mut info = info.clone();
         info.handle = None;
@@ -134,6 +135,7 @@ impl Domain for DomainHandle {
     }
 
     unsafe fn defer(&self, deferred: &Deferred<'_>) -> Result<()> {
+        headroom::charge(size_of::<Saved>() + 2 * size_of::<Job>())?;
         let watched = &mut *locked(&self.watched);
         let idle = self.core.lock().endpoints.triggers.is_empty();
         if idle {

@@ -152,12 +152,14 @@ impl Poster {
     #[inline(always)]
     fn send_plain<'a>(&self, payload: Run, message: impl Fn() -> Message<'a>) -> Result<()> {
         let (state, Message { peer, tag, data, flags, .. }) = (&mut *self.core.lock(), message());
-        if fast_path::send(
-            (&mut state.endpoints.set, &mut state.resources),
-            (self.bindings.endpoint, peer),
-            (payload, (tag, data), flags),
-            || send_report(&self.bindings, &message()),
-        ) {
+        if qualify::has_room_for_entry(&self.bindings.send, &state.resources, flags)
+            && fast_path::send(
+                (&mut state.endpoints.set, &mut state.resources),
+                (self.bindings.endpoint, peer),
+                (payload, (tag, data), flags),
+                || send_report(&self.bindings, &message()),
+            )
+        {
             return Ok(());
         }
         cold_path();

@@ -1,6 +1,8 @@
 //! The life of an endpoint or context: opening, binding, enabling and closing.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{
@@ -8,6 +10,7 @@ use weft_api::{
     Token, downcast,
 };
 use weft_domain::{Events, State};
+use weft_runtime::Stopwatch;
 
 use super::bindings::PendingBindings;
 use super::domain::DomainHandle;
@@ -15,12 +18,15 @@ use super::endpoint::EndpointHandle;
 use super::poster::Poster;
 use super::{Core, Retained, locked};
 use crate::completion::{
-    Bindings, CompletionRules, EndpointId, NO_ENDPOINT, Reporter, RxBinding, RxBindings, RxId,
+    Bindings, CompletionRules, EndpointId, NO_ENDPOINT, Reporter, RxBinding, RxBindings, RxId, TxId,
 };
-use crate::endpoint::{Endpoint, EndpointSet, Polled};
+use crate::endpoint::{Endpoint, EndpointSet, Polled, contexts};
 use crate::engine::Engine;
 use crate::limits::CONTEXTS;
 use crate::message::RxContext;
+
+/// How long a receive context that closes waits for a direct transfer, before it ends the link.
+const TRANSFER_GRACE: Duration = Duration::from_secs(3);
 
 pub struct Setup {
     /// Set, with `pending` locked, when it is enabled.
@@ -40,8 +46,8 @@ enum Role {
         /// For a scalable endpoint, how many transmit and receive contexts it has.
         contexts: Option<[usize; 2]>,
     },
-    /// A transmit context. Its operations belong to the scalable endpoint, and end with that.
-    Tx(Arc<EndpointHandle>),
+    /// The contexts of a scalable endpoint.
+    Tx(Arc<EndpointHandle>, TxId),
     Rx(Arc<EndpointHandle>, usize),
     SharedTx,
     SharedRx(RxId),
@@ -124,11 +130,12 @@ impl Setup {
             return Err(Errno::EINVAL.because(fault));
         }
         let (domain, caps) = (parent.setup.domain.clone(), parent.setup.caps);
-        Ok(Self::new(
-            domain,
-            if receives { Role::Rx(parent, index) } else { Role::Tx(parent) },
-            caps,
-        ))
+        static OPENED: AtomicU32 = AtomicU32::new(0);
+        let role = match receives {
+            true => Role::Rx(parent, index),
+            false => Role::Tx(parent, TxId(OPENED.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1)),
+        };
+        Ok(Self::new(domain, role, caps))
     }
 
     pub fn domain(&self) -> &DomainHandle {
@@ -173,7 +180,7 @@ impl Setup {
     pub fn endpoint(&self) -> Result<EndpointId> {
         match &self.role {
             Role::Endpoint { endpoint, .. } => Ok(*endpoint),
-            Role::Tx(parent) | Role::Rx(parent, _) => parent.setup.endpoint(),
+            Role::Tx(parent, _) | Role::Rx(parent, _) => parent.setup.endpoint(),
             Role::SharedTx | Role::SharedRx(_) => {
                 Err(Errno::EINVAL.because("a shared context is not an endpoint"))
             }
@@ -200,7 +207,7 @@ impl Setup {
     /// Keeps an object for as long as an operation posted here may name it.
     pub fn retain(&self, object: Arc<dyn std::any::Any + Send + Sync>) {
         match &self.role {
-            Role::Tx(parent) | Role::Rx(parent, _) => parent.setup.retain(object),
+            Role::Tx(parent, _) | Role::Rx(parent, _) => parent.setup.retain(object),
             _ => self.retained.keep(object),
         }
     }
@@ -270,7 +277,7 @@ impl Setup {
                     self.enable_endpoint(*endpoint, info, *token, pending, contexts.is_some())?;
                 if contexts.is_some() { (NO_ENDPOINT, None) } else { (*endpoint, Some(rx)) }
             }
-            Role::Tx(parent) => (parent.setup.endpoint()?, None),
+            Role::Tx(parent, _) => (parent.setup.endpoint()?, None),
             Role::Rx(parent, index) => {
                 let (endpoint, engine) =
                     (parent.setup.endpoint()?, &mut self.core().lock().endpoints);
@@ -286,21 +293,14 @@ impl Setup {
         };
         let directed = [Caps::DIRECTED_RECV, Caps::DIRECTED_RECV | Caps::TAGGED_DIRECTED_RECV]
             .map(|caps| self.caps.intersects(caps));
-        let (PendingBindings { send, read, write, .. }, rules) =
-            (pending, CompletionRules::Endpoint);
-        let bindings = Bindings {
-            endpoint,
-            rx,
-            send: *send,
-            read: *read,
-            write: *write,
-            rules,
-            directed,
-            context: None,
-        };
+        let tx = if let Role::Tx(_, tx) = self.role { tx } else { TxId::default() };
+        let [send, read, write] =
+            [pending.send, pending.read, pending.write].map(|reporter| Reporter { tx, ..reporter });
+        let rules = CompletionRules::Endpoint;
+        let bindings = Bindings { endpoint, rx, send, read, write, rules, directed, context: None };
         let DomainHandle { core, devices, paths, .. } = &*self.domain;
         if let Some(endpoint) = core.lock().endpoints.set.get_mut(endpoint) {
-            endpoint.state.offer_tx_reporter(*send);
+            endpoint.state.offer_tx_reporter(send);
         }
         Ok(self.poster.get_or_init(|| Poster::new(bindings, core.clone(), devices.clone(), *paths)))
     }
@@ -427,6 +427,39 @@ impl Setup {
         let State { endpoints: engine, resources, .. } = &mut *self.core().lock();
         engine.remove_endpoint(resources, id);
     }
+
+    fn close_tx(&self, id: EndpointId, tx: TxId) {
+        self.core().linger(
+            |State { endpoints: Engine { set, triggers, groups }, resources }, _| {
+                triggers.forget(|bindings| bindings.send.tx == tx);
+                groups.disown(tx);
+                contexts::close_tx(&mut set.borrow(resources, id).0, tx);
+                set.flush_output(resources, id);
+                None
+            },
+        );
+    }
+
+    fn close_rx(&self, id: EndpointId, index: usize) {
+        let mut waited = None;
+        self.core().linger(|State { endpoints: Engine { set, triggers, .. }, resources }, now| {
+            if waited.is_none() {
+                let rx = set[id].state.rx.contexts()[index].rx;
+                triggers.forget(|bindings| bindings.rx == Some(rx));
+                set.domain.rx_contexts[rx].discard_receives(resources);
+            }
+            let waited = waited.get_or_insert(Stopwatch::start(now)).read(now);
+            let is_filling =
+                contexts::close_rx(&mut set[id].state, index as u8, waited >= TRANSFER_GRACE);
+            is_filling.then(|| Stopwatch::pause_after(waited))
+        });
+    }
+
+    fn close_shared_rx(&self, rx: RxId) {
+        let Engine { set, triggers, .. } = &mut self.core().lock().endpoints;
+        triggers.forget(|bindings| bindings.rx == Some(rx));
+        set.domain.rx_contexts.remove(rx);
+    }
 }
 
 /// Binds one of an endpoint's own receive contexts, and returns it.
@@ -445,18 +478,12 @@ fn bind_rx(
 
 impl Drop for Setup {
     fn drop(&mut self) {
-        let rx = match self.role {
-            Role::Endpoint { endpoint, .. } => return self.close_endpoint(endpoint),
-            Role::SharedRx(rx) => Some(rx),
-            _ => self.poster.get().and_then(|poster| poster.bindings().rx),
-        };
-        let Some(rx) = rx else { return };
-        let State { endpoints: Engine { set, triggers, .. }, resources, .. } =
-            &mut *self.core().lock();
-        triggers.forget(|bindings| bindings.rx == Some(rx));
-        match self.role {
-            Role::SharedRx(_) => drop(set.domain.rx_contexts.remove(rx)),
-            _ => set.domain.rx_contexts[rx].discard_receives(resources),
+        match (&self.role, self.enabled().and_then(|_| self.endpoint().ok())) {
+            (&Role::Endpoint { endpoint, .. }, _) => self.close_endpoint(endpoint),
+            (&Role::Tx(_, tx), Some(endpoint)) => self.close_tx(endpoint, tx),
+            (&Role::Rx(_, index), Some(endpoint)) => self.close_rx(endpoint, index),
+            (&Role::SharedRx(rx), _) => self.close_shared_rx(rx),
+            (Role::Tx(..) | Role::Rx(..) | Role::SharedTx, _) => {}
         }
     }
 }

@@ -93,4 +93,8 @@ impl Confirmations {
     pub fn take_oldest(&mut self) -> Option<Report> {
         self.sends.pop_front().map(|send| send.report)
     }
+
+    pub(super) fn reports_mut(&mut self) -> impl Iterator<Item = &mut Report> {
+        self.sends.iter_mut().map(|send| &mut send.report)
+    }
 }

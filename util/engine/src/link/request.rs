@@ -1,9 +1,9 @@
 //! An operation that the application has posted, as the frame that it has to write next.
 
-use weft_api::{Context, Flags};
+use weft_api::{Context, Flags, Result, headroom};
 
 use super::{Credits, Outlet};
-use crate::completion::Report;
+use crate::completion::{Report, TxId};
 use crate::memory::{Buffer, Outflow, Pool, Run};
 use crate::wire::{Envelope, Frame, Head};
 
@@ -61,6 +61,17 @@ pub struct Awaited {
     /// The length to report.
     pub len: usize,
     pub result: ResultRoom,
+}
+
+impl Awaited {
+    /// Lets go of the report, and of the room for the result.
+    pub(super) fn disown(&mut self) {
+        let len = self.result.buffer().len();
+        if len > 0 {
+            self.result = ResultRoom::Other(Box::new(Buffer::nowhere(len)));
+        }
+        self.report = Report::default();
+    }
 }
 
 /// Where the result of a read or of a fetching atomic goes. That of a write is an empty run.
@@ -151,6 +162,10 @@ impl Request {
         self.awaited.report.context
     }
 
+    pub fn tx(&self) -> TxId {
+        self.awaited.report.tx
+    }
+
     pub fn is_unsent_inject(&self) -> bool {
         self.unsent_inject
     }
@@ -205,6 +220,7 @@ impl Request {
         assert!(matches!(self.kind, Kind::ReadyToSend(_)) && len <= self.len());
         let kept = if kept_lead { self.body_len.min(len) } else { 0 };
         self.payload = self.payload.slice(kept, len - kept);
+        self.copy.drain(..kept.min(self.copy.len()));
         self.head = Frame::Data { receive, len: len - kept, ack: self.answered }.encode();
         (self.kind, self.body_len, self.written) = (Kind::Data, len - kept, 0);
         self.pad();
@@ -232,6 +248,15 @@ impl Request {
         }
         (self.payload, self.unsent_inject) = (Buffer::default(), true);
         self.copy.len()
+    }
+
+    /// Lets go of its report and of the application's memory, and goes on with a copy of the
+    /// payload. After an error it has none, and its link must be given up.
+    pub fn disown(&mut self) -> Result<()> {
+        self.awaited.disown();
+        let payload = std::mem::take(&mut self.payload);
+        headroom::reserve(&mut self.copy, payload.len())?;
+        payload.load(&mut self.copy)
     }
 
     /// Ends it. Returns what is left, and the length of an injected payload that it held.

@@ -14,6 +14,7 @@ use weft_domain::Resources;
 
 use super::request::{Awaited, Kind, Order, Request, ResultRoom};
 use super::{Announcements, Confirmations, Credits, Outlet};
+use crate::completion::{Report, TxId};
 use crate::limits::{COPIES, QUEUED, UNANSWERED};
 use crate::memory::{Outflow, Pool};
 use crate::wire::{Violation, refusal};
@@ -363,11 +364,35 @@ impl Sender {
     /// Takes out a request that has not begun, and gets its credits back.
     pub(super) fn cancel(&mut self, context: Context) -> Option<Box<Request>> {
         let place = self.queued.iter().position(|request| request.context() == context)?;
-        let request = self.queued.remove(place)?;
+        self.queued.remove(place).inspect(|request| self.refund(request))
+    }
+
+    fn refund(&mut self, request: &Request) {
         if !request.is_unpaid() {
             self.credits.add(request.cost());
         }
-        Some(request)
+    }
+
+    /// Takes out a context's requests that have not begun, and that none of its injects follows.
+    pub fn cancel_all(&mut self, tx: TxId) -> VecDeque<Box<Request>> {
+        let last_inject = self.queued.iter().rposition(|it| it.tx() == tx && it.is_unsent_inject());
+        let later = self.queued.split_off(last_inject.map_or(0, |place| place + 1));
+        let (cancelled, kept): (_, VecDeque<_>) = later.into_iter().partition(|it| it.tx() == tx);
+        self.queued.extend(kept);
+        cancelled.iter().for_each(|request| self.refund(request));
+        cancelled
+    }
+
+    /// The requests that have a frame to write.
+    pub fn requests_mut(&mut self) -> impl Iterator<Item = &mut Request> {
+        self.writing.iter_mut().chain(&mut self.cleared).chain(&mut self.queued).map(|it| &mut **it)
+    }
+
+    /// Lets go of the reports and the results of a context's requests that have been written.
+    pub fn disown_written(&mut self, tx: TxId) {
+        self.awaiting.iter_mut().filter(|it| it.report.tx == tx).for_each(Awaited::disown);
+        let reports = self.confirmations.reports_mut().filter(|report| report.tx == tx);
+        reports.for_each(|report| *report = Report::default());
     }
 
     /// The endpoint is parting. Takes out the requests that have not begun, and that no inject

@@ -211,6 +211,12 @@ impl Links {
         self.repay(id);
     }
 
+    /// Whether a new request needs no memory.
+    #[inline(always)]
+    pub fn has_spare_request(&self) -> bool {
+        !self.spare.is_empty()
+    }
+
     pub fn has_unsent_injects(&self) -> bool {
         self.unsent_injects > 0
     }

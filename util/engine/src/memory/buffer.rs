@@ -96,6 +96,11 @@ impl Buffer {
         Self { segments, len: segment.len, device: None, on_device: 0 }
     }
 
+    /// One of that length that drops what is written to it. It cannot be read.
+    pub fn nowhere(len: usize) -> Self {
+        Self { len, ..Self::default() }
+    }
+
     fn gather(buffers: &Buffers<'_>, devices: Option<&Devices>) -> Result<Self> {
         let count = buffers.segments.len();
         let mut buffer = Self { len: buffers.total(), ..Self::default() };

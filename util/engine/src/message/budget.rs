@@ -1,8 +1,10 @@
 //! What an endpoint's unexpected messages cost, and when that is too much.
 //!
 //! Bytes that a sender had credit for must be stored when they arrive, so memory cannot be allowed
-//! to run out. As they grow, the budget reserves and frees some memory to see that there is room
-//! to spare, and without any it closes the windows early.
+//! to run out. As they grow, the budget checks that there is room to spare, and without any it
+//! closes the windows early.
+
+use weft_api::headroom;
 
 use crate::limits::{UNEXPECTED_BYTES, UNEXPECTED_MESSAGES};
 use crate::link::Credits;
@@ -13,8 +15,10 @@ const STEP: Credits = Credits { bytes: 1 << 20, messages: 2048 };
 /// How much of the room that was once found is still counted on when less is held.
 const TRUSTED: Credits = Credits { bytes: 8 * STEP.bytes, messages: 8 * STEP.messages };
 
-/// Above the sizes from which glibc's allocator learns, so that a check leaves no trace.
-const SPARE: usize = 33 << 20;
+/// Room for the windows of some peers, beyond what the process keeps to spare.
+const SPARE: usize = 24 << 20;
+/// What the tables of unexpected messages need for each, when they double.
+const BYTES_PER_MESSAGE: usize = 512;
 
 pub struct UnexpectedBudget {
     held: Credits,
@@ -83,10 +87,7 @@ impl UnexpectedBudget {
 
     #[cold]
     fn check(&mut self) {
-        let mut spare = Vec::<u8>::new();
-        let has_room = spare.try_reserve_exact(SPARE).is_ok();
-        drop(std::hint::black_box(spare));
-        if has_room {
+        if headroom::charge(SPARE + self.held.messages * BYTES_PER_MESSAGE).is_ok() {
             self.budget = BUDGET;
             self.checked.bytes = self.checked.bytes.max(self.held.bytes + STEP.bytes);
             self.checked.messages = self.checked.messages.max(self.held.messages + STEP.messages);

@@ -48,6 +48,18 @@ pub struct Delivery {
     pub part_of: Option<(RxId, u32)>,
 }
 
+impl Delivery {
+    /// Lets go of the buffer and the report, if the message is for that receive context, and says
+    /// whether it is. The payload still comes, and is dropped.
+    pub fn disown(&mut self, context: u8) -> bool {
+        let is_chosen = self.envelope.context == context;
+        if is_chosen {
+            (self.buffer, self.report) = (Buffer::nowhere(self.buffer.len()), Report::default());
+        }
+        is_chosen
+    }
+}
+
 /// A delivery whose payload is still with the sender.
 pub struct LongReceive {
     pub delivery: Delivery,

@@ -5,7 +5,7 @@
 //! Every indexed receive is older than all those in a FIFO.
 
 use slab::Slab;
-use weft_api::{Completion, Context, Error, Flags, PeerId};
+use weft_api::{Completion, Context, Error, Flags, PeerId, Result, headroom};
 use weft_domain::{Fifo, Resources};
 
 use super::matching::{Label, Pattern, PostedIndex};
@@ -14,8 +14,12 @@ use crate::memory::{Buffer, Run};
 
 /// `FI_OPT_MIN_MULTI_RECV` until the application sets it.
 const DEFAULT_MIN_MULTI_RECV: usize = 64;
-/// With this many receives posted, new ones are indexed at once.
+/// With this many receives posted, a FIFO grows no more.
 const FIFO_LIMIT: usize = 1 << 16;
+/// How many receives may be posted between two checks that there is memory for them.
+const RATION: usize = 1024;
+/// What the tables hold for each receive at most, with both indexes and its completion.
+const BYTES_PER_RECEIVE: usize = size_of::<Receive>() + 200;
 
 pub struct Receive {
     buffer: Buffer,
@@ -72,6 +76,10 @@ pub struct PostedQueue {
     indexes: [PostedIndex; 2],
     /// Newer receives that are not in `receives`: untagged, then tagged.
     fifos: [Fifo<PlainReceive>; 2],
+    /// How many more may join a FIFO before the next check.
+    ration: usize,
+    /// For how many receives the tables have been given room.
+    reserved: usize,
     min_multi_recv: usize,
 }
 
@@ -81,6 +89,8 @@ impl Default for PostedQueue {
             receives: Slab::new(),
             indexes: Default::default(),
             fifos: Default::default(),
+            ration: 0,
+            reserved: 0,
             min_multi_recv: DEFAULT_MIN_MULTI_RECV,
         }
     }
@@ -104,9 +114,39 @@ impl PostedQueue {
         self.min_multi_recv = len;
     }
 
+    /// Makes sure of memory for the next receives, and for what their messages will make of them:
+    /// entries in the indexes, and in the queue of `reporter`.
+    #[inline(always)]
+    pub fn make_room(&mut self, resources: &mut Resources, reporter: Reporter) -> Result<()> {
+        if self.ration == 0 {
+            self.reserve(resources, reporter)?;
+            self.ration = RATION;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn reserve(&mut self, resources: &mut Resources, reporter: Reporter) -> Result<()> {
+        let count = self.count();
+        if count < RATION {
+            // The spare memory covers one more ration.
+            return headroom::charge(count * BYTES_PER_RECEIVE);
+        }
+        if count + RATION > self.reserved {
+            let total = count + RATION + count / 2;
+            headroom::charge(total * BYTES_PER_RECEIVE)?;
+            self.receives.reserve_exact(total - self.receives.len());
+            self.indexes.iter_mut().for_each(|index| index.reserve(total));
+            reporter.queue.map_or(Ok(()), |queue| resources[queue].try_reserve(total))?;
+            self.reserved = total;
+        }
+        Ok(())
+    }
+
     /// Adds a receive, and returns its slot.
     #[inline(always)]
     pub fn post(&mut self, receive: Receive, pattern: Pattern) -> u32 {
+        self.ration = self.ration.saturating_sub(1);
         self.index_fifos();
         self.index(receive, pattern)
     }
@@ -115,17 +155,21 @@ impl PostedQueue {
     #[inline(always)]
     pub fn post_plain(&mut self, tagged: bool, receive: PlainReceive) -> bool {
         let fifo = &mut self.fifos[usize::from(tagged)];
-        let has_room = !fifo.is_full() && self.receives.len() < FIFO_LIMIT;
+        let has_room = !fifo.is_full() && self.ration > 0;
         if has_room {
+            self.ration -= 1;
             fifo.push(receive);
         }
         has_room
     }
 
-    /// Makes room in a FIFO that is full.
+    /// Makes room in a FIFO that is full, if it may grow.
     pub fn widen_fifo(&mut self, tagged: bool) {
-        if self.fifos[usize::from(tagged)].is_full() && self.count() < FIFO_LIMIT {
-            self.fifos[usize::from(tagged)].make_room();
+        let is_allowed = self.count() < FIFO_LIMIT;
+        let fifo = &mut self.fifos[usize::from(tagged)];
+        if fifo.is_full() && is_allowed {
+            // Without memory for that, the receive is indexed.
+            let _ = fifo.try_reserve(fifo.items().len().max(16));
         }
     }
 

@@ -237,6 +237,19 @@ impl Rendezvous {
         sends.into_iter().filter_map(take).collect()
     }
 
+    /// The requests that wait for their verdict, each with its link.
+    pub fn requests_mut(&mut self) -> impl Iterator<Item = (Serial, &mut Request)> {
+        self.sends
+            .iter_mut()
+            .filter_map(|(_, long)| Some((long.link, long.request.as_deref_mut()?)))
+    }
+
+    /// Withdraws a send's payload from direct transfers, so that its peer asks for the stream.
+    pub fn conceal(&mut self, send: u32) {
+        let exposed = self.sends[send as usize].exposed.take();
+        exposed.into_iter().for_each(|ticket| self.transfers.revoke(ticket));
+    }
+
     /// Whether something that the application takes as sent waits for a verdict.
     pub fn holds_inject(&self) -> bool {
         let mut requests = self.sends.iter().filter_map(|(_, long)| long.request.as_ref());
@@ -345,6 +358,13 @@ impl Rendezvous {
     pub(super) fn take_all_receives(&mut self) -> Vec<Delivery> {
         let receives = self.transfers.take_all().chain(self.receives.drain());
         receives.map(|receive| receive.delivery).collect()
+    }
+
+    /// [Disowns](Delivery::disown) a context's receives. Returns the links whose transport is still
+    /// filling some of them.
+    pub fn disown_receives(&mut self, context: u8) -> Vec<LinkId> {
+        self.receives.iter_mut().for_each(|(_, receive)| _ = receive.delivery.disown(context));
+        self.transfers.disown_receives(context)
     }
 
     /// Whether any receive waits for its payload.

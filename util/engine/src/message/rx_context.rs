@@ -1,6 +1,6 @@
 //! A receive context: its posted receives, and the messages that came before theirs.
 
-use weft_api::{Context, Errno, Error, Flags, Message, PeerId};
+use weft_api::{Context, Errno, Error, Flags, Message, PeerId, Result};
 use weft_domain::{Resources, TableId};
 
 use super::matching::{Label, Pattern};
@@ -34,6 +34,12 @@ impl RxContext {
 
     pub fn bind_table(&mut self, table: TableId) {
         assert!(self.table.replace(table).is_none_or(|bound| bound == table));
+    }
+
+    /// Checks that there is memory for one more receive.
+    #[inline(always)]
+    pub fn make_room(&mut self, resources: &mut Resources) -> Result<()> {
+        self.posted.make_room(resources, self.reporter)
     }
 
     /// What a receive accepts, or `None` if it names a peer that is not in the address vector.

@@ -173,6 +173,22 @@ impl Transfers {
         taken
     }
 
+    /// [Disowns](super::Delivery::disown) a context's receives. Returns the links whose transport
+    /// is still filling some of them.
+    pub(super) fn disown_receives(&mut self, context: u8) -> Vec<LinkId> {
+        let mut filling = Vec::new();
+        for (_, (_, transfer)) in &mut self.slots {
+            let is_fetching = matches!(transfer, Transfer::Fetching(_));
+            if let Transfer::Starting(receive, _) | Transfer::Fetching(receive) = transfer
+                && receive.delivery.disown(context)
+                && is_fetching
+            {
+                filling.push(receive.delivery.origin.link);
+            }
+        }
+        filling
+    }
+
     /// Takes out all receives. The transport has been dropped.
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = LongReceive> {
         (self.fetching, self.due) = (0, VecDeque::new());

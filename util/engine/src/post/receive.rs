@@ -26,12 +26,14 @@ pub fn receive(
     let pattern = context.pattern(resources, bindings, message, tagged);
     let pattern = pattern.ok_or_else(|| unknown_peer(message.peer))?;
     let receive = |flags| Receive::new(buffer, message.context, flags, bindings.rules);
+    context.reporter().make_room(resources, false)?;
     if flags.intersects(Flags::PEEK | Flags::CLAIM | Flags::DISCARD) {
         return inspect(set, resources, rx, message, (receive(flags - Flags::MULTI_RECV), pattern));
     }
     if context.posted.count() >= POSTED {
         return Err(Errno::EAGAIN.into());
     }
+    context.make_room(resources)?;
     let slot = context.posted.post(receive(flags), pattern);
     if context.unexpected.has_any(tagged) {
         serve_unexpected(set, resources, (rx, slot), tagged, pattern);

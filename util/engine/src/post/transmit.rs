@@ -1,6 +1,6 @@
 //! Posting sends, reads, writes and atomics: finding a link with room, and giving it the request.
 
-use weft_api::{Atomic, Errno, Flags, Message, PeerId, Result, Rma};
+use weft_api::{Atomic, Errno, Flags, Message, PeerId, Result, Rma, headroom};
 use weft_domain::Resources;
 use weft_transport::LinkId;
 
@@ -27,6 +27,10 @@ pub fn send(
     }
     let eager_limit = set.get(bindings.endpoint).ok_or_else(no_transmit)?.state.eager_limit();
     let outgoing = Outgoing::new(message, payload, eager_limit)?;
+    // An inject writes no entry.
+    if !message.flags.contains(Flags::SILENT) {
+        bindings.send.make_room(resources, set.domain.holds_senders_back)?;
+    }
     let (id, context) =
         find_link_with_room(set, resources, bindings.endpoint, message.peer, outgoing.needs())?;
     let (state, transport) = set[bindings.endpoint].parts();
@@ -48,7 +52,7 @@ pub fn read(
     rma: &Rma<'_>,
     into: &Buffer,
 ) -> Result<()> {
-    access(set, resources, bindings.endpoint, Operation::read(bindings, rma, into)?)
+    access(set, resources, bindings, Operation::read(bindings, rma, into)?)
 }
 
 #[inline(never)]
@@ -63,7 +67,7 @@ pub fn write(
         let rma = Rma { flags: rma.flags | Flags::INJECT, ..*rma };
         return from.through_host(|copy| write(set, resources, bindings, &rma, copy));
     }
-    access(set, resources, bindings.endpoint, Operation::write(bindings, rma, from)?)
+    access(set, resources, bindings, Operation::write(bindings, rma, from)?)
 }
 
 pub fn atomic(
@@ -73,7 +77,7 @@ pub fn atomic(
     atomic: &Atomic<'_>,
     buffers: &AtomicBuffers,
 ) -> Result<()> {
-    access(set, resources, bindings.endpoint, Operation::atomic(bindings, atomic, buffers)?)
+    access(set, resources, bindings, Operation::atomic(bindings, atomic, buffers)?)
 }
 
 /// Such a payload is copied out at once, and then goes the way of an injected one.
@@ -86,10 +90,15 @@ fn is_short_on_device(payload: &Buffer) -> bool {
 fn access(
     set: &mut EndpointSet,
     resources: &mut Resources,
-    endpoint: EndpointId,
+    bindings: &Bindings,
     operation: Operation<'_>,
 ) -> Result<()> {
+    let endpoint = bindings.endpoint;
     set.get(endpoint).ok_or_else(no_transmit)?;
+    // All transmits have the same queue.
+    if !operation.flags().contains(Flags::SILENT) {
+        bindings.send.make_room(resources, set.domain.holds_senders_back)?;
+    }
     let (id, context) =
         find_link_with_room(set, resources, endpoint, operation.peer(), [operation.needs(); 2])?;
     let flags = operation.flags();
@@ -120,8 +129,18 @@ fn find_link_with_room(
         }
         let (mut endpoint, transport) = set.borrow(resources, endpoint);
         let (id, context) = endpoint.route(transport, peer)?;
-        if endpoint.state.links[id].sender.has_room(needs) {
+        let links = &endpoint.state.links;
+        if !links[id].sender.has_room(needs) {
+            continue;
+        }
+        if links.has_spare_request() && (!needs.copy || links[id].is_idle()) {
             return Ok((id, context));
+        }
+        match headroom::charge(size_of::<Request>() + if needs.copy { INJECT } else { 0 }) {
+            Ok(()) => return Ok((id, context)),
+            Err(error) if links[id].sender.requests() == 0 => return Err(error),
+            // Those ahead of it free memory as they end.
+            Err(_) => {}
         }
     }
     Err(Errno::EAGAIN.into())

@@ -3,7 +3,7 @@
 
 use hashbrown::HashMap;
 use slab::Slab;
-use weft_api::{Access, Bind, Errno, RemoteSegment, Result};
+use weft_api::{Access, Bind, Errno, RemoteSegment, Result, headroom};
 use weft_domain::{CounterId, Resources};
 
 use crate::completion::{EndpointId, RemoteCounters};
@@ -79,6 +79,9 @@ impl Regions {
         if self.has(key) {
             return Err(Errno::ENOKEY.because(format!("another region has the key {key:#x}")));
         }
+        headroom::charge_doubling::<(u64, usize)>(self.by_key.len(), self.by_key.capacity())?;
+        self.by_key.try_reserve(1).map_err(headroom::refused)?;
+        headroom::charge_doubling::<(u64, Region)>(self.slots.len(), self.slots.capacity())?;
         self.opened += 1;
         self.by_key.insert(key, self.slots.insert((self.opened, region)));
         Ok(())

@@ -89,7 +89,7 @@ impl KeyedQueues {
         self.nodes[slot as usize] = Node { key, newer: slot, older: slot, chain };
         self.keys += 1;
         if 2 * self.keys > self.buckets.len() {
-            self.grow_buckets();
+            self.rehash(4 * self.buckets.len());
         }
     }
 
@@ -120,14 +120,22 @@ impl KeyedQueues {
         }
     }
 
+    /// Makes room for the slots below `count`, each with a key of its own.
+    pub fn reserve(&mut self, count: usize) {
+        self.nodes.reserve_exact(count.saturating_sub(self.nodes.len()));
+        if 2 * count > self.buckets.len() {
+            self.rehash((2 * count).next_power_of_two());
+        }
+    }
+
     #[cold]
     fn grow_nodes(&mut self, slot: u32) {
         self.nodes.resize(slot as usize + 1, Node::default());
     }
 
     #[cold]
-    fn grow_buckets(&mut self) {
-        let larger = vec![NONE; 4 * self.buckets.len()];
+    fn rehash(&mut self, buckets: usize) {
+        let larger = vec![NONE; buckets];
         for mut slot in std::mem::replace(&mut self.buckets, larger) {
             while slot != NONE {
                 let bucket = self.bucket(self.key(slot));

@@ -93,6 +93,12 @@ impl PostedIndex {
         self.next_rank += 1;
     }
 
+    /// Makes room for the slots below `count`.
+    pub fn reserve(&mut self, count: usize) {
+        self.queues.reserve(count);
+        self.ranks.reserve_exact(count.saturating_sub(self.ranks.len()));
+    }
+
     #[cold]
     fn add(&mut self, shape: Shape) -> usize {
         while self.shapes.pop_if(|known| known.1 == 0).is_some() {}
