@@ -122,7 +122,7 @@ impl<T> Endpoint<T> {
             if is_member || state.is_in_use(id, false) {
                 return Err(Errno::EBUSY.because("an operation or a group still names the peer"));
             }
-            addresses(&state.parts)?.remove(id).map(|()| state.peers.remove(peer))
+            addresses(&state.parts)?.remove(id).map(|()| state.forget_peer(peer, id))
         })?)
     }
 
@@ -147,7 +147,8 @@ impl<T> Endpoint<T> {
     }
 
     /// Sends a copy of a message of up to `info().tx.inject_size` bytes, with no operation to wait
-    /// for. This is the fastest way to send, but a failure after the call is not reported.
+    /// for. This is the fastest way to send. If a link loses the message on its way to a living
+    /// peer, a later operation to that peer fails; if the peer is gone, there is only a warning.
     ///
     /// [`Errno::EAGAIN`] says that there is no room just now: try again, or [`send`](Self::send).
     #[inline(always)]

@@ -1,6 +1,8 @@
 //! Reading the provider's completion queue, and ending the operations that it names.
 
-use weft_api::{Caps, Completion, CompletionQueue, Errno, Error, Failure, PeerId, Result, Shared};
+use weft_api::{
+    Caps, Completion, CompletionQueue, Errno, Error, Failure, Flags, PeerId, Result, Shared,
+};
 
 use super::batch::{BATCH, Batch};
 use super::operations::Operations;
@@ -12,7 +14,17 @@ pub(super) struct Completions {
     queue: Shared<dyn CompletionQueue>,
     /// Empty between calls while any task sleeps.
     batch: Batch,
-    reports_sources: bool,
+    /// Whether entries take the slow path: they name sources, or a receive may be doomed.
+    reads_slowly: bool,
+}
+
+/// What a failure in the queue is about.
+pub(super) enum Failed {
+    Operation(SlotId, Error),
+    /// Messages from this peer, or from one that has no name, were lost with a link.
+    Incoming(PeerId, Error),
+    /// Messages to this peer were, after their sends had succeeded.
+    Outgoing(PeerId, Error),
 }
 
 impl Completions {
@@ -20,7 +32,7 @@ impl Completions {
         Self {
             queue: Shared::new(parts.queue.clone()),
             batch: Batch::new(),
-            reports_sources: parts.info.caps.contains(Caps::SOURCE),
+            reads_slowly: parts.info.caps.contains(Caps::SOURCE),
         }
     }
 
@@ -55,8 +67,8 @@ impl Completions {
         operations: &mut Operations,
         wanted: Option<SlotId>,
     ) -> Result<bool> {
-        if self.reports_sources {
-            self.read_with_sources(operations)?;
+        if self.reads_slowly {
+            self.read_slowly(operations)?;
         } else if self.batch.fill(&*self.queue, &mut [])? {
             if wanted.is_some_and(|id| self.batch.is_next(id)) && !operations.has_sleepers() {
                 return Ok(true);
@@ -67,48 +79,54 @@ impl Completions {
     }
 
     #[inline(never)]
-    fn read_with_sources(&mut self, operations: &mut Operations) -> Result<()> {
+    fn read_slowly(&mut self, operations: &mut Operations) -> Result<()> {
         let mut sources = [PeerId::ANY; BATCH];
         self.batch.fill(&*self.queue, &mut sources)?;
         for source in sources {
-            if !self.end_next(operations, source) {
-                break;
+            let Some(completion) = self.batch.pop() else { break };
+            // SAFETY: the completion is from the queue of these operations' endpoint.
+            if let Some(id) = unsafe { operations.completed_by(&completion) } {
+                operations.succeed_unless_doomed(id, completion, source);
             }
         }
         Ok(())
     }
 
+    /// From now on, operations may be [doomed](Operations::doom). The batch is empty.
+    pub(super) fn allow_doom(&mut self) {
+        self.reads_slowly = true;
+    }
+
     /// Ends the operations of all that is left in the batch.
     #[inline(always)]
     pub(super) fn flush(&mut self, operations: &mut Operations) {
-        while self.end_next(operations, PeerId::ANY) {}
-    }
-
-    /// Returns false if the batch is empty.
-    #[inline(always)]
-    fn end_next(&mut self, operations: &mut Operations, source: PeerId) -> bool {
-        let Some(completion) = self.batch.pop() else { return false };
-        // SAFETY: the completion is from the queue of these operations' endpoint.
-        if let Some(id) = unsafe { operations.completed_by(&completion) } {
-            operations.succeed(id, completion, source);
+        while let Some(completion) = self.batch.pop() {
+            // SAFETY: the completion is from the queue of these operations' endpoint.
+            if let Some(id) = unsafe { operations.completed_by(&completion) } {
+                operations.succeed(id, completion, PeerId::ANY);
+            }
         }
-        true
     }
 
-    /// The next failure in the queue, with its operation, which the caller ends.
-    pub(super) fn take_failure(&self, operations: &mut Operations) -> Option<(SlotId, Error)> {
-        let Failure { completion, error, overflow, .. } = self.queue.read_failure()?;
-        // SAFETY: as in `end_next`.
-        let id = unsafe { operations.completed_by(&completion) }?;
+    /// The next failure in the queue, on which the caller acts.
+    pub(super) fn take_failure(&self, operations: &mut Operations) -> Option<Failed> {
+        let Failure { completion, error, overflow, source, .. } = self.queue.read_failure()?;
+        // SAFETY: as in `flush`.
+        let Some(id) = (unsafe { operations.completed_by(&completion) }) else {
+            return match completion.flags.contains(Flags::RECV) {
+                true => Some(Failed::Incoming(source, error)),
+                false => (source != PeerId::ANY).then_some(Failed::Outgoing(source, error)),
+            };
+        };
         let slot = &mut operations[id];
         if slot.role == Role::Receive {
             slot.buffer.set_received(completion.len);
         }
         if error.errno() != Errno::ETRUNC {
-            return Some((id, error));
+            return Some(Failed::Operation(id, error));
         }
         let (len, capacity) = (completion.len.saturating_add(overflow), slot.buffer.capacity());
         let reason = format!("a message of {len} bytes does not fit a buffer of {capacity}");
-        Some((id, Errno::ETRUNC.because(reason)))
+        Some(Failed::Operation(id, Errno::ETRUNC.because(reason)))
     }
 }

@@ -63,9 +63,28 @@ impl Operations {
         self.end(id, Phase::Succeeded);
     }
 
+    /// Has an operation in flight end with this error, whatever the provider reports.
+    pub(super) fn doom(&mut self, id: SlotId, error: Error) {
+        self.slots[id].error = Some(error);
+    }
+
+    /// A doomed receive still keeps its message.
+    pub(super) fn succeed_unless_doomed(
+        &mut self,
+        id: SlotId,
+        completion: Completion,
+        source: PeerId,
+    ) {
+        if self.slots[id].error.is_none() {
+            return self.succeed(id, completion, source);
+        }
+        self.slots[id].buffer.set_received(completion.len);
+        self.end(id, Phase::Failed);
+    }
+
     #[cold]
     pub(super) fn fail(&mut self, id: SlotId, error: Error) {
-        self.slots[id].error = Some(error);
+        self.slots[id].error.get_or_insert(error);
         self.end(id, Phase::Failed);
     }
 

@@ -8,12 +8,12 @@ use std::time::Instant;
 
 use weft_api::{Caps, Completion, EndpointType, Errno, Error, Event, Group, PeerId, Result};
 
-use super::completions::Completions;
+use super::completions::{Completions, Failed};
 use super::memory::Memory;
 use super::operations::Operations;
 use super::peers::{Peers, stamp};
 use super::sleep::{Readiness, WaitSet};
-use super::slots::{Phase, Role, SlotId};
+use super::slots::{Phase, Role, Slot, SlotId, Waiter};
 use super::submitter::Submitter;
 use super::wait::PollCount;
 use super::work::Work;
@@ -183,6 +183,7 @@ impl State {
     #[cold]
     fn check_inject(&mut self, caps: Caps, peer: Peer) -> Result<()> {
         self.require(caps)?;
+        self.submitter.take_loss(Some(self.peers.id(peer)?)).map_or(Ok(()), Err)?;
         self.submitter.restore_fast_path(&self.memory);
         match self.submitter.has_backlog_for(self.peers.id(peer)?) {
             true => Err(self.make_room(Errno::EAGAIN.into())),
@@ -265,8 +266,13 @@ impl State {
 
     #[cold]
     fn read_failure(&mut self) {
-        let Some((id, mut error)) = self.completions.take_failure(&mut self.operations) else {
-            return;
+        let (id, mut error) = match self.completions.take_failure(&mut self.operations) {
+            Some(Failed::Operation(id, error)) => (id, error),
+            Some(Failed::Incoming(peer, loss)) => return self.fail_receives(peer, loss),
+            Some(Failed::Outgoing(peer, loss)) => {
+                return self.submitter.note_loss(Some(peer), loss);
+            }
+            None => return,
         };
         if error.errno() == Errno::ECANCELED && self.parts.info.endpoint.kind == EndpointType::MSG {
             // A provider may flush a broken connection's operations before it reports the shutdown.
@@ -276,6 +282,32 @@ impl State {
             }
         }
         self.operations.fail(id, error);
+    }
+
+    /// Fails the receives that may wait for a lost message, or hold a later one in its place. If
+    /// nobody will hear of those, the next receive fails.
+    fn fail_receives(&mut self, peer: PeerId, loss: Error) {
+        let is_concerned = |slot: &Slot| {
+            slot.role == Role::Receive
+                && [PeerId::ANY, peer].contains(&slot.target)
+                && !matches!(slot.waiter, Waiter::Nobody)
+        };
+        let concerned = self.operations.in_flight().filter(|(_, slot)| is_concerned(slot));
+        let concerned: Vec<SlotId> = concerned.map(|(id, _)| id).collect();
+        if concerned.is_empty() {
+            return self.submitter.note_loss(None, loss);
+        }
+        self.completions.allow_doom();
+        for id in concerned {
+            self.operations.doom(id, loss.clone());
+            self.cancel(id);
+        }
+    }
+
+    /// Forgets a peer whose entry has been removed.
+    pub(crate) fn forget_peer(&mut self, peer: Peer, id: PeerId) {
+        self.peers.remove(peer);
+        self.submitter.take_loss(Some(id));
     }
 
     /// Ends the slots that wait for a connection or a group, and notices a connection's end.

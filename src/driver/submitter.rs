@@ -23,11 +23,13 @@ fn order_key(slot: &Slot) -> OrderKey {
 pub(super) struct Submitter {
     endpoint: Shared<dyn Endpoint>,
     caps: Caps,
-    /// The capabilities whose operations take the fast path: none while there is a backlog, once
-    /// disconnected, or where buffers must be registered. Only the slow path fills it again.
+    /// The capabilities whose operations take the fast path: none while there is a backlog or a
+    /// loss, once disconnected, or where buffers must be registered. Only the slow path fills it again.
     fast_caps: Caps,
     /// Operations that the provider had no room for. No queue is empty.
     backlog: BTreeMap<OrderKey, VecDeque<(SlotId, Work)>>,
+    /// Losses that no operation has reported yet. The next one with that key does.
+    losses: BTreeMap<OrderKey, Error>,
     disconnected: bool,
 }
 
@@ -38,6 +40,7 @@ impl Submitter {
             caps: parts.info.caps,
             fast_caps: Caps::empty(),
             backlog: BTreeMap::new(),
+            losses: BTreeMap::new(),
             disconnected: false,
         }
     }
@@ -49,7 +52,11 @@ impl Submitter {
     }
 
     pub(super) fn restore_fast_path(&mut self, memory: &Memory) {
-        if self.backlog.is_empty() && !self.disconnected && !memory.registers_buffers() {
+        if self.backlog.is_empty()
+            && self.losses.is_empty()
+            && !self.disconnected
+            && !memory.registers_buffers()
+        {
             self.fast_caps = self.caps;
         }
     }
@@ -98,6 +105,9 @@ impl Submitter {
         id: SlotId,
         work: Work,
     ) {
+        if let Some(loss) = self.take_loss(order_key(&operations[id])) {
+            return operations.fail(id, loss);
+        }
         self.restore_fast_path(memory);
         let must_wait = self.backlog.contains_key(&order_key(&operations[id]));
         if must_wait || !self.post(operations, memory, id, &work) {
@@ -189,6 +199,15 @@ impl Submitter {
             }
             _ => {}
         }
+    }
+
+    pub(super) fn note_loss(&mut self, key: OrderKey, loss: Error) {
+        self.losses.insert(key, loss);
+        self.fast_caps = Caps::empty();
+    }
+
+    pub(super) fn take_loss(&mut self, key: OrderKey) -> Option<Error> {
+        self.losses.remove(&key)
     }
 
     /// From now on each operation is cancelled as soon as it is posted.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use weft::provider::{self, LinkId, Network, Provider, Ticket};
 use weft::raw::{Query, Result};
-use weft::{Buffer, Caps, Endpoint, Info, Peer, Progress};
+use weft::{Buffer, Caps, Endpoint, Errno, Info, Peer, Progress};
 use weft_transport_kit::Liar;
 use weft_transport_kit::sim::{Conditions, World};
 
@@ -114,4 +114,37 @@ fn a_made_up_ticket_does_not_give_back_a_buffer_that_is_being_filled() {
     WORLD.with(|world| world.set(|it| it.pace = usize::MAX));
     done(send);
     assert!(*done(receive).buffer == *payload);
+}
+
+#[test]
+fn a_link_that_loses_a_message_fails_operations_on_both_sides() {
+    let open = || query("unruly", Caps::MSG).progress(Progress::MANUAL).open().unwrap();
+    let (a, b) = (open(), open());
+    let [at_a, at_b] = [&a, &b].map(|endpoint| endpoint.address().unwrap());
+    let (to_b, _) = (a.insert(&at_b).unwrap(), b.insert(&at_a).unwrap());
+    let settle = || (0..10).for_each(|_| [&a, &b].into_iter().for_each(Endpoint::progress));
+    let receive = || b.recv(Peer::ANY, Buffer::zeroed(8));
+    let [first, second, third] = [(); 3].map(|()| receive());
+    a.inject(to_b, b"arrives").unwrap();
+    settle();
+
+    let [from, to] = [at_a, at_b].map(|address| u16::from_be_bytes([address[0], address[1]]));
+    WORLD.with(|world| world.stall(from, to));
+    a.inject(to_b, b"is lost").unwrap();
+    WORLD.with(|world| world.reset(from, to));
+    settle();
+    a.inject(to_b, b"is later").unwrap();
+    settle();
+
+    assert_eq!(&done(first).buffer[..], b"arrives");
+    for (operation, held) in [(second, &b"is later"[..]), (third, b"")] {
+        let error = operation.wait().unwrap_err();
+        assert_eq!(error.errno(), Errno::ECONNRESET);
+        assert_eq!(&error.into_buffer().unwrap()[..], held);
+    }
+    assert_eq!(a.inject(to_b, b"refused").unwrap_err().errno(), Errno::ECONNRESET);
+    let last = receive();
+    a.inject(to_b, b"goes on").unwrap();
+    settle();
+    assert_eq!(&done(last).buffer[..], b"goes on");
 }

@@ -140,7 +140,8 @@ fn report_loss(
     tracing::warn!(target: LOG, "{loss}");
     let report = reporter.report(Context(0), Flags::MSG | direction, Flags::empty());
     let failure = Failure::new(report.entry(), Errno::ECONNRESET.because(loss));
-    let name = endpoint.state.rx.name_of(endpoint.resources, source);
+    let table = endpoint.state.rx.table().filter(|_| source != NO_SOURCE);
+    let name = table.map_or(PeerId::ANY, |table| endpoint.resources[table].source(source));
     report.fail_with(endpoint.resources, failure.with_source(name));
 }
 
