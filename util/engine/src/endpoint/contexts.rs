@@ -30,7 +30,7 @@ pub fn close_tx(endpoint: &mut EndpointMut<'_>, tx: TxId) {
     let EndpointState { links, rendezvous, arrivals, .. } = &mut *endpoint.state;
     let (mut exposed, mut failures) = (Vec::new(), Vec::new());
     let mut disown = |link, request: &mut Request| {
-        if request.tx() == tx {
+        if request.report().tx == tx {
             if let Kind::ReadyToSend(send) = request.kind() {
                 exposed.push(send);
             }

@@ -160,7 +160,8 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
     endpoint.matcher().settle_handovers(id);
     endpoint.state.routes.note_received(&endpoint.state.links, id);
     inbound::fail_payload(endpoint, id, &cause);
-    let writes = outbound::fail_requests(endpoint, id, &cause);
+    let writes = endpoint.state.links[id].sender.writes();
+    outbound::fail_requests(endpoint, id, &cause);
     endpoint.matcher().fail_long_receives(Some(id), &cause);
 
     let EndpointState { links, routes, reads, probes, tx, parting, .. } = &mut *endpoint.state;

@@ -112,14 +112,11 @@ pub(super) fn has_stranded_inject(state: &EndpointState, transport: &dyn Transpo
             || state.rendezvous.holds_inject())
 }
 
-/// Fails a closed link's requests. Returns how many of them were to change the peer's memory.
-pub(super) fn fail_requests(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &Error) -> u64 {
+/// Fails a closed link's requests, oldest first.
+pub(super) fn fail_requests(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &Error) {
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
-    let (pool, mut writes) = (&mut endpoint.domain.pool, 0);
-    let mut fail = |report: Report| {
-        writes += u64::from(report.kind.intersects(Flags::WRITE | Flags::ATOMIC));
-        report.fail(endpoint.resources, cause.clone());
-    };
+    let pool = &mut endpoint.domain.pool;
+    let mut fail = |report: Report| report.fail(endpoint.resources, cause.clone());
     while let Some(report) = links[id].sender.confirmations.take_oldest() {
         fail(report);
     }
@@ -133,7 +130,6 @@ pub(super) fn fail_requests(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &
         rendezvous.forget(&request);
         fail(links.retire(id, request, pool).report);
     }
-    writes
 }
 
 /// Cancels a request that has not begun, and says whether there was one.

@@ -157,9 +157,7 @@ fn debt_of(state: &EndpointState, id: LinkId) -> Debt {
 
 /// A link of a parting endpoint is about to end.
 pub fn link_closing(endpoint: &EndpointMut<'_>, link: &Link, cause: &Error) {
-    let is_waiting = endpoint.state.parting.as_ref().is_some_and(|parting| !parting.is_over);
-    // A peer that has just closed too may not have acknowledged what it has read.
-    if is_waiting && (cause.errno() != Errno::ECONNRESET || link.sender.unsent_injects().0 > 0) {
+    if endpoint.state.parting.as_ref().is_some_and(|parting| !parting.is_over) {
         warn_of_loss(endpoint, link, cause);
     }
 }

@@ -53,6 +53,8 @@ struct Sibling {
     is_route: bool,
     /// If so, what went on the routes before it.
     earlier: Account,
+    /// Whether they did, and the claim to the next route counts them.
+    is_counted: bool,
     /// Set if the peer's do.
     peer_claim: Option<RouteClaim>,
     /// Until then, the peer's claims to links that have closed. Its own may turn out to be older.
@@ -142,8 +144,14 @@ impl Routes {
             self.by_source.insert(source, address.clone());
         }
         let earlier = Account::default();
-        let sibling =
-            Sibling { id, is_route: false, earlier, peer_claim: None, closed_claims: Vec::new() };
+        let sibling = Sibling {
+            id,
+            is_route: false,
+            earlier,
+            is_counted: false,
+            peer_claim: None,
+            closed_claims: Vec::new(),
+        };
         self.by_address.entry(address).or_default().push(sibling);
         Ok(())
     }
@@ -177,22 +185,19 @@ impl Routes {
                 self.add(links, id, address, entry).map(|()| id)?
             }
         };
-        self.claim_route(links, entry, id);
+        self.claim_route(links, (entry, id), self.ledger.account(entry));
         Ok((id, known.is_none()))
     }
 
-    fn claim_route(&mut self, links: &mut Links, entry: u32, id: LinkId) {
+    fn claim_route(&mut self, links: &mut Links, (entry, id): (u32, LinkId), account: Account) {
         let earlier = std::mem::replace(&mut self.by_entry[entry as usize], id);
         let address = links[id].address().clone();
         let alias = self.by_address.hasher().hash_one(&address);
         for sibling in self.by_address.get_mut(&address).into_iter().flatten() {
             if sibling.id == id && !std::mem::replace(&mut sibling.is_route, true) {
                 self.claim.number += 1;
-                // The claim to a peer that has restarted has nothing to do with the last one.
-                if earlier == NO_LINK {
-                    sibling.earlier = self.ledger.account(entry);
-                }
-                let claim = RouteClaim { alias, earlier: sibling.earlier.tally, ..self.claim };
+                sibling.earlier = account;
+                let claim = RouteClaim { alias, earlier: account.tally, ..self.claim };
                 links.reply(id, Frame::Route(claim));
             } else if sibling.id == earlier {
                 sibling.is_route = false;
@@ -276,7 +281,9 @@ impl Routes {
             links.abandon(id, given_up());
             return Ok(0);
         }
-        for Sibling { id: other, peer_claim, .. } in self.siblings(links[id].address()).to_vec() {
+        for Sibling { id: other, peer_claim, earlier, .. } in
+            self.siblings(links[id].address()).to_vec()
+        {
             let Some(rival) = peer_claim.filter(|_| other != id) else { continue };
             let is_replaced = if rival.incarnation != claim.incarnation {
                 // The peer has restarted. What its earlier life sent is still wanted.
@@ -295,7 +302,12 @@ impl Routes {
             };
             let source = links[other].source();
             if is_replaced && self.by_entry.get(source as usize) == Some(&other) {
-                self.claim_route(links, source, id);
+                let link = &links[other];
+                // What went to an earlier life is settled when its link has closed.
+                let is_same_life = rival.incarnation == claim.incarnation;
+                let account = is_same_life.then(|| earlier.after(link, link.sender.writes()));
+                self.sibling_mut(links, other).expect("it is listed").is_counted = is_same_life;
+                self.claim_route(links, (source, id), account.unwrap_or_default());
             }
         }
         if !wants_answer || links[id].is_abandoned() {
@@ -341,7 +353,7 @@ impl Routes {
         let others = self.by_address.get_mut(link.address()).expect("every link is listed");
         let place =
             others.iter().position(|sibling| sibling.id == id).expect("every link is listed");
-        let Sibling { is_route, peer_claim, earlier, .. } = others.remove(place);
+        let Sibling { is_route, peer_claim, earlier, is_counted, .. } = others.remove(place);
         let was_last = others.is_empty();
         if let Some(claim) = peer_claim {
             for other in others.iter_mut().filter(|other| other.peer_claim.is_none()) {
@@ -360,10 +372,11 @@ impl Routes {
             self.by_address.remove(link.address());
             self.by_source.remove(&link.source());
         }
-        let (is_unsettled, needs_probe) = match link.has_opened() && link.source() != NO_SOURCE {
-            true => self.settle(link, is_route.then_some(earlier), (cause, writes)),
-            false => (false, false),
-        };
+        let (is_unsettled, needs_probe) =
+            match link.has_opened() && link.source() != NO_SOURCE && !is_counted {
+                true => self.settle(link, is_route.then_some(earlier), (cause, writes)),
+                false => (false, false),
+            };
         Ended { was_last, lost_to: was_last || is_route, lost_from, is_unsettled, needs_probe }
     }
 
@@ -379,13 +392,14 @@ impl Routes {
         if errno == Errno::ECONNRESET {
             self.departed.insert(entry);
         }
-        if link.peer_has_parted() {
+        // What it had not acknowledged may have been meant for its successor.
+        let is_at_risk = link.sender.confirmations.reported_at_risk() > 0;
+        if link.peer_has_parted() && !is_at_risk {
             earlier.inspect(|_| self.ledger.forget_account(entry));
             return (false, false);
         }
         let account = earlier.map(|earlier| earlier.after(link, writes));
         account.inspect(|&account| self.ledger.set_account(entry, account));
-        let is_at_risk = link.sender.confirmations.reported_at_risk() > 0;
         let is_hopeless = matches!(errno, Errno::EHOSTUNREACH | Errno::EPROTO)
             || account.is_some_and(|account| account.unanswered >= PROBES);
         let had_traffic = account.is_some_and(|account| account.is_open)

@@ -1,9 +1,9 @@
 //! An operation that the application has posted, as the frame that it has to write next.
 
-use weft_api::{Context, Flags, Result, headroom};
+use weft_api::{Flags, Result, headroom};
 
 use super::{Credits, Outlet};
-use crate::completion::{Report, TxId};
+use crate::completion::Report;
 use crate::memory::{Buffer, Outflow, Pool, Run};
 use crate::wire::{Envelope, Frame, Head};
 
@@ -158,12 +158,8 @@ impl Request {
         self.kind
     }
 
-    pub fn context(&self) -> Context {
-        self.awaited.report.context
-    }
-
-    pub fn tx(&self) -> TxId {
-        self.awaited.report.tx
+    pub fn report(&self) -> &Report {
+        &self.awaited.report
     }
 
     pub fn is_unsent_inject(&self) -> bool {

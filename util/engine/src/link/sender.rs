@@ -9,7 +9,7 @@
 
 use std::collections::VecDeque;
 
-use weft_api::{Context, Errno, Error};
+use weft_api::{Context, Errno, Error, Flags};
 use weft_domain::Resources;
 
 use super::request::{Awaited, Kind, Order, Request, ResultRoom};
@@ -122,6 +122,13 @@ impl Sender {
     /// How many messages have been posted, and not cancelled.
     pub fn messages_posted(&self) -> u64 {
         self.received + self.unpaid as u64 - self.credits.messages as u64
+    }
+
+    /// How many of its requests are to change the peer's memory.
+    pub fn writes(&self) -> u64 {
+        let unwritten = self.writing.iter().chain(&self.queued).map(|request| request.report());
+        let reports = unwritten.chain(self.awaiting.iter().map(|awaited| &awaited.report));
+        reports.filter(|report| report.kind.intersects(Flags::WRITE | Flags::ATOMIC)).count() as u64
     }
 
     /// How many injects are not yet with the transport, and their bytes.
@@ -363,7 +370,7 @@ impl Sender {
 
     /// Takes out a request that has not begun, and gets its credits back.
     pub(super) fn cancel(&mut self, context: Context) -> Option<Box<Request>> {
-        let place = self.queued.iter().position(|request| request.context() == context)?;
+        let place = self.queued.iter().position(|request| request.report().context == context)?;
         self.queued.remove(place).inspect(|request| self.refund(request))
     }
 
@@ -375,9 +382,11 @@ impl Sender {
 
     /// Takes out a context's requests that have not begun, and that none of its injects follows.
     pub fn cancel_all(&mut self, tx: TxId) -> VecDeque<Box<Request>> {
-        let last_inject = self.queued.iter().rposition(|it| it.tx() == tx && it.is_unsent_inject());
+        let last_inject =
+            self.queued.iter().rposition(|it| it.report().tx == tx && it.is_unsent_inject());
         let later = self.queued.split_off(last_inject.map_or(0, |place| place + 1));
-        let (cancelled, kept): (_, VecDeque<_>) = later.into_iter().partition(|it| it.tx() == tx);
+        let (cancelled, kept): (_, VecDeque<_>) =
+            later.into_iter().partition(|it| it.report().tx == tx);
         self.queued.extend(kept);
         cancelled.iter().for_each(|request| self.refund(request));
         cancelled

@@ -4,10 +4,12 @@ mod accesses;
 mod leads;
 mod lies;
 mod links;
+mod losses;
 mod messages;
 mod pair;
 mod peer;
 mod regions;
+mod seeds;
 mod simulation;
 #[cfg(target_arch = "x86_64")]
 mod store_counter;

@@ -21,6 +21,7 @@ fn contract(world: &World) -> Contract<'_> {
         })
         .with_clock(world.clone())
         .with_direct_transfers()
+        .with_admission()
 }
 
 #[test]
@@ -32,7 +33,8 @@ fn the_contract_holds_on_a_calm_network() {
 #[test]
 fn the_contract_holds_on_a_rough_network() {
     for (seed, direct) in [(1, Direct::Any), (2, Direct::Late)] {
-        let conditions = Conditions { settles_crossings: seed == 1, ..rough(direct) };
+        let conditions =
+            Conditions { settles_crossings: seed == 1, confirms: seed == 2, ..rough(direct) };
         contract(&World::new(seed, conditions)).check();
     }
 }

@@ -9,7 +9,7 @@ use super::{for_each_seed, run};
 
 fn run_with_lies(lies: &[Lie], chance: f32, least: Trouble) {
     let mut told = vec![0; lies.len()];
-    let is_thorough = for_each_seed(|seed| {
+    let is_thorough = for_each_seed(super::QUICK, |seed| {
         let mut kept = None;
         run(seed, least, |world| {
             let liar = kept.insert(Liar::new(world, seed));

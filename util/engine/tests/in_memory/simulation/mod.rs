@@ -1,7 +1,5 @@
 //! Three to five peers that dial, cross, restart and lose links, while they send messages and
 //! access each other's memory.
-//!
-//! `WEFT_SEEDS` is how many seeds to run, as `1000`, or which, as `37..38`.
 
 mod cluster;
 mod lies;
@@ -10,8 +8,6 @@ mod model;
 mod record;
 mod script;
 
-use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use weft_api::Fabric;
@@ -20,26 +16,10 @@ use weft_transport_kit::sim::{Counts, Simulated, World};
 
 use self::cluster::{Cluster, History, Trouble};
 use self::script::Script;
+use crate::seeds::for_each_seed;
 
 /// With at least this many seeds, a test checks that it has reached what it is meant to.
 const QUICK: u64 = 20;
-
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("WEFT_SEEDS") else { return 0..QUICK };
-    let number = |text: &str| text.trim().parse().expect("WEFT_SEEDS is a count, or FIRST..END");
-    text.split_once("..").map_or_else(|| 0..number(&text), |(from, to)| number(from)..number(to))
-}
-
-/// Says whether there were enough seeds to reach everything.
-fn for_each_seed(mut test: impl FnMut(u64)) -> bool {
-    let fails = |&seed: &u64| {
-        let outcome = catch_unwind(AssertUnwindSafe(|| test(seed)));
-        outcome.inspect_err(|_| eprintln!("^ with WEFT_SEEDS={seed}..{}", seed + 1)).is_err()
-    };
-    let failed: Vec<_> = seeds().filter(fails).take(5).collect();
-    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
-    seeds().count() as u64 >= QUICK
-}
 
 /// Runs a seed's script, and checks each round against the model.
 fn run(
@@ -64,7 +44,7 @@ fn run_honestly(
 #[test]
 fn completions_follow_the_model_and_are_the_same_without_fast_paths() {
     let mut reached = [0; 9];
-    let is_thorough = for_each_seed(|seed| {
+    let is_thorough = for_each_seed(QUICK, |seed| {
         let (fast, counts) = run_honestly(seed, weft_engine::cell_fabric::<Simulated>);
         let (slow, slow_counts) = run_honestly(seed, weft_engine::fabric_without_fast_paths);
         assert_eq!(slow_counts.cells, 0);

@@ -112,6 +112,7 @@ impl Script {
             eager_limit: pick(&mut rng, &[4096, 16 << 10, 128 << 10]),
             direct: pick(&mut rng, &[Direct::Never, Direct::Any, Direct::Any]),
             settles_crossings: rng.bool(),
+            confirms: seed % 2 == 1,
             ..Conditions::default()
         };
         let peers = rng.u16(3..=5);

@@ -22,6 +22,8 @@ pub struct Conditions {
     pub direct: Direct,
     /// Whether peers that call each other at once agree on the link that opens first.
     pub settles_crossings: bool,
+    /// Whether bytes are unconfirmed until they arrive, and are lost if their sender goes first.
+    pub confirms: bool,
 }
 
 /// See [`Conditions::latency`].
@@ -37,6 +39,7 @@ impl Default for Conditions {
             eager_limit: 128 << 10,
             direct: Direct::Never,
             settles_crossings: true,
+            confirms: false,
         }
     }
 }

@@ -29,6 +29,7 @@ struct Host {
     /// Peers' links that wait to be accepted, and when each call arrives.
     callers: Vec<(Instant, LinkKey)>,
     crossings: Crossings<u16, LinkKey>,
+    admits_callers: bool,
 }
 
 /// One end of a link.
@@ -42,6 +43,9 @@ struct Link {
     incoming: Pipe,
     /// Whether its last write was cut short.
     wants_room: bool,
+    /// Its unconfirmed bytes as its owner knows them, and those that no other end will confirm.
+    unconfirmed: usize,
+    stranded: usize,
 }
 
 enum Stage {
@@ -79,7 +83,8 @@ impl Links {
         }
         self.listening.insert(number, self.hosts.len());
         let (links, callers) = Default::default();
-        self.hosts.push(Host { number, links, callers, crossings: Crossings::new(number) });
+        let crossings = Crossings::new(number);
+        self.hosts.push(Host { number, links, callers, crossings, admits_callers: true });
         Ok((self.hosts.len() - 1, number))
     }
 
@@ -88,9 +93,29 @@ impl Links {
         let keys: Vec<_> = self.hosts[host].links.drain().collect();
         self.transfers.forget_host(host, &keys);
         for key in keys {
-            self.hang_up(key);
+            self.sever(key);
             self.links[key].stage = Stage::Gone;
         }
+    }
+
+    /// Ends a host's links as its death would. Nothing that it writes from now on arrives.
+    pub fn kill(&mut self, host: HostKey) {
+        for key in self.keys(host) {
+            self.sever(key);
+        }
+        self.admit_callers(host, false);
+    }
+
+    pub fn admit_callers(&mut self, host: HostKey, admits: bool) {
+        self.hosts[host].admits_callers = admits;
+    }
+
+    pub fn is_drained(&self, host: HostKey) -> bool {
+        self.keys(host).into_iter().all(|key| self.unconfirmed(key) == 0)
+    }
+
+    fn keys(&self, host: HostKey) -> Vec<LinkKey> {
+        self.hosts[host].links.iter().map(|(_, &key)| key).collect()
     }
 
     pub fn host_at(&self, number: u16) -> Option<HostKey> {
@@ -144,10 +169,12 @@ impl Links {
 
     /// Sends bytes, whatever the room. A broken link loses them.
     pub fn send(&mut self, key: LinkKey, bytes: Vec<u8>, head: usize) {
-        if let Some(other) = self.links[key].other {
-            let due = self.medium.arrival();
-            self.links[other].incoming.push(bytes, head, due);
-        }
+        self.links[key].unconfirmed += bytes.len();
+        let Some(other) = self.links[key].other else {
+            return self.links[key].stranded += bytes.len();
+        };
+        let due = self.medium.arrival();
+        self.links[other].incoming.push(bytes, head, due);
     }
 
     pub fn stall(&mut self, a: u16, b: u16) {
@@ -160,6 +187,12 @@ impl Links {
 
     /// Breaks the links between two addresses. Each end finds out in its own time.
     pub fn reset(&mut self, a: u16, b: u16) {
+        for key in 0..self.links.len() {
+            let link = &self.links[key];
+            if [(a, b), (b, a)].contains(&(self.hosts[link.host].number, link.peer)) {
+                self.links[key].stranded = self.unconfirmed(key);
+            }
+        }
         let Medium { now, rng, conditions, .. } = &mut self.medium;
         let was_stalled = self.stalled.contains(&(a, b));
         for link in &mut self.links {
@@ -179,11 +212,12 @@ impl Links {
 
     /// Does a host's `progress`, or without `delivers` its `upkeep`.
     pub fn poll(&mut self, host: HostKey, sink: &mut dyn Sink, delivers: bool) {
-        let mut keys: Vec<_> = self.hosts[host].links.iter().map(|(_, &key)| key).collect();
+        let mut keys = self.keys(host);
         self.medium.rng.shuffle(&mut keys);
         for key in keys {
             self.redial(key);
             self.open_if_answered(key, sink);
+            self.confirm(key, sink);
             self.deliver(key, sink, delivers);
             self.report_end(key, sink);
         }
@@ -201,7 +235,7 @@ impl Links {
             Stage::Answered(due) => Some(*due),
             Stage::Open | Stage::Gone => self.links[key].incoming.end().map(|&(due, _)| due),
         });
-        let calls = callers.iter().filter(|call| !self.is_stalled(call.1)).map(|call| call.0);
+        let calls = callers.iter().filter(|call| self.is_audible(host, call.1)).map(|call| call.0);
         of_links.chain(calls).chain(crossings.deadline()).min()
     }
 
@@ -210,6 +244,7 @@ impl Links {
         let has_work = |key: LinkKey| {
             let link = &self.links[key];
             self.transfers.is_fetching(key)
+                || self.can_confirm(key)
                 || link.wants_room && self.room(key) > 0
                 || matches!(link.stage, Stage::Open)
                     && !self.is_stalled(key)
@@ -231,6 +266,7 @@ impl Links {
         let is_busy = |key: LinkKey| {
             let link = &self.links[key];
             self.transfers.is_fetching(key)
+                || self.can_confirm(key)
                 || !self.is_stalled(key) && (link.incoming.len() > 0 || link.wants_room)
         };
         let is_idle = |&host: &HostKey| {
@@ -252,6 +288,40 @@ impl Links {
         self.stalled.contains(&(self.hosts[link.host].number, link.peer))
     }
 
+    fn is_audible(&self, host: HostKey, caller: LinkKey) -> bool {
+        self.hosts[host].admits_callers && !self.is_stalled(caller)
+    }
+
+    fn unconfirmed(&self, key: LinkKey) -> usize {
+        let link = &self.links[key];
+        match link.other {
+            _ if !self.medium.conditions.confirms => 0,
+            Some(other) => self.links[other].incoming.unconfirmed(),
+            None => link.stranded,
+        }
+    }
+
+    fn can_confirm(&self, key: LinkKey) -> bool {
+        let link = &self.links[key];
+        let is_behind =
+            |other: LinkKey| self.links[other].incoming.unarrived(self.now()) < link.unconfirmed;
+        self.medium.conditions.confirms
+            && matches!(link.stage, Stage::Open)
+            && !self.is_stalled(key)
+            && link.other.is_some_and(is_behind)
+    }
+
+    fn confirm(&mut self, key: LinkKey, sink: &mut dyn Sink) {
+        if !self.medium.conditions.confirms || !matches!(self.links[key].stage, Stage::Open) {
+            return;
+        }
+        if let Some(other) = self.links[key].other.filter(|_| !self.is_stalled(key)) {
+            self.links[other].incoming.confirm_arrivals(self.medium.now);
+        }
+        self.links[key].unconfirmed = self.unconfirmed(key);
+        sink.unconfirmed(self.links[key].id, self.links[key].unconfirmed);
+    }
+
     /// Until its end is known, a broken link takes bytes as a socket does.
     fn room(&self, key: LinkKey) -> usize {
         let link = &self.links[key];
@@ -265,19 +335,41 @@ impl Links {
     fn add_link(&mut self, host: HostKey, peer: u16, stage: Stage) -> LinkKey {
         let key = self.links.len();
         let id = LinkId(self.hosts[host].links.insert(key) as u32);
-        let (other, incoming, wants_room) = Default::default();
-        self.links.push(Link { host, id, peer, stage, other, incoming, wants_room });
+        let (other, incoming, wants_room, unconfirmed, stranded) = Default::default();
+        self.links.push(Link {
+            host,
+            id,
+            peer,
+            stage,
+            other,
+            incoming,
+            wants_room,
+            unconfirmed,
+            stranded,
+        });
         key
     }
 
     /// Tells the other end, behind the bytes that it has yet to read.
     fn hang_up(&mut self, key: LinkKey) {
+        for key in self.links[key].other.into_iter().chain([key]) {
+            self.links[key].stranded = self.unconfirmed(key);
+        }
         self.links[key].incoming = Pipe::default();
         if let Some(other) = self.links[key].other.take() {
             let due = self.medium.arrival();
             self.links[other].other = None;
             self.links[other].incoming.finish(due, peer_left());
         }
+    }
+
+    /// The same, but its unconfirmed bytes are lost.
+    fn sever(&mut self, key: LinkKey) {
+        if let Some(other) = self.links[key].other {
+            let (lost, pipe) = (self.unconfirmed(key), &mut self.links[other].incoming);
+            pipe.truncate(pipe.len() - lost);
+        }
+        self.hang_up(key);
     }
 
     fn attempt(&mut self, key: LinkKey) {
@@ -319,6 +411,7 @@ impl Links {
         {
             self.links[key].stage = Stage::Open;
             sink.opened(self.links[key].id, &address(self.links[key].peer), &[]);
+            self.confirm(key, sink);
             self.end_call(key, sink);
         }
     }
@@ -366,7 +459,7 @@ impl Links {
     fn take_calls(&mut self, host: HostKey, sink: &mut dyn Sink) {
         let now = self.now();
         for (due, caller) in std::mem::take(&mut self.hosts[host].callers) {
-            if due > now || self.is_stalled(caller) {
+            if due > now || !self.is_audible(host, caller) {
                 self.hosts[host].callers.push((due, caller));
                 continue;
             }
@@ -399,5 +492,6 @@ impl Links {
         self.links[caller].stage = Stage::Answered(self.medium.arrival());
         self.medium.counts.accepted += 1;
         sink.opened(self.links[key].id, &address(peer), &[]);
+        self.confirm(key, sink);
     }
 }

@@ -98,6 +98,14 @@ impl World {
         self.with(|state| state.links.reset(a, b));
     }
 
+    /// Cuts an endpoint off as its process's death would, just before it is dropped.
+    #[track_caller]
+    pub fn kill(&self, number: u16) {
+        self.with(|State { links, .. }| {
+            links.kill(links.host_at(number).expect("no endpoint has that number"));
+        });
+    }
+
     /// Sends bytes as if an endpoint had written them to its link, whatever the room.
     #[track_caller]
     pub fn inject(&self, from: u16, link: LinkId, bytes: &[u8]) {

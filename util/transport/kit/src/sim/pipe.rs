@@ -29,6 +29,8 @@ impl Write {
 pub struct Pipe {
     writes: VecDeque<Write>,
     len: usize,
+    /// How many of the last bytes their sender does not know to have arrived.
+    unconfirmed: usize,
     end: Option<(Instant, Error)>,
 }
 
@@ -41,9 +43,22 @@ impl Pipe {
     /// Adds a write, of which `head` bytes were its head.
     pub fn push(&mut self, bytes: Vec<u8>, head: usize, due: Instant) {
         if !bytes.is_empty() {
-            self.len += bytes.len();
+            (self.len, self.unconfirmed) = (self.len + bytes.len(), self.unconfirmed + bytes.len());
             self.writes.push_back(Write { bytes, head, delivered: 0, due });
         }
+    }
+
+    pub fn unconfirmed(&self) -> usize {
+        self.unconfirmed.min(self.len)
+    }
+
+    /// How many bytes would be unconfirmed if the sender heard of all that have arrived.
+    pub fn unarrived(&self, now: Instant) -> usize {
+        self.len - self.arrivals(now).map(<[u8]>::len).sum::<usize>()
+    }
+
+    pub fn confirm_arrivals(&mut self, now: Instant) {
+        self.unconfirmed = self.unconfirmed.min(self.unarrived(now));
     }
 
     /// Loses all but the first `len` bytes.

@@ -66,6 +66,10 @@ impl Transport for Simulated {
         Ok(self.world.with(|state| state.links.connect(self.host, peer)))
     }
 
+    fn admit_callers(&mut self, admits: bool) {
+        self.world.with(|state| state.links.admit_callers(self.host, admits));
+    }
+
     fn is_listening(&self, peer: &[u8]) -> Option<bool> {
         let peer = number(peer).ok();
         Some(peer.and_then(|peer| self.world.with(|state| state.links.host_at(peer))).is_some())
@@ -106,9 +110,8 @@ impl Transport for Simulated {
         self.world.with(|state| state.links.deadline(self.host))
     }
 
-    /// What a link has taken belongs to the world.
     fn drained(&self) -> bool {
-        true
+        self.world.with(|state| state.links.is_drained(self.host))
     }
 
     fn arm(&mut self) -> bool {

@@ -1,0 +1,18 @@
+//! Reported means delivered, or somebody was told: peers send to each other while they close, die,
+//! restart, stop and stay out of the library, and while their links are reset and their rails cut.
+
+mod job;
+mod model;
+mod process;
+
+use self::job::Job;
+use self::model::Reached;
+use crate::seeds::for_each_seed;
+
+#[test]
+fn what_was_reported_is_delivered_or_somebody_is_told() {
+    let mut reached = Reached::default();
+    let is_thorough = for_each_seed(300, |seed| model::check(&Job::run(seed), &mut reached));
+    eprintln!("{reached:?}");
+    assert!(!is_thorough || reached.is_complete(), "something never happened: {reached:?}");
+}
