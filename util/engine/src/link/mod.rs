@@ -155,6 +155,12 @@ impl Link {
         matches!(self.phase, Phase::Idle | Phase::Busy | Phase::Ended)
     }
 
+    /// Whether the transport may be given its number.
+    #[inline(always)]
+    pub fn is_usable(&self) -> bool {
+        matches!(self.phase, Phase::Idle | Phase::Busy)
+    }
+
     /// Whether it is open and has nothing to write.
     #[inline(always)]
     pub fn is_idle(&self) -> bool {

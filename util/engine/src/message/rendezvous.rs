@@ -84,7 +84,7 @@ impl Rendezvous {
         eager_limit: usize,
     ) -> (u32, Head, usize) {
         let mut room = [0; GRANT_LIMIT];
-        let may_expose = lasting && link.is_open() && payload.len() > 0;
+        let may_expose = lasting && link.is_usable() && payload.len() > 0;
         let exposed = may_expose.then(|| self.transfers.expose(transport, id, payload, &mut room));
         let (ticket, grant) = exposed.flatten().unzip();
         // A lead may be dropped, and a copy from a device is too dear for that. A link that has

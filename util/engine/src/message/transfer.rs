@@ -129,7 +129,7 @@ impl Transfers {
                 transport.revoke(ticket);
                 continue;
             };
-            let link = receive.delivery.origin.live_link(links);
+            let link = receive.delivery.origin.live_link(links).filter(|&id| links[id].is_usable());
             let into = receive.delivery.buffer.contiguous(self.peer_to_peer);
             (self.slots[slot].1, self.fetching) = (Transfer::Fetching(receive), self.fetching + 1);
             // SAFETY: the receive stays here, and so cannot complete, until the transport says that
