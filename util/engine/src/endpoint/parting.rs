@@ -84,7 +84,8 @@ fn write(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) {
     outbound::write_out(endpoint, transport);
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
     for &id in &ids {
-        if links[id].is_open() {
+        // Only after the last announcement, since that could take a number which this frees.
+        if links[id].is_idle() {
             rendezvous.hand_over(links, id);
         }
         if links[id].is_idle() && links[id].goodbye_at().is_none() {
