@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use weft_api::{CollectiveOp, Completion, Datatype, PeerId};
+use weft_api::{CollectiveOp, Completion, Datatype, PeerId, headroom};
 
 use crate::driver::{Membership, SlotId, State, Work};
 use crate::element::{ALIGNMENT, aligned};
@@ -74,7 +74,15 @@ impl Call {
         let Call { kind, group, root, op } = self;
         let (count, produced) = self.counts(data.len());
         let input_len = size_of_val(data).next_multiple_of(ALIGNMENT);
-        let mut buffer = Buffer::zeroed(ALIGNMENT + input_len + produced * size_of::<N>());
+        let output_len = produced.saturating_mul(size_of::<N>());
+        let len = output_len.saturating_add(ALIGNMENT + input_len);
+        // The output is copied once more at the end, where nothing can be refused.
+        if let Err(error) = headroom::charge(len.saturating_add(output_len)) {
+            return Operation::start(endpoint, |state| {
+                state.operations.refuse(error, Buffer::default())
+            });
+        }
+        let mut buffer = Buffer::zeroed(len);
         let input = aligned(&buffer);
         for (value, bytes) in data.iter().zip(buffer[input..].chunks_mut(size_of::<N>())) {
             value.store(bytes);

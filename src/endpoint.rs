@@ -109,7 +109,7 @@ impl<T> Endpoint<T> {
             match state.peers.handle(id) {
                 // The vector counts insertions, but one removal must be enough.
                 Some(known) => addresses.remove(id).map(|()| known),
-                None => state.peers.insert(id),
+                None => state.peers.insert(id).inspect_err(|_| _ = addresses.remove(id)),
             }
         })?)
     }

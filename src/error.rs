@@ -27,7 +27,8 @@ impl Error {
     }
 
     /// The buffer of the operation that failed. After [`Errno::ETRUNC`] it holds the start of
-    /// the message.
+    /// the message. While memory is short and 256 operations that failed for that have not been
+    /// waited for, further ones give their buffers up.
     pub fn into_buffer(self) -> Option<Buffer> {
         self.0.buffer
     }

@@ -140,8 +140,8 @@ fn success<'a>(driver: &'a Arc<Driver>, guard: Guard<'a>, slot: SlotId) -> Resul
 
 #[cold]
 fn failure(state: &mut State, slot: SlotId) -> Error {
-    let cause = state.operations[slot].error.take().expect("the operation has failed");
-    Error::new(cause, Some(state.operations.release(slot)))
+    let (cause, buffer) = state.operations.release_failed(slot);
+    Error::new(cause, buffer)
 }
 
 impl<R: Outcome, T> Future for Operation<'_, R, T> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use weft_api::{Access, RemoteSegment};
+use weft_api::{Access, RemoteSegment, headroom};
 
 use crate::driver::{Driver, Words};
 use crate::{Caps, Endpoint, Errno, Local, Result};
@@ -40,7 +40,7 @@ impl<T> Region<T> {
         let (mut words, count) = (Vec::new(), len.div_ceil(WORD));
         let no_room =
             |_| Errno::ENOMEM.because(format!("there is no room for a region of {len} bytes"));
-        words.try_reserve_exact(count).map_err(no_room)?;
+        headroom::reserve(&mut words, count).map_err(no_room)?;
         words.resize_with(count, AtomicU64::default);
         let words = Arc::new(words);
         let (index, key, address) =

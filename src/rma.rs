@@ -52,11 +52,14 @@ pub(crate) fn atomic<N: Element, R: Outcome, T>(
     Operation::start(endpoint, start)
 }
 
+/// The most buffers for operands that an endpoint keeps for reuse.
+const MOST_SPARES: usize = 1 << 14;
+
 /// The end of an update, or of a barrier.
 impl Finish for () {
     fn finish(state: &mut State, slot: SlotId, _: Completion) {
         let buffer = state.operations.release(slot);
-        if buffer.len() == OPERANDS_LEN {
+        if buffer.len() == OPERANDS_LEN && state.spare.len() < MOST_SPARES {
             state.spare.push(buffer);
         }
     }

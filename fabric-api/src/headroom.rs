@@ -24,6 +24,12 @@ const LEAST_SPARE: usize = 512 << 10;
 const MARGIN: usize = 32;
 const LEAST_CHARGE: usize = 512;
 
+/// The charge for a domain or an endpoint. Their true costs vary, and this forces a check for each.
+pub const LARGE_OBJECT: usize = SPARE / MARGIN + 1;
+
+/// The charge for any other object that the application opens, with its handles.
+pub const SMALL_OBJECT: usize = 1024;
+
 /// What may be charged before the next check.
 static ALLOWANCE: AtomicUsize = AtomicUsize::new(SPARE / MARGIN);
 /// The spare that was chosen when memory became short, or zero while there is plenty.

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use hashbrown::HashMap;
-use weft_api::{Completion, Context, Flags};
+use weft_api::{Completion, Context, Flags, Result, headroom};
 
 use crate::observer::{Kind, Object, Summary};
 
@@ -36,6 +36,17 @@ fn key(summary: &Summary) -> Key {
 }
 
 impl<T> Ledger<T> {
+    /// Checks that there is memory to enter an operation.
+    pub fn make_room(&mut self, summary: &Summary) -> Result<()> {
+        headroom::charge(headroom::SMALL_OBJECT)?;
+        if let Some(queue) = self.pending.get_mut(&key(summary)) {
+            return headroom::reserve_deque(queue, 1);
+        }
+        let (len, capacity) = (self.pending.len(), self.pending.capacity());
+        headroom::charge_doubling::<(Key, VecDeque<Pending<T>>)>(len, capacity)?;
+        self.pending.try_reserve(1).map_err(headroom::refused)
+    }
+
     /// Records an operation and returns its serial number.
     pub fn enter(&mut self, summary: Summary, note: T) -> u64 {
         self.posted += 1;

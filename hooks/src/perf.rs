@@ -111,8 +111,11 @@ impl Observer for Perf {
 
     fn post(&self, post: &Post<'_>, proceed: &dyn Fn() -> Result<()>) -> Result<()> {
         let summary = &post.summary;
-        let serial =
-            post.reported.then(|| lock(&self.state).posted.enter(*summary, Instant::now()));
+        let serial = post.reported.then(|| {
+            let posted = &mut lock(&self.state).posted;
+            posted.make_room(summary).map(|()| posted.enter(*summary, Instant::now()))
+        });
+        let serial = serial.transpose()?;
         let start = Instant::now();
         let outcome = proceed();
         let time = start.elapsed();

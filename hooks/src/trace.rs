@@ -122,7 +122,11 @@ impl Observer for Trace {
     fn post(&self, post: &Post<'_>, proceed: &dyn Fn() -> Result<()>) -> Result<()> {
         let (summary, start) = (&post.summary, now());
         let timeline = self.timeline.as_ref().filter(|_| post.reported);
-        let serial = timeline.map(|timeline| lock(timeline).posted.enter(*summary, start));
+        let serial = timeline.map(|timeline| {
+            let posted = &mut lock(timeline).posted;
+            posted.make_room(summary).map(|()| posted.enter(*summary, start))
+        });
+        let serial = serial.transpose()?;
         let outcome = proceed();
         if let (Some((timeline, serial)), Err(_)) = (timeline.zip(serial), &outcome) {
             lock(timeline).posted.withdraw(summary, serial);

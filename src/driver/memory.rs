@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use slab::Slab;
 use weft_api::{
     Access, Bind, Descriptor, Domain, Endpoint, Info, MemoryRegion, MrMode, Registration, Resource,
-    Result, Segment,
+    Result, Segment, headroom,
 };
 
 use crate::Buffer;
@@ -99,6 +99,8 @@ impl Memory {
         access: Access,
     ) -> Result<(usize, u64, u64)> {
         assert!(len <= size_of_val(words.as_slice()));
+        headroom::charge_doubling::<(usize, Words)>(self.exposed.len(), self.exposed.capacity())?;
+        self.exposed.try_reserve(1).map_err(headroom::refused)?;
         let base = words.as_ptr().cast_mut().cast::<u8>();
         // SAFETY: `exposed` keeps the words alive until the region is dropped, and Rust code
         // reaches them only atomically.
@@ -127,11 +129,14 @@ impl Memory {
     /// # Safety
     /// As for [`Domain::register`].
     unsafe fn register(&mut self, segment: Segment, access: Access) -> Result<usize> {
-        let retired =
-            std::mem::take(&mut *self.retired.lock().unwrap_or_else(PoisonError::into_inner));
-        for index in retired {
+        let retired = || self.retired.lock().unwrap_or_else(PoisonError::into_inner);
+        for index in std::iter::from_fn(|| retired().pop()) {
             self.regions.remove(index);
         }
+        let (len, capacity) = (self.regions.len(), self.regions.capacity());
+        // Dropping a buffer cannot fail, so the room to retire it is made now.
+        headroom::reserve(&mut retired(), len + 1)?;
+        headroom::charge_doubling::<Arc<dyn MemoryRegion>>(len, capacity)?;
         self.next_key = self.next_key.wrapping_add(1);
         let requested_key = self.next_key & self.key_mask;
         let segments = &[segment];

@@ -4,7 +4,7 @@ use std::mem::{replace, take};
 use std::ops::{Index, IndexMut};
 use std::task::{Poll, Waker};
 
-use weft_api::{Completion, Error, PeerId, Token};
+use weft_api::{Completion, Error, PeerId, Result, Token};
 
 use super::slots::{Phase, Role, Slot, SlotId, Slots, Waiter};
 use crate::Buffer;
@@ -20,6 +20,17 @@ pub(crate) struct Operations {
 }
 
 impl Operations {
+    /// Whether an operation can begin without [`make_room`](Self::make_room).
+    #[inline(always)]
+    pub(super) fn has_room(&self) -> bool {
+        self.slots.has_free()
+    }
+
+    /// Checks that there is memory for one more operation.
+    pub(super) fn make_room(&mut self) -> Result<()> {
+        self.slots.make_room()
+    }
+
     /// Records an operation that is about to be posted.
     #[inline(always)]
     pub(super) fn begin(&mut self, target: PeerId, role: Role, buffer: Buffer) -> SlotId {
@@ -38,6 +49,9 @@ impl Operations {
     /// Records an operation that has failed before it could start.
     #[cold]
     pub(crate) fn refuse(&mut self, error: Error, buffer: Buffer) -> SlotId {
+        if self.slots.make_room().is_err() {
+            return self.slots.acquire_failed(error, buffer);
+        }
         let id = self.slots.acquire();
         self.slots[id].buffer = buffer;
         self.fail(id, error);
@@ -120,9 +134,14 @@ impl Operations {
         self.slots.release(id)
     }
 
+    /// Frees the slot of an operation that has failed, and hands out its error and its buffer.
+    pub(crate) fn release_failed(&mut self, id: SlotId) -> (Error, Option<Buffer>) {
+        let (error, buffer) = self.slots.release_with_error(id);
+        (error.expect("the operation has failed"), buffer)
+    }
+
     fn discard(&mut self, id: SlotId) {
-        self.slots[id].error = None;
-        self.slots.release(id);
+        self.slots.release_with_error(id);
     }
 
     /// Frees the slot, now or when its operation ends. Returns whether it is still in flight.

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use weft_api::{Errno, Error, PeerId, Result};
+use weft_api::{Errno, Error, PeerId, Result, headroom};
 
 use crate::Peer;
 
@@ -21,7 +21,9 @@ impl Peers {
     pub(crate) fn insert(&mut self, id: PeerId) -> Result<Peer> {
         let index = u32::try_from(id.0).ok().filter(|&index| index != Peer::ANY.index);
         let index = index.ok_or_else(|| Errno::ENOSPC.because("the table of peers is full"))?;
-        self.0.resize(self.0.len().max(index as usize + 1), 0);
+        let missing = (index as usize + 1).saturating_sub(self.0.len());
+        headroom::reserve(&mut self.0, missing)?;
+        self.0.resize(self.0.len() + missing, 0);
         let entry = &mut self.0[index as usize];
         if *entry == 0 {
             *entry = stamp();

@@ -5,9 +5,12 @@ use std::ops::{Index, IndexMut, Range};
 use std::ptr::NonNull;
 use std::task::Waker;
 
-use weft_api::{Completion, Context, Error, PeerId, Token};
+use weft_api::{Completion, Context, Errno, Error, PeerId, Result, Token, headroom};
 
 use crate::Buffer;
+
+/// How many operations that were refused for want of memory can keep their buffers at one time.
+const REFUSALS: usize = 256;
 
 /// The address of a slot, which lasts as long as its [`Slots`]. It is used with those alone: each
 /// holder outside the state keeps it beside the endpoint that it came from.
@@ -62,6 +65,8 @@ pub(crate) enum Role {
     Transmit,
     Receive,
     Collective,
+    /// It never started, and its slot is one of those kept for that.
+    Refusal,
 }
 
 /// Who will take an operation's outcome.
@@ -119,9 +124,64 @@ pub(super) struct Slots {
     all: Vec<SlotId>,
     /// The head of the list of free slots.
     free: Option<SlotId>,
+    /// Slots that only report a want of memory. They never join the free ones, since a caller who
+    /// keeps trying would gain one each time. The first is shared, once the others are in use.
+    refusals: Vec<SlotId>,
 }
 
 impl Slots {
+    #[inline(always)]
+    pub(super) fn has_free(&self) -> bool {
+        self.free.is_some()
+    }
+
+    /// Makes sure that a slot is free.
+    pub(super) fn make_room(&mut self) -> Result<()> {
+        if self.free.is_none() {
+            headroom::charge(size_of::<Record>())?;
+            headroom::reserve(&mut self.all, 1)?;
+            self.free = Some(self.grow());
+        }
+        Ok(())
+    }
+
+    /// A slot that has failed with `error`, when there is no room for an ordinary one.
+    pub(super) fn acquire_failed(&mut self, error: Error, buffer: Buffer) -> SlotId {
+        if self.refusals.is_empty() {
+            let shared = self.add_refusal();
+            (self[shared].phase, self[shared].error) = (Phase::Failed, Some(Errno::ENOMEM.into()));
+        }
+        let id = match self.refusals.iter().find(|&&id| self[id].phase == Phase::Free) {
+            Some(&id) => id,
+            None if self.refusals.len() <= REFUSALS => self.add_refusal(),
+            None => return self.refusals[0],
+        };
+        let slot = &mut self[id];
+        (slot.phase, slot.error, slot.buffer) = (Phase::Failed, Some(error), buffer);
+        id
+    }
+
+    fn add_refusal(&mut self) -> SlotId {
+        let id = Self::allocate();
+        self[id].role = Role::Refusal;
+        self.refusals.push(id);
+        id
+    }
+
+    /// Frees a slot whose operation has ended, and hands out its error, if any, and its buffer.
+    pub(super) fn release_with_error(&mut self, id: SlotId) -> (Option<Error>, Option<Buffer>) {
+        if self.refusals.first() == Some(&id) {
+            return (self[id].error.clone(), None);
+        }
+        let slot = &mut self[id];
+        let error = slot.error.take();
+        if slot.role == Role::Refusal {
+            slot.phase = Phase::Free;
+            return (error, Some(std::mem::take(&mut slot.buffer)));
+        }
+        (error, Some(self.release(id)))
+    }
+
     #[inline(always)]
     pub(super) fn acquire(&mut self) -> SlotId {
         let id = self.free.unwrap_or_else(|| self.grow());
@@ -131,6 +191,12 @@ impl Slots {
 
     #[cold]
     fn grow(&mut self) -> SlotId {
+        let id = Self::allocate();
+        self.all.push(id);
+        id
+    }
+
+    fn allocate() -> SlotId {
         let slot = Slot {
             next_free: None,
             phase: Phase::Free,
@@ -144,9 +210,7 @@ impl Slots {
             note: 0..0,
         };
         let record = Box::new(Record { provider: UnsafeCell::default(), slot });
-        let id = SlotId(Box::leak(record).into());
-        self.all.push(id);
-        id
+        SlotId(Box::leak(record).into())
     }
 
     /// Frees a slot whose operation has ended, and hands out its buffer.
@@ -173,8 +237,8 @@ impl Slots {
 
 impl Drop for Slots {
     fn drop(&mut self) {
-        for id in &self.all {
-            // SAFETY: `grow` leaked this box, and listed it once.
+        for id in self.all.iter().chain(&self.refusals) {
+            // SAFETY: `allocate` leaked this box, which is listed once.
             drop(unsafe { Box::from_raw(id.0.as_ptr()) });
         }
     }

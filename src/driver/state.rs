@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use weft_api::{Caps, Completion, EndpointType, Errno, Error, Event, Group, PeerId, Result};
+use weft_api::{
+    Caps, Completion, EndpointType, Errno, Error, Event, Group, PeerId, Result, headroom,
+};
 
 use super::completions::{Completions, Failed};
 use super::memory::Memory;
@@ -53,6 +55,7 @@ impl State {
         may_sleep: bool,
         open: impl FnOnce(SlotId) -> Result<Parts>,
     ) -> Result<(Self, SlotId)> {
+        headroom::charge(headroom::LARGE_OBJECT)?;
         let mut operations = Operations::default();
         // Never released, so that the endpoint's token cannot come to mean another slot.
         let connection = operations.begin_awaiting_event();
@@ -129,7 +132,9 @@ impl State {
         buffer: Buffer,
     ) -> SlotId {
         let target = match target {
-            Ok(target) if self.submitter.has_fast_path(caps) => target,
+            Ok(target) if self.submitter.has_fast_path(caps) && self.operations.has_room() => {
+                target
+            }
             // SAFETY: the caller's promise.
             target => return unsafe { self.start_slowly(caps, target, work, buffer) },
         };
@@ -149,7 +154,8 @@ impl State {
         work: Work,
         buffer: Buffer,
     ) -> SlotId {
-        let target = match self.require(caps).and(target) {
+        let target = self.require(caps).and(target);
+        let target = match target.and_then(|target| self.operations.make_room().map(|()| target)) {
             Ok(target) => target,
             Err(error) => return self.operations.refuse(error, buffer),
         };
@@ -161,6 +167,9 @@ impl State {
 
     /// Joins a group. The slot ends with the event, and notes the group's stamp.
     pub(crate) fn join(&mut self, members: Vec<PeerId>, rank: usize) -> SlotId {
+        if let Err(error) = self.operations.make_room() {
+            return self.operations.refuse(error, Buffer::default());
+        }
         let (id, stamp) = (self.operations.begin_awaiting_event(), stamp());
         self.operations[id].note.start = stamp as usize;
         match Arc::clone(&self.parts.endpoint).join_collective(&members, id.token()) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::mem::take;
 
-use weft_api::{Access, Caps, Endpoint, Errno, Error, Flags, PeerId, Result, Shared};
+use weft_api::{Access, Caps, Endpoint, Errno, Error, Flags, PeerId, Result, Shared, headroom};
 
 use super::memory::Memory;
 use super::operations::Operations;
@@ -124,9 +124,15 @@ impl Submitter {
 
     #[cold]
     fn enqueue(&mut self, operations: &mut Operations, id: SlotId, work: Work) {
+        let key = order_key(&operations[id]);
+        if let Some(queue) = self.backlog.get_mut(&key)
+            && let Err(error) = headroom::reserve_deque(queue, 1)
+        {
+            return operations.fail(id, error);
+        }
         self.fast_caps = Caps::empty();
         operations[id].phase = Phase::Queued;
-        self.backlog.entry(order_key(&operations[id])).or_default().push_back((id, work));
+        self.backlog.entry(key).or_default().push_back((id, work));
     }
 
     /// Hands the slot's work to the provider. Returns false if there is no room for it yet.

@@ -114,6 +114,30 @@ pub unsafe fn read(info: *const fi_info, layout: Layout) -> Option<Info> {
     unsafe { Some(Parts::of(info, layout)?.read()) }
 }
 
+/// About what an entry takes on the C heap, with names and addresses of the usual lengths.
+pub const ENTRY_COST: usize = 2048;
+
+/// Checks that there is memory for a copy of an entry, whose lengths are the application's.
+///
+/// # Safety
+/// `info` is null, or valid in that layout; any of its pointers may be null.
+pub unsafe fn charge_for_copy(info: *const fi_info, layout: Layout) -> weft_api::Result<()> {
+    // SAFETY: the caller's promise.
+    let Some(Parts { info, endpoint, domain, .. }) = (unsafe { Parts::of(info, layout) }) else {
+        return weft_api::headroom::charge(ENTRY_COST);
+    };
+    let (endpoint, domain) = (endpoint.unwrap_or_default(), domain.unwrap_or_default());
+    let arrays = [
+        (info.src_addr.is_null(), info.src_addrlen),
+        (info.dest_addr.is_null(), info.dest_addrlen),
+        (endpoint.auth_key.is_null(), endpoint.auth_key_size),
+        // This size stands for FI_AV_AUTH_KEY.
+        (domain.auth_key.is_null() || domain.auth_key_size == usize::MAX, domain.auth_key_size),
+    ];
+    let lengths = arrays.into_iter().filter_map(|(absent, len)| (!absent).then_some(len));
+    weft_api::headroom::charge(lengths.fold(ENTRY_COST, usize::saturating_add))
+}
+
 /// A new entry on the C heap, for [`free`].
 pub fn allocate(info: &Info) -> *mut fi_info {
     let source = info.src_addr.as_deref().unwrap_or_default();

@@ -10,9 +10,30 @@ use crate::prelude::*;
 pub(crate) struct AddressSet(Mutex<IndexSet<PeerId>>);
 
 impl AddressSet {
-    pub fn members(&self) -> Vec<PeerId> {
-        locked(&self.0).iter().copied().collect()
+    pub fn members(&self) -> Result<Vec<PeerId>> {
+        let (set, mut members) = (locked(&self.0), Vec::new());
+        headroom::reserve(&mut members, set.len())?;
+        members.extend(set.iter());
+        Ok(members)
     }
+}
+
+/// What a member costs: its number, its hash, and up to two slots of the index.
+const MEMBER_COST: usize = 40;
+
+fn reserve(set: &mut IndexSet<PeerId>, additional: usize) -> Result<()> {
+    if set.capacity() - set.len() >= additional {
+        return Ok(());
+    }
+    headroom::charge((set.len() + additional).max(2 * set.len()) * MEMBER_COST)?;
+    set.try_reserve(additional).map_err(headroom::refused)
+}
+
+fn add(set: &mut IndexSet<PeerId>, peers: impl Iterator<Item = PeerId> + Clone) -> Result<()> {
+    reserve(set, peers.clone().filter(|peer| !set.contains(peer)).count())?;
+    // `extend` would reserve by its own guess.
+    peers.for_each(|peer| _ = set.insert(peer));
+    Ok(())
 }
 
 impl Kind for AddressSet {
@@ -28,10 +49,11 @@ pub(crate) unsafe fn open(
     // SAFETY: the caller's promise.
     let (attr, out) = unsafe { (required(attr, "attr")?, required_mut(out, "av_set")?) };
     let (PeerId(first), PeerId(last)) = (attr.start_addr, attr.end_addr);
-    let members = if attr.flags & FI_UNIVERSE != 0 {
-        vector.inner.peers()?.into_iter().collect()
+    headroom::charge(headroom::SMALL_OBJECT)?;
+    let peers = if attr.flags & FI_UNIVERSE != 0 {
+        vector.inner.peers()?
     } else if attr.start_addr == PeerId::ANY && attr.end_addr == PeerId::ANY {
-        IndexSet::new()
+        Vec::new()
     } else if first > last || attr.end_addr == PeerId::ANY || (attr.stride == 0 && first < last) {
         let reason = format!("{first} to {last} with a stride of {} is no range", attr.stride);
         return Err(Errno::EINVAL.because(reason));
@@ -39,8 +61,12 @@ pub(crate) unsafe fn open(
         let in_range = |peer: &PeerId| {
             (first..=last).contains(&peer.0) && (peer.0 - first).is_multiple_of(attr.stride)
         };
-        vector.inner.peers()?.into_iter().filter(in_range).collect()
+        let mut peers = vector.inner.peers()?;
+        peers.retain(in_range);
+        peers
     };
+    let mut members = IndexSet::new();
+    add(&mut members, peers.iter().copied())?;
     let header = Set::header(FI_CLASS_AV_SET, context);
     let fid = fid_av_set { fid: header, ops: pointer(&OPERATIONS) };
     *out = Object::open(fid, AddressSet(Mutex::new(members))).as_ptr();
@@ -52,14 +78,14 @@ type Set = Object<AddressSet>;
 unsafe fn combine(
     target: *mut fid_av_set,
     source: *const fid_av_set,
-    change: impl FnOnce(&mut IndexSet<PeerId>, IndexSet<PeerId>),
+    change: impl FnOnce(&mut IndexSet<PeerId>, IndexSet<PeerId>) -> Result<()>,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     let (target, source) = unsafe { (Set::at(target), Set::argument(source, "src")?) };
     // A copy, since the two may be one set.
-    let source = locked(&source.0).clone();
-    change(&mut locked(&target.0), source);
-    Ok(())
+    let mut copy = IndexSet::new();
+    add(&mut copy, locked(&source.0).iter().copied())?;
+    change(&mut locked(&target.0), copy)
 }
 
 fn changed(done: bool, peer: PeerId, otherwise: &str) -> Result<()> {
@@ -67,14 +93,26 @@ fn changed(done: bool, peer: PeerId, otherwise: &str) -> Result<()> {
 }
 
 static OPERATIONS: fi_ops_av_set = table!(fi_ops_av_set {
-    set_union: |target, source| combine(target, source, |target, source| target.extend(source)),
+    set_union: |target, source| {
+        combine(target, source, |target, source| add(target, source.iter().copied()))
+    },
     intersect: |target, source| {
-        combine(target, source, |target, source| target.retain(|peer| source.contains(peer)))
+        combine(target, source, |target, source| {
+            target.retain(|peer| source.contains(peer));
+            Ok(())
+        })
     },
     diff: |target, source| {
-        combine(target, source, |target, source| target.retain(|peer| !source.contains(peer)))
+        combine(target, source, |target, source| {
+            target.retain(|peer| !source.contains(peer));
+            Ok(())
+        })
     },
-    insert: |set, peer| changed(locked(&Set::at(set).0).insert(peer), peer, "in the set already"),
+    insert: |set, peer| {
+        let set = &mut *locked(&Set::at(set).0);
+        reserve(set, 1)?;
+        changed(set.insert(peer), peer, "in the set already")
+    },
     remove: |set, peer| changed(
         locked(&Set::at(set).0).shift_remove(&peer),
         peer,

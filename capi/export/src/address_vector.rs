@@ -83,6 +83,7 @@ pub(crate) unsafe fn open(
     let mut wanted = AvAttr::new(kind);
     (wanted.rx_ctx_bits, wanted.count, wanted.name, wanted.flags) =
         (rx_ctx_bits, count, name, flags);
+    headroom::charge(headroom::SMALL_OBJECT)?;
     let inner = domain.inner.clone().address_vector(&wanted)?;
 
     let mut numbers = Vec::new();
@@ -90,7 +91,9 @@ pub(crate) unsafe fn open(
         attr.r#type = kind;
     }
     if !attr.name.is_null() && attr.map_addr.is_null() {
-        numbers.extend((0..count.clamp(1, LONGEST_MAP) as u64).map(PeerId));
+        let count = count.clamp(1, LONGEST_MAP);
+        headroom::reserve(&mut numbers, count)?;
+        numbers.extend((0..count as u64).map(PeerId));
         attr.map_addr = numbers.as_mut_ptr().cast();
     }
     let header = Object::<AddressVector>::header(FI_CLASS_AV, context);
@@ -165,6 +168,7 @@ impl AddressVector {
     }
 
     /// Makes `count` insertions, reports each as the flags ask, and counts those that worked.
+    /// Once memory is short the rest are not tried, and if none has worked the call fails.
     unsafe fn insert_each(
         &self,
         count: usize,
@@ -185,11 +189,18 @@ impl AddressVector {
         } else if has_errors && errors.0 == 0 {
             return Err(missing("context, which FI_SYNC_ERR writes to,"));
         }
-        let mut inserted = 0;
+        let (mut inserted, mut shortage) = (0, None);
         for index in 0..count {
+            if shortage.is_some() && numbers.is_null() && !has_errors {
+                break;
+            }
             // SAFETY: `numbers` and the errors, where they are used, have `count` elements.
             unsafe {
-                let peer = insert(index, flags & AvFlags::FIREWALL_ADDR).and_then(|peer| {
+                let peer = match shortage {
+                    None => insert(index, flags & AvFlags::FIREWALL_ADDR),
+                    Some(_) => Err(Errno::ENOMEM.into()),
+                };
+                let peer = peer.and_then(|peer| {
                     if has_ids && let Err(error) = self.inner.set_user_id(peer, *numbers.add(index))
                     {
                         return self.inner.remove(peer).and(Err(error));
@@ -205,9 +216,17 @@ impl AddressVector {
                 }
                 match peer {
                     Ok(_) => inserted += 1,
+                    Err(error) if error.errno() == Errno::ENOMEM => {
+                        _ = shortage.get_or_insert(error)
+                    }
                     Err(error) => tracing::warn!("fi_av_insert: address {index}: {error}"),
                 }
             }
+        }
+        match shortage {
+            Some(error) if inserted == 0 => return Err(error),
+            Some(error) => tracing::warn!("fi_av_insert: {inserted} of {count} inserted: {error}"),
+            None => {}
         }
         Ok(inserted)
     }

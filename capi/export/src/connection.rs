@@ -53,10 +53,11 @@ pub(crate) static OPERATIONS: fi_ops_cm = table!(fi_ops_cm {
     reject: |_ep, _handle, _data, _len| lacks("only a passive endpoint rejects"),
     join: |ep, address, flags, out, context| {
         let (ep, out) = (Endpoint::at(ep), required_mut(out, "mc")?);
+        headroom::charge(headroom::SMALL_OBJECT)?;
         let group = Object::open_named(context, |listed| {
             let inner = if flags.contains(Flags::COLLECTIVE) {
                 let set = required(address.cast::<fi_collective_addr>(), "addr")?.set;
-                let members = Object::<AddressSet>::argument(set, "set")?.members();
+                let members = Object::<AddressSet>::argument(set, "set")?.members()?;
                 ep.inner.arc().clone().join_collective(&members, listed.token())?
             } else {
                 ep.inner.arc().clone().join_multicast(

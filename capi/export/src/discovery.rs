@@ -8,6 +8,9 @@ use weft_api::{Info, Query, QueryFlags, Version};
 use crate::directory::{self, Entry};
 use crate::prelude::*;
 
+/// The charge for asking the providers.
+const DISCOVERY: usize = 64 << 10;
+
 /// Reads the arguments of `fi_getinfo`, asks `offers`, and writes the list to `out`.
 ///
 /// # Safety
@@ -26,6 +29,8 @@ pub unsafe fn getinfo(
     // SAFETY: the caller's promise; the list that is walked was just allocated.
     unsafe {
         let out = required_mut(out, "info")?;
+        let room = headroom::charge(DISCOVERY).and_then(|()| info::charge_for_copy(hints, layout));
+        room.inspect_err(|_| *out = null_mut())?;
         let open = directory::fabrics_and_domains();
         let parts = Parts::of(hints, layout);
         // Programs pass the address of their hints as `info`, so the hints are read first.
@@ -40,6 +45,7 @@ pub unsafe fn getinfo(
             offers.iter_mut().for_each(|offer| offer.nic = None);
         }
 
+        headroom::charge(offers.len() * info::ENTRY_COST)?;
         *out = info::allocate_list(&offers);
         let mut next = *out;
         for offer in &offers {

@@ -42,6 +42,7 @@ pub(crate) unsafe fn open(
     out: *mut *mut fid_domain,
     context: Context,
 ) -> Result<()> {
+    headroom::charge(headroom::LARGE_OBJECT)?;
     let version = fabric.attr.api_version;
     // SAFETY: the caller's promise, which includes keeping to the threading level.
     let (out, info, inner) = unsafe {

@@ -70,6 +70,7 @@ fn create<'a>(
     profile: Profile,
     open: impl FnOnce(Token) -> Result<Arc<dyn api::Endpoint>>,
 ) -> Result<&'a Object<Endpoint>> {
+    headroom::charge(headroom::LARGE_OBJECT)?;
     let fid = fid_ep {
         fid: Object::<Endpoint>::header(class, context),
         ops: pointer(&OPERATIONS),

@@ -38,6 +38,7 @@ pub(crate) unsafe fn description(info: *const fi_info, version: Version) -> Resu
     // SAFETY: an `fi_info` that opens an object comes from the library, at its newest size.
     let (ours, handle) = unsafe {
         let handle = required(info, "info")?.handle;
+        info::charge_for_copy(info, Layout::CURRENT)?;
         (info::read(info, Layout::CURRENT), handle)
     };
     let mut ours = ours.unwrap_or_default();

@@ -49,7 +49,7 @@ mod prelude {
     pub use std::sync::{Arc, Mutex};
 
     pub use weft_abi::*;
-    pub use weft_api::{self as api, Context, Errno, Flags, PeerId, Result, Shared};
+    pub use weft_api::{self as api, Context, Errno, Flags, PeerId, Result, Shared, headroom};
 
     pub(crate) use crate::entry::{array, lacks, locked, no_flags, required, required_mut};
     pub(crate) use crate::object::{Hold, Kind, Object};

@@ -64,6 +64,7 @@ pub(crate) unsafe fn open(
     // SAFETY: the caller's promise.
     let (out, info) =
         unsafe { (required_mut(out, "pep")?, description(info, fabric.attr.api_version)?) };
+    headroom::charge(headroom::LARGE_OBJECT)?;
     let fid = fid_pep {
         fid: Object::<Listener>::header(FI_CLASS_PEP, context),
         ops: pointer(&OPERATIONS),

@@ -61,6 +61,7 @@ pub(crate) unsafe fn open(
     // SAFETY: the caller's promise.
     let (attr, out) = unsafe { (required(attr, "attr")?, required_mut(out, "pollset")?) };
     no_flags(attr.flags)?;
+    headroom::charge(headroom::SMALL_OBJECT)?;
     let header = Object::<PollSet>::header(FI_CLASS_POLL, Context(0));
     let fid = fid_poll { fid: header, ops: pointer(&OPERATIONS) };
     *out = Object::open(fid, PollSet::default()).using(domain).as_ptr();
@@ -87,6 +88,7 @@ static OPERATIONS: fi_ops_poll = table!(fi_ops_poll {
         no_flags(flags)?;
         let mut members = locked(&Object::<PollSet>::at(set).0);
         if members.iter().all(|member| member.fid != fid) {
+            headroom::reserve(&mut members, 1)?;
             members.push(Member::new(fid)?);
         }
         Ok(())

@@ -77,6 +77,7 @@ unsafe fn register(
             .with_flags(flags - MrFlags::RETAIN)
             .on_device(attr.iface, device);
         request.dmabuf = dmabuf;
+        headroom::charge(size_of::<Object<Region>>())?;
         let inner = domain.inner.clone().register(&request)?;
         let base = match segments.first() {
             Some(first) if domain.has_virtual_addresses() => first.base as u64,

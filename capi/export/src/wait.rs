@@ -47,6 +47,7 @@ impl Waiting {
             WaitObject::SET => Some(unsafe { Object::<WaitSet>::argument(set, "wait_set") }?),
             _ => None,
         };
+        headroom::charge(headroom::SMALL_OBJECT)?;
         let (opened, member) = open(native(kind)?)?;
         if let Some(set) = set {
             let data = epoll::EventData::new_u64(0);
@@ -189,6 +190,7 @@ pub(crate) unsafe fn open(
     if native(kind)? == WaitObject::NONE || kind == WaitObject::SET {
         return Err(Errno::EINVAL.because(format!("a wait set cannot have {kind}")));
     }
+    headroom::charge(headroom::SMALL_OBJECT)?;
     let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     let members = Arc::new(Members { epoll, list: Mutex::default() });
     let header = Object::<WaitSet>::header(FI_CLASS_WAIT, Context(0));

@@ -10,11 +10,15 @@ use hashbrown::HashMap;
 use weft_abi::*;
 use weft_api::{
     Address, AddressFormat, AddressVector, AvAttr, AvFlags, Context, Errno, PeerId, Result,
+    headroom,
 };
 
 use crate::domain::ForeignDomain;
 use crate::lock;
 use crate::object::{Object, fetch_address, padded};
+
+/// About what the adapter keeps for an address.
+const ENTRY_COST: usize = 512;
 
 pub struct ForeignVector {
     pub object: Object<fid_av>,
@@ -112,6 +116,10 @@ impl AddressVector for ForeignVector {
                 Errno::EINVAL.because(format!("an address has {len} bytes, not {}", address.len()))
             );
         }
+        let (known, capacity) = (entries.numbers.len(), entries.numbers.capacity());
+        headroom::charge(ENTRY_COST)?;
+        headroom::charge_doubling::<(Address, PeerId)>(known, capacity)?;
+        entries.numbers.try_reserve(1).map_err(headroom::refused)?;
         let (av, copy) = (self.object.raw(), padded(address));
         // SAFETY: the vector is open, and the copy holds one address.
         let peer = inserted(flags, |peer, flags| unsafe {
@@ -128,6 +136,7 @@ impl AddressVector for ForeignVector {
         service: Option<&str>,
         flags: AvFlags,
     ) -> Result<PeerId> {
+        headroom::charge(ENTRY_COST)?;
         let (av, texts) = (self.object.raw(), [c_string(node)?, c_string(service)?]);
         let [node, service] =
             texts.each_ref().map(|text| text.as_ref().map_or(null(), |it| it.as_ptr()));
@@ -163,7 +172,10 @@ impl AddressVector for ForeignVector {
     }
 
     fn peers(&self) -> Result<Vec<PeerId>> {
-        Ok(lock(&self.entries).insertions.keys().copied().collect())
+        let (entries, mut peers) = (lock(&self.entries), Vec::new());
+        headroom::reserve(&mut peers, entries.insertions.len())?;
+        peers.extend(entries.insertions.keys());
+        Ok(peers)
     }
 
     fn set_user_id(&self, peer: PeerId, id: PeerId) -> Result<()> {

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use hashbrown::HashMap;
 use weft_abi::fi_deferred_work;
-use weft_api::{Completion, Context, Flags};
+use weft_api::{Completion, Context, Flags, Result, headroom};
 
 use crate::lock;
 
@@ -64,15 +64,17 @@ struct Table {
     lent: HashMap<Context, (Reserved, Loan)>,
     /// By the caller's context, ours under which a peek has claimed a message.
     claims: HashMap<Context, Context>,
+    /// The most loans that were ever out. Only growth beyond that is charged for.
+    peak: usize,
 }
 
 impl Contexts {
     /// The address of zeroed memory that stands for the loan's context.
-    pub fn lend(&self, loan: Loan) -> Context {
+    pub fn lend(&self, loan: Loan) -> Result<Context> {
         self.lend_reserved(Reserved::default(), loan)
     }
 
-    pub fn lend_reserved(&self, reserved: Reserved, loan: Loan) -> Context {
+    pub fn lend_reserved(&self, reserved: Reserved, loan: Loan) -> Result<Context> {
         self.used.store(true, Ordering::Relaxed);
         let table = &mut *lock(&self.table);
         if loan.flags == Flags::CLAIM
@@ -80,11 +82,12 @@ impl Contexts {
             && let Some(entry) = table.lent.get_mut(&ours)
         {
             entry.1 = loan;
-            return ours;
+            return Ok(ours);
         }
+        table.make_room()?;
         let ours = reserved.context();
         table.lent.insert(ours, (reserved, loan));
-        ours
+        Ok(ours)
     }
 
     /// Ends a loan whose operation was refused or withdrawn. A claim can be tried again.
@@ -115,6 +118,16 @@ impl Contexts {
 }
 
 impl Table {
+    fn make_room(&mut self) -> Result<()> {
+        let len = self.lent.len();
+        if len == self.peak {
+            headroom::charge(headroom::SMALL_OBJECT)?;
+            self.peak += 1;
+        }
+        headroom::charge_doubling::<(Context, (Reserved, Loan))>(len, self.lent.capacity())?;
+        self.lent.try_reserve(1).map_err(headroom::refused)
+    }
+
     fn restore(&mut self, completion: &mut Completion, failed: bool) {
         let ours = completion.context;
         let Some((_, loan)) = self.lent.get(&ours) else { return };
@@ -132,7 +145,7 @@ mod tests {
     use super::*;
 
     fn lend(contexts: &Contexts, flags: Flags) -> Context {
-        contexts.lend(Loan::new(1, Context(7), flags))
+        contexts.lend(Loan::new(1, Context(7), flags)).unwrap()
     }
 
     fn complete(contexts: &Contexts, ours: Context, flags: Flags) -> Context {

@@ -56,7 +56,7 @@ pub unsafe fn queue(domain: &ForeignDomain, deferred: &Deferred<'_>) -> Result<(
     let (op_type, op) = kept[0].body.as_work();
     loan._kept = Some(Box::new(kept));
     let context = fi_context2::default();
-    let work = domain.contexts.lend_reserved(ours, loan).0 as *mut fi_deferred_work;
+    let work = domain.contexts.lend_reserved(ours, loan)?.0 as *mut fi_deferred_work;
     // SAFETY: a loan has room for this structure, and keeps all that it points to.
     unsafe {
         work.write(fi_deferred_work {
@@ -81,7 +81,8 @@ unsafe fn trigger(
     let (context, flags) = header(&mut operation);
     *flags |= Flags::TRIGGER;
     let raw = endpoint.transferring()?;
-    let ours = domain.contexts.lend(Loan::new(raw as usize, context, *flags & Flags::MULTI_RECV));
+    let ours =
+        domain.contexts.lend(Loan::new(raw as usize, context, *flags & Flags::MULTI_RECV))?;
     let trigger = fi_trigger_condition2 { threshold };
     // SAFETY: a loan has room for this structure; the rest is the caller's promise.
     let post = || unsafe {

@@ -83,7 +83,7 @@ fn with_context(
     let kept = flags & (Flags::MULTI_RECV | Flags::PEEK | Flags::CLAIM);
     let kept = if direction == Bind::RECV { kept } else { Flags::empty() };
     let contexts = &endpoint.domain.contexts;
-    let ours = contexts.lend(Loan::new(endpoint.object.raw() as usize, context, kept));
+    let ours = contexts.lend(Loan::new(endpoint.object.raw() as usize, context, kept))?;
     post(ours).map(drop).inspect_err(|_| contexts.take_back(ours))
 }
 

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int};
 use weft::raw::registry;
 use weft_abi::info::{self, Layout};
 use weft_abi::{fi_fabric_attr, fi_info, fid_fabric};
-use weft_api::{Context, Errno, QueryFlags, Result, Version};
+use weft_api::{Context, Errno, QueryFlags, Result, Version, headroom};
 use weft_export::{no_flags, required, required_mut};
 use weft_import::Plugin;
 
@@ -39,7 +39,10 @@ unsafe extern "C" fn weft_getinfo(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn weft_dupinfo(original: *const fi_info, layout: u32) -> *mut fi_info {
     // SAFETY: the caller's promise.
-    enter("fi_dupinfo", || Ok(unsafe { info::duplicate(original, Layout(layout)) }))
+    enter("fi_dupinfo", || unsafe {
+        info::charge_for_copy(original, Layout(layout))?;
+        Ok(info::duplicate(original, Layout(layout)))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -87,6 +90,7 @@ unsafe fn open_fabric(
         (info::fabric_attr(attr, layout).map(|attr| attr.read()), required_mut(out, "fabric")?)
     };
     let attr = attr.ok_or_else(|| Errno::EINVAL.because("the fabric's attributes are NULL"))?;
+    headroom::charge(headroom::LARGE_OBJECT)?;
     let provider = attr.prov_name.as_deref().and_then(|name| registry().provider(name));
     // Unless a hook must come between, the application gets a plug-in's own objects.
     *out = match provider.as_deref().and_then(Plugin::behind) {

@@ -206,6 +206,9 @@ impl Observer for Debug {
             .flatten();
 
         let mut state = lock(&self.state);
+        if post.reported {
+            state.posted.make_room(summary)?;
+        }
         state.check_descriptors(post);
         let serial = post.reported.then(|| {
             let mut watch = Watch { exclusive, ..Watch::default() };

@@ -4,6 +4,7 @@
 //! Each user holds a shared `flock`. Whoever can get the exclusive one is alone: on opening it
 //! clears what a killed process left, and on closing it removes the file.
 
+use std::collections::VecDeque;
 use std::fs::{File, OpenOptions};
 use std::io::{Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -14,6 +15,9 @@ use weft_api::{Address, Errno, Error, Result};
 const FORMAT_VERSION: u8 = 1;
 const INSERT: u8 = 1;
 const REMOVE: u8 = 2;
+
+/// The file is read in pieces, so that a long one needs no more memory than its addresses.
+const PIECE: u64 = 16 << 10;
 
 /// One change. In the file it is a kind byte, a length byte and that many bytes.
 #[derive(Debug, PartialEq)]
@@ -65,6 +69,8 @@ pub struct AddressLog {
     reader: File,
     writer: Option<File>,
     unparsed: Vec<u8>,
+    /// Read from the file, and not yet applied.
+    pending: VecDeque<Record>,
     /// The process that opened it. A forked child shares its `flock`, so it would seem to be the
     /// last user, and must not remove the file.
     opener: u32,
@@ -100,6 +106,7 @@ impl AddressLog {
                     reader,
                     writer: (!read_only).then_some(writer),
                     unparsed: Vec::new(),
+                    pending: VecDeque::new(),
                     opener: std::process::id(),
                 });
             }
@@ -114,11 +121,24 @@ impl AddressLog {
         Ok(writer.write_all(&record.encode()?)?)
     }
 
-    pub fn read_new(&mut self) -> Result<Vec<Record>> {
-        self.reader.read_to_end(&mut self.unparsed)?;
-        let (records, rest) = Record::decode(&self.unparsed);
-        self.unparsed = rest.to_vec();
-        Ok(records)
+    /// The oldest record that has not been taken.
+    pub fn take_next(&mut self) -> Result<Option<Record>> {
+        if self.pending.is_empty() {
+            (&self.reader).take(PIECE).read_to_end(&mut self.unparsed)?;
+            let (records, rest) = Record::decode(&self.unparsed);
+            (self.pending, self.unparsed) = (records.into(), rest.to_vec());
+        }
+        Ok(self.pending.pop_front())
+    }
+
+    /// Returns a record that could not be applied yet.
+    pub fn put_back(&mut self, record: Record) {
+        self.pending.push_front(record);
+    }
+
+    /// Whether a record was put back, and still waits.
+    pub fn is_behind(&self) -> bool {
+        !self.pending.is_empty()
     }
 }
 

@@ -8,7 +8,7 @@ use std::collections::BinaryHeap;
 use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
-use weft_api::{Address, AvAttr, AvFlags, Errno, PeerId, Result};
+use weft_api::{Address, AvAttr, AvFlags, Errno, PeerId, Result, headroom};
 
 use crate::address_log::{AddressLog, Record};
 
@@ -50,6 +50,8 @@ pub struct AddressTable {
     arena: Vec<u8>,
     garbage: usize,
     index: HashTable<u32>,
+    /// What the index holds when it has no tombstones.
+    index_room: usize,
     /// The newest entries, with their hashes. A large index outgrows the caches, and its misses
     /// overlap only when many entries go in back to back.
     recent: HashTable<(u64, u32)>,
@@ -70,6 +72,9 @@ impl AddressTable {
         let mut table =
             Self { hides_numbers, rx_ctx_bits: attr.rx_ctx_bits, log, ..Self::default() };
         table.refresh()?;
+        while table.is_behind() {
+            table.refresh()?;
+        }
         Ok(table)
     }
 
@@ -116,18 +121,52 @@ impl AddressTable {
     }
 
     /// Catches up with what other processes did to a shared vector. The caller passes each change
-    /// on to its endpoints.
+    /// on to its endpoints. It may stop short; the next call then goes on, or says why it cannot.
     pub fn refresh(&mut self) -> Result<Vec<AddressChange>> {
-        let records = self.log.as_mut().map(AddressLog::read_new).transpose()?.unwrap_or_default();
-        Ok(records.iter().filter_map(|record| self.apply(record).ok().flatten()).collect())
+        let mut changes = Vec::new();
+        loop {
+            match self.replay_next(&mut changes) {
+                Ok(true) => {}
+                Err(error) if changes.is_empty() => return Err(error),
+                _ => return Ok(changes),
+            }
+        }
+    }
+
+    /// Whether the last refresh stopped short.
+    pub(crate) fn is_behind(&self) -> bool {
+        self.log.as_ref().is_some_and(AddressLog::is_behind)
+    }
+
+    /// Returns whether there was a record. One that finds no memory is kept, since skipping it
+    /// would give later addresses other numbers than they have in other processes.
+    fn replay_next(&mut self, changes: &mut Vec<AddressChange>) -> Result<bool> {
+        let Some(record) = self.log.as_mut().map_or(Ok(None), AddressLog::take_next)? else {
+            return Ok(false);
+        };
+        // A few changes are left to the spare memory, so that removing works when that is short.
+        let room = if changes.len() < BATCH { Ok(()) } else { headroom::reserve(changes, 1) };
+        match room.and_then(|()| self.apply(&record)) {
+            Ok(change) => changes.extend(change),
+            Err(error) if error.errno() == Errno::ENOMEM => {
+                self.log.as_mut().expect("the record came from it").put_back(record);
+                return Err(error);
+            }
+            // Every process refuses it alike.
+            Err(_) => {}
+        }
+        Ok(true)
     }
 
     pub(crate) fn numbers(&self) -> impl Iterator<Item = u32> {
         (0..).zip(&self.entries).filter(|(_, entry)| entry.uses > 0).map(|(number, _)| number)
     }
 
-    pub(crate) fn set_user_id(&mut self, number: u32, id: PeerId) {
+    pub(crate) fn set_user_id(&mut self, number: u32, id: PeerId) -> Result<()> {
+        headroom::charge_doubling::<(u32, PeerId)>(self.user_ids.len(), self.user_ids.capacity())?;
+        self.user_ids.try_reserve(1).map_err(headroom::refused)?;
         self.user_ids.insert(number, id);
+        Ok(())
     }
 
     pub(crate) fn apply(&mut self, record: &Record) -> Result<Option<AddressChange>> {
@@ -145,12 +184,10 @@ impl AddressTable {
         }
         let len = u8::try_from(address.len())
             .map_err(|_| Errno::EINVAL.because("an address may have at most 255 bytes"))?;
+        let stored = trimmed(address);
+        self.make_room(stored.len())?;
         let offset = u32::try_from(self.arena.len())
             .map_err(|_| Errno::ENOSPC.because("the address vector holds 4 GiB of addresses"))?;
-        if self.recent.len() == BATCH {
-            self.settle_recent();
-        }
-        let stored = trimmed(address);
         self.arena.extend_from_slice(stored);
         let number = self.free.pop().map_or(self.entries.len() as u32, |Reverse(number)| number);
         if number as usize == self.entries.len() {
@@ -162,25 +199,57 @@ impl AddressTable {
         Ok(Some(AddressChange::Inserted(number)))
     }
 
-    fn settle_recent(&mut self) {
-        let Self { entries, arena, index, recent, hasher, .. } = self;
+    /// Makes sure that a new address of `len` bytes, and its removal, need no table to grow.
+    pub(crate) fn make_room(&mut self, len: usize) -> Result<()> {
+        if self.recent.len() == BATCH {
+            self.settle_recent()?;
+        }
+        if self.free.is_empty() {
+            headroom::reserve(&mut self.entries, 1)?;
+            if self.free.capacity() <= self.entries.len() {
+                headroom::charge(self.entries.capacity() * size_of::<u32>())?;
+                self.free.try_reserve_exact(self.entries.capacity()).map_err(headroom::refused)?;
+            }
+        }
+        headroom::reserve(&mut self.arena, len).or_else(|error| {
+            // A sixteenth of garbage pays for compacting, as there is no other way.
+            if self.garbage < len.max(self.arena.len() / 16) {
+                return Err(error);
+            }
+            self.compact()
+        })
+    }
+
+    fn settle_recent(&mut self) -> Result<()> {
+        let Self { entries, arena, index, index_room, recent, hasher, .. } = self;
         let hash = |&number: &u32| hasher.hash_one(entries[number as usize].bytes(arena));
         let add = |index: &mut HashTable<u32>, batch: &[(u64, u32)]| {
             batch.iter().for_each(|&(known, number)| _ = index.insert_unique(known, number, hash));
         };
-        let mut batch: Vec<_> = recent.drain().collect();
-        if index.len() + batch.len() <= index.capacity() {
-            return add(index, &batch);
+        let used = index.len() + recent.len();
+        if used <= index.capacity() {
+            add(index, &recent.drain().collect::<Vec<_>>());
+            return Ok(());
         }
         // Left to grow by itself, the index would reread the addresses in its own random order.
         // Its size counts free entries too, so that rebuilding costs a constant for each insertion.
-        *index = HashTable::with_capacity(entries.len() * 3 / 2);
+        if used * 3 / 2 > *index_room {
+            let (mut larger, wanted) = (HashTable::new(), entries.len() * 3 / 2);
+            let slots = (wanted * 8 / 7).next_power_of_two();
+            headroom::charge(slots * (size_of::<u32>() + 1))?;
+            larger.try_reserve(wanted, hash).map_err(headroom::refused)?;
+            (*index_room, *index) = (larger.capacity(), larger);
+        }
+        index.clear();
+        recent.clear();
+        let mut batch = Vec::new();
         for (first, entries) in (0..).step_by(BATCH).zip(entries.chunks(BATCH)) {
             let used = (first..).zip(entries).filter(|(_, entry)| entry.uses > 0);
             batch.clear();
             batch.extend(used.map(|(number, _)| (hash(&number), number)));
             add(index, &batch);
         }
+        Ok(())
     }
 
     fn remove(&mut self, number: u32) -> Option<AddressChange> {
@@ -199,19 +268,29 @@ impl AddressTable {
         self.user_ids.remove(&number);
         // Compacting visits every entry, so it waits until that much garbage pays for it.
         if self.garbage > (self.arena.len() / 2).max(self.entries.len()) {
-            self.compact();
+            // Without memory for that, the garbage stays.
+            let _ = self.compact();
         }
         Some(AddressChange::Removed(number))
     }
 
-    fn compact(&mut self) {
-        let old = std::mem::take(&mut self.arena);
-        for entry in self.entries.iter_mut().filter(|entry| entry.uses > 0) {
-            let bytes = entry.bytes(&old);
-            entry.offset = self.arena.len() as u32;
-            self.arena.extend_from_slice(bytes);
+    /// Moves the addresses in use to the start of the arena, in place.
+    fn compact(&mut self) -> Result<()> {
+        let mut order = Vec::new();
+        order.try_reserve_exact(self.entries.len() - self.free.len()).map_err(headroom::refused)?;
+        order.extend(self.numbers());
+        order.sort_unstable_by_key(|&number| self.entries[number as usize].offset);
+        let mut end = 0;
+        for number in order {
+            let entry = &mut self.entries[number as usize];
+            let (from, len) = (entry.offset as usize, usize::from(entry.stored));
+            self.arena.copy_within(from..from + len, end);
+            entry.offset = end as u32;
+            end += len;
         }
+        self.arena.truncate(end);
         self.garbage = 0;
+        Ok(())
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use weft_api::{
     Address, AddressFormat, AddressVector, AvAttr, AvFlags, Errno, PeerId, Result, downcast,
+    headroom,
 };
 
 use crate::address_log::{AddressLog, Record};
@@ -30,7 +31,9 @@ impl<E: Endpoints> AddressVectorHandle<E> {
         }
         let log = attr.name.as_deref().map(|name| AddressLog::open(name, read_only)).transpose()?;
         let table = AddressTable::new(attr, log)?;
-        let id = core.lock().resources.add_table(table);
+        let resources = &mut core.lock().resources;
+        resources.charge_for_table()?;
+        let id = resources.add_table(table);
         Ok(Arc::new(Self { core: core.clone(), id }))
     }
 
@@ -50,15 +53,20 @@ impl<E: Endpoints> AddressVectorHandle<E> {
     fn record(&self, state: &mut State<E>, record: &Record) -> Result<()> {
         if let Some(log) = state.resources[self.id].log() {
             log.append(record)?;
-            state.refresh_addresses(self.id)?;
+            self.catch_up(state)?;
         } else if let Some(change) = state.resources[self.id].apply(record)? {
             state.endpoints.address_changed(&mut state.resources, self.id, change);
         }
         Ok(())
     }
 
+    fn catch_up(&self, state: &mut State<E>) -> Result<()> {
+        while state.refresh_addresses(self.id)? && state.resources[self.id].is_behind() {}
+        Ok(())
+    }
+
     fn entry(&self, state: &mut State<E>, peer: PeerId) -> Result<u32> {
-        state.refresh_addresses(self.id)?;
+        self.catch_up(state)?;
         let entry = state.resources[self.id].entry(peer);
         entry.ok_or_else(|| {
             Errno::EINVAL.because(format!("the address vector has no entry {}", peer.0))
@@ -81,6 +89,11 @@ impl<E: Endpoints> AddressVector for AddressVectorHandle<E> {
         }
         let address = self.core.addressing().canonical(address)?;
         let state = &mut *self.core.lock();
+        if state.resources[self.id].log().is_some() {
+            // What is in the file cannot be taken back.
+            self.catch_up(state)?;
+            state.resources[self.id].make_room(address.len())?;
+        }
         self.record(state, &Record::Insert(address.clone()))?;
         let number = state.resources[self.id].find(&address);
         let number = number
@@ -111,15 +124,17 @@ impl<E: Endpoints> AddressVector for AddressVectorHandle<E> {
 
     fn peers(&self) -> Result<Vec<PeerId>> {
         let state = &mut *self.core.lock();
-        state.refresh_addresses(self.id)?;
-        Ok(state.resources[self.id].numbers().map(|number| PeerId(number.into())).collect())
+        self.catch_up(state)?;
+        let (table, mut peers) = (&state.resources[self.id], Vec::new());
+        headroom::reserve(&mut peers, table.numbers().count())?;
+        peers.extend(table.numbers().map(|number| PeerId(number.into())));
+        Ok(peers)
     }
 
     fn set_user_id(&self, peer: PeerId, id: PeerId) -> Result<()> {
         let state = &mut *self.core.lock();
         let number = self.entry(state, peer)?;
-        state.resources[self.id].set_user_id(number, id);
-        Ok(())
+        state.resources[self.id].set_user_id(number, id)
     }
 
     fn display(&self, address: &[u8]) -> String {

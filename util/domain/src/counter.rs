@@ -86,7 +86,9 @@ impl<E: Endpoints> CounterHandle<E> {
         }
         let counts_bytes = events == CounterEvents::BYTES;
         let counter = CounterState { counts_bytes, ..CounterState::default() };
-        let id = core.lock().resources.add_counter(counter);
+        let resources = &mut core.lock().resources;
+        resources.charge_for_counter()?;
+        let id = resources.add_counter(counter);
         Ok(Arc::new(Self { core: core.clone(), id, exported: Exported::default() }))
     }
 

@@ -6,11 +6,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use weft_api::{Errno, Event, EventFailure, EventQueue, Result, Waitable};
+use weft_api::{Errno, Event, EventFailure, EventQueue, Result, Waitable, headroom};
 
 use crate::sleep::deadline_after;
 use crate::waiters::Waiters;
 use weft_runtime::{Wakeup, sleep_on};
+
+/// Peeking copies an event. Up to this length, that is left to the spare memory.
+const LONG_EVENT: usize = 64 << 10;
 
 /// A domain whose endpoints report to the queue.
 pub(crate) trait Source: Send + Sync {
@@ -37,6 +40,7 @@ struct Contents {
 impl Events {
     /// An empty queue.
     pub fn new() -> Result<Arc<Self>> {
+        headroom::charge(headroom::SMALL_OBJECT)?;
         let exported = Arc::new(Wakeup::new()?);
         Ok(Arc::new(Self { contents: Mutex::default(), exported, requests: Mutex::default() }))
     }
@@ -102,6 +106,9 @@ impl EventQueue for Events {
         match entries.front() {
             None => Ok(None),
             Some(Err(_)) => Err(Errno::EAVAIL.into()),
+            Some(Ok(event @ Event::Other { bytes, .. })) if peek && bytes.len() > LONG_EVENT => {
+                headroom::charge(bytes.len()).map(|()| Some(event.clone()))
+            }
             Some(Ok(event)) if peek => Ok(Some(event.clone())),
             Some(Ok(_)) => Ok(entries.pop_front().and_then(Result::ok)),
         }
@@ -114,7 +121,14 @@ impl EventQueue for Events {
     }
 
     fn write(&self, kind: u32, bytes: &[u8]) -> Result<()> {
-        self.push(Event::Other { kind, bytes: bytes.to_vec() });
+        let mut copy = Vec::new();
+        headroom::reserve(&mut copy, bytes.len().max(1))?;
+        copy.extend_from_slice(bytes);
+        let Contents { entries, waiters, .. } = &mut *self.contents();
+        // Providers' events cannot be refused, so some room is left for them.
+        headroom::reserve_deque(entries, 1 + entries.len() / 8)?;
+        entries.push_back(Ok(Event::Other { kind, bytes: copy }));
+        waiters.wake();
         Ok(())
     }
 

@@ -18,6 +18,12 @@ use crate::{Core, Endpoints, Fifo, QueueId, State};
 /// row: a queue that is never empty must not starve input.
 const READS_WITHOUT_PROGRESS: u8 = 16;
 
+/// Up to this many unread entries, growing is left to the spare memory.
+const FEW_UNREAD: usize = 1024;
+
+/// From this many unread entries on, [`Queue::admit`] holds operations back.
+const MOST_UNREAD: usize = 1 << 20;
+
 /// The contents of a completion queue.
 #[derive(Default)]
 pub struct Queue {
@@ -80,6 +86,23 @@ impl Queue {
     #[inline]
     pub fn try_reserve_failures(&mut self, count: usize) -> Result<()> {
         headroom::reserve_deque(&mut self.failures, count)
+    }
+
+    /// Checks that one more operation may be posted that reports here. It gives `EAGAIN` while too
+    /// much is unread, or there is no memory for more: reading the queue helps in both cases.
+    #[inline(always)]
+    pub fn admit(&mut self) -> Result<()> {
+        if self.unread() < FEW_UNREAD { Ok(()) } else { self.admit_to_backlog() }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn admit_to_backlog(&mut self) -> Result<()> {
+        // The room is for what is in flight too, on every endpoint that reports here.
+        let has_room = self.unread() < MOST_UNREAD
+            && self.try_reserve(self.entries.items().len() / 8).is_ok()
+            && self.try_reserve_failures(self.failures.len() / 8).is_ok();
+        if has_room { Ok(()) } else { Err(Errno::EAGAIN.into()) }
     }
 
     /// Takes a success, or else a failure, from a queue that the provider keeps for itself.
@@ -160,6 +183,12 @@ impl<E: Endpoints> QueueHandle<E> {
     pub(crate) fn open(core: &Arc<Core<E>>) -> Arc<Self> {
         let id = core.lock().resources.add_queue(Queue::default());
         Arc::new(Self { core: core.clone(), id, exported: Exported::default() })
+    }
+
+    /// Opens a queue, unless memory is short.
+    pub fn try_open(core: &Arc<Core<E>>) -> Result<Arc<Self>> {
+        core.lock().resources.charge_for_queue()?;
+        Ok(Self::open(core))
     }
 
     pub(crate) fn downcast(
@@ -263,5 +292,21 @@ impl<E: Endpoints> Waitable for QueueHandle<E> {
 impl<E: Endpoints> Drop for QueueHandle<E> {
     fn drop(&mut self) {
         self.core.lock().resources.remove_queue(self.id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn operations_are_held_back_until_the_queue_is_read() {
+        let mut queue = Queue::default();
+        while queue.admit().is_ok() {
+            queue.push_while(0..FEW_UNREAD, |_| Some((Completion::default(), PeerId::ANY)));
+        }
+        assert_eq!((queue.admit(), queue.unread()), (Err(Errno::EAGAIN.into()), MOST_UNREAD));
+        queue.pop().unwrap().unwrap();
+        assert_eq!(queue.admit(), Ok(()));
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 
 use slab::Slab;
-use weft_api::Result;
+use weft_api::{Result, headroom};
 use weft_runtime::service::TaskHandle;
 
 use crate::progress_policy::Activity;
@@ -67,7 +67,25 @@ ids! {
     TableId: tables of AddressTable, add_table, remove_table;
 }
 
+/// Charges for one more object in `slab`.
+fn charge_for_one<T>(slab: &Slab<T>) -> Result<()> {
+    headroom::charge(headroom::SMALL_OBJECT)?;
+    headroom::charge_doubling::<T>(slab.len(), slab.capacity())
+}
+
 impl Resources {
+    pub(crate) fn charge_for_queue(&self) -> Result<()> {
+        charge_for_one(&self.queues)
+    }
+
+    pub(crate) fn charge_for_counter(&self) -> Result<()> {
+        charge_for_one(&self.counters)
+    }
+
+    pub(crate) fn charge_for_table(&self) -> Result<()> {
+        charge_for_one(&self.tables)
+    }
+
     /// Says that output waits for a later call, which the application may never make.
     #[inline]
     pub fn output_held(&mut self) {

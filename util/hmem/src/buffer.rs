@@ -1,6 +1,6 @@
 //! Device memory of our own, for benchmarks and tests.
 
-use weft_api::{Result, Segment};
+use weft_api::{Result, Segment, headroom};
 
 use crate::backend::Placement;
 use crate::runtimes::backend;
@@ -41,7 +41,9 @@ impl DeviceBuffer {
 
     /// A copy of all the bytes.
     pub fn to_vec(&self) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; self.segment.len];
+        let mut bytes = Vec::new();
+        headroom::reserve(&mut bytes, self.segment.len)?;
+        bytes.resize(self.segment.len, 0);
         // SAFETY: the range is the allocation.
         unsafe { crate::read(self.placement, self.segment.base, &mut bytes) }?;
         Ok(bytes)

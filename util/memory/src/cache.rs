@@ -4,7 +4,7 @@ use std::iter::Sum;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
-use weft_api::{Errno, Result};
+use weft_api::{Errno, Result, headroom};
 
 use crate::changes::{self, Audience, Discarded};
 use crate::index::Index;
@@ -143,6 +143,7 @@ impl<T: Send + Sync + 'static> Cache<T> {
 
     /// Makes a registration that is not kept, with the same second try as [`get`](Self::get).
     pub fn bypass(&self, register: impl Fn() -> Result<T>) -> Result<T> {
+        let register = || headroom::charge(headroom::SMALL_OBJECT).and_then(|()| register());
         match register() {
             Err(error) if error.errno() == Errno::ENOMEM && self.clear() > 0 => register(),
             outcome => outcome,
@@ -211,6 +212,9 @@ impl<T: Send + Sync + 'static> Cache<T> {
 
         let mut evicted = Vec::new();
         let mut state = lock(&self.state);
+        if !state.entries.may_grow() {
+            evicted.extend(state.entries.remove_oldest());
+        }
         while state.entries.len() >= self.limits.count
             || state.entries.bytes() > self.limits.bytes - range.len()
         {

@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use hashbrown::HashTable;
 use slab::Slab;
+use weft_api::headroom;
 
 const NONE: u32 = u32::MAX;
 const SIZES: usize = usize::BITS as usize;
@@ -76,6 +77,12 @@ impl<T> Index<T> {
     /// The lengths of all ranges, added up.
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// Whether there is memory for one more range, with its two cells and its start.
+    pub fn may_grow(&self) -> bool {
+        let (len, capacity) = (self.nodes.len(), self.nodes.capacity());
+        headroom::charge_doubling::<(Node<T>, [(u64, u32); 3])>(len, capacity).is_ok()
     }
 
     /// Adds a range that is not empty, as the most recently used.

@@ -9,7 +9,7 @@ use weft_api::{
     Address, AddressVector, Addressing, AvAttr, Bind, CompletionQueue, Context, Counter,
     CounterEvents, Domain, Endpoint, EndpointOption, EndpointType, Errno, Flags, Info,
     MemoryRegion, Message, PeerId, QueueAttr, Registration, Resource, Result, Rma, Token,
-    WaitObject,
+    WaitObject, headroom,
 };
 use weft_domain::{AddressChange, Core, Endpoints, Resources, State, TableId, Upkeep};
 use weft_ibverbs::sys::*;
@@ -221,7 +221,9 @@ impl DatagramEndpoint {
             ),
         };
         let routes = &mut members[self.member].routes;
-        routes.resize(routes.len().max(number + 1), None);
+        let missing = (number + 1).saturating_sub(routes.len());
+        headroom::reserve(routes, missing)?;
+        routes.resize(routes.len() + missing, None);
         Ok(*routes[number].insert(Route(ud_t {
             ah: handle.as_ptr(),
             remote_qpn: pair,

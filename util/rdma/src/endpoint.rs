@@ -231,8 +231,9 @@ impl<H: QueueOwner> EndpointBase<H> {
     /// As for the posting calls of [`weft_api::Endpoint`].
     #[inline]
     pub unsafe fn receive(&self, message: &Message<'_>) -> Result<()> {
+        let State { endpoints, resources, .. } = &mut *self.core.lock();
         // SAFETY: the caller's promise.
-        unsafe { self.core.lock().endpoints.queues().receive(self.pair()?, message) }
+        unsafe { endpoints.queues().receive(resources, self.pair()?, message) }
     }
 
     /// Gives injected messages, which the application takes as sent, time to leave.

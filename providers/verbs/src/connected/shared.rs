@@ -66,8 +66,9 @@ impl Endpoint for SharedReceives {
     }
 
     unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
+        let state = &mut *self.domain.core.lock();
         // SAFETY: the caller's promise.
-        unsafe { self.domain.core.lock().endpoints.queues.receive_shared(self.id, message) }
+        unsafe { state.endpoints.queues.receive_shared(&mut state.resources, self.id, message) }
     }
 }
 

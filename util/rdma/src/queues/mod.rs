@@ -2,7 +2,7 @@
 //!
 //! The device's completion queues are not the application's. Each work queue reserves room for all
 //! its entries on one of them, so none can overrun, and polling moves entries on to the
-//! application's queues, which grow.
+//! application's queues, which grow until they hold new operations back.
 
 mod batch;
 mod limits;
@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use slab::Slab;
-use weft_api::{Errno, Error, Message, Result};
+use weft_api::{Errno, Error, Message, Result, headroom};
 use weft_domain::Resources;
 use weft_ibverbs::sys::*;
 use weft_ibverbs::{PairAttr, ProtectionDomain, QueuePair, SharedReceiveQueue};
@@ -88,6 +88,8 @@ struct Shared {
     limits: Limits,
     reservation: Reservation,
     receives: Receives,
+    /// The pair that last took a receive, whose queue stands for those of all that share.
+    last_taker: Option<usize>,
 }
 
 /// All the work queues of a domain.
@@ -133,6 +135,8 @@ impl Queues {
         create: impl FnOnce(PairAttr) -> Result<QueuePair>,
     ) -> Result<PairId> {
         let Limits { sends, receives, send_segments, receive_segments, inline, .. } = config.limits;
+        headroom::charge(headroom::LARGE_OBJECT)?;
+        headroom::charge_doubling::<Pair>(self.pairs.len(), self.pairs.capacity())?;
         let shared = config.shared.map(|id| &self.shared[id.0]);
         let own = |count: usize| if shared.is_some() { 0 } else { count as u32 };
         let cap = ibv_qp_cap {
@@ -186,6 +190,7 @@ impl Queues {
         if self.pairs[id.0].send_room() == 0 {
             self.progress(resources);
         }
+        self.pairs[id.0].config().transmit.admit(resources)?;
         if self.pairs[id.0].add_send(&mut self.batch, &self.scratch, request)? {
             resources.output_held();
         } else {
@@ -215,12 +220,18 @@ impl Queues {
     /// # Safety
     /// As for the posting calls of [`weft_api::Endpoint`].
     #[inline]
-    pub(crate) unsafe fn receive(&mut self, id: PairId, message: &Message<'_>) -> Result<()> {
+    pub(crate) unsafe fn receive(
+        &mut self,
+        resources: &mut Resources,
+        id: PairId,
+        message: &Message<'_>,
+    ) -> Result<()> {
         let pair = &mut self.pairs[id.0];
+        pair.config().receive.admit(resources)?;
         // SAFETY: the caller's promise; the scratch memory outlives every pair.
         unsafe {
             match pair.config().shared {
-                Some(shared) => self.receive_shared(shared, message),
+                Some(shared) => self.receive_shared(resources, shared, message),
                 None => pair.post_receive(&self.scratch, message),
             }
         }
@@ -231,8 +242,16 @@ impl Queues {
     /// # Safety
     /// As for the posting calls of [`weft_api::Endpoint`].
     #[inline]
-    pub unsafe fn receive_shared(&mut self, id: SharedId, message: &Message<'_>) -> Result<()> {
-        let Shared { device, limits, receives, .. } = &mut self.shared[id.0];
+    pub unsafe fn receive_shared(
+        &mut self,
+        resources: &mut Resources,
+        id: SharedId,
+        message: &Message<'_>,
+    ) -> Result<()> {
+        let Shared { device, limits, receives, last_taker, .. } = &mut self.shared[id.0];
+        if let Some(pair) = last_taker.and_then(|key| self.pairs.get(key)) {
+            pair.config().receive.admit(resources)?;
+        }
         receives.add(message, limits, None, |number, segments| {
             // SAFETY: the caller's promise.
             unsafe { device.receive(request_id(RECEIVE | SHARED, id.0, number), segments) }
@@ -266,6 +285,9 @@ impl Queues {
         self.pairs[id.0].stop_reporting();
         self.end(resources, id, Errno::ESHUTDOWN.because("the endpoint was closed"));
         let pair = self.pairs.remove(id.0);
+        for (_, shared) in &mut self.shared {
+            shared.last_taker.take_if(|key| *key == id.0);
+        }
         self.sharers.retain(|_, &mut key| key != id.0);
         self.notices.retain(|&(owner, _)| owner != pair.config().owner);
         self.pool.release(pair.reservation());
@@ -281,6 +303,7 @@ impl Queues {
             limits,
             reservation,
             receives: Receives::default(),
+            last_taker: None,
         })))
     }
 
@@ -320,10 +343,11 @@ impl Queues {
                     (((entry.wr_id & !(RECEIVE | SHARED)) >> 32) as usize, entry.wr_id as u32);
                 let notify = |owner, notice| self.notices.push((owner, notice));
                 if entry.wr_id & SHARED != 0 {
-                    let shared = self.shared.get_mut(queue);
-                    if let Some(posted) = shared.and_then(|shared| shared.receives.take(number))
+                    if let Some(shared) = self.shared.get_mut(queue)
+                        && let Some(posted) = shared.receives.take(number)
                         && let Some(&key) = self.sharers.get(&entry.qp_num)
                     {
+                        shared.last_taker = Some(key);
                         self.pairs[key].complete_receive(resources, posted, entry, notify);
                     }
                 } else if let Some(pair) = self.pairs.get_mut(queue) {

@@ -1,6 +1,6 @@
 //! From the device's completions to the application's queues and counters.
 
-use weft_api::{Completion, Errno, Error, Failure, Flags, PeerId};
+use weft_api::{Completion, Errno, Error, Failure, Flags, PeerId, Result};
 use weft_domain::{CounterId, QueueId, Resources};
 use weft_ibverbs::describe_status;
 use weft_ibverbs::sys::*;
@@ -19,6 +19,12 @@ impl Reporter {
     /// Whether nothing is bound.
     pub fn is_idle(&self) -> bool {
         self.queue.is_none() && self.messages.or(self.reads).or(self.writes).is_none()
+    }
+
+    /// Holds an operation back while too much of the queue is unread.
+    #[inline]
+    pub fn admit(&self, resources: &mut Resources) -> Result<()> {
+        self.queue.map_or(Ok(()), |queue| resources[queue].admit())
     }
 
     /// Whether an operation with these flags gets an entry when it succeeds.
