@@ -1,11 +1,13 @@
 # The C tests: programs see only the generated headers and the linked library.
 
 TEST_PACKAGES += g++ valgrind
-TEST_TARGETS += test-headers test-c
+TEST_TARGETS += test-headers test-c test-c-capped
 
-.PHONY: test-headers test-c
+.PHONY: test-headers test-c test-c-capped
 
 $(STAGE)/c-tests: $(wildcard capi/tests/*.[ch]) $(STAGE)/lib/libfabric.so.1
+$(STAGE)/c-capped: capi/tests/capped/cases.c $(wildcard capi/tests/harness.[ch]) $(STAGE)/lib/libfabric.so.1
+$(STAGE)/c-tests $(STAGE)/c-capped:
 	$(CC) -std=gnu2x -g -Wall -Wextra -Werror -Wno-missing-field-initializers -pthread \
 		-I$(STAGE)/include -o $@ $(filter-out %.h,$^) -Wl,--disable-new-dtags,-rpath,'$$ORIGIN/lib'
 
@@ -21,3 +23,6 @@ test-c: $(STAGE)/c-tests
 		valgrind -q --error-exitcode=1 --fair-sched=yes --leak-check=full \
 			--show-leak-kinds=definite --errors-for-leak-kinds=definite $< $$provider || exit; \
 	done
+
+test-c-capped: $(STAGE)/c-capped
+	$< shm && $< tcp

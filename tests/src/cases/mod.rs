@@ -12,6 +12,7 @@ mod efficiency;
 mod hooks;
 mod host_process;
 mod matching;
+mod memory_caps;
 mod messages;
 mod networks;
 mod peers;
@@ -53,6 +54,7 @@ pub fn all(options: &Options) -> Vec<Case> {
         efficiency::cases(),
         peers::cases(),
         resources::cases(),
+        memory_caps::cases(),
         host_process::cases(),
         networks::cases(),
         strangers::cases(),
