@@ -6,7 +6,7 @@ use std::time::Instant;
 use hashbrown::HashSet;
 use weft_api::{Address, Errno, Event, Handle, Info, Token};
 use weft_connect::{Admission, Crossings, Interval, Policy, Provider, Redial, RefusalLog, Timer};
-use weft_connect::{HALF_OPEN_LIMIT, handshake_timed_out, peer_left};
+use weft_connect::{HALF_OPEN_LIMIT, closed_here, handshake_timed_out, peer_left};
 use weft_transport::{LinkId, Sink};
 use zerocopy::IntoBytes;
 
@@ -130,6 +130,15 @@ impl Connector {
         if let Some(link) = links.activate(id) {
             link.close();
             self.watch(id);
+        }
+    }
+
+    /// Disconnects a link that is closing at once, so that its peer reads no more of our memory.
+    pub fn cut_if_closing(&mut self, links: &mut Links, id: LinkId) {
+        if links.get_mut(id).is_some_and(|link| link.is_closing()) {
+            self.catch_up(links);
+            links.activate(id).into_iter().for_each(|link| link.fail(closed_here()));
+            links.disconnect(id, self.lower.completions());
         }
     }
 

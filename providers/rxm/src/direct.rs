@@ -1,22 +1,38 @@
 //! Long messages, which the receiver reads from the sender's memory by RMA.
+//!
+//! A provider may keep a dropped registration in its cache, where its key stays valid. So a read
+//! that the peer may still make is stopped only by the end of its connection.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use weft_api::{Access, Errno, MemoryRegion, Placement, RemoteSegment, Result, Segment};
+use weft_api::{
+    Access, Errno, Info, MemoryRegion, MrMode, Placement, RemoteSegment, Result, SHARED_CONTEXT,
+    Segment,
+};
 use weft_lower::{LowerDomain, TransmitSlots};
-use weft_transport::Ticket;
+use weft_transport::{LinkId, Ticket};
 use zerocopy::FromBytes;
 
 use crate::lower::Lower;
 use crate::wire::Grant;
 
 /// The sender's side: the payloads that peers may read.
-#[derive(Default)]
-pub struct Exposed(HashMap<Ticket, Arc<dyn MemoryRegion>>);
+pub struct Exposed {
+    regions: HashMap<Ticket, (LinkId, Arc<dyn MemoryRegion>)>,
+    is_allowed: bool,
+}
 
 impl Exposed {
+    /// A transmit context that closes revokes its payloads while their connections go on. With a
+    /// device's keys that cannot be done, so an endpoint that has several exposes nothing.
+    pub fn new(lower: &Lower, upper: &Info) -> Self {
+        let has_device_keys = lower.domain().info().domain.mr_mode.contains(MrMode::PROV_KEY);
+        let has_contexts = (2..SHARED_CONTEXT).contains(&upper.endpoint.tx_ctx_cnt);
+        Self { regions: HashMap::new(), is_allowed: !(has_device_keys && has_contexts) }
+    }
+
     /// Registers a payload for the peer to read. Returns `None` if it is to be streamed instead:
     /// when it fits one transmit slot, or the lower provider cannot read or register it.
     ///
@@ -25,11 +41,14 @@ impl Exposed {
     pub unsafe fn expose(
         &mut self,
         lower: &Lower,
-        ticket: Ticket,
+        (link, ticket): (LinkId, Ticket),
         memory: (Segment, Placement),
     ) -> Option<Grant> {
         let (domain, payload) = (lower.domain(), memory.0);
-        if payload.len <= lower.limits().slots.capacity || !domain.can_read(memory) {
+        if !self.is_allowed
+            || payload.len <= lower.limits().slots.capacity
+            || !domain.can_read(memory)
+        {
             return None;
         }
         // SAFETY: the caller keeps the memory until `revoke` drops the region.
@@ -38,12 +57,13 @@ impl Exposed {
             region.inspect_err(|error| tracing::debug!("copying a message: {error}")).ok()?;
         let (address, len) = (domain.remote_address(payload).into(), (payload.len as u64).into());
         let grant = Grant { key: region.key().into(), address, len };
-        self.0.insert(ticket, region);
+        self.regions.insert(ticket, (link, region));
         Some(grant)
     }
 
-    pub fn revoke(&mut self, ticket: Ticket) {
-        self.0.remove(&ticket);
+    /// Returns the link on which it was offered.
+    pub fn revoke(&mut self, ticket: Ticket) -> Option<LinkId> {
+        self.regions.remove(&ticket).map(|(link, _)| link)
     }
 }
 

@@ -101,6 +101,10 @@ impl Link {
         self.redial.is_some() || self.has_opened()
     }
 
+    pub fn is_closing(&self) -> bool {
+        matches!(self.stage, Stage::Closing(_))
+    }
+
     pub fn is_refused(&self) -> bool {
         matches!(self.stage, Stage::Refused)
     }

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use weft_api::{Address, Placement, Result, Segment};
+use weft_api::{Address, Info, Placement, Result, Segment};
 use weft_transport::{GRANT_LIMIT, LinkId, SharedBytes, Sink, Ticket, Transport, Written};
 use zerocopy::IntoBytes;
 
@@ -34,13 +34,13 @@ pub struct Rxm {
 }
 
 impl Rxm {
-    pub fn new(lower: Lower, identity: Identity) -> Self {
+    pub fn new(lower: Lower, identity: Identity, info: &Info) -> Self {
         let (lower, mut links) = (Arc::new(lower), Links::default());
         let mut connector = Connector::new(lower.clone(), identity);
         connector.read_events_and_arm(&mut links);
         Self {
             links,
-            exposed: Exposed::default(),
+            exposed: Exposed::new(&lower, info),
             connector,
             lower,
             burst: Burst::default(),
@@ -198,19 +198,21 @@ impl Transport for Rxm {
 
     unsafe fn expose(
         &mut self,
-        _link: LinkId,
+        link: LinkId,
         ticket: Ticket,
         payload: (Segment, Placement),
         grant: &mut [u8; GRANT_LIMIT],
     ) -> Option<usize> {
         // SAFETY: the caller's promise.
-        let ours = unsafe { self.exposed.expose(&self.lower, ticket, payload) }?;
+        let ours = unsafe { self.exposed.expose(&self.lower, (link, ticket), payload) }?;
         grant[..size_of::<Grant>()].copy_from_slice(ours.as_bytes());
         Some(size_of::<Grant>())
     }
 
     fn revoke(&mut self, ticket: Ticket) {
-        self.exposed.revoke(ticket);
+        if let Some(link) = self.exposed.revoke(ticket) {
+            self.connector.cut_if_closing(&mut self.links, link);
+        }
     }
 
     unsafe fn fetch(

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use weft_api::*;
 use weft_connect::{PeerTimeout, USUAL_LATENESS};
-use weft_transport::{LinkId, Transport};
-use weft_transport_kit::{Contract, Node, is_readable};
+use weft_transport::{GRANT_LIMIT, LinkId, Ticket, Transport};
+use weft_transport_kit::{Contract, Node, is_readable, pattern};
 
 use super::node::{offer, registry, until};
 
@@ -82,4 +82,36 @@ fn a_closed_link_waits_for_a_stopped_peer_until_the_timeout_and_tells_what_is_le
     assert_eq!(caller.record.link(link).unconfirmed, Some(100));
     assert!(waited >= timeout, "{waited:?}");
     assert_eq!(caller.cause(link).unwrap().errno(), Errno::EHOSTUNREACH);
+}
+
+#[test]
+fn revoking_a_payload_cuts_a_link_that_is_closing() {
+    let (mut caller, link, mut callee) = pair("strict", 5);
+    super::strict::PEERS_ARE_STOPPED.set(true);
+    let payload = (pattern(0, 1 << 20).into(), Placement::HOST);
+    // SAFETY: the memory is never freed.
+    unsafe { caller.transport.expose(link, Ticket(0), payload, &mut [0; GRANT_LIMIT]) }.unwrap();
+    caller.write(link, 0, 100);
+    caller.close(link);
+    caller.transport.revoke(Ticket(0));
+    until(|| {
+        callee.progress();
+        callee.record.links()[0].closed.is_some()
+    });
+}
+
+#[test]
+fn with_a_devices_keys_an_endpoint_of_several_transmit_contexts_exposes_nothing() {
+    for (lower, contexts, exposes) in [("strict", 1, true), ("strict", 2, false), ("tcp", 2, true)]
+    {
+        let mut info = offer(&format!("{lower};ofi_rxm"), EndpointType::RDM);
+        info.endpoint.tx_ctx_cnt = contexts;
+        let fabric = weft_engine::transport_fabric_of(registry().fabric(&info.fabric).unwrap());
+        let mut transport = fabric.unwrap().network(&info).unwrap().open(&info).unwrap();
+        let payload = (pattern(0, 1 << 20).into(), Placement::HOST);
+        // SAFETY: the memory is never freed.
+        let grant =
+            unsafe { transport.expose(LinkId(0), Ticket(0), payload, &mut [0; GRANT_LIMIT]) };
+        assert_eq!(grant.is_some(), exposes, "{lower} with {contexts}");
+    }
 }
