@@ -22,7 +22,7 @@ use crate::schedule::Schedule;
 use crate::{CloseOnFork, Stopwatch, Wakeup, exit, sleep_on};
 
 /// How long exiting waits for tasks to [finish](Task::finish), and for a thread that is stuck.
-pub const LINGER: Duration = Duration::from_secs(3);
+const LINGER: Duration = Duration::from_secs(3);
 
 /// Which endpoints part at exit, in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

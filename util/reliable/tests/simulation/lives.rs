@@ -214,11 +214,6 @@ impl Cluster {
         outcomes.iter().find(|it| it.context == context).map(|it| it.result.is_ok())
     }
 
-    fn follows_a_parting(&self, life: &Life) -> bool {
-        let before = life.predecessor.map(|it| &self.lives[it]);
-        before.is_some_and(|before| before.fate == Fate::Parted || self.follows_a_parting(before))
-    }
-
     fn check(&self) {
         let mut arrived = BTreeSet::new();
         for life in &self.lives {
@@ -245,8 +240,6 @@ impl Cluster {
                 Fate::Killed => true,
                 // It went to the receiver's predecessor, or the parting gave up with a warning.
                 Fate::Parted => receiver.predecessor.is_some() || self.had_outage,
-                // It went to a process that had said goodbye.
-                Fate::Lives if self.follows_a_parting(receiver) => true,
                 Fate::Lives => {
                     // An inject that fails itself has never been on a link.
                     let has_failed = sender.losses.contains(Flags::TAGGED);
