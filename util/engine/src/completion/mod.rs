@@ -7,4 +7,4 @@ pub use bindings::{
     Bindings, COLLECTIVE_CONTEXT, EndpointId, NO_ENDPOINT, NO_SOURCE, RxBinding, RxBindings, RxId,
     unknown_peer,
 };
-pub use report::{CompletionRules, RemoteCounters, Report, Reporter, TxId, message_kind};
+pub use report::{Audience, CompletionRules, RemoteCounters, Report, Reporter, TxId, message_kind};

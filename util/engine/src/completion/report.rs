@@ -27,10 +27,6 @@ pub enum CompletionRules {
 }
 
 impl Reporter {
-    pub fn is_bound(&self) -> bool {
-        self.queue.is_some() || self.counter.is_some()
-    }
-
     #[inline(always)]
     pub fn under(self, rules: CompletionRules) -> Self {
         match rules {
@@ -134,6 +130,25 @@ impl Report {
         if let Some(counter) = self.counter {
             resources[counter].count_error();
         }
+    }
+}
+
+/// The queues and counters of several contexts, each once.
+#[derive(Default)]
+pub struct Audience {
+    queues: Vec<QueueId>,
+    counters: Vec<CounterId>,
+}
+
+impl Audience {
+    pub fn add(&mut self, Reporter { queue, counter, .. }: Reporter) {
+        self.queues.extend(queue.filter(|queue| !self.queues.contains(queue)));
+        self.counters.extend(counter.filter(|counter| !self.counters.contains(counter)));
+    }
+
+    pub fn tell(&self, resources: &mut Resources, failure: impl Fn() -> Failure) {
+        self.queues.iter().for_each(|&queue| resources[queue].fail(failure()));
+        self.counters.iter().for_each(|&counter| resources[counter].count_error());
     }
 }
 

@@ -19,7 +19,11 @@ impl Admission {
     pub fn admit(&mut self, links: &mut Links, id: LinkId, room: Room) -> bool {
         match room {
             Room::Ample => links.open_windows(id),
-            _ => self.narrow.push((id, links[id].serial())),
+            _ => {
+                // This says that we are full, so that what lacks byte credits is announced.
+                links.repay(id);
+                self.narrow.push((id, links[id].serial()));
+            }
         }
         room == Room::Ample
     }

@@ -121,6 +121,10 @@ impl Arrival {
         self.arrived == self.len
     }
 
+    pub fn missing(&self) -> usize {
+        self.len - self.arrived
+    }
+
     /// Takes as much of `bytes` as belongs to it.
     #[inline]
     pub fn fill(&mut self, bytes: &mut &[u8], rendezvous: &mut Rendezvous, regions: &Regions) {

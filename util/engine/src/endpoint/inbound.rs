@@ -1,6 +1,6 @@
 //! Cutting a link's bytes into frames, and handing each to the owner that it concerns.
 
-use weft_api::{Errno, Error, Result};
+use weft_api::{Errno, Error, Result, headroom};
 use weft_transport::{Cell, LinkId};
 
 use super::arrivals::Destination;
@@ -192,7 +192,11 @@ fn dispatch(
         }
         Frame::Handover { send, len } => {
             link.receiver.admit_handover(len)?;
-            (Destination::Handover { send, payload: pool.take(len) }, len, 0)
+            // Without its payload, the message fails its receive.
+            let skipped = Destination::Message { incoming: Incoming::Skipped, ack: false };
+            let kept = headroom::charge(len)
+                .map(|()| Destination::Handover { send, payload: pool.take(len) });
+            (kept.unwrap_or(skipped), len, 0)
         }
         Frame::Goodbye => {
             link.goodbye_arrived();

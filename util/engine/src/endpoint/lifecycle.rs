@@ -1,11 +1,11 @@
 //! What happens when a link is dialled, opens and closes, and when the address vector changes.
 
-use weft_api::{Context, Errno, Error, Event, EventFailure, Failure, Flags, PeerId, Result};
+use weft_api::{Completion, Errno, Error, Event, EventFailure, Failure, Flags, PeerId, Result};
 use weft_domain::AddressChange;
 use weft_transport::{LinkId, Transport};
 
 use super::{DomainState, EndpointMut, EndpointState, LOG, inbound, outbound, parting, spool};
-use crate::completion::{NO_SOURCE, Reporter, unknown_peer};
+use crate::completion::{Audience, NO_SOURCE, unknown_peer};
 use crate::limits::CONTEXTS;
 use crate::link::Link;
 use crate::wire::{Frame, RouteClaim, Violation};
@@ -58,7 +58,7 @@ pub fn opened(endpoint: &mut EndpointMut<'_>, id: LinkId, peer: &[u8], data: &[u
     }
     links.open(id);
     if parting.is_some() {
-        links[id].receiver.discard_input();
+        links[id].receiver.skip_frames(0);
     }
     if routes.only() == Some(id) {
         links[id].set_address(peer);
@@ -101,15 +101,13 @@ pub fn claim_arrived(
     id: LinkId,
     claim: RouteClaim,
 ) -> Result<(), Violation> {
-    let EndpointState { links, routes, rx, .. } = &mut *endpoint.state;
+    let EndpointState { links, routes, .. } = &mut *endpoint.state;
     let lost = routes.claim_arrived(links, id, claim)?;
     if lost > 0 {
-        let reporter =
-            rx.contexts().iter().map(|binding| binding.reporter).find(Reporter::is_bound);
         let peer = display(endpoint.domain, links[id].address());
         let loss = format!("{lost} messages or writes from {peer} were lost when a link broke");
         let source = links[id].source();
-        report_loss(endpoint, (reporter.unwrap_or_default(), Flags::RECV), source, loss);
+        report_loss(endpoint, Flags::RECV, source, loss);
     }
     Ok(())
 }
@@ -117,32 +115,31 @@ pub fn claim_arrived(
 /// The peer says how many of our messages and writes on earlier links it lacks.
 #[cold]
 pub fn gap_arrived(endpoint: &mut EndpointMut<'_>, id: LinkId, lost: u64) -> Result<(), Violation> {
-    let EndpointState { links, routes, tx, .. } = &mut *endpoint.state;
+    let EndpointState { links, routes, .. } = &mut *endpoint.state;
     let has_hidden_loss = routes.gap_arrived(links, id)?;
-    let (peer, source, tx) =
-        (display(endpoint.domain, links[id].address()), links[id].source(), *tx);
+    let (peer, source) = (display(endpoint.domain, links[id].address()), links[id].source());
     let loss = match lost {
         0 if !has_hidden_loss => return Ok(()),
         0 => format!("sends to {peer} may have been lost when a link broke"),
         _ => format!("{lost} messages or writes to {peer} were lost when a link broke"),
     };
-    report_loss(endpoint, (tx, Flags::SEND), source, loss);
+    report_loss(endpoint, Flags::SEND, source, loss);
     Ok(())
 }
 
 /// Writes an error that belongs to no operation, since those that it concerns have been reported.
-fn report_loss(
-    endpoint: &mut EndpointMut<'_>,
-    (reporter, direction): (Reporter, Flags),
-    source: u32,
-    loss: String,
-) {
+/// They may have been any context's, so each queue and counter of that direction gets it.
+fn report_loss(endpoint: &mut EndpointMut<'_>, direction: Flags, source: u32, loss: String) {
     tracing::warn!(target: LOG, "{loss}");
-    let report = reporter.report(Context(0), Flags::MSG | direction, Flags::empty());
-    let failure = Failure::new(report.entry(), Errno::ECONNRESET.because(loss));
-    let table = endpoint.state.rx.table().filter(|_| source != NO_SOURCE);
+    let EndpointState { rx, tx, .. } = &*endpoint.state;
+    let table = rx.table().filter(|_| source != NO_SOURCE);
     let name = table.map_or(PeerId::ANY, |table| endpoint.resources[table].source(source));
-    report.fail_with(endpoint.resources, failure.with_source(name));
+    let mut audience = Audience::default();
+    rx.contexts().iter().for_each(|binding| audience.add(binding.reporter));
+    let audience = if direction == Flags::RECV { &audience } else { tx };
+    let entry = Completion { flags: Flags::MSG | direction, ..Completion::default() };
+    let failure = || Failure::new(entry, Errno::ECONNRESET.because(loss.clone())).with_source(name);
+    audience.tell(endpoint.resources, failure);
 }
 
 pub fn display(domain: &DomainState, address: &[u8]) -> String {
@@ -164,7 +161,7 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
     outbound::fail_requests(endpoint, id, &cause);
     endpoint.matcher().fail_long_receives(Some(id), &cause);
 
-    let EndpointState { links, routes, reads, probes, tx, parting, .. } = &mut *endpoint.state;
+    let EndpointState { links, routes, reads, probes, parting, .. } = &mut *endpoint.state;
     let link = links.remove(id);
     reads.forget(link.replies());
     let (ended, source) = (routes.remove(links, (id, &link), (&cause, writes)), link.source());
@@ -172,10 +169,17 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
         probes.add(source);
         endpoint.resources.request_upkeep();
     }
-    if ended.is_unsettled && parting.is_none() {
-        let (peer, tx) = (display(endpoint.domain, link.address()), *tx);
-        let loss = format!("sends to {peer} may have been lost: {cause}");
-        report_loss(endpoint, (tx, Flags::SEND), source, loss);
+    let at_risk = link.sender.confirmations.reported_at_risk();
+    if at_risk > 0 && parting.is_none() && !link.peer_has_parted() {
+        let peer = display(endpoint.domain, link.address());
+        let loss = format!(
+            "{peer} has not acknowledged {at_risk} bytes that were reported as sent: {cause}"
+        );
+        match ended.is_unsettled {
+            true => report_loss(endpoint, Flags::SEND, source, loss),
+            // If it lives, the next link tells what it lacks.
+            false => tracing::warn!(target: LOG, "{loss}"),
+        }
     }
     if was_only {
         return disconnected(endpoint, cause, was_connecting.then_some(data));

@@ -31,13 +31,14 @@ use weft_transport::{LinkId, Transport};
 use self::admission::Admission;
 use self::arrivals::Arrivals;
 pub use self::inbound::{NoShortcuts, Shortcuts};
+pub use self::parting::Occasion;
 use self::parting::Parting;
 use self::probes::Probes;
 use self::routes::Routes;
 pub use self::set::EndpointSet;
 pub use self::sink::{Polled, Poller};
 use self::spool::{Spool, SpoolSink};
-use crate::completion::{EndpointId, Reporter, RxBindings};
+use crate::completion::{Audience, EndpointId, RxBindings};
 use crate::device::Devices;
 use crate::limits::{BYTE_WINDOW, INJECT};
 use crate::link::Links;
@@ -88,7 +89,7 @@ pub struct EndpointState {
     idle_polls: u32,
 
     /// Where it reports the loss of sends that have completed.
-    tx: Reporter,
+    pub tx: Audience,
     pub rx: RxBindings,
     pub links: Links,
     pub routes: Routes,
@@ -113,7 +114,7 @@ impl EndpointState {
             eager_limit: 0,
             events: None,
             idle_polls: 0,
-            tx: Reporter::default(),
+            tx: Audience::default(),
             rx,
             links: Links::default(),
             routes: Routes::new(incarnation),
@@ -158,13 +159,6 @@ impl EndpointState {
     fn has_idled(&mut self, polls: u32) -> bool {
         self.idle_polls = (self.idle_polls + 1) % polls;
         self.idle_polls == 0
-    }
-
-    /// The first reporter of sends that is offered is the one that it keeps.
-    pub fn offer_tx_reporter(&mut self, reporter: Reporter) {
-        if !self.tx.is_bound() {
-            self.tx = reporter;
-        }
     }
 
     pub fn bind_events(&mut self, events: Option<(Arc<Events>, Token)>) {
@@ -236,7 +230,9 @@ impl EndpointMut<'_> {
     /// The link and the receive context for a peer, connecting on first use.
     #[inline]
     pub fn route(&mut self, transport: &mut dyn Transport, peer: PeerId) -> Result<(LinkId, u8)> {
-        match self.state.routes.get(peer).filter(|&id| self.state.links.get(id).is_some()) {
+        let is_known =
+            |&id: &LinkId| self.state.links.get(id).is_some_and(|link| !link.has_ended());
+        match self.state.routes.get(peer).filter(is_known) {
             Some(id) => Ok((id, 0)),
             None => lifecycle::dial(self, transport, peer),
         }

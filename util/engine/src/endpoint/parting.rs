@@ -1,6 +1,6 @@
 //! The end of an endpoint, when it closes or its process exits.
 //!
-//! From the start it takes no more posts and drops its input unread, so two sides that part at once
+//! From the start it takes no more posts and drops what arrives, so two sides that part at once
 //! make room for each other. Each link writes what the application takes as sent, with all that
 //! must precede it, and then a goodbye. The wait is over when the transport has confirmed that.
 
@@ -17,6 +17,16 @@ use crate::link::Link;
 const GRACE: Duration = Duration::from_secs(3);
 /// How long a probe is waited for. Its peer has most likely died.
 const PROBE_GRACE: Duration = Duration::from_millis(100);
+
+/// Why an endpoint parts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    Close,
+    /// Operations that are dropped fail, since the endpoint stays.
+    Shutdown,
+    /// The application's memory may be gone, and is read only where an inject must follow.
+    Exit,
+}
 
 pub struct Parting {
     since_start: Stopwatch,
@@ -41,14 +51,18 @@ enum Debt {
 pub fn advance(
     endpoint: &mut EndpointMut<'_>,
     transport: &mut Polled,
+    occasion: Occasion,
     now: Instant,
 ) -> Option<Duration> {
     if endpoint.state.parting.is_none() {
         begin(endpoint, transport.get_mut(), now);
     }
+    drop_requests(endpoint, occasion);
     transport.poll(endpoint);
     super::upkeep(endpoint, transport.get_mut(), now);
     endpoint.state.routes.turn_posts_away();
+    // A probe may have added a link.
+    drop_requests(endpoint, occasion);
     write(endpoint, transport.get_mut());
     transport.poll(endpoint);
     judge(endpoint, transport.get(), now)
@@ -60,8 +74,11 @@ fn begin(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: Ins
         Some(Parting { since_start, since_progress, progress: 0, is_over: false });
     let cause = Errno::ECANCELED.because("the endpoint that was receiving the message has closed");
     for id in endpoint.state.links.ids().collect::<Vec<_>>() {
+        let EndpointState { links, arrivals, .. } = &mut *endpoint.state;
+        let missing =
+            links[id].receiver.payload().map(|arrival| arrivals.get_mut(arrival).missing());
         inbound::fail_payload(endpoint, id, &cause);
-        endpoint.state.links[id].receiver.discard_input();
+        endpoint.state.links[id].receiver.skip_frames(missing.unwrap_or(0));
     }
     spool::replay(endpoint);
     for id in endpoint.state.links.ids().collect::<Vec<_>>() {
@@ -70,17 +87,29 @@ fn begin(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: Ins
     transport.part();
 }
 
-fn write(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) {
-    let ids: Vec<LinkId> = endpoint.state.links.ids().collect();
+/// Leaves each link with what must leave.
+fn drop_requests(endpoint: &mut EndpointMut<'_>, occasion: Occasion) {
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
-    for &id in &ids {
-        if !links[id].sender.is_parting() {
-            for request in links.part(id) {
-                rendezvous.forget(&request);
-                links.retire(id, request, &mut endpoint.domain.pool);
+    let ids: Vec<LinkId> = links.ids().filter(|&id| !links[id].sender.is_parting()).collect();
+    for id in ids {
+        for request in links.part(id) {
+            rendezvous.forget(&request);
+            let report = links.retire(id, request, &mut endpoint.domain.pool).report;
+            if occasion == Occasion::Shutdown {
+                let cause = Errno::ESHUTDOWN.because("the connection was shut down");
+                report.fail(endpoint.resources, cause);
             }
         }
+        let link = &mut links[id];
+        let reads_memory = link.sender.is_writing() || link.replies().long_reads().next().is_some();
+        if occasion == Occasion::Exit && reads_memory && link.sender.unsent_injects().0 == 0 {
+            link.mute();
+        }
     }
+}
+
+fn write(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) {
+    let ids: Vec<LinkId> = endpoint.state.links.ids().collect();
     outbound::write_out(endpoint, transport);
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
     for &id in &ids {
@@ -145,12 +174,16 @@ fn debt_of(state: &EndpointState, id: LinkId) -> Debt {
         Debt::Nothing
     } else if link.sender.unsent_injects().0 > 0 || confirmations.reported_at_risk() > 0 {
         let is_gone = link.is_connecting() && state.routes.has_departed(link.source());
-        if is_gone { Debt::Courtesy } else { Debt::Reported }
+        if is_gone || link.peer_has_parted() { Debt::Courtesy } else { Debt::Reported }
     } else {
         let is_done = match link.goodbye_at() {
             Some(start) => confirmations.confirmed() >= start,
             // The rest of a frame that nobody was promised can stay unwritten.
-            None => link.is_connecting() || link.sender.is_writing() && link.replies().is_empty(),
+            None => {
+                link.is_connecting()
+                    || link.is_muted()
+                    || link.sender.is_writing() && link.replies().is_empty()
+            }
         };
         if is_done { Debt::Nothing } else { Debt::Courtesy }
     }
@@ -166,7 +199,7 @@ pub fn link_closing(endpoint: &EndpointMut<'_>, link: &Link, cause: &Error) {
 fn warn_of_loss(endpoint: &EndpointMut<'_>, link: &Link, cause: &Error) {
     let (injects, bytes) = link.sender.unsent_injects();
     let on_their_way = link.sender.confirmations.reported_at_risk();
-    if injects > 0 || on_their_way > 0 {
+    if (injects > 0 || on_their_way > 0) && !link.peer_has_parted() {
         let peer = lifecycle::display(endpoint.domain, link.address());
         tracing::warn!(
             target: LOG,

@@ -14,6 +14,8 @@ use crate::link::{Links, Serial};
 
 /// How long a peer has to answer.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// How soon to look again whether a peer's other links have closed.
+const RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub struct Probes {
@@ -47,10 +49,15 @@ impl Probes {
         (transport, table): (&mut dyn Transport, &AddressTable),
         now: Instant,
     ) -> Option<Instant> {
-        for entry in self.due.drain(..).filter(|&entry| table.entry(PeerId(entry.into())).is_some())
-        {
-            let address = table.address(entry);
-            if transport.is_listening(&address) != Some(false)
+        for entry in std::mem::take(&mut self.due) {
+            let Some(address) = table.entry(PeerId(entry.into())).map(|entry| table.address(entry))
+            else {
+                continue;
+            };
+            // The end of a peer's last link fails the receives that name it, and a call would hide that.
+            if routes.has_closing_link(links, &address) {
+                self.due.push(entry);
+            } else if transport.is_listening(&address) != Some(false)
                 && let Ok((id, true)) = routes.find_or_dial((links, transport), entry, &address)
             {
                 self.calls.push((id, links[id].serial(), now + PATIENCE));
@@ -68,6 +75,8 @@ impl Probes {
             }
             is_bare
         });
-        self.calls.iter().map(|&(.., deadline)| deadline).find(|&deadline| deadline > now)
+        let next =
+            self.calls.iter().map(|&(.., deadline)| deadline).find(|&deadline| deadline > now);
+        next.into_iter().chain((!self.due.is_empty()).then(|| now + RETRY)).min()
     }
 }

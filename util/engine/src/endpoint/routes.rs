@@ -160,6 +160,10 @@ impl Routes {
         self.by_address.get(address).map_or(&[], Vec::as_slice)
     }
 
+    pub(super) fn has_closing_link(&self, links: &Links, address: &[u8]) -> bool {
+        self.siblings(address).iter().any(|sibling| links[sibling.id].is_abandoned())
+    }
+
     /// The route to an entry of the address vector, and whether a new link was dialled for it.
     pub(super) fn find_or_dial(
         &mut self,

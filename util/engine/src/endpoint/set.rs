@@ -13,7 +13,8 @@ use weft_transport::Transport;
 use super::parking::Parking;
 use super::spool::{self, SpoolSink};
 use super::{
-    DomainState, Endpoint, EndpointMut, EndpointState, Polled, lifecycle, outbound, parting,
+    DomainState, Endpoint, EndpointMut, EndpointState, Occasion, Polled, lifecycle, outbound,
+    parting,
 };
 use crate::completion::{EndpointId, RxBindings};
 
@@ -228,6 +229,7 @@ impl EndpointSet {
         &mut self,
         resources: &mut Resources,
         id: EndpointId,
+        occasion: Occasion,
         now: Instant,
     ) -> Option<Duration> {
         if !self.endpoints[id].state.is_enabled() {
@@ -238,11 +240,12 @@ impl EndpointSet {
         parting::advance(
             &mut EndpointMut { state, domain: &mut self.domain, resources },
             transport,
+            occasion,
             now,
         )
     }
 
-    /// The same for all endpoints that are connected, or all that are not.
+    /// The same at exit, for all endpoints that are connected, or all that are not.
     pub fn part_all(
         &mut self,
         resources: &mut Resources,
@@ -251,7 +254,7 @@ impl EndpointSet {
     ) -> Option<Duration> {
         let chosen = self.endpoints.iter().filter(|(_, own)| own.state.is_connected() == connected);
         let chosen: Vec<EndpointId> = chosen.map(|(id, _)| id).collect();
-        chosen.into_iter().filter_map(|id| self.part(resources, id, now)).min()
+        chosen.into_iter().filter_map(|id| self.part(resources, id, Occasion::Exit, now)).min()
     }
 
     /// Prepares to sleep. Returns false if there is work already.

@@ -5,7 +5,7 @@
 //! the later events of their links, for its next poll.
 
 use hashbrown::HashMap;
-use weft_api::{Error, Result};
+use weft_api::{Error, Result, headroom};
 use weft_transport::{LinkId, Sink, Ticket};
 
 use super::sink::{EndpointSink, rejection};
@@ -61,7 +61,9 @@ impl Spool {
 
     /// Says whether there was memory for the bytes.
     fn keep(&mut self, id: LinkId, bytes: &[u8]) -> bool {
-        if self.bytes.try_reserve(bytes.len()).is_err() || self.events.try_reserve(1).is_err() {
+        if headroom::reserve(&mut self.bytes, bytes.len()).is_err()
+            || headroom::reserve(&mut self.events, 1).is_err()
+        {
             return false;
         }
         self.bytes.extend_from_slice(bytes);

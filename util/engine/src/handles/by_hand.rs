@@ -8,6 +8,7 @@ use weft_api::{Endpoint, downcast};
 use weft_domain::{Endpoints, State};
 
 use super::endpoint::EndpointHandle;
+use crate::endpoint::Occasion;
 
 fn handle(endpoint: &Arc<dyn Endpoint>) -> Arc<EndpointHandle> {
     downcast(endpoint.clone()).expect("it is one of the engine's endpoints")
@@ -30,5 +31,5 @@ pub fn part(endpoint: &Arc<dyn Endpoint>, now: Instant) -> bool {
     let handle = handle(endpoint);
     let id = handle.setup.endpoint().expect("it is no shared context");
     let State { endpoints, resources, .. } = &mut *handle.setup.core().lock();
-    endpoints.set.part(resources, id, now).is_none()
+    endpoints.set.part(resources, id, Occasion::Close, now).is_none()
 }

@@ -5,6 +5,7 @@ use weft_domain::State;
 use weft_transport::{LinkId, Transport};
 
 use super::setup::Setup;
+use crate::endpoint::Occasion;
 use crate::engine::Engine;
 
 pub fn connect(setup: &Setup, address: &[u8], data: &[u8]) -> Result<()> {
@@ -50,7 +51,9 @@ pub fn shutdown(setup: &Setup) -> Result<()> {
     if !setup.with_endpoint(|endpoint| endpoint.state.routes.has_connected())? {
         return Err(Errno::ENOTCONN.because("the endpoint was never connected"));
     }
-    setup.core().linger(|state, now| state.endpoints.set.part(&mut state.resources, id, now));
+    setup.core().linger(|state, now| {
+        state.endpoints.set.part(&mut state.resources, id, Occasion::Shutdown, now)
+    });
     let State { endpoints: Engine { set, .. }, resources, .. } = &mut *setup.core().lock();
     let state = &mut set[id].state;
     if let Some(link) = state.routes.only() {

@@ -20,7 +20,7 @@ use super::{Core, Retained, locked};
 use crate::completion::{
     Bindings, CompletionRules, EndpointId, NO_ENDPOINT, Reporter, RxBinding, RxBindings, RxId, TxId,
 };
-use crate::endpoint::{Endpoint, EndpointSet, Polled, contexts};
+use crate::endpoint::{Endpoint, EndpointSet, Occasion, Polled, contexts};
 use crate::engine::Engine;
 use crate::limits::CONTEXTS;
 use crate::message::RxContext;
@@ -300,7 +300,7 @@ impl Setup {
         let bindings = Bindings { endpoint, rx, send, read, write, rules, directed, context: None };
         let DomainHandle { core, devices, paths, .. } = &*self.domain;
         if let Some(endpoint) = core.lock().endpoints.set.get_mut(endpoint) {
-            endpoint.state.offer_tx_reporter(send);
+            endpoint.state.tx.add(send);
         }
         Ok(self.poster.get_or_init(|| Poster::new(bindings, core.clone(), devices.clone(), *paths)))
     }
@@ -416,14 +416,17 @@ impl Setup {
             let State { endpoints: Engine { set, triggers, .. }, resources, .. } =
                 &mut *self.core().lock();
             set[id].state.bind_events(None);
-            for binding in
-                set[id].state.rx.contexts().to_vec().iter().filter(|binding| !binding.shared)
-            {
-                set.domain.rx_contexts[binding.rx].discard_receives(resources);
+            for (index, binding) in (0..).zip(set[id].state.rx.contexts().to_vec()) {
+                if !binding.shared {
+                    set.domain.rx_contexts[binding.rx].discard_receives(resources);
+                    contexts::close_rx(&mut set[id].state, index, false);
+                }
             }
             triggers.forget(|bindings| bindings.endpoint == id);
         }
-        self.core().linger(|state, now| state.endpoints.set.part(&mut state.resources, id, now));
+        self.core().linger(|state, now| {
+            state.endpoints.set.part(&mut state.resources, id, Occasion::Close, now)
+        });
         let State { endpoints: engine, resources, .. } = &mut *self.core().lock();
         engine.remove_endpoint(resources, id);
     }

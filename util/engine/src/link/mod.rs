@@ -68,6 +68,8 @@ pub struct Link {
     peer_has_parted: bool,
     /// Where in the stream our own goodbye starts.
     goodbye_at: Option<u64>,
+    /// Whether it writes nothing more.
+    is_muted: bool,
     /// Why we gave it up.
     cause: Option<Error>,
     pub sender: Sender,
@@ -145,6 +147,14 @@ impl Link {
         self.goodbye_at
     }
 
+    pub fn mute(&mut self) {
+        self.is_muted = true;
+    }
+
+    pub fn is_muted(&self) -> bool {
+        self.is_muted
+    }
+
     pub fn is_connecting(&self) -> bool {
         self.phase == Phase::Connecting
     }
@@ -153,6 +163,12 @@ impl Link {
     #[inline(always)]
     pub fn is_open(&self) -> bool {
         matches!(self.phase, Phase::Idle | Phase::Busy | Phase::Ended)
+    }
+
+    /// Whether its end waits in the spool.
+    #[inline(always)]
+    pub fn has_ended(&self) -> bool {
+        self.phase == Phase::Ended
     }
 
     /// Whether the transport may be given its number.
@@ -187,6 +203,9 @@ impl Link {
     /// Writes frames until something needs the endpoint's attention.
     #[inline]
     pub fn write(&mut self, outlet: &mut Outlet<'_>) -> Step {
+        if self.is_muted {
+            return Step::Blocked;
+        }
         loop {
             if self.sender.is_writing() {
                 return self.sender.write(outlet).map_or(Step::Blocked, Step::Written);

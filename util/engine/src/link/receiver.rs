@@ -5,7 +5,7 @@ use hashbrown::HashMap;
 use super::{Credits, OwedCredits};
 use crate::limits::{ALWAYS_EAGER, HANDED_OVER, INJECT};
 use crate::memory::take;
-use crate::wire::{HEAD_LIMIT, Head, Header, Violation};
+use crate::wire::{Frame, HEAD_LIMIT, Head, Header, Violation, Words};
 
 pub struct Receiver {
     position: Position,
@@ -27,8 +27,8 @@ enum Position {
     /// The payload that has this number among the endpoint's arrivals, and whether it is that of
     /// a matched message.
     InPayload(u32, bool),
-    /// Nowhere, since the endpoint is parting.
-    Discarding,
+    /// The endpoint is parting. That much of a payload is to be dropped, and then this head goes on.
+    Skipping(usize, Head),
 }
 
 impl Receiver {
@@ -42,10 +42,15 @@ impl Receiver {
         }
     }
 
-    /// Drops all further input unread. No payload is arriving.
-    pub fn discard_input(&mut self) {
-        assert!(self.payload().is_none());
-        self.position = Position::Discarding;
+    /// From now on drops all frames but those that tell of the peer's life, after that much of a
+    /// payload.
+    pub fn skip_frames(&mut self, payload: usize) {
+        self.position = match std::mem::take(&mut self.position) {
+            Position::BetweenFrames => Position::Skipping(payload, Head::from_bytes(&[])),
+            Position::InHead(head) => Position::Skipping(payload, head),
+            skipping @ Position::Skipping(..) => skipping,
+            Position::InPayload(..) => panic!("its payload has an owner"),
+        };
     }
 
     #[inline(always)]
@@ -73,27 +78,25 @@ impl Receiver {
     /// Collects a head that arrives in pieces, and gives it once it is whole.
     #[cold]
     pub fn collect_head(&mut self, bytes: &mut &[u8]) -> Result<Option<Head>, Violation> {
-        let mut head = match std::mem::take(&mut self.position) {
-            Position::BetweenFrames => Head::from_bytes(&[]),
-            Position::InHead(head) => head,
+        match &mut self.position {
+            Position::BetweenFrames => {
+                self.position = Position::InHead(Head::from_bytes(&[]));
+                self.collect_head(bytes)
+            }
+            Position::InHead(head) => {
+                let whole = extend_head(head, bytes)?;
+                whole.inspect(|_| self.position = Position::BetweenFrames);
+                Ok(whole)
+            }
             Position::InPayload(..) => panic!("a head follows a whole payload"),
-            Position::Discarding => {
-                (self.position, *bytes) = (Position::Discarding, &[]);
-                return Ok(None);
+            Position::Skipping(left, head) => {
+                *left -= take(bytes, *left).len();
+                let Some(whole) = extend_head(head, bytes)? else { return Ok(None) };
+                let header = Header::read(&whole).expect("a head starts with its header");
+                let frame = Frame::decode(header, Words(&whole[Header::SIZE..]))?;
+                (*left, *head) = (frame.payload_len(), Head::from_bytes(&[]));
+                Ok(matches!(frame, Frame::Open { .. } | Frame::Goodbye).then_some(whole))
             }
-        };
-        loop {
-            let header = Header::read(&head);
-            let size = header.map_or(Ok(Header::SIZE), Header::head_size)?;
-            debug_assert!(size <= HEAD_LIMIT);
-            if header.is_some() && head.len() == size {
-                return Ok(Some(head));
-            }
-            if bytes.is_empty() {
-                self.position = Position::InHead(head);
-                return Ok(None);
-            }
-            head.extend(take(bytes, size - head.len()));
         }
     }
 
@@ -128,5 +131,21 @@ impl Receiver {
 
     pub fn note_long_receive_ended(&mut self) {
         self.long_receives = self.long_receives.checked_sub(1).expect("a long receive was noted");
+    }
+}
+
+/// Adds to the start of a head what it lacks of `bytes`, and gives it once it is whole.
+fn extend_head(head: &mut Head, bytes: &mut &[u8]) -> Result<Option<Head>, Violation> {
+    loop {
+        let header = Header::read(head);
+        let size = header.map_or(Ok(Header::SIZE), Header::head_size)?;
+        debug_assert!(size <= HEAD_LIMIT);
+        if header.is_some() && head.len() == size {
+            return Ok(Some(*head));
+        }
+        if bytes.is_empty() {
+            return Ok(None);
+        }
+        head.extend(take(bytes, size - head.len()));
     }
 }

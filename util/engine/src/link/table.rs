@@ -54,6 +54,7 @@ impl Links {
             peer_incarnation: 0,
             peer_has_parted: false,
             goodbye_at: None,
+            is_muted: false,
             cause: None,
             sender: Sender::new(first),
             receiver: Receiver::new(first),

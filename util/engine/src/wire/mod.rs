@@ -418,6 +418,21 @@ impl<'a> Frame<'a> {
         head
     }
 
+    /// How many bytes follow its head.
+    pub fn payload_len(&self) -> usize {
+        match *self {
+            Self::Message { envelope, .. } => envelope.len,
+            Self::ReadyToSend { lead, .. } => lead,
+            Self::Data { len, .. } | Self::Reply { len, .. } | Self::Handover { len, .. } => len,
+            Self::Write(remote) => remote.len,
+            Self::Atomic(remote, arithmetic) => {
+                let (operands, comparands) = arithmetic.inputs(remote.len);
+                operands + comparands
+            }
+            _ => 0,
+        }
+    }
+
     #[inline]
     pub fn decode(header: Header, mut words: Words<'a>) -> Result<Self, Violation> {
         let (len, mark) = (header.len(), header.has(MARK));
