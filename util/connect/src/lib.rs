@@ -38,5 +38,5 @@ pub use prober::Prober;
 pub use redial::Redial;
 pub use refusal::{Refusal, RefusalLog};
 pub use shortage::{SHORTAGE_PAUSE, Shortage, is_shortage};
-pub use stopwatch::{Stopwatch, USUAL_LATENESS};
+pub use stopwatch::{POLLING_STEP, Stopwatch, USUAL_LATENESS, polling_pause};
 pub use time::{Interval, TICK_SPACING, Time, Timer};

@@ -39,6 +39,14 @@ impl<T: Time> Stopwatch<T> {
     }
 }
 
+/// The longest [`polling_pause`], and so the step of a stopwatch for a wait that polls.
+pub const POLLING_STEP: Duration = Duration::from_millis(10);
+
+/// How long to sleep before polling again for something that has stood still for that long.
+pub fn polling_pause(stalled: Duration) -> Duration {
+    (stalled / 8).clamp(Duration::from_micros(10), POLLING_STEP)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,9 +5,7 @@ mod exit;
 pub mod membarrier;
 mod schedule;
 pub mod service;
-mod stopwatch;
 mod wakeup;
 
 pub use close_on_fork::CloseOnFork;
-pub use stopwatch::Stopwatch;
 pub use wakeup::{Wakeup, sleep_on};

@@ -19,10 +19,12 @@ use rustix::event::{PollFd, PollFlags, epoll};
 use weft_api::{Error, Result};
 
 use crate::schedule::Schedule;
-use crate::{CloseOnFork, Stopwatch, Wakeup, exit, sleep_on};
+use crate::{CloseOnFork, Wakeup, exit, sleep_on};
 
-/// How long exiting waits for tasks to [finish](Task::finish), and for a thread that is stuck.
-const LINGER: Duration = Duration::from_secs(3);
+/// How many steps exiting waits for tasks to [finish](Task::finish), and for a thread that is stuck.
+/// Steps are counted, and not time, since the process may be stopped meanwhile.
+const LINGER_STEPS: u32 = 3000;
+const STEP: Duration = Duration::from_millis(1);
 
 /// Which endpoints part at exit, in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -228,11 +230,11 @@ impl Service {
                 self.pause(pause);
             }
         }
-        let mut waited = Stopwatch::start(Instant::now());
-        while tasks.iter().filter(|task| !task.finish()).count() > 0
-            && waited.read(Instant::now()) < LINGER
-        {
-            self.pause(Duration::from_micros(200));
+        for _ in 0..LINGER_STEPS {
+            if tasks.iter().filter(|task| !task.finish()).count() == 0 {
+                break;
+            }
+            self.pause(STEP);
         }
     }
 
@@ -316,12 +318,11 @@ fn stop() {
     let Some((thread, ended)) = thread else { return };
     // A signal handler may call `exit` while its thread is inside a domain. The service thread then
     // never gets the lock, so it is waited for only while it takes steps.
-    let (mut heartbeat, mut stuck) = (0, Stopwatch::start(Instant::now()));
-    while ended.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
+    let (mut heartbeat, mut stuck) = (0, 0);
+    while ended.recv_timeout(STEP) == Err(RecvTimeoutError::Timeout) {
         let beats = service.heartbeat.load(Relaxed);
-        if mem::replace(&mut heartbeat, beats) != beats {
-            stuck = Stopwatch::start(Instant::now());
-        } else if stuck.read(Instant::now()) >= LINGER {
+        stuck = if mem::replace(&mut heartbeat, beats) == beats { stuck + 1 } else { 0 };
+        if stuck == LINGER_STEPS {
             return;
         }
     }

@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use weft_api::{Errno, Error, settings};
-use weft_runtime::Stopwatch;
+use weft_connect::{POLLING_STEP, Stopwatch, polling_pause};
 use weft_transport::{LinkId, Transport};
 
 use super::{EndpointMut, EndpointState, LOG, Polled, inbound, lifecycle, outbound, spool};
@@ -69,7 +69,8 @@ pub fn advance(
 }
 
 fn begin(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: Instant) {
-    let (since_start, since_progress) = (Stopwatch::start(now), Stopwatch::start(now));
+    let (since_start, since_progress) =
+        (Stopwatch::start(POLLING_STEP, now), Stopwatch::start(POLLING_STEP, now));
     endpoint.state.parting =
         Some(Parting { since_start, since_progress, progress: 0, is_over: false });
     let cause = Errno::ECANCELED.because("the endpoint that was receiving the message has closed");
@@ -148,7 +149,7 @@ fn judge(
 
     let parting = endpoint.state.parting.as_mut().expect("it has begun");
     if std::mem::replace(&mut parting.progress, progress) != progress {
-        parting.since_progress = Stopwatch::start(now);
+        parting.since_progress = Stopwatch::start(POLLING_STEP, now);
     }
     let (waited, stalled) = (parting.since_start.read(now), parting.since_progress.read(now));
     let has_waited = match debt {
@@ -164,7 +165,7 @@ fn judge(
         }
     }
     let is_over = endpoint.state.parting.as_ref().is_some_and(|parting| parting.is_over);
-    (!is_over).then(|| Stopwatch::pause_after(stalled))
+    (!is_over).then(|| polling_pause(stalled))
 }
 
 fn debt_of(state: &EndpointState, id: LinkId) -> Debt {

@@ -9,8 +9,8 @@ use weft_api::{
     Bind, Caps, EndpointType, Errno, Info, QueueAttr, Resource, Result, RxAttr, SHARED_CONTEXT,
     Token, downcast,
 };
+use weft_connect::{POLLING_STEP, Stopwatch, polling_pause};
 use weft_domain::{Events, State};
-use weft_runtime::Stopwatch;
 
 use super::bindings::PendingBindings;
 use super::domain::DomainHandle;
@@ -451,10 +451,10 @@ impl Setup {
                 triggers.forget(|bindings| bindings.rx == Some(rx));
                 set.domain.rx_contexts[rx].discard_receives(resources);
             }
-            let waited = waited.get_or_insert(Stopwatch::start(now)).read(now);
+            let waited = waited.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
             let is_filling =
                 contexts::close_rx(&mut set[id].state, index as u8, waited >= TRANSFER_GRACE);
-            is_filling.then(|| Stopwatch::pause_after(waited))
+            is_filling.then(|| polling_pause(waited))
         });
     }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use weft_api::settings;
-use weft_runtime::Stopwatch;
+use weft_connect::{POLLING_STEP, Stopwatch, polling_pause};
 
 #[derive(Default)]
 pub struct Linger {
@@ -14,9 +14,9 @@ pub struct Linger {
 impl Linger {
     /// Some have yet to leave. Returns how long to pause, or `None` after `FI_PEER_TIMEOUT`.
     pub fn pause(&mut self, now: Instant) -> Option<Duration> {
-        let waited = self.waited.get_or_insert(Stopwatch::start(now)).read(now);
+        let waited = self.waited.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
         if settings::peer_timeout().is_none_or(|limit| waited < limit) {
-            return Some(Stopwatch::pause_after(waited));
+            return Some(polling_pause(waited));
         }
         if !std::mem::replace(&mut self.has_given_up, true) {
             tracing::warn!(
