@@ -1,159 +1,437 @@
-//! What the engine sees as a link: its subflows, and each direction's sequence numbers and credit.
-
-use std::mem;
+//! What the engine sees as a link: a stream each way, over whichever subflows there are.
 
 use weft_api::{Errno, Error, Result};
+use weft_connect::peer_left;
+use weft_transport::{LinkId, Sink, Written};
 
-use super::frame::{BODY_LIMIT, HEADER, Hello, malformed};
+use super::body::Body;
+use super::frame::{BODY_LIMIT, Control, Hello, WINDOW, malformed};
+use super::incoming::Incoming;
+use super::outgoing::Outgoing;
+use super::owners::Owners;
+use super::rail_set::RailSet;
+use super::reader::{Item, Piece};
+use super::subflow::{Place, Subflow};
+use super::subflows::Subflows;
+use super::writer::{Data, HEAD_LIMIT};
 
-/// The most bytes of data frames that may be undelivered, and so the most that wait for their turn.
-const WINDOW: usize = 8 << 20;
+/// Writes up to this long stay on one rail, and no stripe is cut shorter.
+const SHORTEST_STRIPE: usize = 16 << 10;
+/// So many bytes are acknowledged at once. Fewer wait for a tick, or for data to ride on.
+const ACK_AFTER: u64 = WINDOW / 32;
 
-#[derive(Default)]
+/// What the engine has been told.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Told {
+    Nothing,
+    Opened,
+    Closed,
+}
+
 pub struct StripedLink {
-    /// What the peer's further subflows must show: random bits above the link's number.
-    token: u64,
-    /// The peer's hello, until our further subflows are dialled.
-    hello: Option<Hello>,
-    /// The main one first. There are none once it is aborted.
-    subflows: Vec<usize>,
-    /// The subflows that take stripes, and which of them had the last.
-    usable: Vec<usize>,
-    turn: usize,
-    /// Why nothing more can be written.
-    broken: Option<Error>,
-
-    next_out: u32,
-    /// Bytes sent for which no credit has come back.
-    in_flight: usize,
-
-    next_in: u32,
-    /// Bytes delivered for which the peer has had no credit.
-    owed: usize,
-    /// Bytes in the reorder queues of its subflows.
-    reordered: usize,
+    id: LinkId,
+    subflows: Subflows,
+    outgoing: Outgoing,
+    incoming: Incoming,
+    told: Told,
+    /// The last ack that left.
+    last_ack: u64,
+    /// The offset up to which the engine knows our bytes to be confirmed.
+    confirmed: u64,
+    /// Whether only the peer's acks confirm bytes.
+    is_parting: bool,
+    peer_is_parting: bool,
+    /// Why it ends for the engine. If the engine closed it, it stays until the peer has our bytes.
+    cause: Option<Error>,
+    /// Where the peer's stream ends, once it has said so.
+    peer_end: Option<u64>,
+    /// Whether its subflows have been given up.
+    is_over: bool,
 }
 
 impl StripedLink {
-    pub fn new(token: u64, main: usize) -> Self {
-        Self { token, subflows: vec![main], usable: vec![main], ..Self::default() }
+    pub fn new(id: LinkId, subflows: Subflows, is_parting: bool) -> Self {
+        Self {
+            id,
+            subflows,
+            outgoing: Outgoing::default(),
+            incoming: Incoming::default(),
+            told: Told::Nothing,
+            last_ack: 0,
+            confirmed: 0,
+            is_parting,
+            peer_is_parting: false,
+            cause: None,
+            peer_end: None,
+            is_over: false,
+        }
     }
 
-    pub fn is_broken(&self) -> bool {
-        self.broken.is_some()
-    }
-
-    /// Whether a subflow that shows this token may join.
-    pub fn admits(&self, token: u64) -> bool {
-        self.token == token && !self.is_broken()
-    }
-
-    pub fn subflows(&self) -> &[usize] {
+    pub fn subflows(&self) -> &Subflows {
         &self.subflows
     }
 
-    pub fn main(&self) -> usize {
-        self.subflows[0]
+    /// We have dialled its first subflow.
+    pub fn dialled(&mut self, place: Place) {
+        self.subflows.dialled(place);
     }
 
-    pub fn add_subflow(&mut self, subflow: usize) {
-        self.subflows.push(subflow);
+    /// A rail has opened a subflow that we dialled. Returns whether it is the first.
+    pub fn opened(&mut self, place: Place, peer: &[u8]) -> bool {
+        self.subflows.find(place).is_some_and(|index| self.subflows.opened(index, peer))
     }
 
-    /// Drops a subflow that never took stripes.
-    pub fn remove_subflow(&mut self, subflow: usize) {
-        assert!(!self.is_usable(subflow), "stripes may have been lost with it");
-        self.subflows.retain(|&other| other != subflow);
+    /// Tells the engine that the link is open, unless it knows.
+    pub fn announce(&mut self, sink: &mut dyn Sink) {
+        if self.told == Told::Nothing && self.cause.is_none() {
+            self.told = Told::Opened;
+            sink.opened(self.id, self.subflows.peer(), &[]);
+            sink.unconfirmed(self.id, 0);
+        }
     }
 
-    pub fn set_hello(&mut self, hello: Hello) {
-        self.hello = Some(hello);
+    /// Whether a caller's hello asks to join this link.
+    pub fn is_joined_by(&self, hello: &Hello) -> bool {
+        !self.is_over && self.subflows.token() == hello.joins && self.subflows.expects(hello)
     }
 
-    pub fn take_hello(&mut self) -> Option<Hello> {
-        self.hello.take()
+    /// Takes in a subflow that the peer has dialled.
+    pub fn admit(&mut self, subflow: Subflow, hello: Hello, sink: &mut dyn Sink) {
+        let index = self.subflows.admit(subflow, hello);
+        self.brief(index, sink);
+        // Until our hello has arrived, the peer knows no other way to us.
+        self.subflows.get(index).probe(self.incoming.delivered());
     }
 
-    pub fn is_usable(&self, subflow: usize) -> bool {
-        self.usable.contains(&subflow)
+    /// Repeats on a new subflow what may have been lost with an old one.
+    fn brief(&mut self, index: usize, sink: &mut dyn Sink) {
+        self.announce(sink);
+        if self.cause.is_some() {
+            let bye = self.bye();
+            self.subflows.get(index).queue(&bye);
+        } else if self.is_parting {
+            self.subflows.get(index).queue(&Control::Parting(self.incoming.delivered()));
+        }
     }
 
-    /// The peer has taken a subflow in.
-    pub fn make_usable(&mut self, subflow: usize) {
-        self.usable.push(subflow);
+    fn bye(&self) -> Control {
+        Control::Bye { end: self.outgoing.end(), ack: self.incoming.delivered() }
     }
 
-    pub fn usable_count(&self) -> usize {
-        self.usable.len()
+    /// Acts on the next bytes of a subflow.
+    #[inline]
+    pub fn receive(&mut self, place: Place, mut input: &[u8], sink: &mut dyn Sink) -> Result<()> {
+        let Some(index) = self.subflows.find(place) else { return Ok(()) };
+        self.subflows.get(index).silence.heard();
+        loop {
+            let subflow = self.subflows.get(index);
+            if subflow.is_leaving() {
+                return Ok(());
+            }
+            match (subflow.reader.next(&mut input)?, subflow.is_greeted()) {
+                (None, _) => return Ok(()),
+                (Some(Item::Data(piece)), true) => self.on_data(index, piece, sink)?,
+                (Some(Item::Control(control)), true) => self.on_control(index, control)?,
+                (Some(Item::Control(control)), false) => self.on_greeting(index, control, sink)?,
+                (Some(Item::Data(_)), false) => return Err(malformed()),
+            }
+        }
     }
 
-    /// The subflow whose turn it is to take a stripe.
-    pub fn next_subflow(&mut self) -> usize {
-        self.turn = (self.turn + 1) % self.usable.len();
-        self.usable[self.turn]
+    #[inline]
+    fn on_data(&mut self, index: usize, piece: Piece<'_>, sink: &mut dyn Sink) -> Result<()> {
+        self.subflows.get(index).owe_ack();
+        self.outgoing.acknowledge(piece.ack)?;
+        if self.cause.is_some() {
+            return Ok(());
+        }
+        match self.incoming.accept(piece.offset, piece.bytes, |it| sink.receive(self.id, it)) {
+            Err(cause) if cause.errno() == Errno::ENOMEM => {
+                self.subflows.abandon(index, cause, self.incoming.delivered());
+                Ok(())
+            }
+            outcome => outcome,
+        }
     }
 
-    /// Stops sending. Gives the first cause.
-    pub fn stop(&mut self, cause: Error) -> Error {
-        self.broken.get_or_insert(cause).clone()
-    }
-
-    /// Stops sending, and gives up its subflows.
-    pub fn abort(&mut self, cause: Error) -> Vec<usize> {
-        self.stop(cause);
-        mem::take(&mut self.subflows)
-    }
-
-    /// The number of the next data frame, if there is credit for one of this length.
-    pub fn next_frame(&self, len: usize) -> Option<u32> {
-        (self.in_flight + HEADER + len <= WINDOW).then_some(self.next_out)
-    }
-
-    pub fn frame_sent(&mut self, len: usize) {
-        self.next_out = self.next_out.wrapping_add(1);
-        self.in_flight += HEADER + len;
-    }
-
-    pub fn lacks_credit(&self) -> bool {
-        self.next_frame(BODY_LIMIT).is_none()
-    }
-
-    pub fn credit_arrived(&mut self, bytes: u32) -> Result<()> {
-        self.in_flight = self.in_flight.checked_sub(bytes as usize).ok_or_else(malformed)?;
-        Ok(())
-    }
-
-    /// The number of the data frame whose turn it is.
-    pub fn expected(&self) -> u32 {
-        self.next_in
-    }
-
-    /// Counts bytes for a reorder queue, whose frames' headers come to `header_bytes`.
-    pub fn count_reordered(&mut self, len: usize, header_bytes: usize) -> Result<()> {
-        self.reordered += len;
-        if self.reordered + header_bytes > WINDOW {
-            return Err(Errno::EPROTO.because("the peer sent more than its credit"));
+    fn on_greeting(&mut self, index: usize, control: Control, sink: &mut dyn Sink) -> Result<()> {
+        match control {
+            Control::Hello(hello) if self.subflows.expects(&hello) => {
+                self.subflows.greeted(index, hello);
+                self.brief(index, sink);
+            }
+            Control::Unknown => self.subflows.disowned(index, self.incoming.delivered()),
+            _ => return Err(malformed()),
         }
         Ok(())
     }
 
-    /// Counts bytes of the expected frame as delivered.
-    pub fn delivered(&mut self, len: usize, ends_frame: bool) {
-        self.owed += len;
-        if ends_frame {
-            self.next_in = self.next_in.wrapping_add(1);
-            self.owed += HEADER;
+    fn on_control(&mut self, index: usize, control: Control) -> Result<()> {
+        let ours = self.incoming.delivered();
+        let theirs = match control {
+            Control::Ack(ack) => ack,
+            Control::Probe(ack) => {
+                self.subflows.get(index).queue(&Control::Answer(ours));
+                ack
+            }
+            Control::Answer(ack) => {
+                self.subflows.get(index).silence.answered();
+                self.subflows.peer_lives();
+                ack
+            }
+            Control::Parting(ack) => {
+                self.peer_is_parting = true;
+                self.subflows.get(index).owe_ack();
+                ack
+            }
+            Control::Bye { end, ack } => {
+                self.peer_end = Some(end);
+                ack
+            }
+            Control::Leave(name) => {
+                self.subflows.left(name, ours);
+                return Ok(());
+            }
+            Control::Hello(_) | Control::Unknown | Control::Seek(_) => return Err(malformed()),
+        };
+        self.outgoing.acknowledge(theirs)
+    }
+
+    /// If a subflow is within a data frame whose turn it is: how many of its bytes are left.
+    pub fn in_turn(&mut self, place: Place) -> Option<usize> {
+        let index = self.subflows.find(place).filter(|_| self.cause.is_none())?;
+        let (offset, left) = self.subflows.get(index).reader.within_data()?;
+        (offset == self.incoming.delivered()).then_some(left)
+    }
+
+    /// That many of those bytes have been written to the engine's landing.
+    pub fn landed(&mut self, place: Place, len: usize, sink: &mut dyn Sink) -> Result<()> {
+        let fits = self.in_turn(place).is_some_and(|left| len <= left);
+        let Some(index) = self.subflows.find(place).filter(|_| fits) else {
+            return Err(Errno::EIO.because("a rail reported more bytes than its landing holds"));
+        };
+        let subflow = self.subflows.get(index);
+        subflow.reader.skip(len);
+        subflow.silence.heard();
+        subflow.owe_ack();
+        sink.landed(self.id, len);
+        self.incoming.landed(len, |bytes| sink.receive(self.id, bytes));
+        Ok(())
+    }
+
+    /// A rail has given its figure of unconfirmed bytes for a subflow.
+    pub fn set_unconfirmed(&mut self, place: Place, len: usize) {
+        if let Some(index) = self.subflows.find(place) {
+            self.subflows.get(index).writer.set_unconfirmed(len);
         }
     }
 
-    /// The same for bytes out of a reorder queue.
-    pub fn delivered_reordered(&mut self, len: usize, ends_frame: bool) {
-        self.reordered -= len;
-        self.delivered(len, ends_frame);
+    /// Whether the engine waits for bytes that a rail's word would confirm.
+    pub fn awaits_rails(&self, sink: &mut dyn Sink) -> bool {
+        self.told == Told::Opened && !self.is_parting && sink.awaits_confirmation(self.id)
     }
 
-    /// The credit to send now, if enough is owed.
-    pub fn take_credit(&mut self) -> Option<u32> {
-        (self.owed >= WINDOW / 16).then(|| mem::take(&mut self.owed) as u32)
+    /// A rail has ended a subflow.
+    pub fn closed(&mut self, place: Place, cause: Error) {
+        self.subflows.closed(place, cause, self.incoming.delivered());
+    }
+
+    /// Takes as much as there is room for.
+    #[inline]
+    pub fn write(
+        &mut self,
+        rails: &mut RailSet,
+        head: &[u8],
+        body: impl Body,
+        more: bool,
+    ) -> Written {
+        let is_open = self.cause.is_none() && self.peer_end.is_none();
+        let Some(primary) = self.subflows.primary().filter(|_| is_open) else {
+            return Written::default();
+        };
+        if head.len() > HEAD_LIMIT {
+            let first = self.write(rails, &[], head, more);
+            if first.taken < head.len() {
+                return first;
+            }
+            let second = self.write(rails, &[], body, more);
+            return Written { taken: first.taken + second.taken, held: first.held | second.held };
+        }
+        match body.len() {
+            0 if head.is_empty() => Written::default(),
+            ..=SHORTEST_STRIPE => self.write_frame(rails, primary, (head, body), more),
+            _ => self.write_stripes(rails, head, body),
+        }
+    }
+
+    /// Writes one data frame, or none of it.
+    #[inline]
+    fn write_frame(
+        &mut self,
+        rails: &mut RailSet,
+        index: usize,
+        (head, body): (&[u8], impl Body),
+        more: bool,
+    ) -> Written {
+        if !self.outgoing.reserve(head.len() + body.len()) {
+            return Written::default();
+        }
+        let data = Data { offset: self.outgoing.end(), ack: self.incoming.delivered(), head, body };
+        let subflow = self.subflows.get(index);
+        let written = subflow.write(&mut *rails.transports[subflow.rail()], data, more);
+        if written.taken > 0 {
+            self.outgoing.push(head, body);
+            self.last_ack = data.ack;
+        }
+        written
+    }
+
+    fn write_stripes(
+        &mut self,
+        rails: &mut RailSet,
+        mut head: &[u8],
+        mut body: impl Body,
+    ) -> Written {
+        // The calls are made by the next flush or poll.
+        let mut total = Written { taken: 0, held: self.subflows.want_all_rails() };
+        let (count, mut refusals) = (self.subflows.usable_count(), 0);
+        let stripe = body.len().div_ceil(count).clamp(SHORTEST_STRIPE, BODY_LIMIT - HEAD_LIMIT);
+        while body.len() > 0 && refusals < count {
+            let (index, (part, rest)) = (self.subflows.next_in_turn(), body.split(stripe));
+            let written = self.write_frame(rails, index, (head, part), false);
+            total = Written { taken: total.taken + written.taken, held: total.held | written.held };
+            if written.taken == 0 {
+                refusals += 1;
+            } else {
+                (head, body, refusals) = (&[], rest, 0);
+            }
+        }
+        total
+    }
+
+    /// Sends again what may have been lost. Returns whether any of it has left.
+    #[cold]
+    fn resend(&mut self, rails: &mut RailSet) -> bool {
+        let (start, ack, mut refusals) = (self.outgoing.next(), self.incoming.delivered(), 0);
+        while refusals < self.subflows.usable_count()
+            && let Some(body) = self.outgoing.unsent()
+        {
+            let index = self.subflows.next_in_turn();
+            let subflow = self.subflows.get(index);
+            let rail = &mut *rails.transports[subflow.rail()];
+            let data = Data { offset: self.outgoing.next(), ack, head: &[], body };
+            let written = subflow.write(rail, data, false);
+            if written.held {
+                rail.flush();
+            }
+            self.outgoing.resent(written.taken);
+            refusals = if written.taken == 0 { refusals + 1 } else { 0 };
+        }
+        self.outgoing.next() > start
+    }
+
+    /// Whether it takes no more until the peer's acks have been read.
+    pub fn lacks_window(&self) -> bool {
+        self.cause.is_none() && !self.outgoing.has_window_for(BODY_LIMIT)
+    }
+
+    /// Whether frames wait for room on a rail.
+    pub fn has_output(&self) -> bool {
+        self.subflows.have_backlog() || self.must_resend() && self.subflows.usable_count() > 0
+    }
+
+    /// Whether some of our bytes are on no rail, and the peer wants them.
+    pub fn must_resend(&self) -> bool {
+        self.outgoing.next() < self.outgoing.end() && self.peer_end.is_none() && !self.is_over
+    }
+
+    /// From now on only the peer's acks confirm bytes, and each side sends them at once.
+    pub fn part(&mut self) {
+        // No offset is so high, so the next figure is reported.
+        (self.is_parting, self.confirmed) = (true, u64::MAX);
+        let parting = Control::Parting(self.incoming.delivered());
+        self.subflows.established().for_each(|it| it.queue(&parting));
+    }
+
+    /// Ends it for the engine. What it has taken is still seen through.
+    pub fn close(&mut self, cause: Error) {
+        if self.cause.is_none() {
+            self.cause = Some(cause);
+            self.incoming.discard();
+            let bye = self.bye();
+            self.subflows.established().for_each(|it| it.queue(&bye));
+        }
+    }
+
+    /// Ends it now. What its rails have taken still leaves.
+    pub fn abort(&mut self, cause: Error) {
+        let bye = self.bye();
+        self.subflows.established().for_each(|it| it.queue(&bye));
+        self.subflows.leave_all();
+        self.cause.get_or_insert(cause);
+        self.is_over = true;
+    }
+
+    /// Returns whether further ticks are needed.
+    pub fn tick(&mut self) -> bool {
+        if self.cause.is_some() {
+            // A cut must not keep our bye from the peer.
+            self.subflows.established().for_each(|it| it.probe(self.incoming.delivered()));
+        }
+        let goes_on = self.subflows.tick(self.outgoing.acked(), self.incoming.delivered())
+            || self.outgoing.acked() < self.outgoing.end()
+            || self.cause.is_some();
+        self.acknowledge();
+        if !goes_on {
+            self.outgoing.shrink();
+            self.subflows.established().for_each(|it| it.writer.shrink());
+        }
+        goes_on
+    }
+
+    fn acknowledge(&mut self) {
+        self.last_ack = self.incoming.delivered();
+        self.subflows.established().for_each(|it| it.acknowledge(self.last_ack));
+    }
+
+    /// Does all that needs the rails. Returns whether the engine may have something to do.
+    pub fn serve(&mut self, rails: &mut RailSet, owners: &mut Owners) -> bool {
+        let (was_over, delivered) = (self.is_over, self.incoming.delivered());
+        // A call that is closed before it opens has nothing to see through.
+        let is_done = self.cause.is_some() && self.told == Told::Nothing
+            || self.peer_end.is_some_and(|end| delivered >= end || self.cause.is_some());
+        if let Some(cause) = is_done.then(peer_left).or_else(|| self.subflows.verdict(rails)) {
+            self.abort(cause);
+        }
+        if self.subflows.take_loss() {
+            self.outgoing.rewind();
+        }
+        if self.is_parting || self.peer_is_parting || delivered - self.last_ack >= ACK_AFTER {
+            self.acknowledge();
+        }
+        let has_sent = self.subflows.serve(self.id.0 as usize, rails, owners);
+        let has_resent = self.must_resend() && self.resend(rails);
+        has_sent || has_resent || self.is_over != was_over
+    }
+
+    /// Tells the engine of confirmations and of the end. Returns whether the link can be freed.
+    pub fn report(&mut self, sink: &mut dyn Sink) -> bool {
+        let (acked, end) = (self.outgoing.acked(), self.outgoing.end());
+        if let Some(cause) = self.cause.as_ref().filter(|_| self.told != Told::Closed) {
+            if self.told == Told::Opened {
+                sink.unconfirmed(self.id, (end - acked) as usize);
+            }
+            sink.closed(self.id, cause.clone());
+            self.told = Told::Closed;
+        }
+        let on_rails =
+            self.subflows.established().filter_map(|it| it.writer.first_unconfirmed(acked));
+        let on_rails = on_rails.fold(self.outgoing.next(), u64::min).max(self.confirmed);
+        let confirmed = if self.is_parting { acked } else { on_rails.max(acked) };
+        if self.told == Told::Opened && confirmed != self.confirmed {
+            self.confirmed = confirmed;
+            sink.unconfirmed(self.id, (end - confirmed) as usize);
+        }
+        self.is_over && self.subflows.is_empty()
     }
 }

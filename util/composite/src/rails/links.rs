@@ -1,27 +1,39 @@
-//! One endpoint's striped links and their subflows: how they are joined, and how they end.
+//! One endpoint's striped links, and the callers that have yet to say which link they are for.
 
-use hashbrown::HashMap;
 use slab::Slab;
 use weft_api::{Address, Errno, Error, Result};
 use weft_connect::{Provider, RefusalLog};
-use weft_transport::{LinkId, Sink, Transport};
+use weft_transport::{LinkId, Sink, Written};
 
-use super::frame::{self, Hello, Kind};
+use super::body::Body;
+use super::frame::{Control, Hello, malformed};
 use super::link::StripedLink;
-use super::subflow::Subflow;
+use super::owners::{Owner, Owners};
+use super::rail_set::RailSet;
+use super::reader::Item;
+use super::subflow::{Place, Stage, Subflow};
+use super::subflows::Subflows;
+use super::work_list::WorkList;
+
+struct Caller {
+    subflow: Subflow,
+    peer: Address,
+}
 
 pub struct Links {
     links: Slab<StripedLink>,
-    subflows: Slab<Subflow>,
-    /// The subflows by their rail and its number for them.
-    by_rail: HashMap<(usize, LinkId), usize>,
-    /// Subflows that have a backlog, or are to be closed or freed.
-    pending: Vec<usize>,
-    /// Links whose end is still to be reported.
-    ended: Vec<(usize, Error)>,
+    callers: Slab<Caller>,
+    owners: Owners,
+    /// Links that may need their rails, that may have news for the engine, and that need ticks.
+    to_serve: WorkList,
+    to_report: WorkList,
+    to_tick: WorkList,
+    /// Callers that are to be closed.
+    refused: Vec<Subflow>,
     /// Our rails after the main one.
     addresses: Vec<Address>,
     last_secret: u32,
+    is_parting: bool,
     refusals: RefusalLog,
 }
 
@@ -29,244 +41,254 @@ impl Links {
     pub fn new(addresses: Vec<Address>, seed: u32) -> Self {
         Self {
             links: Slab::new(),
-            subflows: Slab::new(),
-            by_rail: HashMap::new(),
-            pending: Vec::new(),
-            ended: Vec::new(),
+            callers: Slab::new(),
+            owners: Owners::new(addresses.len() + 1),
+            to_serve: WorkList::default(),
+            to_report: WorkList::default(),
+            to_tick: WorkList::default(),
+            refused: Vec::new(),
             addresses,
             last_secret: seed,
+            is_parting: false,
             refusals: RefusalLog::new(Provider::Mrail),
         }
     }
 
-    pub fn link(&mut self, link: usize) -> &mut StripedLink {
-        &mut self.links[link]
+    /// Starts a link. The subflows that we dial for it get odd names if we are its caller.
+    fn add(&mut self, peer: Address, is_caller: bool) -> usize {
+        let key = self.links.vacant_key();
+        self.last_secret = self.last_secret.wrapping_add(1).max(1);
+        let token = u64::from(self.last_secret) << 32 | key as u64;
+        let own = Hello { token, joins: 0, name: is_caller.into(), rails: self.addresses.clone() };
+        let subflows = Subflows::new(own, peer);
+        self.links.insert(StripedLink::new(LinkId(key as u32), subflows, self.is_parting))
     }
 
-    /// A link that takes writes.
-    pub fn writable(&mut self, link: usize) -> Option<&mut StripedLink> {
-        self.links.get_mut(link).filter(|link| !link.is_broken())
+    /// Starts a link on one that we have dialled on the main rail.
+    pub fn dialled(&mut self, id: LinkId, peer: &[u8]) -> LinkId {
+        let key = self.add(peer.into(), true);
+        self.links[key].dialled((0, id));
+        self.owners.set((0, id), Owner::Link(key));
+        LinkId(key as u32)
     }
 
-    pub fn subflow(&mut self, subflow: usize) -> &mut Subflow {
-        &mut self.subflows[subflow]
+    /// A link that is about to change.
+    #[inline]
+    fn touch(&mut self, key: usize) -> &mut StripedLink {
+        self.to_serve.add(key);
+        self.to_report.add(key);
+        self.to_tick.add(key);
+        &mut self.links[key]
     }
 
-    pub fn both(&mut self, link: usize, subflow: usize) -> (&mut StripedLink, &mut Subflow) {
-        (&mut self.links[link], &mut self.subflows[subflow])
+    /// The link that a rail's link carries.
+    #[inline]
+    pub fn carried_by(&mut self, place: Place) -> Option<(LinkId, &mut StripedLink)> {
+        let Owner::Link(key) = self.owners.get(place) else { return None };
+        Some((LinkId(key as u32), &mut self.links[key]))
     }
 
-    /// The subflow that is this link of this rail.
-    pub fn find(&self, rail: usize, id: LinkId) -> Option<usize> {
-        self.by_rail.get(&(rail, id)).copied()
-    }
-
-    fn add_subflow(&mut self, rail: usize, id: LinkId, is_outbound: bool) -> usize {
-        let subflow = self.subflows.insert(Subflow::new(rail, id, is_outbound));
-        self.by_rail.insert((rail, id), subflow);
-        subflow
-    }
-
-    fn attach(&mut self, subflow: usize, link: usize) {
-        self.subflows[subflow].set_owner(Some(link));
-        self.links[link].add_subflow(subflow);
-    }
-
-    /// Starts a striped link on a link of the main rail.
-    pub fn add_link(&mut self, id: LinkId) -> usize {
-        let main = self.add_subflow(0, id, false);
-        self.last_secret = self.last_secret.wrapping_add(1);
-        let token = u64::from(self.last_secret) << 32 | self.links.vacant_key() as u64;
-        let link = self.links.insert(StripedLink::new(token, main));
-        self.subflows[main].set_owner(Some(link));
-        let hello = Hello { token, rails: self.addresses.clone() };
-        self.queue_control(main, Kind::Hello, frame::VERSION.into(), &hello.encode());
-        link
-    }
-
-    /// We have dialled a further rail, for the peer's link that has this token.
-    pub fn dialled(&mut self, link: usize, (rail, id): (usize, LinkId), token: u64) {
-        let subflow = self.add_subflow(rail, id, true);
-        self.attach(subflow, link);
-        self.queue_control(subflow, Kind::Join, 0, &token.to_le_bytes());
-    }
-
-    /// A rail's link has opened. Gives the striped link that has opened with it.
-    pub fn opened(&mut self, rail: usize, id: LinkId) -> Option<usize> {
-        let subflow = self.find(rail, id).unwrap_or_else(|| match rail {
-            0 => {
-                let link = self.add_link(id);
-                self.links[link].main()
+    pub fn opened(&mut self, place: Place, peer: &[u8], sink: &mut dyn Sink) {
+        match self.owners.get(place) {
+            Owner::Vacant if place.1.0 < LinkId::LIMIT => {
+                let subflow = Subflow::new(place, 0, Stage::Greeting);
+                let key = self.callers.insert(Caller { subflow, peer: peer.into() });
+                self.owners.set(place, Owner::Caller(key));
             }
-            _ => self.add_subflow(rail, id, false),
-        });
-        self.subflows[subflow].opened();
-        self.note_pending(subflow);
-        self.subflows[subflow].owner().filter(|_| rail == 0)
+            Owner::Link(key) => {
+                // If two calls have crossed, the rail has opened first the one that both ends are
+                // to use. So ours waits for the peer's hello, which comes after that of its call.
+                let crosses = self.callers.iter().any(|(_, caller)| *caller.peer == *peer);
+                let link = self.touch(key);
+                if link.opened(place, peer) && !crosses {
+                    link.announce(sink);
+                }
+            }
+            Owner::Vacant | Owner::Caller(_) | Owner::Nobody => {}
+        }
     }
 
-    /// A subflow that the peer dialled has shown this token.
-    pub fn join(&mut self, subflow: usize, token: u64) -> Result<()> {
-        let link = token as u32 as usize;
-        let main =
-            self.links.get(link).filter(|it| it.admits(token)).ok_or(Errno::ENOTCONN)?.main();
-        self.attach(subflow, link);
-        self.queue_control(main, Kind::Joined, self.subflows[subflow].rail() as u32, &[]);
+    #[inline]
+    pub fn receive(&mut self, place: Place, mut bytes: &[u8], sink: &mut dyn Sink) {
+        if let Owner::Caller(key) = self.owners.get(place)
+            && let Err(cause) = self.identify(key, &mut bytes, sink)
+        {
+            return self.reject(place, cause);
+        }
+        if let Owner::Link(key) = self.owners.get(place)
+            && let Err(cause) = self.touch(key).receive(place, bytes, sink)
+        {
+            self.reject(place, cause);
+        }
+    }
+
+    /// Reads a caller's hello, and then hands it to its link.
+    #[cold]
+    fn identify(&mut self, caller: usize, bytes: &mut &[u8], sink: &mut dyn Sink) -> Result<()> {
+        let subflow = &mut self.callers[caller].subflow;
+        let hello = match subflow.reader.next(bytes)? {
+            None => return Ok(()),
+            Some(Item::Control(Control::Hello(hello))) => hello,
+            Some(_) => return Err(malformed()),
+        };
+        let (place, known) = (subflow.place, hello.joins as u32 as usize);
+        let is_new = hello.joins == 0 && subflow.rail() == 0;
+        if !is_new && !self.links.get(known).is_some_and(|link| link.is_joined_by(&hello)) {
+            subflow.queue(&Control::Unknown);
+            return Err(Errno::ENOTCONN.into());
+        }
+        let Caller { subflow, peer } = self.callers.remove(caller);
+        let key = if is_new { self.add(peer, false) } else { known };
+        self.owners.set(place, Owner::Link(key));
+        self.touch(key).admit(subflow, hello, sink);
         Ok(())
     }
 
-    /// The peer has taken in the subflow that we dialled on this rail.
-    pub fn joined(&mut self, link: usize, rail: usize) {
-        let link = &mut self.links[link];
-        let is_it = |&subflow: &usize| {
-            let dialled = &self.subflows[subflow];
-            dialled.is_outbound() && dialled.rail() == rail && !link.is_usable(subflow)
-        };
-        if let Some(subflow) = link.subflows().iter().copied().find(is_it) {
-            link.make_usable(subflow);
-        }
-    }
-
-    /// Counts bytes that were delivered in their turn, delivers the frames that waited for them,
-    /// and returns credit.
-    pub fn delivered(&mut self, id: usize, len: usize, mut ends_frame: bool, sink: &mut dyn Sink) {
-        let link = &mut self.links[id];
-        link.delivered(len, ends_frame);
-        while ends_frame
-            && let Some(frame) = link.subflows().iter().find_map(|&subflow| {
-                let deliver = |bytes: &[u8]| sink.receive(LinkId(id as u32), bytes);
-                self.subflows[subflow].reorder().pop(link.expected(), deliver)
-            })
-        {
-            link.delivered_reordered(frame.len, frame.is_whole);
-            ends_frame = frame.is_whole;
-        }
-        if let Some(credit) = link.take_credit() {
-            let main = link.main();
-            self.queue_control(main, Kind::Credit, credit, &[]);
-        }
-    }
-
-    fn queue_control(&mut self, subflow: usize, kind: Kind, value: u32, body: &[u8]) {
-        self.subflows[subflow].queue_control(kind, value, body);
-        self.note_pending(subflow);
-    }
-
-    pub fn note_pending(&mut self, subflow: usize) {
-        if !self.pending.contains(&subflow) {
-            self.pending.push(subflow);
-        }
-    }
-
-    fn close_subflow(&mut self, subflow: usize) {
-        self.subflows[subflow].close();
-        self.note_pending(subflow);
-    }
-
-    /// Ends a link now. What it has taken still leaves.
-    pub fn abort(&mut self, id: usize, cause: Error) {
-        let Some(link) = self.links.get_mut(id).filter(|link| !link.subflows().is_empty()) else {
-            return;
-        };
-        for subflow in link.abort(cause.clone()) {
-            self.subflows[subflow].set_owner(None);
-            self.close_subflow(subflow);
-        }
-        self.ended.push((id, cause));
-    }
-
-    /// What arrived on a subflow cannot be used.
+    /// What arrived on a rail's link cannot be used.
     #[cold]
-    pub fn reject(&mut self, subflow: usize, cause: Error) {
+    fn reject(&mut self, place: Place, cause: Error) {
         if cause.errno() == Errno::EPROTO {
-            let rail = self.subflows[subflow].rail();
-            self.refusals.record(format_args!("a peer on rail {rail}"), &cause);
+            self.refusals.record(format_args!("a peer on rail {}", place.0), &cause);
         }
-        match self.subflows[subflow].owner() {
-            Some(link) => self.abort(link, cause),
-            None => self.close_subflow(subflow),
-        }
-    }
-
-    /// The peer will write no more.
-    pub fn peer_stopped(&mut self, link: usize) {
-        self.close_subflow(self.links[link].main());
-        self.shut_down(link, Errno::ECONNRESET.because("a rail to the peer has closed"));
-    }
-
-    /// Stops sending, and has the peer do the same. The link ends when nothing more can arrive.
-    fn shut_down(&mut self, id: usize, cause: Error) {
-        let link = &mut self.links[id];
-        let was_broken = link.is_broken();
-        let (cause, subflows) = (link.stop(cause), link.subflows().to_vec());
-        if !was_broken {
-            self.queue_control(subflows[0], Kind::Bye, 0, &[]);
-        }
-        let mut may_receive = false;
-        for subflow in subflows {
-            if self.subflows[subflow].is_outbound() {
-                self.close_subflow(subflow);
-            } else {
-                may_receive |= !self.subflows[subflow].is_closed();
+        match self.owners.get(place) {
+            Owner::Link(key) => self.touch(key).abort(cause),
+            Owner::Caller(key) => {
+                let mut subflow = self.callers.remove(key).subflow;
+                if cause.errno() == Errno::EPROTO {
+                    // From this a peer of another version learns ours.
+                    let hello = Hello { token: 1, joins: 0, name: 0, rails: Vec::new() };
+                    subflow.queue(&Control::Hello(hello));
+                }
+                self.owners.set(place, Owner::Nobody);
+                self.refused.push(subflow);
             }
+            Owner::Vacant | Owner::Nobody => {}
         }
-        if !may_receive {
-            self.abort(id, cause);
+    }
+
+    pub fn landed(&mut self, place: Place, len: usize, sink: &mut dyn Sink) {
+        if let Owner::Link(key) = self.owners.get(place)
+            && let Err(cause) = self.touch(key).landed(place, len, sink)
+        {
+            self.reject(place, cause);
+        }
+    }
+
+    #[inline]
+    pub fn set_unconfirmed(&mut self, place: Place, len: usize) {
+        match self.owners.get(place) {
+            Owner::Caller(key) => self.callers[key].subflow.writer.set_unconfirmed(len),
+            Owner::Link(key) => {
+                self.links[key].set_unconfirmed(place, len);
+                self.to_report.add(key);
+            }
+            Owner::Vacant | Owner::Nobody => {}
         }
     }
 
     /// A rail's link has ended.
-    pub fn closed(&mut self, rail: usize, id: LinkId, cause: Error) {
-        let Some(index) = self.by_rail.remove(&(rail, id)) else { return };
-        let subflow = &mut self.subflows[index];
-        let is_orderly = subflow.closed() || cause.errno() == Errno::ECONNRESET;
-        let Some(link) = subflow.owner() else { return self.note_pending(index) };
-        if subflow.is_outbound() && !self.links[link].is_usable(index) {
-            if !is_orderly {
-                tracing::warn!("rail {rail} is left out for one peer: {cause}");
-            }
-            subflow.set_owner(None);
-            self.links[link].remove_subflow(index);
-            self.note_pending(index);
-        } else if is_orderly {
-            // If the peer has left, its last bytes may still be under way on other rails.
-            self.shut_down(link, cause);
-        } else {
-            self.abort(link, cause);
+    pub fn closed(&mut self, place: Place, cause: Error) {
+        match self.owners.get(place) {
+            Owner::Caller(key) => _ = self.callers.remove(key),
+            Owner::Link(key) => self.touch(key).closed(place, cause),
+            Owner::Nobody => self.refused.retain(|subflow| subflow.place != place),
+            Owner::Vacant => return,
+        }
+        self.owners.set(place, Owner::Vacant);
+    }
+
+    #[inline]
+    pub fn write(
+        &mut self,
+        rails: &mut RailSet,
+        id: LinkId,
+        (head, body): (&[u8], impl Body),
+        more: bool,
+    ) -> Written {
+        let key = id.0 as usize;
+        let Some(link) = self.links.get_mut(key) else { return Written::default() };
+        let written = link.write(rails, head, body, more);
+        if written.held {
+            self.to_serve.add(key);
+        }
+        if written.taken > 0 {
+            self.to_report.add(key);
+            self.to_tick.add(key);
+        }
+        written
+    }
+
+    pub fn close(&mut self, id: LinkId, cause: Error) {
+        if self.links.contains(id.0 as usize) {
+            self.touch(id.0 as usize).close(cause);
         }
     }
 
-    /// Sends backlogs, and closes and frees subflows.
-    pub fn serve_pending(&mut self, rails: &mut [Box<dyn Transport>]) {
-        self.pending.retain(|&index| {
-            let subflow = &mut self.subflows[index];
-            let rail = &mut *rails[subflow.rail()];
-            subflow.send_backlog(rail);
-            subflow.finish_closing(rail);
-            let stays = subflow.has_backlog();
-            if subflow.is_closed() && subflow.owner().is_none() {
-                self.subflows.remove(index);
-            }
-            stays
+    pub fn part(&mut self) {
+        self.is_parting = true;
+        self.keys().into_iter().for_each(|key| self.touch(key).part());
+    }
+
+    pub fn close_all(&mut self, cause: &Error) {
+        self.keys().into_iter().for_each(|key| self.touch(key).close(cause.clone()));
+    }
+
+    fn keys(&self) -> Vec<usize> {
+        self.links.iter().map(|(key, _)| key).collect()
+    }
+
+    pub fn tick(&mut self) {
+        self.to_tick.retain(|key| {
+            self.to_serve.add(key);
+            self.links.get_mut(key).is_some_and(StripedLink::tick)
         });
     }
 
-    pub fn have_pending(&self) -> bool {
-        !self.pending.is_empty()
-    }
-
-    pub fn have_ends(&self) -> bool {
-        !self.ended.is_empty()
-    }
-
-    pub fn lack_credit(&self) -> bool {
-        self.links.iter().any(|(_, link)| link.lacks_credit())
-    }
-
-    pub fn report_ends(&mut self, sink: &mut dyn Sink) {
-        for (link, cause) in self.ended.drain(..) {
-            self.links.remove(link);
-            sink.closed(LinkId(link as u32), cause);
+    /// Does all that needs the rails. Returns whether the engine may have something to do.
+    #[inline]
+    pub fn serve(&mut self, rails: &mut RailSet) -> bool {
+        let mut has_news = false;
+        self.to_serve.retain(|key| {
+            let Some(link) = self.links.get_mut(key) else { return false };
+            if link.serve(rails, &mut self.owners) {
+                self.to_report.add(key);
+                has_news = true;
+            }
+            link.has_output()
+        });
+        while let Some(mut subflow) = self.refused.pop() {
+            let rail = &mut *rails.transports[subflow.rail()];
+            subflow.send_backlog(rail);
+            rail.close(subflow.place.1);
         }
+        has_news
+    }
+
+    #[inline]
+    pub fn report(&mut self, sink: &mut dyn Sink) {
+        self.to_report.retain(|key| {
+            if self.links.get_mut(key).is_some_and(|link| link.report(sink)) {
+                self.links.remove(key);
+            }
+            false
+        });
+    }
+
+    /// Whether frames wait for a flush, or for room on a rail.
+    pub fn have_output(&self) -> bool {
+        !self.to_serve.is_empty()
+    }
+
+    pub fn have_reports(&self) -> bool {
+        !self.to_report.is_empty()
+    }
+
+    pub fn need_ticks(&self) -> bool {
+        !self.to_tick.is_empty()
+    }
+
+    /// Whether the test holds for a link that is in use or in trouble.
+    pub fn any_busy(&self, test: impl Fn(&StripedLink) -> bool) -> bool {
+        self.to_tick.keys().iter().filter_map(|&key| self.links.get(key)).any(test)
     }
 }

@@ -1,32 +1,43 @@
-//! One transport over several, which stripes long writes and keeps their order.
+//! One transport over several, which stripes long writes and outlives the loss of rails.
 //!
 //! An endpoint's address is that of its first rail, the *main* one. Peers learn of the others from
-//! a hello, and dial them when they first have something long to send.
+//! a hello, and dial them when they have something long to send, or when the main one fails.
 //!
 //! What the engine sees as a link is a `StripedLink`. As in multipath TCP, each link of a rail that
-//! carries it is a `Subflow`. The main subflow runs both ways; each side dials further ones for
-//! what it sends itself.
+//! carries it is a `Subflow`, and bytes are kept until the peer has acknowledged them. When a
+//! subflow is lost they are sent again on the others, and the peer drops what it has already.
 
 #![deny(unsafe_code)]
 
 mod body;
 mod frame;
+mod fuzz;
+mod incoming;
 mod link;
 mod links;
+mod outgoing;
+mod owners;
+mod path;
+mod rail_set;
+mod reader;
 mod receive;
-mod reorder;
+mod silence;
 mod subflow;
+mod subflows;
 #[cfg(test)]
 mod tests;
 mod transport;
+mod work_list;
+mod writer;
 
 use std::sync::Arc;
 
 use weft_api::{Addressing, Errno, Info, Lookup, Result};
 use weft_transport::{Network, Transport};
 
-use self::frame::{Hello, Item, RAIL_LIMIT, Reader};
-use self::transport::Rails;
+use self::frame::RAIL_LIMIT;
+pub use self::fuzz::fuzz;
+pub use self::transport::Rails;
 use crate::Member;
 
 /// Opens one domain over these members, at the address of the composite `info`.
@@ -58,16 +69,5 @@ impl Network for Bundle {
         }
         let addressing = self.0.iter().map(|network| network.addressing()).collect();
         Ok(Box::new(Rails::new(rails, addressing)?))
-    }
-}
-
-pub fn fuzz(mut bytes: &[u8]) {
-    let mut reader = Reader::default();
-    while let Ok(Some(item)) = reader.next(&mut bytes) {
-        if let Item::Control { value, body, .. } = item
-            && let Ok(hello) = Hello::decode(value, &body)
-        {
-            assert_eq!(hello.encode(), body);
-        }
     }
 }

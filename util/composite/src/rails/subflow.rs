@@ -1,167 +1,143 @@
-//! One link of one rail: its backlog, what has arrived on it, and its way from dialling to its end.
-
-use std::mem;
+//! One link of one rail, which carries frames both ways.
 
 use weft_transport::{LinkId, Transport, Written};
 
 use super::body::Body;
-use super::frame::{self, Kind, Reader};
-use super::reorder::ReorderQueue;
+use super::frame::Control;
+use super::reader::Reader;
+use super::silence::Silence;
+use super::writer::{Data, Writer};
 
-/// How near a subflow is to its end.
+/// A rail, and its number for a link.
+pub type Place = (usize, LinkId);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    InUse(LinkId),
-    /// It is to be closed once its backlog has left.
-    Draining(LinkId),
-    /// We have closed it, and await the rail's confirmation.
-    Closing(LinkId),
-    Closed,
+pub enum Stage {
+    /// The rail has yet to open it.
+    Dialling,
+    /// It is open, but the peer has not taken it into the link.
+    Greeting,
+    /// It takes data.
+    Established,
+    /// It is of no more use, and the rail is about to be told.
+    Leaving { has_opened: bool },
 }
 
 pub struct Subflow {
-    rail: usize,
+    pub place: Place,
+    /// What both sides call it.
+    pub name: u64,
+    pub reader: Reader,
+    pub writer: Writer,
+    pub silence: Silence,
     stage: Stage,
-    /// The striped link that it carries.
-    owner: Option<usize>,
-    has_opened: bool,
-    /// Whether it is a further subflow that we dialled, on which nothing arrives.
-    is_outbound: bool,
-    /// Control frames, and the rest of a frame that the rail took only part of.
-    backlog: Vec<u8>,
-    /// How much of the backlog has left.
-    sent: usize,
-    reader: Reader,
-    reorder: ReorderQueue,
+    /// Whether the peer's hello has come.
+    is_greeted: bool,
+    /// Whether data has arrived since our last ack on it.
+    owes_ack: bool,
 }
 
 impl Subflow {
-    pub fn new(rail: usize, link: LinkId, is_outbound: bool) -> Self {
-        Self {
-            rail,
-            stage: Stage::InUse(link),
-            owner: None,
-            has_opened: false,
-            is_outbound,
-            backlog: Vec::new(),
-            sent: 0,
-            reader: Reader::default(),
-            reorder: ReorderQueue::default(),
-        }
+    pub fn new(place: Place, name: u64, stage: Stage) -> Self {
+        let (reader, writer, silence) = Default::default();
+        Self { place, name, reader, writer, silence, stage, is_greeted: false, owes_ack: false }
     }
 
     pub fn rail(&self) -> usize {
-        self.rail
+        self.place.0
     }
 
-    pub fn owner(&self) -> Option<usize> {
-        self.owner
+    pub fn stage(&self) -> Stage {
+        self.stage
     }
 
-    pub fn set_owner(&mut self, owner: Option<usize>) {
-        self.owner = owner;
+    pub fn is_established(&self) -> bool {
+        self.stage == Stage::Established
     }
 
-    pub fn is_outbound(&self) -> bool {
-        self.is_outbound
+    pub fn is_open(&self) -> bool {
+        matches!(self.stage, Stage::Greeting | Stage::Established)
     }
 
-    /// Whether the rail has reported its end.
-    pub fn is_closed(&self) -> bool {
-        self.stage == Stage::Closed
+    pub fn is_leaving(&self) -> bool {
+        matches!(self.stage, Stage::Leaving { .. })
     }
 
-    /// Whether what arrives on it is of no use any more.
-    pub fn is_abandoned(&self) -> bool {
-        self.owner.is_none() && !matches!(self.stage, Stage::InUse(_))
+    pub fn is_greeted(&self) -> bool {
+        self.is_greeted
     }
 
-    pub fn reader(&mut self) -> &mut Reader {
-        &mut self.reader
+    /// The rail has opened it. A link's first subflow takes data at once.
+    pub fn opened(&mut self, is_first: bool) {
+        self.stage = if is_first { Stage::Established } else { Stage::Greeting };
+        // Our hello is answered like a probe.
+        self.silence.probe();
     }
 
-    pub fn reorder(&mut self) -> &mut ReorderQueue {
-        &mut self.reorder
+    /// The peer's hello has come.
+    pub fn greeted(&mut self) {
+        (self.stage, self.is_greeted) = (Stage::Established, true);
+        self.silence.answered();
     }
 
-    pub fn opened(&mut self) {
-        self.has_opened = true;
-    }
-
-    /// Has it closed once its backlog has left.
-    pub fn close(&mut self) {
-        if let Stage::InUse(link) = self.stage {
-            self.stage = Stage::Draining(link);
+    pub fn leave(&mut self) {
+        if !self.is_leaving() {
+            self.stage = Stage::Leaving { has_opened: self.is_open() };
         }
     }
 
-    /// The rail has reported its end. Returns whether we had asked for that.
-    pub fn closed(&mut self) -> bool {
-        !matches!(mem::replace(&mut self.stage, Stage::Closed), Stage::InUse(_))
+    #[inline]
+    pub fn owe_ack(&mut self) {
+        self.owes_ack = true;
     }
 
-    pub fn queue_control(&mut self, kind: Kind, value: u32, body: &[u8]) {
-        if let Stage::InUse(_) = self.stage {
-            self.backlog.extend(frame::header(kind, body.len(), value).iter().chain(body));
+    /// Queues an ack, if data has arrived since the last.
+    pub fn acknowledge(&mut self, ack: u64) {
+        if self.owes_ack {
+            self.queue(&Control::Ack(ack));
         }
     }
 
-    /// The rail's link, while it may be written to.
-    fn writable_link(&self) -> Option<LinkId> {
-        match self.stage {
-            Stage::InUse(link) | Stage::Draining(link) if self.has_opened => Some(link),
-            _ => None,
+    /// Queues a probe, unless one is unanswered.
+    pub fn probe(&mut self, ack: u64) {
+        if self.is_established() && self.silence.probe() {
+            self.queue(&Control::Probe(ack));
         }
+    }
+
+    pub fn queue(&mut self, control: &Control) {
+        use Control::*;
+        self.owes_ack &= !matches!(control, Ack(_) | Probe(_) | Answer(_) | Parting(_));
+        self.writer.queue(control);
     }
 
     pub fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty() && self.writable_link().is_some()
+        self.writer.has_backlog() && self.is_open()
     }
 
-    /// Offers the backlog to the rail. Returns whether the rail holds some of it back.
+    /// Offers the backlog to the rail. Returns whether that took some.
     pub fn send_backlog(&mut self, rail: &mut dyn Transport) -> bool {
-        let Some(link) = self.writable_link().filter(|_| !self.backlog.is_empty()) else {
+        if matches!(self.stage, Stage::Dialling | Stage::Leaving { has_opened: false }) {
             return false;
-        };
-        let written = rail.write(link, &[], &self.backlog[self.sent..], false);
-        self.sent += written.taken;
-        if self.sent >= self.backlog.len() {
-            self.backlog.clear();
-            self.sent = 0;
         }
-        written.held
+        let written = self.writer.send_backlog(rail, self.place.1);
+        // The engine knows nothing of these bytes, and so would not flush them.
+        if written.held {
+            rail.flush();
+        }
+        written.taken > 0
     }
 
-    /// Carries out a [`close`](Self::close) if the backlog has left.
-    pub fn finish_closing(&mut self, rail: &mut dyn Transport) {
-        if let Stage::Draining(link) = self.stage
-            && !self.has_backlog()
-        {
-            self.stage = Stage::Closing(link);
-            rail.close(link);
-        }
-    }
-
-    /// Writes a frame, unless there is a backlog. If the rail takes any of it, all of it counts as
-    /// taken, and the rest becomes the backlog.
+    /// Writes one data frame, or none of it.
+    #[inline]
     pub fn write(
         &mut self,
         rail: &mut dyn Transport,
-        head: &[u8],
-        body: impl Body,
+        data: Data<'_, impl Body>,
         more: bool,
     ) -> Written {
-        let Some(link) = self.writable_link().filter(|_| self.backlog.is_empty()) else {
-            return Written::default();
-        };
-        let (written, len) = (body.write(rail, link, head, more), head.len() + body.len());
-        if written.taken == 0 {
-            return written;
-        }
-        if written.taken < len {
-            self.backlog.extend_from_slice(&head[written.taken.min(head.len())..]);
-            body.split(written.taken.saturating_sub(head.len())).1.append_to(&mut self.backlog);
-        }
-        Written { taken: len, held: written.held || written.taken < len }
+        let written = self.writer.write((rail, self.place.1), data, more);
+        self.owes_ack &= written.taken == 0;
+        written
     }
 }

@@ -1,5 +1,6 @@
-//! The rails as one transport, and how a write is cut into frames for them.
+//! The rails as one transport, and its clock.
 
+use std::mem;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,22 +10,26 @@ use weft_api::{Address, Addressing, EndpointOption, Errno, Placement, Result, Se
 use weft_connect::closed_here;
 use weft_transport::{GRANT_LIMIT, LinkId, SharedBytes, Sink, Ticket, Transport, Written};
 
-use super::body::Body;
-use super::frame::{self, BODY_LIMIT, HEADER, Hello, Kind};
+use super::link::StripedLink;
 use super::links::Links;
+use super::rail_set::RailSet;
 use super::receive::RailSink;
+use super::silence::TICK;
 use crate::{Descriptors, options};
 
-/// Writes up to this long stay on the main rail, and no stripe is cut shorter.
-const SHORTEST_STRIPE: usize = 16 << 10;
-/// A head up to this long is copied behind the frame's header.
-const HEAD_LIMIT: usize = 120;
-
 pub struct Rails {
-    rails: Vec<Box<dyn Transport>>,
-    addressing: Vec<Arc<dyn Addressing>>,
+    rails: RailSet,
     links: Links,
     descriptors: Descriptors,
+    /// `None` until `upkeep` has told the time.
+    next_tick: Option<Instant>,
+    /// Whether we would know of input that has arrived since the last tick.
+    has_looked: bool,
+    /// Whether a link may have got room since the last `progress`.
+    has_news: bool,
+    /// What the engine last said to `admit_callers`, and what the main rail was told.
+    admits: bool,
+    main_admits: bool,
 }
 
 impl Rails {
@@ -34,130 +39,79 @@ impl Rails {
     ) -> Result<Self> {
         let mut seed = [0; 4];
         getrandom(&mut seed, GetRandomFlags::empty())?;
-        let addresses = rails[1..].iter().map(|rail| rail.address()).collect();
-        let links = Links::new(addresses, u32::from_ne_bytes(seed));
-        Ok(Self { descriptors: Descriptors::of(&rails)?, rails, addressing, links })
+        let rails = RailSet::new(rails, addressing);
+        Ok(Self {
+            links: Links::new(rails.further_addresses(), u32::from_ne_bytes(seed)),
+            descriptors: Descriptors::of(&rails.transports)?,
+            rails,
+            next_tick: None,
+            has_looked: false,
+            has_news: false,
+            admits: true,
+            main_admits: true,
+        })
     }
 
-    /// Dials the rails that both ends have. One that cannot be reached is left out.
-    #[cold]
-    fn dial(&mut self, link: usize, hello: &Hello) {
-        for (rail, address) in (1..self.rails.len()).zip(&hello.rails) {
-            let address = self.addressing[rail].canonical(address);
-            match address.and_then(|address| self.rails[rail].connect(&address)) {
-                Ok(id) => self.links.dialled(link, (rail, id), hello.token),
-                Err(error) => tracing::warn!("rail {rail} is left out for one peer: {error}"),
-            }
-        }
+    /// How many losses of a rail it has warned of.
+    #[cfg(test)]
+    pub fn warnings(&self) -> usize {
+        self.rails.warnings
     }
 
-    fn write_body(&mut self, link: usize, head: &[u8], body: impl Body, more: bool) -> Written {
-        let Some(main) = self.links.writable(link).map(|link| link.main()) else {
-            return Written::default();
-        };
-        if head.len() > HEAD_LIMIT {
-            let first = self.write_body(link, &[], head, more);
-            if first.taken < head.len() {
-                return first;
-            }
-            let second = self.write_body(link, &[], body, more);
-            return Written { taken: first.taken + second.taken, held: first.held | second.held };
-        }
-        match body.len() {
-            0 if head.is_empty() => Written::default(),
-            ..=SHORTEST_STRIPE => self.write_frame((link, main), head, body, more),
-            _ => self.write_stripes(link, head, body),
-        }
-    }
-
-    /// Writes one data frame, or none of it.
-    fn write_frame(
-        &mut self,
-        (link, index): (usize, usize),
-        head: &[u8],
-        body: impl Body,
-        more: bool,
-    ) -> Written {
-        let (link, subflow) = self.links.both(link, index);
-        let (rail, len) = (&mut *self.rails[subflow.rail()], head.len() + body.len());
-        let held = subflow.send_backlog(rail);
-        let Some(sequence) = link.next_frame(len) else { return Written { taken: 0, held } };
-
-        let mut start = [0; HEADER + HEAD_LIMIT];
-        let start = &mut start[..HEADER + head.len()];
-        start[..HEADER].copy_from_slice(&frame::header(Kind::Data, len, sequence));
-        start[HEADER..].copy_from_slice(head);
-        let written = subflow.write(rail, start, body, more);
-        let held = held | written.held;
-        if written.taken == 0 {
-            return Written { taken: 0, held };
-        }
-        link.frame_sent(len);
-        if subflow.has_backlog() {
-            self.links.note_pending(index);
-        }
-        Written { taken: len, held }
-    }
-
-    fn write_stripes(&mut self, link: usize, mut head: &[u8], mut body: impl Body) -> Written {
-        if let Some(hello) = self.links.link(link).take_hello() {
-            self.dial(link, &hello);
-        }
-        let subflows = self.links.link(link).usable_count();
-        let stripe = body.len().div_ceil(subflows).clamp(SHORTEST_STRIPE, BODY_LIMIT - HEAD_LIMIT);
-        let (mut total, mut refusals) = (Written::default(), 0);
-        while body.len() > 0 && refusals < subflows {
-            let (subflow, (part, rest)) =
-                (self.links.link(link).next_subflow(), body.split(stripe));
-            let written = self.write_frame((link, subflow), head, part, false);
-            total = Written { taken: total.taken + written.taken, held: total.held | written.held };
-            if written.taken == 0 {
-                refusals += 1;
-            } else {
-                (head, body, refusals) = (&[], rest, 0);
-            }
-        }
-        total
-    }
-
+    #[inline]
     fn drive(&mut self, sink: &mut dyn Sink, step: impl Fn(&mut dyn Transport, &mut dyn Sink)) {
-        for (rail, transport) in self.rails.iter_mut().enumerate() {
+        for (rail, transport) in self.rails.transports.iter_mut().enumerate() {
             step(&mut **transport, &mut RailSink::new(rail, &mut self.links, sink));
         }
-        self.links.serve_pending(&mut self.rails);
-        self.links.report_ends(sink);
+    }
+
+    /// New links come only by the main rail. It cannot tell them from subflows of old ones, so it
+    /// admits all callers while a link may have no other way left.
+    fn review_admission(&mut self) {
+        let admits = self.admits || self.links.any_busy(|link| link.subflows().needs_main_rail());
+        if mem::replace(&mut self.main_admits, admits) != admits {
+            self.rails.transports[0].admit_callers(admits);
+        }
+    }
+}
+
+impl Drop for Rails {
+    fn drop(&mut self) {
+        self.links.close_all(&closed_here());
+        self.links.serve(&mut self.rails);
     }
 }
 
 #[deny(clippy::missing_trait_methods)]
 impl Transport for Rails {
     fn address(&self) -> Address {
-        self.rails[0].address()
+        self.rails.transports[0].address()
     }
 
     fn eager_limit(&self) -> usize {
-        self.rails[0].eager_limit()
+        self.rails.transports[0].eager_limit()
     }
 
     fn connect(&mut self, peer: &[u8]) -> Result<LinkId> {
-        let main = self.rails[0].connect(peer)?;
-        Ok(LinkId(self.links.add_link(main) as u32))
+        let main = self.rails.transports[0].connect(peer)?;
+        Ok(self.links.dialled(main, peer))
     }
 
     fn admit_callers(&mut self, admits: bool) {
-        self.rails[0].admit_callers(admits);
+        self.admits = admits;
+        self.review_admission();
     }
 
     fn is_listening(&self, peer: &[u8]) -> Option<bool> {
-        self.rails[0].is_listening(peer)
+        self.rails.transports[0].is_listening(peer)
     }
 
     fn close(&mut self, link: LinkId) {
-        self.links.abort(link.0 as usize, closed_here());
+        self.links.close(link, closed_here());
     }
 
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written {
-        self.write_body(link.0 as usize, head, body, more)
+        self.links.write(&mut self.rails, link, (head, body), more)
     }
 
     fn write_shared(
@@ -167,42 +121,62 @@ impl Transport for Rails {
         body: SharedBytes<'_>,
         more: bool,
     ) -> Written {
-        self.write_body(link.0 as usize, head, body, more)
+        self.links.write(&mut self.rails, link, (head, body), more)
     }
 
     fn flush(&mut self) -> bool {
-        self.links.serve_pending(&mut self.rails);
-        self.rails.iter_mut().fold(self.links.have_pending(), |stays, rail| rail.flush() | stays)
+        self.has_news |= self.links.serve(&mut self.rails);
+        let stays = self.links.have_output();
+        self.rails.transports.iter_mut().fold(stays, |stays, rail| rail.flush() | stays)
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) {
         self.drive(sink, |rail, sink| rail.progress(sink));
+        self.links.serve(&mut self.rails);
+        self.links.report(sink);
+        (self.has_looked, self.has_news) = (true, false);
     }
 
     fn upkeep(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.drive(sink, |rail, sink| rail.upkeep(now, sink));
+        if self.next_tick.is_none_or(|due| due <= now) {
+            self.next_tick = Some(now + TICK);
+            if mem::take(&mut self.has_looked) {
+                self.links.tick();
+                self.review_admission();
+            }
+        }
         self.flush();
+        self.links.report(sink);
     }
 
     fn deadline(&self) -> Option<Instant> {
-        self.rails.iter().filter_map(|rail| rail.deadline()).min()
+        let tick = self.links.need_ticks().then(|| self.next_tick.unwrap_or_else(Instant::now));
+        self.rails.transports.iter().filter_map(|rail| rail.deadline()).chain(tick).min()
     }
 
     fn part(&mut self) {
-        self.rails.iter_mut().for_each(|rail| rail.part());
+        self.links.part();
+        self.rails.transports.iter_mut().for_each(|rail| rail.part());
     }
 
     fn drained(&self) -> bool {
-        !self.links.have_pending() && self.rails.iter().all(|rail| rail.drained())
+        !self.links.any_busy(|link| link.has_output() || link.must_resend())
+            && self.rails.transports.iter().all(|rail| rail.drained())
     }
 
     fn awaits_input(&self) -> bool {
-        self.links.lack_credit() || self.rails.iter().any(|rail| rail.awaits_input())
+        self.links.any_busy(StripedLink::lacks_window)
+            || self.rails.transports.iter().any(|rail| rail.awaits_input())
     }
 
     fn arm(&mut self) -> bool {
         self.flush();
-        !self.links.have_ends() && self.rails.iter_mut().all(|rail| rail.arm())
+        let sleeps = !self.has_news
+            && !self.links.have_reports()
+            && self.rails.transports.iter_mut().all(|rail| rail.arm());
+        self.has_looked |= sleeps;
+        sleeps
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -240,11 +214,11 @@ impl Transport for Rails {
     }
 
     fn option(&self, option: EndpointOption) -> Result<usize> {
-        options::get(self.rails.iter().map(|rail| &**rail), option)
+        options::get(self.rails.transports.iter().map(|rail| &**rail), option)
     }
 
     fn set_option(&mut self, option: EndpointOption, value: usize) -> Result<()> {
-        options::set(&mut self.rails, option, value)
+        options::set(&mut self.rails.transports, option, value)
     }
 
     // Rails have only `FI_EP_RDM` endpoints.
