@@ -16,6 +16,7 @@ mod memory_caps;
 mod messages;
 mod networks;
 mod peers;
+mod rails;
 mod reference;
 mod regions;
 mod resources;
@@ -57,6 +58,7 @@ pub fn all(options: &Options) -> Vec<Case> {
         memory_caps::cases(),
         host_process::cases(),
         networks::cases(),
+        rails::cases(),
         strangers::cases(),
         soak::cases(),
     ];

@@ -40,26 +40,38 @@ pub fn isolate(network: bool) {
     }
 }
 
-/// Makes the switch that test hosts plug into, in the case's own namespace.
+/// Makes the switches that test hosts plug into, in the case's own namespace.
 pub fn make_switch() {
-    run("ip link add name switch up type bridge");
+    (0..2).for_each(|link| run(&format!("ip link add name switch{link} up type bridge")));
 }
 
-/// Moves this rank to a host of its own, whose `eth0` is on the switch with the address 10.9.0.N
-/// and, for a second rail, 10.9.1.N.
+/// Moves this rank to a host of its own, whose `eth0` is on the first switch with the address
+/// 10.9.0.N and, for a second rail, 10.9.1.N.
 pub fn become_host(number: usize) {
+    make_host(number, 1);
+}
+
+/// The same, but the second rail is `eth1`, on the second switch.
+pub fn become_host_with_two_links(number: usize) {
+    make_host(number, 2);
+}
+
+fn make_host(number: usize, links: usize) {
     let outside = getppid().unwrap().as_raw_nonzero();
     unshare(libc::CLONE_NEWNET);
     run("ip link set lo up");
-    run(&format!("ip link add name eth0 type veth peer name port{number} netns {outside}"));
-    run(&format!("nsenter -t {outside} -n ip link set port{number} master switch up"));
-    for rail in 0..2 {
-        run(&format!("ip address add 10.9.{rail}.{}/24 dev eth0", number + 1));
+    for link in 0..links {
+        let port = format!("port{number}-{link}");
+        run(&format!("ip link add name eth{link} up type veth peer name {port} netns {outside}"));
+        run(&format!("nsenter -t {outside} -n ip link set {port} master switch{link} up"));
     }
-    run("ip link set eth0 up");
+    for rail in 0..2 {
+        run(&format!("ip address add 10.9.{rail}.{}/24 dev eth{}", number + 1, rail % links));
+    }
     choose_rails(number);
     // The kernel notices the carrier a moment later, and until then the interface ranks last.
-    while weft_api::ip::interfaces().unwrap()[0].name != "eth0" {
+    while !weft_api::ip::interfaces().unwrap()[..links].iter().all(|it| it.name.starts_with("eth"))
+    {
         std::thread::sleep(std::time::Duration::from_millis(10));
     }
 }
@@ -77,7 +89,19 @@ fn choose_rails(number: usize) {
 
 /// Unplugs this rank's host from the switch, so that its packets vanish, or plugs it in again.
 pub fn plug(number: usize, connected: bool) {
+    plug_link(number, 0, connected);
+}
+
+/// The same for one of its links.
+pub fn plug_link(number: usize, link: usize, connected: bool) {
     let outside = getppid().unwrap().as_raw_nonzero();
-    let master = if connected { "master switch" } else { "nomaster" };
-    run(&format!("nsenter -t {outside} -n ip link set port{number} {master}"));
+    let master = if connected { format!("master switch{link}") } else { "nomaster".into() };
+    run(&format!("nsenter -t {outside} -n ip link set port{number}-{link} {master}"));
+}
+
+/// How many bytes this rank's host has sent on one of its links.
+pub fn bytes_sent(link: usize) -> usize {
+    let table = std::fs::read_to_string("/proc/thread-self/net/dev").unwrap();
+    let (_, counts) = table.split_once(&format!("eth{link}:")).unwrap();
+    counts.split_whitespace().nth(8).unwrap().parse().unwrap()
 }

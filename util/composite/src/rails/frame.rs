@@ -76,7 +76,10 @@ pub enum Control {
     /// The sender has given up the subflow of this name.
     Leave(u64),
     /// The sender's stream ends at `end`, and it delivers nothing after `ack`.
-    Bye { end: u64, ack: u64 },
+    Bye {
+        end: u64,
+        ack: u64,
+    },
 }
 
 impl Control {

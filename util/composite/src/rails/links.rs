@@ -213,8 +213,8 @@ impl Links {
         }
         if written.taken > 0 {
             self.to_report.add(key);
-            self.to_tick.add(key);
         }
+        self.to_tick.add(key);
         written
     }
 

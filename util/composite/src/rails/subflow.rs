@@ -35,12 +35,14 @@ pub struct Subflow {
     is_greeted: bool,
     /// Whether data has arrived since our last ack on it.
     owes_ack: bool,
+    /// Whether it has refused data since the last tick.
+    has_refused: bool,
 }
 
 impl Subflow {
     pub fn new(place: Place, name: u64, stage: Stage) -> Self {
-        let (reader, writer, silence) = Default::default();
-        Self { place, name, reader, writer, silence, stage, is_greeted: false, owes_ack: false }
+        let (reader, writer, silence, is_greeted, owes_ack, has_refused) = Default::default();
+        Self { place, name, reader, writer, silence, stage, is_greeted, owes_ack, has_refused }
     }
 
     pub fn rail(&self) -> usize {
@@ -105,6 +107,15 @@ impl Subflow {
         }
     }
 
+    /// The peer has acknowledged up to `acked`, and `ack` is ours.
+    pub fn tick(&mut self, acked: u64, ack: u64, peer_was_heard: bool) {
+        self.silence.tick(self.writer.offset() > acked, peer_was_heard);
+        // One that is broken may refuse data although all that it took has arrived.
+        if std::mem::take(&mut self.has_refused) {
+            self.probe(ack);
+        }
+    }
+
     pub fn queue(&mut self, control: &Control) {
         use Control::*;
         self.owes_ack &= !matches!(control, Ack(_) | Probe(_) | Answer(_) | Parting(_));
@@ -138,6 +149,7 @@ impl Subflow {
     ) -> Written {
         let written = self.writer.write((rail, self.place.1), data, more);
         self.owes_ack &= written.taken == 0;
+        self.has_refused |= written.taken == 0;
         written
     }
 }

@@ -175,7 +175,8 @@ impl Subflows {
     }
 
     fn choose_usable(&mut self) {
-        let newest = |rail| self.all.iter().rposition(|it| it.rail() == rail && it.is_established());
+        let newest =
+            |rail| self.all.iter().rposition(|it| it.rail() == rail && it.is_established());
         self.usable = (0..self.paths.len()).filter_map(newest).collect();
     }
 
@@ -258,7 +259,7 @@ impl Subflows {
         self.unheard = if was_heard { 0 } else { self.unheard.saturating_add(1) };
         for index in 0..self.all.len() {
             let subflow = &mut self.all[index];
-            subflow.silence.tick(subflow.writer.offset() > acked, was_heard);
+            subflow.tick(acked, ack, was_heard);
             if subflow.is_open() && subflow.silence.is_lost() {
                 let cause = Errno::ETIMEDOUT.because("it is silent while another rail answers");
                 self.abandon(index, cause, ack);
@@ -289,8 +290,11 @@ impl Subflows {
     /// Why the link cannot go on, if it cannot.
     pub fn verdict(&self, rails: &RailSet) -> Option<Error> {
         let cause = self.doubt.as_ref()?;
-        let is_there =
-            if self.is_disowned { Some(false) } else { rails.transports[0].is_listening(&self.peer) };
+        let is_there = if self.is_disowned {
+            Some(false)
+        } else {
+            rails.transports[0].is_listening(&self.peer)
+        };
         // A rail that can resume a connection reports a hang-up only when its peer is gone.
         let has_left = is_there.map_or(is_hangup(cause), |is_there| !is_there);
         // What a peer sent before it left may still arrive on any subflow that is open.
@@ -344,7 +348,8 @@ impl Subflows {
     /// Dials a rail that is wanted, that both ends have, and that has no subflow.
     fn dial(&mut self, rail: usize, rails: &mut RailSet) -> Option<LinkId> {
         let (hello, path) = (self.hello.as_ref()?, &mut self.paths[rail]);
-        if !self.wants_all_rails || !path.may_dial() || self.all.iter().any(|it| it.rail() == rail) {
+        if !self.wants_all_rails || !path.may_dial() || self.all.iter().any(|it| it.rail() == rail)
+        {
             return None;
         }
         let address = if rail == 0 { &self.peer } else { hello.rails.get(rail - 1)? };

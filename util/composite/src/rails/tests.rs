@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use proptest::prelude::*;
 use weft_api::{Errno, Info};
-use weft_transport::{LinkId, Network, Sink};
+use weft_transport::{LinkId, Network, Sink, Transport};
 use weft_transport_kit::sim::{Conditions, Direct, World, address};
-use weft_transport_kit::{Contract, Landings, Node, Recorder};
+use weft_transport_kit::{Contract, Landings, Node, Recorder, pattern};
 
 use super::Bundle;
-use super::frame::{Kind, header};
+use super::frame::{Control, DATA, Header, Hello, WINDOW};
+use super::incoming::Incoming;
 use super::links::Links;
 use super::receive::RailSink;
 
@@ -62,10 +64,64 @@ fn a_rail_that_overruns_its_landing_ends_the_link() {
     engine.landings = Landings::Plain(100);
     let (mut sink, link) = (RailSink::new(0, &mut links, &mut engine), LinkId(0));
     sink.opened(link, &[1], &[]);
-    sink.receive(link, &header(Kind::Data, 10, 0));
+    let mut bytes = Vec::new();
+    Control::Hello(Hello { token: 1, joins: 0, name: 1, rails: Vec::new() }).encode(&mut bytes);
+    bytes.extend(Header { kind: DATA, len: 10, value: 0 }.encode());
+    sink.receive(link, &bytes);
     assert_eq!(sink.landing(link).unwrap().len(), 10);
     sink.landed(link, 11);
-    links.report_ends(&mut engine);
+    links.report(&mut engine);
     assert!(engine.link(link).bytes.is_empty());
     assert_eq!(engine.link(link).closed.as_ref().unwrap().errno(), Errno::EIO);
+}
+
+#[test]
+fn version_1_is_refused_by_a_caller_and_by_a_callee() {
+    const HELLO: &[u8] = b"\xa1\x0c\0\0\x01\0\0\0rail\0\0\0\0\0\0\0\0";
+    let rails = [World::new(1, Conditions::default())];
+    let mut old = Node::new(Box::new(rails[0].transport(None).unwrap()));
+    let mut new = Node::new(bundle(&rails).open(&Info::default()).unwrap());
+    let call = new.connect(&address(0));
+    old.connect(&address(1));
+    for round in 0..8 {
+        old.progress();
+        new.progress();
+        for link in [LinkId(0), LinkId(1)].into_iter().filter(|_| round == 3) {
+            old.transport.write(link, &[], HELLO, false);
+        }
+    }
+    let cause = new.cause(call).unwrap().to_string();
+    assert!(cause.contains("wire version 1.2, and this side 2.2"), "{cause}");
+    assert_eq!(new.record.links().len(), 1, "the caller was admitted");
+    for link in old.record.links() {
+        assert!(link.closed.is_some() && link.bytes[4..12] == *b"\x02\0\0\0rail", "{link:?}");
+    }
+}
+
+#[test]
+fn bytes_beyond_the_window_and_endless_gaps_are_refused() {
+    let refusal = |offsets: &mut dyn Iterator<Item = u64>| {
+        let mut incoming = Incoming::default();
+        offsets.map(|at| incoming.accept(at, &[0], |_| ())).find_map(Result::err)
+    };
+    assert_eq!(refusal(&mut (WINDOW - 20_000..WINDOW)), None);
+    assert_eq!(refusal(&mut (WINDOW..=WINDOW)).unwrap().errno(), Errno::EPROTO);
+    assert_eq!(refusal(&mut (1..20_000).step_by(2)).unwrap().errno(), Errno::EPROTO);
+}
+
+proptest! {
+    #![proptest_config(crate::tests::seeded(200))]
+
+    #[test]
+    fn overlapping_pieces_in_any_order_are_delivered_once(
+        pieces in prop::collection::vec((0..300usize, 0..60usize), 0..40),
+    ) {
+        let (mut incoming, mut delivered, mut has_come) = (Incoming::default(), Vec::new(), [false; 361]);
+        for (offset, len) in pieces {
+            let deliver = |bytes: &[u8]| delivered.extend_from_slice(bytes);
+            incoming.accept(offset as u64, pattern(offset, len), deliver).unwrap();
+            has_come[offset..offset + len].fill(true);
+            prop_assert_eq!(&delivered, pattern(0, has_come.iter().position(|it| !it).unwrap()));
+        }
+    }
 }

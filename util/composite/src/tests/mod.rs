@@ -1,4 +1,5 @@
 mod adapter;
+mod failover;
 mod rails;
 
 use proptest::prelude::*;
@@ -6,7 +7,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use crate::Member;
 
-fn seeded(cases: u32) -> Config {
+pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
@@ -24,7 +25,7 @@ proptest! {
 
     #[test]
     fn decoders_take_any_bytes(
-        start in prop::sample::select(vec![&b""[..], b"weft\x01", b"\xa1\x14\0\0\x01\0\0\0rail", b"\xa0\x03\0\0"]),
+        start in prop::sample::select(vec![&b""[..], b"weft\x01", b"\xa1\x20\0\0\x02\0\0\0rail", b"\xa0\x03\0\0\0\0\0\0", b"\xa2\x08\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\xa0\x03\0\0\0\0\0\0", b"\xa8\x08\0\0\0\0\0\0", b"\xa9\x10\0\0\0\0\0\0"]),
         rest in prop::collection::vec(prop_oneof![0..8u8, any::<u8>()], 0..60),
     ) {
         crate::fuzz(&[start, &rest].concat());

@@ -113,14 +113,14 @@ fn a_close_comes_after_the_stripes_of_the_slowest_rail() {
 }
 
 #[test]
-fn a_reset_of_any_rail_ends_the_link_at_both_ends_with_no_wrong_byte() {
+fn a_reset_of_any_rail_loses_nothing() {
     for rail in 0..3 {
         let mut pair = Pair::bonded();
         pair.nodes.iter_mut().for_each(|node| _ = node.write(LINK, 0, 1_000_000));
         pair.rails[rail].reset(0, 1);
         pair.run([FAST; 3], 10);
-        assert_eq!(pair.closed_ends(), [true; 2]);
-        assert!(pair.nodes.iter().all(|node| node.is_intact(LINK)));
+        assert!(pair.has_delivered_all());
+        assert_eq!(pair.closed_ends(), [false; 2]);
     }
 }
 
