@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use weft_api::{Errno, Result};
+use weft_api::{Errno, Result, headroom};
 
 use super::frame::{BODY_LIMIT, WINDOW};
 
@@ -75,7 +75,7 @@ impl Incoming {
             let joins = run_end == offset && stop - run <= BODY_LIMIT as u64;
             let run = if joins { run } else { offset };
             let mut kept = self.early.remove(&run).unwrap_or_default();
-            let has_room = kept.try_reserve(new.len()).is_ok();
+            let has_room = headroom::reserve(&mut kept, new.len()).is_ok();
             kept.extend_from_slice(if has_room { new } else { &[] });
             self.early.extend((!kept.is_empty()).then_some((run, kept)));
             if !has_room {

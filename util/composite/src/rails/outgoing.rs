@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use weft_api::Result;
+use weft_api::{Result, headroom};
 
 use super::body::Body;
 use super::frame::{BODY_LIMIT, WINDOW, malformed};
@@ -62,10 +62,13 @@ impl Outgoing {
             let bytes = self.spare.pop().unwrap_or_default();
             self.chunks.push_back(Chunk { offset: self.end, bytes });
         }
-        let bytes = self.last();
+        let (is_empty, bytes) = (self.acked == self.end, self.last());
         let needed = bytes.len() + len;
+        let grown = needed.next_power_of_two();
+        // When memory is short, the link goes on with one frame at a time.
         needed <= bytes.capacity()
-            || bytes.try_reserve_exact(needed.next_power_of_two() - bytes.len()).is_ok()
+            || (is_empty || headroom::charge(grown).is_ok())
+                && bytes.try_reserve_exact(grown - bytes.len()).is_ok()
     }
 
     /// Keeps the bytes for which room was reserved, and which a subflow has taken.
