@@ -21,5 +21,5 @@ fn open(address: Option<&Address>) -> Box<dyn Transport> {
 
 #[test]
 fn the_contract_holds() {
-    Contract::new(|| open(None)).reopening(|address| open(Some(address))).check();
+    Contract::new(|| open(None)).reopening(|address| open(Some(address))).with_admission().check();
 }

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use weft_api::{Endpoint, Errno, Error, Flags, PeerId, Result};
+use weft_connect::peer_left;
 use weft_lower::{Completed, LowerEndpoint, Transmitted};
 use weft_transport::{LinkId, SharedBytes, Sink};
 use zerocopy::IntoBytes;
@@ -148,7 +149,7 @@ impl Connection {
         };
         match report.outcome() {
             Ok(()) => {}
-            Err(error) if error.errno() == Errno::ECANCELED => self.fail(Errno::ECONNRESET.into()),
+            Err(error) if error.errno() == Errno::ECANCELED => self.fail(peer_left()),
             Err(error) => self.fail(error),
         }
     }
@@ -324,7 +325,7 @@ impl Connection {
         match outcome {
             Ok(()) => return true,
             Err(error) if error.errno() == Errno::EAGAIN => {}
-            Err(error) if error.errno() == Errno::ENOTCONN => self.fail(Errno::ECONNRESET.into()),
+            Err(error) if error.errno() == Errno::ENOTCONN => self.fail(peer_left()),
             Err(error) => self.fail(error),
         }
         false

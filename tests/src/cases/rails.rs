@@ -1,5 +1,7 @@
 //! Hosts that two links join, each of which fails in turn.
 
+use std::process::Command;
+
 use crate::harness::buffer::Window;
 use crate::harness::hosts::{become_host_with_two_links, bytes_sent, plug_link, run};
 use crate::harness::prelude::*;
@@ -9,6 +11,7 @@ pub fn cases() -> Vec<Case> {
     let for_provider = |name| {
         [
             case!(a_stream_outlives_each_link_in_turn, Rdm, hosts: true, only: Some(name)),
+            case!(a_stream_outlives_resets_of_all_connections, Rdm, hosts: true, only: Some(name)),
             case!(last_words_reach_an_absent_peer_by_the_other_link, Rdm, hosts: true, only: Some(name)),
         ]
     };
@@ -71,6 +74,21 @@ fn a_stream_outlives_each_link_in_turn(job: &Job) {
         let own = format!("rail {link} (fi_sockaddr_in://10.9.{link}.{}:", job.rank + 1);
         let is_warning = |line: &&str| line.contains(&own) && line.contains("goes on without it");
         assert_eq!(job.log().lines().filter(is_warning).count(), 1, "{}", job.log());
+    }
+}
+
+/// More is under way than tcp could send again by itself.
+fn a_stream_outlives_resets_of_all_connections(job: &Job) {
+    let node = open(job);
+    let window = node.window(node.buffer(300_000));
+    node.greet(job.other());
+    for seed in 0..4 {
+        round(&node, &window, seed, || {
+            let killed = Command::new("ss").args(["-HKt", "state", "established"]).output();
+            if seed == 0 && killed.unwrap().stdout.is_empty() {
+                job.skip("the kernel cannot reset connections for `ss -K`");
+            }
+        });
     }
 }
 

@@ -31,7 +31,7 @@ mod time;
 
 pub use admission::{Admission, HALF_OPEN_LIMIT, HANDSHAKE_TIMEOUT, with_local_scope};
 pub use crossing::{CROSSING_TIMEOUT, Crossings};
-pub use end::{closed_here, handshake_timed_out, is_hangup, peer_left};
+pub use end::{closed_here, handshake_timed_out, is_hangup, is_peer_left, peer_left};
 pub use liveness::{Liveness, NO_ANSWER, STOPPED_ANSWERING};
 pub use policy::{PeerTimeout, Policy, Provider};
 pub use prober::Prober;

@@ -3,7 +3,7 @@
 use std::mem;
 
 use weft_api::{Address, Errno, Error};
-use weft_connect::{is_hangup, peer_left};
+use weft_connect::{is_peer_left, peer_left};
 use weft_transport::LinkId;
 
 use super::frame::{Control, Hello};
@@ -295,8 +295,7 @@ impl Subflows {
         } else {
             rails.transports[0].is_listening(&self.peer)
         };
-        // A rail that can resume a connection reports a hang-up only when its peer is gone.
-        let has_left = is_there.map_or(is_hangup(cause), |is_there| !is_there);
+        let has_left = is_there.map_or(is_peer_left(cause), |is_there| !is_there);
         // What a peer sent before it left may still arrive on any subflow that is open.
         let may_receive = self.all.iter().any(Subflow::is_open);
         let is_hopeless = match is_there {

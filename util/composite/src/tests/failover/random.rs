@@ -61,8 +61,7 @@ impl Script {
     fn meddle(&mut self) {
         let rail = self.rng.usize(..self.net.worlds.len());
         let whole = self.net.is_cut.iter().filter(|&&is_cut| !is_cut).count();
-        // Without knowing who listens, the end of the last subflow is taken for the peer's.
-        if self.traits.knows_listeners && self.rng.u8(..3) == 0 {
+        if self.rng.u8(..3) == 0 {
             self.net.reset(rail);
         } else if self.net.is_cut[rail] {
             self.net.restore(rail);
@@ -77,13 +76,14 @@ impl Script {
         (self.last_event, self.faults) = (self.net.elapsed, self.faults + 1);
     }
 
-    /// Stops a host while the other sends. Only a link at rest outlasts its rails' timeout.
+    /// Stops a host while the other sends. A link that has lost its last subflow waits for
+    /// only so long, so it is at rest first if the stop may outlast that.
     fn stop(&mut self) {
         let (side, is_long) = (self.rng.usize(..2), self.rng.bool());
-        if is_long {
+        if is_long || !self.traits.knows_listeners {
             self.wait(FAILOVER * 2);
-            self.faults += 1;
         }
+        self.faults += usize::from(is_long);
         self.net.hosts[side].is_stopped = true;
         self.send(1 - side);
         self.net.run(STEP * self.rng.u32(..if is_long { 800 } else { 150 }));
@@ -179,7 +179,10 @@ impl Script {
     fn expect_end(&mut self, side: usize) {
         (0..self.net.worlds.len()).for_each(|rail| self.net.restore(rail));
         let has_ended = |net: &Net| net.hosts[side].ledger.cause.is_some();
-        assert!(self.net.run_until(SECOND / 2, has_ended), "the peer's end went unnoticed");
+        // Word of a reset may come late, and then looks like a rail's loss.
+        let is_plain = self.traits.knows_listeners || self.faults == 0;
+        let limit = if is_plain { SECOND / 2 } else { FAILOVER };
+        assert!(self.net.run_until(limit, has_ended), "the peer's end went unnoticed");
     }
 }
 
