@@ -384,6 +384,7 @@ impl StripedLink {
         self.acknowledge();
         if !goes_on {
             self.outgoing.shrink();
+            self.incoming.shrink();
             self.subflows.established().for_each(|it| it.writer.shrink());
         }
         goes_on

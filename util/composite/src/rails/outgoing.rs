@@ -9,9 +9,6 @@ use weft_api::{Result, headroom};
 use super::body::Body;
 use super::frame::{BODY_LIMIT, WINDOW, malformed};
 
-/// The most empty chunks that a busy link keeps.
-const SPARE_LIMIT: usize = 16;
-
 /// Up to [`BODY_LIMIT`] bytes.
 struct Chunk {
     offset: u64,
@@ -27,6 +24,7 @@ impl Chunk {
 #[derive(Default)]
 pub struct Outgoing {
     chunks: VecDeque<Chunk>,
+    /// Empty chunks, until the link is idle.
     spare: Vec<Vec<u8>>,
     acked: u64,
     next: u64,
@@ -93,10 +91,8 @@ impl Outgoing {
         self.acked = self.acked.max(ack);
         self.next = self.next.max(ack);
         while let Some(mut chunk) = self.chunks.pop_front_if(|chunk| chunk.end() <= ack) {
-            if self.spare.len() < SPARE_LIMIT {
-                chunk.bytes.clear();
-                self.spare.push(chunk.bytes);
-            }
+            chunk.bytes.clear();
+            self.spare.push(chunk.bytes);
         }
         Ok(())
     }

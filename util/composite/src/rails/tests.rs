@@ -114,14 +114,15 @@ proptest! {
 
     #[test]
     fn overlapping_pieces_in_any_order_are_delivered_once(
+        scale in prop::sample::select(vec![1usize, 1000]),
         pieces in prop::collection::vec((0..300usize, 0..60usize), 0..40),
     ) {
         let (mut incoming, mut delivered, mut has_come) = (Incoming::default(), Vec::new(), [false; 361]);
         for (offset, len) in pieces {
             let deliver = |bytes: &[u8]| delivered.extend_from_slice(bytes);
-            incoming.accept(offset as u64, pattern(offset, len), deliver).unwrap();
+            incoming.accept((offset * scale) as u64, pattern(offset * scale, len * scale), deliver).unwrap();
             has_come[offset..offset + len].fill(true);
-            prop_assert_eq!(&delivered, pattern(0, has_come.iter().position(|it| !it).unwrap()));
+            prop_assert_eq!(&delivered, pattern(0, scale * has_come.iter().position(|it| !it).unwrap()));
         }
     }
 }
