@@ -77,19 +77,28 @@ fn a_stream_outlives_each_link_in_turn(job: &Job) {
     }
 }
 
-/// More is under way than tcp could send again by itself.
+/// A cut keeps more under way than tcp could send again by itself. The first time, only the main
+/// rail is connected.
 fn a_stream_outlives_resets_of_all_connections(job: &Job) {
     let node = open(job);
     let window = node.window(node.buffer(300_000));
     node.greet(job.other());
-    for seed in 0..4 {
+    let switch = |is_up| (0..2).for_each(|link| plug_link(0, link, is_up));
+    for seed in 0..2 {
+        if job.rank == 0 {
+            switch(false);
+        }
+        node.barrier();
         round(&node, &window, seed, || {
+            node.linger(millis(50));
             let killed = Command::new("ss").args(["-HKt", "state", "established"]).output();
-            if seed == 0 && killed.unwrap().stdout.is_empty() {
+            if killed.unwrap().stdout.is_empty() {
                 job.skip("the kernel cannot reset connections for `ss -K`");
             }
+            switch(true);
         });
     }
+    assert!(job.log().contains("goes on without it"), "no rail was lost");
 }
 
 /// The link has carried only short messages, and is idle when its rail is cut.
