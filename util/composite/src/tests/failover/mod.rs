@@ -98,6 +98,18 @@ fn a_cut_of_all_rails_is_waited_out() {
 }
 
 #[test]
+fn a_link_is_mended_although_neither_side_admits_callers() {
+    for cut in [0, 1] {
+        let mut net = two_rails(false);
+        net.hosts.iter_mut().for_each(|host| host.transport().admit_callers(false));
+        net.cut(cut);
+        net.reset(0);
+        net.send(0, 8, 8);
+        assert!(net.run_until(FAILOVER, Net::has_delivered_all), "{net}");
+    }
+}
+
+#[test]
 fn a_death_is_noticed_at_once_and_costs_no_warning() {
     for (knows_listeners, len) in [(false, 8), (false, LONG), (true, 8), (true, LONG)] {
         let mut net = two_rails(knows_listeners);

@@ -71,6 +71,10 @@ impl Transport for Rail {
         self.inner.connect(peer)
     }
 
+    fn admit_callers(&mut self, admits: bool) {
+        self.inner.admit_callers(admits);
+    }
+
     fn is_listening(&self, peer: &[u8]) -> Option<bool> {
         self.inner.is_listening(peer).filter(|_| self.traits.knows_listeners)
     }
