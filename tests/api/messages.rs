@@ -131,7 +131,8 @@ fn the_steady_path_does_not_allocate() {
             }
             ALLOCATIONS.get() - before
         };
-        batch();
+        // By then tcp's two buffers for resuming have filled.
+        (0..if provider == "tcp" { 24 } else { 1 }).for_each(|_| _ = batch());
         assert_eq!(batch(), 0, "{provider}");
     }
 }

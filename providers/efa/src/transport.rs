@@ -161,6 +161,11 @@ impl Transport for EfaTransport {
         })?
     }
 
+    fn can_revoke(&self, _link: LinkId) -> bool {
+        // The cache keeps the registration, and its key stays valid.
+        false
+    }
+
     fn revoke(&mut self, ticket: Ticket) {
         self.reads.revoke(ticket);
     }

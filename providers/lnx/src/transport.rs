@@ -175,6 +175,11 @@ impl Transport for Linked {
         unsafe { self.sides[side].expose(link, ticket, payload, grant) }
     }
 
+    fn can_revoke(&self, link: LinkId) -> bool {
+        let (side, link) = split(link);
+        self.sides[side].can_revoke(link)
+    }
+
     fn revoke(&mut self, ticket: Ticket) {
         self.sides.iter_mut().for_each(|side| side.revoke(ticket));
     }

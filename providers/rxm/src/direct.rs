@@ -7,10 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use weft_api::{
-    Access, Errno, Info, MemoryRegion, MrMode, Placement, RemoteSegment, Result, SHARED_CONTEXT,
-    Segment,
-};
+use weft_api::{Access, Errno, MemoryRegion, Placement, RemoteSegment, Result, Segment};
 use weft_lower::{LowerDomain, TransmitSlots};
 use weft_transport::{LinkId, Ticket};
 use zerocopy::FromBytes;
@@ -19,20 +16,10 @@ use crate::lower::Lower;
 use crate::wire::Grant;
 
 /// The sender's side: the payloads that peers may read.
-pub struct Exposed {
-    regions: HashMap<Ticket, (LinkId, Arc<dyn MemoryRegion>)>,
-    is_allowed: bool,
-}
+#[derive(Default)]
+pub struct Exposed(HashMap<Ticket, (LinkId, Arc<dyn MemoryRegion>)>);
 
 impl Exposed {
-    /// A transmit context that closes revokes its payloads while their connections go on. With a
-    /// device's keys that cannot be done, so an endpoint that has several exposes nothing.
-    pub fn new(lower: &Lower, upper: &Info) -> Self {
-        let has_device_keys = lower.domain().info().domain.mr_mode.contains(MrMode::PROV_KEY);
-        let has_contexts = (2..SHARED_CONTEXT).contains(&upper.endpoint.tx_ctx_cnt);
-        Self { regions: HashMap::new(), is_allowed: !(has_device_keys && has_contexts) }
-    }
-
     /// Registers a payload for the peer to read. Returns `None` if it is to be streamed instead:
     /// when it fits one transmit slot, or the lower provider cannot read or register it.
     ///
@@ -45,10 +32,7 @@ impl Exposed {
         memory: (Segment, Placement),
     ) -> Option<Grant> {
         let (domain, payload) = (lower.domain(), memory.0);
-        if !self.is_allowed
-            || payload.len <= lower.limits().slots.capacity
-            || !domain.can_read(memory)
-        {
+        if payload.len <= lower.limits().slots.capacity || !domain.can_read(memory) {
             return None;
         }
         // SAFETY: the caller keeps the memory until `revoke` drops the region.
@@ -57,13 +41,13 @@ impl Exposed {
             region.inspect_err(|error| tracing::debug!("copying a message: {error}")).ok()?;
         let (address, len) = (domain.remote_address(payload).into(), (payload.len as u64).into());
         let grant = Grant { key: region.key().into(), address, len };
-        self.regions.insert(ticket, (link, region));
+        self.0.insert(ticket, (link, region));
         Some(grant)
     }
 
     /// Returns the link on which it was offered.
     pub fn revoke(&mut self, ticket: Ticket) -> Option<LinkId> {
-        self.regions.remove(&ticket).map(|(link, _)| link)
+        self.0.remove(&ticket).map(|(link, _)| link)
     }
 }
 

@@ -83,6 +83,6 @@ impl Network for RxmNetwork {
         let lower = Lower::open(&self.fabric, offer)?;
         let address = lower.listener().address()?;
         let identity = Identity::new(address, self.addressing.clone(), key, lower.limits());
-        Ok(Box::new(Rxm::new(lower, identity, info)))
+        Ok(Box::new(Rxm::new(lower, identity)))
     }
 }

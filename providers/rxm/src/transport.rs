@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use weft_api::{Address, Info, Placement, Result, Segment};
+use weft_api::{Address, MrMode, Placement, Result, Segment};
 use weft_transport::{GRANT_LIMIT, LinkId, SharedBytes, Sink, Ticket, Transport, Written};
 use zerocopy::IntoBytes;
 
@@ -34,13 +34,13 @@ pub struct Rxm {
 }
 
 impl Rxm {
-    pub fn new(lower: Lower, identity: Identity, info: &Info) -> Self {
+    pub fn new(lower: Lower, identity: Identity) -> Self {
         let (lower, mut links) = (Arc::new(lower), Links::default());
         let mut connector = Connector::new(lower.clone(), identity);
         connector.read_events_and_arm(&mut links);
         Self {
             links,
-            exposed: Exposed::new(&lower, info),
+            exposed: Exposed::default(),
             connector,
             lower,
             burst: Burst::default(),
@@ -207,6 +207,11 @@ impl Transport for Rxm {
         let ours = unsafe { self.exposed.expose(&self.lower, (link, ticket), payload) }?;
         grant[..size_of::<Grant>()].copy_from_slice(ours.as_bytes());
         Some(size_of::<Grant>())
+    }
+
+    fn can_revoke(&self, _link: LinkId) -> bool {
+        // A device's cache keeps the registration, and its key stays valid.
+        !self.lower.domain().info().domain.mr_mode.contains(MrMode::PROV_KEY)
     }
 
     fn revoke(&mut self, ticket: Ticket) {

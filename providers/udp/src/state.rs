@@ -107,6 +107,9 @@ impl EndpointState {
         let to = to.ok_or_else(|| {
             Errno::EINVAL.because(format!("{:#x} is no peer or group to send to", peer.0))
         })?;
+        if let Some(queue) = self.transmit.queue.filter(|_| !send.flags.contains(Flags::SILENT)) {
+            resources[queue].admit()?;
+        }
         let mut report = |send, outcome| report_send(&self.transmit, resources, send, outcome);
         let more = send.flags.contains(Flags::MORE);
         if !self.send_batch.can_join(to, send.len) {

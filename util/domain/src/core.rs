@@ -212,7 +212,7 @@ impl<E: Endpoints> Core<E> {
         self: &Arc<Self>,
         _attr: &QueueAttr,
     ) -> Result<Arc<dyn CompletionQueue>> {
-        Ok(QueueHandle::open(self))
+        Ok(QueueHandle::open(self)?)
     }
 
     /// Opens a counter.

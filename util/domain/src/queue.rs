@@ -72,7 +72,7 @@ impl Queue {
 
     /// How many successes and failures wait to be read.
     #[inline(always)]
-    pub fn unread(&self) -> usize {
+    fn unread(&self) -> usize {
         self.entries.items().len() + self.failures.len()
     }
 
@@ -84,22 +84,28 @@ impl Queue {
 
     /// The same for the next `count` failures.
     #[inline]
-    pub fn try_reserve_failures(&mut self, count: usize) -> Result<()> {
+    fn try_reserve_failures(&mut self, count: usize) -> Result<()> {
         headroom::reserve_deque(&mut self.failures, count)
     }
 
-    /// Checks that one more operation may be posted that reports here. It gives `EAGAIN` while too
+    /// Checks that one more transmit may be posted that reports here. It gives `EAGAIN` while too
     /// much is unread, or there is no memory for more: reading the queue helps in both cases.
     #[inline(always)]
     pub fn admit(&mut self) -> Result<()> {
-        if self.unread() < FEW_UNREAD { Ok(()) } else { self.admit_to_backlog() }
+        if self.unread() < FEW_UNREAD { Ok(()) } else { self.admit_to_backlog(MOST_UNREAD) }
+    }
+
+    /// The same, but only a lack of memory holds the operation back.
+    #[inline(always)]
+    pub fn admit_without_limit(&mut self) -> Result<()> {
+        if self.unread() < FEW_UNREAD { Ok(()) } else { self.admit_to_backlog(usize::MAX) }
     }
 
     #[cold]
     #[inline(never)]
-    fn admit_to_backlog(&mut self) -> Result<()> {
+    fn admit_to_backlog(&mut self, limit: usize) -> Result<()> {
         // The room is for what is in flight too, on every endpoint that reports here.
-        let has_room = self.unread() < MOST_UNREAD
+        let has_room = self.unread() < limit
             && self.try_reserve(self.entries.items().len() / 8).is_ok()
             && self.try_reserve_failures(self.failures.len() / 8).is_ok();
         if has_room { Ok(()) } else { Err(Errno::EAGAIN.into()) }
@@ -180,15 +186,10 @@ pub struct QueueHandle<E: Endpoints> {
 }
 
 impl<E: Endpoints> QueueHandle<E> {
-    pub(crate) fn open(core: &Arc<Core<E>>) -> Arc<Self> {
-        let id = core.lock().resources.add_queue(Queue::default());
-        Arc::new(Self { core: core.clone(), id, exported: Exported::default() })
-    }
-
-    /// Opens a queue, unless memory is short.
-    pub fn try_open(core: &Arc<Core<E>>) -> Result<Arc<Self>> {
+    pub(crate) fn open(core: &Arc<Core<E>>) -> Result<Arc<Self>> {
         core.lock().resources.charge_for_queue()?;
-        Ok(Self::open(core))
+        let id = core.lock().resources.add_queue(Queue::default());
+        Ok(Arc::new(Self { core: core.clone(), id, exported: Exported::default() }))
     }
 
     pub(crate) fn downcast(

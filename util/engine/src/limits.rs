@@ -42,9 +42,7 @@ pub const HANDED_OVER: usize = 4 * COPIES;
 pub const SPOOLED: usize = 16 << 20;
 /// Receives that may be posted to one context.
 pub const POSTED: usize = 1 << 22;
-/// Unread completions from which a queue's growth is checked when an operation is posted.
-pub const CROWDED: usize = 16 << 10;
-/// Unread completions past which a queue takes no more transmits, nor peers' immediate data.
+/// Unread completions past which a queue takes no more of peers' immediate data.
 pub const UNREAD: usize = 1 << 20;
 /// Collective operations that may wait in one group.
 pub const QUEUED_COLLECTIVES: usize = 1024;

@@ -162,6 +162,12 @@ pub trait Transport: Any + Send {
     /// Withdraws an exposed payload. Its link may have closed.
     fn revoke(&mut self, _ticket: Ticket) {}
 
+    /// Whether [`revoke`](Self::revoke) keeps the peer from the payload while the link goes on. If
+    /// not, nothing is exposed for a transmit context, which may close before its link does.
+    fn can_revoke(&self, _link: LinkId) -> bool {
+        true
+    }
+
     /// Starts to fill a buffer from the start of what a peer exposed; the grant is untrusted.
     /// Returns false to have the payload streamed instead. Otherwise [`Sink::fetched`] follows,
     /// and comes before the link's [`Sink::closed`].

@@ -18,7 +18,7 @@ fn open() -> Node<Rxm> {
     let lower = Lower::open(&registry().fabric(&info.fabric).unwrap(), info).unwrap();
     let identity =
         Identity::new(lower.listener().address().unwrap(), addressing, None, lower.limits());
-    Node::new(Box::new(Rxm::new(lower, identity, &Default::default())))
+    Node::new(Box::new(Rxm::new(lower, identity)))
 }
 
 fn upkeep(nodes: [&mut Node<Rxm>; 2]) {

@@ -101,17 +101,9 @@ fn revoking_a_payload_cuts_a_link_that_is_closing() {
 }
 
 #[test]
-fn with_a_devices_keys_an_endpoint_of_several_transmit_contexts_exposes_nothing() {
-    for (lower, contexts, exposes) in [("strict", 1, true), ("strict", 2, false), ("tcp", 2, true)]
-    {
-        let mut info = offer(&format!("{lower};ofi_rxm"), EndpointType::RDM);
-        info.endpoint.tx_ctx_cnt = contexts;
-        let fabric = weft_engine::transport_fabric_of(registry().fabric(&info.fabric).unwrap());
-        let mut transport = fabric.unwrap().network(&info).unwrap().open(&info).unwrap();
-        let payload = (pattern(0, 1 << 20).into(), Placement::HOST);
-        // SAFETY: the memory is never freed.
-        let grant =
-            unsafe { transport.expose(LinkId(0), Ticket(0), payload, &mut [0; GRANT_LIMIT]) };
-        assert_eq!(grant.is_some(), exposes, "{lower} with {contexts}");
+fn a_devices_keys_cannot_be_revoked() {
+    for (lower, can_revoke) in [("strict", false), ("tcp", true)] {
+        let (caller, link, _callee) = pair(lower, 5);
+        assert_eq!(caller.transport.can_revoke(link), can_revoke, "{lower}");
     }
 }

@@ -118,7 +118,7 @@ impl Groups {
             .filter(|group| group.endpoint() == bindings.endpoint && !group.has_left())
             .ok_or_else(|| Errno::EINVAL.because("the endpoint has not joined that group"))?;
         let report = bindings.send.report(collective.context, Flags::COLLECTIVE, collective.flags);
-        bindings.send.make_room(resources, set.domain.holds_senders_back)?;
+        bindings.send.admit(resources, set.domain.holds_senders_back)?;
         headroom::charge(group.members().0.len() * BYTES_PER_MEMBER)?;
         let devices = set.domain.devices.as_deref();
         // SAFETY: the caller's promise.

@@ -1,9 +1,7 @@
 //! Where an operation's outcome goes.
 
-use weft_api::{Completion, Context, Errno, Error, Failure, Flags, PeerId, Result};
+use weft_api::{Completion, Context, Error, Failure, Flags, PeerId, Result};
 use weft_domain::{CounterId, QueueId, Resources};
-
-use crate::limits::{CROWDED, UNREAD};
 
 /// Tells a transmit context of a scalable endpoint from all others. The default is no such context.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -50,22 +48,15 @@ impl Reporter {
         }
     }
 
-    /// Whether so much is unread that a post must first [make room](Self::make_room).
+    /// Checks that its queue can take the entry of a new operation. With `holds_back`, an
+    /// application that has left too much unread must read first.
     #[inline(always)]
-    pub fn is_crowded(&self, resources: &Resources) -> bool {
-        self.queue.is_some_and(|queue| resources[queue].unread() >= CROWDED)
-    }
-
-    /// Makes room for the entries of a new operation and of those under way. With `holds_back`,
-    /// an application that has left too much unread must read first.
-    #[inline(always)]
-    pub fn make_room(&self, resources: &mut Resources, holds_back: bool) -> Result<()> {
-        let Some(queue) = self.queue.filter(|_| self.is_crowded(resources)) else { return Ok(()) };
-        let queue = &mut resources[queue];
-        if holds_back && queue.unread() >= UNREAD {
-            return Err(Errno::EAGAIN.into());
+    pub fn admit(&self, resources: &mut Resources, holds_back: bool) -> Result<()> {
+        match self.queue {
+            Some(queue) if holds_back => resources[queue].admit(),
+            Some(queue) => resources[queue].admit_without_limit(),
+            None => Ok(()),
         }
-        queue.try_reserve(CROWDED).and_then(|()| queue.try_reserve_failures(CROWDED / 4))
     }
 }
 

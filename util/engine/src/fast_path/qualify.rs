@@ -20,10 +20,10 @@ pub fn is_plain_send(flags: Flags, len: usize) -> bool {
         && (len <= INJECT || !flags.contains(Flags::INJECT))
 }
 
-/// Whether the queue of transmits takes one more entry without a check of its growth.
+/// Whether the queue of transmits can take the entry, if there is one.
 #[inline(always)]
-pub fn has_room_for_entry(reporter: &Reporter, resources: &Resources, flags: Flags) -> bool {
-    flags.contains(Flags::SILENT) || !reporter.is_crowded(resources)
+pub fn has_room_for_entry(reporter: &Reporter, resources: &mut Resources, flags: Flags) -> bool {
+    flags.contains(Flags::SILENT) || reporter.admit(resources, true).is_ok()
 }
 
 /// The link for a plain send, if that is eager, and the link would write it at once and as it is.

@@ -38,7 +38,8 @@ pub fn post_receive_after_search(
         (&mut set.domain.rx_contexts[rx], message.flags.contains(Flags::TAGGED));
     let Some(pattern) = context.pattern(resources, bindings, message, tagged) else { return false };
     let receive = PlainReceive { room, pattern, context: message.context, flags: message.flags };
-    if context.reporter().is_crowded(resources) || context.make_room(resources).is_err() {
+    if context.reporter().admit(resources, false).is_err() || context.make_room(resources).is_err()
+    {
         return false;
     }
     if context.unexpected.has_any(tagged)

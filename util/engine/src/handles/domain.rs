@@ -38,6 +38,7 @@ pub struct DomainHandle {
 
 impl DomainHandle {
     pub fn new(fabric: Arc<dyn TransportFabric>, paths: Paths, info: &Info) -> Result<Self> {
+        headroom::charge(headroom::LARGE_OBJECT)?;
         let network = fabric.network(info)?;
         let core = if network.wants_service_thread() {
             Core::new(Engine::default(), info, network.addressing())?

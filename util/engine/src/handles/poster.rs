@@ -152,7 +152,7 @@ impl Poster {
     #[inline(always)]
     fn send_plain<'a>(&self, payload: Run, message: impl Fn() -> Message<'a>) -> Result<()> {
         let (state, Message { peer, tag, data, flags, .. }) = (&mut *self.core.lock(), message());
-        if qualify::has_room_for_entry(&self.bindings.send, &state.resources, flags)
+        if qualify::has_room_for_entry(&self.bindings.send, &mut state.resources, flags)
             && fast_path::send(
                 (&mut state.endpoints.set, &mut state.resources),
                 (self.bindings.endpoint, peer),

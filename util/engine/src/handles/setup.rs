@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{
     Bind, Caps, EndpointType, Errno, Info, QueueAttr, Resource, Result, RxAttr, SHARED_CONTEXT,
-    Token, downcast,
+    Token, downcast, headroom,
 };
 use weft_connect::{POLLING_STEP, Stopwatch, polling_pause};
 use weft_domain::{Events, State};
@@ -65,6 +65,7 @@ impl Setup {
         token: Token,
         scalable: bool,
     ) -> Result<Self> {
+        headroom::charge(headroom::LARGE_OBJECT)?;
         let mut info = Box::new(info.clone());
         if info.endpoint.kind == EndpointType::UNSPEC {
             info.endpoint.kind = domain.info.endpoint.kind;

@@ -78,7 +78,7 @@ pub struct PostedQueue {
     fifos: [Fifo<PlainReceive>; 2],
     /// How many more may join a FIFO before the next check.
     ration: usize,
-    /// For how many receives the tables have been given room.
+    /// For how many receives the tables have room, or have had.
     reserved: usize,
     min_multi_recv: usize,
 }
@@ -118,14 +118,19 @@ impl PostedQueue {
     /// entries in the indexes, and in the queue of `reporter`.
     #[inline(always)]
     pub fn make_room(&mut self, resources: &mut Resources, reporter: Reporter) -> Result<()> {
-        if self.ration == 0 {
-            self.reserve(resources, reporter)?;
-            self.ration = RATION;
-        }
-        Ok(())
+        if self.ration == 0 { self.renew_ration(resources, reporter) } else { Ok(()) }
     }
 
     #[cold]
+    fn renew_ration(&mut self, resources: &mut Resources, reporter: Reporter) -> Result<()> {
+        let outcome = self.reserve(resources, reporter);
+        // Without more memory, the places of receives that have ended can still be used.
+        self.reserved = self.reserved.max(self.count());
+        self.ration =
+            if outcome.is_ok() { RATION } else { RATION.min(self.reserved - self.count()) };
+        if self.ration > 0 { Ok(()) } else { outcome }
+    }
+
     fn reserve(&mut self, resources: &mut Resources, reporter: Reporter) -> Result<()> {
         let count = self.count();
         if count < RATION {

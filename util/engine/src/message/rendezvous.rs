@@ -75,7 +75,7 @@ pub enum Verdict {
 /// The sender's side.
 impl Rendezvous {
     /// Starts a long send. Returns its number, its head, and the length of its lead. Only a payload
-    /// that is `lasting`, and so not injected, can be exposed.
+    /// that is `lasting` can be exposed: it stays until it is revoked.
     pub(super) fn announce(
         &mut self,
         (transport, id, link): (&mut dyn Transport, LinkId, &Link),

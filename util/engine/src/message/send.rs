@@ -4,7 +4,7 @@ use weft_api::{Flags, Message, Result};
 use weft_transport::{LinkId, Transport};
 
 use super::Rendezvous;
-use crate::completion::{Bindings, Report, message_kind};
+use crate::completion::{Bindings, Report, TxId, message_kind};
 use crate::limits::{ALWAYS_EAGER, check_length};
 use crate::link::{CreditStatus, Credits, Link, Needs, Request};
 use crate::memory::Buffer;
@@ -81,7 +81,9 @@ impl<'a> Outgoing<'a> {
             Some(CreditStatus::AtHand) => request(eager.encode()),
             Some(CreditStatus::Later) => request(eager.encode()).unfunded(envelope),
             Some(CreditStatus::Withheld) | None => {
-                let payload = (self.payload, !flags.contains(Flags::INJECT));
+                let is_lasting = !flags.contains(Flags::INJECT)
+                    && (bindings.send.tx == TxId::default() || transport.can_revoke(id));
+                let payload = (self.payload, is_lasting);
                 let (send, head, lead) =
                     rendezvous.announce((transport, id, link), envelope, payload, self.eager_limit);
                 request(head).announcing(send, lead)

@@ -26,7 +26,7 @@ pub fn receive(
     let pattern = context.pattern(resources, bindings, message, tagged);
     let pattern = pattern.ok_or_else(|| unknown_peer(message.peer))?;
     let receive = |flags| Receive::new(buffer, message.context, flags, bindings.rules);
-    context.reporter().make_room(resources, false)?;
+    context.reporter().admit(resources, false)?;
     if flags.intersects(Flags::PEEK | Flags::CLAIM | Flags::DISCARD) {
         return inspect(set, resources, rx, message, (receive(flags - Flags::MULTI_RECV), pattern));
     }

@@ -29,7 +29,7 @@ pub fn send(
     let outgoing = Outgoing::new(message, payload, eager_limit)?;
     // An inject writes no entry.
     if !message.flags.contains(Flags::SILENT) {
-        bindings.send.make_room(resources, set.domain.holds_senders_back)?;
+        bindings.send.admit(resources, set.domain.holds_senders_back)?;
     }
     let (id, context) =
         find_link_with_room(set, resources, bindings.endpoint, message.peer, outgoing.needs())?;
@@ -97,7 +97,7 @@ fn access(
     set.get(endpoint).ok_or_else(no_transmit)?;
     // All transmits have the same queue.
     if !operation.flags().contains(Flags::SILENT) {
-        bindings.send.make_room(resources, set.domain.holds_senders_back)?;
+        bindings.send.admit(resources, set.domain.holds_senders_back)?;
     }
     let (id, context) =
         find_link_with_room(set, resources, endpoint, operation.peer(), [operation.needs(); 2])?;

@@ -158,6 +158,10 @@ impl Transport for Lying {
         Some(if rng.bool() { 0 } else { exaggerate(GRANT_LIMIT, &mut rng) })
     }
 
+    fn can_revoke(&self, link: LinkId) -> bool {
+        self.below("can_revoke").can_revoke(link)
+    }
+
     fn revoke(&mut self, ticket: Ticket) {
         self.below_mut("revoke").revoke(ticket);
     }
