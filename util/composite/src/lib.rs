@@ -15,7 +15,7 @@ mod tests;
 
 pub use descriptors::Descriptors;
 pub use member::{Member, choose, offer_over};
-pub use rails::bundle;
+pub use rails::{Bundle, bundle};
 
 /// Reads the bytes as what a peer sends to the adapter and along a rail. It panics on a bug.
 #[doc(hidden)]

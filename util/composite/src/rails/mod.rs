@@ -70,4 +70,8 @@ impl Network for Bundle {
         let addressing = self.0.iter().map(|network| network.addressing()).collect();
         Ok(Box::new(Rails::new(rails, addressing)?))
     }
+
+    fn wants_service_thread(&self) -> bool {
+        self.0.iter().any(|network| network.wants_service_thread())
+    }
 }

@@ -202,6 +202,10 @@ impl Transport for Rails {
 
     fn revoke(&mut self, _ticket: Ticket) {}
 
+    fn can_revoke(&self, _link: LinkId) -> bool {
+        true
+    }
+
     #[expect(unsafe_code, reason = "the trait declares it so, and the memory is not touched")]
     unsafe fn fetch(
         &mut self,

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use weft_api::Fabric;
+use weft_api::{Fabric, Info, Result};
+use weft_composite::Bundle;
+use weft_transport::{Network, TransportFabric};
 use weft_transport_kit::Clock;
 use weft_transport_kit::sim::{Conditions, Direct, Simulated, World};
 
@@ -36,6 +38,14 @@ pub struct Job {
     rng: Rng,
 }
 
+struct Rails(Vec<World>);
+
+impl TransportFabric for Rails {
+    fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
+        Ok(Arc::new(Bundle(self.0.iter().map(|rail| Arc::new(rail.clone()) as _).collect())))
+    }
+}
+
 impl Job {
     pub fn run(seed: u64) -> Self {
         let mut job = Self::new(seed);
@@ -61,8 +71,16 @@ impl Job {
             confirms: rng.bool(),
             ..Conditions::default()
         };
-        let rails = vec![World::new(seed, conditions)];
-        let fabric = weft_engine::cell_fabric::<Simulated>(Arc::new(rails[0].clone()));
+        let count = if seed % 3 == 2 { 2 } else { 1 };
+        let rails: Vec<_> =
+            (0..count).map(|rail| World::new(2 * seed + rail, conditions)).collect();
+        // Each world has started at its own instant.
+        let start = rails.iter().map(World::now).max().unwrap();
+        rails.iter().for_each(|rail| rail.advance(start - rail.now()));
+        let fabric = match &rails[..] {
+            [only] => weft_engine::cell_fabric::<Simulated>(Arc::new(only.clone())),
+            _ => weft_engine::fabric(Arc::new(Rails(rails.clone()))),
+        };
         let (processes, addressees, resets, successions, cuts, cut) = Default::default();
         let (confirms, peers) = (conditions.confirms, rng.u16(2..=3));
         Self {
@@ -126,15 +144,17 @@ impl Job {
             17..20 if resets => self.reset(a, b),
             20..22 if ends && can_call => self.processes[own].activity = Activity::Parting,
             22 if ends => {
-                self.rails.iter().for_each(|rail| rail.kill(a));
+                (0..self.rails.len())
+                    .for_each(|rail| self.rails[rail].kill(self.on_rail(rail, own)));
                 self.processes[own].end(Activity::Killed);
             }
-            23..25 if cuts && self.rails.len() > 1 && self.cut.is_none() => {
-                let rail = self.rng.usize(..self.rails.len());
+            23..26 if cuts && self.rails.len() > 1 && self.cut.is_none() => {
+                let (rail, Some(other)) = (self.rng.usize(..2), self.at(b)) else { return };
+                let [a, b] = [own, other].map(|process| self.on_rail(rail, process));
                 self.rails[rail].stall(a, b);
                 (self.cut, self.cuts) = (Some((rail, a, b, now + 3 * span)), self.cuts + 1);
             }
-            25 => _ = self.pass(span, 0),
+            26 => _ = self.pass(span, 0),
             _ => {
                 let ticks = self.rng.u32(1..8);
                 self.pass(ticks * TICK, 0);
@@ -158,11 +178,15 @@ impl Job {
     }
 
     fn reset(&mut self, a: u16, b: u16) {
+        let (Some(a), Some(b)) = (self.at(a), self.at(b)) else { return };
         let rail = self.rng.usize(..self.rails.len());
-        self.rails[rail].reset(a, b);
-        if let (Some(a), Some(b)) = (self.at(a), self.at(b)) {
-            *self.resets.entry((a.min(b), a.max(b))).or_default() += 1;
-        }
+        self.rails[rail].reset(self.on_rail(rail, a), self.on_rail(rail, b));
+        *self.resets.entry((a.min(b), a.max(b))).or_default() += 1;
+    }
+
+    /// A process's address on a rail. The second rail numbers its endpoints as they open.
+    fn on_rail(&self, rail: usize, process: usize) -> u16 {
+        if rail == 0 { self.processes[process].address } else { process as u16 }
     }
 
     /// Lets time pass, with that many receives kept posted. Says whether anything has happened.

@@ -12,6 +12,7 @@ pub struct Reached {
     after_a_close: usize,
     after_a_death: usize,
     despite_a_reset: usize,
+    despite_a_cut: usize,
     told_on_both_sides: usize,
     told_of_a_restart: usize,
 }
@@ -19,9 +20,9 @@ pub struct Reached {
 impl Reached {
     pub fn is_complete(&self) -> bool {
         let Self { delivered, after_a_close, after_a_death, despite_a_reset, .. } = *self;
-        let told = [self.told_on_both_sides, self.told_of_a_restart];
+        let rarer = [self.despite_a_cut, self.told_on_both_sides, self.told_of_a_restart];
         ![delivered, after_a_close, after_a_death, despite_a_reset].contains(&0)
-            && !told.contains(&0)
+            && !rarer.contains(&0)
     }
 }
 
@@ -76,10 +77,10 @@ fn check_channel(
     let is_sender_told = from.alarms.iter().any(|it| !it.is_incoming && about(&it, to.address));
 
     for (index, &(send, arrival)) in sends.iter().enumerate() {
-        // An inject has not been promised to outlive its process.
+        // A dead process sends nothing again: no inject, and nothing that a cut rail has lost.
         let is_owed = send.is_reported
             && job.addressees[send.number] == Some(receiver)
-            && !(send.is_inject && from.activity == Activity::Killed);
+            && !((send.is_inject || job.cuts > 0) && from.activity == Activity::Killed);
         if !is_owed {
             continue;
         }
@@ -88,6 +89,7 @@ fn check_channel(
             reached.after_a_close += usize::from(from.activity == Activity::Closed);
             reached.after_a_death += usize::from(from.activity == Activity::Killed);
             reached.despite_a_reset += usize::from(resets > 0);
+            reached.despite_a_cut += usize::from(job.cuts > 0);
             continue;
         }
         let loss = format!("{send:?} from {sender} to {receiver} is lost");
