@@ -36,10 +36,14 @@ impl Account {
         Self {
             tally: Tally { incarnation, count },
             is_open: count > 0,
-            was_at_risk: link.sender.confirmations.reported_at_risk() > 0
-                || self.is_open && self.was_at_risk,
+            was_at_risk: link.sender.confirmations.reported_at_risk() > 0 || self.is_in_doubt(),
             unanswered: if self.is_open { self.unanswered.saturating_add(1) } else { 0 },
         }
+    }
+
+    /// Whether bytes that were reported as sent are neither acknowledged nor answered for.
+    pub fn is_in_doubt(self) -> bool {
+        self.is_open && self.was_at_risk
     }
 
     fn has_restarted(self, link: &Link) -> bool {

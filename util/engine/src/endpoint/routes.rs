@@ -376,15 +376,17 @@ impl Routes {
             self.by_address.remove(link.address());
             self.by_source.remove(&link.source());
         }
+        // A call that is reset had reached a peer, which must hear of the messages that failed with it.
+        let was_reset = cause.errno() == Errno::ECONNRESET && link.sender.messages_posted() > 0;
         let (is_unsettled, needs_probe) =
-            match link.has_opened() && link.source() != NO_SOURCE && !is_counted {
+            match (link.has_opened() || was_reset) && link.source() != NO_SOURCE && !is_counted {
                 true => self.settle(link, is_route.then_some(earlier), (cause, writes)),
                 false => (false, false),
             };
         Ended { was_last, lost_to: was_last || is_route, lost_from, is_unsettled, needs_probe }
     }
 
-    /// Brings the ledger up to date with a link that was open, and was our route if it has an
+    /// Brings the ledger up to date with a link that reached its peer, and was our route if it has an
     /// account. Returns whether reported sends stay unsettled, and whether a probe could help.
     fn settle(
         &mut self,
@@ -398,7 +400,7 @@ impl Routes {
         }
         // What it had not acknowledged may have been meant for its successor.
         let is_at_risk = link.sender.confirmations.reported_at_risk() > 0;
-        if link.peer_has_parted() && !is_at_risk {
+        if link.peer_has_parted() && !is_at_risk && !earlier.is_some_and(Account::is_in_doubt) {
             earlier.inspect(|_| self.ledger.forget_account(entry));
             return (false, false);
         }
