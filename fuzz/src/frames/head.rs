@@ -4,20 +4,20 @@ use arbitrary::{Result, Unstructured};
 use weft_transport::GRANT_LIMIT;
 
 /// The kinds of frame are numbered from one.
-pub const KINDS: u8 = 13;
+pub const KINDS: u8 = 17;
 
 /// How many words follow the first, in a head of that kind with those flags.
 fn further_words(kind: u8, flags: u8) -> usize {
     let (data, has_grant, segments) = (usize::from(flags >> 1 & 1), flags & 4 != 0, flags >> 4);
     match kind {
-        // Message and Announce
+        // Message and ReadyToSend
         1 => 1 + data,
         2 => 2 + data + if has_grant { GRANT_LIMIT / 8 } else { 0 },
         // Write, Read and Atomic
         5..=7 => 3 * usize::from(segments.max(1)) - 1 + data + usize::from(kind == 7),
         // Padding and Route
         12 => 3,
-        13 => 2,
+        13 => 4,
         _ => 1,
     }
 }

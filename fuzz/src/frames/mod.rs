@@ -1,11 +1,13 @@
 //! The engine's frames. The input is peers that say what they like, and an application that posts
-//! operations meanwhile. Each must complete once, and nothing outside a buffer may change.
+//! operations meanwhile. Each must complete once, and nothing outside a buffer may change. The
+//! application may stay away, so that its input is spooled, and its endpoint may begin to part.
 
 mod head;
 mod peers;
 
 use std::mem::MaybeUninit;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use arbitrary::Unstructured;
 use weft_api::{
@@ -13,6 +15,8 @@ use weft_api::{
     Context, Datatype, Endpoint, EndpointType, Flags, Info, MemoryRegion, Message, PeerId,
     Progress, Query, Registration, RemoteSegment, Resource, Result, Rma, Segment, Token, fit,
 };
+use weft_engine::by_hand;
+use weft_transport_kit::Clock;
 use weft_transport_kit::sim::{Simulated, address};
 
 use self::peers::{KNOWN, OURS, Peers};
@@ -47,7 +51,15 @@ impl Guarded {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Activity {
+    Polling,
+    Absent,
+    Parting,
+}
+
 struct Application {
+    activity: Activity,
     endpoint: Arc<dyn Endpoint>,
     queue: Arc<dyn CompletionQueue>,
     region: Option<Arc<dyn MemoryRegion>>,
@@ -82,7 +94,8 @@ impl Application {
         let request = Registration::new(segments, access);
         // SAFETY: the memory outlives the region.
         let region = Some(unsafe { domain.register(&request) }?);
-        Ok(Self { endpoint, queue, region, peer, peers, buffers: vec![exposed] })
+        let activity = Activity::Polling;
+        Ok(Self { activity, endpoint, queue, region, peer, peers, buffers: vec![exposed] })
     }
 
     fn post(&mut self, kind: u8, options: u8, len: usize) {
@@ -126,7 +139,31 @@ impl Application {
     /// Polls for as long as it takes to open a link, and until the queue is empty. A slow direct
     /// transfer stays under way.
     fn settle(&mut self) {
-        (0..3).for_each(|_| while self.poll() {});
+        for _ in 0..3 {
+            self.peers.poll();
+            let now = self.peers.world.now();
+            match self.activity {
+                Activity::Polling => while self.poll() {},
+                Activity::Absent => by_hand::visit(&self.endpoint, now, true),
+                Activity::Parting => _ = by_hand::part(&self.endpoint, now),
+            }
+        }
+    }
+
+    fn turn_to(&mut self, activity: Activity) {
+        if self.activity != Activity::Parting {
+            self.activity = activity;
+        }
+    }
+
+    /// Parts on a clock that runs fast, so that closing has nothing left to wait for.
+    fn finish_parting(&mut self) {
+        let start = self.peers.world.now();
+        let is_over = (0..10_000).any(|step| {
+            self.peers.poll();
+            by_hand::part(&self.endpoint, start + step * Duration::from_millis(250))
+        });
+        assert!(is_over, "the parting never ends");
     }
 
     fn complete(&mut self, entry: Completion) {
@@ -170,7 +207,12 @@ impl Application {
                 4..7 => self.peers.close_link(),
                 _ => self.peers.break_links(),
             },
-            _ => self.close_region(),
+            _ => match amount % 8 {
+                0 => self.close_region(),
+                1..4 => self.turn_to(Activity::Absent),
+                4..7 => self.turn_to(Activity::Polling),
+                _ => self.turn_to(Activity::Parting),
+            },
         }
         self.settle();
         Ok(())
@@ -187,17 +229,29 @@ fn play(input: &[u8]) -> Application {
 
 pub fn run(input: &[u8]) {
     let mut application = play(input);
-    application.peers.make_room(None);
-    application.peers.break_links();
-    while application.poll() || !application.peers.world.is_quiet() {}
-    application.close_region();
-    for context in 1..application.buffers.len() {
-        if application.buffers[context].returned.is_none() {
-            drop(application.endpoint.cancel(Context(context)));
+    let has_parted = application.activity == Activity::Parting;
+    if !has_parted {
+        application.turn_to(Activity::Polling);
+        application.peers.make_room(None);
+        application.peers.break_links();
+        while application.poll() || !application.peers.world.is_quiet() {}
+        for context in 1..application.buffers.len() {
+            if application.buffers[context].returned.is_none() {
+                drop(application.endpoint.cancel(Context(context)));
+            }
         }
+        application.settle();
     }
-    application.settle();
-    application.buffers.iter().for_each(Guarded::check);
+    application.close_region();
+    application.finish_parting();
+
+    let Application { endpoint, mut buffers, mut peers, .. } = application;
+    drop(endpoint);
+    // Closing gives back, without a word, the buffers of operations that have not completed.
+    let open = buffers.iter_mut().filter(|buffer| has_parted && buffer.returned.is_none());
+    open.for_each(Guarded::give_back);
+    peers.poll();
+    buffers.iter().for_each(Guarded::check);
 }
 
 #[cfg(test)]
@@ -225,7 +279,10 @@ mod tests {
             (7, 0, 3),
             (10, 0, 1),
             (12, 0, 3),
-            (13, 0, 2),
+            (13, 0, 4),
+            (14, 0, 1),
+            (16, 0, 1),
+            (17, 0, 1),
         ] {
             let head = [&[HEAD, kind - 1, flags, 0][..], &vec![0; words]].concat();
             let application = play(&[&[0][..], &receive, &head, &message].concat());
@@ -234,9 +291,52 @@ mod tests {
         }
     }
 
+    fn has_completed(application: &Application) -> bool {
+        application.buffers[1].returned.is_some()
+    }
+
+    /// With only their first credits, peers could reach few of the states that a flood makes.
+    #[test]
+    fn a_peer_is_given_its_windows() {
+        let application = play(&[&[0], &CALL[..]].concat());
+        let (words, _) = application.peers.heard().as_chunks::<8>();
+        let (open, credit, messages) = (words[0], words[2], words[3]);
+        assert_eq!((open[0], credit[0]), (14, 10));
+        assert_eq!(u64::from_le_bytes(credit) >> 24, 768 << 10);
+        assert_eq!(u64::from_le_bytes(messages), 15 << 10);
+    }
+
+    #[test]
+    fn spooled_input_is_delivered_at_the_next_poll() {
+        let absent = [&[0, 0x10, 0][..], &CALL, &[15, 1], &[HEAD, 0, 1, 0, 1]].concat();
+        assert!(!has_completed(&play(&absent)));
+        assert!(has_completed(&play(&[&absent[..], &[15, 4]].concat())));
+    }
+
+    #[test]
+    fn a_parting_endpoint_says_goodbye() {
+        let application = play(&[&[0], &CALL[..], &[15, 7]].concat());
+        assert_eq!(application.peers.heard().last_chunk::<16>().map(|head| head[0]), Some(17));
+    }
+
+    #[test]
+    fn a_payload_that_is_handed_over_fills_the_receive_of_its_announcement() {
+        let (announce, payload) = ([HEAD, 1, 1, 4, 1, 3], [7, 4]);
+        let (handover, goodbye, receive) = ([HEAD, 15, 0, 4, 3], [HEAD, 16, 0, 0, 0], [0x10, 4]);
+        let steps = [&[0][..], &announce, &handover, &payload, &goodbye, &receive];
+        let application = play(&steps.concat());
+        assert!(has_completed(&application));
+        assert_eq!(application.buffers[1].bytes[GUARD..][..4], [0; 4]);
+    }
+
+    #[test]
+    fn an_answer_to_no_claim_ends_its_link() {
+        assert_eq!(open_links(&[&CALL, &[HEAD, 14, 0, 0, 1]]), 0);
+    }
+
     #[test]
     fn a_route_on_one_link_can_end_another() {
-        let route = |number| [HEAD, head::KINDS - 1, 0, number, 5, 6];
+        let route = |number| [HEAD, 12, 0, number, 5, 6, 0, 0];
         assert_eq!(open_links(&[&CALL, &CALL, &route(1)]), 2);
         assert_eq!(open_links(&[&CALL, &CALL, &route(1), &[11, 1], &route(2)]), 1);
     }

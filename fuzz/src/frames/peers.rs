@@ -48,6 +48,12 @@ impl Peers {
         of_node(0).chain(of_node(1)).collect()
     }
 
+    /// All that the chosen link has brought.
+    #[cfg(test)]
+    pub fn heard(&self) -> &[u8] {
+        self.chosen_link().map_or(&[], |(index, link)| &self.nodes[index].1.record.link(link).bytes)
+    }
+
     pub fn choose(&mut self, link: usize) {
         self.chosen = link;
     }
