@@ -5,9 +5,7 @@
 
 #include "harness.h"
 
-enum { SECONDS_PER_CASE = 60 };
-
-const char *provider;
+const char *provider, *program_path;
 
 static struct {
 	const char *name, *only;
@@ -151,9 +149,12 @@ int main(int argc, char **argv)
 		fprintf(stderr, "usage: %s PROVIDER [CASE]\n", argv[0]);
 		return 2;
 	}
+	program_path = argv[0];
 	provider = argv[1];
 	setenv("FI_TCP_IFACE", "lo", 1);
 	setbuf(stdout, NULL);
+	if (argc == 4 && !strcmp(argv[2], "--role"))
+		play_role(argv[3]);
 	/* The system may have a libfabric of its own, which lacks this setting. */
 	struct fi_param *settings;
 	int count, ours = 0;

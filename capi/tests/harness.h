@@ -13,8 +13,13 @@
 #define CURRENT FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-/* The provider under test. */
-extern const char *provider;
+enum { SECONDS_PER_CASE = 60 };
+
+/* The provider under test, and this program's file. */
+extern const char *provider, *program_path;
+
+/* What the program does when a case has started it with PROVIDER --role NAME. */
+_Noreturn void play_role(const char *name);
 
 void add_case(const char *name, const char *only, void (*run)(void));
 
