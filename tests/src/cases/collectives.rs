@@ -1,5 +1,7 @@
 //! Collective operations, on groups whose size is and is not a power of two.
 
+use std::ops::Range;
+
 use super::peers::give_up_quickly;
 use crate::harness::hosts::{become_host, plug};
 use crate::harness::prelude::*;
@@ -12,7 +14,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_barrier_waits_for_the_last, Rdm, ranks: 3),
         case!(overlapping_groups_and_messages_stay_apart, Rdm, ranks: 3),
         case!(a_dead_member_fails_the_operation_everywhere, Rdm, ranks: 4, mortal: true),
-        case!(a_broken_link_gives_no_wrong_sum, Rdm, hosts: true, except: Some("shm")),
+        case!(a_broken_link_gives_no_wrong_sum, Rdm, hosts: true, except: Some("shm"), waits: true),
     ]
 }
 
@@ -26,7 +28,7 @@ fn join(node: &Node, ranks: &[usize]) -> Arc<dyn Group> {
 }
 
 fn encode(values: &[u32]) -> Vec<u8> {
-    values.iter().flat_map(|value| value.to_ne_bytes()).collect()
+    values.iter().map(|value| value.to_ne_bytes()).collect::<Vec<_>>().into_flattened()
 }
 
 /// One member's part in one operation on `u32`s.
@@ -76,41 +78,43 @@ fn every_operation(job: &Job) {
     let (node, size, rank) = (job.open(CAPS), job.size, job.rank);
     let group = join(&node, &(0..size).collect::<Vec<_>>());
     for (each, root) in [(1, 0), (3, size - 1), (9001, size / 2)] {
-        let of = |member: usize, len: usize| {
-            (0..len).map(|at| ((member + 1) * 1000 + at * (member + 2)) as u32).collect::<Vec<_>>()
-        };
         let (whole, mine) = (each * size, rank * each..(rank + 1) * each);
-        let fold = |len, combine: fn(u32, u32) -> u32| {
+        let value = |member: usize, at: usize| ((member + 1) * 1000 + at * (member + 2)) as u32;
+        let inputs: Vec<Vec<u32>> =
+            (0..size).map(|member| (0..whole).map(|at| value(member, at)).collect()).collect();
+        let of = |member: usize, range: Range<usize>| inputs[member][range].to_vec();
+        let fold = |range: Range<usize>, combine: fn(u32, u32) -> u32| {
             let columns = |a: Vec<u32>, b: Vec<u32>| {
                 a.into_iter().zip(b).map(|(a, b)| combine(a, b)).collect()
             };
-            (0..size).map(|member| of(member, len)).reduce(columns).unwrap()
+            (0..size).map(|member| of(member, range.clone())).reduce(columns).unwrap()
+        };
+        let joined = |range: Range<usize>| {
+            (0..size).map(|member| of(member, range.clone())).collect::<Vec<_>>().concat()
         };
         let at_root = |values: Vec<u32>| if rank == root { values } else { Vec::new() };
-        let gathered: Vec<u32> = (0..size).flat_map(|member| of(member, each)).collect();
-        let transposed =
-            (0..size).flat_map(|member| of(member, whole)[mine.clone()].to_vec()).collect();
+        let (gathered, transposed) = (joined(0..each), joined(mine.clone()));
         for (kind, op, count, given, expected) in [
-            (C::BROADCAST, AtomicOp::NOOP, each, each, of(root, each)),
-            (C::ALLREDUCE, AtomicOp::SUM, each, each, fold(each, u32::wrapping_add)),
-            (C::ALLREDUCE, AtomicOp::BXOR, each, each, fold(each, |a, b| a ^ b)),
-            (C::REDUCE, AtomicOp::MAX, each, each, at_root(fold(each, u32::max))),
+            (C::BROADCAST, AtomicOp::NOOP, each, each, of(root, 0..each)),
+            (C::ALLREDUCE, AtomicOp::SUM, each, each, fold(0..each, u32::wrapping_add)),
+            (C::ALLREDUCE, AtomicOp::BXOR, each, each, fold(0..each, |a, b| a ^ b)),
+            (C::REDUCE, AtomicOp::MAX, each, each, at_root(fold(0..each, u32::max))),
             (C::ALLGATHER, AtomicOp::NOOP, each, each, gathered.clone()),
             (C::GATHER, AtomicOp::NOOP, each, each, at_root(gathered.clone())),
-            (C::SCATTER, AtomicOp::NOOP, each, whole, of(root, whole)[mine.clone()].to_vec()),
+            (C::SCATTER, AtomicOp::NOOP, each, whole, of(root, mine.clone())),
             (
                 C::REDUCE_SCATTER,
                 AtomicOp::PROD,
                 whole,
                 whole,
-                fold(whole, u32::wrapping_mul)[mine.clone()].to_vec(),
+                fold(mine.clone(), u32::wrapping_mul),
             ),
             (C::ALLTOALL, AtomicOp::NOOP, whole, whole, transposed),
         ] {
             let (elements, members) =
                 node.domain.collective_limits(kind, Datatype::UINT32, op).unwrap();
             assert!(elements >= count && members >= size);
-            let input = of(rank, given);
+            let input = of(rank, 0..given);
             let part = start(&node, &group, (kind, op), root, count, &input, expected.len());
             assert!(node.done(part.op).flags.contains(Flags::COLLECTIVE));
             let len = 4 * expected.len();
@@ -211,7 +215,7 @@ fn a_dead_member_fails_the_operation_everywhere(job: &Job) {
 fn a_broken_link_gives_no_wrong_sum(job: &Job) {
     give_up_quickly(job);
     become_host(job.rank);
-    let node = job.open(CAPS);
+    let mut node = job.open(CAPS);
     let group = join(&node, &[0, 1]);
     node.barrier();
     if job.rank == 0 {
@@ -226,5 +230,11 @@ fn a_broken_link_gives_no_wrong_sum(job: &Job) {
         if node.outcome(part.op).is_ok() {
             assert_eq!(part.output.read(0..4), (2 * value).to_ne_bytes());
         }
+    }
+    // Each side may be told, without a context, of what the link lost.
+    node.lingers = false;
+    node.barrier();
+    while let Some(entry) = node.take_unsolicited() {
+        assert_eq!(entry.unwrap_err().error.errno(), Errno::ECONNRESET);
     }
 }

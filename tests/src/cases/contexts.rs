@@ -1,6 +1,7 @@
 //! Several endpoints in one domain: side by side, on shared contexts, and scalable.
 
 use crate::harness::node::ENDPOINT;
+use crate::harness::post::Post;
 use crate::harness::prelude::*;
 
 pub fn cases() -> Vec<Case> {
@@ -9,6 +10,8 @@ pub fn cases() -> Vec<Case> {
         case!(a_shared_receive_context_serves_each_endpoint, Rdm),
         case!(a_shared_transmit_context_keeps_each_source, Rdm),
         case!(a_scalable_endpoint_has_named_contexts, Rdm),
+        case!(a_closed_receive_context_gives_its_buffers_back, Rdm),
+        case!(a_closed_transmit_context_gives_its_buffers_back, Rdm),
     ]
 }
 
@@ -64,42 +67,146 @@ fn a_shared_transmit_context_keeps_each_source(job: &Job) {
     node.barrier();
 }
 
-fn a_scalable_endpoint_has_named_contexts(job: &Job) {
-    const BITS: u32 = 2;
-    let wish = Wish::new(Caps::TAGGED | Caps::RMA | Caps::NAMED_RX_CTX)
-        .with(|wish| wish.vector.rx_ctx_bits = BITS);
-    let info = job.offer(&wish.clone().with(|wish| {
-        (wish.hints.endpoint.tx_ctx_cnt, wish.hints.endpoint.rx_ctx_cnt) = (2, 3);
-    }));
-    let node = job.open(wish);
-    let scalable = node.domain.clone().scalable_endpoint(&info, ENDPOINT).unwrap();
-    scalable.bind(Resource::AddressVector(node.vector().clone()), Bind::empty()).unwrap();
-    let ready = |context: Result<Arc<dyn Endpoint>>, flags| {
-        let context = context.unwrap();
-        context
-            .bind(Resource::CompletionQueue(node.queue.clone()), flags)
-            .and(context.enable())
-            .unwrap();
-        context
-    };
-    let senders = [0, 1].map(|index| ready(scalable.clone().tx_context(index, None), Bind::SEND));
-    let receivers =
-        [0, 1, 2].map(|index| ready(scalable.clone().rx_context(index, None), Bind::RECV));
-    refusal(scalable.clone().rx_context(3, None));
-    scalable.enable().unwrap();
-    let peer = node.introduce(&scalable)[job.other()];
-    let context = |index: usize| node.with(PeerId(peer.0 | (index as u64) << (64 - BITS)));
+const BITS: u32 = 2;
 
+/// A scalable endpoint with two transmit and three receive contexts, on a node's queue.
+struct Scalable {
+    senders: Vec<Arc<dyn Endpoint>>,
+    receivers: Vec<Arc<dyn Endpoint>>,
+    endpoint: Arc<dyn Endpoint>,
+    /// The other rank's.
+    peer: PeerId,
+}
+
+impl Scalable {
+    fn open<'a>(job: &'a Job) -> (Node<'a>, Self) {
+        let wish = Wish::new(Caps::TAGGED | Caps::RMA | Caps::NAMED_RX_CTX)
+            .with(|wish| wish.vector.rx_ctx_bits = BITS);
+        let info = job.offer(&wish.clone().with(|wish| {
+            (wish.hints.endpoint.tx_ctx_cnt, wish.hints.endpoint.rx_ctx_cnt) = (2, 3);
+        }));
+        let node = job.open(wish);
+        let endpoint = node.domain.clone().scalable_endpoint(&info, ENDPOINT).unwrap();
+        endpoint.bind(Resource::AddressVector(node.vector().clone()), Bind::empty()).unwrap();
+        let ready = |context: Result<Arc<dyn Endpoint>>, flags| {
+            let context = context.unwrap();
+            context
+                .bind(Resource::CompletionQueue(node.queue.clone()), flags)
+                .and(context.enable())
+                .unwrap();
+            context
+        };
+        let senders = (0..2).map(|at| ready(endpoint.clone().tx_context(at, None), Bind::SEND));
+        let receivers = (0..3).map(|at| ready(endpoint.clone().rx_context(at, None), Bind::RECV));
+        let (senders, receivers) = (senders.collect(), receivers.collect());
+        endpoint.enable().unwrap();
+        let peer = node.introduce(&endpoint)[job.other()];
+        (node, Self { senders, receivers, endpoint, peer })
+    }
+
+    /// From one of our transmit contexts to one of the other rank's receive contexts.
+    fn post<'a>(&'a self, node: &'a Node, from: usize, to: u64) -> Post<'a> {
+        node.with(PeerId(self.peer.0 | to << (64 - BITS))).via(&self.senders[from])
+    }
+
+    /// Messages of each protocol from rank 0, between the first contexts.
+    fn carries_messages(&self, node: &Node) {
+        for len in node.few_sizes() {
+            match node.job.rank {
+                0 => self.post(node, 0, 0).tag(5).give(len, len),
+                _ => _ = node.any().via(&self.receivers[0]).tag(5).get(len, len),
+            }
+        }
+        node.barrier();
+    }
+}
+
+fn a_scalable_endpoint_has_named_contexts(job: &Job) {
+    let (node, scalable) = Scalable::open(job);
+    refusal(scalable.endpoint.clone().rx_context(3, None));
     for len in [8, ANNOUNCED] {
         let buffers = [0, 1, 2].map(|seed| node.payload(seed, len));
-        let sends = [0, 1, 2].map(|at| context(at).via(&senders[at % 2]).tag(0).send(&buffers[at]));
+        let send = |at: usize| scalable.post(&node, at % 2, at as u64).tag(0).send(&buffers[at]);
+        let sends = [0, 1, 2].map(send);
         for at in [2, 0, 1] {
-            node.any().via(&receivers[at]).tag(0).get(at, len);
+            node.any().via(&scalable.receivers[at]).tag(0).get(at, len);
         }
         node.all_done(sends);
     }
     let (window, back) = (node.window(node.payload(job.rank, 100)), node.buffer(100));
-    node.done(context(2).via(&senders[1]).read(&back, &[window.of[job.other()].at(0, 100)]));
+    node.done(scalable.post(&node, 1, 2).read(&back, &[window.of[job.other()].at(0, 100)]));
     back.holds(job.other());
+    node.barrier();
+}
+
+/// At the close, two receives wait for the payload of an absent sender, and one for a message.
+fn a_closed_receive_context_gives_its_buffers_back(job: &Job) {
+    let (node, mut scalable) = Scalable::open(job);
+    let len = job.options.largest.min(2 * MIB);
+    if job.rank == 0 {
+        let (buffer, post) = (node.payload(1, len), scalable.post(&node, 0, 2).tag(0));
+        node.hear(1);
+        let sends = [post.send(&buffer), post.send(&buffer)];
+        scalable.post(&node, 0, 0).tag(1).give(1, 8);
+        job.hear(1);
+        let late = post.flags(Flags::DELIVERY_COMPLETE).send(buffer.part(0..8));
+        sends.into_iter().chain([late]).for_each(|send| _ = node.outcome(send));
+        return scalable.carries_messages(&node);
+    }
+    let buffers = [(); 3].map(|()| node.buffer(len));
+    for buffer in &buffers {
+        node.any().via(&scalable.receivers[2]).tag(0).recv(buffer);
+    }
+    job.tell(0, &[]);
+    node.any().via(&scalable.receivers[0]).tag(1).get(1, 8);
+    scalable.receivers.pop();
+    buffers.iter().for_each(|buffer| buffer.fill(0..len, 2));
+    job.tell(0, &[]);
+    scalable.carries_messages(&node);
+    buffers.iter().for_each(|buffer| buffer.holds(2));
+}
+
+/// At the close the peer is absent, so a read has no answer, a long message is announced, a write
+/// is partly out, and the messages behind it wait.
+fn a_closed_transmit_context_gives_its_buffers_back(job: &Job) {
+    let (node, mut scalable) = Scalable::open(job);
+    let len = job.options.largest.min(2 * MIB);
+    let lengths = [len, 8, 100 * KIB, 100 * KIB, len].map(|each| each.min(len));
+    let (source, target) = (node.window(node.payload(3, len)), node.window(node.buffer(len)));
+    scalable.carries_messages(&node);
+    if job.rank == 0 {
+        let (out, back, post) =
+            (node.payload(1, len), node.buffer(len), scalable.post(&node, 1, 1));
+        job.hear(1);
+        post.read(&back, &[source.of[1].at(0, len)]);
+        post.tag(0).send(&out);
+        post.write(&out, &[target.of[1].at(0, len)]);
+        lengths[1..].iter().for_each(|&len| _ = post.tag(0).send(out.part(0..len)));
+        scalable.senders.pop();
+        out.fill(0..len, 2);
+        back.fill(0..len, 2);
+        job.tell(1, &[]);
+        scalable.carries_messages(&node);
+        node.barrier();
+        return back.holds(2);
+    }
+    let buffers = lengths.map(|len| node.buffer(len));
+    let post = node.any().via(&scalable.receivers[1]).tag(0);
+    let receives = buffers.each_ref().map(|buffer| post.recv(buffer));
+    job.tell(0, &[]);
+    job.hear(0);
+    scalable.carries_messages(&node);
+    for (op, buffer) in receives.into_iter().zip(&buffers) {
+        let _ = scalable.receivers[1].cancel(op.0);
+        if let Ok((entry, _)) = node.outcome(op) {
+            buffer.check(0..entry.len, 1);
+        }
+    }
+    let (found, written) = (target.buffer.bytes(), pattern(1, len));
+    for (found, written) in found.chunks(4 * KIB).zip(written.chunks(4 * KIB)) {
+        let is_old = |(&found, &written): (&u8, &u8)| found == written || found == 0;
+        let is_intact = found == written || found.iter().zip(written).all(is_old);
+        assert!(is_intact, "the write carried bytes from after the close");
+    }
     node.barrier();
 }

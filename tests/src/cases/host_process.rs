@@ -14,7 +14,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_forked_child_starts_afresh, Rdm),
         case!(a_forked_child_does_not_hide_a_death, Reliable, mortal: true),
         case!(a_forked_child_closes_what_it_inherited, Rdm, only: Some("shm")),
-        case!(exit_while_threads_poll, Reliable),
+        case!(exit_while_threads_poll, Reliable, waits: true),
     ]
 }
 

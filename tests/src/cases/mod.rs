@@ -9,12 +9,14 @@ mod counters;
 mod datagrams;
 mod device_memory;
 mod efficiency;
+mod gaps;
 mod hooks;
 mod host_process;
 mod matching;
 mod memory_caps;
 mod messages;
 mod networks;
+mod parting;
 mod peers;
 mod rails;
 mod reference;
@@ -54,6 +56,8 @@ pub fn all(options: &Options) -> Vec<Case> {
         threads::cases(),
         efficiency::cases(),
         peers::cases(),
+        parting::cases(),
+        gaps::cases(),
         resources::cases(),
         memory_caps::cases(),
         host_process::cases(),

@@ -11,8 +11,8 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(routed_interfaces_rank_first, Rdm, ranks: 1, hosts: true, only: Some("tcp")),
         case!(ipv6_carries_messages, All, hosts: true, except: SHM),
-        case!(a_short_cut_loses_nothing, Rdm, hosts: true, except: SHM),
-        case!(a_long_cut_fails_and_mends, Rdm, hosts: true, except: SHM),
+        case!(a_short_cut_loses_nothing, Rdm, hosts: true, except: SHM, waits: true),
+        case!(a_long_cut_fails_and_mends, Rdm, hosts: true, except: SHM, waits: true),
         case!(a_client_behind_nat_gets_its_reply, Rdm, hosts: true, except: SHM),
         case!(a_reply_does_not_wait_for_a_hopeless_call, Rdm, hosts: true, except: SHM),
         case!(a_client_that_vanished_is_answered_anew, Rdm, ranks: 3, hosts: true, mortal: true, except: SHM),

@@ -12,11 +12,11 @@ pub fn cases() -> Vec<Case> {
         case!(a_closed_peer_fails_its_operations_alone, Rdm, ranks: 3),
         case!(a_sender_dies_in_mid_message, Rdm, mortal: true),
         case!(what_was_sent_before_closing_arrives, Rdm),
-        case!(a_late_server_is_reached, Rdm),
+        case!(a_late_server_is_reached, Rdm, waits: true),
         case!(a_restarted_server_is_reached_again, Rdm, ranks: 3, mortal: true),
-        case!(a_missing_peer_is_named_and_given_up, Rdm, ranks: 1),
-        case!(a_timeout_of_zero_never_gives_up, Rdm, ranks: 1),
-        case!(an_absent_peer_is_not_unreachable, Rdm),
+        case!(a_missing_peer_is_named_and_given_up, Rdm, ranks: 1, waits: true),
+        case!(a_timeout_of_zero_never_gives_up, Rdm, ranks: 1, waits: true),
+        case!(an_absent_peer_is_not_unreachable, Rdm, waits: true),
     ]
 }
 
@@ -24,12 +24,26 @@ const CAPS: Caps = Caps::TAGGED.union(Caps::RMA).union(Caps::ATOMIC).union(Caps:
 const DELIVERED: Flags = Flags::DELIVERY_COMPLETE;
 
 /// A second; but under an emulator, which is what the patience is raised for, connecting takes longer.
-fn peer_timeout(job: &Job) -> Duration {
+pub fn peer_timeout(job: &Job) -> Duration {
     Duration::from_secs(job.options.patience.as_secs().div_ceil(20).pow(2))
 }
 
 pub fn give_up_quickly(job: &Job) {
     set_env("FI_PEER_TIMEOUT", &peer_timeout(job).as_secs().to_string());
+}
+
+/// Opens the link between the first two ranks, and leaves nothing unacknowledged on it.
+pub fn open_link(node: &Node) {
+    match node.job.rank {
+        0 => node.to(1).tag(u64::MAX).flags(DELIVERED).give(0, 8),
+        1 => _ = node.any().tag(u64::MAX).get(0, 8),
+        _ => {}
+    }
+}
+
+/// Whether a text names an address that is shown like this, or one of its parts.
+pub fn names(text: &str, shown: &str) -> bool {
+    shown.split([';', ',', '+', ' ']).any(|part| text.contains(part.rsplit("://").next().unwrap()))
 }
 
 /// Rank 1 leaves the library, is sent one operation of each kind, and then ends.
@@ -212,12 +226,7 @@ fn a_missing_peer_is_named_and_given_up(job: &Job) {
         start.elapsed()
     );
     let (log, shown) = (job.log(), node.vector().display(&address));
-    let mut words =
-        shown.split([';', ',', '+', ' ']).map(|part| part.rsplit("://").next().unwrap());
-    assert!(
-        log.contains("<warn>") && words.any(|word| log.contains(word)),
-        "no warning names {shown}"
-    );
+    assert!(log.contains("<warn>") && names(&log, &shown), "no warning names {shown}");
 }
 
 fn a_timeout_of_zero_never_gives_up(job: &Job) {

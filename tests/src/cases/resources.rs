@@ -11,7 +11,7 @@ pub fn cases() -> Vec<Case> {
         case!(clients_come_and_go, Rdm),
         case!(what_departed_clients_leave_is_bounded, Rdm, only: Some("shm")),
         case!(closing_gives_everything_back, Reliable, ranks: 1),
-        case!(descriptors_run_out_and_come_back, Rdm),
+        case!(descriptors_run_out_and_come_back, Rdm, waits: true),
         case!(memory_runs_out_and_comes_back, Rdm),
     ]
 }
@@ -88,35 +88,57 @@ fn clients_come_and_go(job: &Job) {
     assert!(grown < 2 * MIB, "{} clients left {} KiB behind", 2 * BATCH, grown / KIB);
 }
 
-/// Each client brings a window of its own, and nobody receives until one is turned away.
+/// Each client brings a window of its own, and nobody receives until one is held back.
 fn what_departed_clients_leave_is_bounded(job: &Job) {
     if job.options.largest < 64 * MIB {
         job.skip("transfers this long are left out");
     }
     const LEN: usize = 100 * KIB;
+    const EACH: usize = 10;
+    const CALL: usize = 1000;
     if job.rank == 0 {
         let node = job.alone(Caps::TAGGED);
         job.tell(1, &node.address());
-        while node.hear(1).is_empty() {}
-        assert_eq!(job.log().matches("new peers are refused").count(), 1);
-        (0..100).for_each(|_| node.get(0, LEN));
-        job.tell(1, &[]);
+        let mut clients = 0;
+        while clients == 0 || node.hear(1).is_empty() {
+            (0..2).for_each(|_| node.get(CALL, 8));
+            clients += 1;
+        }
+        // At the threshold, a client's own window can lift it once more.
+        assert!((1..=3).contains(&job.log().matches("new peers are held back").count()));
+        (0..clients * EACH).for_each(|number| _ = node.any().tag(0).get(number / EACH, LEN));
+        node.get(CALL, 8);
         node.hear(1);
-        return;
+        job.tell(1, &[]);
+        job.hear(1);
+        return (0..EACH / 2).for_each(|_| _ = node.any().tag(0).get(clients - 1, LEN));
     }
     let server = job.hear(0);
-    let leaves_a_mebibyte = || {
+    for client in 0..140 {
         let node = job.alone(Caps::TAGGED);
-        let (post, buffer) = (node.with(node.insert(&server)).tag(0), node.payload(0, LEN));
-        (0..10).all(|_| node.outcome(post.flags(Flags::DELIVERY_COMPLETE).send(&buffer)).is_ok())
-    };
-    let admitted =
-        (0..200).take_while(|_| leaves_a_mebibyte()).inspect(|_| job.tell(0, &[])).count();
-    assert!((128..140).contains(&admitted), "{admitted} clients were let in");
-    job.tell(0, &[1]);
-    job.hear(0);
-    assert!(leaves_a_mebibyte());
-    job.tell(0, &[]);
+        let (peer, buffer) = (node.with(node.insert(&server)), node.payload(client, LEN));
+        // Its answer follows those to all that was sent before.
+        let call = || peer.tag(CALL as u64).flags(Flags::MATCH_COMPLETE).give(CALL, 8);
+        call();
+        let sends = [(); EACH].map(|()| peer.tag(0).flags(Flags::DELIVERY_COMPLETE).send(&buffer));
+        call();
+        let kept = sends.iter().filter(|&&send| !node.pending(send)).count();
+        if kept == EACH {
+            node.all_done(sends);
+            job.tell(0, &[]);
+            continue;
+        }
+        assert!(client >= 128, "client {client} was held back");
+        assert_eq!(kept, 256 * KIB / LEN, "its first credits");
+        job.tell(0, &[1]);
+        node.all_done(sends);
+        call();
+        // More than its first credits, to a server that is out of the library and repays none.
+        job.barrier();
+        node.all_done((0..EACH / 2).map(|_| peer.tag(0).send(&buffer)));
+        return job.tell(0, &[]);
+    }
+    panic!("no client was held back");
 }
 
 fn closing_gives_everything_back(job: &Job) {

@@ -8,7 +8,7 @@ use crate::harness::process::processor_time;
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(an_idle_wait_costs_under_one_percent, All),
+        case!(an_idle_wait_costs_under_one_percent, All, waits: true),
         case!(transfers_wake_both_sides, Reliable),
         case!(the_descriptor_wakes_poll, All),
         case!(no_wake_is_lost, Reliable),

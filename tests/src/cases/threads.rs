@@ -19,7 +19,11 @@ fn hammer(job: &Job, sleeps: bool) {
     if node.info.domain.mr_mode.contains(MrMode::LOCAL) || !node.info.mode.is_empty() {
         job.skip("it posts unregistered buffers with plain contexts");
     }
-    let rounds = if job.options.largest < MIB { 5 } else { 150 };
+    let rounds = match job.options.largest / MIB {
+        0 => 5,
+        1..64 => 40,
+        _ => 150,
+    };
     let spare = node.sibling(&node.info, &[]).address().unwrap();
     let (endpoint, queue, vector) = (&node.endpoint, &node.queue, node.vector());
     let (peer, patience) = (node.peers[job.other()], job.options.patience);

@@ -21,6 +21,8 @@ use crate::targets::Target;
 /// The exit status of a case that does not apply.
 pub const SKIPPED: i32 = 77;
 
+const LONGEST_NAP: Duration = Duration::from_millis(2);
+
 /// A channel from each rank to each rank: the sending end, and the receiving one.
 pub struct Wiring(Vec<Vec<(UnixDatagram, UnixDatagram)>>);
 
@@ -113,7 +115,8 @@ impl<'a> Job<'a> {
             }
             let waited = start.elapsed();
             assert!(waited < self.options.patience, "still no {what} after {waited:.0?}");
-            std::thread::sleep(Duration::from_micros(if waited.as_secs() < 2 { 20 } else { 500 }));
+            // Other cases run meanwhile, and can use the processor.
+            std::thread::sleep((waited / 8).clamp(Duration::from_micros(20), LONGEST_NAP));
         }
     }
 

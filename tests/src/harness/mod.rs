@@ -2,6 +2,7 @@
 
 pub mod buffer;
 pub mod costs;
+pub mod faults;
 pub mod hosts;
 pub mod job;
 pub mod ledger;

@@ -194,23 +194,29 @@ impl<'a> Node<'a> {
         self.ledger.borrow_mut().reopen(op)
     }
 
-    /// Reads the queue until it is empty.
-    pub fn progress(&self) {
-        let (mut entries, mut sources) = ([MaybeUninit::uninit(); 16], [PeerId::ANY; 16]);
+    /// Reads up to that many entries, and says whether there were any.
+    fn read<const MOST: usize>(&self) -> bool {
+        let (mut entries, mut sources) = ([MaybeUninit::uninit(); MOST], [PeerId::ANY; MOST]);
         let ledger = &mut *self.ledger.borrow_mut();
-        loop {
-            match self.queue.read(&mut entries, &mut sources) {
-                Ok([]) => return,
-                Ok(read) => {
-                    read.iter().zip(sources).for_each(|(&e, from)| ledger.enter(Ok((e, from))))
-                }
-                Err(error) => {
-                    assert_eq!(error.errno(), Errno::EAVAIL, "{error}");
-                    let failure = self.queue.read_failure().expect("a failure after EAVAIL");
-                    ledger.enter(Err(Box::new(failure)));
-                }
+        match self.queue.read(&mut entries, &mut sources) {
+            Ok([]) => return false,
+            Ok(read) => read.iter().zip(sources).for_each(|(&e, from)| ledger.enter(Ok((e, from)))),
+            Err(error) => {
+                assert_eq!(error.errno(), Errno::EAVAIL, "{error}");
+                let failure = self.queue.read_failure().expect("a failure after EAVAIL");
+                ledger.enter(Err(Box::new(failure)));
             }
         }
+        true
+    }
+
+    pub fn read_one(&self) -> bool {
+        self.read::<1>()
+    }
+
+    /// Reads the queue until it is empty.
+    pub fn progress(&self) {
+        while self.read::<16>() {}
     }
 
     #[track_caller]

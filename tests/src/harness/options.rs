@@ -16,8 +16,8 @@ settings pass through.
       --this-network     stay in the caller's network namespace, which has the device
       --patience SECONDS how long one step may take [20]
       --soak SECONDS     run the soak for that long on each provider, instead of the cases
-  -j, --jobs COUNT       how many cases run at once [2]
-  -v, --verbose          print each case and its output
+  -j, --jobs COUNT       how many busy cases run at once [2]
+  -v, --verbose          print each case, its times and its output
       --page NAME        print the generated part of docs/NAME.md (features, settings) and stop
       --list             print the cases and stop";
 

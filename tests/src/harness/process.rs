@@ -21,6 +21,19 @@ pub fn processor_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
+/// The processor time of the children that have been waited for, and of theirs.
+pub fn processor_time_of_children() -> Duration {
+    // SAFETY: the call fills plain data.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &raw mut usage);
+        usage
+    };
+    let length =
+        |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    length(usage.ru_utime) + length(usage.ru_stime)
+}
+
 pub fn descriptors() -> Vec<i32> {
     let names = std::fs::read_dir("/proc/self/fd").unwrap();
     names.map(|entry| entry.unwrap().file_name().to_str().unwrap().parse().unwrap()).collect()

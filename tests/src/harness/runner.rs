@@ -15,6 +15,9 @@ use super::options::Options;
 use super::{hosts, pattern, process};
 use crate::targets::Target;
 
+/// How many cases that mostly wait make one job.
+const JOB: usize = 8;
+
 /// The endpoints that a case is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kinds {
@@ -50,6 +53,8 @@ pub struct Case {
     pub mortal: bool,
     /// Whether it changes the network, which then has to be its own.
     pub hosts: bool,
+    /// Whether it mostly waits, so that several can share a job.
+    pub waits: bool,
     /// The one provider that it is for.
     pub only: Option<&'static str>,
     /// A provider that it is not for.
@@ -70,7 +75,22 @@ pub(crate) use case;
 impl Case {
     pub fn new(path: &'static str, run: fn(&Job), kinds: Kinds) -> Self {
         let name = path.split_once("cases::").map_or(path, |(_, name)| name);
-        Self { name, run, kinds, ranks: 2, mortal: false, hosts: false, only: None, except: None }
+        Self {
+            name,
+            run,
+            kinds,
+            ranks: 2,
+            mortal: false,
+            hosts: false,
+            waits: false,
+            only: None,
+            except: None,
+        }
+    }
+
+    /// How many of a job's parts it takes.
+    fn weight(&self) -> usize {
+        if self.waits { 1 } else { JOB }
     }
 }
 
@@ -131,6 +151,7 @@ struct Running {
     target: String,
     output: File,
     start: Instant,
+    weight: usize,
 }
 
 fn start(options: &Options, target: &Target, case: &Case) -> (Pid, Running) {
@@ -143,7 +164,20 @@ fn start(options: &Options, target: &Target, case: &Case) -> (Pid, Running) {
         supervise(options, target, case)
     });
     let title = format!("{} {}", target.name(), case.name);
-    (pid, Running { title, target: target.name(), output, start: Instant::now() })
+    (
+        pid,
+        Running {
+            title,
+            target: target.name(),
+            output,
+            start: Instant::now(),
+            weight: case.weight(),
+        },
+    )
+}
+
+fn load(running: &HashMap<Pid, Running>) -> usize {
+    running.values().map(|case| case.weight).sum()
 }
 
 /// How many cases passed, were skipped and failed.
@@ -154,8 +188,12 @@ fn reap(
     tallies: &mut BTreeMap<String, CounterState>,
     loud: bool,
 ) {
+    let before = process::processor_time_of_children();
     let (pid, status) = wait(WaitOptions::empty()).unwrap().unwrap();
-    let Some(Running { title, target, mut output, start }) = running.remove(&pid) else { return };
+    let busy = (process::processor_time_of_children() - before).as_secs_f32();
+    let Some(Running { title, target, mut output, start, .. }) = running.remove(&pid) else {
+        return;
+    };
     let _ = kill_process_group(pid, Signal::KILL);
     let mut bytes = Vec::new();
     output.rewind().and_then(|()| output.read_to_end(&mut bytes)).unwrap();
@@ -167,7 +205,7 @@ fn reap(
         Some(0) => {
             tally[0] += 1;
             if loud {
-                println!("ok      {title} ({seconds:.2} s)");
+                println!("ok      {title} ({seconds:.2} s, {busy:.2} s of processor time)");
                 show(&text, usize::MAX);
             }
         }
@@ -201,7 +239,7 @@ pub fn run(options: &Options, targets: &[Target], cases: &[Case]) -> ExitCode {
                 && case.except != Some(target.provider)
         };
         for case in cases.iter().filter(applies) {
-            while running.len() >= options.jobs {
+            while load(&running) + case.weight() > options.jobs * JOB {
                 reap(&mut running, &mut tallies, loud);
             }
             running.extend([start(options, target, case)]);

@@ -1,22 +1,26 @@
-//! Eight workers exchange checked messages, RMA and atomics while some are killed and restarted
-//! at the same address, and links are cut and restored.
+//! Eight workers exchange checked messages, RMA and atomics while some are killed or leave in order
+//! and are restarted at the same address, connections are reset, and links are cut and restored.
 //!
 //! Each rank keeps one worker. Pairs share a host, and workers find each other by files.
 
-use std::collections::{HashMap, VecDeque};
+mod inbox;
+mod lane;
 
 use rustix::process::{Signal, WaitOptions, kill_process, waitpid};
 
+use self::inbox::Inbox;
+use self::lane::Lane;
 use crate::harness::buffer::{REMOTE, Remote};
+use crate::harness::faults::reset_connections;
 use crate::harness::hosts::{become_host, join_host, plug};
-use crate::harness::post::Update;
 use crate::harness::prelude::*;
 use crate::harness::process::{descriptors, fork, resident, set_env};
 
 pub fn cases() -> Vec<Case> {
-    vec![case!(kills_and_cuts, Rdm, ranks: 8, hosts: true)]
+    vec![case!(kills_and_cuts, Rdm, ranks: RANKS, hosts: true)]
 }
 
+const RANKS: usize = 8;
 const LONGEST: usize = ANNOUNCED + 100 * KIB;
 /// A killed worker's last write may land after its successor's first, so lives take turns at these.
 const AREAS: usize = 4;
@@ -24,6 +28,8 @@ const AREAS: usize = 4;
 const SLOT: usize = 8 + AREAS * LONGEST;
 /// Ranks below this are never killed, and so can tell whether anything leaks.
 const SURVIVORS: usize = 4;
+/// Ranks below this meet no fault of their own, so all that a leaving worker owes them arrives.
+const SHELTERED: usize = 2;
 
 fn kills_and_cuts(job: &Job) {
     set_env("FI_PEER_TIMEOUT", "1.5");
@@ -45,11 +51,21 @@ fn kills_and_cuts(job: &Job) {
         if Instant::now() + pause + pace / 4 > end {
             break;
         }
-        std::thread::sleep(pause);
+        std::thread::sleep(pause / 2);
+        if job.rank >= SHELTERED && random.bool() {
+            reset_connections(worker);
+        }
+        std::thread::sleep(pause / 2);
         if job.rank >= SURVIVORS {
-            kill_process(worker, Signal::KILL).unwrap();
+            let is_killed = (life + job.rank as u64).is_multiple_of(2);
+            match is_killed {
+                true => kill_process(worker, Signal::KILL).unwrap(),
+                false => job.tell(job.rank, &[]),
+            }
             let status = waitpid(Some(worker), WaitOptions::empty()).unwrap().unwrap().1;
-            assert_eq!(status.terminating_signal(), Some(libc::SIGKILL), "the worker had failed");
+            let expected = if is_killed { (None, Some(libc::SIGKILL)) } else { (Some(0), None) };
+            let found = (status.exit_status(), status.terminating_signal());
+            assert_eq!(found, expected, "the worker had failed");
             life += 1;
             worker = start(life);
         } else if networked && job.rank == 2 {
@@ -67,110 +83,66 @@ fn card(rank: usize) -> Option<(Remote, Vec<u8>)> {
     Some((Remote::from_bytes(&bytes), bytes[16..].to_vec()))
 }
 
-/// One operation at a time to one peer: a send, a write, a read of what was written, an addition.
-struct Lane {
-    rank: usize,
-    target: Option<(PeerId, Remote)>,
-    out: Buffer,
-    back: Buffer,
-    current: Option<(Op, Instant)>,
-    step: u64,
-    len: usize,
-    /// The least and the most that the peer's word can be, by how the additions ended.
-    sum: (u64, u64),
-    /// After a failed write its bytes may still land, so the next read proves nothing.
-    doubtful: bool,
-    ended: [u64; 2],
+/// Leaves the number of each lane's last message that is owed to its peer.
+fn write_farewell(name: u64, lanes: &[Lane]) {
+    let mut owed = [0; RANKS];
+    for lane in lanes.iter().filter(|lane| lane.stamp.reported > lane.told) {
+        owed[lane.rank] = lane.stamp.reported;
+    }
+    write_whole(&format!("farewell{name}"), &owed.map(u32::to_ne_bytes).concat());
 }
 
-impl Lane {
-    fn post(&mut self, node: &Node, name: u64, random: &mut fastrand::Rng) -> Option<Op> {
-        if self.target.is_none() || self.step.is_multiple_of(4) {
-            let (remote, address) = card(self.rank)?;
-            if self.target.is_none_or(|(_, known)| known.key != remote.key) {
-                self.sum = (0, 0);
-            }
-            self.target =
-                Some((self.target.map_or_else(|| node.insert(&address), |old| old.0), remote));
-        }
-        let (peer, remote) = self.target?;
-        let (post, slot) = (node.with(peer), node.job.rank * SLOT);
-        if self.step % 4 < 2 {
-            let bits = random.u32(3..21);
-            self.len = random.usize(1..1 << bits).min(LONGEST);
-            self.out.fill(0..self.len, (name + self.step) as usize);
-        }
-        let area = slot + 8 + (name >> 40) as usize % AREAS * LONGEST;
-        let (out, place) = (self.out.part(0..self.len), [remote.at(area, self.len)]);
-        let posted = match self.step % 4 {
-            0 => post.tag(name).data(self.step).try_send(out),
-            1 => post.flags(Flags::DELIVERY_COMPLETE).try_write(out, &place),
-            2 => post.try_read(self.back.part(0..self.len), &place),
-            _ => {
-                self.out.write(0, &1u64.to_ne_bytes());
-                let add = Update::new(AtomicOp::SUM, Datatype::UINT64, self.out.part(0..8));
-                post.try_atomic(&add.fetching(self.back.part(0..8)), &[remote.at(slot, 8)])
-            }
-        };
-        posted.ok()
-    }
+/// The names of the workers that have left in order, each with its last message to this rank.
+fn farewells(rank: usize) -> Vec<(u64, u32)> {
+    let read = |file: std::fs::DirEntry| {
+        let name = file.file_name().to_str()?.strip_prefix("farewell")?.parse().ok()?;
+        let owed = std::fs::read(file.path()).unwrap();
+        Some((name, u32::from_ne_bytes(owed.as_chunks().0[rank])))
+    };
+    std::fs::read_dir("/dev/shm").unwrap().flatten().filter_map(read).collect()
+}
 
-    fn finish(&mut self, name: u64, succeeded: bool, survivor: bool) {
-        match (self.step % 4, succeeded) {
-            (1, _) => self.doubtful = !succeeded,
-            (2, true) if !self.doubtful => {
-                self.back.check(0..self.len, (name + self.step - 1) as usize)
+fn write_whole(file: &str, bytes: &[u8]) {
+    std::fs::write(format!("/dev/shm/{file}.new"), bytes).unwrap();
+    std::fs::rename(format!("/dev/shm/{file}.new"), format!("/dev/shm/{file}")).unwrap();
+}
+
+fn rank_of(name: u64) -> usize {
+    (name >> 56) as usize
+}
+
+/// Reads the queue, and checks the messages and the errors that have no context.
+fn take_in(node: &Node, inbox: &mut Inbox, lanes: &mut [Lane]) {
+    node.progress();
+    while let Some(entry) = node.take_unsolicited() {
+        let failure = entry.expect_err("an entry that nobody expected");
+        let concerns = |lane: &&mut Lane| {
+            failure.source == PeerId::ANY || lane.target.is_some_and(|it| it.0 == failure.source)
+        };
+        for lane in lanes.iter_mut().filter(concerns) {
+            match failure.completion.flags.contains(Flags::RECV) {
+                true => inbox.note_loss(lane.rank),
+                false => lane.told = lane.stamp.number,
             }
-            // A restarted worker does not know what its earlier lives added.
-            (3, true) if survivor => {
-                let old = self.back.word(0);
-                assert!(
-                    (self.sum.0..=self.sum.1).contains(&old),
-                    "{old} is not within {:?}",
-                    self.sum
-                );
-                self.sum = (old + 1, self.sum.1.max(old) + 1);
-            }
-            (3, false) => self.sum.1 += 1,
-            _ => {}
         }
-        self.ended[usize::from(!succeeded)] += 1;
-        self.step += 1;
     }
+    inbox.check(node);
 }
 
 fn work(job: &Job, life: u64, end: Instant) -> i32 {
-    let mut wish = Wish::new(Caps::TAGGED | Caps::RMA | Caps::ATOMIC).waiting(WaitObject::UNSPEC);
+    let caps = Caps::TAGGED | Caps::RMA | Caps::ATOMIC | Caps::SOURCE;
+    let mut wish = Wish::new(caps).waiting(WaitObject::UNSPEC);
     wish.address = card(job.rank).map(|(_, address)| address);
     let node = job.until("free address", || job.build(&wish, job.offer(&wish), None).ok());
     let (name, survivor) = ((job.rank as u64) << 56 | life << 40, job.rank < SURVIVORS);
     let memory = node.buffer(job.size * SLOT);
     let segments = [memory.all().0];
     let region = node.register(&node.request(&segments, REMOTE).with_key(name));
-    let (path, ours) = (format!("/dev/shm/worker{}", job.rank), node.remote(memory.all(), &region));
-    std::fs::write(format!("{path}.new"), [ours.to_bytes(), node.address()].concat()).unwrap();
-    std::fs::rename(format!("{path}.new"), path).unwrap();
+    let ours = node.remote(memory.all(), &region);
+    write_whole(&format!("worker{}", job.rank), &[ours.to_bytes(), node.address()].concat());
 
-    let lane = |rank| {
-        let (out, back) = (node.buffer(LONGEST), node.buffer(LONGEST));
-        let (target, current) = (None, None);
-        Lane {
-            rank,
-            target,
-            out,
-            back,
-            current,
-            step: 0,
-            len: 0,
-            sum: (0, 0),
-            doubtful: false,
-            ended: [0; 2],
-        }
-    };
-    let mut lanes: Vec<Lane> = job.others().map(lane).collect();
-    let receive = |buffer: Buffer| (node.any().tag(0).ignore(u64::MAX).recv(&buffer), buffer);
-    let mut inbox: VecDeque<_> = (0..16).map(|_| receive(node.buffer(LONGEST))).collect();
-    let (mut last_steps, mut random) = (HashMap::new(), fastrand::Rng::with_seed(name));
+    let mut lanes: Vec<Lane> = job.others().map(|rank| Lane::new(&node, rank)).collect();
+    let (mut inbox, mut random) = (Inbox::new(&node), fastrand::Rng::with_seed(name));
     let (settled, mut baseline) = (end - end.saturating_duration_since(Instant::now()) / 2, None);
 
     // However slow the machine, each survivor gets some work done, and the others stay to serve it.
@@ -185,16 +157,14 @@ fn work(job: &Job, life: u64, end: Instant) -> i32 {
         }
         awaited.retain(|&rank| job.try_hear(rank).is_none());
         let _ = node.queue.wait(1, Some(millis(10)));
-        node.progress();
-        // In the order of posting, which is the order of matching.
-        while let Some(outcome) = node.take(inbox[0].0) {
-            let (_, buffer) = inbox.pop_front().unwrap();
-            if let Ok((entry, _)) = outcome {
-                buffer.check(0..entry.len, (entry.tag + entry.data) as usize);
-                let last = last_steps.insert(entry.tag, entry.data);
-                assert!(last < Some(entry.data), "message {} came after {last:?}", entry.data);
+        take_in(&node, &mut inbox, &mut lanes);
+        if !survivor && job.try_hear(job.rank).is_some() {
+            lanes.iter_mut().for_each(|lane| lane.inject(&node, name, 20, &mut random));
+            write_farewell(name, &lanes);
+            if random.bool() {
+                std::process::exit(0);
             }
-            inbox.push_back(receive(buffer));
+            break;
         }
         for lane in &mut lanes {
             if let Some((op, since)) = lane.current {
@@ -216,13 +186,22 @@ fn work(job: &Job, life: u64, end: Instant) -> i32 {
         }
     }
 
+    let farewells = if job.rank < SHELTERED { farewells(job.rank) } else { Vec::new() };
+    for &(name, last) in &farewells {
+        job.until(format!("message {last} of {name:#x}, which left in order"), || {
+            take_in(&node, &mut inbox, &mut lanes);
+            inbox.accounts_for(name, last).then_some(())
+        });
+    }
+
     let [succeeded, failed] = [0, 1].map(|at| lanes.iter().map(|lane| lane.ended[at]).sum::<u64>());
     let (then, now) = (baseline.unwrap_or((usize::MAX / 2, 0)), (resident(), descriptors().len()));
     if survivor {
         let line = format!(
-            "worker {}: {succeeded} succeeded, {failed} failed; halfway and at the end, \
-             {} and {} KiB, {} and {} descriptors\n",
+            "worker {}: {succeeded} succeeded, {failed} failed, {} gaps reported; \
+             halfway and at the end, {} and {} KiB, {} and {} descriptors\n",
             job.rank,
+            inbox.gaps,
             then.0 / KIB,
             now.0 / KIB,
             then.1,
