@@ -86,7 +86,8 @@ fn card(rank: usize) -> Option<(Remote, Vec<u8>)> {
 /// Leaves the number of each lane's last message that is owed to its peer.
 fn write_farewell(name: u64, lanes: &[Lane]) {
     let mut owed = [0; RANKS];
-    for lane in lanes.iter().filter(|lane| lane.stamp.reported > lane.told) {
+    // Of a peer that was never reached, closing only warns.
+    for lane in lanes.iter().filter(|lane| lane.ended[0] > 0 && lane.stamp.reported > lane.told) {
         owed[lane.rank] = lane.stamp.reported;
     }
     write_whole(&format!("farewell{name}"), &owed.map(u32::to_ne_bytes).concat());
