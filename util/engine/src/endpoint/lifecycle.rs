@@ -165,8 +165,11 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
     let link = links.remove(id);
     reads.forget(link.replies());
     let (ended, source) = (routes.remove(links, (id, &link), (&cause, writes)), link.source());
+    ended.idle_calls.iter().for_each(|&call| probes.add_idle_call(links, call, cause.clone()));
     if ended.needs_probe {
         probes.add(source);
+    }
+    if ended.needs_probe || !ended.idle_calls.is_empty() {
         endpoint.resources.request_upkeep();
     }
     let at_risk = link.sender.confirmations.reported_at_risk();

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use weft_api::{Errno, PeerId};
+use weft_api::{Errno, Error, PeerId};
 use weft_domain::AddressTable;
 use weft_transport::{LinkId, Transport};
 
@@ -14,7 +14,7 @@ use crate::link::{Links, Serial};
 
 /// How long a peer has to answer.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// How soon to look again whether a peer's other links have closed.
+/// How long a peer's other links get to close, or to show that they had opened.
 const RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
@@ -23,6 +23,16 @@ pub struct Probes {
     due: Vec<u32>,
     /// Oldest first, each with its deadline.
     calls: Vec<(LinkId, Serial, Instant)>,
+    idle_calls: Vec<IdleCall>,
+}
+
+/// A call from before its peer's other link ended.
+struct IdleCall {
+    id: LinkId,
+    serial: Serial,
+    /// Why that link ended.
+    cause: Error,
+    deadline: Option<Instant>,
 }
 
 impl Probes {
@@ -30,16 +40,19 @@ impl Probes {
         self.due.push(entry);
     }
 
+    /// Has a call given up, unless it opens at once.
+    pub fn add_idle_call(&mut self, links: &Links, id: LinkId, cause: Error) {
+        self.idle_calls.push(IdleCall { id, serial: links[id].serial(), cause, deadline: None });
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.due.is_empty() && self.calls.is_empty()
+        self.due.is_empty() && self.calls.is_empty() && self.idle_calls.is_empty()
     }
 
     /// Whether a link is a probe that has not opened, and that nothing has been posted to.
     pub fn is_bare(&self, links: &Links, id: LinkId) -> bool {
-        let link = &links[id];
-        !link.has_opened()
-            && link.sender.requests() == 0
-            && self.calls.iter().any(|&(_, serial, _)| serial == link.serial())
+        let serial = links[id].serial();
+        waits_alone(links, id, serial) && self.calls.iter().any(|call| call.1 == serial)
     }
 
     /// Makes the calls that are due, and gives up those that are late. Returns the next deadline.
@@ -49,13 +62,22 @@ impl Probes {
         (transport, table): (&mut dyn Transport, &AddressTable),
         now: Instant,
     ) -> Option<Instant> {
+        self.idle_calls.retain_mut(|IdleCall { id, serial, cause, deadline }| {
+            let is_idle = waits_alone(links, *id, *serial);
+            if is_idle && *deadline.get_or_insert(now + RETRY) <= now {
+                routes.withdraw(links, *id);
+                links.abandon(*id, cause.clone());
+            }
+            is_idle && !links[*id].is_abandoned()
+        });
         for entry in std::mem::take(&mut self.due) {
             let Some(address) = table.entry(PeerId(entry.into())).map(|entry| table.address(entry))
             else {
                 continue;
             };
             // The end of a peer's last link fails the receives that name it, and a call would hide that.
-            if routes.has_closing_link(links, &address) {
+            let has_idle_call = self.idle_calls.iter().any(|call| links[call.id].source() == entry);
+            if has_idle_call || routes.has_closing_link(links, &address) {
                 self.due.push(entry);
             } else if transport.is_listening(&address) != Some(false)
                 && let Ok((id, true)) = routes.find_or_dial((links, transport), entry, &address)
@@ -65,10 +87,7 @@ impl Probes {
         }
         // One that is given up stays until it has closed, so that its end is known for a probe's.
         self.calls.retain(|&(id, serial, deadline)| {
-            let Some(link) = links.get(id).filter(|link| link.serial() == serial) else {
-                return false;
-            };
-            let is_bare = !link.has_opened() && link.sender.requests() == 0;
+            let is_bare = waits_alone(links, id, serial);
             if is_bare && deadline <= now {
                 routes.withdraw(links, id);
                 links.abandon(id, Errno::ETIMEDOUT.because("the peer did not answer a probe"));
@@ -77,6 +96,14 @@ impl Probes {
         });
         let next =
             self.calls.iter().map(|&(.., deadline)| deadline).find(|&deadline| deadline > now);
-        next.into_iter().chain((!self.due.is_empty()).then(|| now + RETRY)).min()
+        next.into_iter()
+            .chain((!self.due.is_empty() || !self.idle_calls.is_empty()).then(|| now + RETRY))
+            .min()
     }
+}
+
+/// Whether a call has not opened, and nothing has been posted to it.
+fn waits_alone(links: &Links, id: LinkId, serial: Serial) -> bool {
+    let link = links.get(id).filter(|link| link.serial() == serial);
+    link.is_some_and(|link| !link.has_opened() && link.sender.requests() == 0)
 }

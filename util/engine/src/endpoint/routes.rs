@@ -69,6 +69,7 @@ pub struct Losses {
 }
 
 /// What the end of a link means for its peer.
+#[derive(Default)]
 pub struct Ended {
     /// Whether the peer has no other link.
     pub was_last: bool,
@@ -79,6 +80,9 @@ pub struct Ended {
     pub is_unsettled: bool,
     /// Whether only another link can tell what was lost.
     pub needs_probe: bool,
+    /// Our calls to the peer that nothing waits on, if they are all that is left. They may have
+    /// been answered, and hold the peer's last messages.
+    pub idle_calls: Vec<LinkId>,
 }
 
 impl Routes {
@@ -340,14 +344,7 @@ impl Routes {
         if self.only.take_if(|only| *only == id).is_some() {
             self.only_route = None;
             // Both sides get an event.
-            let (is_unsettled, needs_probe) = (false, false);
-            return Ended {
-                was_last: true,
-                lost_to: true,
-                lost_from: true,
-                is_unsettled,
-                needs_probe,
-            };
+            return Ended { was_last: true, lost_to: true, lost_from: true, ..Ended::default() };
         }
         if let Some(route) =
             self.by_entry.get_mut(link.source() as usize).filter(|route| **route == id)
@@ -369,8 +366,12 @@ impl Routes {
         let lost_from =
             peer_claim.is_some() || others.iter().all(|other| other.peer_claim.is_none());
         // A call that nothing waits on must not hide the peer's end.
+        let mut idle_calls = Vec::new();
         if others.iter().all(|other| links[other.id].is_connecting() && !other.is_route) {
-            others.iter().for_each(|other| links.abandon(other.id, cause.clone()));
+            match peer_claim {
+                Some(_) => others.iter().for_each(|other| links.abandon(other.id, cause.clone())),
+                None => idle_calls.extend(others.iter().map(|other| other.id)),
+            }
         }
         if was_last {
             self.by_address.remove(link.address());
@@ -383,7 +384,11 @@ impl Routes {
                 true => self.settle(link, is_route.then_some(earlier), (cause, writes)),
                 false => (false, false),
             };
-        Ended { was_last, lost_to: was_last || is_route, lost_from, is_unsettled, needs_probe }
+        // With another link at hand, a claim costs no call.
+        let needs_probe =
+            needs_probe || is_route && !was_last && self.ledger.account(link.source()).is_open;
+        let lost_to = was_last || is_route;
+        Ended { was_last, lost_to, lost_from, is_unsettled, needs_probe, idle_calls }
     }
 
     /// Brings the ledger up to date with a link that reached its peer, and was our route if it has an
