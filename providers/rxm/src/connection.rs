@@ -343,6 +343,10 @@ impl Connection {
         self.was_accepted(outcome);
     }
 
+    pub fn is_reading(&self) -> bool {
+        self.reads.are_under_way()
+    }
+
     /// Fails the reads that a disconnected connection has left.
     pub fn abort_reads(&mut self) {
         assert!(self.is_disconnected(), "the device could still write to their buffers");

@@ -126,6 +126,10 @@ impl Reads {
         self.finished.extend(left.map(|read| (read.ticket, Err(Errno::ECANCELED.into()))));
     }
 
+    pub fn are_under_way(&self) -> bool {
+        !self.waiting.is_empty() || self.posted.iter().any(Option::is_some)
+    }
+
     #[inline]
     pub fn has_finished(&self) -> bool {
         !self.finished.is_empty()

@@ -294,6 +294,10 @@ impl Link {
                 connection.discard_input();
                 connection.acknowledge();
                 connection.confirmations.part();
+                // Only the connection's end gives the buffer of a read back, if the peer is stopped.
+                if connection.is_reading() {
+                    connection.fail(closed_here());
+                }
                 self.since = Instant::now();
                 self.stage = Stage::Closing(Stopwatch::start(LONGEST_POLL, self.since));
             }

@@ -10,6 +10,7 @@ use crate::message::Room;
 pub struct Admission {
     /// As it was last seen.
     room: Room,
+    has_warned: bool,
     /// The links that have only their first credits.
     narrow: Vec<(LinkId, Serial)>,
 }
@@ -34,7 +35,7 @@ impl Admission {
         if (before == Room::None) != (room == Room::None) {
             transport.admit_callers(room != Room::None);
         }
-        if before == Room::Ample && room != Room::Ample {
+        if room != Room::Ample && !std::mem::replace(&mut self.has_warned, true) {
             let cause = "departed peers have left too many messages that are not received";
             tracing::warn!(target: LOG, "new peers are held back: {cause}");
         }
