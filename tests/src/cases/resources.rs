@@ -104,8 +104,7 @@ fn what_departed_clients_leave_is_bounded(job: &Job) {
             (0..2).for_each(|_| node.get(CALL, 8));
             clients += 1;
         }
-        // At the threshold, a client's own window can lift it once more.
-        assert!((1..=3).contains(&job.log().matches("new peers are held back").count()));
+        assert_eq!(job.log().matches("new peers are held back").count(), 1);
         (0..clients * EACH).for_each(|number| _ = node.any().tag(0).get(number / EACH, LEN));
         node.get(CALL, 8);
         node.hear(1);
