@@ -10,8 +10,8 @@ use weft_api::{
 use weft_rdma::Dialect;
 use weft_reliable::{DatagramEndpoint, Delivery, Provider, ReliableTransport};
 use weft_transport::{
-    GRANT_LIMIT, Intercept, LinkId, Network, Relay, SharedBytes, Sink, Ticket, Transport,
-    TransportFabric, Written,
+    GRANT_LIMIT, Intercept, LinkId, Network, Relay, RemoteMemory, SharedBytes, Sink, Ticket,
+    Transport, TransportFabric, Written,
 };
 
 use crate::adapter::Adapter;
@@ -146,6 +146,10 @@ impl Transport for EfaTransport {
 
     fn upkeep_descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.links.upkeep_descriptor()
+    }
+
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        None
     }
 
     unsafe fn expose(

@@ -6,7 +6,8 @@ use std::time::Instant;
 use weft_api::{Address, EndpointOption, Errno, Placement, Result, Segment, ip};
 use weft_composite::{Descriptors, options};
 use weft_transport::{
-    GRANT_LIMIT, Intercept, LinkId, Relay, SharedBytes, Sink, Ticket, Transport, Written,
+    GRANT_LIMIT, Intercept, LinkId, Relay, RemoteMemory, SharedBytes, Sink, Ticket, Transport,
+    Written,
 };
 
 use crate::local::LocalNames;
@@ -161,6 +162,10 @@ impl Transport for Linked {
 
     fn upkeep_descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.descriptors.upkeep())
+    }
+
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        None
     }
 
     unsafe fn expose(

@@ -44,4 +44,4 @@ mod limits;
 
 pub use device::with_device_memory;
 pub use handles::{by_hand, cell_fabric, fabric, fabric_without_fast_paths, transport_fabric_of};
-pub use offer::offer;
+pub use offer::{Plane, offer};

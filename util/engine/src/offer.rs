@@ -1,6 +1,8 @@
 //! What the engine can do, as the start of a provider's offers.
 
-use weft_api::{Caps, EndpointType, Flags, Info, Order, Progress, ResourceManagement, Threading};
+use weft_api::{
+    Caps, EndpointType, Flags, Info, MrMode, Order, Progress, Query, ResourceManagement, Threading,
+};
 
 use crate::limits::{CONTEXTS, INJECT, MESSAGE, SEGMENTS, UNEXPECTED_BYTES};
 use weft_transport::WIRE_VERSION;
@@ -73,6 +75,36 @@ pub fn offer(kind: EndpointType) -> Info {
     domain.max_err_data = 256;
     (domain.max_cntr_value, domain.max_err_cntr_value) = (u64::MAX, u64::MAX);
     info
+}
+
+/// What a transport's [memory plane](weft_transport::RemoteMemory) is like.
+#[derive(Clone, Copy, Debug)]
+pub struct Plane {
+    /// Whether a device pins each region, and has its own key for it.
+    pub pins: bool,
+    /// Whether it [keeps order](weft_transport::RemoteMemory::keeps_order).
+    pub keeps_order: bool,
+}
+
+impl Plane {
+    /// Fits an offer to it. An order that makes direct transfers wait is reported only if the
+    /// hints ask for it, and a registration mode that spares the target only if they allow it.
+    pub fn fit(self, offer: &mut Info, query: &Query<'_>) {
+        let Some(hints) = query.hints else { return };
+        // Only an answer tells that a message has arrived, and that takes the target's processor.
+        let mut dear = Order::RAS | Order::WAS;
+        if !self.keeps_order {
+            dear |= Order::RAR | Order::RAW | Order::WAW | Order::SAW;
+            dear |= Order::RMA_RAR | Order::RMA_RAW | Order::RMA_WAW;
+        }
+        let unasked = dear - hints.tx.msg_order - hints.rx.msg_order;
+        offer.tx.msg_order -= unasked;
+        offer.rx.msg_order -= unasked;
+        if self.pins {
+            let wanted = MrMode::VIRT_ADDR | MrMode::ALLOCATED | MrMode::PROV_KEY;
+            offer.domain.mr_mode |= hints.domain.mr_mode & wanted;
+        }
+    }
 }
 
 /// Keeps our versions of a protocol apart from libfabric's, which count from one.

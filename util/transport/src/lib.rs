@@ -13,6 +13,7 @@
 
 mod cell;
 mod copy;
+mod memory;
 mod network;
 mod relay;
 mod shared;
@@ -21,6 +22,9 @@ mod transport;
 
 pub use cell::{Cell, CellTransport};
 pub use copy::copy_bytes;
+pub use memory::{
+    Intent, Local, Path, RegionSegment, Registered, Remote, RemoteMemory, Start, Transfer,
+};
 pub use network::{Network, TransportFabric};
 pub use relay::{Intercept, Relay};
 pub use shared::{SharedBytes, SharedLanding};

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use weft_api::{Addressing, Errno, Info, PassiveEndpoint, Result, Token};
+use weft_api::{Access, Addressing, Errno, Info, PassiveEndpoint, Result, Token};
 
-use crate::Transport;
+use crate::{RegionSegment, Registered, Transport};
 
 /// A provider's fabric, as far as the engine needs one.
 pub trait TransportFabric: Send + Sync + 'static {
@@ -25,6 +25,23 @@ pub trait Network: Send + Sync + 'static {
     /// Opens one endpoint's transport at `info.src_addr`, or from `info.handle`.
     /// `info.endpoint.auth_key` already falls back on the domain's.
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>>;
+
+    /// Registers a region of the application's for [direct transfers](crate::RemoteMemory), with
+    /// no remote access beyond `access`. `None` leaves the region to the stream. This call and the
+    /// drop of its result may overlap any other.
+    ///
+    /// Unless the domain has `FI_MR_ALLOCATED`, the range need not be mapped, and its pages may
+    /// change. So only then may it be pinned.
+    ///
+    /// # Safety
+    /// Whatever part of the memory is reached stays valid for that access until the result is dropped.
+    unsafe fn register(
+        &self,
+        _memory: RegionSegment,
+        _access: Access,
+    ) -> Option<Box<dyn Registered>> {
+        None
+    }
 
     /// Whether the service thread attends to the domain. A simulation says no, to stay repeatable.
     #[doc(hidden)]

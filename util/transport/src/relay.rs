@@ -83,6 +83,10 @@ impl<I: Intercept> Sink for Relay<'_, I> {
         self.sink.fetched(self.intercept.rename(link), ticket, outcome);
     }
 
+    fn accessed(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
+        self.sink.accessed(self.intercept.rename(link), ticket, outcome);
+    }
+
     fn closed(&mut self, link: LinkId, cause: Error) {
         self.intercept.closing(self.sink, link);
         self.sink.closed(self.intercept.rename(link), cause);

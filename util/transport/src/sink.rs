@@ -66,6 +66,10 @@ pub trait Sink {
     /// that names no transfer under way on that link is ignored.
     fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>);
 
+    /// A direct read or write of a region has ended. `upkeep` reports these too. After an error the
+    /// engine has it streamed. A ticket that names none under way on that link is ignored.
+    fn accessed(&mut self, _link: LinkId, _ticket: Ticket, _outcome: Result<()>) {}
+
     /// A link has ended, after all that arrived on it was delivered, or it never opened.
     fn closed(&mut self, link: LinkId, cause: Error);
 

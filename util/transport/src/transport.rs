@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use weft_api::{Address, EndpointOption, Errno, Placement, Result, Segment};
 
-use crate::{SharedBytes, Sink};
+use crate::{RemoteMemory, SharedBytes, Sink};
 
 /// The version of the engine's frames. A transport's handshake refuses a peer with another.
 pub const WIRE_VERSION: u16 = 2;
@@ -141,6 +141,11 @@ pub trait Transport: Any + Send {
     /// A descriptor, the same for the transport's life, that is readable only while `upkeep` has
     /// rare work such as a new connection. The service thread always watches it.
     fn upkeep_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Its memory plane, if it has one. The answer is the same for the transport's life.
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
         None
     }
 

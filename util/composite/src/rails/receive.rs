@@ -74,6 +74,8 @@ impl Sink for RailSink<'_> {
     }
 
     /// No rail is ever asked to fetch.
+    fn accessed(&mut self, _id: LinkId, _ticket: Ticket, _outcome: Result<()>) {}
+
     fn fetched(&mut self, _id: LinkId, _ticket: Ticket, _outcome: Result<()>) {}
 
     fn closed(&mut self, id: LinkId, cause: Error) {

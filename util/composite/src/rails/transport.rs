@@ -8,7 +8,9 @@ use std::time::Instant;
 use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{Address, Addressing, EndpointOption, Errno, Placement, Result, Segment};
 use weft_connect::closed_here;
-use weft_transport::{GRANT_LIMIT, LinkId, SharedBytes, Sink, Ticket, Transport, Written};
+use weft_transport::{
+    GRANT_LIMIT, LinkId, RemoteMemory, SharedBytes, Sink, Ticket, Transport, Written,
+};
 
 use super::link::StripedLink;
 use super::links::Links;
@@ -185,6 +187,10 @@ impl Transport for Rails {
 
     fn upkeep_descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.descriptors.upkeep())
+    }
+
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        None
     }
 
     // A direct transfer would put a whole payload on one rail, so all are streamed, in stripes.

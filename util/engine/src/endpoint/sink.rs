@@ -191,6 +191,8 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
         parting.is_some() || links.get(id).is_some_and(|link| link.sender.confirmations.sends() > 0)
     }
 
+    fn accessed(&mut self, _id: LinkId, _ticket: Ticket, _outcome: Result<()>) {}
+
     fn fetched(&mut self, id: LinkId, ticket: Ticket, outcome: Result<()>) {
         self.0.matcher().fetched(id, ticket, outcome);
     }

@@ -212,6 +212,8 @@ impl Sink for Reports<'_> {
         self.sink.awaits_confirmation(link)
     }
 
+    fn accessed(&mut self, _id: LinkId, _ticket: Ticket, _outcome: Result<()>) {}
+
     fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
         let Truth { fetches, ended, to_close, .. } = &mut *self.truth;
         let is_it = |it: &Fetch| (it.link, it.ticket, it.has_closed) == (link, ticket, false);

@@ -4,7 +4,9 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use weft_api::{Address, EndpointOption, Placement, Result, Segment};
-use weft_transport::{GRANT_LIMIT, LinkId, SharedBytes, Sink, Ticket, Transport, Written};
+use weft_transport::{
+    GRANT_LIMIT, LinkId, RemoteMemory, SharedBytes, Sink, Ticket, Transport, Written,
+};
 
 use super::reports::{PAST_THE_LIMIT, Reports, Truth};
 use super::{Liar, Lie, exaggerate};
@@ -143,6 +145,10 @@ impl Transport for Lying {
 
     fn upkeep_descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.below("upkeep_descriptor").upkeep_descriptor()
+    }
+
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        None
     }
 
     unsafe fn expose(
