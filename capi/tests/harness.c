@@ -153,7 +153,7 @@ int main(int argc, char **argv)
 	provider = argv[1];
 	setenv("FI_TCP_IFACE", "lo", 1);
 	setbuf(stdout, NULL);
-	if (argc == 4 && !strcmp(argv[2], "--role"))
+	if (play_role && argc == 4 && !strcmp(argv[2], "--role"))
 		play_role(argv[3]);
 	/* The system may have a libfabric of its own, which lacks this setting. */
 	struct fi_param *settings;

@@ -18,8 +18,8 @@ enum { SECONDS_PER_CASE = 60 };
 /* The provider under test, and this program's file. */
 extern const char *provider, *program_path;
 
-/* What the program does when a case has started it with PROVIDER --role NAME. */
-_Noreturn void play_role(const char *name);
+/* What the program does when a case has started it with PROVIDER --role NAME, if any case does. */
+_Noreturn void play_role(const char *name) __attribute__((weak));
 
 void add_case(const char *name, const char *only, void (*run)(void));
 

@@ -232,9 +232,5 @@ fn a_broken_link_gives_no_wrong_sum(job: &Job) {
         }
     }
     // Each side may be told, without a context, of what the link lost.
-    node.lingers = false;
-    node.barrier();
-    while let Some(entry) = node.take_unsolicited() {
-        assert_eq!(entry.unwrap_err().error.errno(), Errno::ECONNRESET);
-    }
+    node.end_with_losses();
 }

@@ -296,7 +296,7 @@ fn the_applications_copies_are_used(job: &Job) {
 }
 
 fn a_failed_copy_fails_its_operation(job: &Job) {
-    let node = job.open(Caps::MSG | Caps::RMA);
+    let mut node = job.open(Caps::MSG | Caps::RMA);
     let (copies, window) = (overridden(&node), node.window(node.payload(1, MIB)));
     let (short, long) = (window.buffer.part(0..8), window.buffer.all());
     copies.failing.store(job.rank == 1, Relaxed);
@@ -316,6 +316,7 @@ fn a_failed_copy_fails_its_operation(job: &Job) {
         node.barrier();
         assert_eq!(node.failed(node.to(0).send(long)).error.errno(), Errno::EPERM);
     }
+    node.end_with_losses();
 }
 
 fn mappings_are_kept_until_an_address_is_reused(job: &Job) {

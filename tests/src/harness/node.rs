@@ -398,6 +398,15 @@ impl<'a> Node<'a> {
         self.all_done([post(rank).recv(&theirs), post(self.job.rank).send(&ours)]);
         theirs.holds(rank);
     }
+
+    /// Ends a case that has broken a link, after which either side may be told of a loss.
+    pub fn end_with_losses(&mut self) {
+        self.lingers = false;
+        self.barrier();
+        while let Some(entry) = self.take_unsolicited() {
+            assert_eq!(entry.unwrap_err().error.errno(), weft_api::Errno::ECONNRESET);
+        }
+    }
 }
 
 impl Drop for Node<'_> {

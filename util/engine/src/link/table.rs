@@ -270,7 +270,9 @@ impl Links {
         pool: &mut Pool,
         resources: &mut Resources,
     ) {
-        let (answered, is_inject) = (request.is_answered(), request.is_inject());
+        let answered = request.is_answered();
+        // An entry that waits for the peer's answer promises nothing until then.
+        let is_inject = request.is_inject() && !(answered && request.report().writes_entry);
         let awaited = self.retire(id, request, pool);
         let sender = &mut self[id].sender;
         if is_inject {
