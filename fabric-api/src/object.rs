@@ -200,6 +200,12 @@ pub trait Domain: Any + Send + Sync {
     fn override_device_copy(&self, _copy: Arc<dyn DeviceCopy>) -> Result<()> {
         lacks("device memory")
     }
+
+    /// Whether regions can have a [`Window`]. Only the first call may be slow.
+    #[doc(hidden)]
+    fn has_windows(&self) -> bool {
+        false
+    }
 }
 
 /// Something to bind to an endpoint or a region.
@@ -547,4 +553,23 @@ pub trait MemoryRegion: Any + Send + Sync {
     fn refresh(&self, _segments: &[Segment]) -> Result<()> {
         lacks("refreshing")
     }
+
+    /// Lets peers read one part of a region that was registered `with_windows`, from before the
+    /// call returns. It needs no remote right, and takes no registration or system call.
+    ///
+    /// Some memory has no windows even so, such as a read-only mapping or a dma-buf. A failure
+    /// harms nothing else, so the caller can go on to register that part with a remote right.
+    #[doc(hidden)]
+    fn window(self: Arc<Self>, _part: Segment) -> Result<Box<dyn Window>> {
+        lacks("memory windows")
+    }
+}
+
+/// Peers' right to read a part of a region, at the addresses that the region itself would have.
+/// It keeps the region open. Dropping it ends the right before that returns, also for a read that
+/// has begun.
+#[doc(hidden)]
+pub trait Window: Send + Sync {
+    /// What peers give to read it.
+    fn key(&self) -> u64;
 }

@@ -254,6 +254,9 @@ pub struct Registration<'a> {
     pub device: u64,
     /// The dma-buf behind the one segment, under `MrFlags::DMABUF`.
     pub dmabuf: Option<DmaBuf>,
+    /// Whether [`MemoryRegion::window`](crate::MemoryRegion::window) may be called on it.
+    #[doc(hidden)]
+    pub windows: bool,
 }
 
 impl<'a> Registration<'a> {
@@ -278,6 +281,13 @@ impl<'a> Registration<'a> {
     #[must_use]
     pub fn with_flags(self, flags: MrFlags) -> Self {
         Self { flags, ..self }
+    }
+
+    /// Prepares it for windows, if the domain has them.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_windows(self) -> Self {
+        Self { windows: true, ..self }
     }
 
     /// Says where the memory lives.

@@ -6,9 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use weft_api::ip::Interface;
 use weft_api::{Errno, Result};
 use weft_ibverbs::sys::*;
-use weft_ibverbs::{
-    CompletionChannel, CompletionQueue, Context, PairAttr, ProtectionDomain, QueuePair, cm,
-};
+use weft_ibverbs::{Context, PairAttr, ProtectionDomain, QueuePair, cm};
 use weft_rdma::{Limits, Policy, Port, Service};
 
 use crate::settings;
@@ -103,23 +101,11 @@ pub fn limits(port: &Port, service: Service) -> Result<Limits> {
 
 /// Devices do not say how much they can inline, so pairs are opened until one fits.
 fn find_inline_limit(port: &Port, service: Service, wanted: usize) -> Result<usize> {
-    let context = Context::open(&port.device.name)?;
-    let domain = ProtectionDomain::new(&context)?;
-    let queue = CompletionQueue::new(&CompletionChannel::new(&context)?, 2, 0)?;
+    let attr = PairAttr::minimal(&ProtectionDomain::new(&Context::open(&port.device.name)?)?)?;
     let kind = if service == Service::Connected { IBV_QPT_RC } else { IBV_QPT_UD };
     let open = |inline: usize| {
-        let cap = ibv_qp_cap {
-            max_send_wr: 1,
-            max_recv_wr: 1,
-            max_send_sge: 1,
-            max_recv_sge: 1,
-            max_inline_data: inline as u32,
-        };
-        let (sent, received) = (queue.clone(), queue.clone());
-        QueuePair::new(
-            PairAttr { domain: domain.clone(), sent, received, shared: None, cap, label: 0 },
-            kind,
-        )
+        let cap = ibv_qp_cap { max_inline_data: inline as u32, ..attr.cap };
+        QueuePair::new(PairAttr { cap, ..attr.clone() }, kind)
     };
     if open(wanted).is_ok() {
         return Ok(wanted);

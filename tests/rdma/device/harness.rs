@@ -176,6 +176,18 @@ impl Buffer {
         })?;
         end.completion()
     }
+
+    /// Fills the start of the buffer.
+    pub fn read_on(&self, end: &End, source: RemoteSegment) -> Result<Completion> {
+        let (peer, context, flags) = (PeerId::ANY, Context(1), Flags::empty());
+        let segments = &[Segment { len: source.len, ..self.segment }];
+        // SAFETY: as above.
+        self.with(|whole| unsafe {
+            let buffers = Buffers { segments, ..whole };
+            end.endpoint.read(&Rma { buffers, peer, remote: &[source], data: 0, context, flags })
+        })?;
+        end.completion()
+    }
 }
 
 impl Drop for Buffer {

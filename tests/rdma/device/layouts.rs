@@ -38,7 +38,7 @@ fn devices_ports_and_memory() {
     same_layouts! {
         whole ibv_gid { raw = raw }
         whole ibv_device { node_type transport_type name dev_name dev_path ibdev_path }
-        whole ibv_context_ops { poll_cq req_notify_cq post_srq_recv post_send post_recv }
+        whole ibv_context_ops { alloc_mw bind_mw dealloc_mw poll_cq req_notify_cq post_srq_recv post_send post_recv }
         whole ibv_context { device ops cmd_fd async_fd num_comp_vectors mutex abi_compat }
         whole ibv_device_attr {
             fw_ver node_guid sys_image_guid max_mr_size page_size_cap vendor_id vendor_part_id hw_ver
@@ -62,6 +62,9 @@ fn devices_ports_and_memory() {
         whole ibv_async_event { element event_type }
         whole ibv_pd { context handle }
         whole ibv_mr { context pd addr length handle lkey rkey }
+        start ibv_mw { context pd rkey }
+        whole ibv_mw_bind_info { mr addr length mw_access_flags }
+        whole ibv_mw_bind { wr_id send_flags bind_info }
         whole ibv_global_route { dgid flow_label sgid_index hop_limit traffic_class }
         whole ibv_ah_attr { grh dlid sl src_path_bits static_rate is_global port_num }
         start ibv_ah { context }
@@ -155,14 +158,18 @@ fn constants() {
             IBV_ODP_SUPPORT_SEND IBV_ODP_SUPPORT_RECV IBV_ODP_SUPPORT_WRITE IBV_ODP_SUPPORT_READ;
         ibv_access_flags bits:
             IBV_ACCESS_LOCAL_WRITE IBV_ACCESS_REMOTE_WRITE IBV_ACCESS_REMOTE_READ
-            IBV_ACCESS_REMOTE_ATOMIC IBV_ACCESS_ON_DEMAND IBV_ACCESS_RELAXED_ORDERING;
+            IBV_ACCESS_REMOTE_ATOMIC IBV_ACCESS_MW_BIND IBV_ACCESS_ON_DEMAND IBV_ACCESS_RELAXED_ORDERING;
         ibv_event_type numbers:
             IBV_EVENT_CQ_ERR IBV_EVENT_QP_FATAL IBV_EVENT_QP_REQ_ERR IBV_EVENT_QP_ACCESS_ERR
             IBV_EVENT_COMM_EST IBV_EVENT_DEVICE_FATAL IBV_EVENT_PORT_ERR IBV_EVENT_SRQ_ERR;
         ibv_qp_type numbers: IBV_QPT_RC IBV_QPT_UD IBV_QPT_DRIVER;
         ibv_qp_state numbers: IBV_QPS_INIT IBV_QPS_RTR IBV_QPS_RTS IBV_QPS_SQE IBV_QPS_ERR;
         ibv_qp_attr_mask bits:
-            IBV_QP_STATE IBV_QP_PKEY_INDEX IBV_QP_PORT IBV_QP_QKEY IBV_QP_RNR_RETRY IBV_QP_SQ_PSN;
+            IBV_QP_STATE IBV_QP_PKEY_INDEX IBV_QP_PORT IBV_QP_QKEY IBV_QP_RNR_RETRY IBV_QP_SQ_PSN
+            IBV_QP_ACCESS_FLAGS IBV_QP_AV IBV_QP_PATH_MTU IBV_QP_TIMEOUT IBV_QP_RETRY_CNT IBV_QP_RQ_PSN
+            IBV_QP_MAX_QP_RD_ATOMIC IBV_QP_MIN_RNR_TIMER IBV_QP_MAX_DEST_RD_ATOMIC IBV_QP_DEST_QPN;
+        ibv_device_cap_flags bits: IBV_DEVICE_MEM_WINDOW;
+        ibv_mw_type numbers: IBV_MW_TYPE_1;
         ibv_qp_init_attr_mask bits: IBV_QP_INIT_ATTR_PD IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         ibv_qp_create_send_ops_flags bits:
             IBV_QP_EX_WITH_SEND IBV_QP_EX_WITH_SEND_WITH_IMM IBV_QP_EX_WITH_RDMA_READ;

@@ -7,3 +7,4 @@ mod harness;
 mod layouts;
 mod limits;
 mod raw_peer;
+mod windows;

@@ -20,7 +20,8 @@ pub struct CompletionChannel {
 
 /// A queue of finished work requests.
 pub struct CompletionQueue {
-    channel: Arc<CompletionChannel>,
+    context: Arc<Context>,
+    _channel: Option<Arc<CompletionChannel>>,
     pub(crate) raw: NonNull<ibv_cq>,
 }
 
@@ -44,6 +45,11 @@ impl CompletionChannel {
         Ok(Arc::new(channel))
     }
 
+    /// The device.
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
     /// Takes the oldest announcement, and gives the label of its queue, which is no longer armed.
     pub fn next_announced(&self) -> Option<usize> {
         let (verbs, mut queue, mut label) = (self.context.verbs, ptr::null_mut(), 0);
@@ -65,20 +71,23 @@ impl AsFd for CompletionChannel {
 }
 
 impl CompletionQueue {
-    /// Opens a queue of at least that many entries. One more than it holds breaks it.
+    /// Opens a queue of at least that many entries. One more than it holds breaks it. If it is to be
+    /// armed, `announced` gives the channel and the label.
     pub fn new(
-        channel: &Arc<CompletionChannel>,
+        context: &Arc<Context>,
         entries: usize,
-        label: usize,
+        announced: Option<(&Arc<CompletionChannel>, usize)>,
     ) -> Result<Arc<Self>> {
-        let context = &channel.context;
+        let (channel, label) = announced.unzip();
+        let raw_channel = channel.map_or(ptr::null_mut(), |channel| channel.raw.as_ptr());
         // SAFETY: the context and the channel are open.
         let raw = unsafe {
+            let label = label.unwrap_or(0);
             context.verbs.ibv_create_cq(
                 context.raw.as_ptr(),
                 entries as c_int,
                 label,
-                channel.raw.as_ptr(),
+                raw_channel,
                 0,
             )
         };
@@ -90,7 +99,7 @@ impl CompletionQueue {
                 }
                 _ => error,
             })?;
-        Ok(Arc::new(Self { channel: channel.clone(), raw }))
+        Ok(Arc::new(Self { context: context.clone(), _channel: channel.cloned(), raw }))
     }
 
     /// Takes as many entries as there is room for. A broken queue gives none, and says so in an
@@ -130,7 +139,7 @@ impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: its queue pairs own it, so they are gone.
         destroyed(
-            unsafe { self.channel.context.verbs.ibv_destroy_cq(self.raw.as_ptr()) },
+            unsafe { self.context.verbs.ibv_destroy_cq(self.raw.as_ptr()) },
             "closing a completion queue",
         );
     }

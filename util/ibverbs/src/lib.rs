@@ -12,5 +12,5 @@ pub mod sys;
 
 pub use completion::{CompletionChannel, CompletionQueue, describe_status};
 pub use device::{AsyncEvent, Context, Device, devices};
-pub use memory::{AddressHandle, ProtectionDomain, Region};
+pub use memory::{AddressHandle, MemoryWindow, ProtectionDomain, Region};
 pub use pair::{PairAttr, QueuePair, SharedReceiveQueue};

@@ -256,7 +256,7 @@ pub(crate) unsafe fn owned_text(text: *const c_char) -> String {
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }
 
-/// One of the driver's calls for a queue, found as the header's inline functions find it. The
+/// One of the driver's calls for an object, found as the header's inline functions find it. The
 /// library gives each call that a driver lacks a version that fails, so none is null.
 macro_rules! driver {
     ($queue:expr, $call:ident) => {

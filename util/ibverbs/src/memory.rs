@@ -1,4 +1,4 @@
-//! Protection domains, and the regions and address handles in them.
+//! Protection domains, and the regions, windows and address handles in them.
 
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use weft_api::{DmaBuf, Errno, Result};
 
-use crate::Context;
-use crate::library::{checked, created, destroyed, thread_safe};
+use crate::library::{checked, created, destroyed, driver, thread_safe};
 use crate::sys::*;
+use crate::{Context, QueuePair};
 
 /// The scope within which queue pairs may use regions.
 pub struct ProtectionDomain {
@@ -22,13 +22,19 @@ pub struct Region {
     raw: NonNull<ibv_mr>,
 }
 
+/// A type 1 memory window: a second key to a part of a region, which any pair of the domain moves.
+pub struct MemoryWindow {
+    _domain: Arc<ProtectionDomain>,
+    raw: NonNull<ibv_mw>,
+}
+
 /// A path to one port, for datagrams.
 pub struct AddressHandle {
     domain: Arc<ProtectionDomain>,
     raw: NonNull<ibv_ah>,
 }
 
-thread_safe!(ProtectionDomain, Region, AddressHandle);
+thread_safe!(ProtectionDomain, Region, MemoryWindow, AddressHandle);
 
 impl ProtectionDomain {
     /// Opens one.
@@ -80,6 +86,13 @@ impl ProtectionDomain {
         trial.is_err_and(|error| error.errno() == Errno::EBADF)
     }
 
+    /// Opens a window that is bound to nothing.
+    pub fn window(self: &Arc<Self>) -> Result<MemoryWindow> {
+        // SAFETY: the domain is open.
+        let raw = unsafe { driver!(self.raw, alloc_mw)(self.raw.as_ptr(), IBV_MW_TYPE_1) };
+        Ok(MemoryWindow { _domain: self.clone(), raw: created(raw, "opening a memory window")? })
+    }
+
     /// Finds a path. On RoCE this waits for the peer's Ethernet address.
     pub fn address_handle(self: &Arc<Self>, mut attr: ibv_ah_attr) -> Result<AddressHandle> {
         // SAFETY: the domain is open.
@@ -99,6 +112,38 @@ impl Region {
     pub fn remote_key(&self) -> u32 {
         // SAFETY: the region is registered.
         unsafe { self.raw.as_ref() }.rkey
+    }
+}
+
+impl MemoryWindow {
+    /// The key that peers give. Each bind changes it.
+    pub fn remote_key(&self) -> u32 {
+        // SAFETY: the window is open.
+        unsafe { self.raw.as_ref() }.rkey
+    }
+
+    /// Posts a signalled request that lets peers read `part`, and no longer what they could before.
+    /// An empty part unbinds it; rxe's and irdma's drivers need the region even then.
+    ///
+    /// # Safety
+    /// The pair and the region are of this window's domain, and the region outlives the binding.
+    pub unsafe fn bind(
+        &mut self,
+        pair: &QueuePair,
+        region: &Region,
+        part: Range<usize>,
+    ) -> Result<()> {
+        let bind_info = ibv_mw_bind_info {
+            mr: region.raw.as_ptr(),
+            addr: part.start as u64,
+            length: part.len() as u64,
+            mw_access_flags: if part.is_empty() { 0 } else { IBV_ACCESS_REMOTE_READ },
+        };
+        let mut bind = ibv_mw_bind { wr_id: 0, send_flags: IBV_SEND_SIGNALED, bind_info };
+        // SAFETY: the caller's promise; the driver copies the request.
+        let code =
+            unsafe { driver!(self.raw, bind_mw)(pair.raw.as_ptr(), self.raw.as_ptr(), &mut bind) };
+        checked(code, "binding a memory window")
     }
 }
 
@@ -126,6 +171,16 @@ impl Drop for Region {
         let code = unsafe { self.domain.context.verbs.ibv_dereg_mr(self.raw.as_ptr()) };
         if let Err(error) = checked(code, "deregistering memory") {
             tracing::warn!("a closed region may still be reachable: {error}");
+        }
+    }
+}
+
+impl Drop for MemoryWindow {
+    fn drop(&mut self) {
+        // SAFETY: it is not used again.
+        let code = unsafe { driver!(self.raw, dealloc_mw)(self.raw.as_ptr()) };
+        if let Err(error) = checked(code, "closing a memory window") {
+            tracing::warn!("a message that was sent may still be readable: {error}");
         }
     }
 }

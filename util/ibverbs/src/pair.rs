@@ -27,6 +27,20 @@ pub struct PairAttr {
 }
 
 impl PairAttr {
+    /// The smallest pair, with a completion queue of its own that is only polled.
+    pub fn minimal(domain: &Arc<ProtectionDomain>) -> Result<Self> {
+        let queue = CompletionQueue::new(&domain.context, 2, None)?;
+        let cap = ibv_qp_cap {
+            max_send_wr: 1,
+            max_recv_wr: 1,
+            max_send_sge: 1,
+            max_recv_sge: 1,
+            max_inline_data: 0,
+        };
+        let (sent, received) = (queue.clone(), queue);
+        Ok(Self { domain: domain.clone(), sent, received, shared: None, cap, label: 0 })
+    }
+
     pub(crate) fn to_c(&self, qp_type: u32) -> ibv_qp_init_attr {
         ibv_qp_init_attr {
             qp_context: self.label,
@@ -91,6 +105,11 @@ impl QueuePair {
         Ok(Self { raw: created(create(), &action)?, attr })
     }
 
+    /// What it was made from.
+    pub fn attr(&self) -> &PairAttr {
+        &self.attr
+    }
+
     /// The number by which peers know it.
     pub fn number(&self) -> u32 {
         // SAFETY: the pair is open, and this field does not change.
@@ -131,6 +150,24 @@ impl QueuePair {
             },
             mask,
         )
+    }
+
+    /// Connects a new reliable pair to itself, by a path to its own port, for requests that never
+    /// leave the device. It serves no remote access.
+    pub fn connect_to_itself(&self, ah_attr: ibv_ah_attr, path_mtu: u32) -> Result<()> {
+        let (port_num, dest_qp_num) = (ah_attr.port_num, self.number());
+        let attr = ibv_qp_attr { port_num, ah_attr, path_mtu, dest_qp_num, ..Default::default() };
+        let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
+        let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        [
+            (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
+            (IBV_QPS_RTR, path | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER),
+            (IBV_QPS_RTS, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC),
+        ]
+        .into_iter()
+        .try_for_each(|(qp_state, mask)| {
+            self.modify(ibv_qp_attr { qp_state, ..attr }, IBV_QP_STATE | mask)
+        })
     }
 
     /// Its `IBV_QPS_*` state.

@@ -135,7 +135,7 @@ impl DatagramDomain {
         let core = open_core(host, info, dialect.clone())?;
         Ok(Arc::new(Self {
             core,
-            registrar: Registrar::new(protection.clone(), policy),
+            registrar: Registrar::new(protection.clone(), port, policy),
             protection,
             dialect,
         }))

@@ -6,6 +6,7 @@ mod endpoint;
 mod port;
 mod queues;
 mod region;
+mod window;
 
 pub use datagram::{DatagramDomain, Destination, Dialect};
 pub use endpoint::{EndpointBase, QueueOwner, cannot_cancel, open_core};

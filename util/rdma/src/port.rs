@@ -109,6 +109,20 @@ impl Port {
         128 << self.attr.active_mtu.min(8)
     }
 
+    /// The path from this port to itself.
+    pub(crate) fn path_to_itself(&self) -> ibv_ah_attr {
+        let ibv_gid_entry { gid, gid_index, .. } = self.gids.first().copied().unwrap_or_default();
+        let (sgid_index, hop_limit) = (gid_index as u8, 1);
+        ibv_ah_attr {
+            grh: ibv_global_route { dgid: gid, sgid_index, hop_limit, ..Default::default() },
+            dlid: self.attr.lid,
+            // RoCE and some virtual ports need the header, and all others allow it.
+            is_global: 1,
+            port_num: self.number,
+            ..Default::default()
+        }
+    }
+
     /// Whether the device can reach device memory, through a dma-buf or a peer-memory driver.
     pub fn reaches_device_memory(&self) -> bool {
         let drivers = ["nvidia_peermem", "nv_peer_mem", "efa_nv_peermem"];

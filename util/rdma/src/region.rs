@@ -1,15 +1,18 @@
 //! Memory registration, through the cache wherever that gives peers no more access.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use weft_api::{
     Access, Buffers, Descriptor, DmaBuf, Errno, MemoryKind, MemoryRegion, MrFlags, Registration,
-    Result, Segment,
+    Result, Segment, Window,
 };
 use weft_ibverbs::sys::*;
-use weft_ibverbs::{ProtectionDomain, Region};
+use weft_ibverbs::{MemoryWindow, ProtectionDomain, Region};
 use weft_memory::{Cache, Origin, Request};
+
+use crate::Port;
+use crate::window::Windows;
 
 /// A descriptor holds the local key itself, so that posting follows no pointer.
 pub(crate) const REGISTERED: usize = 1 << 32;
@@ -62,6 +65,9 @@ pub struct Registrar {
     domain: Arc<ProtectionDomain>,
     policy: Policy,
     cache: Arc<Cache<Handle>>,
+    /// Where windows are tried, when they are first asked for.
+    port: Port,
+    windows: OnceLock<Option<Arc<Windows>>>,
 }
 
 /// The cache holds these, so that a hit allocates nothing.
@@ -69,12 +75,34 @@ struct Handle {
     /// The device cannot register an empty range, and nothing needs it to.
     region: Option<Region>,
     marks: usize,
+    /// If windows can be bound to it, what binds them and its addresses.
+    windows: Option<(Arc<Windows>, Range<usize>)>,
+}
+
+/// A window that is bound, until it is dropped.
+struct BoundWindow {
+    window: Option<MemoryWindow>,
+    handle: Arc<Handle>,
 }
 
 impl Registrar {
     /// A registrar with an empty cache.
-    pub fn new(domain: Arc<ProtectionDomain>, policy: Policy) -> Self {
-        Self { domain, policy, cache: Cache::new() }
+    pub fn new(domain: Arc<ProtectionDomain>, port: &Port, policy: Policy) -> Self {
+        Self { domain, policy, cache: Cache::new(), port: port.clone(), windows: OnceLock::new() }
+    }
+
+    /// Carries out [`weft_api::Domain::has_windows`].
+    pub fn has_windows(&self) -> bool {
+        self.windows().is_some()
+    }
+
+    fn windows(&self) -> Option<&Arc<Windows>> {
+        let open = || {
+            let name = &self.port.device.name;
+            Windows::open(&self.domain, &self.port)
+                .inspect_err(|error| tracing::info!("no memory windows on {name}: {error}"))
+        };
+        self.windows.get_or_init(|| open().ok().map(Arc::new)).as_ref()
     }
 
     /// Carries out [`weft_api::Domain::register`].
@@ -100,7 +128,7 @@ impl Registrar {
                 Errno::EINVAL.because("the region wraps around the address space")
             })?;
         if range.is_empty() {
-            return Ok(Arc::new(Handle { region: None, marks: REGISTERED }));
+            return Ok(Arc::new(Handle { region: None, marks: REGISTERED, windows: None }));
         }
 
         let rights = self.policy.rights(request.access);
@@ -121,17 +149,27 @@ impl Registrar {
 
         let unreadable = on_device || request.dmabuf.is_some();
         let marks = REGISTERED | if unreadable { ON_DEVICE } else { 0 };
-        let make = || {
-            // SAFETY: the caller's promise.
-            let region = unsafe {
-                match request.dmabuf {
-                    Some(dmabuf) => self.domain.register(range.clone(), Some(dmabuf), rights),
-                    None if on_device => self.register_device(request.kind, segment, rights),
-                    None => self.register_host(range.clone(), rights),
-                }
-            }?;
-            Ok(Handle { region: Some(region), marks })
+        // SAFETY: the caller's promise.
+        let register = |rights| unsafe {
+            match request.dmabuf {
+                Some(dmabuf) => self.domain.register(range.clone(), Some(dmabuf), rights),
+                None if on_device => self.register_device(request.kind, segment, rights),
+                None => self.register_host(range.clone(), rights),
+            }
         };
+        // The kernel refuses a dma-buf the right to bind, and device memory is tried as one.
+        let windows = if request.windows && !unreadable { self.windows() } else { None };
+        let make = || {
+            // That right has the pages pinned for writing, which a read-only mapping refuses.
+            if let Some(windows) = windows
+                && let Ok(region) = register(rights | IBV_ACCESS_MW_BIND)
+            {
+                let windows = Some((windows.clone(), range.clone()));
+                return Ok(Handle { region: Some(region), marks, windows });
+            }
+            Ok(Handle { region: Some(register(rights)?), marks, windows: None })
+        };
+        let rights = rights | windows.map_or(0, |_| IBV_ACCESS_MW_BIND);
         let for_a_layer = request.flags.contains(MrFlags::RETAIN);
         if request.dmabuf.is_some() || (remote && !for_a_layer) {
             return Ok(Arc::new(self.cache.bypass(make)?));
@@ -200,6 +238,37 @@ impl MemoryRegion for Handle {
         Descriptor(
             self.region.as_ref().map_or(0, |region| region.local_key() as usize) | self.marks,
         )
+    }
+
+    fn window(self: Arc<Self>, part: Segment) -> Result<Box<dyn Window>> {
+        let (Some(region), Some((windows, whole))) = (&self.region, &self.windows) else {
+            return Err(Errno::EOPNOTSUPP.because("the region has no windows"));
+        };
+        let part = part.base.addr()..part.base.addr().saturating_add(part.len);
+        if part.is_empty() || part.start < whole.start || part.end > whole.end {
+            return Err(Errno::EINVAL.because("the window is empty, or leaves its region"));
+        }
+        // SAFETY: the result keeps the region until it has unbound the window.
+        let window = Some(unsafe { windows.bind(region, part) }?);
+        Ok(Box::new(BoundWindow { window, handle: self }))
+    }
+}
+
+impl Window for BoundWindow {
+    fn key(&self) -> u64 {
+        self.window.as_ref().map_or(0, |window| window.remote_key().into())
+    }
+}
+
+impl Drop for BoundWindow {
+    fn drop(&mut self) {
+        if let Handle { region: Some(region), windows: Some((windows, _)), .. } = &*self.handle
+            && let Some(window) = self.window.take()
+            // SAFETY: it was bound to this region.
+            && let Err(error) = unsafe { windows.unbind(window, region) }
+        {
+            tracing::debug!("a memory window was closed, not kept: {error}");
+        }
     }
 }
 

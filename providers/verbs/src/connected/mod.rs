@@ -82,7 +82,7 @@ pub fn domain(name: &str, info: &Info) -> Result<Arc<dyn Domain>> {
     core.lock().resources.watch_for_upkeep(channel.as_fd())?;
     let policy = device::policy(&port, Service::Connected, info.caps.contains(Caps::ATOMIC));
     let (registrar, limits) =
-        (Registrar::new(protection, policy), device::limits(&port, Service::Connected)?);
+        (Registrar::new(protection, &port, policy), device::limits(&port, Service::Connected)?);
     Ok(Arc::new(ConnectedDomain { core, channel, registrar, port, limits }))
 }
 
@@ -113,6 +113,10 @@ impl Domain for ConnectedDomain {
         _wait: WaitObject,
     ) -> Result<Arc<dyn Counter>> {
         self.core.counter(events)
+    }
+
+    fn has_windows(&self) -> bool {
+        self.registrar.has_windows()
     }
 
     fn shared_rx(self: Arc<Self>, attr: &RxAttr) -> Result<Arc<dyn Endpoint>> {

@@ -7,6 +7,7 @@ use super::*;
 constants!(c_int: IBV_TRANSPORT_IB = 0, IBV_TRANSPORT_IWARP = 1);
 constants!(u8: IBV_LINK_LAYER_ETHERNET = 2);
 constants!(u32: IBV_PORT_ACTIVE = 4, IBV_ATOMIC_NONE = 0, IBV_GID_TYPE_ROCE_V2 = 2);
+constants!(u32: IBV_DEVICE_MEM_WINDOW = 1 << 17, IBV_MW_TYPE_1 = 1);
 constants!(u64: IBV_ODP_SUPPORT = 1);
 constants!(u32:
     IBV_ODP_SUPPORT_SEND = 1,
@@ -19,6 +20,7 @@ constants!(u32:
     IBV_ACCESS_REMOTE_WRITE = 1 << 1,
     IBV_ACCESS_REMOTE_READ = 1 << 2,
     IBV_ACCESS_REMOTE_ATOMIC = 1 << 3,
+    IBV_ACCESS_MW_BIND = 1 << 4,
     IBV_ACCESS_ON_DEMAND = 1 << 6,
     IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
 );
@@ -52,7 +54,11 @@ structures! {
     }
 
     ibv_context_ops {
-        _before_poll_cq: [Unused; 11],
+        _before_alloc_mw: [Unused; 7],
+        alloc_mw: Option<unsafe extern "C" fn(*mut ibv_pd, u32) -> *mut ibv_mw>,
+        bind_mw: Option<unsafe extern "C" fn(*mut ibv_qp, *mut ibv_mw, *mut ibv_mw_bind) -> c_int>,
+        dealloc_mw: Option<unsafe extern "C" fn(*mut ibv_mw) -> c_int>,
+        _before_poll_cq: Unused,
         poll_cq: Option<unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int>,
         req_notify_cq: Option<unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int>,
         _before_post_srq_recv: [Unused; 7],
@@ -163,6 +169,12 @@ structures! {
         lkey: u32,
         rkey: u32,
     }
+
+    ibv_mw { context: *mut ibv_context, pd: *mut ibv_pd, rkey: u32 }
+
+    ibv_mw_bind_info { mr: *mut ibv_mr, addr: u64, length: u64, mw_access_flags: u32 }
+
+    ibv_mw_bind { wr_id: u64, send_flags: u32, bind_info: ibv_mw_bind_info }
 
     ibv_global_route { dgid: ibv_gid, flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8 }
 

@@ -33,7 +33,7 @@ use pair::Pair;
 pub(crate) use pair::PairConfig;
 use pool::{Pool, Reservation};
 use receive::Receives;
-pub(crate) use report::Reporter;
+pub(crate) use report::{Reporter, error_of};
 pub use request::Request;
 use scratch::Scratch;
 

@@ -45,7 +45,8 @@ impl Pool {
             // Drivers add one entry and round up to a power of two.
             let size = self.members.last().map_or(FIRST_SIZE, |last| last.size * 4 + 3);
             let size = size.min(self.largest).max(entries);
-            let queue = CompletionQueue::new(&self.channel, size, member)?;
+            let queue =
+                CompletionQueue::new(self.channel.context(), size, Some((&self.channel, member)))?;
             // A thread may be asleep already.
             let armed = queue.arm().is_ok();
             self.members.push(Member { queue, size, reserved: 0, armed });

@@ -82,7 +82,7 @@ impl Reporter {
 
 /// The error in a completion that failed.
 #[cold]
-pub(super) fn error_of(entry: &ibv_wc) -> Error {
+pub(crate) fn error_of(entry: &ibv_wc) -> Error {
     let (errno, meaning) = match entry.status {
         IBV_WC_WR_FLUSH_ERR => return Errno::ECANCELED.because("the queue pair has stopped"),
         // On EFA this is everyday flow control, so it must not allocate.

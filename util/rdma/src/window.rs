@@ -1,0 +1,122 @@
+//! Memory windows, each of which is bound or unbound before the call returns.
+//!
+//! The requests go through a pair of the domain's own. On a connection they would wait behind sends
+//! to a slow peer, and one that failed would end it. That takes type 1 windows, since type 2 belongs
+//! to the pair that bound it. iWARP has none, since a pair cannot be connected to itself there.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use weft_api::{Errno, Result};
+use weft_ibverbs::sys::*;
+use weft_ibverbs::{MemoryWindow, PairAttr, ProtectionDomain, QueuePair, Region};
+
+use crate::Port;
+use crate::queues::error_of;
+
+/// How long a request is waited for without giving up the processor, which Soft-RoCE needs.
+const SPIN: Duration = Duration::from_micros(20);
+/// How long before the device is taken to be stuck.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// A domain's windows.
+pub(crate) struct Windows {
+    domain: Arc<ProtectionDomain>,
+    path: ibv_ah_attr,
+    mtu: u32,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// It has no request outstanding. After a failure there is none, until the next bind.
+    pair: Option<QueuePair>,
+    /// Opening a window is a system call and a firmware command, so unbound ones are kept.
+    unbound: Vec<MemoryWindow>,
+}
+
+impl Windows {
+    /// Tries a window, since some drivers claim them and have them only for the kernel.
+    pub fn open(domain: &Arc<ProtectionDomain>, port: &Port) -> Result<Self> {
+        let claimed = port.limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW != 0;
+        if !claimed || port.device.transport != IBV_TRANSPORT_IB {
+            return Err(Errno::EOPNOTSUPP.because("the device has none that can be used"));
+        }
+        let (path, mtu) = (port.path_to_itself(), port.attr.active_mtu);
+        let windows = Self { domain: domain.clone(), path, mtu, state: Mutex::default() };
+        let mut memory = [0_u8; 8];
+        let start = memory.as_mut_ptr().expose_provenance();
+        let part = start..start + memory.len();
+        // SAFETY: the window is unbound before the region goes, and that before the memory.
+        unsafe {
+            let region = domain.register(part.clone(), None, IBV_ACCESS_MW_BIND)?;
+            windows.unbind(windows.bind(&region, part)?, &region)?;
+        }
+        Ok(windows)
+    }
+
+    /// Lets peers read a part of a region.
+    ///
+    /// # Safety
+    /// The region is of this domain, and stays until the window is unbound or dropped.
+    pub unsafe fn bind(&self, region: &Region, part: Range<usize>) -> Result<MemoryWindow> {
+        let mut state = self.state();
+        let mut window = state.unbound.pop().map_or_else(|| self.domain.window(), Ok)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.rebind(&mut state, &mut window, region, part) }.map(|()| window)
+    }
+
+    /// Ends the access. It does so on failure too, by closing the window.
+    ///
+    /// # Safety
+    /// The window was bound to that region by [`bind`](Self::bind).
+    pub unsafe fn unbind(&self, mut window: MemoryWindow, region: &Region) -> Result<()> {
+        let mut state = self.state();
+        // SAFETY: the caller's promise.
+        unsafe { self.rebind(&mut state, &mut window, region, 0..0) }?;
+        state.unbound.push(window);
+        Ok(())
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A failure destroys the pair, and with it a request that might yet take effect.
+    unsafe fn rebind(
+        &self,
+        state: &mut State,
+        window: &mut MemoryWindow,
+        region: &Region,
+        part: Range<usize>,
+    ) -> Result<()> {
+        let pair = state.pair.take().map_or_else(|| self.open_pair(), Ok)?;
+        // SAFETY: the caller's promise.
+        unsafe { window.bind(&pair, region, part) }?;
+        wait_for_completion(&pair).map_err(|error| error.during("binding a memory window"))?;
+        state.pair = Some(pair);
+        Ok(())
+    }
+
+    fn open_pair(&self) -> Result<QueuePair> {
+        let pair = QueuePair::new(PairAttr::minimal(&self.domain)?, IBV_QPT_RC)?;
+        pair.connect_to_itself(self.path, self.mtu).map(|()| pair)
+    }
+}
+
+fn wait_for_completion(pair: &QueuePair) -> Result<()> {
+    let start = Instant::now();
+    loop {
+        // Read before the poll, so that a process that was stopped does not blame the device.
+        let waited = start.elapsed();
+        match pair.attr().sent.poll(&mut [MaybeUninit::uninit()]) {
+            [entry] if entry.status == IBV_WC_SUCCESS => return Ok(()),
+            [entry] => return Err(error_of(entry)),
+            _ if waited < SPIN => std::hint::spin_loop(),
+            _ if waited < PATIENCE => std::thread::yield_now(),
+            _ => return Err(Errno::ETIMEDOUT.because("the device does not answer")),
+        }
+    }
+}
