@@ -18,7 +18,7 @@ fn hit_among(entries: usize, memory: &[u8]) -> f64 {
     let cache = Cache::with_limits(Limits { count: entries, bytes: usize::MAX });
     let request = |index: usize| {
         let start = memory.as_ptr().addr() + index * 7919 % entries * BUFFER;
-        Request { range: start..start + BUFFER, rights: 1, origin: Origin::Host, confirm: false }
+        Request { range: start..start + BUFFER, rights: 1, origin: Origin::Host }
     };
     let requests: Vec<_> = (0..entries).map(request).collect();
     requests.iter().for_each(|request| _ = cache.get(request, || Ok(0_u64)));

@@ -2,14 +2,24 @@
 
 use std::iter::Sum;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
-use weft_api::{Errno, Result, headroom};
+use hashbrown::HashMap;
+use weft_api::{Errno, MemoryKind, Result, headroom};
+use weft_runtime::service::{self, Task, TaskHandle};
 
 use crate::changes::{self, Audience, Discarded};
 use crate::index::Index;
-use crate::monitor::{self, Monitor};
-use crate::{lock, pages_of, settings};
+use crate::watch::Watch;
+use crate::{lock, monitor, settings};
+
+/// How often the service thread looks for device memory that has been freed. No driver reports
+/// that, and a registration keeps the memory from being allocated again.
+const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Gives the vendor's number for the allocation that is at a device address now.
+pub type Allocations = fn(MemoryKind, usize) -> Option<u64>;
 
 /// How much a cache keeps. A registration that is still in use outlives its place in the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,12 +31,14 @@ pub struct Limits {
 }
 
 /// Where memory lives, which decides how its end is noticed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Origin {
     /// Host memory, which the process's monitor watches.
     Host,
     /// Device memory, with a number that changes whenever its address is given out again.
     Device {
+        /// The vendor.
+        kind: MemoryKind,
         /// The vendor's number for the allocation.
         allocation: u64,
     },
@@ -41,8 +53,6 @@ pub struct Request {
     pub rights: u32,
     /// Where the memory lives.
     pub origin: Origin,
-    /// Whether a hit is worth a system call that rules out a change still on its way to the cache.
-    pub confirm: bool,
 }
 
 /// What a cache has done, and what it holds.
@@ -78,41 +88,28 @@ impl Sum for Statistics {
     }
 }
 
-/// Pages that a monitor watches until this is dropped.
-struct Watch {
-    monitor: &'static dyn Monitor,
-    pages: Range<usize>,
-}
-
-impl Drop for Watch {
-    fn drop(&mut self) {
-        self.monitor.unwatch(self.pages.clone());
-    }
-}
-
 struct Entry<T> {
     registration: Arc<T>,
     rights: u32,
     origin: Origin,
-    last_user: usize,
     watch: Option<Watch>,
 }
 
 struct State<T> {
     entries: Index<Entry<T>>,
     counts: Statistics,
+    /// Whether a sweep is due, which is so while there are entries for device memory.
+    is_swept: bool,
 }
 
 /// Registrations of type `T`, each of which ends when it is dropped.
 pub struct Cache<T> {
     limits: Limits,
     state: Mutex<State<T>>,
-}
-
-/// A number that no other running thread has.
-fn this_thread() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+    allocations: Allocations,
+    this: Weak<Self>,
+    /// Made with the first entry for device memory.
+    sweeper: OnceLock<Result<TaskHandle>>,
 }
 
 impl<T: Send + Sync + 'static> Cache<T> {
@@ -123,8 +120,19 @@ impl<T: Send + Sync + 'static> Cache<T> {
 
     /// A cache with the given limits.
     pub fn with_limits(limits: Limits) -> Arc<Self> {
-        let state = State { entries: Index::new(), counts: Statistics::default() };
-        let cache = Arc::new(Self { limits, state: Mutex::new(state) });
+        Self::with_devices(limits, |kind, at| Some(weft_hmem::allocation(kind, at).ok()?.id))
+    }
+
+    /// The same, with a stand-in for the vendors' drivers.
+    pub fn with_devices(limits: Limits, allocations: Allocations) -> Arc<Self> {
+        let state = State { entries: Index::new(), counts: Statistics::default(), is_swept: false };
+        let cache = Arc::new_cyclic(|this| Self {
+            limits,
+            state: Mutex::new(state),
+            allocations,
+            this: this.clone(),
+            sweeper: OnceLock::new(),
+        });
         changes::subscribe(Arc::downgrade(&cache) as Weak<dyn Audience>);
         cache
     }
@@ -169,18 +177,14 @@ impl<T: Send + Sync + 'static> Cache<T> {
     fn find(&self, request: &Request) -> Option<Arc<T>> {
         let suits =
             |entry: &Entry<T>| entry.rights == request.rights && entry.origin == request.origin;
-        let thread = this_thread();
         let mut vouched = false;
         loop {
             monitor::settle();
             changes::apply();
             let mut state = lock(&self.state);
             let entry = state.entries.touch(&request.range, suits)?;
-            let suspect = request.confirm || entry.last_user != thread;
-            let doubter = entry.watch.as_ref().map(|watch| watch.monitor);
-            let Some(monitor) = doubter.filter(|monitor| !vouched && monitor.doubts(suspect))
-            else {
-                entry.last_user = thread;
+            let doubter = entry.watch.as_ref().map(Watch::monitor);
+            let Some(monitor) = doubter.filter(|monitor| !vouched && monitor.doubts()) else {
                 let registration = Arc::clone(&entry.registration);
                 state.counts.hits += 1;
                 return Some(registration);
@@ -200,9 +204,10 @@ impl<T: Send + Sync + 'static> Cache<T> {
         let Request { range, rights, origin, .. } = request.clone();
         let fits = self.limits.count > 0 && (1..=self.limits.bytes).contains(&range.len());
         // Watching starts first, so that no change can fall between the two.
-        let watch = (fits && origin == Origin::Host).then(|| watch(&range)).flatten();
+        let watch = (fits && origin == Origin::Host).then(|| Watch::start(&range)).flatten();
+        let sweeper = (fits && origin != Origin::Host).then(|| self.sweeper()).flatten();
         let registration = Arc::new(self.bypass(register)?);
-        if !fits || (origin == Origin::Host && watch.is_none()) {
+        if watch.is_none() && sweeper.is_none() {
             lock(&self.state).counts.uncached += 1;
             return Ok(registration);
         }
@@ -220,12 +225,18 @@ impl<T: Send + Sync + 'static> Cache<T> {
         {
             evicted.extend(state.entries.remove_oldest());
         }
-        let (kept, last_user) = (Arc::clone(&registration), this_thread());
-        state.entries.insert(range, Entry { registration: kept, rights, origin, last_user, watch });
+        let kept = Arc::clone(&registration);
+        state.entries.insert(range, Entry { registration: kept, rights, origin, watch });
         state.counts.misses += 1;
         state.counts.evictions += evicted.len() as u64;
+        let resting = sweeper.filter(|_| !std::mem::replace(&mut state.is_swept, true));
         drop(state);
+        resting.into_iter().for_each(TaskHandle::wake);
         Ok(registration)
+    }
+
+    fn sweeper(&self) -> Option<&TaskHandle> {
+        self.sweeper.get_or_init(|| service::register(self.this.clone())).as_ref().ok()
     }
 
     fn discard(&self, range: &Range<usize>, choose: impl Fn(&Entry<T>) -> bool) {
@@ -237,14 +248,26 @@ impl<T: Send + Sync + 'static> Cache<T> {
     }
 }
 
-fn watch(range: &Range<usize>) -> Option<Watch> {
-    let (monitor, pages) = (monitor::current()?, pages_of(range));
-    match monitor.watch(pages.clone()) {
-        Ok(()) => Some(Watch { monitor, pages }),
-        Err(error) => {
-            tracing::debug!("{range:#x?} cannot be watched, so it is not cached: {error}");
-            None
+impl<T: Send + Sync + 'static> Task for Cache<T> {
+    /// Drops the entries of device memory that has been freed. It asks once for each allocation.
+    fn run(&self, now: Instant, _prompted: bool) -> Option<Instant> {
+        let mut state = lock(&self.state);
+        let on_devices = state.entries.iter().filter(|(_, entry)| entry.origin != Origin::Host);
+        let mut spans = HashMap::new();
+        for (range, entry) in on_devices {
+            let span = spans.entry(entry.origin).or_insert_with(|| range.clone());
+            *span = span.start.min(range.start)..span.end.max(range.end);
         }
+        state.is_swept = !spans.is_empty();
+        drop(state);
+        for (&origin, span) in &spans {
+            if let Origin::Device { kind, allocation } = origin
+                && (self.allocations)(kind, span.start) != Some(allocation)
+            {
+                self.discard(span, |entry| entry.origin == origin);
+            }
+        }
+        (!spans.is_empty()).then(|| now + SWEEP_INTERVAL)
     }
 }
 

@@ -79,6 +79,10 @@ impl<T> Index<T> {
         self.bytes
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&Range<usize>, &T)> {
+        self.nodes.iter().map(|(_, node)| (&node.range, &node.value))
+    }
+
     /// Whether there is memory for one more range, with its two cells and its start.
     pub fn may_grow(&self) -> bool {
         let (len, capacity) = (self.nodes.len(), self.nodes.capacity());

@@ -9,8 +9,9 @@ mod changes;
 mod index;
 mod monitor;
 pub mod settings;
+mod watch;
 
-pub use cache::{Cache, Limits, Origin, Request, Statistics};
+pub use cache::{Allocations, Cache, Limits, Origin, Request, Statistics};
 pub use changes::{evict, invalidate, statistics};
 pub use monitor::{Import, Monitor, Shared, follow, import};
 
@@ -24,6 +25,11 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// The whole pages that hold a range.
 fn pages_of(range: &Range<usize>) -> Range<usize> {
-    let mask = rustix::param::page_size() - 1;
+    round_out(range, rustix::param::page_size())
+}
+
+/// The same, for pages of that size.
+fn round_out(range: &Range<usize>, page: usize) -> Range<usize> {
+    let mask = page - 1;
     range.start & !mask..range.end.saturating_add(mask) & !mask
 }

@@ -13,13 +13,15 @@ mod userfaultfd;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use weft_api::{Errno, Result};
+use weft_api::Result;
 
 pub use imported::{Import, import};
 pub(crate) use shared::tell_followers;
 pub use shared::{Shared, follow};
 pub(crate) use userfaultfd::settle;
 
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use self::memhooks::start as start_memhooks;
 use crate::settings::MONITOR;
 
 /// Something that calls [`invalidate`](crate::invalidate) when watched host memory changes.
@@ -30,9 +32,8 @@ pub trait Monitor: Send + Sync {
     /// Undoes one [`watch`](Self::watch). The pages may be gone.
     fn unwatch(&self, pages: Range<usize>);
 
-    /// Whether a hit needs [`vouches_for`](Self::vouches_for), given whether another thread used
-    /// the entry last or the request wants it confirmed. It is asked under the cache's lock.
-    fn doubts(&self, _suspect: bool) -> bool {
+    /// Whether a hit needs [`vouches_for`](Self::vouches_for). It is asked under the cache's lock.
+    fn doubts(&self) -> bool {
         true
     }
 
@@ -47,19 +48,25 @@ pub(crate) fn current() -> Option<&'static dyn Monitor> {
 }
 
 fn start() -> Option<&'static dyn Monitor> {
-    let name = MONITOR.get();
-    let started = match name.as_str() {
-        "disabled" => return None,
-        "userfaultfd" => userfaultfd::start(),
-        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-        "memhooks" => memhooks::start(),
-        _ => Err(Errno::ENOSYS.because("it is not made for this processor")),
+    let started = match MONITOR.get().as_deref() {
+        Some("disabled") => return None,
+        Some("userfaultfd") => userfaultfd::start(),
+        Some(_) => start_memhooks(),
+        None => userfaultfd::start().or_else(|first| {
+            tracing::info!("the memory monitor is memhooks: {first}");
+            start_memhooks().map_err(|error| error.during(format_args!("{first}; memhooks")))
+        }),
     };
     if let Err(error) = &started {
         tracing::warn!(
-            "registrations are not cached: the monitor {name} cannot start: {error}; \
-             FI_MR_CACHE_MONITOR chooses another"
+            "registrations are not cached, since the monitor cannot start: {error}; \
+             FI_MR_CACHE_MONITOR chooses it"
         );
     }
     started.ok()
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+fn start_memhooks() -> Result<&'static dyn Monitor> {
+    Err(weft_api::Errno::ENOSYS.because("it is not made for this processor"))
 }

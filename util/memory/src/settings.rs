@@ -16,10 +16,11 @@ static MAX_SIZE: Setting<Option<usize>> = Setting::new(
     "The most registered bytes that a domain keeps for reuse; no limit if unset.",
 );
 
-pub(crate) static MONITOR: Setting<String> = Setting::new(
+pub(crate) static MONITOR: Setting<Option<String>> = Setting::new(
     "FI_MR_CACHE_MONITOR",
-    "userfaultfd",
-    "How the registration cache learns that memory was freed; disabled turns the cache off.",
+    "",
+    "How the registration cache learns that memory was freed; disabled turns the cache off. If \
+     unset, userfaultfd where that works, and else memhooks.",
 )
 .one_of(&["userfaultfd", "memhooks", "disabled"]);
 
@@ -29,6 +30,6 @@ pub fn definitions() -> [Definition; 3] {
 }
 
 pub(crate) fn limits() -> Limits {
-    let count = if MONITOR.get() == "disabled" { 0 } else { MAX_COUNT.get() };
+    let count = if MONITOR.get().as_deref() == Some("disabled") { 0 } else { MAX_COUNT.get() };
     Limits { count, bytes: MAX_SIZE.get().unwrap_or(usize::MAX) }
 }

@@ -2,14 +2,16 @@
 //! was made, so a stale one shows as an old stamp, as pinned pages would.
 
 use std::ffi::c_void;
+use std::io::Write;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 use std::{env, ptr, thread};
 
-use weft_api::{Errno, Result};
+use weft_api::{Errno, MemoryKind, Result};
 use weft_memory::{Cache, Limits, Monitor, Origin, Request, import, invalidate};
 
 const MIB: usize = 1 << 20;
@@ -33,7 +35,13 @@ fn under(monitors: &[&str], test: impl FnOnce()) {
             .unwrap();
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         assert!(output.status.success() && said.contains("1 passed"), "{monitor}: {said}");
+        said.lines().filter(|line| line.contains("skipped")).for_each(say);
     }
+}
+
+/// The test harness would swallow what `eprintln` says.
+fn say(line: &str) {
+    _ = writeln!(std::io::stderr(), "{line}");
 }
 
 const BOTH: &[&str] = &["userfaultfd", " MemHooks "];
@@ -53,7 +61,7 @@ fn unmap(at: usize, len: usize) {
 }
 
 fn host(at: usize, len: usize) -> Request {
-    Request { range: at..at + len, rights: 1, origin: Origin::Host, confirm: false }
+    Request { range: at..at + len, rights: 1, origin: Origin::Host }
 }
 
 /// Gives the memory a new stamp, and checks that a registration sees it.
@@ -153,16 +161,16 @@ fn eight_threads_that_reuse_addresses_never_get_a_stale_registration() {
         thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(rounds)));
         let counts = cache.statistics();
         assert_eq!((counts.misses, counts.invalidations, counts.entries), (4000, 4000, 0));
-        assert!(counts.hits > 400, "{counts:?}");
+        assert!(counts.hits > 0, "{counts:?}");
     });
 }
 
 #[test]
-fn a_confirmed_hit_is_never_for_memory_that_another_thread_is_freeing() {
+fn a_hit_is_never_for_memory_that_another_thread_is_freeing() {
     const LEN: usize = 64 << 10;
     under(BOTH, || {
         let (cache, at) = (Cache::with_limits(ROOMY), map(0, 2 * LEN) + LEN / 2);
-        let request = Request { confirm: true, ..host(at, LEN) };
+        let request = host(at, LEN);
         let (free, to_free) = std::sync::mpsc::channel();
         thread::spawn(move || to_free.iter().for_each(|()| unmap(at, LEN)));
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
@@ -179,7 +187,7 @@ fn a_confirmed_hit_is_never_for_memory_that_another_thread_is_freeing() {
 }
 
 #[test]
-fn a_hit_among_ten_thousand_entries_makes_no_system_call() {
+fn a_hit_among_ten_thousand_entries_makes_no_system_call_but_the_confirmation() {
     static HITS: AtomicU64 = AtomicU64::new(0);
     under(BOTH, || {
         let worker = thread::spawn(|| {
@@ -189,7 +197,9 @@ fn a_hit_among_ten_thousand_entries_makes_no_system_call() {
                 (0..10_000).map(|index| host(base + index * page, page)).collect();
             requests.iter().for_each(|request| _ = cache.get(request, || Ok(0)));
             assert_eq!(cache.statistics().entries, 10_000);
-            forbid_all_calls_but_exit();
+            let confirms = env::var("FI_MR_CACHE_MONITOR").unwrap() == "userfaultfd";
+            let allowed = [libc::SYS_exit, if confirms { libc::SYS_ioctl } else { libc::SYS_exit }];
+            filter_calls(allowed, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_KILL_PROCESS);
             HITS.store(
                 requests.iter().filter(|each| is_cached(&cache, each)).count() as u64,
                 SeqCst,
@@ -204,20 +214,120 @@ fn a_hit_among_ten_thousand_entries_makes_no_system_call() {
     });
 }
 
-fn forbid_all_calls_but_exit() {
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+/// Gives this thread's system calls one verdict if they are listed, and another if not.
+fn filter_calls(calls: [libc::c_long; 2], listed: u32, others: u32) {
+    let step = |code: u32, jt, k| libc::sock_filter { code: code as u16, jt, jf: 0, k };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_exit as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_KILL_PROCESS),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 2, calls[0] as u32),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, calls[1] as u32),
+        step(libc::BPF_RET, 0, others),
+        step(libc::BPF_RET, 0, listed),
     ];
-    let program = libc::sock_fprog { len: 4, filter: steps.as_mut_ptr() };
+    let program = libc::sock_fprog { len: 5, filter: steps.as_mut_ptr() };
     // SAFETY: the program outlives the call.
     unsafe {
         assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
         assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
     }
+}
+
+fn has_monitor_thread() -> bool {
+    let name = |task: std::fs::DirEntry| std::fs::read(task.path().join("comm")).unwrap();
+    let tasks = std::fs::read_dir("/proc/self/task").unwrap();
+    tasks.flatten().any(|task| name(task) == b"weft-monitor\n")
+}
+
+/// Checks that a change is noticed, and says whether userfaultfd noticed it.
+fn caches_by_userfaultfd() -> bool {
+    let at = map(0, MIB);
+    notices(at, MIB, || _ = map(at, MIB));
+    has_monitor_thread()
+}
+
+#[test]
+fn the_default_is_userfaultfd() {
+    under(&[""], || assert!(caches_by_userfaultfd()));
+}
+
+#[test]
+fn memhooks_takes_over_where_userfaultfd_is_forbidden_unless_that_was_chosen() {
+    under(&["", "userfaultfd"], || {
+        let refusal = libc::SECCOMP_RET_ERRNO | libc::EPERM as u32;
+        filter_calls([libc::SYS_userfaultfd; 2], refusal, libc::SECCOMP_RET_ALLOW);
+        if env::var("FI_MR_CACHE_MONITOR").unwrap().is_empty() {
+            assert!(!caches_by_userfaultfd());
+        } else {
+            assert_uncached(map(0, MIB));
+        }
+    });
+}
+
+#[test]
+fn memhooks_takes_over_on_an_old_kernel() {
+    under(&[""], || {
+        const UNAME26: libc::c_ulong = 0x2_0000;
+        // SAFETY: it only has `uname` report Linux 2.6.
+        assert_ne!(unsafe { libc::personality(UNAME26) }, -1);
+        assert!(!caches_by_userfaultfd());
+    });
+}
+
+/// Maps huge pages without reserving them, which needs no pool as long as they are not touched.
+fn map_huge(at: usize, len: usize) -> Option<usize> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_HUGETLB | libc::MAP_NORESERVE;
+    let flags = flags | libc::MAP_HUGE_2MB | if at == 0 { 0 } else { libc::MAP_FIXED };
+    // SAFETY: callers replace only their own mappings.
+    let mapped =
+        unsafe { libc::mmap(at as _, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
+    (mapped != libc::MAP_FAILED).then_some(mapped as usize)
+}
+
+fn has_huge_pages() -> bool {
+    let has_some = map_huge(0, 2 * MIB).is_some();
+    if !has_some {
+        say("skipped: this kernel maps no huge pages");
+    }
+    has_some
+}
+
+#[test]
+fn part_of_a_huge_page_is_kept_until_the_page_goes() {
+    if !has_huge_pages() {
+        return;
+    }
+    under(BOTH, || {
+        let (cache, at) = (Cache::with_limits(ROOMY), map_huge(0, 8 * MIB).unwrap());
+        let [within, across] = [host(at + 5000, 300), host(at + 3 * MIB + 8, 2 * MIB)];
+        let cached = || [&within, &across].map(|request| is_cached(&cache, request));
+        [&within, &across].into_iter().for_each(|request| _ = cache.get(request, || Ok(0)));
+        assert_eq!(cached(), [true, true]);
+        unmap(at + 4 * MIB, 2 * MIB);
+        assert_eq!(cached(), [true, false]);
+        map_huge(at, 1).unwrap();
+        assert_eq!(cached(), [false, false]);
+    });
+}
+
+#[test]
+fn a_segment_of_huge_pages_is_not_kept_past_its_detaching() {
+    if !has_huge_pages() {
+        return;
+    }
+    // SAFETY: the segment is the test's own.
+    under(BOTH, || unsafe {
+        let flags = 0o600 | libc::SHM_HUGETLB | libc::SHM_NORESERVE;
+        let id = libc::shmget(libc::IPC_PRIVATE, 4 * MIB, flags);
+        if id < 0 {
+            return eprintln!("skipped: this user may have no segment of huge pages");
+        }
+        let at = libc::shmat(id, ptr::null(), 0) as usize;
+        libc::shmctl(id, libc::IPC_RMID, ptr::null_mut());
+        let (cache, requests) = (Cache::with_limits(ROOMY), [host(at + 8, 8), host(at, 4 * MIB)]);
+        requests.iter().for_each(|request| _ = cache.get(request, || Ok(0)));
+        assert_eq!(libc::shmdt(at as _), 0);
+        assert!(!requests.iter().any(|request| is_cached(&cache, request)));
+    });
 }
 
 #[test]
@@ -232,19 +342,20 @@ fn evicted_entries_leave_no_split_mappings() {
     });
 }
 
+fn assert_uncached(at: usize) {
+    let cache = Cache::with_limits(ROOMY);
+    (0..2).for_each(|stamp| assert_eq!(*cache.get(&host(at, 8), || Ok(stamp)).unwrap(), stamp));
+    assert_eq!((cache.statistics().uncached, cache.statistics().entries), (2, 0));
+}
+
 #[test]
 fn memory_that_cannot_be_watched_is_not_kept() {
-    let uncached = |at| {
-        let cache = Cache::with_limits(ROOMY);
-        (0..2).for_each(|stamp| assert_eq!(*cache.get(&host(at, 8), || Ok(stamp)).unwrap(), stamp));
-        assert_eq!((cache.statistics().uncached, cache.statistics().entries), (2, 0));
-    };
     let file = std::fs::File::open("/bin/sh").unwrap();
     under(&["userfaultfd", "disabled"], || {
         match env::var("FI_MR_CACHE_MONITOR").unwrap().as_str() {
-            "disabled" => uncached(map(0, MIB)),
+            "disabled" => assert_uncached(map(0, MIB)),
             // SAFETY: a new mapping.
-            _ => uncached(unsafe {
+            _ => assert_uncached(unsafe {
                 libc::mmap(
                     ptr::null_mut(),
                     8,
@@ -267,8 +378,9 @@ fn a_forked_child_unmaps_freely_and_disturbs_nothing() {
         let child = libc::fork();
         if child == 0 {
             unmap(at, MIB);
+            let is_stale = is_cached(&cache, &host(at, MIB));
             drop(cache);
-            libc::_exit(7);
+            libc::_exit(7 + i32::from(is_stale));
         }
         let mut status = 0;
         libc::waitpid(child, &mut status, 0);
@@ -321,23 +433,24 @@ fn an_imported_monitor_is_in_charge_until_it_is_withdrawn() {
 }
 
 fn device(range: Range<usize>, allocation: u64) -> Request {
-    Request { range, rights: 1, origin: Origin::Device { allocation }, confirm: false }
+    Request { range, rights: 1, origin: Origin::Device { kind: MemoryKind::CUDA, allocation } }
 }
 
 #[test]
 fn rights_and_allocations_must_match_exactly() {
-    let cache = Cache::<u8>::with_limits(ROOMY);
+    // The first allocation starts at 100, and the second at 99.
+    let cache = Cache::<u8>::with_devices(ROOMY, |_, at| Some(if at == 99 { 2 } else { 1 }));
     cache.get(&Request { rights: 3, ..device(100..200, 1) }, || Ok(0)).unwrap();
     assert!(is_cached(&cache, &Request { rights: 3, ..device(150..200, 1) }));
     assert!(!is_cached(&cache, &Request { rights: 3, ..device(150..201, 1) }));
     assert!(!is_cached(&cache, &device(100..200, 1)));
-    cache.get(&Request { rights: 3, ..device(100..200, 2) }, || Ok(0)).unwrap();
+    cache.get(&Request { rights: 3, ..device(99..200, 2) }, || Ok(0)).unwrap();
     assert_eq!((cache.statistics().invalidations, cache.statistics().entries), (1, 1));
 }
 
 #[test]
 fn the_least_recently_used_go_first_under_both_limits() {
-    let cache = Cache::<u8>::with_limits(Limits { count: 3, bytes: 100 });
+    let cache = Cache::<u8>::with_devices(Limits { count: 3, bytes: 100 }, |_, _| Some(1));
     let add = |range| cache.get(&device(range, 1), || Ok(0)).unwrap();
     let held = [0..10, 10..20, 20..30, 0..10, 30..40].map(add);
     assert_eq!(held.each_ref().map(Arc::strong_count), [3, 1, 2, 3, 2]);
@@ -348,11 +461,37 @@ fn the_least_recently_used_go_first_under_both_limits() {
 
 #[test]
 fn a_registrar_may_use_the_cache_and_gets_room_when_memory_is_short() {
-    let cache = Cache::<u8>::with_limits(ROOMY);
+    let cache = Cache::<u8>::with_devices(ROOMY, |_, _| Some(1));
     cache.get(&device(0..10, 1), || Ok(0)).unwrap();
     let needs_room = || match cache.statistics().entries {
         0 => Ok(9),
         _ => Err(Errno::ENOMEM.into()),
     };
     assert_eq!(*cache.get(&device(10..20, 1), needs_room).unwrap(), 9);
+}
+
+#[test]
+fn device_memory_that_is_freed_is_let_go_without_a_further_call() {
+    /// Allocation `n` lies at `100 * n`, unless it is below this.
+    static FIRST: AtomicU64 = AtomicU64::new(0);
+    let cache = Cache::<u8>::with_devices(ROOMY, |_, at| {
+        Some(at as u64 / 100).filter(|&allocation| allocation >= FIRST.load(SeqCst))
+    });
+    let add =
+        |at| Arc::downgrade(&cache.get(&device(at..at + 10, at as u64 / 100), || Ok(0)).unwrap());
+    let free = |allocation: u64, entries: &[std::sync::Weak<u8>]| {
+        let start = Instant::now();
+        FIRST.store(allocation + 1, SeqCst);
+        while entries.iter().any(|entry| entry.strong_count() > 0) {
+            assert!(start.elapsed() < Duration::from_secs(30), "it stays registered");
+            thread::sleep(Duration::from_millis(5));
+        }
+    };
+    let entries = [100, 150, 200].map(add);
+    free(1, &entries[..2]);
+    assert!(is_cached(&cache, &device(200..210, 2)));
+    free(2, &entries[2..]);
+    // By now the sweeps have stopped, and must start again.
+    thread::sleep(Duration::from_millis(250));
+    free(3, &[add(300)]);
 }

@@ -175,11 +175,13 @@ impl Registrar {
             return Ok(Arc::new(self.cache.bypass(make)?));
         }
         let origin = match on_device {
-            true => Origin::Device { allocation: weft_hmem::allocation(request.kind, start)?.id },
+            true => Origin::Device {
+                kind: request.kind,
+                allocation: weft_hmem::allocation(request.kind, start)?.id,
+            },
             false => Origin::Host,
         };
-        // A layer registers only long payloads, beside which a system call costs nothing.
-        let wanted = Request { range: range.clone(), rights, origin, confirm: for_a_layer };
+        let wanted = Request { range: range.clone(), rights, origin };
         Ok(self.cache.get(&wanted, make)?)
     }
 

@@ -41,7 +41,8 @@ unsafe extern "C" fn mmap(
     offset: c_long,
 ) -> c_long {
     if flags & libc::MAP_FIXED != 0 {
-        report(address, len);
+        // The kernel rounds the length up to a huge page, of a size that is not known here.
+        report(address, if flags & libc::MAP_HUGETLB != 0 { usize::MAX } else { len });
     }
     let [protection, flags, fd] = [protection, flags, fd].map(c_long::from);
     // SAFETY: see above.
@@ -174,7 +175,7 @@ impl Monitor for Memhooks {
 
     fn unwatch(&self, _pages: Range<usize>) {}
 
-    fn doubts(&self, _suspect: bool) -> bool {
+    fn doubts(&self) -> bool {
         !self.intact()
     }
 

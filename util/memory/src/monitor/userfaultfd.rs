@@ -7,15 +7,15 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Mutex, mpsc};
-use std::{io, process, thread};
+use std::{fs, io, thread};
 
 use linux_raw_sys::general::{
-    UFFD_API, UFFD_EVENT_REMAP, UFFD_FEATURE_EVENT_REMAP, UFFD_FEATURE_EVENT_REMOVE,
-    UFFD_FEATURE_EVENT_UNMAP, UFFD_FEATURE_PAGEFAULT_FLAG_WP, UFFD_USER_MODE_ONLY,
-    UFFDIO_REGISTER_MODE_WP, uffd_msg, uffdio_api, uffdio_range, uffdio_register,
-    uffdio_writeprotect,
+    _UFFDIO_ZEROPAGE, UFFD_API, UFFD_EVENT_REMAP, UFFD_FEATURE_EVENT_REMAP,
+    UFFD_FEATURE_EVENT_REMOVE, UFFD_FEATURE_EVENT_UNMAP, UFFD_FEATURE_PAGEFAULT_FLAG_WP,
+    UFFD_USER_MODE_ONLY, UFFDIO_REGISTER_MODE_WP, uffd_msg, uffdio_api, uffdio_range,
+    uffdio_register, uffdio_writeprotect,
 };
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -25,6 +25,13 @@ use weft_api::{Errno, Error, Result};
 use super::Monitor;
 use super::coverage::Coverage;
 use crate::{invalidate, lock};
+
+/// The first kernel that counts the changes under way. Earlier ones have a flag, which the first of
+/// two changes clears, so that [`Monitor::vouches_for`] would miss the second.
+const OLDEST_KERNEL: [u32; 2] = [5, 15];
+
+/// A forked child inherits the descriptor, but it goes on describing the parent's memory.
+static IS_INHERITED: AtomicBool = AtomicBool::new(false);
 
 /// Odd while the reader may hold events that it has not reported. The unmapping thread runs on
 /// as soon as its event is read, so this is raised before reading.
@@ -41,19 +48,24 @@ pub(crate) fn settle() {
 
 struct Userfaultfd {
     descriptor: OwnedFd,
-    /// A forked child inherits the descriptor, but it goes on describing the parent's memory.
-    owner: u32,
     watched: Mutex<Coverage>,
 }
 
 pub(super) fn start() -> Result<&'static dyn Monitor> {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    if is_too_old(&release) {
+        return Err(
+            Errno::EOPNOTSUPP.because(format!("userfaultfd needs Linux 5.15, not {release}"))
+        );
+    }
     // An ordinary user may ask for user-mode faults only, which is no loss: we handle none.
     let user_mode_only = UserfaultfdFlags::from_bits_retain(UFFD_USER_MODE_ONLY);
     let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK | user_mode_only;
     // SAFETY: the descriptor is never used to change memory.
     let descriptor = unsafe { rustix::mm::userfaultfd(flags) }
-        .map_err(|error| Error::from(error).during("the userfaultfd system call (Linux 5.11)"))?;
-    let monitor = Userfaultfd { descriptor, owner: process::id(), watched: Mutex::default() };
+        .map_err(|error| Error::from(error).during("the userfaultfd system call"))?;
+    let monitor = Userfaultfd { descriptor, watched: Mutex::default() };
 
     let events = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP;
     let features = (events | UFFD_FEATURE_PAGEFAULT_FLAG_WP).into();
@@ -76,13 +88,28 @@ pub(super) fn start() -> Result<&'static dyn Monitor> {
         })
     })?;
     _ = has_started.recv();
-    // SAFETY: the handler only stores to an atomic.
+    // SAFETY: the handler only stores to atomics.
     unsafe { libc::pthread_atfork(None, None, Some(forget_reader)) };
     Ok(monitor)
 }
 
-/// A forked child has no reader to lower the flag.
+fn is_too_old(release: &str) -> bool {
+    release.split(['.', '-', '+']).map_while(|part| part.parse::<u32>().ok()).lt(OLDEST_KERNEL)
+}
+
+/// Whether some of the pages are a System V segment, whose `shmdt` the kernel does not report.
+fn hold_a_segment(pages: &Range<usize>) -> Result<bool> {
+    let overlaps = |line: &str| {
+        let mut ends = line.split(['-', ' ']).map_while(|end| usize::from_str_radix(end, 16).ok());
+        ends.next() < Some(pages.end) && ends.next() > Some(pages.start)
+    };
+    let maps = fs::read("/proc/self/maps")?;
+    Ok(String::from_utf8_lossy(&maps).lines().any(|line| line.contains(" /SYSV") && overlaps(line)))
+}
+
+/// A forked child has no reader, to report or to lower the flag.
 extern "C" fn forget_reader() {
+    IS_INHERITED.store(true, SeqCst);
     READS.store(0, SeqCst);
 }
 
@@ -143,7 +170,7 @@ impl Userfaultfd {
 
 impl Monitor for Userfaultfd {
     fn watch(&self, pages: Range<usize>) -> Result<()> {
-        if process::id() != self.owner {
+        if IS_INHERITED.load(SeqCst) {
             return Err(Errno::EOPNOTSUPP.because("the monitor belongs to the parent process"));
         }
         let mode = UFFDIO_REGISTER_MODE_WP.into();
@@ -152,12 +179,18 @@ impl Monitor for Userfaultfd {
         // Even covered pages are registered again: they may be a new mapping at an old address.
         // SAFETY: this request takes a `uffdio_register`.
         unsafe { self.control(UFFDIO_REGISTER, &mut request) }?;
-        watched.add(pages);
+        watched.add(pages.clone());
+        drop(watched);
+        // The kernel refuses a segment of ordinary pages itself. Only huge ones have no zero page.
+        if request.ioctls & 1 << _UFFDIO_ZEROPAGE == 0 && hold_a_segment(&pages).unwrap_or(true) {
+            self.unwatch(pages);
+            return Err(Errno::EOPNOTSUPP.because("it may be a System V segment"));
+        }
         Ok(())
     }
 
     fn unwatch(&self, pages: Range<usize>) {
-        if process::id() != self.owner {
+        if IS_INHERITED.load(SeqCst) {
             return;
         }
         // Registration splits mappings, of which a process may have only so many.
@@ -168,11 +201,7 @@ impl Monitor for Userfaultfd {
         }
     }
 
-    /// The kernel frees an address before it tells us, so a second thread can be given it first.
-    fn doubts(&self, suspect: bool) -> bool {
-        suspect
-    }
-
+    /// The kernel frees an address before it tells us, so another thread can be given it first.
     fn vouches_for(&self, _range: Range<usize>) -> bool {
         // The kernel answers EAGAIN from before it unmaps until the event is read, and otherwise
         // goes on to refuse the empty range.
@@ -180,5 +209,16 @@ impl Monitor for Userfaultfd {
         // SAFETY: this request takes a `uffdio_writeprotect`.
         let answer = unsafe { self.control(UFFDIO_WRITEPROTECT, &mut nothing) };
         answer.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+            && !IS_INHERITED.load(SeqCst)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn kernels_that_do_not_count_changes_are_refused() {
+        let old = ["4.18.0-553.el8_10.x86_64", "5.9.16", "5.11.0", "5.14.0-427.el9.x86_64", "odd"];
+        let new = ["5.15.0-91-generic", "5.15-rc1", "6.1.0", "10.0.1"];
+        assert!(old.into_iter().all(super::is_too_old) && !new.into_iter().any(super::is_too_old));
     }
 }
