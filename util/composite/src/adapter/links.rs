@@ -78,7 +78,7 @@ pub struct Links {
     unsettled: Vec<usize>,
     /// Sends that have ended. It is empty between polls, and kept for its allocation.
     finished: Vec<(u64, usize, Result<()>)>,
-    /// The links that are calling, or were at the last upkeep.
+    /// The links that are calling, or were at the last review.
     calls: Vec<usize>,
     /// The links that are waiting, or were since callers were last admitted.
     callers: Vec<usize>,
@@ -493,6 +493,9 @@ impl Transport for Links {
         }
         self.read_packets(sink, true);
         self.welcome_callers(sink);
+        if !self.calls.is_empty() {
+            self.review_calls(Instant::now());
+        }
         self.settle(Some(sink));
     }
 
