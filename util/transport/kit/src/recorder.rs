@@ -22,11 +22,14 @@ pub struct LinkRecord {
     pub landed: usize,
     /// The direct transfers that have ended.
     pub fetched: Vec<(Ticket, Result<()>)>,
+    /// The direct reads and writes that have ended.
+    pub accessed: Vec<(Ticket, Result<()>)>,
     /// The last figure of unconfirmed bytes, on a link that has one. `Node` adds what it writes.
     pub unconfirmed: Option<usize>,
     /// Why it ended.
     pub closed: Option<Error>,
     fetching: Vec<Ticket>,
+    accessing: Vec<Ticket>,
     closing: bool,
 }
 
@@ -98,6 +101,11 @@ impl Recorder {
         self.live(id, "fetch").fetching.push(ticket);
     }
 
+    /// Notes that a direct read or write is under way.
+    pub fn note_access(&mut self, id: LinkId, ticket: Ticket) {
+        self.live(id, "start").accessing.push(ticket);
+    }
+
     /// Notes that a write has taken that many bytes.
     pub fn note_write(&mut self, id: LinkId, taken: usize) {
         if let Some(unconfirmed) = &mut self.live(id, "write").unconfirmed {
@@ -124,6 +132,8 @@ impl Recorder {
             unconfirmed: None,
             closed: None,
             fetching: Vec::new(),
+            accessed: Vec::new(),
+            accessing: Vec::new(),
             closing: false,
         });
         self.links.len() - 1
@@ -209,6 +219,15 @@ impl Sink for Recorder {
         };
         link.fetching.swap_remove(index);
         link.fetched.push((ticket, outcome));
+    }
+
+    fn accessed(&mut self, id: LinkId, ticket: Ticket, outcome: Result<()>) {
+        let link = self.live(id, "accessed");
+        let Some(index) = link.accessing.iter().position(|&other| other == ticket) else {
+            panic!("{ticket:?} names no access under way on {id:?}");
+        };
+        link.accessing.swap_remove(index);
+        link.accessed.push((ticket, outcome));
     }
 
     fn closed(&mut self, id: LinkId, cause: Error) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use weft_api::{Errno, Info};
 use weft_transport::{LinkId, Network};
-use weft_transport_kit::sim::{Conditions, Direct, PEER_TIMEOUT, World, address};
+use weft_transport_kit::sim::{Conditions, Direct, PEER_TIMEOUT, Plane, World, address};
 use weft_transport_kit::{Clock, Contract, Node};
 
 fn rough(direct: Direct) -> Conditions {
@@ -36,6 +36,14 @@ fn the_contract_holds_on_a_rough_network() {
         let conditions =
             Conditions { settles_crossings: seed == 1, confirms: seed == 2, ..rough(direct) };
         contract(&World::new(seed, conditions)).check();
+    }
+}
+
+#[test]
+fn the_contract_holds_for_each_kind_of_plane() {
+    for plane in [Plane::Immediate, Plane::Ordered, Plane::Unordered] {
+        let world = World::new(3, Conditions { plane, ..rough(Direct::Late) });
+        contract(&world).with_regions(&world).check();
     }
 }
 

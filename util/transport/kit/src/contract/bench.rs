@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use weft_api::Address;
-use weft_transport::LinkId;
+use weft_transport::{LinkId, Network};
 
 use super::{Contract, say_skipped};
 use crate::Node;
@@ -66,6 +66,14 @@ impl<'a> Bench<'a> {
 
     pub fn demands_direct_transfers(&self) -> bool {
         self.contract.direct
+    }
+
+    /// Where regions are registered. Without that, the clause is skipped.
+    pub fn network(&self) -> Option<&'a dyn Network> {
+        if self.contract.network.is_none() {
+            self.skip("the transport has no memory plane");
+        }
+        self.contract.network
     }
 
     pub fn demands_admission(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Clauses on direct transfers. A transport may decline any of them, but must end those it starts.
 
 use weft_api::{Placement, Segment};
-use weft_transport::{GRANT_LIMIT, Ticket};
+use weft_transport::{GRANT_LIMIT, Local, Remote, Start, Ticket, Transfer};
 
 use super::bench::{Bench, End};
 use crate::pattern;
@@ -10,9 +10,15 @@ const LEN: usize = 1 << 20;
 
 /// Exposes memory that lives for ever, and gives the grant.
 fn expose(end: &mut End, ticket: Ticket, payload: &'static [u8]) -> Option<Vec<u8>> {
-    let (mut grant, payload) = ([0; GRANT_LIMIT], (payload.into(), Placement::HOST));
+    let (mut grant, segment, placement) = ([0; GRANT_LIMIT], payload.into(), Placement::HOST);
+    let (transport, local) = (&mut end.node.transport, Local { segment, placement, region: None });
     // SAFETY: the memory is never freed.
-    let len = unsafe { end.node.transport.expose(end.link, ticket, payload, &mut grant) }?;
+    let len = unsafe {
+        match transport.remote_memory() {
+            Some(plane) => plane.offer(end.link, ticket, local, &mut grant),
+            None => transport.expose(end.link, ticket, (segment, placement), &mut grant),
+        }
+    }?;
     assert!(len <= GRANT_LIMIT, "a grant of {len} bytes");
     Some(grant[..len].to_vec())
 }
@@ -20,9 +26,15 @@ fn expose(end: &mut End, ticket: Ticket, payload: &'static [u8]) -> Option<Vec<u
 /// # Safety
 /// `into` outlives the end's transport, and is left alone until the fetch has ended.
 unsafe fn fetch(end: &mut End, ticket: Ticket, grant: &[u8], into: Segment) -> bool {
+    let local = Local { segment: into, placement: Placement::HOST, region: None };
+    let transfer = Transfer { writes: false, local, remote: Remote::Payload(grant), more: false };
     // SAFETY: the caller's promise.
-    let started =
-        unsafe { end.node.transport.fetch(end.link, ticket, grant, (into, Placement::HOST)) };
+    let started = unsafe {
+        match end.node.transport.remote_memory() {
+            Some(plane) => plane.start(end.link, ticket, transfer) != Start::Declined,
+            None => end.node.transport.fetch(end.link, ticket, grant, (into, Placement::HOST)),
+        }
+    };
     if started {
         end.node.record.note_fetch(end.link, ticket);
     }

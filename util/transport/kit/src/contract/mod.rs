@@ -1,5 +1,6 @@
 //! What the engine relies on in every transport, as one test.
 
+mod accesses;
 mod bench;
 mod confirmation;
 mod direct;
@@ -12,7 +13,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use weft_api::Address;
-use weft_transport::Transport;
+use weft_transport::{Network, Transport};
 
 use self::bench::Bench;
 
@@ -70,6 +71,10 @@ const CLAUSES: &[Clause] = clauses![
     sleep::room_wakes_a_sleeper,
     direct::a_fetch_brings_what_was_exposed,
     direct::every_fetch_ends_before_its_link,
+    accesses::reads_and_writes_move_just_their_bytes,
+    accesses::a_refused_access_changes_nothing_and_spares_the_link,
+    accesses::a_dropped_region_is_out_of_reach,
+    accesses::a_batch_of_writes_keeps_the_order_that_is_promised,
 ];
 
 type Open<'a> = Box<dyn Fn() -> Box<dyn Transport> + 'a>;
@@ -89,6 +94,7 @@ pub struct Contract<'a> {
     reopen: Option<Reopen<'a>>,
     clock: Box<dyn Clock + 'a>,
     direct: bool,
+    network: Option<&'a dyn Network>,
     admission: bool,
     skipped: Vec<(&'a str, &'a str)>,
 }
@@ -97,7 +103,8 @@ impl<'a> Contract<'a> {
     /// `open` makes an endpoint with a new address, which can reach all others that it makes.
     pub fn new(open: impl Fn() -> Box<dyn Transport> + 'a) -> Self {
         let (open, clock) = (Box::new(open), Box::new(RealTime));
-        Self { open, reopen: None, clock, direct: false, admission: false, skipped: Vec::new() }
+        let (reopen, network, skipped) = Default::default();
+        Self { open, reopen, clock, direct: false, network, admission: false, skipped }
     }
 
     /// Adds the clauses on late and restarted peers. `reopen` makes an endpoint at the address of
@@ -109,6 +116,12 @@ impl<'a> Contract<'a> {
     /// Demands that direct transfers of host memory work. Otherwise they may all be declined.
     pub fn with_direct_transfers(self) -> Self {
         Self { direct: true, ..self }
+    }
+
+    /// Adds the clauses on the memory plane, in which long accesses to host memory must succeed.
+    /// `network` is the one that the endpoints are opened on, and may pin regions.
+    pub fn with_regions(self, network: &'a dyn Network) -> Self {
+        Self { network: Some(network), ..self }
     }
 
     /// Adds the clause on [`Transport::admit_callers`].

@@ -212,7 +212,9 @@ impl Sink for Reports<'_> {
         self.sink.awaits_confirmation(link)
     }
 
-    fn accessed(&mut self, _id: LinkId, _ticket: Ticket, _outcome: Result<()>) {}
+    fn accessed(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
+        self.sink.accessed(link, ticket, outcome);
+    }
 
     fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
         let Truth { fetches, ended, to_close, .. } = &mut *self.truth;

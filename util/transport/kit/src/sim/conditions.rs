@@ -20,6 +20,10 @@ pub struct Conditions {
     pub eager_limit: usize,
     /// How direct transfers end.
     pub direct: Direct,
+    /// What kind of memory plane there is. It must not change once an endpoint is open.
+    pub plane: Plane,
+    /// The chance that the plane turns a sound access down: when asked, at its start, or later.
+    pub mishaps: f32,
     /// Whether peers that call each other at once agree on the link that opens first.
     pub settles_crossings: bool,
     /// Whether bytes are unconfirmed until they arrive, and are lost if their sender goes first.
@@ -38,6 +42,8 @@ impl Default for Conditions {
             latency: Duration::ZERO,
             eager_limit: 128 << 10,
             direct: Direct::Never,
+            plane: Plane::Absent,
+            mishaps: 0.0,
             settles_crossings: true,
             confirms: false,
         }
@@ -59,7 +65,20 @@ impl Conditions {
     }
 }
 
-/// How direct transfers end.
+/// The kind of a memory plane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Plane {
+    /// There is none.
+    Absent,
+    /// The copy is made within `start`, as on shm.
+    Immediate,
+    /// Accesses take their turns, and a failure cancels those behind it, as on a connected pair.
+    Ordered,
+    /// Each access goes at its own pace, as on EFA or on several rails.
+    Unordered,
+}
+
+/// How the direct transfers of long messages end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direct {
     /// Nothing is exposed.
@@ -101,4 +120,12 @@ pub struct Counts {
     pub fetched: usize,
     /// Direct transfers that have failed.
     pub failed_fetches: usize,
+    /// Regions that were registered.
+    pub registered: usize,
+    /// Transfers and offers that came with a registration.
+    pub described: usize,
+    /// Direct reads and writes that have succeeded.
+    pub accessed: usize,
+    /// Direct reads and writes that the plane has refused.
+    pub failed_accesses: usize,
 }

@@ -11,6 +11,7 @@ use weft_api::{Errno, Error, Result};
 use weft_connect::{Crossings, PeerTimeout, Policy, Provider, Redial, closed_here, peer_left};
 use weft_transport::{LinkId, SharedBytes, Sink};
 
+use super::accesses::Accesses;
 use super::direct::Transfers;
 use super::medium::Medium;
 use super::pipe::Pipe;
@@ -62,6 +63,7 @@ enum Stage {
 pub struct Links {
     pub medium: Medium,
     pub transfers: Transfers,
+    pub accesses: Accesses,
     hosts: Vec<Host>,
     links: Vec<Link>,
     listening: BTreeMap<u16, HostKey>,
@@ -71,8 +73,8 @@ pub struct Links {
 
 impl Links {
     pub fn new(medium: Medium) -> Self {
-        let (transfers, hosts, links, listening, stalled) = Default::default();
-        Self { medium, transfers, hosts, links, listening, stalled }
+        let (transfers, accesses, hosts, links, listening, stalled) = Default::default();
+        Self { medium, transfers, accesses, hosts, links, listening, stalled }
     }
 
     pub fn add_host(&mut self, number: Option<u16>) -> Result<(HostKey, u16)> {
@@ -93,6 +95,7 @@ impl Links {
         let keys: Vec<_> = self.hosts[host].links.drain().collect();
         self.transfers.forget_host(host, &keys);
         for key in keys {
+            self.accesses.forget(key);
             self.sever(key);
             self.links[key].stage = Stage::Gone;
         }
@@ -218,6 +221,9 @@ impl Links {
             self.redial(key);
             self.open_if_answered(key, sink);
             self.confirm(key, sink);
+            if self.can_access(key) {
+                self.accesses.poll((key, self.links[key].id), sink, &mut self.medium);
+            }
             self.deliver(key, sink, delivers);
             self.report_end(key, sink);
         }
@@ -244,6 +250,7 @@ impl Links {
         let has_work = |key: LinkKey| {
             let link = &self.links[key];
             self.transfers.is_fetching(key)
+                || self.can_access(key)
                 || self.can_confirm(key)
                 || link.wants_room && self.room(key) > 0
                 || matches!(link.stage, Stage::Open)
@@ -266,6 +273,7 @@ impl Links {
         let is_busy = |key: LinkKey| {
             let link = &self.links[key];
             self.transfers.is_fetching(key)
+                || self.can_access(key)
                 || self.can_confirm(key)
                 || !self.is_stalled(key) && (link.incoming.len() > 0 || link.wants_room)
         };
@@ -286,6 +294,15 @@ impl Links {
     fn is_stalled(&self, key: LinkKey) -> bool {
         let link = &self.links[key];
         self.stalled.contains(&(self.hosts[link.host].number, link.peer))
+    }
+
+    /// Whether the other end of a link can be reached at this moment.
+    pub fn is_reachable(&self, key: LinkKey) -> bool {
+        self.links[key].other.is_some() && !self.is_stalled(key)
+    }
+
+    fn can_access(&self, key: LinkKey) -> bool {
+        self.accesses.are_under_way(key) && self.is_reachable(key)
     }
 
     fn is_audible(&self, host: HostKey, caller: LinkKey) -> bool {
@@ -445,6 +462,7 @@ impl Links {
         link.stage = Stage::Gone;
         self.hosts[link.host].links.remove(link.id.0 as usize);
         self.transfers.abort((key, link.id), sink, &mut self.medium);
+        self.accesses.forget(key);
         sink.closed(link.id, cause);
         self.end_call(key, sink);
     }

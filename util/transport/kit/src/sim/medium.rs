@@ -28,6 +28,10 @@ impl Medium {
         self.now + self.conditions.delay(&mut self.rng)
     }
 
+    pub fn has_mishap(&mut self) -> bool {
+        self.rng.f32() < self.conditions.mishaps
+    }
+
     pub fn note_slice(&mut self, slice: &[u8]) {
         let (start, end) = (slice.as_ptr().addr(), slice.as_ptr().addr() + slice.len());
         let overlaps = |range: &Range<usize>| range.start.max(start) < range.end.min(end);

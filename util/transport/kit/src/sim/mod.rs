@@ -1,10 +1,12 @@
 //! A simulated network. The same seed and the same calls give the same run.
 
+mod accesses;
 mod conditions;
 mod direct;
 mod links;
 mod medium;
 mod pipe;
+mod region;
 mod transport;
 
 use std::collections::BTreeMap;
@@ -13,13 +15,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use weft_api::{
-    Address, AddressFormat, Addressing, Errno, Info, OpaqueAddressing, Result, Segment,
+    Access, Address, AddressFormat, Addressing, Errno, Info, OpaqueAddressing, Result, Segment,
 };
-use weft_transport::{LinkId, Network, Transport, TransportFabric};
+use weft_transport::{LinkId, Network, RegionSegment, Registered, Transport, TransportFabric};
 
-pub use self::conditions::{Conditions, Counts, Direct, NOTICE};
+pub use self::conditions::{Conditions, Counts, Direct, NOTICE, Plane};
 use self::links::{HostKey, Links};
 use self::medium::Medium;
+use self::region::Region;
 pub use self::transport::Simulated;
 use crate::Clock;
 
@@ -166,6 +169,15 @@ impl Network for World {
 
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
         Ok(Box::new(self.transport(info.src_addr.as_deref().map(number).transpose()?)?))
+    }
+
+    unsafe fn register(
+        &self,
+        memory: RegionSegment,
+        access: Access,
+    ) -> Option<Box<dyn Registered>> {
+        // SAFETY: the caller's promise.
+        Some(Box::new(unsafe { Region::register(self, memory, access) }?))
     }
 
     fn wants_service_thread(&self) -> bool {

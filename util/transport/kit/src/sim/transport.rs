@@ -1,5 +1,6 @@
 //! One endpoint's way into a world.
 
+use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
@@ -7,11 +8,14 @@ use std::time::Instant;
 use rustix::event::{EventfdFlags, eventfd};
 use weft_api::{Address, Placement, Result, Segment};
 use weft_transport::{
-    Cell, CellTransport, GRANT_LIMIT, LinkId, SharedBytes, Sink, Ticket, Transport, Written,
+    Cell, CellTransport, GRANT_LIMIT, Intent, LinkId, Local, Path, Remote, RemoteMemory,
+    SharedBytes, Sink, Start, Ticket, Transfer, Transport, Written,
 };
 
+use super::accesses::region_of;
 use super::links::HostKey;
-use super::{Direct, State, World, address, number};
+use super::region::Region;
+use super::{Direct, Plane, State, World, address, number};
 
 /// A transport in a [`World`]. It panics when its owner breaks the rules of [`Transport`].
 pub struct Simulated {
@@ -34,6 +38,19 @@ impl Simulated {
             [head, body].into_iter().for_each(|slice| links.medium.note_slice(slice));
             links.write(links.key(self.host, link), head, body.into(), whole)
         })
+    }
+
+    fn plane(&self) -> Plane {
+        self.world.with(|state| state.links.medium.conditions.plane)
+    }
+
+    fn check(&self, local: Local<'_>) {
+        assert!(local.segment.len > 0, "an empty transfer");
+        if let Some(region) = local.region {
+            let region = (region as &dyn Any).downcast_ref::<Region>();
+            assert!(region.is_some_and(|it| it.covers(local.segment)), "a wrong registration");
+            self.world.with(|state| state.links.medium.counts.described += 1);
+        }
     }
 
     fn disarm(&mut self) {
@@ -128,6 +145,10 @@ impl Transport for Simulated {
         self.bell.as_fd()
     }
 
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        (self.plane() != Plane::Absent).then_some(self)
+    }
+
     unsafe fn expose(
         &mut self,
         _link: LinkId,
@@ -162,6 +183,53 @@ impl Transport for Simulated {
                 // SAFETY: the caller's promise, and `drop` forgets the host's memory.
                 unsafe { links.transfers.fetch((key, ticket), grant, into, &mut links.medium) }
             })
+    }
+}
+
+impl RemoteMemory for Simulated {
+    fn path(&mut self, _link: LinkId, intent: Intent) -> Path {
+        match intent.key.and_then(region_of) {
+            _ if self.world.with(|state| state.links.medium.has_mishap()) => Path::Stream,
+            Some(_) => Path::ByKey,
+            None => Path::ByGrant,
+        }
+    }
+
+    fn keeps_order(&self, _link: LinkId) -> bool {
+        self.plane() != Plane::Unordered
+    }
+
+    unsafe fn start(&mut self, link: LinkId, ticket: Ticket, transfer: Transfer<'_>) -> Start {
+        let Local { segment, placement, .. } = transfer.local;
+        self.check(transfer.local);
+        if let Remote::Payload(grant) = transfer.remote {
+            // SAFETY: the caller's promise.
+            let has_started = unsafe { self.fetch(link, ticket, grant, (segment, placement)) };
+            return if has_started { Start::UnderWay } else { Start::Declined };
+        }
+        if !placement.is_host() {
+            return Start::Declined;
+        }
+        self.world.with(|State { links, .. }| {
+            let key = links.key(self.host, link);
+            let is_reachable = links.is_reachable(key);
+            // SAFETY: the caller's promise. The link's end and `drop` forget its accesses.
+            unsafe {
+                links.accesses.start((key, ticket), transfer, is_reachable, &mut links.medium)
+            }
+        })
+    }
+
+    unsafe fn offer(
+        &mut self,
+        link: LinkId,
+        ticket: Ticket,
+        payload: Local<'_>,
+        grant: &mut [u8; GRANT_LIMIT],
+    ) -> Option<usize> {
+        self.check(payload);
+        // SAFETY: the caller's promise.
+        unsafe { self.expose(link, ticket, (payload.segment, payload.placement), grant) }
     }
 }
 
