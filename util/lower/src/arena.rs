@@ -4,7 +4,6 @@
 
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use memmap2::{MmapMut, MmapRaw};
 use weft_api::{
@@ -13,6 +12,7 @@ use weft_api::{
 };
 
 use crate::LowerDomain;
+use crate::contexts::Contexts;
 
 /// How many slots an endpoint has, and how long they are.
 #[derive(Clone, Copy, Debug)]
@@ -27,21 +27,13 @@ pub struct Layout {
     pub capacity: usize,
 }
 
-/// What a context points to. It is apart from the buffer, whose pages may then stay untouched.
-#[repr(C)]
-struct Record {
-    /// A `struct fi_context2`, for providers that ask for one.
-    scratch: [AtomicUsize; 8],
-    owner: u32,
-}
-
 pub struct Arena {
     /// Before the memory, so that it is dropped first.
     _region: Option<Arc<dyn MemoryRegion>>,
     descriptor: Option<Descriptor>,
     /// A mapping, since the allocator would keep the pages that a device has made resident.
     memory: MmapRaw,
-    records: Arc<[Record]>,
+    contexts: Contexts,
     stride: usize,
     prefix: usize,
     layout: Layout,
@@ -69,12 +61,11 @@ impl Arena {
             region.bind(Resource::Endpoint(endpoint.clone()), Bind::empty())?;
             region.enable()?;
         }
-        let record = |_| Record { scratch: Default::default(), owner };
         Ok(Self {
             descriptor: region.as_ref().map(|region| region.descriptor()),
             _region: region,
             memory,
-            records: (0..buffers + layout.reads).map(record).collect(),
+            contexts: Contexts::new(buffers + layout.reads, owner),
             stride,
             prefix,
             layout,
@@ -93,24 +84,13 @@ impl Arena {
 
     #[inline]
     pub fn context(&self, slot: usize) -> Context {
-        Context(ptr::from_ref(&self.records[slot]).expose_provenance())
+        self.contexts.get(slot)
     }
 
     /// The slot that a context names, if it is one of these.
     #[inline]
     pub fn slot_of(&self, context: Context) -> Option<usize> {
-        let slot = context.0.checked_sub(self.records.as_ptr().addr())? / size_of::<Record>();
-        (slot < self.records.len()).then_some(slot)
-    }
-
-    /// The number that the context's arena was given.
-    ///
-    /// # Safety
-    /// The context is zero, or came from an arena that is still alive.
-    #[inline]
-    pub unsafe fn owner_of(context: Context) -> Option<u32> {
-        // SAFETY: the caller's promise.
-        unsafe { ptr::with_exposed_provenance::<Record>(context.0).as_ref() }.map(|it| it.owner)
+        self.contexts.index_of(context)
     }
 
     /// What the provider is given: its prefix, and the first `len` bytes of a slot's payload.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{
-    Access, AddressVector, AvAttr, Bind, Caps, Domain, EventQueue, Fabric, Info, MemoryKind,
+    Access, AddressVector, AvAttr, Bind, Caps, Domain, Errno, EventQueue, Fabric, Info, MemoryKind,
     MemoryRegion, Mode, MrFlags, MrMode, Placement, QueueAttr, Registration, Resource, Result,
-    Segment, Token, WaitObject,
+    Segment, Threading, Token, WaitObject,
 };
 
 use crate::{BareEndpoint, LowerQueue};
@@ -38,6 +38,18 @@ impl LowerDomain {
     pub unsafe fn open(fabric: Arc<dyn Fabric>, info: Info) -> Result<Self> {
         // SAFETY: the caller's promise satisfies every threading level.
         Ok(Self { domain: unsafe { fabric.domain(&info) }?, info })
+    }
+
+    /// Opens a domain for all the transports of a network, and for its [`Registrar`]. The offer
+    /// must have `FI_THREAD_SAFE`.
+    ///
+    /// [`Registrar`]: crate::Registrar
+    pub fn shared(fabric: Arc<dyn Fabric>, info: Info) -> Result<Arc<Self>> {
+        if info.domain.threading != Threading::SAFE {
+            return Err(Errno::EINVAL.because("the provider below lacks FI_THREAD_SAFE"));
+        }
+        // SAFETY: calls may overlap at that level.
+        unsafe { Self::open(fabric, info) }.map(Arc::new)
     }
 
     /// The offer.
@@ -112,7 +124,7 @@ impl LowerDomain {
         needed.then(|| unsafe { self.register(memory, access) }).transpose()
     }
 
-    /// Registers memory. Where the key is ours to choose it is random, so that no peer guesses it.
+    /// Registers memory through the provider's cache, where remote access may outlast the region.
     ///
     /// # Safety
     /// The memory stays valid for the access until the region is dropped.
@@ -121,18 +133,30 @@ impl LowerDomain {
         (segment, Placement { kind, device }): (Segment, Placement),
         access: Access,
     ) -> Result<Arc<dyn MemoryRegion>> {
+        let segments = &[segment];
+        let request = Registration::new(segments, access).on_device(kind, device);
+        // SAFETY: the caller's promise.
+        unsafe { self.register_as(request.with_flags(MrFlags::RETAIN)) }
+    }
+
+    /// Where the key is ours to choose it is random, so that no peer guesses it.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register).
+    pub(crate) unsafe fn register_as(
+        &self,
+        request: Registration<'_>,
+    ) -> Result<Arc<dyn MemoryRegion>> {
         let mut key = [0; 8];
         if !self.info.domain.mr_mode.contains(MrMode::PROV_KEY) {
             let len = self.info.domain.mr_key_size.clamp(1, key.len());
             rustix::io::retry_on_intr(|| getrandom(&mut key[..len], GetRandomFlags::empty()))?;
         }
-        let segments = &[segment];
-        // Programs send from the same buffers again and again, and registering is slow.
-        let request = Registration::new(segments, access)
-            .with_key(u64::from_le_bytes(key))
-            .with_flags(MrFlags::RETAIN)
-            .on_device(kind, device);
         // SAFETY: the caller's promise.
-        unsafe { self.domain.clone().register(&request) }
+        unsafe { self.domain.clone().register(&request.with_key(u64::from_le_bytes(key))) }
+    }
+
+    pub(crate) fn has_windows(&self) -> bool {
+        self.domain.has_windows()
     }
 }

@@ -5,10 +5,15 @@
 //! way both belong to the provider. Each slot's state is tracked here, so that layers reach the
 //! bytes without `unsafe`. The provider's demands (`FI_MR_LOCAL`, `FI_MR_ENDPOINT`,
 //! `FI_MSG_PREFIX`, `FI_CONTEXT2`) are met here too.
+//!
+//! Where that provider has RMA, a layer builds its memory plane from a [`Registrar`] for each
+//! domain, and [`Exposed`] and [`Transfers`] for its endpoints.
 
 mod arena;
+mod contexts;
 mod domain;
 mod endpoint;
+mod plane;
 mod queue;
 mod receive;
 mod transmit;
@@ -20,6 +25,7 @@ use weft_api::{AddressFormat, Addressing, OpaqueAddressing, Result, SocketAddres
 pub use arena::Layout;
 pub use domain::{Bindings, LowerDomain};
 pub use endpoint::{BareEndpoint, LowerEndpoint};
+pub use plane::{Destination, Exposed, Pipeline, Registrar, Transfers};
 pub use queue::{Completed, LowerQueue, Report};
 pub use receive::ReceiveSlots;
 pub use transmit::{TransmitSlots, Transmitted};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use weft_api::{CompletionQueue, Context, Failure, PeerId, Resource, Result};
 
-use crate::arena::Arena;
+use crate::contexts::Contexts;
 
 /// An operation that the provider has ended, and whose slot it has given back.
 ///
@@ -35,11 +35,11 @@ impl Completed {
     /// The number that its slots were given, which tells apart the endpoints that share a queue.
     ///
     /// # Safety
-    /// All operations in the queue were posted through slots, and those are still alive.
+    /// All operations in the queue were posted through slots or transfers, and those are still alive.
     #[inline]
     pub unsafe fn owner(&self) -> Option<u32> {
         // SAFETY: the caller's promise.
-        unsafe { Arena::owner_of(self.context) }
+        unsafe { Contexts::owner_of(self.context) }
     }
 
     /// How it ended.

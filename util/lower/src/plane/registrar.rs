@@ -1,0 +1,268 @@
+//! One domain's registrations. A buffer's own region serves it if it can, and else the provider's
+//! cache, which is asked for the whole region so that no pool is registered slice by slice.
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::sync::{Arc, Once, OnceLock};
+
+use weft_api::{
+    Access, Caps, Descriptor, Errno, Info, MemoryRegion, MrFlags, MrMode, Placement, Registration,
+    RemoteSegment, Result, Segment, Threading,
+};
+use weft_transport::{Intent, Local, Path, RegionSegment, Registered, Remote};
+
+use super::bounce::{Bounce, BouncePool};
+use super::region::{Pinned, Region};
+use super::retired::{Holder, Retired};
+use super::wire::{Grant, Key, REMOTE};
+use crate::LowerDomain;
+
+/// The shortest region that is made ready for long messages, which the receiver reads.
+const LONG: usize = 64 << 10;
+/// The longest region that is pinned whole, although the application did not say that it may be.
+const LONGEST_CACHED: usize = 1 << 30;
+/// How many times a region is registered, to get a key that no peer holds.
+const ATTEMPTS: usize = 4;
+
+/// A byte that any peer may read, and that such a read may land in.
+struct Landmark {
+    /// Before the byte, so that it is dropped first.
+    registration: Arc<dyn MemoryRegion>,
+    byte: Box<UnsafeCell<u8>>,
+}
+
+// SAFETY: only the device reaches the byte.
+unsafe impl Sync for Landmark {}
+
+/// The part of the memory plane that a network's transports share.
+pub struct Registrar {
+    bounces: OnceLock<Option<Arc<BouncePool>>>,
+    landmark: OnceLock<Result<Landmark>>,
+    domain: Arc<LowerDomain>,
+    retired: Arc<Retired>,
+    /// Whether regions get a registration of their own.
+    pins: bool,
+    /// Whether keys describe themselves.
+    describes_keys: bool,
+    warning: Once,
+}
+
+impl Registrar {
+    /// For the domain `upper`, over a [shared](LowerDomain::shared) one. `None` if that has no RMA,
+    /// or demands more of a region than its registration.
+    pub fn new(domain: Arc<LowerDomain>, upper: &Info) -> Option<Arc<Self>> {
+        let lower = &domain.info().domain;
+        let demands = MrMode::ENDPOINT | MrMode::RAW | MrMode::MMU_NOTIFY | MrMode::BASIC;
+        if !domain.info().caps.contains(Caps::RMA)
+            || lower.mr_mode.intersects(demands)
+            || lower.threading != Threading::SAFE
+        {
+            return None;
+        }
+        let has =
+            |mode| upper.domain.mr_mode == MrMode::BASIC || upper.domain.mr_mode.contains(mode);
+        let described = MrMode::PROV_KEY | MrMode::VIRT_ADDR;
+        Some(Arc::new(Self {
+            bounces: OnceLock::new(),
+            landmark: OnceLock::new(),
+            retired: Arc::default(),
+            pins: has(MrMode::ALLOCATED) || !lower.mr_mode.contains(MrMode::ALLOCATED),
+            describes_keys: has(described)
+                && matches!(upper.domain.mr_key_size, 0 | 8..)
+                && lower.mr_mode.contains(described)
+                && (1..=4).contains(&lower.mr_key_size),
+            warning: Once::new(),
+            domain,
+        }))
+    }
+
+    /// The domain below.
+    pub fn domain(&self) -> &LowerDomain {
+        &self.domain
+    }
+
+    /// Whether a device stands below, whose registrations are slow to make and are cached.
+    pub fn is_device(&self) -> bool {
+        self.domain.info().domain.mr_mode.contains(MrMode::PROV_KEY)
+    }
+
+    /// Carries out [`weft_transport::RemoteMemory::path`].
+    #[inline]
+    pub fn path(&self, intent: Intent) -> Path {
+        match intent.key {
+            // Peers run in the same mode, and so have nothing to grant.
+            _ if !self.pins => Path::Stream,
+            Some(key) if self.describes_keys => {
+                let device = Key::decode(key).and_then(|key| key.for_access(intent.writes));
+                device.map_or(Path::Stream, |_| Path::ByKey)
+            }
+            _ => Path::ByGrant,
+        }
+    }
+
+    /// Carries out [`weft_transport::Network::register`]. Where a device has no windows, one that
+    /// is given the key of a long region for sending can read all of it.
+    ///
+    /// # Safety
+    /// As for that call.
+    pub unsafe fn register(
+        &self,
+        memory: RegionSegment,
+        access: Access,
+    ) -> Option<Box<dyn Registered>> {
+        let is_local = self.needs_registration(memory.placement) || self.is_device();
+        let is_useful = is_local || access.intersects(REMOTE);
+        if memory.segment.len == 0 || !is_useful || !self.reaches(memory.placement) {
+            return None;
+        }
+        // SAFETY: the caller's promise, since the region ends its registration.
+        let pinned = self.pins.then(|| unsafe { self.pin(&memory, access) }).transpose();
+        let pinned = pinned.unwrap_or_else(|error| {
+            let warn = || tracing::warn!("peers reach a region only through its owner: {error}");
+            self.warning.call_once(warn);
+            None
+        });
+        let (uses, retired) = ((self.describes_keys, is_local), self.retired.clone());
+        Some(Box::new(Region::new((memory, access), pinned, uses, retired)))
+    }
+
+    /// # Safety
+    /// The memory stays valid for the access until the registration ends.
+    unsafe fn pin(&self, memory: &RegionSegment, asked: Access) -> Result<Pinned> {
+        let RegionSegment { segment, placement, dmabuf } = *memory;
+        let is_long = segment.len >= LONG && self.is_device();
+        let sends = is_long && asked.contains(Access::SEND);
+        let windows = sends && placement.is_host() && dmabuf.is_none() && self.domain.has_windows();
+        // Being the source of a write takes no right of the device's.
+        let mut access = asked & (REMOTE | Access::READ) | Access::WRITE;
+        if is_long && asked.contains(Access::RECV) {
+            access |= Access::READ;
+        }
+        if sends && !windows {
+            access |= Access::REMOTE_READ;
+        }
+
+        let segments = [segment];
+        let mut request = Registration::new(&segments, access);
+        request = request.on_device(placement.kind, placement.device);
+        request.flags.set(MrFlags::DMABUF, dmabuf.is_some());
+        (request.dmabuf, request.windows) = (dmabuf, windows);
+        // While these are open, the device cannot give their keys again.
+        let mut passed_over = Vec::new();
+        let registration = loop {
+            // SAFETY: the caller's promise.
+            let registration = unsafe { self.domain.register_as(request) }?;
+            match self.retired.holder(registration.key()).filter(|_| access.intersects(REMOTE)) {
+                Some(_) if passed_over.len() + 1 < ATTEMPTS => passed_over.push(registration),
+                Some(Holder::Engine) => {
+                    return Err(Errno::ENOKEY.because("peers still hold the device's free keys"));
+                }
+                Some(Holder::Application) | None => break registration,
+            }
+        };
+        let (address, key) = (self.domain.remote_address(segment), registration.key());
+        Ok(Pinned::new(registration, access, RemoteSegment { address, len: segment.len, key }))
+    }
+
+    /// Whether the provider can reach such memory at all.
+    #[inline]
+    pub(super) fn reaches(&self, placement: Placement) -> bool {
+        placement.is_host() || self.domain.info().caps.contains(Caps::HMEM)
+    }
+
+    #[inline]
+    pub(super) fn needs_registration(&self, placement: Placement) -> bool {
+        self.domain.needs_registration() || !placement.is_host()
+    }
+
+    /// Whether a peer's engine may take this key for that of a region which has closed.
+    pub(super) fn is_stale(&self, key: u64) -> bool {
+        self.retired.holder(key) == Some(Holder::Engine)
+    }
+
+    /// The region that a buffer's descriptor names, if it is one of this domain's.
+    #[inline]
+    pub(super) fn region_of<'a>(&self, local: &Local<'a>) -> Option<&'a Region> {
+        let region: &Region = (local.region? as &dyn Any).downcast_ref()?;
+        region.belongs_with(&self.retired).then_some(region)
+    }
+
+    /// The peer's memory in the device's terms, unless the words for it are unsound.
+    #[inline]
+    pub(super) fn locate(&self, of: Remote<'_>, len: usize, writes: bool) -> Option<RemoteSegment> {
+        match of {
+            Remote::Key { key, address } => {
+                address.checked_add(len as u64).filter(|_| self.describes_keys)?;
+                Some(RemoteSegment { address, len, key: Key::decode(key)?.for_access(writes)? })
+            }
+            Remote::Region { grant, offset } => Grant::part(grant, offset, len, writes),
+            Remote::Payload(grant) => Grant::part(grant, 0, len, writes),
+        }
+    }
+
+    /// A registration from the provider's cache that covers a buffer, and the range that it was
+    /// asked for.
+    ///
+    /// # Safety
+    /// The buffer stays valid for the access until the registration is dropped.
+    pub(super) unsafe fn cached(
+        &self,
+        local: &Local<'_>,
+        access: Access,
+        windows: bool,
+    ) -> Option<(Arc<dyn MemoryRegion>, Segment)> {
+        let register = |segment| {
+            let segments = [segment];
+            let mut request = Registration::new(&segments, access).with_flags(MrFlags::RETAIN);
+            request.windows = windows;
+            let Placement { kind, device } = local.placement;
+            // SAFETY: the caller's promise; no more than the buffer is reached.
+            unsafe { self.domain.register_as(request.on_device(kind, device)) }
+        };
+        let is_modest = |region: &&Region| region.memory().segment.len <= LONGEST_CACHED;
+        if let Some(region) = self.region_of(local).filter(is_modest).filter(|_| self.is_device())
+            && let Some(whole) = region.cache_whole(register)
+        {
+            return Some((whole, region.memory().segment));
+        }
+        let slice = register(local.segment);
+        Some((
+            slice.inspect_err(|error| tracing::debug!("streaming: {error}")).ok()?,
+            local.segment,
+        ))
+    }
+
+    /// A free bounce slot.
+    pub(super) fn bounce(&self) -> Option<Bounce> {
+        let open = || {
+            let pool = BouncePool::new(&self.domain);
+            pool.inspect_err(|error| tracing::debug!("no bounce slots: {error}")).ok()
+        };
+        self.bounces.get_or_init(open).as_ref()?.take()
+    }
+
+    fn open_landmark(&self) -> Result<(&Landmark, Segment)> {
+        let segment = |byte: &UnsafeCell<u8>| Segment { base: byte.get(), len: 1 };
+        let landmark = self.landmark.get_or_init(|| {
+            let byte = Box::default();
+            let (segments, access) = ([segment(&byte)], Access::READ | Access::REMOTE_READ);
+            // SAFETY: the registration is dropped before the byte.
+            let registration =
+                unsafe { self.domain.register_as(Registration::new(&segments, access)) }?;
+            Ok(Landmark { registration, byte })
+        });
+        landmark.as_ref().map(|it| (it, segment(&it.byte))).map_err(Clone::clone)
+    }
+
+    /// A byte for peers to [read back](crate::Transfers::read_back).
+    pub fn landmark(&self) -> Result<RemoteSegment> {
+        let (landmark, byte) = self.open_landmark()?;
+        let address = self.domain.remote_address(byte);
+        Ok(RemoteSegment { address, len: byte.len, key: landmark.registration.key() })
+    }
+
+    /// Where a peer's landmark is read to.
+    pub(super) fn scratch(&self) -> Result<(Segment, Descriptor)> {
+        self.open_landmark().map(|(landmark, byte)| (byte, landmark.registration.descriptor()))
+    }
+}
