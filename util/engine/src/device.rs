@@ -15,10 +15,12 @@ use weft_api::{
 /// Every domain's devices.
 static DEVICES: Mutex<Slab<Device>> = Mutex::new(Slab::new());
 
+/// The bits of a descriptor that say where its memory lives.
+const PLACE: usize = u32::MAX as usize;
 /// The descriptor of a region in host memory.
-const HOST: Descriptor = Descriptor(1 << 32);
+const HOST: Descriptor = Descriptor(PLACE);
 /// The descriptor of a region whose segments are not all in one place.
-const MIXED: Descriptor = Descriptor(2 << 32);
+const MIXED: Descriptor = Descriptor(PLACE - 1);
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -135,6 +137,7 @@ impl Devices {
 
     /// The device of an operation's segment.
     pub fn find(&self, segment: Segment, descriptor: Descriptor) -> Result<Option<DeviceId>> {
+        let descriptor = Descriptor(descriptor.0 & PLACE);
         match descriptor {
             _ if segment.len == 0 => Ok(None),
             _ if self.means_host(descriptor) => Ok(None),
@@ -153,7 +156,7 @@ impl Devices {
     /// Whether a descriptor says that its buffer is the host's, with no lookup.
     #[inline(always)]
     pub fn means_host(&self, descriptor: Descriptor) -> bool {
-        descriptor == HOST || self.described && descriptor == Descriptor(0)
+        descriptor.0 & PLACE == HOST.0 || self.described && descriptor == Descriptor(0)
     }
 
     /// A descriptor for each segment of a new region, and the one for all of them.

@@ -10,6 +10,10 @@ pub const MESSAGE: usize = (1 << 40) - 1;
 pub const INJECT: usize = 4096;
 /// The longest atomic operation, in bytes.
 pub const ATOMIC: usize = 16 << 10;
+/// The most payload in one frame. Longer ones go in pieces, between which other frames pass.
+pub const PIECE: usize = 1 << 20;
+/// Grants of a peer's regions that one link remembers.
+pub const GRANTS: usize = 16 << 10;
 /// Transmit or receive contexts of a scalable endpoint.
 pub const CONTEXTS: usize = 128;
 

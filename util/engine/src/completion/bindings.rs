@@ -59,11 +59,14 @@ pub struct RxBindings {
     names_sources: bool,
     /// `FI_SOURCE_ERR`: a message from a peer that is not in the address vector is an error.
     reports_strangers: bool,
+    /// Whether contexts that count peers' accesses may be enabled after links have opened.
+    may_count_later: bool,
 }
 
 impl RxBindings {
     pub fn new(contexts: Vec<RxBinding>, caps: Caps, connected: bool) -> Self {
         Self {
+            may_count_later: false,
             contexts,
             collective: None,
             table: None,
@@ -115,6 +118,16 @@ impl RxBindings {
     #[inline(always)]
     pub fn reports_strangers(&self) -> bool {
         self.reports_strangers
+    }
+
+    /// Whether a counter of peers' accesses is bound, or may yet be.
+    pub fn counts_accesses(&self) -> bool {
+        let counts = |it: &RxBinding| it.counters.read.or(it.counters.write).is_some();
+        self.may_count_later || self.contexts.iter().any(counts)
+    }
+
+    pub fn expect_counters(&mut self) {
+        self.may_count_later = true;
     }
 
     /// The source of a peer with that address.

@@ -77,6 +77,16 @@ impl Report {
         Completion { context: self.context, flags: self.kind, ..Completion::default() }
     }
 
+    /// Reports to nobody from now on.
+    pub fn disown(&mut self) {
+        *self = Self { kind: self.kind, ..Self::default() };
+    }
+
+    /// A second report of its operation, for a failure that comes after this one has succeeded.
+    pub fn for_late_failure(&self) -> Self {
+        Self { queue: self.queue, kind: self.kind, tx: self.tx, ..Self::default() }
+    }
+
     /// Whether the application can tell when it has succeeded.
     #[inline(always)]
     pub fn shows_success(&self) -> bool {

@@ -4,6 +4,8 @@ use slab::Slab;
 use weft_api::{Errno, Result};
 use weft_transport::SharedLanding;
 
+use crate::completion::TxId;
+use crate::link::ResultPlace;
 use crate::memory::{Buffer, Inflow, take};
 use crate::message::{self, Rendezvous};
 use crate::rma::{self, Regions};
@@ -20,11 +22,8 @@ pub enum Destination {
         send: u32,
         payload: Vec<u8>,
     },
-    /// The result of our oldest unanswered request. With `last`, it ends that request.
-    Result {
-        buffer: Buffer,
-        last: bool,
-    },
+    /// The result of a request of ours.
+    Result(ResultPlace),
 }
 
 /// A link's receiver holds the number of its arrival.
@@ -62,11 +61,25 @@ impl Arrivals {
         }
     }
 
-    /// Has the rest of a payload dropped, if it is a result.
-    pub fn disown_result(&mut self, arrival: u32) {
-        if let Destination::Result { buffer, .. } = &mut self.get_mut(arrival).destination {
-            *buffer = Buffer::nowhere(buffer.len());
+    /// Has the rest of the results for a transmit context dropped.
+    pub fn disown_results(&mut self, tx: TxId) {
+        for (_, arrival) in &mut self.0 {
+            if let Destination::Result(place) = &mut arrival.destination
+                && place.tx == tx
+            {
+                place.buffer = Buffer::nowhere(place.buffer.len());
+            }
         }
+    }
+
+    /// The buffers of the receives that are being filled.
+    pub fn receive_buffers(&self) -> impl Iterator<Item = &Buffer> {
+        self.0.iter().filter_map(|(_, arrival)| match &arrival.destination {
+            Destination::Message { incoming: message::Incoming::Receive(delivery), .. } => {
+                Some(&delivery.buffer)
+            }
+            _ => None,
+        })
     }
 
     /// Waits until none is being copied to a device.
@@ -99,7 +112,9 @@ impl Destination {
         match self {
             Self::Message { incoming, .. } => match incoming {
                 message::Incoming::Receive(delivery) => Place::Buffer(&mut delivery.buffer),
-                message::Incoming::Lead(receive) => Place::Buffer(rendezvous.lead_buffer(*receive)),
+                message::Incoming::Part(receive) => {
+                    Place::Buffer(&mut rendezvous.delivery(*receive).buffer)
+                }
                 message::Incoming::Unexpected(_, payload) => Place::Staging(payload),
                 message::Incoming::Skipped => Place::Nowhere,
             },
@@ -111,7 +126,7 @@ impl Destination {
                 rma::Incoming::Refused(_) => Place::Nowhere,
             },
             Self::Handover { payload, .. } => Place::Staging(payload),
-            Self::Result { buffer, .. } => Place::Buffer(buffer),
+            Self::Result(place) => Place::Buffer(&mut place.buffer),
         }
     }
 }
@@ -119,6 +134,10 @@ impl Destination {
 impl Arrival {
     pub fn is_whole(&self) -> bool {
         self.arrived == self.len
+    }
+
+    pub fn destination(&self) -> &Destination {
+        &self.destination
     }
 
     pub fn missing(&self) -> usize {

@@ -24,8 +24,9 @@ pub fn close_rx(state: &mut EndpointState, context: u8, ends_transfers: bool) ->
     !filling.is_empty()
 }
 
-/// Lets go of a transmit context's operations. Its injects still leave.
-pub fn close_tx(endpoint: &mut EndpointMut<'_>, tx: TxId) {
+/// Lets go of a transmit context's operations. Its injects still leave. The result and
+/// `ends_transfers` are as for [`close_rx`].
+pub fn close_tx(endpoint: &mut EndpointMut<'_>, tx: TxId, ends_transfers: bool) -> bool {
     endpoint.state.release_device_memory();
     let EndpointState { links, rendezvous, arrivals, .. } = &mut *endpoint.state;
     let (mut exposed, mut failures) = (Vec::new(), Vec::new());
@@ -37,16 +38,14 @@ pub fn close_tx(endpoint: &mut EndpointMut<'_>, tx: TxId) {
             failures.extend(request.disown().err().map(|error| (link, error)));
         }
     };
-    let ids: Vec<_> = links.ids().collect();
+    arrivals.disown_results(tx);
+    let mut ids: Vec<_> = links.ids().collect();
     for &id in &ids {
         for request in links[id].sender.cancel_all(tx) {
             rendezvous.forget(&request);
             links.retire(id, request, &mut endpoint.domain.pool);
         }
         let link = &mut links[id];
-        if link.sender.oldest_awaited().is_some_and(|awaited| awaited.report.tx == tx) {
-            link.receiver.payload().into_iter().for_each(|arrival| arrivals.disown_result(arrival));
-        }
         link.sender.disown_written(tx);
         let serial = link.serial();
         link.sender.requests_mut().for_each(|request| disown(serial, request));
@@ -57,4 +56,10 @@ pub fn close_tx(endpoint: &mut EndpointMut<'_>, tx: TxId) {
         let id = ids.iter().find(|&&id| links[id].serial() == serial).expect("it has a request");
         links.abandon(*id, error.during("closing a transmit context"));
     }
+    ids.retain(|&id| links[id].sender.direct.reach_memory_of(tx));
+    for &id in ids.iter().filter(|_| ends_transfers) {
+        let cause = "a transmit context was closed during a transfer that did not end";
+        links.abandon(id, Errno::ECONNABORTED.because(cause));
+    }
+    !ids.is_empty()
 }

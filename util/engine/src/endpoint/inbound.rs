@@ -7,7 +7,6 @@ use super::arrivals::Destination;
 use super::{EndpointMut, EndpointState, LOG, lifecycle};
 use crate::link::Credits;
 use crate::message::{Incoming, Verdict};
-use crate::rma;
 use crate::wire::{Envelope, Frame, Header, Violation, Words};
 
 /// Where fast paths may take over what arrives. Each does all that the general path would, or else
@@ -157,13 +156,34 @@ fn dispatch(
             return rendezvous.verdict_arrived((links, id), (send, verdict), pool, resources);
         }
         Frame::Data { receive, len, ack } => {
-            let (delivery, kept) = rendezvous.data_arrived(link, receive, len)?;
-            (Destination::Message { incoming: Incoming::Receive(delivery), ack }, kept + len, kept)
+            let (incoming, start) = rendezvous.data_arrived(link, receive, len)?;
+            (Destination::Message { incoming, ack }, start + len, start)
         }
         Frame::Write(remote) => match endpoint.target().write_arrived(id, &remote, bytes) {
             Some(incoming) => (Destination::Access(incoming), remote.len, 0),
             None => return Ok(()),
         },
+        Frame::LongWrite(remote) => return endpoint.target().long_write_arrived(id, &remote),
+        Frame::Piece { len } => {
+            let (incoming, start) = endpoint.target().piece_arrived(id, len)?;
+            (Destination::Access(incoming), start + len, start)
+        }
+        Frame::Notice { context, len, data } => {
+            endpoint.target().notice_arrived(id, context, len, data);
+            return Ok(());
+        }
+        Frame::Ask { key } => {
+            endpoint.target().ask_arrived(id, key);
+            return Ok(());
+        }
+        Frame::Grant { key, terms, grant } => {
+            link.sender.grants.grant_arrived(key, terms, grant);
+            return Ok(());
+        }
+        Frame::Revoke { key } => {
+            link.sender.grants.revoke(key);
+            return Ok(());
+        }
         Frame::Read(remote) => {
             endpoint.target().read_arrived(id, &remote);
             return Ok(());
@@ -174,19 +194,23 @@ fn dispatch(
                 None => return Ok(()),
             }
         }
-        Frame::Reply { len, last } => {
-            match rma::reply_arrived(&mut link.sender, resources, (len, last), bytes)? {
-                Some(buffer) => (Destination::Result { buffer, last }, len, 0),
-                None => return Ok(()),
-            }
+        Frame::Reply { len } => match link.sender.answers.reply_arrived(resources, len, bytes)? {
+            Some(place) => (Destination::Result(place), len, 0),
+            None => return Ok(()),
+        },
+        Frame::Deferred => return link.sender.answers.defer(),
+        Frame::Result { len } => {
+            (Destination::Result(link.sender.answers.piece_arrived(len)?), len, 0)
         }
-        Frame::Ack { count, error } => return link.sender.answer_arrived(resources, count, error),
+        Frame::ResultEnd { error } => return link.sender.answers.result_ended(resources, error),
+        Frame::Ack { count, error } => return link.sender.answers.arrived(resources, count, error),
         Frame::Credit { bytes, messages, full } => {
             return link.sender.credit_arrived(Credits { bytes, messages }, full);
         }
         Frame::Route(claim) => return lifecycle::claim_arrived(endpoint, id, claim),
         Frame::Gap { lost } => return lifecycle::gap_arrived(endpoint, id, lost),
-        Frame::Open { incarnation } => {
+        Frame::Open { incarnation, direct_contexts } => {
+            link.sender.grants.set_contexts(direct_contexts);
             link.set_peer_incarnation(incarnation);
             return Ok(());
         }
@@ -225,7 +249,7 @@ fn message_arrived(
                 (envelope.len, 0),
             );
         }
-        None if ack => endpoint.state.links.replies(id).answer(Ok(())),
+        None if ack => endpoint.state.links.replies(id).answer_message(Ok(())),
         None => {}
     }
     Ok(())
@@ -300,7 +324,7 @@ fn payload_arrived(
         (Destination::Message { incoming, ack }, stored) => {
             let answer = endpoint.matcher().payload_arrived(id, incoming, stored);
             if ack {
-                endpoint.state.links.replies(id).answer(answer);
+                endpoint.state.links.replies(id).answer_message(answer);
             }
         }
         (Destination::Access(incoming), stored) => {
@@ -310,10 +334,10 @@ fn payload_arrived(
             endpoint.state.links[id].receiver.keep_handover(send, payload);
         }
         // The peer's answer will say success, so only the link's end can report our own error.
-        (Destination::Result { .. }, Err(error)) => endpoint.state.links.abandon(id, error),
-        (Destination::Result { last, .. }, Ok(())) => {
-            let sender = &mut endpoint.state.links[id].sender;
-            return sender.answer_arrived(endpoint.resources, usize::from(last), None);
+        (Destination::Result(_), Err(error)) => endpoint.state.links.abandon(id, error),
+        (Destination::Result(place), Ok(())) => {
+            let answers = &mut endpoint.state.links[id].sender.answers;
+            return answers.arrived(endpoint.resources, usize::from(place.is_answer), None);
         }
     }
     Ok(())
@@ -326,6 +350,15 @@ pub fn fail_payload(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &Error) {
     {
         endpoint.matcher().finish(delivery, Err(cause.clone()));
     }
+}
+
+/// Has a link of a parting endpoint drop what arrives from now on.
+pub fn skip_input(endpoint: &mut EndpointMut<'_>, id: LinkId) {
+    let EndpointState { links, arrivals, .. } = &mut *endpoint.state;
+    let missing = links[id].receiver.payload().map(|arrival| arrivals.get_mut(arrival).missing());
+    let cause = Errno::ECANCELED.because("the endpoint that was receiving the message has closed");
+    fail_payload(endpoint, id, &cause);
+    endpoint.state.links[id].receiver.skip_frames(missing.unwrap_or(0));
 }
 
 #[cold]

@@ -4,7 +4,7 @@ use weft_api::{Completion, Errno, Error, Event, EventFailure, Failure, Flags, Pe
 use weft_domain::AddressChange;
 use weft_transport::{LinkId, Transport};
 
-use super::{DomainState, EndpointMut, EndpointState, LOG, inbound, outbound, parting, spool};
+use super::{DomainState, EndpointMut, EndpointState, LOG, absence, inbound, outbound, parting};
 use crate::completion::{Audience, NO_SOURCE, unknown_peer};
 use crate::limits::CONTEXTS;
 use crate::link::Link;
@@ -18,7 +18,7 @@ pub fn dial(
     peer: PeerId,
 ) -> Result<(LinkId, u8)> {
     if endpoint.state.spool.holds_an_end() {
-        spool::replay(endpoint);
+        absence::replay(endpoint);
     }
     let state = &mut *endpoint.state;
     if state.is_connected() {
@@ -51,6 +51,7 @@ pub fn opened(endpoint: &mut EndpointMut<'_>, id: LinkId, peer: &[u8], data: &[u
         }
         routes.prefer_incoming(links, id);
     }
+    let direct_contexts = endpoint.direct_contexts();
     let EndpointState { links, routes, budget, admission, probes, parting, .. } =
         &mut *endpoint.state;
     if !links[id].is_connecting() {
@@ -62,11 +63,12 @@ pub fn opened(endpoint: &mut EndpointMut<'_>, id: LinkId, peer: &[u8], data: &[u
     }
     if routes.only() == Some(id) {
         links[id].set_address(peer);
+        links[id].sender.grants.set_contexts(0);
         return endpoint
             .state
             .push_event(|source| Ok(Event::Connected { source, data: data.to_vec() }));
     }
-    links.reply(id, Frame::Open { incarnation: routes.incarnation() });
+    links.reply(id, Frame::Open { incarnation: routes.incarnation(), direct_contexts });
     let is_ample = admission.admit(links, id, budget.room_for_peer(links.count()));
     let owes_claim = routes.note_contact(links[id].source());
     if owes_claim {
@@ -161,9 +163,9 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
     outbound::fail_requests(endpoint, id, &cause);
     endpoint.matcher().fail_long_receives(Some(id), &cause);
 
-    let EndpointState { links, routes, reads, probes, parting, .. } = &mut *endpoint.state;
+    let EndpointState { links, routes, long, probes, parting, .. } = &mut *endpoint.state;
     let link = links.remove(id);
-    reads.forget(link.replies());
+    long.forget(id, link.replies());
     let (ended, source) = (routes.remove(links, (id, &link), (&cause, writes)), link.source());
     ended.idle_calls.iter().for_each(|&call| probes.add_idle_call(links, call, cause.clone()));
     if ended.needs_probe {

@@ -4,8 +4,10 @@
 //! requests to their links, and `lifecycle` tells every owner when a link ends. `parting` is the end
 //! of the endpoint itself.
 
+mod absence;
 mod admission;
 mod arrivals;
+mod awaited_memory;
 pub mod contexts;
 mod inbound;
 mod ledger;
@@ -16,6 +18,7 @@ mod parting;
 mod probes;
 mod routes;
 mod set;
+mod sieve;
 #[allow(unsafe_code)]
 mod sink;
 mod spool;
@@ -28,6 +31,7 @@ use weft_api::{Addressing, Event, EventFailure, PeerId, Result, Token};
 use weft_domain::{Events, Resources, Upkeep};
 use weft_transport::{LinkId, Transport};
 
+use self::absence::AbsentSink;
 use self::admission::Admission;
 use self::arrivals::Arrivals;
 pub use self::inbound::{NoShortcuts, Shortcuts};
@@ -37,14 +41,14 @@ use self::probes::Probes;
 use self::routes::Routes;
 pub use self::set::EndpointSet;
 pub use self::sink::{Polled, Poller};
-use self::spool::{Spool, SpoolSink};
+use self::spool::Spool;
 use crate::completion::{Audience, EndpointId, RxBindings};
 use crate::device::Devices;
 use crate::limits::{BYTE_WINDOW, INJECT};
-use crate::link::Links;
-use crate::memory::Pool;
+use crate::link::{Links, Orders};
+use crate::memory::{Pool, Registrations};
 use crate::message::{Matcher, Pause, Rendezvous, Room, RxContext, UnexpectedBudget};
-use crate::rma::{LongReads, Regions, Target};
+use crate::rma::{Immediates, Initiator, LongAccesses, Regions, Target};
 
 /// The target of log lines. With "endpoint" in it they would count as `ep_ctrl`, and not `ep_data`.
 const LOG: &str = "weft_engine";
@@ -72,6 +76,7 @@ impl Endpoint {
     }
 
     fn enable(&mut self) {
+        self.state.has_plane = self.transport.get_mut().remote_memory().is_some();
         self.state.eager_limit = self.transport().eager_limit().clamp(INJECT, BYTE_WINDOW / 2);
     }
 }
@@ -81,6 +86,8 @@ pub struct EndpointState {
     id: EndpointId,
     /// Whether it is an `FI_EP_MSG` endpoint.
     connected: bool,
+    /// Whether its transport has a memory plane.
+    has_plane: bool,
     /// Zero until it is enabled.
     eager_limit: usize,
     /// Where it reports connections and joins.
@@ -97,7 +104,8 @@ pub struct EndpointState {
     arrivals: Arrivals,
     budget: UnexpectedBudget,
     pause: Pause,
-    reads: LongReads,
+    long: LongAccesses,
+    immediates: Immediates,
     spool: Spool,
     admission: Admission,
     probes: Probes,
@@ -107,22 +115,29 @@ pub struct EndpointState {
 
 impl EndpointState {
     /// `incarnation` is random, and tells the endpoint from earlier ones at its address.
-    fn new(id: EndpointId, rx: RxBindings, connected: bool, incarnation: u64) -> Self {
+    fn new(
+        id: EndpointId,
+        rx: RxBindings,
+        (connected, orders): (bool, Orders),
+        incarnation: u64,
+    ) -> Self {
         Self {
             id,
             connected,
+            has_plane: false,
             eager_limit: 0,
             events: None,
             idle_polls: 0,
             tx: Audience::default(),
             rx,
-            links: Links::default(),
+            links: Links::new(orders),
             routes: Routes::new(incarnation),
             rendezvous: Rendezvous::default(),
             arrivals: Arrivals::default(),
             budget: UnexpectedBudget::default(),
             pause: Pause::default(),
-            reads: LongReads::default(),
+            long: LongAccesses::default(),
+            immediates: Immediates::default(),
             spool: Spool::default(),
             admission: Admission::default(),
             probes: Probes::default(),
@@ -143,6 +158,11 @@ impl EndpointState {
         self.eager_limit > 0
     }
 
+    #[inline(always)]
+    pub fn has_plane(&self) -> bool {
+        self.has_plane
+    }
+
     /// The longest eager message.
     #[inline(always)]
     pub fn eager_limit(&self) -> usize {
@@ -153,6 +173,11 @@ impl EndpointState {
     #[inline(always)]
     pub fn has_output(&self) -> bool {
         !self.links.pending().is_empty() || self.rendezvous.transfers.needs_call()
+    }
+
+    /// Whether a link could write more at once, which no descriptor will announce.
+    fn has_yielded(&self) -> bool {
+        self.links.has_yielded() && self.has_output()
     }
 
     /// Counts a poll. Says whether there have now been that many without input, and starts anew.
@@ -182,7 +207,7 @@ impl EndpointState {
     pub fn release_device_memory(&mut self) {
         self.arrivals.release_device_memory();
         self.links.release_device_memory();
-        self.reads.release_device_memory();
+        self.long.release_device_memory();
     }
 }
 
@@ -191,6 +216,7 @@ impl EndpointState {
 pub struct DomainState {
     pub rx_contexts: Slab<RxContext>,
     pub regions: Regions,
+    pub registrations: Registrations,
     pub pool: Pool,
     pub devices: Option<Arc<Devices>>,
     /// `FI_RM_ENABLED`: transmits wait while their queue has too much that is unread.
@@ -222,9 +248,24 @@ impl EndpointMut<'_> {
 
     #[inline(always)]
     fn target(&mut self) -> Target<'_> {
-        let EndpointState { id, rx, links, reads, .. } = &mut *self.state;
+        let EndpointState { id, rx, links, long, immediates, .. } = &mut *self.state;
         let DomainState { regions, pool, .. } = &mut *self.domain;
-        Target { endpoint: *id, rx, links, reads, regions, pool, resources: self.resources }
+        let (endpoint, resources) = (*id, &mut *self.resources);
+        Target { endpoint, rx, links, long, immediates, regions, pool, resources }
+    }
+
+    fn initiator(&mut self) -> Initiator<'_> {
+        let EndpointState { links, rendezvous, .. } = &mut *self.state;
+        let DomainState { registrations, pool, .. } = &mut *self.domain;
+        let peer_to_peer = rendezvous.transfers.peer_to_peer();
+        Initiator { links, registrations, peer_to_peer, pool, resources: self.resources }
+    }
+
+    /// How many of its receive contexts need not hear of peers' reads and writes.
+    fn direct_contexts(&self) -> usize {
+        let EndpointState { has_plane, rx, rendezvous, .. } = &*self.state;
+        let forbids_peers = self.domain.devices.is_some() && !rendezvous.transfers.peer_to_peer();
+        if *has_plane && !forbids_peers && !rx.counts_accesses() { rx.contexts().len() } else { 0 }
     }
 
     /// The link and the receive context for a peer, connecting on first use.
@@ -241,7 +282,7 @@ impl EndpointMut<'_> {
 
 /// Does for one endpoint of an absent application all but deliver what has arrived.
 fn upkeep(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: Instant) -> Upkeep {
-    transport.upkeep(now, &mut SpoolSink(endpoint.reborrow()));
+    transport.upkeep(now, &mut AbsentSink(endpoint.reborrow()));
     let EndpointState { links, routes, rx, budget, admission, probes, spool, parting, .. } =
         &mut *endpoint.state;
     // A parting endpoint keeps nothing, and its callers may be parting too.
@@ -253,10 +294,15 @@ fn upkeep(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: In
     });
     let moved = endpoint.state.has_output() && outbound::write_out(endpoint, transport);
     let state = &*endpoint.state;
+    let next_piece = state.has_yielded().then_some(now);
     Upkeep {
-        blocked: transport.flush() || state.has_output() || state.links.has_unsent_injects(),
+        blocked: transport.flush()
+            || state.has_output()
+            || state.links.has_unsent_injects()
+            || state.links.has_direct_accesses(),
         moved,
-        deadline: transport.deadline().into_iter().chain(probe_deadline).min(),
-        needs_progress: state.spool.is_full() || outbound::has_stranded_inject(state, transport),
+        deadline: [transport.deadline(), probe_deadline, next_piece].into_iter().flatten().min(),
+        needs_progress: state.spool.needs_reader()
+            || outbound::has_stranded_inject(state, transport),
     }
 }

@@ -3,7 +3,7 @@
 use weft_api::{Context, Errno, Error, Flags, Result};
 use weft_transport::{LinkId, Transport};
 
-use super::{EndpointMut, EndpointState};
+use super::{DomainState, EndpointMut, EndpointState};
 use crate::completion::Report;
 use crate::link::{Kind, Outlet, Request, Step};
 
@@ -46,6 +46,7 @@ fn frame_written(endpoint: &mut EndpointMut<'_>, id: LinkId, request: Box<Reques
 #[inline(never)]
 pub fn write_out(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) -> bool {
     let (mut moved, mut place) = (false, 0);
+    endpoint.state.links.set_yielded(false);
     start_transfers(endpoint, transport);
     while let Some(&id) = endpoint.state.links.pending().get(place) {
         if endpoint.state.links[id].is_abandoned() {
@@ -74,16 +75,23 @@ pub fn write_out(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) 
 fn start_transfers(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) {
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
     if rendezvous.transfers.needs_call() {
-        rendezvous.call_transport(transport, links, &mut endpoint.domain.pool);
+        let DomainState { registrations, pool, .. } = &mut *endpoint.domain;
+        rendezvous.call_transport(transport, links, (registrations, pool));
     }
 }
 
-/// Writes until the link is full or must wait. Returns whether nothing is left.
+/// Writes until the link is full, must wait, or has written one of several pieces. Returns whether
+/// nothing is left.
 fn write_link(endpoint: &mut EndpointMut<'_>, outlet: &mut Outlet<'_>) -> Result<bool> {
-    let id = outlet.link();
+    let (id, mut is_held) = (outlet.link(), false);
     loop {
+        let mut step = endpoint.state.links[id].write(outlet, is_held);
+        if let Step::Read(read) = step {
+            let Some(stop) = endpoint.target().write_read(outlet, read)? else { continue };
+            step = stop;
+        }
         let link = &mut endpoint.state.links[id];
-        match link.write(outlet) {
+        match step {
             Step::Written(request) => {
                 count_written(endpoint, outlet);
                 frame_written(endpoint, id, request);
@@ -92,10 +100,12 @@ fn write_link(endpoint: &mut EndpointMut<'_>, outlet: &mut Outlet<'_>) -> Result
                 let send = endpoint.state.rendezvous.number(link, len);
                 link.sender.announce_first(send);
             }
-            Step::Read(read) => {
-                if !endpoint.target().write_read(outlet, read)? {
-                    return Ok(false);
-                }
+            Step::Undecided => is_held = !endpoint.initiator().decide(outlet),
+            Step::Read(_) => {}
+            // What has arrived meanwhile may need an answer, which must not wait for all the rest.
+            Step::Piece => {
+                endpoint.state.links.set_yielded(true);
+                return Ok(false);
             }
             Step::Blocked => return link.sender.failure().map_or(Ok(false), Err),
             Step::Done => return Ok(true),
@@ -123,7 +133,7 @@ pub(super) fn fail_requests(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &
     for request in rendezvous.take_announced(&mut links[id]) {
         fail(links.retire(id, request, pool).report);
     }
-    while let Some(awaited) = links[id].sender.take_awaited() {
+    while let Some(awaited) = links[id].sender.answers.take_oldest() {
         fail(awaited.report);
     }
     while let Some(request) = links[id].sender.take_unwritten() {

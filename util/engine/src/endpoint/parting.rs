@@ -10,7 +10,7 @@ use weft_api::{Errno, Error, settings};
 use weft_connect::{POLLING_STEP, Stopwatch, polling_pause};
 use weft_transport::{LinkId, Transport};
 
-use super::{EndpointMut, EndpointState, LOG, Polled, inbound, lifecycle, outbound, spool};
+use super::{EndpointMut, EndpointState, LOG, Polled, absence, inbound, lifecycle, outbound};
 use crate::link::Link;
 
 /// How long a link is waited for that owes nothing which was reported as sent.
@@ -73,15 +73,10 @@ fn begin(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: Ins
         (Stopwatch::start(POLLING_STEP, now), Stopwatch::start(POLLING_STEP, now));
     endpoint.state.parting =
         Some(Parting { since_start, since_progress, progress: 0, is_over: false });
-    let cause = Errno::ECANCELED.because("the endpoint that was receiving the message has closed");
     for id in endpoint.state.links.ids().collect::<Vec<_>>() {
-        let EndpointState { links, arrivals, .. } = &mut *endpoint.state;
-        let missing =
-            links[id].receiver.payload().map(|arrival| arrivals.get_mut(arrival).missing());
-        inbound::fail_payload(endpoint, id, &cause);
-        endpoint.state.links[id].receiver.skip_frames(missing.unwrap_or(0));
+        inbound::skip_input(endpoint, id);
     }
-    spool::replay(endpoint);
+    absence::replay(endpoint);
     for id in endpoint.state.links.ids().collect::<Vec<_>>() {
         endpoint.state.links[id].sender.confirmations.forget_figure();
     }
@@ -91,8 +86,8 @@ fn begin(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: Ins
 /// Leaves each link with what must leave.
 fn drop_requests(endpoint: &mut EndpointMut<'_>, occasion: Occasion) {
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
-    let ids: Vec<LinkId> = links.ids().filter(|&id| !links[id].sender.is_parting()).collect();
-    for id in ids {
+    for id in links.ids().collect::<Vec<_>>() {
+        let is_new = !links[id].sender.is_parting();
         for request in links.part(id) {
             rendezvous.forget(&request);
             let report = links.retire(id, request, &mut endpoint.domain.pool).report;
@@ -102,8 +97,12 @@ fn drop_requests(endpoint: &mut EndpointMut<'_>, occasion: Occasion) {
             }
         }
         let link = &mut links[id];
-        let reads_memory = link.sender.is_writing() || link.replies().long_reads().next().is_some();
-        if occasion == Occasion::Exit && reads_memory && link.sender.unsent_injects().0 == 0 {
+        let reads_memory = link.sender.is_writing() || link.replies().has_long_reads();
+        if is_new
+            && occasion == Occasion::Exit
+            && reads_memory
+            && link.sender.unsent_injects().0 == 0
+        {
             link.mute();
         }
     }
@@ -137,6 +136,7 @@ fn judge(
         let link = &state.links[id];
         debt = debt.max(debt_of(state, id));
         progress += link.sender.confirmations.confirmed() + u64::from(link.has_opened());
+        progress += link.sender.direct.ended();
         has_open_links |= link.is_open();
         has_confirmations |= link.sender.confirmations.are_made();
     }

@@ -207,6 +207,9 @@ impl Routes {
                 sibling.earlier = account;
                 let claim = RouteClaim { alias, earlier: account.tally, ..self.claim };
                 links.reply(id, Frame::Route(claim));
+                if account.is_open {
+                    links[id].sender.follow_broken_link();
+                }
             } else if sibling.id == earlier {
                 sibling.is_route = false;
             }

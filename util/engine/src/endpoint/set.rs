@@ -10,13 +10,15 @@ use weft_api::Result;
 use weft_domain::{AddressChange, Intake, Resources, TableId, Upkeep};
 use weft_transport::Transport;
 
+use super::absence::{self, AbsentSink};
 use super::parking::Parking;
-use super::spool::{self, SpoolSink};
 use super::{
     DomainState, Endpoint, EndpointMut, EndpointState, Occasion, Polled, lifecycle, outbound,
     parting,
 };
 use crate::completion::{EndpointId, RxBindings};
+use crate::link::Orders;
+use crate::wire::Frame;
 
 /// Polls without input after which an endpoint is parked, if others are polled too.
 const IDLE_POLLS: u32 = 256;
@@ -36,10 +38,11 @@ impl EndpointSet {
         &mut self,
         transport: Polled,
         rx: RxBindings,
-        connected: bool,
+        (connected, orders): (bool, Orders),
         incarnation: u64,
     ) -> EndpointId {
-        let state = EndpointState::new(self.endpoints.vacant_key(), rx, connected, incarnation);
+        let id = self.endpoints.vacant_key();
+        let state = EndpointState::new(id, rx, (connected, orders), incarnation);
         self.endpoints.insert(Endpoint { transport, state })
     }
 
@@ -115,7 +118,7 @@ impl EndpointSet {
         let Endpoint { transport, state } = &mut self.endpoints[id];
         let mut endpoint = EndpointMut { state, domain: &mut self.domain, resources };
         if !endpoint.state.spool.is_empty() {
-            spool::replay(&mut endpoint);
+            absence::replay(&mut endpoint);
         }
         transport.poll(&mut endpoint);
         if endpoint.state.has_output() {
@@ -206,7 +209,7 @@ impl EndpointSet {
         all
     }
 
-    /// Spools what has arrived for an absent application, and prepares to sleep.
+    /// Serves peers for an absent application, spools their messages, and prepares to sleep.
     pub fn take_in(&mut self, resources: &mut Resources) -> Intake {
         self.parking.look_next_time();
         self.unpark_ready(resources);
@@ -214,11 +217,11 @@ impl EndpointSet {
         for &id in &self.polled {
             let (state, transport) = self.endpoints[id].parts();
             let mut endpoint = EndpointMut { state, domain: &mut self.domain, resources };
-            transport.progress(&mut SpoolSink(endpoint.reborrow()));
+            transport.progress(&mut AbsentSink(endpoint.reborrow()));
             if endpoint.state.has_output() {
                 outbound::write_out(&mut endpoint, transport);
             }
-            is_asleep &= !state.spool.is_full() && transport.arm();
+            is_asleep &= !state.spool.needs_reader() && !state.has_yielded() && transport.arm();
         }
         if is_asleep { Intake::Armed } else { Intake::Unfinished }
     }
@@ -261,9 +264,10 @@ impl EndpointSet {
     pub fn arm(&mut self) -> bool {
         self.parking.look_next_time();
         self.polled.iter().all(|&id| {
-            let (EndpointState { links, rendezvous, spool, .. }, transport) =
-                self.endpoints[id].parts();
+            let (state, transport) = self.endpoints[id].parts();
+            let EndpointState { links, rendezvous, spool, .. } = &*state;
             spool.is_empty()
+                && !state.has_yielded()
                 && !rendezvous.transfers.needs_call()
                 && links.pending().iter().all(|&link| links[link].is_busy())
                 && transport.arm()
@@ -280,6 +284,19 @@ impl EndpointSet {
             if state.rx.table() == Some(table) {
                 let domain = &mut self.domain;
                 lifecycle::address_changed(&mut EndpointMut { state, domain, resources }, change);
+            }
+        }
+    }
+
+    /// Tells the peers that have grants for a key that these hold no more.
+    pub fn revoke_grants(&mut self, resources: &mut Resources, key: u64) {
+        for (id, link) in self.domain.regions.take_holders(key) {
+            if let Some(Endpoint { state, .. }) = self.endpoints.get_mut(id)
+                && state.links.get(link).is_some_and(|link| link.is_usable())
+                && state.parting.is_none()
+            {
+                state.links.reply(link, Frame::Revoke { key });
+                self.flush_output(resources, id);
             }
         }
     }

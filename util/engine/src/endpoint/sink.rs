@@ -9,7 +9,7 @@ use weft_domain::Resources;
 use weft_transport::{Cell, LinkId, SharedLanding, Sink, Ticket, Transport};
 
 use super::inbound::{self, NoShortcuts, Shortcuts};
-use super::{DomainState, EndpointMut, EndpointState, lifecycle};
+use super::{DomainState, EndpointMut, EndpointState, LOG, lifecycle};
 
 /// How many cells are joined at a time.
 const JOINED: usize = 16;
@@ -191,7 +191,12 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
         parting.is_some() || links.get(id).is_some_and(|link| link.sender.confirmations.sends() > 0)
     }
 
-    fn accessed(&mut self, _id: LinkId, _ticket: Ticket, _outcome: Result<()>) {}
+    fn accessed(&mut self, id: LinkId, ticket: Ticket, outcome: Result<()>) {
+        let failure = outcome
+            .err()
+            .inspect(|error| tracing::debug!(target: LOG, "streaming an access: {error}"));
+        self.0.initiator().accessed(id, ticket, failure.map(|error| error.errno()));
+    }
 
     fn fetched(&mut self, id: LinkId, ticket: Ticket, outcome: Result<()>) {
         self.0.matcher().fetched(id, ticket, outcome);

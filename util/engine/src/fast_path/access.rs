@@ -3,7 +3,7 @@
 
 use weft_api::{Access, Flags, RemoteSegment, Rma};
 use weft_domain::Resources;
-use weft_transport::LinkId;
+use weft_transport::{Intent, LinkId};
 
 use super::codec::{PlainAccess, result_head, split_result};
 use super::qualify;
@@ -33,7 +33,10 @@ pub fn access(
     else {
         return false;
     };
-    let Some((id, link)) = qualify::link_for_access(state, rma.peer) else { return false };
+    let intent = Intent { writes, len, key: Some(key), is_quiet: true };
+    let Some((id, link)) = qualify::link_for_access((state, transport), rma.peer, intent) else {
+        return false;
+    };
     let (reporter, kind, payload, result) = match writes {
         true => (bindings.write, Flags::WRITE, local, Run::EMPTY),
         false => (bindings.read, Flags::READ, Run::EMPTY, local),
@@ -52,7 +55,7 @@ pub fn access(
     if flags.contains(Flags::INJECT) {
         link.sender.confirmations.inject_written();
     }
-    link.sender.await_answer(awaited);
+    link.sender.answers.await_access(awaited);
     if written.held {
         set.output_held(resources, bindings.endpoint);
     }
@@ -110,7 +113,8 @@ pub fn serve(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> b
 #[inline(always)]
 pub fn complete_read(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> bool {
     let Some((result, rest)) = split_result(bytes) else { return false };
-    let completed = endpoint.state.links[id].sender.complete_with(endpoint.resources, result);
+    let completed =
+        endpoint.state.links[id].sender.answers.complete_with(endpoint.resources, result);
     if completed {
         *bytes = rest;
     }

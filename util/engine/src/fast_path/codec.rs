@@ -4,8 +4,7 @@ use weft_api::Flags;
 use weft_transport::Cell;
 
 use crate::wire::{
-    COUNT_SHIFT, Envelope, HAS_DATA, Header, MARK, MESSAGE, READ, REPLY, TAGGED, WORD, WRITE,
-    Words, flag,
+    COUNT_SHIFT, Envelope, HAS_DATA, Header, MESSAGE, READ, REPLY, TAGGED, WORD, WRITE, Words, flag,
 };
 
 /// The header of a plain message, without its length.
@@ -153,13 +152,13 @@ impl PlainAccess {
 /// The head of a reply that is the last word on its request.
 #[inline(always)]
 pub fn result_head(len: usize) -> [[u8; WORD]; 2] {
-    [Header::new(REPLY, MARK, 0, len).0, 0].map(u64::to_le_bytes)
+    [Header::new(REPLY, 0, 0, len).0, 0].map(u64::to_le_bytes)
 }
 
 /// The whole result in such a reply that the bytes start with, and what follows that.
 #[inline(always)]
 pub fn split_result(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
-    let header = Header::read(bytes).filter(|header| header.kind() == REPLY && header.has(MARK))?;
+    let header = Header::read(bytes).filter(|header| header.kind() == REPLY)?;
     bytes.get(2 * WORD..)?.split_at_checked(header.len())
 }
 
@@ -194,6 +193,6 @@ mod tests {
         }
         let with_data = Frame::Write(Remote { data: Some(1), ..remote }).encode();
         assert_eq!(PlainAccess::split(&with_data), None);
-        assert_eq!(result_head(5).as_flattened(), &*Frame::Reply { len: 5, last: true }.encode());
+        assert_eq!(result_head(5).as_flattened(), &*Frame::Reply { len: 5 }.encode());
     }
 }

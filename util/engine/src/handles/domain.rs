@@ -1,5 +1,6 @@
 //! Domains, and the deferred work that they hold.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use hashbrown::HashMap;
@@ -31,6 +32,8 @@ pub struct DomainHandle {
     pub paths: Paths,
     pub network: Arc<dyn Network>,
     pub devices: Option<Arc<Devices>>,
+    /// Whether a descriptor has named a registration. Until then they need not even be readable.
+    pub has_registrations: Arc<AtomicBool>,
     /// The counters that deferred work names.
     watched: Mutex<Watched>,
     _fabric: Arc<dyn TransportFabric>,
@@ -53,7 +56,17 @@ impl DomainHandle {
         }
         let mut info = info.clone();
         info.handle = None;
-        Ok(Self { paths, core, info, network, devices, watched: Mutex::default(), _fabric: fabric })
+        let (has_registrations, watched) = Default::default();
+        Ok(Self {
+            paths,
+            core,
+            info,
+            network,
+            devices,
+            has_registrations,
+            watched,
+            _fabric: fabric,
+        })
     }
 
     pub fn own_endpoint(&self, endpoint: Arc<dyn Endpoint>) -> Result<Arc<EndpointHandle>> {

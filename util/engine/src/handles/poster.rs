@@ -5,6 +5,8 @@ use std::any::{Any, TypeId};
 use std::hint::cold_path;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use weft_api::{
     Atomic, AtomicClass, AtomicOp, Buffers, Collective, Context, Errno, Flags, Message, PeerId,
@@ -14,11 +16,13 @@ use weft_domain::{Resources, State};
 use weft_transport::CellTransport;
 
 use super::Core;
+use super::domain::DomainHandle;
 use crate::completion::Bindings;
 use crate::device::Devices;
 use crate::endpoint::Poller;
 use crate::engine::Engine;
 use crate::fast_path::{self, FastPaths, qualify};
+use crate::limits::INJECT;
 use crate::memory::{Buffer, Run};
 use crate::message::send_report;
 use crate::post;
@@ -57,17 +61,14 @@ pub struct Poster {
     bindings: Bindings,
     core: Arc<Core>,
     devices: Option<Arc<Devices>>,
+    has_registrations: Arc<AtomicBool>,
     is_fast: bool,
     inject: Inject,
 }
 
 impl Poster {
-    pub fn new(
-        bindings: Bindings,
-        core: Arc<Core>,
-        devices: Option<Arc<Devices>>,
-        paths: Paths,
-    ) -> Self {
+    pub fn new(bindings: Bindings, domain: &DomainHandle) -> Self {
+        let (core, devices, paths) = (domain.core.clone(), domain.devices.clone(), domain.paths);
         // An endpoint that is not yet enabled may take another address, and with it another transport.
         let transport = (core.lock().endpoints.set.get(bindings.endpoint))
             .filter(|endpoint| endpoint.state.is_enabled())
@@ -81,7 +82,8 @@ impl Poster {
             }
             _ => Self::inject_plain,
         };
-        Self { bindings, core, devices, is_fast: paths.is_fast, inject }
+        let has_registrations = domain.has_registrations.clone();
+        Self { bindings, core, devices, has_registrations, is_fast: paths.is_fast, inject }
     }
 
     pub fn bindings(&self) -> &Bindings {
@@ -93,10 +95,22 @@ impl Poster {
     #[inline(always)]
     unsafe fn buffer(&self, buffers: &Buffers<'_>) -> Result<Buffer> {
         // SAFETY: the caller's promise.
-        unsafe { Buffer::new(buffers, self.devices.as_deref()) }
+        let buffer = unsafe { Buffer::new(buffers, self.devices.as_deref()) }?;
+        Ok(if self.is_described(buffers) {
+            buffer.described_by(buffers.descriptors)
+        } else {
+            buffer
+        })
     }
 
-    /// The buffers, if they are one range that is known to be the host's, for a fast path.
+    /// Whether their descriptors may lead to registrations.
+    #[inline(always)]
+    fn is_described(&self, buffers: &Buffers<'_>) -> bool {
+        self.has_registrations.load(Relaxed) && buffers.descriptors.iter().any(|it| it.0 != 0)
+    }
+
+    /// The buffers, if they are one range that is known to be the host's, for a fast path. A long
+    /// one that is registered has more to gain from that.
     ///
     /// # Safety
     /// As for [`Run::new`].
@@ -105,8 +119,9 @@ impl Poster {
         let (&[only], true) = (buffers.segments, self.is_fast) else { return None };
         let descriptor = || buffers.descriptors.first().copied().unwrap_or_default();
         let is_host = self.devices.as_ref().is_none_or(|devices| devices.means_host(descriptor()));
+        let is_plain = is_host && (only.len <= INJECT || !self.is_described(buffers));
         // SAFETY: the caller's promise.
-        is_host.then(|| unsafe { Run::new(only) })
+        is_plain.then(|| unsafe { Run::new(only) })
     }
 
     /// Takes the general path, and again if the peer turns out to be new in a shared address vector.
@@ -172,7 +187,7 @@ impl Poster {
     unsafe fn send_otherwise(&self, message: &Message<'_>) -> Result<()> {
         // SAFETY: the caller's promise; the engine copies an injected payload before returning.
         let payload = unsafe { self.buffer(&message.buffers) }?;
-        match payload.as_run() {
+        match payload.as_run().filter(|_| !payload.is_registered()) {
             // Its descriptor did not say that it is the host's.
             Some(run) if self.is_fast && qualify::is_plain_send(message.flags, run.len()) => {
                 self.send_plain(run, || *message)
@@ -322,7 +337,8 @@ impl Poster {
         if fast_path::access(parts, &self.bindings, rma, (local, writes)) {
             return Ok(());
         }
-        self.access_generally(state, rma, &local.into(), writes)
+        // SAFETY: as above.
+        self.access_generally(state, rma, &unsafe { self.buffer(&rma.buffers) }?, writes)
     }
 
     #[inline(never)]

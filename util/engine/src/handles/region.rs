@@ -1,25 +1,59 @@
-//! Memory regions. Only those that peers may reach are known to the engine.
+//! Memory regions. The engine knows those that peers may reach, and those that the network has
+//! registered. Registering and its end can be slow, so they happen outside the domain's lock.
 
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{
     Access, Bind, Buffers, Descriptor, Errno, MemoryKind, MemoryRegion, MrFlags, MrMode,
     Registration, Resource, Result, Segment,
 };
+use weft_domain::State;
+use weft_transport::{RegionSegment, Registered};
 
-use super::Retained;
 use super::domain::DomainHandle;
-use crate::memory::Buffer;
+use super::{Retained, locked};
+use crate::engine::Engine;
+use crate::memory::{Buffer, RegistrationId};
 use crate::rma::{Region, Regions};
 
+const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
+
 pub struct RegionHandle {
-    domain: Arc<DomainHandle>,
     key: u64,
     descriptor: Descriptor,
+    /// Whether it is among the domain's regions.
     remote: bool,
     on_device: bool,
+    /// Its place among the domain's registrations.
+    id: Option<RegistrationId>,
+    /// The engine's references are dropped first, so this one ends the registration.
+    registered: Mutex<Option<Held>>,
     counters: Retained,
+    domain: Arc<DomainHandle>,
+}
+
+/// A registration with the network, and what it was made for.
+struct Held {
+    own: Arc<dyn Registered>,
+    memory: RegionSegment,
+    access: Access,
+}
+
+impl Held {
+    /// # Safety
+    /// As for `Network::register`.
+    unsafe fn new(domain: &DomainHandle, memory: RegionSegment, access: Access) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        let own = unsafe { domain.network.register(memory, access) }?.into();
+        Some(Self { own, memory, access })
+    }
+
+    /// The registration, if peers may use it.
+    fn for_peers(&self) -> Option<&Arc<dyn Registered>> {
+        self.access.intersects(REMOTE).then_some(&self.own)
+    }
 }
 
 impl RegionHandle {
@@ -41,37 +75,88 @@ impl RegionHandle {
         let buffers = Buffers { segments: request.segments, descriptors: &descriptors };
         // SAFETY: the caller's promise lasts until `drop` closes the region.
         let memory = unsafe { Buffer::new(&buffers, domain.devices.as_deref()) }?;
-        let mode = domain.info.domain.mr_mode;
-        let basic = mode == MrMode::BASIC;
-        let remote = request.access.intersects(Access::REMOTE_READ | Access::REMOTE_WRITE);
-        let mut key = request.requested_key;
-        if remote {
-            let regions = &mut domain.core.lock().endpoints.set.domain.regions;
-            if basic || mode.contains(MrMode::PROV_KEY) {
-                key = unguessable_key(regions, domain.info.domain.mr_key_size)?;
-            }
-            let base = if basic || mode.contains(MrMode::VIRT_ADDR) {
-                memory.address() as u64
-            } else {
-                request.offset
-            };
-            let single_use = request.flags.contains(MrFlags::SINGLE_USE);
-            regions.open(key, Region::new(memory.into(), base, request.access, single_use))?;
-        }
-        Ok(Self {
-            domain,
-            key,
+        // Only the target's software can count accesses.
+        let is_counted = request.flags.intersects(MrFlags::RMA_EVENT | MrFlags::SINGLE_USE);
+        let access = if is_counted { request.access - REMOTE } else { request.access };
+        let peer_to_peer = domain.devices.is_some() && weft_hmem::peer_to_peer_allowed();
+        let held = memory.contiguous(peer_to_peer).and_then(|(segment, placement)| {
+            let memory = RegionSegment { segment, placement, dmabuf: request.dmabuf };
+            // SAFETY: as above.
+            unsafe { Held::new(&domain, memory, access) }
+        });
+        let mut handle = Self {
+            key: request.requested_key,
             descriptor,
-            remote,
+            remote: false,
             on_device: !memory.is_host(),
+            id: None,
+            registered: Mutex::default(),
             counters: Retained::default(),
-        })
+            domain,
+        };
+        if let Some(Held { own, memory, .. }) = &held
+            && own.serves_local_transfers()
+        {
+            let shared = &mut handle.domain.core.lock().endpoints.set.domain;
+            let id = shared.registrations.insert(memory.segment, own.clone())?;
+            (handle.id, handle.descriptor) = (Some(id), id.added_to(descriptor));
+            handle.domain.has_registrations.store(true, Relaxed);
+        }
+        let for_peers = held.as_ref().and_then(Held::for_peers).cloned();
+        handle.registered = Mutex::new(held);
+        if request.access.intersects(REMOTE) {
+            handle.open_to_peers(request, memory, for_peers)?;
+        }
+        Ok(handle)
     }
 
-    fn change(&self, change: impl FnOnce(&mut Region)) {
-        if self.remote {
-            self.domain.core.lock().endpoints.set.domain.regions.get_mut(self.key).map(change);
+    fn open_to_peers(
+        &mut self,
+        request: &Registration<'_>,
+        memory: Buffer,
+        registered: Option<Arc<dyn Registered>>,
+    ) -> Result<()> {
+        let (mode, key_size) =
+            (self.domain.info.domain.mr_mode, self.domain.info.domain.mr_key_size);
+        let has = |bit| mode == MrMode::BASIC || mode.contains(bit);
+        let base = if has(MrMode::VIRT_ADDR) { memory.address() as u64 } else { request.offset };
+        let single_use = request.flags.contains(MrFlags::SINGLE_USE);
+        let mut region = Region::new(memory.into(), base, request.access, single_use);
+        region.set_registered(registered.clone());
+        {
+            let regions = &mut self.domain.core.lock().endpoints.set.domain.regions;
+            if has(MrMode::PROV_KEY) {
+                let fits = has(MrMode::VIRT_ADDR) && !(1..8).contains(&key_size);
+                let own = registered.as_ref().filter(|_| fits).and_then(|it| it.key());
+                let own = own.filter(|&key| key != u64::MAX && !regions.has(key));
+                self.key = own.map_or_else(|| unguessable_key(regions, key_size), Ok)?;
+            }
+            regions.open(self.key, region)?;
         }
+        self.remote = true;
+        registered.inspect(|registered| registered.publish(self.key, base));
+        Ok(())
+    }
+
+    /// Makes a change after which the target's software must see every access.
+    fn restrict(&self, change: impl FnOnce(&mut Region)) {
+        if !self.remote {
+            return;
+        }
+        let held = &mut *locked(&self.registered);
+        let open_to_peers = held.take_if(|held| held.for_peers().is_some());
+        if let Some(Held { memory, access, .. }) = open_to_peers {
+            // SAFETY: the promise of `open`, which lasts as long as this handle.
+            *held = unsafe { Held::new(&self.domain, memory, access - REMOTE) };
+        }
+        let State { endpoints: Engine { set, .. }, resources, .. } = &mut *self.domain.core.lock();
+        let region = set.domain.regions.get_mut(self.key).expect("it is open until it is dropped");
+        region.set_registered(None);
+        change(region);
+        if let Some(id) = self.id {
+            set.domain.registrations.replace(id, held.as_ref().map(|held| held.own.clone()));
+        }
+        set.revoke_grants(resources, self.key);
     }
 }
 
@@ -106,19 +191,19 @@ impl MemoryRegion for RegionHandle {
                         .because("a region counts FI_REMOTE_WRITE or FI_REMOTE_READ"));
                 }
                 let counter = self.domain.core.own_counter(counter)?;
-                self.change(|region| region.bind_counter(counter.id(), flags));
+                self.restrict(|region| region.bind_counter(counter.id(), flags));
                 self.counters.keep(counter);
             }
             Resource::Endpoint(endpoint) => {
                 let endpoint = self.domain.own_endpoint(endpoint)?.setup.endpoint()?;
-                self.change(|region| region.bind_endpoint(endpoint));
+                self.restrict(|region| region.bind_endpoint(endpoint));
             }
             _ => return Err(Errno::EINVAL.because("a region binds a counter or an endpoint")),
         }
         Ok(())
     }
 
-    /// Accesses go through the page tables, so there is nothing to bring up to date.
+    /// Pages that may change are reached through the page tables, so nothing is out of date.
     fn refresh(&self, _segments: &[Segment]) -> Result<()> {
         Ok(())
     }
@@ -126,12 +211,17 @@ impl MemoryRegion for RegionHandle {
 
 impl Drop for RegionHandle {
     fn drop(&mut self) {
+        if !self.remote && self.id.is_none() {
+            return;
+        }
+        let State { endpoints: Engine { set, .. }, resources, .. } = &mut *self.domain.core.lock();
+        self.id.into_iter().for_each(|id| set.domain.registrations.remove(id));
         if self.remote {
-            let engine = &mut self.domain.core.lock().endpoints;
             if self.on_device {
-                engine.set.release_device_memory();
+                set.release_device_memory();
             }
-            engine.set.domain.regions.close(self.key);
+            set.domain.regions.close(self.key);
+            set.revoke_grants(resources, self.key);
         }
     }
 }

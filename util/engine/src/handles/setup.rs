@@ -25,7 +25,7 @@ use crate::engine::Engine;
 use crate::limits::CONTEXTS;
 use crate::message::RxContext;
 
-/// How long a receive context that closes waits for a direct transfer, before it ends the link.
+/// How long a context that closes waits for a direct transfer, before it ends the link.
 const TRANSFER_GRACE: Duration = Duration::from_secs(3);
 
 pub struct Setup {
@@ -101,8 +101,13 @@ impl Setup {
                     Reporter::default(),
                 )
             };
-            let rx = RxBindings::new((0..counts[1]).map(context).collect(), caps, connected);
-            let endpoint = set.open(transport, rx, connected, u64::from_ne_bytes(incarnation));
+            let mut rx = RxBindings::new((0..counts[1]).map(context).collect(), caps, connected);
+            if scalable && caps.contains(Caps::RMA_EVENT) {
+                rx.expect_counters();
+            }
+            let orders = (info.tx.msg_order | domain.info.tx.msg_order).into();
+            let endpoint =
+                set.open(transport, rx, (connected, orders), u64::from_ne_bytes(incarnation));
             set[endpoint].state.rendezvous.transfers.allow_peer_to_peer(peer_to_peer);
             endpoint
         };
@@ -299,11 +304,10 @@ impl Setup {
             [pending.send, pending.read, pending.write].map(|reporter| Reporter { tx, ..reporter });
         let rules = CompletionRules::Endpoint;
         let bindings = Bindings { endpoint, rx, send, read, write, rules, directed, context: None };
-        let DomainHandle { core, devices, paths, .. } = &*self.domain;
-        if let Some(endpoint) = core.lock().endpoints.set.get_mut(endpoint) {
+        if let Some(endpoint) = self.core().lock().endpoints.set.get_mut(endpoint) {
             endpoint.state.tx.add(send);
         }
-        Ok(self.poster.get_or_init(|| Poster::new(bindings, core.clone(), devices.clone(), *paths)))
+        Ok(self.poster.get_or_init(|| Poster::new(bindings, &self.domain)))
     }
 
     /// Returns the endpoint's first receive context.
@@ -433,13 +437,19 @@ impl Setup {
     }
 
     fn close_tx(&self, id: EndpointId, tx: TxId) {
+        let mut waited = None;
         self.core().linger(
-            |State { endpoints: Engine { set, triggers, groups }, resources }, _| {
+            |State { endpoints: Engine { set, triggers, groups }, resources }, now| {
                 triggers.forget(|bindings| bindings.send.tx == tx);
                 groups.disown(tx);
-                contexts::close_tx(&mut set.borrow(resources, id).0, tx);
+                let waited = waited.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
+                let endpoint = &mut set.borrow(resources, id).0;
+                let is_reached = contexts::close_tx(endpoint, tx, waited >= TRANSFER_GRACE);
                 set.flush_output(resources, id);
-                None
+                is_reached.then(|| {
+                    resources.request_upkeep();
+                    polling_pause(waited)
+                })
             },
         );
     }

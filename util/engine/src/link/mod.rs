@@ -1,11 +1,15 @@
 //! The engine's state for one link: an ordered stream to one incarnation of one peer.
 //!
-//! Frames never interleave. When one ends, replies go first, then payloads that the peer has asked
-//! for, then new requests in the order in which they were posted.
+//! Frames never interleave. When one ends, replies go first. Then requests, in the order in which
+//! they were posted, take turns with the pieces of long payloads.
 
 mod announcements;
+mod answers;
 mod confirmations;
 mod credits;
+mod direct;
+mod grants;
+mod orders;
 mod outlet;
 mod receiver;
 mod replies;
@@ -18,10 +22,14 @@ use std::sync::Arc;
 use weft_api::Error;
 
 pub use announcements::Announcements;
+pub use answers::{Answers, ResultPlace};
 pub use confirmations::Confirmations;
 pub use credits::{Credits, OwedCredits};
+pub use direct::DirectAccesses;
+pub use grants::{Grants, Standing};
+pub use orders::Orders;
 pub use outlet::Outlet;
-pub use receiver::Receiver;
+pub use receiver::{Bookmark, Receiver};
 pub use replies::Replies;
 pub use request::{Awaited, Kind, Request, ResultRoom};
 pub use sender::{CreditStatus, Needs, Sender};
@@ -46,6 +54,8 @@ enum Phase {
     Connecting,
     /// Nothing waits to be written, so a new frame may go straight to the transport.
     Idle,
+    /// The same, but direct accesses are under way, which a new frame may have to wait for.
+    Direct,
     /// It is on the list, with something to write.
     Busy,
     /// The transport has closed it, and its last input waits in the spool.
@@ -72,6 +82,10 @@ pub struct Link {
     is_muted: bool,
     /// Why we gave it up.
     cause: Option<Error>,
+    /// The bytes of requests that may leave before the next piece does.
+    allowance: usize,
+    /// Whether the last piece was of a read's result.
+    has_served_read: bool,
     pub sender: Sender,
     pub receiver: Receiver,
     /// [`Links::replies`] adds to them, and sees to it that they leave.
@@ -85,8 +99,12 @@ pub enum Step {
     /// The first queued message, of this length, is to be announced: see
     /// [`Sender::announce_first`].
     Unfunded(usize),
-    /// The payload of this long read is next: see [`Replies::finish_read`].
+    /// The first queued access has to choose its path: see [`Sender::undecided`].
+    Undecided,
+    /// A piece of this long read is next: see [`Replies::end_piece`].
     Read(u32),
+    /// A piece has left, and another is to come.
+    Piece,
     /// The link is full, or the next request must wait.
     Blocked,
     /// Nothing is left.
@@ -162,7 +180,7 @@ impl Link {
     /// Whether its input is wanted.
     #[inline(always)]
     pub fn is_open(&self) -> bool {
-        matches!(self.phase, Phase::Idle | Phase::Busy | Phase::Ended)
+        matches!(self.phase, Phase::Idle | Phase::Direct | Phase::Busy | Phase::Ended)
     }
 
     /// Whether its end waits in the spool.
@@ -174,13 +192,19 @@ impl Link {
     /// Whether the transport may be given its number.
     #[inline(always)]
     pub fn is_usable(&self) -> bool {
-        matches!(self.phase, Phase::Idle | Phase::Busy)
+        matches!(self.phase, Phase::Idle | Phase::Direct | Phase::Busy)
+    }
+
+    /// Whether it is open and has nothing to write, and no direct access under way.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.phase == Phase::Idle
     }
 
     /// Whether it is open and has nothing to write.
     #[inline(always)]
-    pub fn is_idle(&self) -> bool {
-        self.phase == Phase::Idle
+    pub fn is_clear(&self) -> bool {
+        matches!(self.phase, Phase::Idle | Phase::Direct)
     }
 
     /// Whether it is open and has something to write.
@@ -200,29 +224,52 @@ impl Link {
         self.is_open() && self.receiver.is_between_frames()
     }
 
-    /// Writes frames until something needs the endpoint's attention.
+    /// Writes frames until something needs the endpoint's attention. With `is_held`, the first
+    /// queued request has been found to wait.
     #[inline]
-    pub fn write(&mut self, outlet: &mut Outlet<'_>) -> Step {
+    pub fn write(&mut self, outlet: &mut Outlet<'_>, is_held: bool) -> Step {
         if self.is_muted {
             return Step::Blocked;
         }
         loop {
             if self.sender.is_writing() {
-                return self.sender.write(outlet).map_or(Step::Blocked, Step::Written);
-            } else if !self.replies.is_empty() {
+                return match self.sender.write(outlet) {
+                    sender::Written::Part => Step::Blocked,
+                    sender::Written::Piece => Step::Piece,
+                    sender::Written::All(request) => Step::Written(request),
+                };
+            } else if self.replies.has_frames() {
                 match self.replies.write(outlet) {
                     replies::Progress::Written => {}
                     replies::Progress::Blocked => return Step::Blocked,
                     replies::Progress::Read(read) => return Step::Read(read),
                 }
-            } else {
-                match self.sender.start_next() {
-                    sender::Next::Started => {}
+            } else if self.allowance > 0 || !self.start_piece() {
+                match if is_held { sender::Next::HeldBack } else { self.sender.start_request() } {
+                    sender::Next::Started(len) => {
+                        self.allowance = self.allowance.saturating_sub(len)
+                    }
                     sender::Next::Unfunded(len) => return Step::Unfunded(len),
-                    sender::Next::HeldBack => return Step::Blocked,
-                    sender::Next::Nothing => return Step::Done,
+                    sender::Next::Undecided => return Step::Undecided,
+                    sender::Next::HeldBack if !self.start_piece() => return Step::Blocked,
+                    sender::Next::Nothing if !self.start_piece() => return Step::Done,
+                    sender::Next::HeldBack | sender::Next::Nothing => {}
                 }
             }
         }
+    }
+
+    /// Begins a piece, if any waits. Ours and the results of the peer's reads take turns.
+    #[inline]
+    fn start_piece(&mut self) -> bool {
+        let (has_own, has_read) = (self.sender.has_pieces(), self.replies.has_long_reads());
+        if has_own || has_read {
+            self.has_served_read = has_read && !(has_own && self.has_served_read);
+            self.allowance = match self.has_served_read {
+                true => self.replies.start_piece(),
+                false => self.sender.start_piece(),
+            };
+        }
+        has_own || has_read
     }
 }

@@ -1,6 +1,6 @@
 //! The engine's writes to one link of a transport.
 
-use weft_transport::{LinkId, SharedBytes, Transport, Written};
+use weft_transport::{LinkId, RemoteMemory, SharedBytes, Transport, Written};
 
 /// Writes to a link, and keeps count. A transport cannot have taken more than it was offered,
 /// whatever it says.
@@ -24,7 +24,16 @@ impl<'a> Outlet<'a> {
         self.link
     }
 
-    /// Whether any bytes were taken.
+    /// The transport's memory plane. A flush must follow what is started there.
+    pub fn plane(&mut self) -> Option<&mut dyn RemoteMemory> {
+        self.transport.remote_memory()
+    }
+
+    pub fn note_started(&mut self) {
+        self.moved = true;
+    }
+
+    /// Whether any bytes were taken, or a transfer was started.
     pub fn has_moved(&self) -> bool {
         self.moved
     }

@@ -5,7 +5,7 @@ use hashbrown::HashMap;
 use super::{Credits, OwedCredits};
 use crate::limits::{ALWAYS_EAGER, HANDED_OVER, INJECT};
 use crate::memory::take;
-use crate::wire::{Frame, HEAD_LIMIT, Head, Header, Violation, Words};
+use crate::wire::{Frame, Head, Violation};
 
 pub struct Receiver {
     position: Position,
@@ -16,6 +16,10 @@ pub struct Receiver {
     handed_over: HashMap<u32, Vec<u8>>,
     handed_over_bytes: usize,
 }
+
+/// A receiver's place in its stream, set aside while it reads other frames.
+#[derive(Default)]
+pub struct Bookmark(Position);
 
 /// Where in a frame the next byte belongs.
 #[derive(Default)]
@@ -46,7 +50,7 @@ impl Receiver {
     /// payload.
     pub fn skip_frames(&mut self, payload: usize) {
         self.position = match std::mem::take(&mut self.position) {
-            Position::BetweenFrames => Position::Skipping(payload, Head::from_bytes(&[])),
+            Position::BetweenFrames => Position::Skipping(payload, Head::default()),
             Position::InHead(head) => Position::Skipping(payload, head),
             skipping @ Position::Skipping(..) => skipping,
             Position::InPayload(..) => panic!("its payload has an owner"),
@@ -56,6 +60,17 @@ impl Receiver {
     #[inline(always)]
     pub fn is_between_frames(&self) -> bool {
         matches!(self.position, Position::BetweenFrames)
+    }
+
+    pub fn swap_place(&mut self, other: &mut Bookmark) {
+        std::mem::swap(&mut self.position, &mut other.0);
+    }
+
+    /// Takes out the start of a head whose rest has not arrived, if there is one.
+    pub fn take_partial_head(&mut self) -> Head {
+        let Position::InHead(head) = self.position else { return Head::default() };
+        self.position = Position::BetweenFrames;
+        head
     }
 
     /// The number of the payload that is arriving.
@@ -80,21 +95,20 @@ impl Receiver {
     pub fn collect_head(&mut self, bytes: &mut &[u8]) -> Result<Option<Head>, Violation> {
         match &mut self.position {
             Position::BetweenFrames => {
-                self.position = Position::InHead(Head::from_bytes(&[]));
+                self.position = Position::InHead(Head::default());
                 self.collect_head(bytes)
             }
             Position::InHead(head) => {
-                let whole = extend_head(head, bytes)?;
+                let whole = head.complete(bytes)?;
                 whole.inspect(|_| self.position = Position::BetweenFrames);
                 Ok(whole)
             }
             Position::InPayload(..) => panic!("a head follows a whole payload"),
             Position::Skipping(left, head) => {
                 *left -= take(bytes, *left).len();
-                let Some(whole) = extend_head(head, bytes)? else { return Ok(None) };
-                let header = Header::read(&whole).expect("a head starts with its header");
-                let frame = Frame::decode(header, Words(&whole[Header::SIZE..]))?;
-                (*left, *head) = (frame.payload_len(), Head::from_bytes(&[]));
+                let Some(whole) = head.complete(bytes)? else { return Ok(None) };
+                let frame = whole.decode()?;
+                (*left, *head) = (frame.payload_len(), Head::default());
                 Ok(matches!(frame, Frame::Open { .. } | Frame::Goodbye).then_some(whole))
             }
         }
@@ -131,21 +145,5 @@ impl Receiver {
 
     pub fn note_long_receive_ended(&mut self) {
         self.long_receives = self.long_receives.checked_sub(1).expect("a long receive was noted");
-    }
-}
-
-/// Adds to the start of a head what it lacks of `bytes`, and gives it once it is whole.
-fn extend_head(head: &mut Head, bytes: &mut &[u8]) -> Result<Option<Head>, Violation> {
-    loop {
-        let header = Header::read(head);
-        let size = header.map_or(Ok(Header::SIZE), Header::head_size)?;
-        debug_assert!(size <= HEAD_LIMIT);
-        if header.is_some() && head.len() == size {
-            return Ok(Some(*head));
-        }
-        if bytes.is_empty() {
-            return Ok(None);
-        }
-        head.extend(take(bytes, size - head.len()));
     }
 }

@@ -4,8 +4,9 @@ use weft_api::{Flags, Result, headroom};
 
 use super::{Credits, Outlet};
 use crate::completion::Report;
+use crate::limits::PIECE;
 use crate::memory::{Buffer, Outflow, Pool, Run};
-use crate::wire::{Envelope, Frame, Head};
+use crate::wire::{Envelope, Frame, Head, Remote};
 
 pub struct Request {
     awaited: Awaited,
@@ -18,16 +19,25 @@ pub struct Request {
     /// Whether the peer answers its last frame.
     answered: bool,
 
-    /// The frame: a head, then `body_len` bytes of the payload. Of these, `written` have left.
+    /// The frame: a head, then `body_len` bytes from `offset` of the payload. Of these, `written`
+    /// have left.
     head: Head,
+    offset: usize,
     body_len: usize,
     written: usize,
+    /// The bytes that are left for later pieces.
+    rest: usize,
+    /// That of an undecided read is the room for its result.
     payload: Buffer,
     /// If not empty, this is the payload instead.
     copy: Vec<u8>,
     is_inject: bool,
     /// Whether the application takes it as sent, while we still hold its payload.
     unsent_inject: bool,
+    /// Whether it asks for `FI_DELIVERY_COMPLETE`.
+    awaits_delivery: bool,
+    /// Whether a message may lie between it and the access before it.
+    follows_message: bool,
 }
 
 /// What a request's frame is.
@@ -40,17 +50,25 @@ pub enum Kind {
     Unfunded(Envelope),
     /// The announcement of the long send with this number.
     ReadyToSend(u32),
-    /// The payload that the peer has asked for, or that is handed over.
-    Data,
+    /// A piece of the payload that the receive with this number has asked for.
+    Data(u32),
+    /// The payload of an announced inject, which nobody has asked for.
+    Handover,
+    /// A read or write that may yet go directly. It may have asked for its grants.
+    Undecided { has_asked: bool },
+    /// A piece of a long write.
+    Piece,
+    /// The immediate data of a write that went directly.
+    Notice,
 }
 
-/// What a request waits for, beyond its turn on the link.
+/// What a request waits for beyond its turn on the link, as far as the endpoint keeps that order.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Order {
-    /// Nothing. Messages are ordered by matching, which their announcements already settle.
-    Turn,
-    /// The payloads of earlier messages that have a receive, which an access must not overtake.
-    AfterPayloads,
+    /// Earlier writes. Messages are ordered by matching, which their announcements already settle.
+    Message,
+    /// Earlier accesses, and the payloads of earlier messages that have a receive.
+    Access,
     /// The end of all earlier requests.
     Fence,
 }
@@ -70,7 +88,7 @@ impl Awaited {
         if len > 0 {
             self.result = ResultRoom::Other(Box::new(Buffer::nowhere(len)));
         }
-        self.report = Report::default();
+        self.report.disown();
     }
 }
 
@@ -104,17 +122,21 @@ impl Request {
         Self {
             awaited,
             kind: Kind::Whole,
-            order: if flags.contains(Flags::FENCE) { Order::Fence } else { Order::AfterPayloads },
+            order: if flags.contains(Flags::FENCE) { Order::Fence } else { Order::Access },
             cost: Credits::default(),
             is_unpaid: false,
             answered: true,
             head,
+            offset: 0,
             body_len: payload.len(),
             written: 0,
+            rest: 0,
             payload,
             copy: Vec::new(),
             is_inject: flags.contains(Flags::INJECT),
             unsent_inject: false,
+            awaits_delivery: flags.contains(Flags::DELIVERY_COMPLETE),
+            follows_message: false,
         }
     }
 
@@ -123,7 +145,7 @@ impl Request {
     pub fn message(report: Report, head: Head, payload: Buffer, flags: Flags, ack: bool) -> Self {
         let awaited = Awaited { report, len: payload.len(), result: ResultRoom::NONE };
         Self {
-            order: if flags.contains(Flags::FENCE) { Order::Fence } else { Order::Turn },
+            order: if flags.contains(Flags::FENCE) { Order::Fence } else { Order::Message },
             cost: Credits::of(payload.len()),
             answered: ack,
             ..Self::access(awaited, head, payload, flags)
@@ -140,6 +162,12 @@ impl Request {
     #[inline(always)]
     pub fn announcing(self, send: u32, lead: usize) -> Self {
         Self { kind: Kind::ReadyToSend(send), cost: Credits::ANNOUNCEMENT, body_len: lead, ..self }
+    }
+
+    /// Lets a read or write of this memory choose its path when its turn has come.
+    #[inline(always)]
+    pub fn undecided(self, local: &Buffer) -> Self {
+        Self { kind: Kind::Undecided { has_asked: false }, payload: *local, ..self }
     }
 
     /// Gives it a payload that is already a copy.
@@ -166,7 +194,7 @@ impl Request {
         self.unsent_inject
     }
 
-    pub(super) fn is_inject(&self) -> bool {
+    pub fn is_inject(&self) -> bool {
         self.is_inject
     }
 
@@ -195,7 +223,7 @@ impl Request {
     }
 
     pub(super) fn has_begun(&self) -> bool {
-        self.written > 0
+        self.written > 0 || self.offset > 0
     }
 
     /// Its byte credits have come, and are spent.
@@ -214,26 +242,103 @@ impl Request {
     /// The peer asks for the first `len` bytes of an announced payload, and may have kept the lead.
     pub fn clear_to_send(&mut self, receive: u32, len: usize, kept_lead: bool) {
         assert!(matches!(self.kind, Kind::ReadyToSend(_)) && len <= self.len());
-        let kept = if kept_lead { self.body_len.min(len) } else { 0 };
-        self.payload = self.payload.slice(kept, len - kept);
-        self.copy.drain(..kept.min(self.copy.len()));
-        self.head = Frame::Data { receive, len: len - kept, ack: self.answered }.encode();
-        (self.kind, self.body_len, self.written) = (Kind::Data, len - kept, 0);
-        self.pad();
+        self.body_len = if kept_lead { self.body_len.min(len) } else { 0 };
+        (self.kind, self.rest) = (Kind::Data(receive), len - self.body_len);
+        self.next_piece(Head::default());
     }
 
     /// Sends the payload of an announced inject without being asked.
     pub fn hand_over(&mut self) {
         let Kind::ReadyToSend(send) = self.kind else { panic!("it was not announced") };
         self.head = Frame::Handover { send, len: self.len() }.encode();
-        (self.kind, self.body_len, self.written) = (Kind::Data, self.len(), 0);
+        (self.kind, self.body_len, self.written) = (Kind::Handover, self.len(), 0);
     }
 
+    /// Whether a piece is to follow its present frame.
     #[inline(always)]
-    pub(super) fn pad(&mut self) {
-        if self.written == 0 {
-            self.head.pad_for(self.payload.address(), self.body_len);
+    pub(super) fn has_more_pieces(&self) -> bool {
+        self.rest > 0
+    }
+
+    /// Makes its frame the piece after the present body. `head` goes before that.
+    pub(super) fn next_piece(&mut self, mut head: Head) {
+        let len = self.rest.min(PIECE);
+        (self.offset, self.rest) = (self.offset + self.body_len, self.rest - len);
+        let frame = match self.kind {
+            Kind::Data(receive) => {
+                Frame::Data { receive, len, ack: self.answered && self.rest == 0 }
+            }
+            _ => Frame::Piece { len },
+        };
+        head.extend(&frame.encode());
+        head.pad_for(self.payload.address().wrapping_add(self.offset), len);
+        (self.head, self.body_len, self.written) = (head, len, 0);
+    }
+
+    /// Readies a new request's first frame for the stream.
+    #[inline(always)]
+    pub(super) fn prepare(&mut self) {
+        match self.kind {
+            Kind::Undecided { .. } => {}
+            _ if self.written > 0 => {}
+            _ if self.body_len > PIECE => {
+                let head = Frame::LongWrite(self.remote()).encode();
+                (self.kind, self.rest, self.body_len) = (Kind::Piece, self.body_len, 0);
+                self.next_piece(head);
+            }
+            _ => self.head.pad_for(self.payload.address(), self.body_len),
         }
+    }
+
+    /// What a read or write names at its peer, until it is prepared for the stream.
+    pub fn remote(&self) -> Remote {
+        match self.head.decode() {
+            Ok(Frame::Read(remote) | Frame::Write(remote)) => remote,
+            _ => panic!("it is no read or write"),
+        }
+    }
+
+    /// This side's memory in an undecided access, and the engine's own copy if that stands for it.
+    pub fn local(&self) -> (&Buffer, &[u8]) {
+        (&self.payload, &self.copy)
+    }
+
+    pub fn is_write(&self) -> bool {
+        self.awaited.report.kind.contains(Flags::WRITE)
+    }
+
+    /// An undecided access has asked for its grants.
+    pub(super) fn note_asked(&mut self) {
+        assert!(matches!(self.kind, Kind::Undecided { .. }));
+        self.kind = Kind::Undecided { has_asked: true };
+    }
+
+    /// An undecided access takes the stream, perhaps after it has failed to go directly.
+    pub fn take_stream(&mut self) {
+        assert!(matches!(self.kind, Kind::Undecided { .. }));
+        self.kind = Kind::Whole;
+        self.prepare();
+    }
+
+    /// A write has gone directly. Says whether it has immediate data, which is then its frame.
+    pub fn leave_notice(&mut self) -> bool {
+        let Remote { context, len, data: Some(data), .. } = self.remote() else { return false };
+        self.head = Frame::Notice { context, len, data }.encode();
+        (self.kind, self.body_len, self.payload) = (Kind::Notice, 0, Buffer::default());
+        true
+    }
+
+    pub(super) fn awaits_delivery(&self) -> bool {
+        self.awaits_delivery
+    }
+
+    pub(super) fn follows_message(&mut self) -> &mut bool {
+        &mut self.follows_message
+    }
+
+    /// The bytes in its present frame.
+    pub(super) fn frame_len(&self) -> usize {
+        self.head.len() + self.body_len
     }
 
     /// Takes a copy of an injected payload, which is gone when the call returns. Returns its length.
@@ -251,6 +356,9 @@ impl Request {
     pub fn disown(&mut self) -> Result<()> {
         self.awaited.disown();
         let payload = std::mem::take(&mut self.payload);
+        if self.awaited.report.kind.contains(Flags::READ) {
+            return Ok(());
+        }
         headroom::reserve(&mut self.copy, payload.len())?;
         payload.load(&mut self.copy)
     }
@@ -275,21 +383,22 @@ impl Request {
         let total = self.head.len() + self.body_len;
         while self.written < total {
             let head = self.head.get(self.written..).unwrap_or_default();
-            let offset = self.written.saturating_sub(self.head.len());
+            let done = self.written.saturating_sub(self.head.len());
+            let (offset, left) = (self.offset + done, self.body_len - done);
             let rest;
             let run = if !self.copy.is_empty() {
                 &self.copy[offset..]
             } else if self.payload.is_host() {
                 self.payload.run(offset)
             } else if head.is_empty() {
-                rest = self.payload.slice(offset, self.body_len - offset);
+                rest = self.payload.slice(offset, left);
                 let Ok(run) = outflow.run(&rest) else { return false };
                 run
             } else {
                 // No device is read for a frame that may yet be overtaken.
                 &[]
             };
-            let body = &run[..run.len().min(self.body_len - offset)];
+            let body = &run[..run.len().min(left)];
             let offered = head.len() + body.len();
             let taken = outlet.write(head, body, more || self.written + offered < total);
             self.written += taken;

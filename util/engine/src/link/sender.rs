@@ -1,23 +1,29 @@
 //! Our requests on one link: their order, their credits, and the answers that they wait for.
 //!
 //! ```text
-//! queued ──> writing ──> awaiting an answer, or a confirmation ──> reported
-//!              │   ▲
-//!              ▼   │
-//!       announced ─> cleared         (a long message; `Rendezvous` holds it while it is announced)
+//!              ┌──> direct ──> reported
+//!              │       │ with immediate data, or after a failure
+//!              │       ▼
+//! queued ──────┤    resumed
+//!              │       ▼
+//!              └──> writing ──> awaiting an answer, or a confirmation ──> reported
+//!                    │   ▲
+//!                    ▼   │
+//!             announced ─> cleared   (a long message; `Rendezvous` holds it while it is announced)
 //! ```
 
 use std::collections::VecDeque;
 
-use weft_api::{Context, Errno, Error, Flags};
-use weft_domain::Resources;
+use weft_api::{Context, Error, Flags};
 
-use super::request::{Awaited, Kind, Order, Request, ResultRoom};
-use super::{Announcements, Confirmations, Credits, Outlet};
+use super::request::{Awaited, Kind, Order, Request};
+use super::{
+    Announcements, Answers, Confirmations, Credits, DirectAccesses, Grants, Orders, Outlet,
+};
 use crate::completion::{Report, TxId};
 use crate::limits::{COPIES, QUEUED, UNANSWERED};
 use crate::memory::{Outflow, Pool};
-use crate::wire::{Violation, refusal};
+use crate::wire::{Head, Violation};
 
 pub struct Sender {
     credits: Credits,
@@ -30,19 +36,30 @@ pub struct Sender {
     /// Whether the endpoint is parting, and so reads nothing that a request could wait for.
     is_parting: bool,
 
-    /// The request whose frame is partly written.
+    orders: Orders,
+    /// The messages that had been posted when the last undecided access was.
+    messages_before_access: u64,
+    /// Whether only an answer can tell that a direct access would overtake nothing.
+    needs_probe: bool,
+    /// The request whose frame is partly written, and whether it came from `queued`.
     writing: Option<Box<Request>>,
+    is_writing_queued: bool,
     /// Long sends whose payload the peer has asked for.
     cleared: VecDeque<Box<Request>>,
+    /// A long write, between two of its pieces.
+    long_write: Option<Box<Request>>,
+    /// Accesses that have been direct, and now have a frame to write.
+    resumed: VecDeque<Box<Request>>,
     /// Requests that have not begun.
     queued: VecDeque<Box<Request>>,
-    /// Requests that are written and wait for their answer, oldest first.
-    awaiting: VecDeque<Awaited>,
+    pub answers: Answers,
+    pub direct: DirectAccesses,
+    pub grants: Grants,
     pub announcements: Announcements,
     pub confirmations: Confirmations,
     outflow: Outflow,
 
-    /// Requests that will need an answer, and are not yet `awaiting` it.
+    /// Requests that will need an answer, and are not yet among the `answers`.
     to_be_answered: usize,
     /// Queued messages that wait for byte credits.
     unfunded: usize,
@@ -74,27 +91,46 @@ pub enum CreditStatus {
     Withheld,
 }
 
-/// What [`Sender::start_next`] found.
+/// What [`Sender::start_request`] found.
 pub(super) enum Next {
-    Started,
+    /// A frame of this length has begun.
+    Started(usize),
     /// The first in the queue is to be announced, and needs a number for that.
     Unfunded(usize),
+    /// The first in the queue has to choose its path.
+    Undecided,
     HeldBack,
     Nothing,
 }
 
+/// How far [`Sender::write`] got.
+pub(super) enum Written {
+    Part,
+    /// A piece, after which another is to come.
+    Piece,
+    All(Box<Request>),
+}
+
 impl Sender {
-    pub(super) fn new(first: Credits) -> Self {
+    pub(super) fn new(first: Credits, orders: Orders) -> Self {
         Self {
             credits: first,
             peer_is_full: false,
             received: first.messages as u64,
             is_unheard: first != Credits::WINDOW,
             is_parting: false,
+            orders,
+            messages_before_access: 0,
+            needs_probe: false,
             writing: None,
+            is_writing_queued: false,
             cleared: VecDeque::new(),
+            long_write: None,
+            resumed: VecDeque::new(),
             queued: VecDeque::new(),
-            awaiting: VecDeque::new(),
+            answers: Answers::default(),
+            direct: DirectAccesses::default(),
+            grants: Grants::default(),
             outflow: Outflow::default(),
             announcements: Announcements::new(),
             confirmations: Confirmations::default(),
@@ -114,7 +150,10 @@ impl Sender {
     fn begun(&self) -> usize {
         usize::from(self.writing.is_some())
             + self.cleared.len()
-            + self.awaiting.len()
+            + usize::from(self.long_write.is_some())
+            + self.resumed.len()
+            + self.answers.count()
+            + self.direct.count()
             + self.announcements.outstanding()
             + self.confirmations.sends()
     }
@@ -126,9 +165,10 @@ impl Sender {
 
     /// How many of its requests are to change the peer's memory.
     pub fn writes(&self) -> u64 {
-        let unwritten = self.writing.iter().chain(&self.queued).map(|request| request.report());
-        let reports = unwritten.chain(self.awaiting.iter().map(|awaited| &awaited.report));
-        reports.filter(|report| report.kind.intersects(Flags::WRITE | Flags::ATOMIC)).count() as u64
+        let begun = self.writing.iter().chain(&self.long_write).chain(&self.resumed);
+        let kinds = begun.chain(&self.queued).map(|request| request.report().kind);
+        let unwritten = kinds.filter(|kind| kind.intersects(Flags::WRITE | Flags::ATOMIC)).count();
+        (unwritten + self.answers.writes() + self.direct.writes()) as u64
     }
 
     /// How many injects are not yet with the transport, and their bytes.
@@ -137,7 +177,16 @@ impl Sender {
     }
 
     pub fn has_frames_to_write(&self) -> bool {
-        self.writing.is_some() || !self.cleared.is_empty() || !self.queued.is_empty()
+        self.writing.is_some()
+            || !self.cleared.is_empty()
+            || self.long_write.is_some()
+            || !self.resumed.is_empty()
+            || !self.queued.is_empty()
+    }
+
+    /// How many requests have not begun.
+    pub fn queued(&self) -> usize {
+        self.queued.len()
     }
 
     #[inline(always)]
@@ -151,7 +200,7 @@ impl Sender {
     /// Whether one more request may wait for an answer.
     #[inline(always)]
     pub fn may_ask(&self) -> bool {
-        self.to_be_answered + self.awaiting.len() < UNANSWERED
+        self.to_be_answered + self.answers.count() < UNANSWERED
     }
 
     #[inline(always)]
@@ -197,6 +246,11 @@ impl Sender {
             request.set_unpaid(true);
             self.unpaid += 1;
         }
+        if let Kind::Undecided { .. } = request.kind() {
+            let messages = self.messages_posted();
+            *request.follows_message() =
+                std::mem::replace(&mut self.messages_before_access, messages) != messages;
+        }
     }
 
     /// Writes what the link takes of a new request, unless that must wait. Says whether all of the
@@ -209,7 +263,15 @@ impl Sender {
         more: bool,
     ) -> bool {
         debug_assert!(!self.has_frames_to_write());
-        !self.holds_back(request) && request.write(outlet, &mut self.outflow, more)
+        let is_written = !matches!(request.kind(), Kind::Undecided { .. })
+            && !self.waits_for_word(request)
+            && !self.waits_for_transfers(request)
+            && request.write(outlet, &mut self.outflow, more);
+        if is_written && request.has_more_pieces() {
+            request.next_piece(Head::default());
+            return false;
+        }
+        is_written
     }
 
     pub(super) fn hold_inject(&mut self, request: &mut Request, pool: &mut Pool) {
@@ -221,6 +283,7 @@ impl Sender {
     pub(super) fn enqueue(&mut self, request: Box<Request>) {
         if request.has_begun() {
             assert!(self.writing.replace(request).is_none(), "frames never interleave");
+            self.is_writing_queued = false;
         } else {
             self.queued.push_back(request);
         }
@@ -238,24 +301,66 @@ impl Sender {
         awaited
     }
 
-    /// Whether a request must wait, though none is queued ahead of it.
+    /// Whether a request must wait for the peer, though none is queued ahead of it.
     #[inline]
-    fn holds_back(&self, request: &Request) -> bool {
+    fn waits_for_word(&self, request: &Request) -> bool {
         let lacks_credits = matches!(request.kind(), Kind::Unfunded(_))
             && self.credits.bytes < Credits::of(request.len()).bytes
             && !self.peer_is_full
             || request.is_unpaid() && self.credits.messages == 0;
         let is_early = match request.order() {
-            Order::Turn => false,
-            Order::AfterPayloads => self.announcements.any_undecided(),
+            Order::Message => false,
+            Order::Access => self.announcements.any_undecided() && self.orders.access_after_message,
             Order::Fence => self.begun() > 0,
         };
         (lacks_credits || is_early) && !self.is_parting
     }
 
+    /// Whether it must wait for payloads that are in pieces, or on the other plane.
+    #[inline]
+    fn waits_for_transfers(&self, request: &Request) -> bool {
+        let Self { orders, long_write, direct, cleared, .. } = self;
+        match request.order() {
+            Order::Message => {
+                (long_write.is_some() || direct.writes() > 0) && orders.message_after_write
+            }
+            Order::Access => {
+                let is_streamed = !matches!(request.kind(), Kind::Undecided { .. });
+                long_write.is_some()
+                    || !cleared.is_empty() && orders.access_after_message
+                    || !direct.is_empty() && is_streamed && orders.among_accesses
+            }
+            Order::Fence => long_write.is_some() || !cleared.is_empty() || !direct.is_empty(),
+        }
+    }
+
     /// Whether the queue cannot move without word from the peer.
     pub fn waits_for_peer(&self) -> bool {
-        self.queued.front().is_some_and(|first| self.holds_back(first))
+        self.queued.front().is_some_and(|first| self.waits_for_word(first))
+    }
+
+    /// Whether a direct access need wait for no answer.
+    #[inline(always)]
+    pub fn is_quiet(&self) -> bool {
+        !self.answers.awaits_access()
+            || !self.orders.among_accesses && !self.orders.access_after_message
+    }
+
+    /// Whether a direct access may start now, on a plane that does or does not keep order.
+    pub fn may_go_direct(&self, plane_keeps_order: bool) -> bool {
+        self.is_quiet()
+            && !self.direct.has_failure()
+            && (plane_keeps_order || !self.orders.among_accesses || self.direct.is_empty())
+    }
+
+    /// Requests on an earlier link may still be on their way, until the peer has read this one.
+    pub fn follow_broken_link(&mut self) {
+        (self.needs_probe, self.orders.among_accesses) = (true, true);
+    }
+
+    /// Whether a request must be answered before a direct access starts. The caller then sends one.
+    pub fn take_probe(&mut self) -> bool {
+        std::mem::take(&mut self.needs_probe)
     }
 
     pub fn is_parting(&self) -> bool {
@@ -267,30 +372,73 @@ impl Sender {
     }
 
     /// Goes on with the present frame, and gives its request up once all of it has left.
-    pub(super) fn write(&mut self, outlet: &mut Outlet<'_>) -> Option<Box<Request>> {
-        if self.writing.as_mut()?.write(outlet, &mut self.outflow, true) {
-            return self.writing.take();
+    pub(super) fn write(&mut self, outlet: &mut Outlet<'_>) -> Written {
+        let mut request = self.writing.take().expect("a frame has begun");
+        if !request.write(outlet, &mut self.outflow, true) {
+            // One that has not begun can still be cancelled, and overtaken by replies.
+            match self.is_writing_queued && !request.has_begun() {
+                true => self.queued.push_front(request),
+                false => self.writing = Some(request),
+            }
+            return Written::Part;
         }
-        // One that has not begun can still be cancelled, and overtaken by replies.
-        if let Some(request) =
-            self.writing.take_if(|request| !request.has_begun() && request.kind() != Kind::Data)
-        {
-            self.queued.push_front(request);
+        if !request.has_more_pieces() {
+            return Written::All(request);
         }
-        None
+        request.next_piece(Head::default());
+        match request.kind() {
+            Kind::Data(_) => self.cleared.push_front(request),
+            _ => {
+                assert!(self.long_write.replace(request).is_none(), "long writes never interleave")
+            }
+        }
+        Written::Piece
     }
 
-    /// Chooses the next frame: a payload that was asked for, or else the oldest request.
-    pub(super) fn start_next(&mut self) -> Next {
-        assert!(self.writing.is_none(), "frames never interleave");
-        if let Some(request) = self.cleared.pop_front() {
-            self.writing = Some(request);
-            return Next::Started;
+    /// Whether what has begun is still to be finished. An endpoint that parts does so only for the
+    /// sake of its injects.
+    fn goes_on(&self) -> bool {
+        !self.is_parting || self.unsent_injects > 0
+    }
+
+    /// Whether a long payload waits for its turn.
+    pub(super) fn has_pieces(&self) -> bool {
+        (!self.cleared.is_empty() || self.long_write.is_some()) && self.goes_on()
+    }
+
+    /// Begins the next piece, and returns its length. A write is first, since it holds others back.
+    pub(super) fn start_piece(&mut self) -> usize {
+        let request = self.long_write.take().or_else(|| self.cleared.pop_front());
+        self.start(request.expect("a long payload has its turn"), false)
+    }
+
+    fn start(&mut self, request: Box<Request>, is_queued: bool) -> usize {
+        let len = request.frame_len();
+        assert!(self.writing.replace(request).is_none(), "frames never interleave");
+        self.is_writing_queued = is_queued;
+        len
+    }
+
+    /// Begins the oldest request, unless that must wait.
+    pub(super) fn start_request(&mut self) -> Next {
+        if self.long_write.is_none()
+            && self.goes_on()
+            && let Some(request) = self.resumed.pop_front()
+        {
+            return Next::Started(self.start(request, false));
         }
-        if self.waits_for_peer() {
+        let Some(first) = self.queued.front() else {
+            return if self.has_frames_to_write() { Next::HeldBack } else { Next::Nothing };
+        };
+        if self.waits_for_word(first) || self.waits_for_transfers(first) {
             return Next::HeldBack;
         }
-        let Some(first) = self.queued.front_mut() else { return Next::Nothing };
+        let first = &mut self.queued[0];
+        if let Kind::Undecided { .. } = first.kind() {
+            let follows_message = std::mem::take(first.follows_message());
+            self.needs_probe |= follows_message && self.orders.access_after_message;
+            return Next::Undecided;
+        }
         if first.is_unpaid() {
             first.set_unpaid(false);
             self.credits.subtract(first.cost());
@@ -303,8 +451,32 @@ impl Sender {
             first.fund();
             (self.credits.bytes, self.unfunded) = (left, self.unfunded - 1);
         }
-        self.writing = self.queued.pop_front();
-        Next::Started
+        let request = self.queued.pop_front().expect("it is the first");
+        Next::Started(self.start(request, true))
+    }
+
+    /// The first in the queue, which is undecided.
+    pub fn undecided(&self) -> &Request {
+        &self.queued[0]
+    }
+
+    /// It has asked for its grants.
+    pub fn note_asked(&mut self) {
+        self.queued[0].note_asked();
+    }
+
+    /// It takes the stream.
+    pub fn stream_undecided(&mut self) {
+        self.queued[0].take_stream();
+    }
+
+    /// It becomes the newest direct access.
+    pub(super) fn direct_undecided(&mut self) {
+        self.direct.push(self.queued.pop_front().expect("it is the first"));
+    }
+
+    pub(super) fn resume(&mut self, request: Box<Request>) {
+        self.resumed.push_back(request);
     }
 
     /// Turns the first in the queue, whose credits are withheld, into an announcement.
@@ -319,53 +491,8 @@ impl Sender {
     }
 
     pub(super) fn push_cleared(&mut self, request: Box<Request>) {
-        assert!(request.kind() == Kind::Data);
+        assert!(matches!(request.kind(), Kind::Data(_) | Kind::Handover));
         self.cleared.push_back(request);
-    }
-
-    #[inline(always)]
-    pub fn await_answer(&mut self, awaited: Awaited) {
-        self.awaiting.push_back(awaited);
-    }
-
-    /// The request that the next answer is for.
-    #[inline(always)]
-    pub fn oldest_awaited(&self) -> Option<&Awaited> {
-        self.awaiting.front()
-    }
-
-    /// Completes the oldest request that waits for an answer with its whole result, if that has one
-    /// range of host memory to go to, of just that length. Says whether it did.
-    #[inline(always)]
-    pub fn complete_with(&mut self, resources: &mut Resources, result: &[u8]) -> bool {
-        match self.oldest_awaited() {
-            Some(Awaited { result: ResultRoom::Run(room), .. }) if room.len() == result.len() => {
-                room.fill(result);
-                self.answer_arrived(resources, 1, None).is_ok()
-            }
-            _ => false,
-        }
-    }
-
-    /// Completes the oldest `count` requests that wait for an answer.
-    #[inline]
-    pub fn answer_arrived(
-        &mut self,
-        resources: &mut Resources,
-        count: usize,
-        error: Option<Errno>,
-    ) -> Result<(), Violation> {
-        for _ in 0..count {
-            let Awaited { report, len, .. } =
-                self.awaiting.pop_front().ok_or("an answer to no request")?;
-            report.finish(resources, len, error.map_or(Ok(()), |errno| Err(refusal(errno))));
-        }
-        Ok(())
-    }
-
-    /// Takes out the oldest request that waits for an answer, when the link has closed.
-    pub fn take_awaited(&mut self) -> Option<Awaited> {
-        self.awaiting.pop_front()
     }
 
     /// Takes out a request that has not begun, and gets its credits back.
@@ -378,6 +505,9 @@ impl Sender {
         if !request.is_unpaid() {
             self.credits.add(request.cost());
         }
+        // Which accesses follow a message is no longer known.
+        self.messages_before_access = u64::MAX;
+        self.needs_probe |= self.orders.access_after_message;
     }
 
     /// Takes out a context's requests that have not begun, and that none of its injects follows.
@@ -392,38 +522,49 @@ impl Sender {
         cancelled
     }
 
-    /// The requests that have a frame to write.
+    /// The requests that have a frame to write or may get one, and are out of the transport's reach.
     pub fn requests_mut(&mut self) -> impl Iterator<Item = &mut Request> {
-        self.writing.iter_mut().chain(&mut self.cleared).chain(&mut self.queued).map(|it| &mut **it)
+        let begun = self.writing.iter_mut().chain(&mut self.cleared).chain(&mut self.long_write);
+        let direct = self.direct.requests_at_rest().chain(&mut self.resumed);
+        begun.chain(direct).chain(&mut self.queued).map(|it| &mut **it)
     }
 
     /// Lets go of the reports and the results of a context's requests that have been written.
     pub fn disown_written(&mut self, tx: TxId) {
-        self.awaiting.iter_mut().filter(|it| it.report.tx == tx).for_each(Awaited::disown);
+        self.answers.disown(tx);
         let reports = self.confirmations.reports_mut().filter(|report| report.tx == tx);
-        reports.for_each(|report| *report = Report::default());
+        reports.for_each(Report::disown);
     }
 
-    /// The endpoint is parting. Takes out the requests that have not begun, and that no inject
-    /// must follow. The rest leave without waiting for the peer.
+    /// The endpoint is parting. Takes out the requests that no inject must follow, but for a frame
+    /// that has begun. The rest leave without waiting for the peer.
     pub(super) fn part(&mut self) -> VecDeque<Box<Request>> {
-        self.is_parting = true;
-        let last_inject = self.queued.iter().rposition(|request| request.is_unsent_inject());
-        let mut dropped = self.queued.split_off(last_inject.map_or(0, |place| place + 1));
-        let (unpaid, paid): (VecDeque<_>, _) =
-            self.queued.drain(..).partition(|request| request.is_unpaid());
-        let (needed, unneeded): (_, VecDeque<_>) = (self.cleared.drain(..))
-            .partition(|request| request.is_unsent_inject() || last_inject.is_some());
-        (self.queued, self.cleared) = (paid, needed);
-        dropped.extend(unpaid.into_iter().chain(unneeded));
+        let mut dropped = VecDeque::new();
+        if !std::mem::replace(&mut self.is_parting, true) {
+            let last_inject = self.queued.iter().rposition(|request| request.is_unsent_inject());
+            dropped = self.queued.split_off(last_inject.map_or(0, |place| place + 1));
+            let (unpaid, paid): (VecDeque<_>, _) =
+                self.queued.drain(..).partition(|request| request.is_unpaid());
+            let (needed, unneeded): (_, VecDeque<_>) = (self.cleared.drain(..))
+                .partition(|request| request.is_unsent_inject() || last_inject.is_some());
+            (self.queued, self.cleared) = (paid, needed);
+            dropped.extend(unpaid.into_iter().chain(unneeded));
+        }
+        if !self.goes_on() {
+            dropped.extend(self.cleared.drain(..).chain(self.long_write.take()));
+            dropped.append(&mut self.resumed);
+        }
         dropped
     }
 
-    /// Takes out the oldest request that has a frame to write, when the link has closed.
+    /// Takes out the oldest request that is direct or has a frame to write, when the link has closed.
     pub fn take_unwritten(&mut self) -> Option<Box<Request>> {
         self.outflow.end();
         (self.writing.take())
             .or_else(|| self.cleared.pop_front())
+            .or_else(|| self.long_write.take())
+            .or_else(|| self.resumed.pop_front())
+            .or_else(|| self.direct.take_ended().map(|(request, _)| request))
             .or_else(|| self.queued.pop_front())
     }
 

@@ -7,19 +7,23 @@ use weft_domain::Resources;
 use weft_transport::LinkId;
 
 use super::{
-    Awaited, Credits, Kind, Link, Outlet, PeerAddress, Phase, Receiver, Replies, Request, Sender,
-    Serial,
+    Awaited, Credits, Kind, Link, Orders, Outlet, PeerAddress, Phase, Receiver, Replies, Request,
+    ResultRoom, Sender, Serial,
 };
 use crate::memory::Pool;
 use crate::wire::Frame;
 
-#[derive(Default)]
 pub struct Links {
+    orders: Orders,
     slots: Vec<Option<Box<Link>>>,
     count: usize,
     opened: u64,
     /// The links that are busy or closing.
     pending: Vec<LinkId>,
+    /// Whether one of them has stopped writing with room left, to let input be read.
+    has_yielded: bool,
+    /// The direct accesses of all links.
+    direct: usize,
     /// Requests that the application believes sent, and that are not yet with the transport.
     unsent_injects: usize,
     /// Requests that have ended, kept so that steady traffic allocates nothing.
@@ -28,6 +32,12 @@ pub struct Links {
 }
 
 impl Links {
+    pub fn new(orders: Orders) -> Self {
+        let (slots, count, opened, pending, has_yielded, direct, unsent_injects, spare) =
+            Default::default();
+        Self { orders, slots, count, opened, pending, has_yielded, direct, unsent_injects, spare }
+    }
+
     /// Adds a link that is connecting. The number comes from the transport, and so is checked.
     /// Each side starts with the `first` credits.
     pub fn insert(
@@ -56,7 +66,9 @@ impl Links {
             goodbye_at: None,
             is_muted: false,
             cause: None,
-            sender: Sender::new(first),
+            allowance: 0,
+            has_served_read: false,
+            sender: Sender::new(first, self.orders),
             receiver: Receiver::new(first),
             replies: Replies::default(),
         }));
@@ -92,7 +104,7 @@ impl Links {
 
     /// The transport has closed a link whose input has yet to be read, and may use its number again.
     pub fn end(&mut self, id: LinkId) {
-        self.pending.retain(|&pending| pending != id);
+        self.cut(id);
         self[id].phase = if self[id].is_open() { Phase::Ended } else { Phase::Closed };
     }
 
@@ -111,9 +123,15 @@ impl Links {
 
     /// The transport has closed a link. Returns our own cause, if we had given it up.
     pub fn close(&mut self, id: LinkId) -> Option<Error> {
-        self.pending.retain(|&pending| pending != id);
+        self.cut(id);
+        self.direct -= self[id].sender.direct.count();
         self[id].phase = Phase::Closed;
         self[id].cause.take()
+    }
+
+    fn cut(&mut self, id: LinkId) {
+        self.pending.retain(|&pending| pending != id);
+        self[id].sender.direct.cut();
     }
 
     /// Takes out a closed link, all of whose requests have ended.
@@ -164,16 +182,51 @@ impl Links {
         let id = self.pending.swap_remove(place);
         let link = &mut self[id];
         link.phase = match link.phase {
-            Phase::Busy => Phase::Idle,
+            Phase::Busy if link.sender.direct.is_empty() => Phase::Idle,
+            Phase::Busy => Phase::Direct,
             Phase::Closing => Phase::Closed,
             _ => unreachable!("only busy and closing links are pending"),
         };
     }
 
+    pub fn has_yielded(&self) -> bool {
+        self.has_yielded
+    }
+
+    pub fn set_yielded(&mut self, has_yielded: bool) {
+        self.has_yielded = has_yielded;
+    }
+
+    pub fn has_direct_accesses(&self) -> bool {
+        self.direct > 0
+    }
+
+    /// Makes a link's undecided access its newest direct one.
+    pub fn go_direct(&mut self, id: LinkId) {
+        self[id].sender.direct_undecided();
+        self.direct += 1;
+    }
+
+    /// Takes out a link's oldest direct access if it has ended, with its failure.
+    pub fn take_ended(&mut self, id: LinkId) -> Option<(Box<Request>, Option<Errno>)> {
+        let link = &mut self[id];
+        let ended = link.sender.direct.take_ended()?;
+        if link.phase == Phase::Direct && link.sender.direct.is_empty() {
+            link.phase = Phase::Idle;
+        }
+        self.direct -= 1;
+        Some(ended)
+    }
+
+    /// Queues the frame of an access that has been direct.
+    pub fn resume(&mut self, id: LinkId, request: Box<Request>) {
+        self.mark_busy(id).sender.resume(request);
+    }
+
     #[inline(always)]
     fn mark_busy(&mut self, id: LinkId) -> &mut Link {
         let link = self.slots[id.0 as usize].as_deref_mut().expect(IN_USE);
-        if link.phase == Phase::Idle {
+        if link.is_clear() {
             link.phase = Phase::Busy;
             self.pending.push(id);
         }
@@ -239,11 +292,11 @@ impl Links {
             }
             None => Box::new(request),
         };
-        request.pad();
+        request.prepare();
         let id = outlet.link();
         let link = self.slots[id.0 as usize].as_deref_mut().expect(IN_USE);
         link.sender.accept(&mut request);
-        let written = link.is_idle()
+        let written = link.is_clear()
             && link.sender.write_new(&mut request, outlet, flags.contains(Flags::MORE));
         if flags.contains(Flags::INJECT) && !(written && request.kind() == Kind::Whole) {
             link.sender.hold_inject(&mut request, pool);
@@ -273,15 +326,24 @@ impl Links {
         let answered = request.is_answered();
         // An entry that waits for the peer's answer promises nothing until then.
         let is_inject = request.is_inject() && !(answered && request.report().writes_entry);
+        let is_notice = request.kind() == Kind::Notice;
+        let is_reported_early = is_notice && !request.awaits_delivery();
         let awaited = self.retire(id, request, pool);
         let sender = &mut self[id].sender;
         if is_inject {
             sender.confirmations.inject_written();
         }
-        if answered {
-            sender.await_answer(awaited);
-        } else {
+        if is_reported_early {
+            // Its write has landed, and need not wait for the peer's processor.
+            let report = awaited.report.for_late_failure();
+            sender.answers.await_other(Awaited { report, len: 0, result: ResultRoom::NONE });
+        }
+        if !answered || is_reported_early {
             sender.confirmations.send_written(resources, awaited.report, awaited.len);
+        } else if awaited.report.kind.intersects(Flags::RMA | Flags::ATOMIC) && !is_notice {
+            sender.answers.await_access(awaited);
+        } else {
+            sender.answers.await_other(awaited);
         }
     }
 

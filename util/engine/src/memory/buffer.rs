@@ -3,11 +3,13 @@
 //! `run`, `run_mut`, `write` and `append_to` are for host memory. `load` and `store` also reach
 //! devices, and can fail.
 
+use std::ops::Range;
 use std::{ptr, slice};
 
-use weft_api::{Buffers, Errno, Placement, Result, Segment};
+use weft_api::{Buffers, Descriptor, Errno, Placement, Result, Segment};
 use weft_transport::{SharedBytes, copy_bytes};
 
+use super::registrations::RegistrationId;
 use super::take;
 use crate::device::{DeviceId, Devices};
 use crate::limits::SEGMENTS;
@@ -72,6 +74,8 @@ pub struct Buffer {
     device: Option<DeviceId>,
     /// A bit for each that is.
     on_device: u8,
+    /// What the application's descriptors name, in any order.
+    registrations: [Option<RegistrationId>; SEGMENTS],
 }
 
 impl Buffer {
@@ -93,7 +97,24 @@ impl Buffer {
     pub unsafe fn single(segment: Segment) -> Self {
         let mut segments = [Segment::default(); SEGMENTS];
         segments[0] = segment;
-        Self { segments, len: segment.len, device: None, on_device: 0 }
+        Self { segments, len: segment.len, ..Self::default() }
+    }
+
+    /// Notes the registrations that these descriptors name.
+    pub fn described_by(mut self, descriptors: &[Descriptor]) -> Self {
+        for (registration, &descriptor) in self.registrations.iter_mut().zip(descriptors) {
+            *registration = RegistrationId::of(descriptor);
+        }
+        self
+    }
+
+    pub(super) fn registrations(&self) -> impl Iterator<Item = RegistrationId> {
+        self.registrations.iter().flatten().copied()
+    }
+
+    #[inline(always)]
+    pub fn is_registered(&self) -> bool {
+        self.registrations != [None; SEGMENTS]
     }
 
     /// One of that length that drops what is written to it. It cannot be read.
@@ -153,12 +174,25 @@ impl Buffer {
 
     /// The whole buffer, if it is one range that a transport may reach by itself.
     pub fn contiguous(&self, peer_to_peer: bool) -> Option<(Segment, Placement)> {
-        let placement = match self.device_run(0).map(|(_, id)| id.get()) {
-            None => Placement::HOST,
-            Some(device) if peer_to_peer && device.copy.is_none() => device.placement,
-            Some(_) => return None,
-        };
-        (self.segments[0].len == self.len).then_some((self.segments[0], placement))
+        self.reachable(0, peer_to_peer).filter(|(segment, _)| segment.len == self.len)
+    }
+
+    /// The range that starts at `offset`, if a transport may reach it by itself.
+    pub fn reachable(&self, offset: usize, peer_to_peer: bool) -> Option<(Segment, Placement)> {
+        let (segment, device) = self.runs(offset).next()?;
+        match device.map(DeviceId::get) {
+            None => Some((segment, Placement::HOST)),
+            Some(device) if peer_to_peer && device.copy.is_none() => {
+                Some((segment, device.placement))
+            }
+            Some(_) => None,
+        }
+    }
+
+    /// The addresses of its ranges.
+    pub fn addresses(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let ranges = self.segments.map(|it| it.base.addr()..it.base.addr().saturating_add(it.len));
+        ranges.into_iter().filter(|range| !range.is_empty())
     }
 
     /// The ranges from `offset` on, none of them empty, and the device of each.
@@ -195,7 +229,8 @@ impl Buffer {
     /// At most `len` bytes from `offset` on.
     #[inline]
     pub fn slice(&self, offset: usize, len: usize) -> Self {
-        let mut slice = Self { device: self.device, ..Self::default() };
+        let Self { device, registrations, .. } = *self;
+        let mut slice = Self { device, registrations, ..Self::default() };
         let first = self.segments[0];
         if offset.saturating_add(len) <= first.len {
             slice.segments[0] = Segment { base: first.base.wrapping_add(offset), len };

@@ -3,6 +3,7 @@
 #[allow(unsafe_code)]
 mod buffer;
 mod pool;
+mod registrations;
 #[allow(unsafe_code)]
 mod shared;
 #[allow(unsafe_code)]
@@ -10,6 +11,7 @@ mod staging;
 
 pub use buffer::{Buffer, Run};
 pub use pool::Pool;
+pub use registrations::{RegistrationId, Registrations};
 pub use shared::{RegionMemory, RegionRun, WORDWISE};
 pub use staging::{Inflow, Outflow};
 

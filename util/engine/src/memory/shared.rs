@@ -5,6 +5,7 @@
 //! counter of 1, 2, 4 or 8 aligned bytes is never torn, and never comes back after its owner has
 //! cleared it. A longer access is a plain copy, as a device's would be.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
@@ -116,6 +117,10 @@ impl From<Buffer> for RegionMemory {
 }
 
 impl RegionMemory {
+    pub fn addresses(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        self.0.addresses()
+    }
+
     pub(super) fn buffer(&self) -> &Buffer {
         &self.0
     }

@@ -58,6 +58,14 @@ impl Delivery {
         }
         is_chosen
     }
+
+    /// Takes the duty out, and leaves one that drops the rest of the payload.
+    pub fn take(&mut self) -> Self {
+        let buffer = Buffer::nowhere(self.buffer.len());
+        let (envelope, origin) = (self.envelope, self.origin.clone());
+        let rest = Self { buffer, envelope, origin, report: Report::default(), part_of: None };
+        std::mem::replace(self, rest)
+    }
 }
 
 /// A delivery whose payload is still with the sender.
@@ -65,7 +73,7 @@ pub struct LongReceive {
     pub delivery: Delivery,
     /// The sender's number for the message.
     pub send: u32,
-    /// How much of the lead it keeps, if it was ready for one.
+    /// How much the lead and earlier pieces fill. `None` if it was not ready for a lead.
     pub kept: Option<usize>,
 }
 

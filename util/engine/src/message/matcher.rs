@@ -33,8 +33,8 @@ pub struct Matcher<'a> {
 pub enum Incoming {
     /// A matched receive.
     Receive(Delivery),
-    /// The start of the streamed receive with this number.
-    Lead(u32),
+    /// The streamed receive with this number, for its lead or a piece that is not the last.
+    Part(u32),
     /// A message that had no receive when it began to arrive.
     Unexpected(Envelope, Vec<u8>),
     /// Nowhere, since the endpoint has no such context, or it is a lead with no place.
@@ -100,7 +100,7 @@ impl Matcher<'_> {
         let streamed = self.receive_long(LongReceive { delivery, send, kept }, grant);
         Ok(streamed
             .and_then(|receive| kept.map(|_| receive))
-            .map_or(Incoming::Skipped, Incoming::Lead))
+            .map_or(Incoming::Skipped, Incoming::Part))
     }
 
     /// All of a payload has arrived; `stored` says whether it reached its buffer. Returns the
@@ -113,7 +113,12 @@ impl Matcher<'_> {
     ) -> Result<(), Errno> {
         match incoming {
             Incoming::Receive(delivery) => self.finish(delivery, stored),
-            Incoming::Lead(_) => {}
+            Incoming::Part(receive) => {
+                if stored.is_err() {
+                    let delivery = self.rendezvous.delivery(receive).take();
+                    self.finish(delivery, stored);
+                }
+            }
             // Its receive may have come meanwhile.
             Incoming::Unexpected(envelope, payload) => {
                 let (binding, content) = (self.binding_of(&envelope), Content::Payload(payload));

@@ -101,6 +101,11 @@ impl PostedQueue {
         self.receives.len() + self.fifos.iter().map(|fifo| fifo.items().len()).sum::<usize>()
     }
 
+    pub fn buffers(&self) -> impl Iterator<Item = Buffer> {
+        let plain = self.fifos.iter().flat_map(Fifo::items).map(|receive| receive.room.into());
+        self.receives.iter().map(|(_, receive)| receive.buffer).chain(plain)
+    }
+
     /// Whether a message of that kind could find a receive.
     pub fn has_any(&self, tagged: bool) -> bool {
         !self.fifos[usize::from(tagged)].is_empty() || !self.indexes[usize::from(tagged)].is_empty()

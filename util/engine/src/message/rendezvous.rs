@@ -10,7 +10,7 @@
 //! completes <── Finish ────────────────────────────┤    completes
 //!     │                                            │ without one, or if the fetch fails
 //! cleared <──── ClearToSend ───────────────────────┘
-//! completes ─── Data ────────────────────────────> completes
+//! completes ─── Data, in pieces ─────────────────> completes
 //! ```
 //!
 //! `Finish` and `ClearToSend` are the two *verdicts*. `Finish` also ends a message that is
@@ -29,10 +29,11 @@ use weft_api::{Errno, Result};
 use weft_domain::Resources;
 use weft_transport::{GRANT_LIMIT, LinkId, Ticket, Transport};
 
+use super::Incoming;
 use super::delivery::{Delivery, LongReceive};
 use super::transfer::Transfers;
 use crate::link::{Kind, Link, Links, Request, Serial};
-use crate::memory::{Buffer, Pool};
+use crate::memory::{Buffer, Pool, Registrations};
 use crate::wire::{Envelope, Frame, Head, Violation, refusal};
 
 /// A lead leaves this much of the eager limit, so that its head does not cost a packet.
@@ -80,12 +81,13 @@ impl Rendezvous {
         &mut self,
         (transport, id, link): (&mut dyn Transport, LinkId, &Link),
         envelope: Envelope,
-        (payload, lasting): (&Buffer, bool),
+        (payload, registrations, lasting): (&Buffer, &Registrations, bool),
         eager_limit: usize,
     ) -> (u32, Head, usize) {
         let mut room = [0; GRANT_LIMIT];
         let may_expose = lasting && link.is_usable() && payload.len() > 0;
-        let exposed = may_expose.then(|| self.transfers.expose(transport, id, payload, &mut room));
+        let exposed = may_expose
+            .then(|| self.transfers.expose((transport, id), (payload, registrations), &mut room));
         let (ticket, grant) = exposed.flatten().unzip();
         // A lead may be dropped, and a copy from a device is too dear for that. A link that has
         // other work needs none.
@@ -128,7 +130,8 @@ impl Rendezvous {
     fn hear(&mut self, link: &mut Link, send: u32, news: Heard) -> Option<&LongSend> {
         let long = self.sends.get_mut(send as usize).filter(|long| long.link == link.serial())?;
         let has_seen = long.request.is_some() || link.sender.is_announcing(send);
-        if !has_seen || long.heard == news || matches!(long.heard, Heard::Verdict(_)) {
+        // An absent peer says `Unexpected` before it has looked, and perhaps again when it has.
+        if !has_seen || matches!(long.heard, Heard::Verdict(_)) {
             return None;
         }
         if std::mem::replace(&mut long.heard, news) == Heard::Nothing && long.request.is_some() {
@@ -274,29 +277,37 @@ impl Rendezvous {
         Some(clear_to_send(&mut self.receives, links, receive))
     }
 
-    /// Where the lead of a streamed message goes.
-    pub fn lead_buffer(&mut self, receive: u32) -> &mut Buffer {
-        &mut self.receives[receive as usize].delivery.buffer
+    /// The delivery of a streamed message, for any part of it but the last.
+    pub fn delivery(&mut self, receive: u32) -> &mut Delivery {
+        &mut self.receives[receive as usize].delivery
     }
 
-    /// The head of a payload of `len` bytes has arrived. Returns its delivery, and how much of that
-    /// the lead has filled.
+    /// The buffers of the receives that wait for their payloads.
+    pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        let streamed = self.receives.iter().map(|(_, receive)| receive);
+        streamed.chain(self.transfers.receives()).map(|receive| &receive.delivery.buffer)
+    }
+
+    /// The head of a piece of `len` bytes has arrived. Says where it goes, and at which offset.
     pub fn data_arrived(
         &mut self,
         link: &mut Link,
         receive: u32,
         len: usize,
-    ) -> Result<(Delivery, usize), Violation> {
-        let is_asked_for = |LongReceive { delivery, kept, .. }: &LongReceive| {
+    ) -> Result<(Incoming, usize), Violation> {
+        let is_asked_for = |LongReceive { delivery, kept, .. }: &&mut LongReceive| {
             delivery.origin.serial == link.serial()
-                && delivery.buffer.len() - kept.unwrap_or(0) == len
+                && len <= delivery.buffer.len() - kept.unwrap_or(0)
         };
-        if !self.receives.get(receive as usize).is_some_and(is_asked_for) {
-            return Err("a payload that was not asked for");
+        let long = self.receives.get_mut(receive as usize).filter(is_asked_for);
+        let long = long.ok_or("a payload that was not asked for")?;
+        let start = long.kept.unwrap_or(0);
+        if start + len < long.delivery.buffer.len() {
+            long.kept = Some(start + len);
+            return Ok((Incoming::Part(receive), start));
         }
-        let LongReceive { delivery, kept, .. } = self.receives.remove(receive as usize);
         link.receiver.note_long_receive_ended();
-        Ok((delivery, kept.unwrap_or(0)))
+        Ok((Incoming::Receive(self.receives.remove(receive as usize).delivery), start))
     }
 
     /// Starts the fetches and makes the revocations that are due.
@@ -304,9 +315,9 @@ impl Rendezvous {
         &mut self,
         transport: &mut dyn Transport,
         links: &mut Links,
-        pool: &mut Pool,
+        memory: (&Registrations, &mut Pool),
     ) {
-        self.transfers.call_transport(transport, (links, pool), |links, receive| {
+        self.transfers.call_transport(transport, links, memory, |links, receive| {
             clear_to_send(&mut self.receives, links, receive);
         });
     }

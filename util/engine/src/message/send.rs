@@ -7,7 +7,7 @@ use super::Rendezvous;
 use crate::completion::{Bindings, Report, TxId, message_kind};
 use crate::limits::{ALWAYS_EAGER, check_length};
 use crate::link::{CreditStatus, Credits, Link, Needs, Request};
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Registrations};
 use crate::wire::{Envelope, Frame};
 
 /// Completion levels that need word from the peer.
@@ -69,7 +69,7 @@ impl<'a> Outgoing<'a> {
         self,
         (bindings, context): (&Bindings, u8),
         (transport, id, link): (&mut dyn Transport, LinkId, &Link),
-        rendezvous: &mut Rendezvous,
+        (rendezvous, registrations): (&mut Rendezvous, &Registrations),
     ) -> Request {
         let (Message { tag, data, flags, .. }, len) = (*self.message, self.payload.len());
         let context = bindings.context.unwrap_or(context);
@@ -83,7 +83,7 @@ impl<'a> Outgoing<'a> {
             Some(CreditStatus::Withheld) | None => {
                 let is_lasting = !flags.contains(Flags::INJECT)
                     && (bindings.send.tx == TxId::default() || transport.can_revoke(id));
-                let payload = (self.payload, is_lasting);
+                let payload = (self.payload, registrations, is_lasting);
                 let (send, head, lead) =
                     rendezvous.announce((transport, id, link), envelope, payload, self.eager_limit);
                 request(head).announcing(send, lead)

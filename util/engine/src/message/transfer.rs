@@ -8,11 +8,11 @@
 use std::collections::VecDeque;
 
 use slab::Slab;
-use weft_transport::{GRANT_LIMIT, LinkId, Ticket, Transport};
+use weft_transport::{GRANT_LIMIT, LinkId, Remote, Start, Ticket, Transport};
 
 use super::delivery::LongReceive;
 use crate::link::{Links, Serial};
-use crate::memory::{Buffer, Pool};
+use crate::memory::{Buffer, Pool, Registrations};
 
 /// The bits of a ticket that are its slot. Past that many transfers, payloads are streamed.
 const SLOT_BITS: u32 = 20;
@@ -59,6 +59,13 @@ impl Transfers {
         self.fetching > 0
     }
 
+    pub(super) fn receives(&self) -> impl Iterator<Item = &LongReceive> {
+        self.slots.iter().filter_map(|(_, (_, transfer))| match transfer {
+            Transfer::Starting(receive, _) | Transfer::Fetching(receive) => Some(receive),
+            Transfer::Exposed | Transfer::Revoking => None,
+        })
+    }
+
     /// Whether a fetch has started since this was last asked.
     pub fn take_just_started(&mut self) -> bool {
         std::mem::take(&mut self.just_started)
@@ -80,15 +87,21 @@ impl Transfers {
     /// caller [revokes](Self::revoke) no later than it completes the send, and the grant.
     pub(super) fn expose<'a>(
         &mut self,
-        transport: &mut dyn Transport,
-        link: LinkId,
-        payload: &Buffer,
+        (transport, link): (&mut dyn Transport, LinkId),
+        (payload, registrations): (&Buffer, &Registrations),
         room: &'a mut [u8; GRANT_LIMIT],
     ) -> Option<(Ticket, &'a [u8])> {
         let (ticket, memory) = (self.next_ticket()?, payload.contiguous(self.peer_to_peer)?);
         // SAFETY: the payload is valid until its send completes. The application learns of that
         // only after the domain's lock is released, by when the revocation has been made.
-        let len = unsafe { transport.expose(link, ticket, memory, room) }?;
+        let len = unsafe {
+            match transport.remote_memory() {
+                Some(plane) => {
+                    plane.offer(link, ticket, registrations.local(payload, memory), room)
+                }
+                None => transport.expose(link, ticket, memory, room),
+            }
+        }?;
         if !(1..=GRANT_LIMIT).contains(&len) {
             transport.revoke(ticket);
             return None;
@@ -116,7 +129,8 @@ impl Transfers {
     pub(super) fn call_transport(
         &mut self,
         transport: &mut dyn Transport,
-        (links, pool): (&mut Links, &mut Pool),
+        links: &mut Links,
+        (registrations, pool): (&Registrations, &mut Pool),
         mut refused: impl FnMut(&mut Links, LongReceive),
     ) {
         // Each entry is brought up to date before its call, in case the transport panics.
@@ -130,13 +144,20 @@ impl Transfers {
                 continue;
             };
             let link = receive.delivery.origin.live_link(links).filter(|&id| links[id].is_usable());
-            let into = receive.delivery.buffer.contiguous(self.peer_to_peer);
+            let buffer = &receive.delivery.buffer;
+            let into =
+                buffer.contiguous(self.peer_to_peer).map(|it| registrations.local(buffer, it));
             (self.slots[slot].1, self.fetching) = (Transfer::Fetching(receive), self.fetching + 1);
             // SAFETY: the receive stays here, and so cannot complete, until the transport says that
             // the fetch has ended, or has been dropped.
-            let started = link
-                .zip(into)
-                .is_some_and(|(link, into)| unsafe { transport.fetch(link, ticket, &grant, into) });
+            let started = link.zip(into).is_some_and(|(link, local)| unsafe {
+                let Some(plane) = transport.remote_memory() else {
+                    return transport.fetch(link, ticket, &grant, (local.segment, local.placement));
+                };
+                let remote = Remote::Payload(&grant);
+                let read = weft_transport::Transfer { writes: false, local, remote, more: false };
+                plane.start(link, ticket, read) == Start::UnderWay
+            });
             pool.give(grant);
             self.just_started |= started;
             if !started {

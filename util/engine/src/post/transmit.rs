@@ -5,12 +5,15 @@ use weft_domain::Resources;
 use weft_transport::LinkId;
 
 use crate::completion::{Bindings, EndpointId};
-use crate::endpoint::{EndpointSet, outbound};
+use crate::endpoint::{EndpointMut, EndpointSet, outbound};
 use crate::limits::INJECT;
 use crate::link::{Needs, Request};
 use crate::memory::Buffer;
 use crate::message::Outgoing;
-use crate::rma::{AtomicBuffers, Operation};
+use crate::rma::{AtomicBuffers, Operation, prefers_stream};
+
+/// How many accesses with `FI_MORE` are gathered before they go to a memory plane together.
+const BATCH: usize = 16;
 
 /// Sends `payload`, which stands for the message's own buffers.
 #[inline(never)]
@@ -33,10 +36,9 @@ pub fn send(
     }
     let (id, context) =
         find_link_with_room(set, resources, bindings.endpoint, message.peer, outgoing.needs())?;
-    let (state, transport) = set[bindings.endpoint].parts();
-    let link = &state.links[id];
-    let request =
-        outgoing.into_request((bindings, context), (transport, id, link), &mut state.rendezvous);
+    let (EndpointMut { state, domain, .. }, transport) = set.borrow(resources, bindings.endpoint);
+    let (link, long) = (&state.links[id], (&mut state.rendezvous, &domain.registrations));
+    let request = outgoing.into_request((bindings, context), (transport, id, link), long);
     if link.receiver.credits.should_piggyback() {
         state.links.repay(id);
     }
@@ -63,7 +65,7 @@ pub fn write(
     rma: &Rma<'_>,
     from: &Buffer,
 ) -> Result<()> {
-    if is_short_on_device(from) {
+    if is_short_on_device(from) && (rma.flags.contains(Flags::INJECT) || !from.is_registered()) {
         let rma = Rma { flags: rma.flags | Flags::INJECT, ..*rma };
         return from.through_host(|copy| write(set, resources, bindings, &rma, copy));
     }
@@ -102,8 +104,23 @@ fn access(
     let (id, context) =
         find_link_with_room(set, resources, endpoint, operation.peer(), [operation.needs(); 2])?;
     let flags = operation.flags();
-    let request = operation.into_request(context, &mut set.domain.pool)?;
-    start(set, resources, (endpoint, id), request, flags);
+    let (state, transport) = set[endpoint].parts();
+    let link = &state.links[id];
+    let is_streamed = operation.intent().filter(|_| state.has_plane()).is_none_or(|intent| {
+        link.is_clear() && prefers_stream((transport, id, link), context, intent)
+    });
+    let batches = !is_streamed && flags.contains(Flags::MORE) && link.sender.queued() + 1 < BATCH;
+    let request = operation.into_request(context, is_streamed, &mut set.domain.pool)?;
+    if is_streamed {
+        start(set, resources, (endpoint, id), request, flags);
+        return Ok(());
+    }
+    let (mut borrowed, transport) = set.borrow(resources, endpoint);
+    outbound::submit(&mut borrowed, (transport, id), request, flags);
+    match batches {
+        true => set.output_held(resources, endpoint),
+        false => set.flush_output(resources, endpoint),
+    }
     Ok(())
 }
 

@@ -1,13 +1,13 @@
-//! The initiator's side: turning an operation into a request, and placing its result.
+//! The initiator's side: checking an operation, and turning it into a request.
 
 use weft_api::{Atomic, AtomicClass, AtomicOp, Errno, Flags, PeerId, RemoteSegment, Result, Rma};
-use weft_domain::Resources;
+use weft_transport::Intent;
 
 use crate::completion::{Bindings, Report, Reporter};
 use crate::limits::{ATOMIC, SEGMENTS, check_length};
-use crate::link::{Awaited, Needs, Request, ResultRoom, Sender};
+use crate::link::{Awaited, Needs, Request, ResultRoom};
 use crate::memory::{Buffer, Pool};
-use crate::wire::{Arithmetic, Frame, Remote, Violation};
+use crate::wire::{Arithmetic, Frame, Remote};
 
 /// The local memory of an atomic operation.
 #[derive(Clone, Copy)]
@@ -84,18 +84,37 @@ impl<'a> Operation<'a> {
         Needs { answer: true, copy: self.flags.contains(Flags::INJECT), ..Needs::default() }
     }
 
+    /// What a memory plane is asked, if it is a read or write of some bytes.
+    #[inline(always)]
+    pub fn intent(&self) -> Option<Intent> {
+        let (local, writes) = match self.local {
+            Local::Read(into) => (into, false),
+            Local::Write(from) => (from, true),
+            Local::Atomic(..) => return None,
+        };
+        (local.len() > 0).then(|| super::direct::intent(writes, local, &self.remote))
+    }
+
     /// The request, for the peer's receive context `context`. Reading a device can fail.
     #[inline(always)]
-    pub fn into_request(self, context: u8, pool: &mut Pool) -> Result<Request> {
+    pub fn into_request(self, context: u8, is_streamed: bool, pool: &mut Pool) -> Result<Request> {
         let (remote, len) = (Remote { context, ..self.remote }, self.remote.len);
         let request = |frame: Frame<'_>, payload, result| {
             let awaited = Awaited { report: self.report, len, result };
             Request::access(awaited, frame.encode(), payload, self.flags)
         };
         let none = Buffer::default();
+        let on_path = |request: Request, local| match is_streamed {
+            true => request,
+            false => request.undecided(local),
+        };
         Ok(match self.local {
-            Local::Read(into) => request(Frame::Read(remote), none, ResultRoom::new(into)),
-            Local::Write(from) => request(Frame::Write(remote), *from, ResultRoom::NONE),
+            Local::Read(into) => {
+                on_path(request(Frame::Read(remote), none, ResultRoom::new(into)), into)
+            }
+            Local::Write(from) => {
+                on_path(request(Frame::Write(remote), *from, ResultRoom::NONE), from)
+            }
             Local::Atomic(arithmetic, buffers) => {
                 let (operands, comparands) = arithmetic.inputs(len);
                 let mut inputs = pool.take(operands + comparands);
@@ -109,25 +128,6 @@ impl<'a> Operation<'a> {
             }
         })
     }
-}
-
-/// The head of a result of `len` bytes has arrived, and `bytes` follow. If they hold all of it and
-/// it is the `last` word, this completes its request. Otherwise it says where the result goes.
-#[inline(always)]
-pub fn reply_arrived(
-    sender: &mut Sender,
-    resources: &mut Resources,
-    (len, last): (usize, bool),
-    bytes: &mut &[u8],
-) -> Result<Option<Buffer>, Violation> {
-    if let (true, Some((result, rest))) = (last, bytes.split_at_checked(len))
-        && sender.complete_with(resources, result)
-    {
-        *bytes = rest;
-        return Ok(None);
-    }
-    let room = sender.oldest_awaited().map(|awaited| awaited.result.buffer());
-    room.filter(|room| room.len() == len).map(Some).ok_or("a reply that fits no request")
 }
 
 /// The reporter and the completion flags of an atomic operation.

@@ -1,10 +1,15 @@
-//! One-sided operations: reads, writes and atomics. The target's software checks and carries out
-//! each one, and answers in order.
+//! One-sided operations: reads, writes and atomics. On the stream, the target's software checks and
+//! carries out each one, and answers in order. A read or write may instead go directly.
 
+#[allow(unsafe_code)]
+mod direct;
 mod initiator;
+mod long;
 mod region;
 mod target;
 
-pub use initiator::{AtomicBuffers, Operation, atomic_report, reply_arrived};
+pub use direct::{Initiator, prefers_stream};
+pub use initiator::{AtomicBuffers, Operation, atomic_report};
+pub use long::LongAccesses;
 pub use region::{Region, Regions, Span};
-pub use target::{Incoming, LongReads, Target};
+pub use target::{Immediates, Incoming, Target};

@@ -1,15 +1,22 @@
 //! Regions that peers may reach. Every access is checked here, and checked again for each piece
 //! of a long one, so closing a region revokes it at once.
 
-use hashbrown::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use hashbrown::{HashMap, HashSet};
 use slab::Slab;
 use weft_api::{Access, Bind, Errno, RemoteSegment, Result, headroom};
 use weft_domain::{CounterId, Resources};
+use weft_transport::{GRANT_LIMIT, LinkId, Registered};
 
 use crate::completion::{EndpointId, RemoteCounters};
 use crate::limits::SEGMENTS;
 use crate::memory::{RegionMemory, RegionRun, take};
-use crate::wire::Remote;
+use crate::wire::{Remote, Terms};
+
+/// A link whose peer may hold a grant. The number may be another link's by now, which does no harm.
+pub type Holder = (EndpointId, LinkId);
 
 pub struct Region {
     memory: RegionMemory,
@@ -20,11 +27,19 @@ pub struct Region {
     /// The one endpoint that serves it, if it is bound to one.
     endpoint: Option<EndpointId>,
     counters: RemoteCounters,
+    /// What lets peers reach it directly.
+    registered: Option<Arc<dyn Registered>>,
 }
 
 impl Region {
     pub fn new(memory: RegionMemory, base: u64, access: Access, single_use: bool) -> Self {
-        Self { memory, base, access, single_use, endpoint: None, counters: Default::default() }
+        let (endpoint, counters, registered) = Default::default();
+        Self { memory, base, access, single_use, endpoint, counters, registered }
+    }
+
+    /// Lets peers have grants of this registration from now on, or none.
+    pub fn set_registered(&mut self, registered: Option<Arc<dyn Registered>>) {
+        self.registered = registered;
     }
 
     pub fn bind_endpoint(&mut self, endpoint: EndpointId) {
@@ -52,6 +67,8 @@ pub struct Regions {
     /// Each with a number that no other region ever has.
     slots: Slab<(u64, Region)>,
     opened: u64,
+    /// By key.
+    holders: HashMap<u64, HashSet<Holder>>,
 }
 
 /// A checked access.
@@ -91,6 +108,54 @@ impl Regions {
         if let Some(slot) = self.by_key.remove(&key) {
             self.slots.remove(slot);
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    /// Answers a peer that asks for direct access, if there is such a region. The grant is empty
+    /// if that takes none.
+    pub fn grant<'a>(
+        &mut self,
+        key: u64,
+        holder: Holder,
+        room: &'a mut [u8; GRANT_LIMIT],
+    ) -> Option<(Terms, &'a [u8])> {
+        let (_, region) = &self.slots[*self.by_key.get(&key)?];
+        headroom::charge_doubling::<(u64, HashSet<Holder>)>(
+            self.holders.len(),
+            self.holders.capacity(),
+        )
+        .ok()?;
+        self.holders.entry(key).or_default().insert(holder);
+        let len = region.registered.as_ref().and_then(|registered| registered.grant(room));
+        let terms =
+            Terms { base: region.base, len: region.memory.len() as u64, rights: region.access };
+        Some((terms, room.get(..len.unwrap_or(0)).unwrap_or_default()))
+    }
+
+    /// Takes out the links that are to be told that their grants for a key hold no more.
+    pub fn take_holders(&mut self, key: u64) -> HashSet<Holder> {
+        self.holders.remove(&key).unwrap_or_default()
+    }
+
+    /// The addresses that an access names, as far as they are in regions.
+    pub fn addresses_of(&self, remote: &Remote) -> impl Iterator<Item = Range<usize>> {
+        let memory = |segment: &RemoteSegment| {
+            let (_, region) = &self.slots[*self.by_key.get(&segment.key)?];
+            Some(
+                region
+                    .memory
+                    .slice(segment.address.checked_sub(region.base)? as usize, segment.len),
+            )
+        };
+        remote.segments[..remote.count].iter().filter_map(memory).flat_map(|it| it.addresses())
+    }
+
+    /// The addresses of all regions.
+    pub fn addresses(&self) -> impl Iterator<Item = Range<usize>> {
+        self.slots.iter().flat_map(|(_, (_, region))| region.memory.addresses())
     }
 
     pub fn get_mut(&mut self, key: u64) -> Option<&mut Region> {

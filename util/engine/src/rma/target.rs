@@ -1,27 +1,25 @@
 //! The target's side of reads, writes and atomics. A refused access changes no memory, is answered
 //! with an error, and leaves the link as it was.
 
-use slab::Slab;
-use weft_api::{Access, AtomicClass, AtomicOp, Completion, Errno, Flags, Result};
-use weft_domain::Resources;
-use weft_transport::LinkId;
+use weft_api::{Access, AtomicClass, AtomicOp, Completion, Errno, Flags, PeerId, Result};
+use weft_domain::{QueueId, Resources};
+use weft_transport::{GRANT_LIMIT, LinkId};
 
+use super::long::{LongAccesses, LongRead, ReadProgress};
 use super::region::{Regions, Span};
-use crate::completion::{EndpointId, RemoteCounters, RxBindings};
+use crate::completion::{EndpointId, RxBindings};
 use crate::limits::{ATOMIC, UNREAD};
-use crate::link::{Links, Outlet, Replies};
-use crate::memory::{Outflow, Pool, RegionMemory, WORDWISE, take};
+use crate::link::{Links, Outlet, Step};
+use crate::memory::{Pool, RegionMemory, WORDWISE, take};
 use crate::wire::{Arithmetic, Frame, Remote, Violation};
-
-/// What stands in for the rest of a read whose region has closed.
-static FILLER: [u8; 4096] = [0; 4096];
 
 /// Serves peers for one endpoint. It has no state of its own, and borrows the owners that take part.
 pub struct Target<'a> {
     pub endpoint: EndpointId,
     pub rx: &'a RxBindings,
     pub links: &'a mut Links,
-    pub reads: &'a mut LongReads,
+    pub long: &'a mut LongAccesses,
+    pub immediates: &'a mut Immediates,
     pub regions: &'a mut Regions,
     pub pool: &'a mut Pool,
     pub resources: &'a mut Resources,
@@ -39,41 +37,32 @@ pub enum Incoming {
     Refused(Errno),
 }
 
-/// An endpoint's answers to reads that are taken from their regions as their links have room.
+/// The entries of immediate data that must not overtake messages which are kept unread.
 #[derive(Default)]
-pub struct LongReads(Slab<LongRead>);
+pub struct Immediates(Option<Vec<(QueueId, Completion, PeerId)>>);
 
-struct LongRead {
-    span: Span,
-    counters: RemoteCounters,
-    len: usize,
-    sent: usize,
-    /// Whether its region has closed. The rest is then filler, and its outcome an error.
-    revoked: bool,
-    /// All of a short one that had to wait its turn, since the link may cut a word in two.
-    snapshot: Vec<u8>,
-    outflow: Outflow,
-}
-
-impl LongReads {
-    /// Drops those of a link that has closed.
-    pub fn forget(&mut self, replies: &Replies) {
-        replies.long_reads().for_each(|read| drop(self.0.remove(read as usize)));
+impl Immediates {
+    /// Keeps entries from their queues, until [`take`](Self::take).
+    pub fn withhold(&mut self) {
+        self.0 = Some(Vec::new());
     }
 
-    /// Waits until none is being read from a device.
-    pub fn release_device_memory(&mut self) {
-        self.0.iter_mut().for_each(|(_, read)| read.outflow.end());
+    pub fn take(&mut self) -> Vec<(QueueId, Completion, PeerId)> {
+        self.0.take().unwrap_or_default()
     }
 }
 
 impl Target<'_> {
+    /// Checks that the receive context exists, and has room for the immediate data.
+    fn check_context(&self, context: u8, data: Option<u64>) -> Result<(), Errno> {
+        let binding = self.rx.contexts().get(usize::from(context)).ok_or(Errno::EADDRNOTAVAIL)?;
+        let queue = data.and(binding.reporter.queue);
+        let is_full = queue.is_some_and(|queue| self.resources[queue].holds_successes(UNREAD));
+        if is_full { Err(Errno::EOVERRUN) } else { Ok(()) }
+    }
+
     fn check(&mut self, remote: &Remote, rights: Access) -> Result<Span, Errno> {
-        let binding = self.rx.contexts().get(usize::from(remote.context));
-        let queue = remote.data.and(binding.ok_or(Errno::EADDRNOTAVAIL)?.reporter.queue);
-        if queue.is_some_and(|queue| self.resources[queue].holds_successes(UNREAD)) {
-            return Err(Errno::EOVERRUN);
-        }
+        self.check_context(remote.context, remote.data)?;
         self.regions.check(remote, rights, self.endpoint).inspect_err(|errno| {
             let (len, address) = (remote.len, remote.segments[0].address);
             tracing::info!("refused a peer's access to {len} bytes at {address:#x}: {errno}");
@@ -103,7 +92,40 @@ impl Target<'_> {
         }
     }
 
-    /// The same for an atomic operation.
+    pub fn long_write_arrived(&mut self, id: LinkId, remote: &Remote) -> Result<(), Violation> {
+        let span = self.check(remote, Access::REMOTE_WRITE);
+        self.long.add_write(id, *remote, span)
+    }
+
+    /// The head of a piece of `len` bytes has arrived. Says where it goes, and at which offset.
+    pub fn piece_arrived(
+        &mut self,
+        id: LinkId,
+        len: usize,
+    ) -> Result<(Incoming, usize), Violation> {
+        let (remote, span, start) = self.long.start_piece(id, len)?;
+        Ok((span.map_or_else(Incoming::Refused, |span| Incoming::Write(remote, span)), start))
+    }
+
+    /// A write of `len` bytes has gone directly, and this is its immediate data.
+    pub fn notice_arrived(&mut self, id: LinkId, context: u8, len: usize, data: u64) {
+        let outcome = self.check_context(context, Some(data));
+        if outcome.is_ok() {
+            self.report(id, context, (Flags::RMA | Flags::REMOTE_WRITE, len, data));
+        }
+        self.links.replies(id).answer(outcome);
+    }
+
+    pub fn ask_arrived(&mut self, id: LinkId, key: u64) {
+        let mut room = [0; GRANT_LIMIT];
+        let frame = match self.regions.grant(key, (self.endpoint, id), &mut room) {
+            Some((terms, grant)) => Frame::Grant { key, terms, grant },
+            None => Frame::Revoke { key },
+        };
+        self.links.reply(id, frame);
+    }
+
+    /// As [`write_arrived`](Self::write_arrived), for an atomic operation.
     pub fn atomic_arrived(
         &mut self,
         id: LinkId,
@@ -126,14 +148,19 @@ impl Target<'_> {
     /// All of a payload has arrived; `stored` says whether it reached its region. Answers it.
     pub fn payload_arrived(&mut self, id: LinkId, incoming: Incoming, stored: Result<()>) {
         match incoming {
-            Incoming::Write(remote, span) => self.write_ended(id, &remote, &span, stored),
+            Incoming::Write(remote, span) => {
+                let stored = logged(stored);
+                if !self.long.end_piece(id, stored) {
+                    self.write_ended(id, &remote, &span, stored);
+                }
+            }
             Incoming::ShortWrite(remote, payload) => {
                 match self.check(&remote, Access::REMOTE_WRITE) {
                     Ok(span) => {
                         let mut rest = &payload[..];
                         let stored = (self.regions.windows(&span))
                             .try_for_each(|window| window.store(take(&mut rest, window.len())));
-                        self.write_ended(id, &remote, &span, stored);
+                        self.write_ended(id, &remote, &span, logged(stored));
                     }
                     Err(errno) => self.links.replies(id).answer(Err(errno)),
                 }
@@ -143,17 +170,20 @@ impl Target<'_> {
                 self.apply(id, &remote, arithmetic, &inputs);
                 self.pool.give(inputs);
             }
-            Incoming::Refused(errno) => self.links.replies(id).answer(Err(errno)),
+            Incoming::Refused(errno) => {
+                if !self.long.end_piece(id, Err(errno)) {
+                    self.links.replies(id).answer(Err(errno));
+                }
+            }
         }
     }
 
     #[inline]
-    fn write_ended(&mut self, id: LinkId, remote: &Remote, span: &Span, stored: Result<()>) {
-        match &stored {
-            Ok(()) => self.count(id, remote, span, (Flags::RMA, true)),
-            Err(error) => tracing::warn!("a peer's write has failed: {error}"),
+    fn write_ended(&mut self, id: LinkId, remote: &Remote, span: &Span, stored: Result<(), Errno>) {
+        if stored.is_ok() {
+            self.count(id, remote, span, (Flags::RMA, true));
         }
-        self.links.replies(id).answer(stored.map_err(|_| Errno::EIO));
+        self.links.replies(id).answer(stored);
     }
 
     pub fn read_arrived(&mut self, id: LinkId, remote: &Remote) {
@@ -161,50 +191,39 @@ impl Target<'_> {
         let replies = self.links.replies(id);
         match checked {
             Ok(span) if replies.may_copy(len) && !span.is_on_device() || len == 0 => {
-                let bytes = replies.push(Frame::Reply { len, last: true });
+                let bytes = replies.push(Frame::Reply { len });
                 self.regions.windows(&span).for_each(|window| window.append_to(bytes));
                 self.count(id, remote, &span, (Flags::RMA, false));
             }
             Ok(span) => {
                 let counters = self.rx.contexts()[usize::from(remote.context)].counters;
-                let (snapshot, outflow) = Default::default();
-                let read =
-                    LongRead { span, counters, len, sent: 0, revoked: false, snapshot, outflow };
-                replies.push_read(self.reads.0.insert(read) as u32, len);
+                replies.push_read(self.long.add_read(span, counters, len), len);
             }
             Err(errno) => replies.answer(Err(errno)),
         }
     }
 
-    /// Writes the next run of a long read, and says whether the link took all of that. After an
-    /// error half a frame has left, and the rest cannot follow.
-    pub fn write_read(&mut self, outlet: &mut Outlet<'_>, number: u32) -> Result<bool> {
-        let read = &mut self.reads.0[number as usize];
-        let window = self.regions.window(&read.span, read.sent).filter(|_| !read.revoked);
-        if read.len <= WORDWISE && read.sent == 0 && !read.span.is_on_device() {
-            read.snapshot.clear();
-            self.regions.windows(&read.span).for_each(|part| part.append_to(&mut read.snapshot));
-        }
-        let has_snapshot = read.snapshot.len() == read.len;
-        read.revoked = !has_snapshot && window.is_none();
-        let run = match &window {
-            _ if has_snapshot => read.snapshot[read.sent..].into(),
-            Some(window) => read.outflow.shared_run(window)?,
-            None => FILLER[..FILLER.len().min(read.len - read.sent)].into(),
-        };
-        let (offered, taken) = (run.len(), outlet.write_shared(run));
-        read.sent += taken;
-        if read.sent == read.len {
-            let LongRead { span, counters, len, revoked, .. } =
-                self.reads.0.remove(number as usize);
-            let outcome = if revoked { Err(Errno::EKEYREJECTED) } else { Ok(()) };
-            self.links.replies(outlet.link()).finish_read(outcome);
-            if !revoked {
+    /// Writes the next run of a long read, and says why to stop, if so. After an error half a frame
+    /// has left, and the rest cannot follow.
+    pub fn write_read(&mut self, outlet: &mut Outlet<'_>, number: u32) -> Result<Option<Step>> {
+        let replies = self.links.replies(outlet.link());
+        Ok(match self.long.write_read(outlet, number, self.regions)? {
+            ReadProgress::Run { has_room } => (!has_room).then_some(Step::Blocked),
+            ReadProgress::Piece => {
+                replies.end_piece(None);
+                Some(Step::Piece)
+            }
+            ReadProgress::Ended(LongRead { revoked: true, .. }) => {
+                replies.end_piece(Some(Err(Errno::EKEYREJECTED)));
+                None
+            }
+            ReadProgress::Ended(LongRead { span, counters, len, .. }) => {
+                replies.end_piece(Some(Ok(())));
                 counters.count(self.resources, false, len);
                 self.regions.count(&span, self.resources, false);
+                None
             }
-        }
-        Ok(taken == offered)
+        })
     }
 
     /// Carries out an atomic operation, and answers it.
@@ -217,7 +236,7 @@ impl Target<'_> {
             Ok(span) => {
                 let replies = self.links.replies(id);
                 match fetches {
-                    true => replies.push(Frame::Reply { len, last: true }).extend_from_slice(&old),
+                    true => replies.push(Frame::Reply { len }).extend_from_slice(&old),
                     false => replies.answer(Ok(())),
                 }
                 // As at the initiator, whatever fetches counts as a read.
@@ -260,12 +279,27 @@ impl Target<'_> {
         let binding = &self.rx.contexts()[usize::from(remote.context)];
         binding.counters.count(self.resources, wrote, remote.len);
         self.regions.count(span, self.resources, wrote);
-        if let (Some(data), Some(queue)) = (remote.data, binding.reporter.queue) {
+        if let Some(data) = remote.data {
             let direction = if wrote { Flags::REMOTE_WRITE } else { Flags::REMOTE_READ };
-            let flags = kind | direction | Flags::REMOTE_CQ_DATA;
-            let entry = Completion { flags, len: remote.len, data, ..Completion::default() };
-            let source = self.rx.name_of(self.resources, self.links[id].source());
-            self.resources[queue].push(entry, source);
+            self.report(id, remote.context, (kind | direction, remote.len, data));
         }
     }
+
+    fn report(&mut self, id: LinkId, context: u8, (flags, len, data): (Flags, usize, u64)) {
+        let Some(queue) = self.rx.contexts()[usize::from(context)].reporter.queue else { return };
+        let flags = flags | Flags::REMOTE_CQ_DATA;
+        let entry = Completion { flags, len, data, ..Completion::default() };
+        let source = self.rx.name_of(self.resources, self.links[id].source());
+        match &mut self.immediates.0 {
+            Some(withheld) => withheld.push((queue, entry, source)),
+            None => self.resources[queue].push(entry, source),
+        }
+    }
+}
+
+/// What a peer is told of a write that has or has not reached its device.
+fn logged(stored: Result<()>) -> Result<(), Errno> {
+    stored
+        .inspect_err(|error| tracing::warn!("a peer's write has failed: {error}"))
+        .or(Err(Errno::EIO))
 }

@@ -4,12 +4,14 @@
 //! the lowest bit, the kind (8 bits), flags (8), the receive context (8) and a length (40), and so
 //! gives the size of the head.
 
+mod head;
 #[cfg(test)]
 mod tests;
 
-use weft_api::{AtomicClass, AtomicOp, Datatype, Errno, Error, RemoteSegment};
+use weft_api::{Access, AtomicClass, AtomicOp, Datatype, Errno, Error, RemoteSegment};
 use weft_transport::GRANT_LIMIT;
 
+pub use self::head::Head;
 use crate::limits::SEGMENTS;
 
 pub const WORD: usize = 8;
@@ -33,6 +35,18 @@ const OPEN: u8 = 14;
 const GAP: u8 = 15;
 const HANDOVER: u8 = 16;
 const GOODBYE: u8 = 17;
+const LONG_WRITE: u8 = 18;
+const PIECE: u8 = 19;
+const DEFERRED: u8 = 20;
+const RESULT: u8 = 21;
+const RESULT_END: u8 = 22;
+const NOTICE: u8 = 23;
+const ASK: u8 = 24;
+const GRANT: u8 = 25;
+const REVOKE: u8 = 26;
+/// One more than the last kind.
+#[cfg(test)]
+const KINDS: u8 = 27;
 
 const PADDING_SIZE: usize = 4 * WORD;
 /// A payload this long may get padding before its frame.
@@ -40,9 +54,11 @@ pub const PADDED_FROM: usize = 32 << 10;
 
 pub const TAGGED: u8 = 1;
 pub const HAS_DATA: u8 = 2;
-/// The one yes-or-no of each kind: acknowledge, has a grant, finish, last, or full.
+/// The one yes-or-no of each kind: acknowledge, has a grant, finish, or full.
 pub const MARK: u8 = 4;
 const KEPT_LEAD: u8 = 8;
+/// The rights in a grant.
+const RIGHTS: [(u8, Access); 2] = [(1, Access::REMOTE_READ), (8, Access::REMOTE_WRITE)];
 /// The upper flags of a remote access count its segments.
 pub const COUNT_SHIFT: u8 = 4;
 
@@ -117,8 +133,17 @@ impl RouteClaim {
     }
 }
 
-/// Requests that are answered (`Write`, `Read`, `Atomic`, and whatever has `ack`) are answered in
-/// order, by `Ack` or by a last `Reply`.
+/// What a peer may do in a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// The address that peers give for the first byte.
+    pub base: u64,
+    pub len: u64,
+    pub rights: Access,
+}
+
+/// Requests that are answered (accesses, `Notice`, and whatever has `ack`) are answered in the order
+/// of their last frames, by `Ack`, `Reply` or `Deferred`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame<'a> {
     /// A message, with its payload.
@@ -150,7 +175,7 @@ pub enum Frame<'a> {
     Unexpected {
         send: u32,
     },
-    /// The payload that `ClearToSend` asked for, after any lead that was kept.
+    /// The next piece of the payload that `ClearToSend` asked for, after any lead that was kept.
     Data {
         receive: u32,
         len: usize,
@@ -158,13 +183,47 @@ pub enum Frame<'a> {
     },
     /// With its payload.
     Write(Remote),
+    /// A write whose payload follows in pieces. No other access comes before the last of them.
+    LongWrite(Remote),
+    Piece {
+        len: usize,
+    },
+    /// The immediate data of a write of `len` bytes that went directly, and has ended.
+    Notice {
+        context: u8,
+        len: usize,
+        data: u64,
+    },
     Read(Remote),
     /// With its operands, then its comparands.
     Atomic(Remote, Arithmetic),
-    /// The result of the oldest unanswered request. Unless it is the last word, an `Ack` follows.
+    /// The whole result of the oldest unanswered request.
     Reply {
         len: usize,
-        last: bool,
+    },
+    /// The oldest unanswered request is a read whose result follows in pieces.
+    Deferred,
+    /// The next piece for the oldest deferred read.
+    Result {
+        len: usize,
+    },
+    /// The outcome of the oldest deferred read.
+    ResultEnd {
+        error: Option<Errno>,
+    },
+    /// Asks for direct access to a region. `Grant` or `Revoke` follows.
+    Ask {
+        key: u64,
+    },
+    /// It holds until `Revoke`. An empty one leaves the region to the stream.
+    Grant {
+        key: u64,
+        terms: Terms,
+        grant: &'a [u8],
+    },
+    /// No grant for that key holds.
+    Revoke {
+        key: u64,
     },
     /// The outcome of the oldest `count` unanswered requests.
     Ack {
@@ -182,6 +241,8 @@ pub enum Frame<'a> {
     /// The first frame in each direction, between endpoints that are not connected.
     Open {
         incarnation: u64,
+        /// How many of its receive contexts need not hear of reads and writes.
+        direct_contexts: usize,
     },
     /// Answers a claim that counts earlier messages: how many of them never arrived.
     Gap {
@@ -251,9 +312,11 @@ impl Header {
             READY_TO_SEND => 3 + data + if self.has(MARK) { GRANT_LIMIT / WORD } else { 0 },
             CLEAR_TO_SEND | UNEXPECTED | DATA | REPLY | ACK | CREDIT => 2,
             OPEN | GAP | HANDOVER | GOODBYE => 2,
+            PIECE | DEFERRED | RESULT | RESULT_END | NOTICE | ASK | REVOKE => 2,
+            GRANT => 4 + GRANT_LIMIT / WORD,
             ROUTE => 5,
             PADDING => PADDING_SIZE / WORD,
-            WRITE | READ | ATOMIC if self.count() <= SEGMENTS => {
+            WRITE | LONG_WRITE | READ | ATOMIC if self.count() <= SEGMENTS => {
                 3 * self.count().max(1) + data + usize::from(self.kind() == ATOMIC)
             }
             _ => return Err("an unknown kind of frame"),
@@ -296,6 +359,11 @@ impl Envelope {
 }
 
 impl Remote {
+    /// An access to no region.
+    pub fn nothing(context: u8) -> Self {
+        Self { context, len: 0, data: None, segments: Default::default(), count: 0 }
+    }
+
     fn encode(&self, kind: u8, head: &mut Head) {
         let flags = flag(HAS_DATA, self.data.is_some()) | (self.count as u8) << COUNT_SHIFT;
         head.push([Header::new(kind, flags, self.context, self.len).0]);
@@ -363,7 +431,7 @@ fn join(low: u32, high: u32) -> u64 {
 impl<'a> Frame<'a> {
     #[inline]
     pub fn encode(&self) -> Head {
-        let mut head = Head { bytes: [0; HEAD_LIMIT], len: 0 };
+        let mut head = Head::default();
         let control = |kind, mark, len| Header::new(kind, flag(MARK, mark), 0, len).0;
         match *self {
             Self::Message { envelope, ack } => {
@@ -375,8 +443,7 @@ impl<'a> Frame<'a> {
                 head.push(envelope.data);
                 head.push([join(send, grant.len().max(lead) as u32)]);
                 if !grant.is_empty() {
-                    head.bytes[head.len..][..grant.len()].copy_from_slice(grant);
-                    head.len += GRANT_LIMIT;
+                    head.push_grant(grant);
                 }
             }
             Self::ClearToSend { send, receive, len, kept_lead } => {
@@ -395,7 +462,9 @@ impl<'a> Frame<'a> {
                 head.push([control(ROUTE, false, number), incarnation, alias]);
                 head.push([earlier.incarnation, earlier.count]);
             }
-            Self::Open { incarnation } => head.push([control(OPEN, false, 0), incarnation]),
+            Self::Open { incarnation, direct_contexts } => {
+                head.push([control(OPEN, false, direct_contexts), incarnation])
+            }
             Self::Gap { lost } => head.push([control(GAP, false, 0), lost]),
             Self::Handover { send, len } => head.push([control(HANDOVER, false, len), send.into()]),
             Self::Goodbye => head.push([control(GOODBYE, false, 0), 0]),
@@ -407,7 +476,29 @@ impl<'a> Frame<'a> {
                 remote.encode(ATOMIC, &mut head);
                 head.push([join(datatype.0, op.0 << 8 | class as u32)]);
             }
-            Self::Reply { len, last } => head.push([control(REPLY, last, len), 0]),
+            Self::LongWrite(remote) => remote.encode(LONG_WRITE, &mut head),
+            Self::Piece { len } => head.push([control(PIECE, false, len), 0]),
+            Self::Notice { context, len, data } => {
+                head.push([Header::new(NOTICE, 0, context, len).0, data]);
+            }
+            Self::Reply { len } => head.push([control(REPLY, false, len), 0]),
+            Self::Deferred => head.push([control(DEFERRED, false, 0), 0]),
+            Self::Result { len } => head.push([control(RESULT, false, len), 0]),
+            Self::ResultEnd { error } => {
+                head.push([control(RESULT_END, false, 0), error_code(error).into()]);
+            }
+            Self::Ask { key } => head.push([control(ASK, false, 0), key]),
+            Self::Grant { key, terms: Terms { base, len, rights }, grant } => {
+                let flags = RIGHTS.map(|(bit, right)| flag(bit, rights.contains(right)));
+                head.push([
+                    Header::new(GRANT, flags.iter().sum(), 0, grant.len()).0,
+                    key,
+                    base,
+                    len,
+                ]);
+                head.push_grant(grant);
+            }
+            Self::Revoke { key } => head.push([control(REVOKE, false, 0), key]),
             Self::Ack { count, error } => {
                 head.push([control(ACK, false, count), error_code(error).into()]);
             }
@@ -423,7 +514,8 @@ impl<'a> Frame<'a> {
         match *self {
             Self::Message { envelope, .. } => envelope.len,
             Self::ReadyToSend { lead, .. } => lead,
-            Self::Data { len, .. } | Self::Reply { len, .. } | Self::Handover { len, .. } => len,
+            Self::Data { len, .. } | Self::Handover { len, .. } => len,
+            Self::Piece { len } | Self::Reply { len } | Self::Result { len } => len,
             Self::Write(remote) => remote.len,
             Self::Atomic(remote, arithmetic) => {
                 let (operands, comparands) = arithmetic.inputs(remote.len);
@@ -462,7 +554,7 @@ impl<'a> Frame<'a> {
                 alias: words.next(),
                 earlier: Tally { incarnation: words.next(), count: words.next() },
             }),
-            OPEN => Self::Open { incarnation: words.next() },
+            OPEN => Self::Open { incarnation: words.next(), direct_contexts: len },
             GAP => Self::Gap { lost: words.next() },
             HANDOVER => Self::Handover { send: words.halves().0, len },
             GOODBYE => Self::Goodbye,
@@ -481,62 +573,24 @@ impl<'a> Frame<'a> {
                     Arithmetic { class, datatype: Datatype(datatype), op: AtomicOp(action >> 8) },
                 )
             }
-            REPLY => Self::Reply { len, last: mark },
+            LONG_WRITE => Self::LongWrite(Remote::decode(header, &mut words)?),
+            PIECE => Self::Piece { len },
+            NOTICE => Self::Notice { context: header.context(), len, data: words.next() },
+            REPLY => Self::Reply { len },
+            DEFERRED => Self::Deferred,
+            RESULT => Self::Result { len },
+            RESULT_END => Self::ResultEnd { error: error_of(words.halves().0) },
+            ASK => Self::Ask { key: words.next() },
+            GRANT => {
+                let granted = RIGHTS.iter().filter(|(bit, _)| header.has(*bit));
+                let (key, rights) = (words.next(), granted.map(|&(_, right)| right).collect());
+                let terms = Terms { base: words.next(), len: words.next(), rights };
+                Self::Grant { key, terms, grant: words.0.get(..len).ok_or("an overlong grant")? }
+            }
+            REVOKE => Self::Revoke { key: words.next() },
             ACK => Self::Ack { count: len, error: error_of(words.halves().0) },
             CREDIT => Self::Credit { bytes: len, messages: words.halves().0 as usize, full: mark },
             _ => return Err("an unknown kind of frame"),
         })
-    }
-}
-
-/// An encoded head.
-#[derive(Clone, Copy)]
-pub struct Head {
-    bytes: [u8; HEAD_LIMIT],
-    len: usize,
-}
-
-impl Head {
-    /// A head, or the start of one, that is already encoded.
-    pub fn from_bytes(bytes: &[u8]) -> Self {
-        let mut head = Self { bytes: [0; HEAD_LIMIT], len: 0 };
-        head.extend(bytes);
-        head
-    }
-
-    pub fn extend(&mut self, bytes: &[u8]) {
-        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
-        self.len += bytes.len();
-    }
-
-    /// Puts padding first, if a long payload would otherwise be copied to just beyond its own place
-    /// in a page. The kernel copies a frame to the start of one with `rep movsb`, which on AMD
-    /// processors takes twice as long when it writes less than 32 bytes ahead of where it reads.
-    #[inline]
-    pub fn pad_for(&mut self, address: usize, len: usize) {
-        if len >= PADDED_FROM
-            && (1..PADDING_SIZE).contains(&(self.len.wrapping_sub(address) % 4096))
-        {
-            self.bytes.copy_within(..self.len, PADDING_SIZE);
-            self.bytes[..PADDING_SIZE].copy_from_slice(&Frame::Padding.encode());
-            self.len += PADDING_SIZE;
-        }
-    }
-
-    #[inline(always)]
-    fn push(&mut self, words: impl IntoIterator<Item = u64>) {
-        for word in words {
-            self.bytes[self.len..][..WORD].copy_from_slice(&word.to_le_bytes());
-            self.len += WORD;
-        }
-    }
-}
-
-impl std::ops::Deref for Head {
-    type Target = [u8];
-
-    #[inline(always)]
-    fn deref(&self) -> &[u8] {
-        &self.bytes[..self.len]
     }
 }

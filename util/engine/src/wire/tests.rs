@@ -13,7 +13,7 @@ proptest! {
 
     #[test]
     fn whatever_decodes_survives_encoding(
-        kind in 0u8..15,
+        kind in 0..KINDS,
         flags in 0u8..0x60,
         mut bytes in prop::collection::vec(prop_oneof![4 => Just(0u8), 1 => any::<u8>()], HEAD_LIMIT),
     ) {

@@ -1,0 +1,118 @@
+//! The reads and writes that one link's transport is carrying out.
+//!
+//! An entry here holds the only pointer to its buffer until the transport has ended all of its
+//! parts. Entries leave in the order in which they came, so those that must be streamed after all
+//! keep their order. A ticket that the transport gives back is only ever looked up.
+
+use std::collections::VecDeque;
+
+use weft_api::Errno;
+use weft_transport::Ticket;
+
+use super::Request;
+use crate::completion::TxId;
+use crate::limits::SEGMENTS;
+
+/// The low bits of a ticket, which number the parts of one access.
+const PART_BITS: u32 = 3;
+const _: () = assert!(2 * SEGMENTS - 1 <= 1 << PART_BITS);
+
+#[derive(Default)]
+pub struct DirectAccesses {
+    /// Oldest first.
+    entries: VecDeque<Entry>,
+    /// The number of the oldest.
+    first: u32,
+    writes: usize,
+    failures: usize,
+}
+
+struct Entry {
+    request: Box<Request>,
+    /// A bit for each part that is under way.
+    under_way: u8,
+    failure: Option<Errno>,
+}
+
+impl DirectAccesses {
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.entries.len()
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn writes(&self) -> usize {
+        self.writes
+    }
+
+    /// How many have ended, wrapping around.
+    pub fn ended(&self) -> u64 {
+        self.first.into()
+    }
+
+    /// Whether one has failed, and has yet to be streamed.
+    pub fn has_failure(&self) -> bool {
+        self.failures > 0
+    }
+
+    /// Adds an access, none of whose parts has started.
+    pub(super) fn push(&mut self, request: Box<Request>) {
+        self.writes += usize::from(request.is_write());
+        self.entries.push_back(Entry { request, under_way: 0, failure: None });
+    }
+
+    /// Notes that a part of the newest is about to start. Returns its ticket, and its request.
+    pub fn start_part(&mut self, part: usize) -> (Ticket, &Request) {
+        let number = self.first.wrapping_add(self.entries.len() as u32 - 1);
+        let newest = self.entries.back_mut().expect("it has been added");
+        newest.under_way |= 1 << part;
+        (Ticket(number << PART_BITS | part as u32), &newest.request)
+    }
+
+    /// Notes the end of a part, if the ticket names one that is under way.
+    pub fn end_part(&mut self, Ticket(ticket): Ticket, failure: Option<Errno>) {
+        let place = ticket.wrapping_sub(self.first << PART_BITS) >> PART_BITS;
+        let part = 1 << (ticket % (1 << PART_BITS));
+        let entry = self.entries.get_mut(place as usize);
+        if let Some(entry) = entry.filter(|entry| entry.under_way & part != 0) {
+            entry.under_way -= part;
+            self.failures += usize::from(entry.failure.is_none() && failure.is_some());
+            entry.failure = entry.failure.or(failure);
+        }
+    }
+
+    /// Takes out the oldest if it has ended, with the first failure of its parts.
+    pub fn take_ended(&mut self) -> Option<(Box<Request>, Option<Errno>)> {
+        let Entry { request, failure, .. } = self.entries.pop_front_if(|it| it.under_way == 0)?;
+        self.first = self.first.wrapping_add(1);
+        self.writes -= usize::from(request.is_write());
+        self.failures -= usize::from(failure.is_some());
+        Some((request, failure))
+    }
+
+    /// The link has closed, which ends the transport's hold on them all.
+    pub(super) fn cut(&mut self) {
+        for entry in self.entries.iter_mut().filter(|entry| entry.under_way != 0) {
+            entry.under_way = 0;
+            self.failures += usize::from(entry.failure.replace(Errno::ECANCELED).is_none());
+        }
+    }
+
+    /// Whether the transport may yet reach a context's own memory.
+    pub fn reach_memory_of(&self, tx: TxId) -> bool {
+        let reaches = |Entry { request, under_way, .. }: &Entry| {
+            *under_way != 0 && request.report().tx == tx && !request.is_unsent_inject()
+        };
+        self.entries.iter().any(reaches)
+    }
+
+    /// The requests whose memory the transport cannot reach, or is a copy.
+    pub(super) fn requests_at_rest(&mut self) -> impl Iterator<Item = &mut Box<Request>> {
+        let is_at_rest = |it: &&mut Entry| it.under_way == 0 || it.request.is_unsent_inject();
+        self.entries.iter_mut().filter(is_at_rest).map(|entry| &mut entry.request)
+    }
+}

@@ -1,0 +1,242 @@
+//! Reads and writes that the transport carries out, without the target's processor.
+//!
+//! ```text
+//! initiator                                   target
+//! Undecided ── Ask ─────────────────────────> (once for each key, unless the key tells all)
+//!     │ <───── Grant ──────────────────────── holds until its region closes: Revoke
+//!     │ ────── an empty Read ───────────────> (the *probe*: only if a message must stay ahead)
+//!     │ <───── Reply ────────────────────────
+//! direct ═════ the transport's transfer ════> memory
+//!     │ ────── Notice ──────────────────────> (only with immediate data)
+//! completes
+//! ```
+//!
+//! A short access never waits for the target: it takes the stream while the answers are on their
+//! way. So does any that the transport declines or fails, and the target then gives the true outcome.
+
+use weft_api::{Access, Errno, Placement, RemoteSegment, Segment};
+use weft_domain::Resources;
+use weft_transport::{
+    Intent, LinkId, Local, Path, Remote as Place, RemoteMemory, Start, Ticket, Transfer, Transport,
+};
+
+use crate::completion::Report;
+use crate::limits::INJECT;
+use crate::link::{Awaited, Kind, Link, Links, Outlet, Request, ResultRoom, Standing};
+use crate::memory::{Buffer, Pool, Registrations};
+use crate::wire::{Frame, Remote};
+
+/// Starts and ends one endpoint's direct accesses. It has no state of its own, and borrows the
+/// owners that take part.
+pub struct Initiator<'a> {
+    pub links: &'a mut Links,
+    pub registrations: &'a Registrations,
+    pub peer_to_peer: bool,
+    pub pool: &'a mut Pool,
+    pub resources: &'a mut Resources,
+}
+
+#[derive(Clone, Copy)]
+enum Choice {
+    Stream,
+    Wait,
+    Direct,
+}
+
+/// A range that is in one segment on each side.
+#[derive(Clone, Copy)]
+struct Part {
+    local: (Segment, Placement),
+    remote: RemoteSegment,
+}
+
+#[inline(always)]
+pub(super) fn intent(writes: bool, local: &Buffer, remote: &Remote) -> Intent {
+    let is_one_range = remote.count == 1 && local.addresses().nth(1).is_none();
+    Intent {
+        writes,
+        len: remote.len,
+        key: is_one_range.then_some(remote.segments[0].key),
+        is_quiet: true,
+    }
+}
+
+/// Whether an access to that receive context is sure to take the stream, if it is next on its link.
+#[inline(always)]
+pub fn prefers_stream(
+    (transport, id, link): (&mut dyn Transport, LinkId, &Link),
+    context: u8,
+    intent: Intent,
+) -> bool {
+    let is_quiet = link.sender.is_quiet();
+    !is_quiet && intent.len <= INJECT
+        || link.sender.grants.allow(context) == Some(false)
+        || (transport.remote_memory())
+            .is_none_or(|plane| plane.path(id, Intent { is_quiet, ..intent }) == Path::Stream)
+}
+
+/// The part that starts at `offset` of an access, if a transport may reach its memory.
+fn part_at(request: &Request, remote: &Remote, offset: usize, peer_to_peer: bool) -> Option<Part> {
+    let (segment, placement) = match request.local() {
+        (buffer, []) => buffer.reachable(offset, peer_to_peer)?,
+        (_, copy) => (copy[offset..].into(), Placement::HOST),
+    };
+    let mut skipped = offset;
+    let remote = remote.segments.iter().find_map(|&RemoteSegment { key, address, len }| {
+        let within = len.min(skipped);
+        skipped -= within;
+        let (address, len) = (address.wrapping_add(within as u64), (len - within).min(segment.len));
+        (len > 0).then_some(RemoteSegment { key, address, len })
+    })?;
+    Some(Part { local: (Segment { len: remote.len, ..segment }, placement), remote })
+}
+
+fn right(writes: bool) -> Access {
+    if writes { Access::REMOTE_WRITE } else { Access::REMOTE_READ }
+}
+
+impl Initiator<'_> {
+    /// Sends a link's undecided access one way or the other. Returns false if it must wait.
+    pub fn decide(&mut self, outlet: &mut Outlet<'_>) -> bool {
+        let id = outlet.link();
+        let remote = self.links[id].sender.undecided().remote();
+        let plane = outlet.plane().expect("an access is undecided only where there is a plane");
+        match self.choose(plane, id, &remote) {
+            Choice::Wait => return false,
+            Choice::Stream => self.links[id].sender.stream_undecided(),
+            Choice::Direct => {
+                self.start(plane, id, &remote);
+                outlet.note_started();
+            }
+        }
+        true
+    }
+
+    fn choose(&mut self, plane: &mut dyn RemoteMemory, id: LinkId, remote: &Remote) -> Choice {
+        let sender = &self.links[id].sender;
+        let (request, is_quiet) = (sender.undecided(), sender.is_quiet());
+        let wait_if = |waits| if waits { Choice::Wait } else { Choice::Stream };
+        let until_answered = wait_if(remote.len > INJECT);
+        match sender.grants.allow(remote.context) {
+            _ if sender.is_parting() => return Choice::Stream,
+            None => return wait_if(!request.is_inject()),
+            Some(true) if is_quiet || remote.len > INJECT => {}
+            Some(_) => return Choice::Stream,
+        }
+        let mut offset = 0;
+        while offset < remote.len {
+            let Some(part) = part_at(request, remote, offset, self.peer_to_peer) else {
+                return Choice::Stream;
+            };
+            offset += part.remote.len;
+        }
+        let intent = Intent { is_quiet, ..intent(request.is_write(), request.local().0, remote) };
+        let is_by_key = match plane.path(id, intent) {
+            Path::Stream => return Choice::Stream,
+            path => path == Path::ByKey && intent.key.is_some(),
+        };
+        let has_asked = request.kind() == Kind::Undecided { has_asked: true };
+        let mut lacks_grant = false;
+        for &segment in &remote.segments[..remote.count] {
+            match self.links[id].sender.grants.standing(segment, right(intent.writes)) {
+                Standing::Granted { .. } => {}
+                Standing::Unknown if is_by_key => {}
+                Standing::Unknown if !has_asked => {
+                    self.ask(id, segment.key);
+                    lacks_grant = true;
+                }
+                Standing::Asked => lacks_grant = true,
+                Standing::Unknown | Standing::Denied => return Choice::Stream,
+            }
+        }
+        let has_probed = self.probe(id, remote.context);
+        let sender = &mut self.links[id].sender;
+        if lacks_grant {
+            sender.note_asked();
+        }
+        match () {
+            () if lacks_grant || has_probed => until_answered,
+            () if sender.may_go_direct(plane.keeps_order(id)) => Choice::Direct,
+            () => Choice::Wait,
+        }
+    }
+
+    fn ask(&mut self, id: LinkId, key: u64) {
+        if self.links[id].sender.grants.ask(key) {
+            self.links.reply(id, Frame::Ask { key });
+        }
+    }
+
+    /// Sends a probe if one is needed, and says whether it was.
+    fn probe(&mut self, id: LinkId, context: u8) -> bool {
+        let sender = &mut self.links[id].sender;
+        let is_needed = sender.take_probe();
+        if is_needed {
+            let (report, result) = (Report::default(), ResultRoom::NONE);
+            sender.answers.await_access(Awaited { report, len: 0, result });
+            self.links.reply(id, Frame::Read(Remote::nothing(context)));
+        }
+        is_needed
+    }
+
+    fn start(&mut self, plane: &mut dyn RemoteMemory, id: LinkId, remote: &Remote) {
+        if remote.data.is_some() || self.links[id].sender.undecided().is_inject() {
+            // Its end matters even if the application never calls again.
+            self.resources.output_held();
+        }
+        self.links.go_direct(id);
+        let sender = &mut self.links[id].sender;
+        let (is_last, mut offset) = (sender.queued() == 0, 0);
+        for index in 0.. {
+            let (ticket, request) = sender.direct.start_part(index);
+            let (writes, buffer) = (request.is_write(), request.local().0);
+            let part = part_at(request, remote, offset, self.peer_to_peer);
+            let Part { local, remote: segment } = part.expect("its parts have been checked");
+            let local: Local<'_> = self.registrations.local(buffer, local);
+            let place = match sender.grants.standing(segment, right(writes)) {
+                Standing::Granted { grant, offset } => Place::Region { grant, offset },
+                _ => Place::Key { key: segment.key, address: segment.address },
+            };
+            offset += segment.len;
+            let more = offset < remote.len || !is_last;
+            // SAFETY: the request stays among the direct accesses, and so cannot complete or let go
+            // of its copy, until this part has ended or its link has closed.
+            let start =
+                unsafe { plane.start(id, ticket, Transfer { writes, local, remote: place, more }) };
+            if start != Start::UnderWay {
+                sender.direct.end_part(ticket, (start != Start::Done).then_some(Errno::ECANCELED));
+            }
+            if start == Start::Declined || offset == remote.len {
+                break;
+            }
+        }
+        self.collect(id);
+    }
+
+    /// The transport says that a part has ended.
+    pub fn accessed(&mut self, id: LinkId, ticket: Ticket, failure: Option<Errno>) {
+        if let Some(link) = self.links.get_mut(id) {
+            link.sender.direct.end_part(ticket, failure);
+            self.collect(id);
+        }
+    }
+
+    /// Completes the oldest accesses that have ended, or gives them back to the stream.
+    fn collect(&mut self, id: LinkId) {
+        while let Some((mut request, failure)) = self.links.take_ended(id) {
+            if let Some(errno) = failure {
+                let remote = request.remote();
+                // With the region's bounds at hand, the same mistake never reaches the device again.
+                if errno != Errno::ECANCELED {
+                    remote.segments[..remote.count].iter().for_each(|it| self.ask(id, it.key));
+                }
+                request.take_stream();
+            } else if !request.leave_notice() {
+                let Awaited { report, len, .. } = self.links.retire(id, request, self.pool);
+                report.succeed(self.resources, len);
+                continue;
+            }
+            self.links.resume(id, request);
+        }
+    }
+}
