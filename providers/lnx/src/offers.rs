@@ -64,7 +64,7 @@ fn group_offers(
     leading.retain(|offer| first.provider.is_some() || !is_local(offer));
     let offer = |leading: &Info| {
         let members = [local.as_slice(), &[Member::of(leading)], others].concat();
-        let mut offer = offer_over(leading, &members, Protocol::LNX);
+        let mut offer = offer_over((below, query), leading, &members, Protocol::LNX);
         if local.is_some() {
             offer.caps |= Caps::LOCAL_COMM;
             offer.domain.caps |= Caps::LOCAL_COMM;

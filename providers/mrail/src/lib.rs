@@ -54,7 +54,7 @@ impl Provider for MultiRail {
                     member.offers(&**below, &Query::default()).map_err(in_setting)?;
                     members.push(member);
                 }
-                Ok(offer_over(leading, &members, Protocol::MRAIL))
+                Ok(offer_over((&**below, query), leading, &members, Protocol::MRAIL))
             })
             .partition(Result::is_ok);
         let offers: Result<_> =

@@ -7,10 +7,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use weft_api::{
-    Addressing, Caps, EndpointType, Errno, Info, Lookup, Mode, MrMode, Order, Progress, Protocol,
-    Query, QueryFlags, Result, Threading,
+    Access, Addressing, Caps, EndpointType, Errno, Info, Lookup, Mode, MrMode, Order, Progress,
+    Protocol, Query, QueryFlags, Result, Threading,
 };
-use weft_transport::{Network, Transport};
+use weft_engine::Plane;
+use weft_transport::{Network, RegionSegment, Registered, Transport};
 
 use crate::adapter::Adapted;
 
@@ -58,7 +59,13 @@ impl Member {
 
     /// Its reliable offers for the query's node, service and addresses, best first.
     pub fn offers(&self, below: &dyn Lookup, query: &Query<'_>) -> Result<Vec<Info>> {
+        self.offers_with(Caps::empty(), below, query)
+    }
+
+    /// The same, of those that have these capabilities too.
+    fn offers_with(&self, caps: Caps, below: &dyn Lookup, query: &Query<'_>) -> Result<Vec<Info>> {
         let mut hints = self.hints(query.hints);
+        hints.caps |= caps;
         let ask =
             |hints: &Info, query: Query<'_>| below.offers(&Query { hints: Some(hints), ..query });
         let find = |hints: &mut Info| {
@@ -119,6 +126,9 @@ impl Member {
         let network = match weft_engine::transport_fabric_of(fabric.clone()) {
             Some(transports) => {
                 offer.caps |= info.caps - Caps::LOCAL_COMM - Caps::REMOTE_COMM;
+                // Its memory plane serves the application's regions, in the application's mode.
+                offer.domain.mr_mode = info.domain.mr_mode;
+                offer.domain.mr_key_size = info.domain.mr_key_size;
                 transports.network(&offer)?
             }
             None => Arc::new(Adapted::new(fabric, &offer)?),
@@ -143,6 +153,7 @@ struct MemberNetwork {
     offer: Info,
 }
 
+#[deny(clippy::missing_trait_methods)]
 impl Network for MemberNetwork {
     fn addressing(&self) -> Arc<dyn Addressing> {
         self.network.addressing()
@@ -155,6 +166,19 @@ impl Network for MemberNetwork {
             offer.src_addr.clone_from(&info.src_addr);
         }
         self.network.open(&offer)
+    }
+
+    unsafe fn register(
+        &self,
+        memory: RegionSegment,
+        access: Access,
+    ) -> Option<Box<dyn Registered>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.network.register(memory, access) }
+    }
+
+    fn wants_service_thread(&self) -> bool {
+        self.network.wants_service_thread()
     }
 }
 
@@ -169,8 +193,25 @@ pub fn choose(mut offers: Vec<Info>, query: &Query<'_>) -> Vec<Info> {
     offers
 }
 
-/// A composite's offer, with the addresses and the interface of its leading member's.
-pub fn offer_over(leading: &Info, members: &[Member], protocol: Protocol) -> Info {
+/// The memory plane of the member that made an offer, if it has one. That shows in the orders
+/// which it leaves out, since nobody asked for them, and in the way that it registers regions.
+fn plane_of(offer: &Info, below: &dyn Lookup) -> Option<Plane> {
+    if offer.tx.msg_order.contains(Order::WAS) {
+        return None;
+    }
+    let with_rma = Member::of(offer).offers_with(Caps::RMA, below, &Query::default()).ok()?;
+    let pins = with_rma[0].domain.mr_mode.contains(MrMode::ALLOCATED);
+    Some(Plane { pins, keeps_order: offer.tx.msg_order.contains(Order::WAW) })
+}
+
+/// A composite's offer, with the addresses and the interface of its leading member's, and fitted to
+/// that one's memory plane. The members that follow the leading one are further rails.
+pub fn offer_over(
+    (below, query): (&dyn Lookup, &Query<'_>),
+    leading: &Info,
+    members: &[Member],
+    protocol: Protocol,
+) -> Info {
     let mut offer = weft_engine::offer(EndpointType::RDM);
     let reach = Caps::LOCAL_COMM | Caps::REMOTE_COMM;
     offer.caps = (offer.caps - reach) | ((leading.caps | leading.domain.caps) & reach);
@@ -183,5 +224,10 @@ pub fn offer_over(leading: &Info, members: &[Member], protocol: Protocol) -> Inf
     offer.domain.progress = Progress::MANUAL;
     offer.domain.name = Some(members.iter().map(Member::to_string).collect::<Vec<_>>().join("+"));
     offer.fabric.name.clone_from(&leading.fabric.name);
+    if let Some(mut plane) = plane_of(leading, below) {
+        let main = Member::of(leading);
+        plane.keeps_order &= members.iter().skip_while(|&member| *member != main).count() == 1;
+        plane.fit(&mut offer, query);
+    }
     offer
 }

@@ -14,6 +14,8 @@ const VERSION: u16 = 2;
 pub const RAIL_LIMIT: usize = 16;
 /// The most bytes after a header.
 pub const BODY_LIMIT: usize = 64 << 10;
+/// Writes and transfers up to this long stay on one rail, and no stripe is cut shorter.
+pub const SHORTEST_STRIPE: usize = 16 << 10;
 pub const HEADER: usize = 8;
 /// The most bytes that may be unacknowledged, and so the most that wait for their turn.
 pub const WINDOW: u64 = 8 << 20;
@@ -33,6 +35,7 @@ const ANSWER: u8 = 0xA6;
 const PARTING: u8 = 0xA7;
 const LEAVE: u8 = 0xA8;
 const BYE: u8 = 0xA9;
+const GONE: u8 = 0xAA;
 
 #[derive(Clone, Copy)]
 pub struct Header {
@@ -50,7 +53,7 @@ impl Header {
         let word = u64::from_le_bytes(bytes);
         let (kind, len, value) = (bytes[0], (word as u32 >> 8) as usize, (word >> 32) as u32);
         match (kind, len) {
-            (DATA..=BYE, 1..=BODY_LIMIT) | (UNKNOWN, 0) => Ok(Self { kind, len, value }),
+            (DATA..=GONE, 1..=BODY_LIMIT) | (UNKNOWN, 0) => Ok(Self { kind, len, value }),
             _ => Err(malformed()),
         }
     }
@@ -75,6 +78,8 @@ pub enum Control {
     Parting(u64),
     /// The sender has given up the subflow of this name.
     Leave(u64),
+    /// Answers a `Leave`: the sender's rail has ended that subflow, so no write on it can land.
+    Gone(u64),
     /// The sender's stream ends at `end`, and it delivers nothing after `ack`.
     Bye {
         end: u64,
@@ -93,6 +98,7 @@ impl Control {
             Self::Answer(ack) => (ANSWER, &[ack]),
             Self::Parting(ack) => (PARTING, &[ack]),
             Self::Leave(name) => (LEAVE, &[name]),
+            Self::Gone(name) => (GONE, &[name]),
             Self::Bye { end, ack } => (BYE, &[end, ack]),
         };
         out.extend(Header { kind, len: size_of_val(words), value: 0 }.encode());
@@ -111,6 +117,7 @@ impl Control {
             (ANSWER, 0, (&[ack], [])) => Self::Answer(word(ack)),
             (PARTING, 0, (&[ack], [])) => Self::Parting(word(ack)),
             (LEAVE, 0, (&[name], [])) => Self::Leave(word(name)),
+            (GONE, 0, (&[name], [])) => Self::Gone(word(name)),
             (BYE, 0, (&[end, ack], [])) => Self::Bye { end: word(end), ack: word(ack) },
             _ => return Err(malformed()),
         })

@@ -7,8 +7,9 @@ use super::frame::{Control, Hello};
 use super::links::Links;
 use super::reader::{Item, Reader};
 
-/// Reads the bytes as all that a caller sends, and as what follows a hello on two subflows.
+/// Reads the bytes as a grant, as all that a caller sends, and as what follows a hello on two subflows.
 pub fn fuzz(bytes: &[u8]) {
+    super::plane::fuzz(bytes);
     let (mut reader, mut rest) = (Reader::default(), bytes);
     while let Ok(Some(item)) = reader.next(&mut rest) {
         if let Item::Control(control) = item {
@@ -27,7 +28,7 @@ pub fn fuzz(bytes: &[u8]) {
     let second_half = &bytes[bytes.len() / 2..];
     for (place, bytes) in places.into_iter().zip([bytes, second_half, bytes]) {
         bytes.chunks(13).for_each(|piece| links.receive(place, piece, &mut engine));
-        links.tick();
+        links.tick(true);
     }
     links.report(&mut engine);
     assert!(engine.0 <= 3 * bytes.len(), "more was delivered than had arrived");

@@ -2,23 +2,25 @@
 
 use weft_api::{Errno, Error, Result};
 use weft_connect::peer_left;
-use weft_transport::{LinkId, Sink, Written};
+use weft_transport::{LinkId, Sink, Start, Ticket, Transfer, Written};
 
 use super::body::Body;
-use super::frame::{BODY_LIMIT, Control, Hello, WINDOW, malformed};
+use super::frame::{BODY_LIMIT, Control, Hello, SHORTEST_STRIPE, WINDOW, malformed};
 use super::incoming::Incoming;
 use super::outgoing::Outgoing;
 use super::owners::Owners;
+use super::plane::{Kind, Transfers};
 use super::rail_set::RailSet;
 use super::reader::{Item, Piece};
 use super::subflow::{Place, Subflow};
 use super::subflows::Subflows;
 use super::writer::{Data, HEAD_LIMIT};
 
-/// Writes up to this long stay on one rail, and no stripe is cut shorter.
-const SHORTEST_STRIPE: usize = 16 << 10;
 /// So many bytes are acknowledged at once. Fewer wait for a tick, or for data to ride on.
 const ACK_AFTER: u64 = WINDOW / 32;
+/// Ticks for which a closed link lets its stripes go on. It is longer than a failover, since taking
+/// them back ends their subflows, which may still hold the last bytes of the stream.
+const LAST_TICKS: u8 = 20;
 
 /// What the engine has been told.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,6 +35,7 @@ pub struct StripedLink {
     subflows: Subflows,
     outgoing: Outgoing,
     incoming: Incoming,
+    transfers: Transfers,
     told: Told,
     /// The last ack that left.
     last_ack: u64,
@@ -43,6 +46,8 @@ pub struct StripedLink {
     peer_is_parting: bool,
     /// Why it ends for the engine. If the engine closed it, it stays until the peer has our bytes.
     cause: Option<Error>,
+    /// What is left of [`LAST_TICKS`].
+    last_ticks: u8,
     /// Where the peer's stream ends, once it has said so.
     peer_end: Option<u64>,
     /// Whether its subflows have been given up.
@@ -56,12 +61,14 @@ impl StripedLink {
             subflows,
             outgoing: Outgoing::default(),
             incoming: Incoming::default(),
+            transfers: Transfers::default(),
             told: Told::Nothing,
             last_ack: 0,
             confirmed: 0,
             is_parting,
             peer_is_parting: false,
             cause: None,
+            last_ticks: LAST_TICKS,
             peer_end: None,
             is_over: false,
         }
@@ -190,6 +197,13 @@ impl StripedLink {
             }
             Control::Leave(name) => {
                 self.subflows.left(name, ours);
+                if !self.subflows.has(name) {
+                    self.subflows.get(index).queue(&Control::Gone(name));
+                }
+                return Ok(());
+            }
+            Control::Gone(name) => {
+                self.transfers.clear_doubts(|other| other == name);
                 return Ok(());
             }
             Control::Hello(_) | Control::Unknown | Control::Seek(_) => return Err(malformed()),
@@ -234,6 +248,33 @@ impl StripedLink {
     /// A rail has ended a subflow.
     pub fn closed(&mut self, place: Place, cause: Error) {
         self.subflows.closed(place, cause, self.incoming.delivered());
+        self.transfers.subflow_closed(place);
+    }
+
+    /// Has the other rails dialled, if that many bytes are worth it. Returns whether that is news.
+    pub fn prepare_for(&mut self, len: usize) -> bool {
+        len > SHORTEST_STRIPE && !self.is_over && self.subflows.want_all_rails()
+    }
+
+    /// # Safety
+    /// As for [`Transfers::start`].
+    #[expect(unsafe_code, reason = "it hands the application's memory on")]
+    pub unsafe fn start(
+        &mut self,
+        rails: &mut RailSet,
+        ticket: Ticket,
+        transfer: Transfer<'_>,
+    ) -> Start {
+        // SAFETY: the caller's promise.
+        unsafe { self.transfers.start((rails, &self.subflows), ticket, transfer) }
+    }
+
+    /// A rail has reported the end of a direct transfer.
+    pub fn stripe_ended(&mut self, place: Place, ticket: (Kind, Ticket), outcome: Result<()>) {
+        if let Some(index) = self.subflows.find(place).filter(|_| outcome.is_ok()) {
+            self.subflows.get(index).silence.moved();
+        }
+        self.transfers.stripe_ended(place, ticket, outcome);
     }
 
     /// Takes as much as there is room for.
@@ -358,6 +399,7 @@ impl StripedLink {
         if self.cause.is_none() {
             self.cause = Some(cause);
             self.incoming.discard();
+            self.transfers.close();
             let bye = self.bye();
             self.subflows.established().for_each(|it| it.queue(&bye));
         }
@@ -368,26 +410,48 @@ impl StripedLink {
         let bye = self.bye();
         self.subflows.established().for_each(|it| it.queue(&bye));
         self.subflows.leave_all();
+        self.transfers.close();
         self.cause.get_or_insert(cause);
         self.is_over = true;
     }
 
-    /// Returns whether further ticks are needed.
-    pub fn tick(&mut self) -> bool {
+    /// Returns whether further ticks are needed. Silence counts only if we `have_looked` for input.
+    pub fn tick(&mut self, have_looked: bool) -> bool {
+        self.subflows.lose_patience();
+        if !have_looked {
+            return true;
+        }
+        self.review_transfers();
         if self.cause.is_some() {
             // A cut must not keep our bye from the peer.
             self.subflows.established().for_each(|it| it.probe(self.incoming.delivered()));
         }
         let goes_on = self.subflows.tick(self.outgoing.acked(), self.incoming.delivered())
             || self.outgoing.acked() < self.outgoing.end()
+            || !self.transfers.is_idle()
             || self.cause.is_some();
         self.acknowledge();
         if !goes_on {
             self.outgoing.shrink();
             self.incoming.shrink();
+            self.transfers.shrink();
             self.subflows.established().for_each(|it| it.writer.shrink());
         }
         goes_on
+    }
+
+    /// Probes the subflows whose stripes stand still. A link that was closed takes them back.
+    fn review_transfers(&mut self) {
+        let ack = self.incoming.delivered();
+        self.last_ticks = self.last_ticks.saturating_sub(self.cause.is_some().into());
+        for place in self.transfers.tick() {
+            let Some(index) = self.subflows.find(place) else { continue };
+            if let Some(cause) = self.cause.as_ref().filter(|_| self.last_ticks == 0) {
+                self.subflows.abandon(index, cause.clone(), ack);
+            } else if !self.subflows.get(index).silence.has_moved() {
+                self.subflows.get(index).probe(ack);
+            }
+        }
     }
 
     fn acknowledge(&mut self) {
@@ -410,15 +474,19 @@ impl StripedLink {
         if self.is_parting || self.peer_is_parting || delivered - self.last_ack >= ACK_AFTER {
             self.acknowledge();
         }
+        self.transfers.serve(rails, &mut self.subflows);
         let has_sent = self.subflows.serve(self.id.0 as usize, rails, owners);
         let has_resent = self.must_resend() && self.resend(rails);
-        has_sent || has_resent || self.is_over != was_over
+        has_sent || has_resent || self.transfers.has_ended() || self.is_over != was_over
     }
 
-    /// Tells the engine of confirmations and of the end. Returns whether the link can be freed.
+    /// Tells the engine of transfers, confirmations and the end. Returns whether it can be freed.
     pub fn report(&mut self, sink: &mut dyn Sink) -> bool {
+        self.transfers.report(self.id, sink);
         let (acked, end) = (self.outgoing.acked(), self.outgoing.end());
-        if let Some(cause) = self.cause.as_ref().filter(|_| self.told != Told::Closed) {
+        // The end gives the memory of transfers back, so it waits until no rail has any.
+        let may_end = self.told != Told::Closed && self.transfers.is_idle();
+        if let Some(cause) = self.cause.as_ref().filter(|_| may_end) {
             if self.told == Told::Opened {
                 sink.unconfirmed(self.id, (end - acked) as usize);
             }

@@ -3,12 +3,13 @@
 use slab::Slab;
 use weft_api::{Address, Errno, Error, Result};
 use weft_connect::{Provider, RefusalLog};
-use weft_transport::{LinkId, Sink, Written};
+use weft_transport::{LinkId, Sink, Start, Ticket, Transfer, Written};
 
 use super::body::Body;
 use super::frame::{Control, Hello, malformed};
 use super::link::StripedLink;
 use super::owners::{Owner, Owners};
+use super::plane::Kind;
 use super::rail_set::RailSet;
 use super::reader::Item;
 use super::subflow::{Place, Stage, Subflow};
@@ -218,6 +219,41 @@ impl Links {
         written
     }
 
+    pub fn subflows(&self, id: LinkId) -> Option<&Subflows> {
+        self.links.get(id.0 as usize).map(StripedLink::subflows)
+    }
+
+    /// Dials the rails that a transfer of that many bytes is to be shared by.
+    pub fn prepare_for(&mut self, rails: &mut RailSet, id: LinkId, len: usize) {
+        let key = id.0 as usize;
+        if self.links.get_mut(key).is_some_and(|link| link.prepare_for(len)) {
+            self.touch(key);
+            self.links[key].serve(rails, &mut self.owners);
+        }
+    }
+
+    /// # Safety
+    /// As for [`StripedLink::start`].
+    #[expect(unsafe_code, reason = "it hands the application's memory on")]
+    pub unsafe fn start(
+        &mut self,
+        rails: &mut RailSet,
+        (id, ticket): (LinkId, Ticket),
+        transfer: Transfer<'_>,
+    ) -> Start {
+        let key = id.0 as usize;
+        let Some(link) = self.links.get_mut(key) else { return Start::Declined };
+        self.to_tick.add(key);
+        // SAFETY: the caller's promise.
+        unsafe { link.start(rails, ticket, transfer) }
+    }
+
+    pub fn stripe_ended(&mut self, place: Place, ticket: (Kind, Ticket), outcome: Result<()>) {
+        if let Owner::Link(key) = self.owners.get(place) {
+            self.touch(key).stripe_ended(place, ticket, outcome);
+        }
+    }
+
     pub fn close(&mut self, id: LinkId, cause: Error) {
         if self.links.contains(id.0 as usize) {
             self.touch(id.0 as usize).close(cause);
@@ -237,10 +273,10 @@ impl Links {
         self.links.iter().map(|(key, _)| key).collect()
     }
 
-    pub fn tick(&mut self) {
+    pub fn tick(&mut self, have_looked: bool) {
         self.to_tick.retain(|key| {
             self.to_serve.add(key);
-            self.links.get_mut(key).is_some_and(StripedLink::tick)
+            self.links.get_mut(key).is_some_and(|link| link.tick(have_looked))
         });
     }
 
@@ -256,6 +292,7 @@ impl Links {
             }
             link.has_output()
         });
+        rails.flush_transfers();
         while let Some(mut subflow) = self.refused.pop() {
             let rail = &mut *rails.transports[subflow.rail()];
             subflow.send_backlog(rail);

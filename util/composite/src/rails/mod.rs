@@ -6,6 +6,8 @@
 //! What the engine sees as a link is a `StripedLink`. As in multipath TCP, each link of a rail that
 //! carries it is a `Subflow`, and bytes are kept until the peer has acknowledged them. When a
 //! subflow is lost they are sent again on the others, and the peer drops what it has already.
+//!
+//! If all rails have a memory plane, so has the link: `plane` stripes direct transfers by range.
 
 #![deny(unsafe_code)]
 
@@ -15,9 +17,12 @@ mod fuzz;
 mod incoming;
 mod link;
 mod links;
+mod mask;
 mod outgoing;
 mod owners;
 mod path;
+#[expect(unsafe_code, reason = "it hands the application's memory on to the rails")]
+mod plane;
 mod rail_set;
 mod reader;
 mod receive;
@@ -32,11 +37,12 @@ mod writer;
 
 use std::sync::Arc;
 
-use weft_api::{Addressing, Errno, Info, Lookup, Result};
-use weft_transport::{Network, Transport};
+use weft_api::{Access, Addressing, Errno, Info, Lookup, Result};
+use weft_transport::{Network, RegionSegment, Registered, Transport};
 
 use self::frame::RAIL_LIMIT;
 pub use self::fuzz::fuzz;
+use self::plane::Region;
 pub use self::transport::Rails;
 use crate::Member;
 
@@ -55,6 +61,7 @@ pub fn bundle(below: &dyn Lookup, members: &[Member], info: &Info) -> Result<Arc
 /// The domains of the rails, the main one first.
 pub struct Bundle(pub Vec<Arc<dyn Network>>);
 
+#[deny(clippy::missing_trait_methods)]
 impl Network for Bundle {
     fn addressing(&self) -> Arc<dyn Addressing> {
         self.0[0].addressing()
@@ -69,6 +76,17 @@ impl Network for Bundle {
         }
         let addressing = self.0.iter().map(|network| network.addressing()).collect();
         Ok(Box::new(Rails::new(rails, addressing)?))
+    }
+
+    #[expect(unsafe_code, reason = "it hands the application's memory on to the rails")]
+    unsafe fn register(
+        &self,
+        memory: RegionSegment,
+        access: Access,
+    ) -> Option<Box<dyn Registered>> {
+        // SAFETY: the caller's promise, since the region drops each of these.
+        let each = self.0.iter().map(|network| unsafe { network.register(memory, access) });
+        Some(Box::new(Region::new(each.collect())?))
     }
 
     fn wants_service_thread(&self) -> bool {

@@ -11,7 +11,7 @@ pub enum Owner {
     Caller(usize),
     /// The striped link with that key.
     Link(usize),
-    /// We have closed it, and await the rail's report.
+    /// A caller that we have closed. We await the rail's report.
     Nobody,
 }
 

@@ -53,6 +53,10 @@ impl Path {
         self.pause *= u16::from(!is_needed);
     }
 
+    pub fn is_down(&self) -> bool {
+        self.is_down
+    }
+
     pub fn may_dial(&self) -> bool {
         self.wait == 0
     }

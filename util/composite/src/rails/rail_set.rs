@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use weft_api::{Address, Addressing, Error, Result};
-use weft_transport::Transport;
+use weft_transport::{RemoteMemory, Start, Ticket, Transfer, Transport};
 
+use super::mask::RailMask;
 use super::subflow::Place;
 
 pub struct RailSet {
@@ -12,6 +13,8 @@ pub struct RailSet {
     addressing: Vec<Arc<dyn Addressing>>,
     /// For each rail, whether the user knows that it is lost. It is lost for many peers at once.
     is_lost: Vec<bool>,
+    /// The rails that hold transfers back for a batch.
+    unflushed: RailMask,
     /// How many warnings there have been.
     #[cfg(test)]
     pub warnings: usize,
@@ -23,6 +26,7 @@ impl RailSet {
             is_lost: vec![false; transports.len()],
             transports,
             addressing,
+            unflushed: RailMask::default(),
             #[cfg(test)]
             warnings: 0,
         }
@@ -37,6 +41,32 @@ impl RailSet {
     pub fn dial(&mut self, rail: usize, address: &[u8]) -> Result<Place> {
         let address = self.addressing[rail].canonical(address)?;
         Ok((rail, self.transports[rail].connect(&address)?))
+    }
+
+    pub fn all_have_planes(&mut self) -> bool {
+        self.transports.iter_mut().all(|rail| rail.remote_memory().is_some())
+    }
+
+    pub fn plane(&mut self, rail: usize) -> &mut dyn RemoteMemory {
+        self.transports[rail].remote_memory().expect("the rails have a plane only if each has")
+    }
+
+    /// Starts a transfer, which may wait for [`flush_transfers`](Self::flush_transfers).
+    ///
+    /// # Safety
+    /// As for [`RemoteMemory::start`].
+    #[expect(unsafe_code, reason = "it hands the application's memory on to a rail")]
+    pub unsafe fn start(&mut self, place: Place, ticket: Ticket, transfer: Transfer<'_>) -> Start {
+        self.unflushed = self.unflushed | RailMask::only(place.0);
+        // SAFETY: the caller's promise.
+        unsafe { self.plane(place.0).start(place.1, ticket, transfer) }
+    }
+
+    #[inline]
+    pub fn flush_transfers(&mut self) {
+        std::mem::take(&mut self.unflushed)
+            .iter()
+            .for_each(|rail| _ = self.transports[rail].flush());
     }
 
     pub fn log_loss(&mut self, rail: usize, peer: &[u8], cause: &Error) {

@@ -4,6 +4,7 @@ use weft_api::{Errno, Error, Result};
 use weft_transport::{Cell, LinkId, SharedLanding, Sink, Ticket};
 
 use super::links::Links;
+use super::plane::Kind;
 
 pub struct RailSink<'a> {
     rail: usize,
@@ -73,10 +74,13 @@ impl Sink for RailSink<'_> {
         self.links.carried_by((self.rail, id)).is_some_and(|(_, it)| it.awaits_rails(self.sink))
     }
 
-    /// No rail is ever asked to fetch.
-    fn accessed(&mut self, _id: LinkId, _ticket: Ticket, _outcome: Result<()>) {}
+    fn accessed(&mut self, id: LinkId, ticket: Ticket, outcome: Result<()>) {
+        self.links.stripe_ended((self.rail, id), (Kind::Access, ticket), outcome);
+    }
 
-    fn fetched(&mut self, _id: LinkId, _ticket: Ticket, _outcome: Result<()>) {}
+    fn fetched(&mut self, id: LinkId, ticket: Ticket, outcome: Result<()>) {
+        self.links.stripe_ended((self.rail, id), (Kind::Payload, ticket), outcome);
+    }
 
     fn closed(&mut self, id: LinkId, cause: Error) {
         self.links.closed((self.rail, id), cause);

@@ -16,6 +16,7 @@ const LOST_AFTER: u8 = 6;
 #[derive(Default)]
 pub struct Silence {
     was_heard: bool,
+    has_moved: bool,
     is_probed: bool,
     quiet: u8,
     missed: u8,
@@ -25,6 +26,17 @@ impl Silence {
     #[inline]
     pub fn heard(&mut self) {
         self.was_heard = true;
+    }
+
+    /// A direct transfer has got through. That shows the rail to work, but not the peer to listen.
+    #[inline]
+    pub fn moved(&mut self) {
+        self.has_moved = true;
+    }
+
+    /// Whether one has since the last tick.
+    pub fn has_moved(&self) -> bool {
+        self.has_moved
     }
 
     pub fn answered(&mut self) {
@@ -46,7 +58,8 @@ impl Silence {
     }
 
     pub fn tick(&mut self, awaits_ack: bool, peer_was_heard: bool) {
-        if mem::take(&mut self.was_heard) || !(awaits_ack || self.is_probed) {
+        let works = mem::take(&mut self.was_heard) | mem::take(&mut self.has_moved);
+        if works || !(awaits_ack || self.is_probed) {
             (self.quiet, self.missed) = (0, 0);
         } else {
             self.quiet = self.quiet.saturating_add(1);

@@ -49,6 +49,11 @@ impl Subflow {
         self.place.0
     }
 
+    /// Tells it from the other subflows of its rail, in a grant.
+    pub fn tag(&self) -> u8 {
+        self.name as u8
+    }
+
     pub fn stage(&self) -> Stage {
         self.stage
     }

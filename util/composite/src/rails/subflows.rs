@@ -7,6 +7,7 @@ use weft_connect::{is_peer_left, peer_left};
 use weft_transport::LinkId;
 
 use super::frame::{Control, Hello};
+use super::mask::RailMask;
 use super::owners::{Owner, Owners};
 use super::path::Path;
 use super::rail_set::RailSet;
@@ -15,6 +16,19 @@ use super::subflow::{Place, Stage, Subflow};
 
 /// Ticks for which a link that has lost its way waits for a sign of the peer.
 const GRACE: u8 = 15;
+/// Ticks for which stripes wait for the first call on their rail.
+const FIRST_CALL: u8 = 12;
+
+/// The rails on which a link can make direct transfers.
+#[derive(Clone, Copy)]
+pub struct Reach {
+    /// Those with an established subflow.
+    pub up: RailMask,
+    /// Others, on which the first call is young.
+    pub called: RailMask,
+    /// Others, which lack only the peer's hello.
+    pub greeting: RailMask,
+}
 
 pub struct Subflows {
     /// Our hello, but for the subflow's name and the peer's token.
@@ -24,6 +38,8 @@ pub struct Subflows {
     hello: Option<Hello>,
     /// Oldest first.
     all: Vec<Subflow>,
+    /// Those that we have closed, with their names, until their rails report the end.
+    closing: Vec<(Place, u64)>,
     /// For each rail that has any, its newest established subflow. The first takes short writes.
     usable: Vec<usize>,
     /// Which of those had the last stripe.
@@ -31,6 +47,8 @@ pub struct Subflows {
     paths: Vec<Path>,
     /// Whether the link needs more than its first subflow.
     wants_all_rails: bool,
+    /// What is left of [`FIRST_CALL`].
+    patience: u8,
     /// Whether there may be something to dial, close or log.
     has_changed: bool,
     is_suspect: bool,
@@ -53,9 +71,11 @@ impl Subflows {
             peer,
             hello: None,
             all: Vec::with_capacity(1),
+            closing: Vec::new(),
             usable: Vec::new(),
             turn: 0,
             wants_all_rails: false,
+            patience: 0,
             has_changed: false,
             is_suspect: false,
             has_lost_some: false,
@@ -74,7 +94,40 @@ impl Subflows {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.all.is_empty()
+        self.all.is_empty() && self.closing.is_empty()
+    }
+
+    /// Whether a rail may still have the subflow of that name.
+    pub fn has(&self, name: u64) -> bool {
+        self.all.iter().any(|it| it.name == name) || self.closing.iter().any(|it| it.1 == name)
+    }
+
+    pub fn is_established(&self, name: u64) -> bool {
+        self.all.iter().any(|it| it.name == name && it.is_established())
+    }
+
+    pub fn reach(&self) -> Reach {
+        let up: RailMask = self.usable.iter().map(|&index| self.all[index].rail()).collect();
+        let is_called = |rail: usize| {
+            let peer_has_it = self.hello.as_ref().is_none_or(|hello| rail <= hello.rails.len());
+            self.patience > 0 && peer_has_it && !self.paths[rail].is_down()
+        };
+        let has_opened =
+            |&rail: &usize| self.all.iter().any(|it| it.rail() == rail && it.is_open());
+        let others = (0..self.paths.len()).filter(|&rail| !up.contains(rail));
+        let called = others.clone().filter(|&rail| is_called(rail)).collect();
+        Reach { up, called, greeting: others.filter(has_opened).collect() }
+    }
+
+    /// Counts a tick against the first calls.
+    pub fn lose_patience(&mut self) {
+        self.patience = self.patience.saturating_sub(1);
+    }
+
+    /// A rail's newest established subflow, or the one with that tag.
+    pub fn carrier(&self, rail: usize, tag: Option<u8>) -> Option<&Subflow> {
+        let mut on_rail = self.all.iter().filter(|it| it.rail() == rail && it.is_established());
+        on_rail.rfind(|it| tag.is_none_or(|tag| it.tag() == tag))
     }
 
     /// The index of a subflow that is not leaving. It holds until one is removed.
@@ -115,7 +168,9 @@ impl Subflows {
     /// Has the other rails dialled. Returns whether that is news.
     pub fn want_all_rails(&mut self) -> bool {
         let is_news = !mem::replace(&mut self.wants_all_rails, true);
-        self.has_changed |= is_news;
+        if is_news {
+            (self.has_changed, self.patience) = (true, FIRST_CALL);
+        }
         is_news
     }
 
@@ -182,6 +237,7 @@ impl Subflows {
 
     /// A rail has ended a subflow. `ack` goes with the probes that ask whether the peer lives.
     pub fn closed(&mut self, place: Place, cause: Error, ack: u64) {
+        self.closing.retain(|&(other, _)| other != place);
         let Some(index) = self.all.iter().position(|it| it.place == place) else { return };
         if !self.all[index].is_leaving() {
             self.lose(index, cause, ack);
@@ -205,9 +261,16 @@ impl Subflows {
 
     /// Gives a subflow up, and tells the peer. It would else take the end of it for ours.
     pub fn abandon(&mut self, index: usize, cause: Error, ack: u64) {
-        let leave = Control::Leave(self.all[index].name);
-        self.all.iter_mut().filter(|it| it.is_open()).for_each(|it| it.queue(&leave));
+        self.say_left(self.all[index].name);
         self.lose(index, cause, ack);
+    }
+
+    /// Tells the peer that we have given a subflow up. It answers if its own end is gone.
+    pub fn say_left(&mut self, name: u64) {
+        self.all
+            .iter_mut()
+            .filter(|it| it.is_open())
+            .for_each(|it| it.queue(&Control::Leave(name)));
     }
 
     fn lose(&mut self, index: usize, cause: Error, ack: u64) {
@@ -322,7 +385,7 @@ impl Subflows {
             has_sent |= subflow.send_backlog(&mut *rails.transports[subflow.rail()]);
         }
         if mem::take(&mut self.has_changed) {
-            self.close_leavers(rails, owners);
+            self.close_leavers(rails);
             for rail in 0..self.paths.len() {
                 if let Some(id) = self.dial(rail, rails) {
                     owners.set((rail, id), Owner::Link(link));
@@ -333,11 +396,11 @@ impl Subflows {
         has_sent
     }
 
-    fn close_leavers(&mut self, rails: &mut RailSet, owners: &mut Owners) {
+    fn close_leavers(&mut self, rails: &mut RailSet) {
         let count = self.all.len();
-        for Subflow { place, .. } in self.all.extract_if(.., |it| it.is_leaving()) {
+        for Subflow { place, name, .. } in self.all.extract_if(.., |it| it.is_leaving()) {
             rails.transports[place.0].close(place.1);
-            owners.set(place, Owner::Nobody);
+            self.closing.push((place, name));
         }
         if self.all.len() < count {
             self.choose_usable();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use proptest::prelude::*;
 use weft_api::{Errno, Info};
 use weft_transport::{LinkId, Network, Sink, Transport};
-use weft_transport_kit::sim::{Conditions, Direct, World, address};
+use weft_transport_kit::sim::{Conditions, Direct, Plane, World, address};
 use weft_transport_kit::{Contract, Landings, Node, Recorder, pattern};
 
 use super::Bundle;
@@ -23,6 +23,19 @@ fn the_contract_holds_when_rails_cut_writes_short() {
     let conditions = Conditions { cuts: 0.2, direct: Direct::Any, ..Conditions::default() };
     let bundle = bundle(&[1, 2, 3].map(|seed| World::new(seed, conditions)));
     Contract::new(|| bundle.open(&Info::default()).unwrap()).check();
+}
+
+#[test]
+fn the_contract_holds_when_rails_have_a_memory_plane() {
+    let rails = [(1, Plane::Ordered), (2, Plane::Unordered)].map(|(seed, plane)| {
+        World::new(seed, Conditions { plane, direct: Direct::Late, ..Conditions::default() })
+    });
+    let bundle = bundle(&rails);
+    Contract::new(|| bundle.open(&Info::default()).unwrap())
+        .with_clock(rails[0].clone())
+        .with_direct_transfers()
+        .with_regions(&bundle)
+        .check();
 }
 
 #[test]

@@ -9,11 +9,13 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{Address, Addressing, EndpointOption, Errno, Placement, Result, Segment};
 use weft_connect::closed_here;
 use weft_transport::{
-    GRANT_LIMIT, LinkId, RemoteMemory, SharedBytes, Sink, Ticket, Transport, Written,
+    GRANT_LIMIT, Intent, LinkId, Local, Path, RemoteMemory, SharedBytes, Sink, Start, Ticket,
+    Transfer, Transport, Written,
 };
 
 use super::link::StripedLink;
 use super::links::Links;
+use super::plane::{self, Offers};
 use super::rail_set::RailSet;
 use super::receive::RailSink;
 use super::silence::TICK;
@@ -22,6 +24,8 @@ use crate::{Descriptors, options};
 pub struct Rails {
     rails: RailSet,
     links: Links,
+    has_plane: bool,
+    offers: Offers,
     descriptors: Descriptors,
     /// `None` until `upkeep` has told the time.
     next_tick: Option<Instant>,
@@ -41,9 +45,11 @@ impl Rails {
     ) -> Result<Self> {
         let mut seed = [0; 4];
         getrandom(&mut seed, GetRandomFlags::empty())?;
-        let rails = RailSet::new(rails, addressing);
+        let mut rails = RailSet::new(rails, addressing);
         Ok(Self {
             links: Links::new(rails.further_addresses(), u32::from_ne_bytes(seed)),
+            has_plane: rails.all_have_planes(),
+            offers: Offers::default(),
             descriptors: Descriptors::of(&rails.transports)?,
             rails,
             next_tick: None,
@@ -143,10 +149,8 @@ impl Transport for Rails {
         self.drive(sink, |rail, sink| rail.upkeep(now, sink));
         if self.next_tick.is_none_or(|due| due <= now) {
             self.next_tick = Some(now + TICK);
-            if mem::take(&mut self.has_looked) {
-                self.links.tick();
-                self.review_admission();
-            }
+            self.links.tick(mem::take(&mut self.has_looked));
+            self.review_admission();
         }
         self.flush();
         self.links.report(sink);
@@ -190,10 +194,10 @@ impl Transport for Rails {
     }
 
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
-        None
+        self.has_plane.then_some(self)
     }
 
-    // A direct transfer would put a whole payload on one rail, so all are streamed, in stripes.
+    // Without a plane, a direct transfer would put a whole payload on one rail. So none is made.
 
     #[expect(unsafe_code, reason = "the trait declares it so, and the memory is not touched")]
     unsafe fn expose(
@@ -206,10 +210,14 @@ impl Transport for Rails {
         None
     }
 
-    fn revoke(&mut self, _ticket: Ticket) {}
+    fn revoke(&mut self, ticket: Ticket) {
+        self.offers.revoke(&mut self.rails, ticket);
+    }
 
-    fn can_revoke(&self, _link: LinkId) -> bool {
-        true
+    fn can_revoke(&self, link: LinkId) -> bool {
+        let Some(subflows) = self.links.subflows(link) else { return true };
+        let carriers = subflows.reach().up.iter().filter_map(|rail| subflows.carrier(rail, None));
+        carriers.map(|it| it.place).all(|(rail, id)| self.rails.transports[rail].can_revoke(id))
     }
 
     #[expect(unsafe_code, reason = "the trait declares it so, and the memory is not touched")]
@@ -243,5 +251,40 @@ impl Transport for Rails {
 
     fn accept(&mut self, _data: &[u8]) -> Result<LinkId> {
         Err(Errno::ENOSYS.because("ofi_mrail has no connected endpoints"))
+    }
+}
+
+#[expect(unsafe_code, reason = "it hands the application's memory on")]
+impl RemoteMemory for Rails {
+    fn path(&mut self, link: LinkId, intent: Intent) -> Path {
+        let subflows = self.links.subflows(link);
+        subflows.map_or(Path::Stream, |subflows| plane::path(&mut self.rails, subflows, intent))
+    }
+
+    fn keeps_order(&self, _link: LinkId) -> bool {
+        false
+    }
+
+    unsafe fn start(&mut self, link: LinkId, ticket: Ticket, transfer: Transfer<'_>) -> Start {
+        self.links.prepare_for(&mut self.rails, link, transfer.local.segment.len);
+        // SAFETY: the caller's promise, and a link's end is reported only after its transfers'.
+        let start = unsafe { self.links.start(&mut self.rails, (link, ticket), transfer) };
+        if !transfer.more {
+            self.rails.flush_transfers();
+        }
+        start
+    }
+
+    unsafe fn offer(
+        &mut self,
+        link: LinkId,
+        ticket: Ticket,
+        payload: Local<'_>,
+        grant: &mut [u8; GRANT_LIMIT],
+    ) -> Option<usize> {
+        self.links.prepare_for(&mut self.rails, link, payload.segment.len);
+        let subflows = self.links.subflows(link)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.offers.offer((&mut self.rails, subflows), (ticket, payload), grant) }
     }
 }

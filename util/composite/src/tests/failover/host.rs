@@ -23,6 +23,8 @@ pub struct Ledger {
     pub confirmed: usize,
     pub received: usize,
     pub cause: Option<Error>,
+    /// The direct transfers that have ended.
+    pub ended: Vec<(Ticket, Result<()>)>,
     /// The length of the landings that it offers.
     room: Vec<u8>,
 }
@@ -58,8 +60,14 @@ impl Sink for Ledger {
         self.confirmed < self.sent
     }
 
-    fn fetched(&mut self, _link: LinkId, _ticket: Ticket, _outcome: Result<()>) {
-        panic!("nothing is fetched");
+    fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
+        self.accessed(link, ticket, outcome);
+    }
+
+    fn accessed(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
+        assert!(link == LINK && self.is_open, "a transfer ended on a link that is not open");
+        assert!(self.ended.iter().all(|(other, _)| *other != ticket), "a transfer ended twice");
+        self.ended.push((ticket, outcome));
     }
 
     fn closed(&mut self, link: LinkId, cause: Error) {

@@ -2,7 +2,9 @@
 //!
 //! `WEFT_SEEDS=FIRST..END` chooses the seeds of the random runs; a failure prints its own.
 
+mod direct;
 mod host;
+mod mover;
 mod net;
 mod rail;
 mod random;

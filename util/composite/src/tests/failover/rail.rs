@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use weft_api::{Address, Result};
-use weft_transport::{Intercept, LinkId, Relay, Sink, Transport, Written};
+use weft_transport::{Intercept, LinkId, Relay, RemoteMemory, Sink, Ticket, Transport, Written};
 use weft_transport_kit::sim::Simulated;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -134,5 +134,13 @@ impl Transport for Rail {
 
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.inner.descriptor()
+    }
+
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        self.inner.remote_memory()
+    }
+
+    fn revoke(&mut self, ticket: Ticket) {
+        self.inner.revoke(ticket);
     }
 }

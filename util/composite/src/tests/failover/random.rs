@@ -6,11 +6,14 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use weft_transport::Transport;
-use weft_transport_kit::sim::Conditions;
+use weft_transport_kit::sim::{Conditions, Direct, Plane};
 
 use super::host::LINK;
+use super::mover::{Mover, Way};
 use super::net::{FAILOVER, Net, SECOND, STEP};
 use super::rail::Traits;
+
+const LONGEST: usize = 100_000;
 
 fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("WEFT_SEEDS") else { return 0..300 };
@@ -23,6 +26,10 @@ fn seeds() -> Range<u64> {
 
 struct Script {
     net: Net,
+    /// Present if the rails have a memory plane.
+    mover: Option<Mover>,
+    /// How many of its transfers have failed, and have succeeded.
+    outcomes: [usize; 2],
     rng: Rng,
     traits: Traits,
     /// Whether all writes are short, so that only a fault has further rails dialled.
@@ -34,12 +41,14 @@ struct Script {
 }
 
 impl Script {
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, plane: Plane) -> Self {
         let mut rng = Rng::with_seed(seed);
         let conditions = |_| Conditions {
             capacity: [40_000, 150_000, 1 << 20][rng.usize(..3)],
             cuts: [0.0, 0.0, 0.1][rng.usize(..3)],
             latency: STEP * rng.u32(..3) / 2,
+            plane,
+            direct: Direct::Early,
             ..Conditions::default()
         };
         let rails: Vec<_> = (0..2 + seed % 3 / 2).map(conditions).collect();
@@ -47,12 +56,36 @@ impl Script {
         let traits = Traits { holds, knows_listeners: rng.u8(..3) > 0 };
         let mut net = Net::new(seed, &rails, traits, [0, 3000, 70_000][rng.usize(..3)]);
         net.hosts.iter_mut().for_each(|host| host.sleeps = rng.u8(..3) == 0);
-        Self { stays_short: rng.bool(), last_event: net.elapsed, net, rng, traits, faults: 0 }
+        let mover = (plane != Plane::Absent).then(|| Mover::new(&net, LONGEST));
+        let (stays_short, last_event) = (rng.bool(), net.elapsed);
+        Self { stays_short, last_event, net, mover, outcomes: [0; 2], rng, traits, faults: 0 }
+    }
+
+    /// Starts a direct transfer, unless one is under way.
+    fn transfer(&mut self) {
+        self.check_transfer();
+        if let Some(mover) = self.mover.as_mut().filter(|mover| !mover.is_busy()) {
+            let way = [Way::Write, Way::Write, Way::Read, Way::Payload][self.rng.usize(..4)];
+            let len = self.rng.usize(1..=if self.stays_short { 2000 } else { LONGEST });
+            mover.start(&mut self.net, way, len);
+        }
+    }
+
+    /// Returns whether none is under way any more.
+    fn check_transfer(&mut self) -> bool {
+        let Some(mover) = &mut self.mover else { return true };
+        if let Some(has_succeeded) = mover.finish(&mut self.net) {
+            self.outcomes[usize::from(has_succeeded)] += 1;
+        }
+        !mover.is_busy()
     }
 
     fn send(&mut self, side: usize) {
         let is_long = !self.stays_short && self.rng.bool();
         let piece = self.rng.usize(if is_long { 17_000..100_000 } else { 1..2000 });
+        if !self.net.hosts.iter().any(|host| host.is_stopped) {
+            self.transfer();
+        }
         self.net.send(side, piece * self.rng.usize(1..4), piece);
         self.last_event = self.net.elapsed;
     }
@@ -99,6 +132,7 @@ impl Script {
         self.net.run(span.min(until_due));
         if span >= until_due {
             assert!(self.net.has_delivered_all(), "the stream stood still: {}", self.net);
+            assert!(self.check_transfer(), "a transfer stood still: {}", self.net);
             for ledger in self.net.hosts.iter().map(|host| &host.ledger) {
                 assert_eq!(ledger.confirmed, ledger.sent, "bytes stay unconfirmed");
             }
@@ -145,6 +179,7 @@ impl Script {
         closer.transport().close(LINK);
         let have_ended = |net: &Net| net.hosts.iter().all(|host| host.ledger.cause.is_some());
         assert!(self.net.run_until(FAILOVER, have_ended), "a close went unnoticed");
+        assert!(self.check_transfer(), "a transfer has outlived its link");
         assert_eq!(self.net.hosts[1 - side].ledger.received, self.net.hosts[side].ledger.sent);
     }
 
@@ -188,7 +223,7 @@ impl Script {
 
 /// Gives the time that the run took, the warnings, and the bytes that each rail carried.
 fn simulate(seed: u64) -> (Duration, usize, Vec<usize>) {
-    let mut script = Script::new(seed);
+    let mut script = Script::new(seed, Plane::Absent);
     script.play();
     let Net { hosts, worlds, elapsed, .. } = script.net;
     let warnings = hosts.iter().map(|host| host.warnings()).sum();
@@ -200,6 +235,23 @@ fn the_stream_outlives_all_rails_but_one() {
     let failed: Vec<_> =
         seeds().filter(|&seed| catch_unwind(|| simulate(seed)).is_err()).take(5).collect();
     assert!(failed.is_empty(), "replay with WEFT_SEEDS set to one of {failed:?}");
+}
+
+#[test]
+fn direct_transfers_outlive_all_rails_but_one() {
+    let (mut failed, mut succeeded) = (0, 0);
+    for seed in seeds() {
+        let outcomes = catch_unwind(|| {
+            let mut script =
+                Script::new(seed, [Plane::Ordered, Plane::Unordered][seed as usize % 2]);
+            script.play();
+            script.outcomes
+        });
+        let outcomes = outcomes.unwrap_or_else(|_| panic!("replay with WEFT_SEEDS={seed}"));
+        (failed, succeeded) = (failed + outcomes[0], succeeded + outcomes[1]);
+    }
+    // A transfer is left to the stream if it meets a link that has no rail at all just then.
+    assert!(failed <= 2 + succeeded / 8, "{failed} failed, and {succeeded} succeeded");
 }
 
 #[test]
