@@ -15,6 +15,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::endpoint_segment::EndpointSegment;
 use crate::memory::{LINE, Memory};
 use crate::pool::{self, Leases, Pool};
+use crate::race::Race;
+use crate::regions::slot::Slot;
 use crate::ring::{self, Consumer, Header, Malformed, Producer};
 use crate::segment::{Segment, Window};
 use crate::speeds::{CopyMode, Speeds};
@@ -62,6 +64,18 @@ const HEAD_LIMIT: usize = ring::SHORT - size_of::<Piece>();
 pub enum Side {
     Caller,
     Callee,
+}
+
+impl Side {
+    /// Where the rings of this side and of its peer are.
+    fn rings(self) -> [usize; 2] {
+        if self == Self::Caller { [0, RING] } else { [RING, 0] }
+    }
+
+    /// The slots of this side's copies, and of its peer's.
+    pub fn slots(self, rings: &Arc<Segment>) -> [Slot<Window<LINE>>; 2] {
+        self.rings().map(|ring| Slot(rings.window(ring + ring::SPARE)))
+    }
 }
 
 /// Where a link's records go.
@@ -137,7 +151,7 @@ pub struct Channel {
 
 impl Channel {
     pub fn new(link: usize, side: Side, rings: &Arc<Segment>, peer: EndpointSegment) -> Self {
-        let (ours, theirs) = if side == Side::Caller { (0, RING) } else { (RING, 0) };
+        let [ours, theirs] = side.rings();
         Self {
             incoming: Consumer::new(rings.window(theirs)),
             outgoing: Producer::new(rings.window(ours)),
@@ -208,16 +222,16 @@ impl Channel {
         self.speeds.prefers_pool(sending)
     }
 
-    /// Notes that a payload of that length is to come through the pool.
+    /// The timings of the peer's long messages.
     #[inline]
-    pub fn expect_streamed(&mut self, len: usize) {
-        self.speeds.expect_streamed(len);
+    pub fn payloads(&mut self) -> &mut Race {
+        &mut self.speeds.payloads
     }
 
-    /// Has the kernel read a payload of that length, and times it.
+    /// The timings of our long writes, or reads.
     #[inline]
-    pub fn time_kernel_read<T>(&mut self, len: usize, read: impl FnOnce() -> T) -> T {
-        self.speeds.read(len, read)
+    pub fn accesses(&mut self, writes: bool) -> &mut Race {
+        if writes { &mut self.speeds.writes } else { &mut self.speeds.reads }
     }
 
     /// Writes all of a frame as a record of one line, or nothing.

@@ -8,10 +8,12 @@ use crate::endpoint_segment::EndpointSegment;
 use crate::memory::Memory;
 use crate::name::Name;
 use crate::pool::Pool;
+use crate::regions::table;
 use crate::ring;
 use crate::segment::Segment;
 
-/// Reads the bytes as an address, as a hello and as a link's shared memory. It panics on a bug.
+/// Reads the bytes as an address, as a hello, as a link's shared memory and as a table of
+/// regions. It panics on a bug.
 pub fn fuzz(bytes: &[u8]) {
     if let Ok(name) = Name::parse(bytes) {
         assert_eq!(Name::parse(&name.address()), Ok(name));
@@ -20,6 +22,23 @@ pub fn fuzz(bytes: &[u8]) {
         assert_eq!(Hello::decode(&hello.encode()), Ok(hello));
     }
     use_corrupt_link(bytes);
+    use_corrupt_table(bytes);
+}
+
+fn use_corrupt_table(bytes: &[u8]) {
+    let memory = Segment::create(table::LEN).expect("a segment").0.window::<{ table::LEN }>(0);
+    (0..4096).step_by(512).for_each(|at| memory.copy_in(at, SharedBytes::from(bytes).take(512)));
+    let table = table::Reader(memory);
+    let words = bytes.as_chunks().0.iter().take(64).map(|&word| u64::from_ne_bytes(word));
+    for word in words.clone() {
+        let Some((listing, entry)) = table.find(word) else { continue };
+        assert!(table.lists(listing));
+        for address in words.clone() {
+            if let Some(start) = entry.locate(address, 1, entry.rights) {
+                assert!(start.wrapping_sub(entry.address) < entry.len);
+            }
+        }
+    }
 }
 
 fn use_corrupt_link(bytes: &[u8]) {

@@ -8,7 +8,7 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
-use crate::memory::{LINE, Memory};
+use crate::memory::{LINE, Memory, ones};
 
 const SUMMARY: usize = 0;
 const BITS: usize = LINE;
@@ -22,6 +22,7 @@ pub const LINK_LIMIT: usize = GROUPS * GROUP_WORDS * 64;
 /// The bytes that a doorbell takes.
 pub const FOOTPRINT: usize = BITS + LINK_LIMIT / 8;
 
+#[derive(Clone)]
 pub struct Doorbell<M>(pub M);
 
 impl<M: Memory> Doorbell<M> {
@@ -55,12 +56,4 @@ impl<M: Memory> Doorbell<M> {
     pub fn fall_asleep(&self) -> bool {
         self.0.fetch_or(SUMMARY, ASLEEP, AcqRel) & !ASLEEP == 0
     }
-}
-
-fn ones(mut bits: u64) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize);
-        bits &= bits.wrapping_sub(1);
-        lowest
-    })
 }

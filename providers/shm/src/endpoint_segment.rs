@@ -3,6 +3,7 @@
 //! | Offset | Content | Writer |
 //! |---|---|---|
 //! | 0 | The doorbell | all |
+//! | 2,560 | The marks of the links that copy from or into regions | all |
 //! | 3,072 | A heartbeat that changes with each poll | owner |
 //! | 4,096 | The serial numbers of its valid grants of device memory | owner |
 //! | 65,536 | The pool | owner |
@@ -12,28 +13,36 @@
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use weft_api::Result;
 
 use crate::doorbell::{self, Doorbell};
-use crate::memory::Memory;
+use crate::memory::{LINE, Memory};
 use crate::pool;
+use crate::regions::visitors::Marks;
 use crate::segment::{Segment, Window};
 
 /// How many grants of device memory can be valid at once.
 pub const SERIALS: usize = 1024;
 
 const FRONT: usize = 4096;
+const MARKS: usize = 2560;
 const HEARTBEAT: usize = 3072;
 /// The kernel maps up to 64 KiB around a page that is read. With this gap, a peer that uses only
 /// the doorbell maps none of the pool.
 const POOL: usize = 64 << 10;
 const LEN: usize = POOL + pool::LEN;
 
-const _: () = assert!(doorbell::FOOTPRINT <= HEARTBEAT && FRONT + 8 * SERIALS <= POOL);
+/// Longer than the gap between two polls, and short beside the copy that it may save.
+const HEARTBEAT_WAIT: Duration = Duration::from_micros(5);
 
+const _: () = assert!(doorbell::FOOTPRINT <= MARKS && FRONT + 8 * SERIALS <= POOL);
+
+#[derive(Clone)]
 pub struct EndpointSegment {
     pub doorbell: Doorbell<Window<FRONT>>,
+    pub marks: Marks<Window<LINE>>,
     pub serials: Window<{ 8 * SERIALS }>,
     pub pool: Window<{ pool::LEN }>,
 }
@@ -48,8 +57,8 @@ impl EndpointSegment {
     }
 
     fn within(segment: &Arc<Segment>) -> Self {
-        let doorbell = Doorbell(segment.window(0));
-        Self { doorbell, serials: segment.window(FRONT), pool: segment.window(POOL) }
+        let (doorbell, marks) = (Doorbell(segment.window(0)), Marks(segment.window(MARKS)));
+        Self { doorbell, marks, serials: segment.window(FRONT), pool: segment.window(POOL) }
     }
 
     /// Shows that the owner is in the library.
@@ -61,5 +70,18 @@ impl EndpointSegment {
     #[inline(always)]
     pub fn heartbeat(&self) -> u64 {
         self.doorbell.0.load(HEARTBEAT, Relaxed)
+    }
+
+    /// Whether a peer's heartbeat changes so many times within a short wait.
+    pub fn is_seen_to_beat(&self, mut times: usize, own: &Self) -> bool {
+        let (mut last, start) = (self.heartbeat(), Instant::now());
+        while times > 0 && start.elapsed() < HEARTBEAT_WAIT {
+            // The peer may be asking the same of us.
+            own.beat();
+            std::hint::spin_loop();
+            let heartbeat = self.heartbeat();
+            times -= usize::from(std::mem::replace(&mut last, heartbeat) != heartbeat);
+        }
+        times == 0
     }
 }

@@ -1,11 +1,13 @@
 //! The `shm` provider: links between the processes of one host, through shared memory.
 //!
 //! A Unix socket introduces two endpoints, wakes a sleeper and reports a death. Bytes go through
-//! a ring for each direction of a link, and long bodies through the sender's pool.
+//! a ring for each direction of a link, and long bodies through the sender's pool. Where a peer is
+//! not polling, the kernel copies from and into its own memory instead.
 //!
 //! Whatever a peer can write is checked, so it cannot make this process touch other memory. Peers
 //! are not protected from each other: each maps this endpoint's whole pool and doorbell writable,
-//! and so can read or change the long payloads meant for others, and delay their messages.
+//! and so can read or change the long payloads meant for others, and delay their messages. It
+//! can also hide their copies from a close.
 //!
 //! | Type | Owns |
 //! |---|---|
@@ -17,9 +19,10 @@
 //! | `PollSet` | Which links are polled, and which ring the doorbell |
 //! | `Sender` | The pool's free chunks, and the links that had no room |
 //! | `DirectTransfers` | Payloads that are exposed, and fetches that are under way |
+//! | `Accesses` | Reads and writes of peers' regions that take several polls |
 //! | `Pacing` | When a poll looks at sockets and timers, and when it yields the core |
 //!
-//! The timers and errors of a link's life are those of `weft_connect`.
+//! `regions` has what a domain's endpoints share. The timers and errors of a link's life are those of `weft_connect`.
 
 mod channel;
 mod connect;
@@ -37,6 +40,8 @@ mod poll_set;
 mod poller;
 mod pool;
 mod provider;
+mod race;
+mod regions;
 mod ring;
 mod segment;
 mod sender;

@@ -8,6 +8,7 @@ use weft_transport::{LinkId, SharedBytes, Sink};
 
 use crate::channel::Channel;
 use crate::name::Name;
+use crate::regions::{Pass, PeerRegions};
 use crate::ring::{Header, Malformed};
 use crate::socket::Socket;
 
@@ -45,15 +46,25 @@ pub struct Link {
     end: Option<End>,
     /// Whether anything has been delivered since this was last asked.
     had_input: bool,
-    /// Whether a read of the peer's memory has failed.
+    /// Whether a read of one of the peer's payloads has failed.
     is_unreadable: bool,
+    /// The peer's regions, and its right to ours.
+    regions: Box<PeerRegions>,
+    pass: Pass,
     peer: Peer,
     socket: Socket,
 }
 
 impl Link {
-    pub fn new(peer: Peer, channel: Channel, socket: Socket) -> Self {
-        Self { channel, end: None, had_input: false, is_unreadable: false, peer, socket }
+    pub fn new(
+        peer: Peer,
+        channel: Channel,
+        regions: Box<PeerRegions>,
+        pass: Pass,
+        socket: Socket,
+    ) -> Self {
+        let (had_input, is_unreadable) = (false, false);
+        Self { channel, end: None, had_input, is_unreadable, regions, pass, peer, socket }
     }
 
     pub fn peer(&self) -> &Peer {
@@ -69,13 +80,21 @@ impl Link {
         &mut self.channel
     }
 
+    /// The peer's regions, with the channel that is the other way to them.
+    #[inline(always)]
+    pub fn regions(&mut self) -> (&mut PeerRegions, &mut Channel) {
+        (&mut self.regions, &mut self.channel)
+    }
+
     #[inline(always)]
     pub fn end(&self) -> Option<End> {
         self.end
     }
 
-    /// Stops writing. Any other cause replaces the peer's leaving, since it also stops delivery.
+    /// Stops writing, and the peer's copies. Any other cause replaces the peer's leaving, since it
+    /// also stops delivery.
     pub fn begin_ending(&mut self, end: End) {
+        self.pass.end();
         if self.end.is_none() || end != End::PeerLeft {
             self.end = Some(end);
         }

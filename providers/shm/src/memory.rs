@@ -14,6 +14,11 @@ pub const APART: usize = 2 * LINE;
 
 /// Offsets count bytes, and those of words are multiples of eight. One out of range panics.
 pub trait Memory {
+    #[inline(always)]
+    fn fence(order: Ordering) {
+        std::sync::atomic::fence(order);
+    }
+
     fn load(&self, at: usize, order: Ordering) -> u64;
 
     fn store(&self, at: usize, value: u64, order: Ordering);
@@ -38,4 +43,13 @@ pub trait Memory {
     /// A peer that breaks the protocol can change the bytes meanwhile, so no bound that `reader`
     /// checks may rest on two reads of a byte agreeing.
     fn lend<R>(&self, at: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R;
+}
+
+/// The numbers of the bits that are set, from the lowest up.
+pub fn ones(mut bits: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize);
+        bits &= bits.wrapping_sub(1);
+        lowest
+    })
 }

@@ -4,15 +4,17 @@ use std::sync::Arc;
 
 use weft_api::settings::Definition;
 use weft_api::{
-    AddressFormat, Addressing, Caps, EndpointType, Errno, Fabric, FabricAttr, Info, Lookup,
+    Access, AddressFormat, Addressing, Caps, EndpointType, Errno, Fabric, FabricAttr, Info, Lookup,
     Progress, Protocol, Provider, Query, QueryFlags, Result,
 };
 use weft_connect::PeerTimeout;
-use weft_transport::{Network, Transport, TransportFabric};
+use weft_engine::Plane;
+use weft_transport::{Network, RegionSegment, Registered, Transport, TransportFabric};
 
 use crate::connect::hello::KeyDigest;
 use crate::connect::listener::Namespace;
 use crate::name::{self, Name, Names};
+use crate::regions::Regions;
 use crate::settings;
 use crate::transport::SharedMemory;
 
@@ -45,6 +47,7 @@ impl Provider for Shm {
         offer.domain.progress = Progress::MANUAL;
         offer.domain.name = Some(NAME.into());
         offer.fabric.name = Some(NAME.into());
+        Plane { pins: false, keeps_order: true }.fit(&mut offer, query);
 
         if let Some(hints) = query.hints {
             if ![AddressFormat::UNSPEC, AddressFormat::STR].contains(&hints.addr_format) {
@@ -75,11 +78,14 @@ impl Provider for Shm {
 
 impl TransportFabric for Shm {
     fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
-        Ok(Arc::new(Self))
+        let regions = Regions::new(!settings::DISABLE_CMA.get(), PeerTimeout::configured())?;
+        Ok(Arc::new(Domain(regions)))
     }
 }
 
-impl Network for Shm {
+pub struct Domain(pub Arc<Regions>);
+
+impl Network for Domain {
     fn addressing(&self) -> Arc<dyn Addressing> {
         Arc::new(Names)
     }
@@ -88,6 +94,14 @@ impl Network for Shm {
         let name = Name::for_endpoint(info.src_addr.as_deref())?;
         let namespace = settings::DIRECTORY.get().map_or(Namespace::Abstract, Namespace::Directory);
         let key = KeyDigest::of(&info.endpoint.auth_key)?;
-        Ok(Box::new(SharedMemory::open(name, namespace, key, PeerTimeout::configured())?))
+        Ok(Box::new(SharedMemory::open(name, namespace, key, self.0.clone())?))
+    }
+
+    unsafe fn register(
+        &self,
+        memory: RegionSegment,
+        access: Access,
+    ) -> Option<Box<dyn Registered>> {
+        Some(Box::new(self.0.register(memory, access)?))
     }
 }

@@ -10,6 +10,7 @@
 //! | 0 | Lines consumed so far | consumer |
 //! | 128 | Whether the consumer polls the ring | consumer |
 //! | 136 | Whether the producer sleeps until there is room | both |
+//! | 192 | A line that the ring leaves to the producer's other uses | |
 //! | 256 | `LINES` lines of records | producer |
 
 #![forbid(unsafe_code)]
@@ -26,6 +27,8 @@ use crate::memory::{APART, LINE, Memory};
 const CONSUMED: usize = 0;
 const POLLED: usize = APART;
 const WAKEUP_REQUESTED: usize = APART + 8;
+/// Where the line is that the ring does not use.
+pub const SPARE: usize = APART + LINE;
 const RECORDS: usize = 2 * APART;
 const HEADER: usize = 8;
 

@@ -30,28 +30,48 @@ unsafe impl Sync for Segment {}
 impl Segment {
     /// A new segment of zeros. Its pages take memory only once they are touched.
     pub fn create(len: usize) -> Result<(Arc<Self>, OwnedFd)> {
-        let create = || {
-            let file =
-                fs::memfd_create("weft-shm", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-            fs::ftruncate(&file, len as u64)?;
-            fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-            Ok(file)
-        };
-        let file = create().map_err(|error: Error| error.during("creating shared memory"))?;
-        Ok((Self::map(file.as_fd(), len)?, file))
+        Self::create_with(len, SealFlags::empty())
+    }
+
+    /// The same, but peers can only read it.
+    pub fn create_read_only(len: usize) -> Result<(Arc<Self>, OwnedFd)> {
+        Self::create_with(len, SealFlags::FUTURE_WRITE)
+    }
+
+    fn create_with(len: usize, seals: SealFlags) -> Result<(Arc<Self>, OwnedFd)> {
+        let creating = |error| Error::from(error).during("creating shared memory");
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = fs::memfd_create("weft-shm", flags).map_err(creating)?;
+        fs::ftruncate(&file, len as u64).map_err(creating)?;
+        let segment = Self::map(file.as_fd(), len, ProtFlags::WRITE)?;
+        let length = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+        // Before Linux 5.1 no seal forbids others to write.
+        fs::fcntl_add_seals(&file, length | seals)
+            .or_else(|_| fs::fcntl_add_seals(&file, length))
+            .map_err(creating)?;
+        Ok((segment, file))
     }
 
     /// Maps a peer's segment, which must be sealed at that length.
     pub fn map_peer(file: BorrowedFd<'_>, len: usize) -> Result<Arc<Self>> {
+        Self::map_sealed(file, len, ProtFlags::WRITE)
+    }
+
+    /// The same for one that only its maker writes. Its windows allow only relaxed loads.
+    pub fn map_read_only(file: BorrowedFd<'_>, len: usize) -> Result<Arc<Self>> {
+        Self::map_sealed(file, len, ProtFlags::empty())
+    }
+
+    fn map_sealed(file: BorrowedFd<'_>, len: usize, access: ProtFlags) -> Result<Arc<Self>> {
         let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         if !sealed || u64::try_from(fs::fstat(file)?.st_size) != Ok(len as u64) {
             return Err(Errno::EPROTO.because(format!("its memory is not sealed at {len} bytes")));
         }
-        Self::map(file, len)
+        Self::map(file, len, access)
     }
 
-    fn map(file: BorrowedFd<'_>, len: usize) -> Result<Arc<Self>> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+    fn map(file: BorrowedFd<'_>, len: usize, access: ProtFlags) -> Result<Arc<Self>> {
+        let access = access | ProtFlags::READ;
         // SAFETY: the kernel chooses an unused range.
         let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }
             .map_err(|error| Error::from(error).during("mapping shared memory"))?;
@@ -82,8 +102,15 @@ pub struct Window<const LEN: usize> {
 
 // SAFETY: the window keeps its segment mapped, and no thread owns the memory.
 unsafe impl<const LEN: usize> Send for Window<LEN> {}
+// SAFETY: as above. Another thread can do no more to the memory than another process.
+unsafe impl<const LEN: usize> Sync for Window<LEN> {}
 
 impl<const LEN: usize> Window<LEN> {
+    /// Where some of its bytes are, for a system call.
+    pub fn address(&self, at: usize, len: usize) -> *const u8 {
+        self.range(at, len)
+    }
+
     #[inline(always)]
     fn range(&self, at: usize, len: usize) -> *mut u8 {
         assert!(len <= LEN && at <= LEN - len);

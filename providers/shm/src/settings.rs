@@ -14,7 +14,8 @@ pub static DIRECTORY: Setting<Option<PathBuf>> = Setting::new(
 pub static DISABLE_CMA: Setting<bool> = Setting::new(
     "FI_SHM_DISABLE_CMA",
     "no",
-    "Never read a busy sender's memory with process_vm_readv.",
+    "Never call process_vm_readv or process_vm_writev, nor let peers reach this process's memory \
+     with them.",
 );
 
 pub static YIELD: Setting<bool> = Setting::new(

@@ -16,7 +16,7 @@ use weft_runtime::CloseOnFork;
 use crate::connect::hello;
 
 /// The most segments that come with a hello.
-const FILE_LIMIT: usize = 2;
+const FILE_LIMIT: usize = 3;
 const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(FILE_LIMIT + 1));
 
 pub struct Socket(CloseOnFork);

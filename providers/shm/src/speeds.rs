@@ -1,33 +1,21 @@
-//! Which way of moving long payloads between two peers is fastest, by timing them.
+//! What a link's copies cost, and where a piece of the pool is best left for its reader.
 //!
-//! Two cores that share a cache copy through the pool several times as fast as the kernel reads.
-//! Between cores that share none, taking each line back from the reader's cache costs more than
-//! sending it through memory. And the kernel's one copy can win when memory is the limit, when each
-//! core has both copies to make, or when the sender keeps losing its core.
+//! Between cores that share no cache, taking each line back from the reader's cache costs more than
+//! sending it through memory.
 
 #![forbid(unsafe_code)]
 
-use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::distance::Distance;
+use crate::race::{Race, SHORTEST_SAMPLE};
 
-/// Shorter copies say more about latency than about speed.
-const SHORTEST_SAMPLE: usize = 4 << 10;
 /// One piece in so many is timed.
 const PIECES_PER_SAMPLE: u32 = 16;
 /// One piece in so many uses the other copy mode, in case that has become faster.
 const PIECES_PER_TRIAL: u32 = 128;
-/// One payload in so many takes the slower of the pool and the kernel: often just after the choice
-/// has changed, and then ever more rarely.
-const PAYLOADS_PER_TRIAL: RangeInclusive<u32> = 8..=256;
-/// A long run of streamed payloads is timed in parts of this length.
-const STREAMED_SAMPLE: usize = 1 << 20;
-/// No kernel read has been seen to take much less, in nanoseconds for each KiB.
-const BEST_READ: u64 = 80;
-
 /// Below this, a copy into the cache keeps up with a reader that copies out of memory.
 const SLOW_CACHE: u64 = 100;
 
@@ -80,39 +68,17 @@ impl Cost {
     }
 }
 
-/// Payloads that the peer has been asked to stream.
-struct Asked {
-    missing: usize,
-    /// How much has come after `since`.
-    arrived: usize,
-    since: Instant,
-}
-
-/// Updates a moving average. A slow sample is capped, since it may have been interrupted.
-fn average(estimate: &mut u64, time: Duration, len: usize) {
-    let sample = (time.as_nanos() as u64 / (len as u64 >> 10).max(1)).max(1);
-    *estimate = match *estimate {
-        0 => sample,
-        old if sample < old / 2 => (old + 3 * sample) / 4,
-        old => (3 * old + sample.min(3 * old) + 2) / 4,
-    };
-}
-
 #[derive(Default)]
 pub struct Speeds {
     pub distance: Distance,
     /// For each copy mode.
     copy_in: [Cost; 2],
     copy_out: Cost,
-    /// What payloads take from our asking to their end, in nanoseconds for each KiB.
-    streamed: u64,
-    read: u64,
-    /// What we have asked to be streamed, while some of it is missing.
-    asked: Option<Asked>,
     pieces: u32,
-    /// How many payloads in a row have found the same way to be the better, and which that is.
-    payloads: u32,
-    pooling: bool,
+    /// The peer's long messages, and our long reads and writes.
+    pub payloads: Race,
+    pub reads: Race,
+    pub writes: Race,
 }
 
 impl Speeds {
@@ -142,6 +108,7 @@ impl Speeds {
             copy(CopyMode::Cache);
             return CopyMode::Cache;
         }
+        self.writes.note_streamed(len);
         let mode = self.copy_mode();
         self.pieces = self.pieces.wrapping_add(1);
         if self.is_cache_slow() && self.pieces.is_multiple_of(PIECES_PER_TRIAL) {
@@ -159,58 +126,25 @@ impl Speeds {
     pub fn prefers_pool(&mut self, sending: bool) -> bool {
         // While we send, the timings of streamed payloads depend on how the peer receives ours. So
         // the cost is estimated from our own copies, unless those timings are far worse.
-        let both_copies = (self.copy_out.per_kib() * 9 / 4).max(self.streamed / 2);
-        let pooled = if sending { both_copies } else { self.streamed };
-        if pooled <= BEST_READ {
-            return true;
-        }
-        let pools = pooled <= self.read;
-        let unchanged = std::mem::replace(&mut self.pooling, pools) == pools;
-        self.payloads = if unchanged { self.payloads.wrapping_add(1) } else { 1 };
-        let (least, most) = PAYLOADS_PER_TRIAL.into_inner();
-        pools != self.payloads.is_multiple_of(self.payloads.clamp(least, most).next_power_of_two())
-    }
-
-    /// Notes that a payload of that length is to come through the pool.
-    pub fn expect_streamed(&mut self, len: usize) {
-        let fresh = || Asked { missing: 0, arrived: 0, since: Instant::now() };
-        self.asked.get_or_insert_with(fresh).missing += len;
+        let streamed = self.payloads.streamed();
+        let both_copies = (self.copy_out.per_kib() * 9 / 4).max(streamed / 2);
+        self.payloads.prefers_pool(if sending { both_copies } else { streamed })
     }
 
     /// Has a piece copied out.
     #[inline(always)]
     pub fn copy_out(&mut self, len: usize, copy: impl FnOnce()) {
         self.copy_out.sample(len, copy);
-        let Some(asked) = &mut self.asked else { return };
-        (asked.missing, asked.arrived) = (asked.missing.saturating_sub(len), asked.arrived + len);
-        // A short last part comes through the ring, and is not counted here.
-        let is_whole = asked.missing < SHORTEST_SAMPLE;
-        if is_whole || asked.arrived >= STREAMED_SAMPLE {
-            let now = Instant::now();
-            average(&mut self.streamed, now - asked.since, asked.arrived);
-            (asked.arrived, asked.since) = (0, now);
-            self.asked.take_if(|_| is_whole);
-        }
-    }
-
-    /// Has the kernel read a payload of that length.
-    pub fn read<T>(&mut self, len: usize, read: impl FnOnce() -> T) -> T {
-        let (start, outcome) = (Instant::now(), read());
-        let time = start.elapsed();
-        average(&mut self.read, time, len);
-        self.asked.iter_mut().for_each(|asked| asked.since += time);
-        outcome
+        self.payloads.note_streamed(len);
+        self.reads.note_streamed(len);
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use std::time::Duration;
 
-    fn pooled_of_64(streamed: u64, read: u64) -> usize {
-        let mut speeds = Speeds { streamed, read, ..Speeds::default() };
-        (0..64).filter(|_| speeds.prefers_pool(false)).count()
-    }
+    use super::*;
 
     /// How many of 64 pieces go through memory, while the sender has seen these costs.
     fn bypassing_of_64(costs: [u64; 2], transfer: u64) -> usize {
@@ -235,16 +169,9 @@ mod tests {
     fn both_copies_count_while_payloads_go_both_ways() {
         let pools = |estimate, sending| {
             let copy_out = Cost { estimate, copies: 0 };
-            Speeds { streamed: 90, read: 120, copy_out, ..Speeds::default() }.prefers_pool(sending)
+            Speeds { payloads: Race::known(90, 120), copy_out, ..Speeds::default() }
+                .prefers_pool(sending)
         };
         assert_eq!([pools(70, false), pools(70, true), pools(40, true)], [true, false, true]);
-    }
-
-    #[test]
-    fn the_faster_way_is_taken_and_the_other_is_tried_unless_it_cannot_win() {
-        assert_eq!(
-            [pooled_of_64(25, 0), pooled_of_64(200, 90), pooled_of_64(200, 300)],
-            [64, 4, 60]
-        );
     }
 }

@@ -3,12 +3,14 @@
 use std::hint::cold_path;
 use std::mem;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Instant;
 
-use weft_api::{Address, Placement, Result, Segment};
-use weft_connect::{PeerTimeout, Timer};
+use weft_api::{Address, Result};
+use weft_connect::Timer;
 use weft_transport::{
-    CellTransport, GRANT_LIMIT, LinkId, SharedBytes, Sink, Ticket, Transport, Written,
+    CellTransport, GRANT_LIMIT, Intent, LinkId, Local, Path, Remote, RemoteMemory, SharedBytes,
+    Sink, Start, Ticket, Transfer, Transport, Written,
 };
 
 use crate::connect::Connector;
@@ -23,6 +25,7 @@ use crate::name::Name;
 use crate::pacing::Pacing;
 use crate::poll_set::{GRACE, PollSet};
 use crate::poller::{Poller, Source, Wakeup};
+use crate::regions::{Accesses, Host, Regions};
 use crate::sender::Sender;
 use crate::settings;
 
@@ -33,6 +36,7 @@ pub struct SharedMemory {
     own: EndpointSegment,
     sender: Sender,
     direct: DirectTransfers,
+    accesses: Accesses,
     /// Room for the links that the doorbell names.
     rung: Vec<usize>,
     /// Whether a caller may be asleep on the descriptor.
@@ -48,16 +52,19 @@ impl SharedMemory {
         name: Name,
         namespace: Namespace,
         key: KeyDigest,
-        timeout: PeerTimeout,
+        regions: Arc<Regions>,
     ) -> Result<Self> {
         let (own, file) = EndpointSegment::create()?;
-        let (me, poller) = (Identity::new(name, namespace, key, timeout, file), Poller::new()?);
+        let direct = DirectTransfers::new(regions.uses_cma(), &own);
+        let me = Identity::new(name, namespace, key, Host::new(regions, &own), file);
+        let poller = Poller::new()?;
         Ok(Self {
             links: Links::default(),
             polled: PollSet::new(),
             pacing: Pacing::new(settings::YIELD.get()),
             sender: Sender::new(),
-            direct: DirectTransfers::new(!settings::DISABLE_CMA.get(), &own),
+            direct,
+            accesses: Accesses::default(),
             own,
             rung: Vec::new(),
             armed: false,
@@ -171,7 +178,8 @@ impl SharedMemory {
             self.deliver(self.links.ending()[place], sink, false);
         }
         self.direct.report(&mut self.links, sink);
-        if !self.direct.is_idle() {
+        self.accesses.advance(&mut self.links, sink);
+        if self.has_transfers() {
             self.pacing.note_traffic();
             self.pacing.expedite();
         }
@@ -179,6 +187,11 @@ impl SharedMemory {
         if idle && !slept {
             self.pacing.yield_core();
         }
+    }
+
+    /// Whether a direct transfer has yet to be reported.
+    fn has_transfers(&self) -> bool {
+        !self.direct.is_idle() || !self.accesses.is_idle()
     }
 
     /// Has the next poll take the slow path, and a sleeper make that poll.
@@ -245,7 +258,7 @@ impl SharedMemory {
         self.request_slow_poll();
     }
 
-    /// The direct transfers of the links that are ending must have been reported.
+    /// The fetches of the links that are ending must have been reported.
     fn report_ended(&mut self, sink: &mut dyn Sink, drained: bool) {
         for (id, ended) in self.links.take_ended(drained) {
             let cause = match ended {
@@ -256,6 +269,7 @@ impl SharedMemory {
                     if end == End::Malformed {
                         tracing::warn!("closed a link: {cause}");
                     }
+                    self.accesses.cancel(LinkId(id as u32), sink);
                     self.retire(id, link);
                     cause
                 }
@@ -362,7 +376,8 @@ impl Transport for SharedMemory {
     fn upkeep(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.handle_sockets(now, sink);
         self.tick_connector(now, sink);
-        // Only progress reports direct transfers, and a link's end must come after them.
+        self.accesses.advance(&mut self.links, sink);
+        // Only progress reports fetches, and a link's end must come after them.
         if self.direct.is_idle() {
             self.report_ended(sink, false);
         }
@@ -372,6 +387,9 @@ impl Transport for SharedMemory {
     }
 
     fn deadline(&self) -> Option<Instant> {
+        if !self.accesses.is_idle() {
+            return Some(Instant::now());
+        }
         self.connector.deadline().into_iter().chain(self.recheck.deadline()).min()
     }
 
@@ -380,7 +398,7 @@ impl Transport for SharedMemory {
     }
 
     fn arm(&mut self) -> bool {
-        if !self.links.ending().is_empty() || !self.direct.is_idle() {
+        if !self.links.ending().is_empty() || self.has_transfers() {
             return false;
         }
         self.polled.fall_asleep(&mut self.links);
@@ -406,36 +424,62 @@ impl Transport for SharedMemory {
         Some(self.poller.upkeep_descriptor())
     }
 
-    unsafe fn expose(
-        &mut self,
-        _link: LinkId,
-        ticket: Ticket,
-        payload: (Segment, Placement),
-        grant: &mut [u8; GRANT_LIMIT],
-    ) -> Option<usize> {
-        self.direct.expose(ticket, payload, grant)
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        Some(self)
     }
 
     fn revoke(&mut self, ticket: Ticket) {
         self.direct.revoke(ticket);
     }
+}
 
-    unsafe fn fetch(
-        &mut self,
-        id: LinkId,
-        ticket: Ticket,
-        grant: &[u8],
-        into: (Segment, Placement),
-    ) -> bool {
+impl RemoteMemory for SharedMemory {
+    #[inline]
+    fn path(&mut self, id: LinkId, intent: Intent) -> Path {
+        // We will poll soon. Otherwise two peers that only post would each find the other absent.
+        self.own.beat();
+        if self.accesses.follows_stream(intent) {
+            return Path::Stream;
+        }
+        let link = self.links.get(id.0 as usize);
+        link.map_or(Path::Stream, |link| self.accesses.path((id, link), intent, &self.own))
+    }
+
+    fn keeps_order(&self, _link: LinkId) -> bool {
+        true
+    }
+
+    unsafe fn start(&mut self, id: LinkId, ticket: Ticket, transfer: Transfer<'_>) -> Start {
         let is_streaming = self.sender.is_blocked(&mut self.links);
-        let Some(link) = self.links.get(id.0 as usize) else { return false };
-        // SAFETY: the caller's promise.
-        let started =
-            unsafe { self.direct.fetch((id, link), ticket, grant, into, &self.own, is_streaming) };
-        if started {
+        let Some(link) = self.links.get(id.0 as usize) else { return Start::Declined };
+        let start = if let Remote::Payload(grant) = transfer.remote {
+            let into = (transfer.local.segment, transfer.local.placement);
+            // SAFETY: the caller's promise.
+            let has_begun = !transfer.writes
+                && unsafe {
+                    self.direct.fetch((id, link), ticket, grant, into, &self.own, is_streaming)
+                };
+            if has_begun { Start::UnderWay } else { Start::Declined }
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe { self.accesses.start((id, link), ticket, transfer) }
+        };
+        if start != Start::Declined {
             self.pacing.note_traffic();
+        }
+        if start == Start::UnderWay {
             self.request_slow_poll();
         }
-        started
+        start
+    }
+
+    unsafe fn offer(
+        &mut self,
+        _link: LinkId,
+        ticket: Ticket,
+        payload: Local<'_>,
+        grant: &mut [u8; GRANT_LIMIT],
+    ) -> Option<usize> {
+        self.direct.expose(ticket, (payload.segment, payload.placement), grant)
     }
 }

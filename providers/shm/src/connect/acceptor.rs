@@ -22,6 +22,7 @@ use crate::link::{Link, Peer};
 use crate::links::Links;
 use crate::name::Name;
 use crate::poller::{Poller, Source};
+use crate::regions::{Pass, PeerRegions};
 use crate::segment::Segment;
 use crate::socket::Socket;
 
@@ -30,31 +31,44 @@ const ACCEPTS_PER_TURN: usize = 256;
 
 /// A caller whose hello is in order, and that waits for ours.
 pub struct Accepted {
+    caller: Caller,
+    socket: Socket,
+}
+
+/// What a caller's hello has brought.
+struct Caller {
     peer: Peer,
     segment: EndpointSegment,
+    regions: Box<PeerRegions>,
     rings: Arc<Segment>,
-    socket: Socket,
 }
 
 impl Accepted {
     pub fn name(&self) -> &Name {
-        &self.peer.name
+        &self.caller.peer.name
     }
 
     pub fn socket(&self) -> &Socket {
         &self.socket
     }
 
-    /// Sends our hello. After an error, that can be tried again.
-    pub fn welcome(&self, link: usize, me: &Identity, poller: &Poller) -> Result<()> {
+    /// Sends our hello, with which the caller may copy. After an error, that can be tried again.
+    pub fn welcome(&self, link: usize, me: &Identity, poller: &Poller) -> Result<Pass> {
+        let [_, theirs] = Side::Callee.slots(&self.caller.rings);
+        let pass = me.host().admit(link, theirs, self.caller.peer.process);
         poller.watch_link(link, &self.socket)?;
-        me.send_hello(&self.socket, link, None).inspect_err(|_| poller.forget_wakeups(&self.socket))
+        me.send_hello(&self.socket, link, None)
+            .inspect_err(|_| poller.forget_wakeups(&self.socket))?;
+        Ok(pass)
     }
 
-    pub fn into_link(self, link: usize) -> Link {
+    pub fn into_link(self, link: usize, pass: Pass) -> Link {
+        let Caller { peer, segment, regions, rings } = self.caller;
         Link::new(
-            self.peer,
-            Channel::new(link, Side::Callee, &self.rings, self.segment),
+            peer,
+            Channel::new(link, Side::Callee, &rings, segment),
+            regions,
+            pass,
             self.socket,
         )
     }
@@ -149,14 +163,9 @@ impl Acceptor {
         let Some(socket) = self.half_open.get(index) else { return };
         match read_hello(socket, me) {
             Ok(None) => {}
-            Ok(Some((peer, segment, rings))) => {
+            Ok(Some(caller)) => {
                 self.admission.leave(&index);
-                self.accepted.push(Accepted {
-                    peer,
-                    segment,
-                    rings,
-                    socket: self.half_open.remove(index),
-                });
+                self.accepted.push(Accepted { caller, socket: self.half_open.remove(index) });
             }
             Err(error) if is_shortage(&error) => self.pause_for(&error, now),
             Err(error) => {
@@ -208,15 +217,14 @@ impl Acceptor {
 }
 
 /// After an error the hello is still in the socket.
-fn read_hello(
-    socket: &Socket,
-    me: &Identity,
-) -> Result<Option<(Peer, EndpointSegment, Arc<Segment>)>> {
+fn read_hello(socket: &Socket, me: &Identity) -> Result<Option<Caller>> {
     let Some((peer, files)) = me.peek_hello(socket)? else { return Ok(None) };
-    let [segment, rings] = &files[..] else { return Err(Refusal::Malformed.into()) };
+    let [segment, table, rings] = &files[..] else { return Err(Refusal::Malformed.into()) };
     let segment = EndpointSegment::map_peer(segment.as_fd())?;
     let rings = Segment::map_peer(rings.as_fd(), SEGMENT_LEN)?;
+    let [ours, _] = Side::Callee.slots(&rings);
+    let regions = PeerRegions::map((&peer, &segment, table.as_fd()), ours, me.host().regions())?;
     // Unread files count against the user's limit of descriptors in flight, which our answer needs.
     socket.discard();
-    Ok(Some((peer, segment, rings)))
+    Ok(Some(Caller { peer, segment, regions, rings }))
 }

@@ -13,6 +13,7 @@ use crate::endpoint_segment::EndpointSegment;
 use crate::link::{Link, Peer};
 use crate::name::Name;
 use crate::poller::{Poller, Source};
+use crate::regions::{Pass, PeerRegions};
 use crate::segment::Segment;
 use crate::socket::Socket;
 
@@ -23,6 +24,8 @@ const ABSENT: &str = "no Weft endpoint on this host and in this network namespac
 struct Attempt {
     socket: Socket,
     rings: Arc<Segment>,
+    /// The callee may copy as soon as it has our hello.
+    pass: Pass,
 }
 
 /// Its methods return an error only when the call has failed for good.
@@ -74,7 +77,9 @@ impl Call {
     ) -> Result<Option<Link>> {
         let Some(attempt) = self.attempt.take() else { return Ok(None) };
         match attempt.read_hello(self.link, me, poller) {
-            Ok(Some((peer, channel))) => return Ok(Some(Link::new(peer, channel, attempt.socket))),
+            Ok(Some((peer, channel, regions))) => {
+                return Ok(Some(Link::new(peer, channel, regions, attempt.pass, attempt.socket)));
+            }
             Ok(None) => self.attempt = Some(attempt),
             // The callee has opened the link and may have written to it, so the attempt stays.
             Err(error) if is_shortage(&error) => {
@@ -109,12 +114,14 @@ impl Call {
     fn greet(&self, me: &Identity, poller: &Poller) -> Result<Attempt> {
         let socket = me.namespace().connect(&self.callee)?;
         let socket = socket.ok_or_else(|| Errno::ECONNREFUSED.because(ABSENT))?;
-        socket.identify()?;
+        let process = socket.identify()?;
         let (rings, file) = Segment::create(SEGMENT_LEN)?;
+        let [_, theirs] = Side::Caller.slots(&rings);
+        let pass = me.host().admit(self.link, theirs, process);
         poller.watch_handshake(Source::Link(self.link), &socket)?;
         me.send_hello(&socket, self.link, Some(file.as_fd()))
             .inspect_err(|_| poller.forget(&socket))?;
-        Ok(Attempt { socket, rings })
+        Ok(Attempt { socket, rings, pass })
     }
 
     fn attempt_failed(&mut self, mut error: Error, now: Instant, me: &Identity) -> Result<()> {
@@ -137,12 +144,15 @@ impl Attempt {
         link: usize,
         me: &Identity,
         poller: &Poller,
-    ) -> Result<Option<(Peer, Channel)>> {
+    ) -> Result<Option<(Peer, Channel, Box<PeerRegions>)>> {
         let Some((peer, files)) = me.peek_hello(&self.socket)? else { return Ok(None) };
-        let [segment] = &files[..] else { return Err(Refusal::Malformed.into()) };
+        let [segment, table] = &files[..] else { return Err(Refusal::Malformed.into()) };
         let segment = EndpointSegment::map_peer(segment.as_fd())?;
+        let [ours, _] = Side::Caller.slots(&self.rings);
+        let regions =
+            PeerRegions::map((&peer, &segment, table.as_fd()), ours, me.host().regions())?;
         poller.watch_link(link, &self.socket)?;
         self.socket.discard();
-        Ok(Some((peer, Channel::new(link, Side::Caller, &self.rings, segment))))
+        Ok(Some((peer, Channel::new(link, Side::Caller, &self.rings, segment), regions)))
     }
 }

@@ -1,6 +1,6 @@
 //! The one message that each end of a link sends over the socket.
 //!
-//! The caller's comes with its endpoint segment and the link's, the callee's with its endpoint segment.
+//! Each comes with its endpoint's segment and its domain's table, and the caller's with the link's rings.
 //! The magic and the versions keep their place in every version.
 
 #![forbid(unsafe_code)]

@@ -1,21 +1,23 @@
 //! What an endpoint shows in a handshake, and what it demands of its peer.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use weft_api::Result;
-use weft_connect::{PeerTimeout, Policy, Provider};
+use weft_connect::{Policy, Provider};
 
 use super::hello::{Hello, KeyDigest};
 use super::listener::Namespace;
 use crate::link::Peer;
 use crate::name::Name;
+use crate::regions::Host;
 use crate::socket::Socket;
 
 pub struct Identity {
     name: Name,
     namespace: Namespace,
     key: KeyDigest,
-    timeout: PeerTimeout,
+    host: Arc<Host>,
     /// The file of the endpoint's own segment.
     segment: OwnedFd,
 }
@@ -25,10 +27,10 @@ impl Identity {
         name: Name,
         namespace: Namespace,
         key: KeyDigest,
-        timeout: PeerTimeout,
+        host: Arc<Host>,
         segment: OwnedFd,
     ) -> Self {
-        Self { name, namespace, key, timeout, segment }
+        Self { name, namespace, key, host, segment }
     }
 
     pub fn name(&self) -> &Name {
@@ -40,10 +42,14 @@ impl Identity {
     }
 
     pub fn policy(&self) -> Policy {
-        Policy { provider: Provider::Shm, timeout: self.timeout }
+        Policy { provider: Provider::Shm, timeout: self.host.regions().timeout() }
     }
 
-    /// Sends our hello and our segment. A caller also sends the link's `rings`.
+    pub fn host(&self) -> &Arc<Host> {
+        &self.host
+    }
+
+    /// Sends our hello, our segment and our table. A caller also sends the link's `rings`.
     pub fn send_hello(
         &self,
         socket: &Socket,
@@ -51,7 +57,8 @@ impl Identity {
         rings: Option<BorrowedFd<'_>>,
     ) -> Result<()> {
         let hello = Hello { doorbell_bit: link, name: self.name.clone(), key: self.key };
-        let files: Vec<_> = [self.segment.as_fd()].into_iter().chain(rings).collect();
+        let files: Vec<_> =
+            [self.segment.as_fd(), self.host.regions().file()].into_iter().chain(rings).collect();
         socket.send(&hello.encode(), &files)
     }
 

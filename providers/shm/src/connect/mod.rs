@@ -200,11 +200,14 @@ impl Connector {
             return self.deferred.push(caller);
         }
         let welcomed = links.reserve().and_then(|id| {
-            caller.welcome(id, &self.me, poller).map(|()| id).inspect_err(|_| links.release(id))
+            caller
+                .welcome(id, &self.me, poller)
+                .map(|pass| (id, pass))
+                .inspect_err(|_| links.release(id))
         });
         match welcomed {
-            Ok(id) => {
-                links.open(id, caller.into_link(id));
+            Ok((id, pass)) => {
+                links.open(id, caller.into_link(id, pass));
                 self.shortage.passed();
             }
             Err(error) if is_shortage(&error) && !caller.socket().has_hung_up() => {

@@ -7,24 +7,19 @@
 //! last. If the word is right, the bytes came from that process while the payload was exposed:
 //! not after it was revoked, and not from another process with the same id.
 
+use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::{Duration, Instant};
-use std::{hint, io};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{Errno, Result, Segment};
 use weft_transport::Ticket;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::endpoint_segment::EndpointSegment;
-
 /// How many payloads can be exposed at once. Further ones are streamed.
 const EXPOSURE_LIMIT: usize = 1024;
 /// The most that one call reads, which is below the kernel's own limit.
 const READ_LIMIT: usize = 1 << 30;
-/// Longer than the gap between two polls, and short beside the read that it may save.
-const HEARTBEAT_WAIT: Duration = Duration::from_micros(5);
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -97,20 +92,6 @@ impl Drop for Exposures {
     fn drop(&mut self) {
         self.table.iter().for_each(|exposure| exposure.secret.store(0, SeqCst));
     }
-}
-
-/// Whether a peer is polling now, and so would stream a payload at once.
-pub fn is_polling(peer: &EndpointSegment, own: &EndpointSegment) -> bool {
-    let (heartbeat, start) = (peer.heartbeat(), Instant::now());
-    while start.elapsed() < HEARTBEAT_WAIT {
-        // The peer may be asking the same of us.
-        own.beat();
-        if peer.heartbeat() != heartbeat {
-            return true;
-        }
-        hint::spin_loop();
-    }
-    false
 }
 
 /// Fills `into` from the start of what an untrusted grant names.

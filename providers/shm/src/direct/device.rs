@@ -34,7 +34,7 @@ impl DeviceCopies {
     /// Starts a copy, unless the memory cannot be mapped.
     ///
     /// # Safety
-    /// As for `Transport::fetch`.
+    /// As for `RemoteMemory::start`.
     pub unsafe fn fetch(
         &mut self,
         id: LinkId,

@@ -62,7 +62,7 @@ impl DirectTransfers {
     /// endpoint is in the middle of a long write of its own.
     ///
     /// # Safety
-    /// As for `Transport::fetch`.
+    /// As for `RemoteMemory::start`.
     pub unsafe fn fetch(
         &mut self,
         (id, link): (LinkId, &mut Link),
@@ -87,13 +87,13 @@ impl DirectTransfers {
         let channel = link.channel();
         // A payload of ours is exposed until its receiver has chosen, and then perhaps streamed.
         let is_sending = is_streaming || self.exposures.as_ref().is_some_and(Exposures::any);
-        if channel.prefers_pool(is_sending) && cma::is_polling(channel.peer_segment(), own) {
-            channel.expect_streamed(into.len);
+        if channel.prefers_pool(is_sending) && channel.peer_segment().is_seen_to_beat(1, own) {
+            channel.payloads().expect_streamed(into.len);
             return false;
         }
         // SAFETY: the caller vouches for `into`.
         let read = || unsafe { cma::read(process, grant, into) };
-        if let Err(error) = channel.time_kernel_read(into.len, read) {
+        if let Err(error) = channel.payloads().time_kernel(into.len, read) {
             let peer = &link.peer().name;
             tracing::info!("cannot read the memory of {peer}, so it must stream: {error}");
             link.mark_unreadable();

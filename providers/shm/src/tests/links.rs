@@ -3,24 +3,30 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use weft_api::{AuthKey, Errno, Placement, Segment};
+use weft_api::{Address, AuthKey, Errno, Info, Placement};
 use weft_connect::PeerTimeout;
-use weft_transport::{GRANT_LIMIT, Ticket, Transport};
+use weft_transport::{GRANT_LIMIT, Local, Network, Remote, RemoteMemory, Start, Ticket, Transport};
 use weft_transport_kit::Contract;
 
-use super::rig::{Log, Node, eventually, fresh_name, noise};
+use super::rig::{Node, domain, eventually, fresh_name, noise};
 use crate::connect::hello::{Hello, KeyDigest};
 use crate::connect::listener::{Listener, Namespace};
-use crate::transport::SharedMemory;
+use crate::provider::Domain;
+use crate::regions::Regions;
 
 const MIB: usize = 1 << 20;
 
 #[test]
 fn it_keeps_the_contract_of_a_transport() {
-    let at =
-        |address: &[u8]| Node::at(crate::name::Name::parse(address).unwrap(), Namespace::Abstract);
-    Contract::new(|| Box::new(Node::new().transport))
-        .reopening(|address| Box::new(at(address).transport))
+    let (domain, info) = (Domain(domain()), Info::default());
+    let at = |address: &Address| {
+        let mut info = info.clone();
+        info.src_addr = Some(address.clone());
+        domain.open(&info).unwrap()
+    };
+    Contract::new(|| domain.open(&info).unwrap())
+        .reopening(at)
+        .with_regions(&domain)
         .with_admission()
         .check();
 }
@@ -149,10 +155,7 @@ fn a_late_server_is_reached_and_so_is_its_successor() {
 #[test]
 fn an_absent_peer_times_out_by_name() {
     let timeout = PeerTimeout(Some(Duration::from_millis(20)));
-    let transport =
-        SharedMemory::open(fresh_name(), Namespace::Abstract, KeyDigest::default(), timeout)
-            .unwrap();
-    let (mut client, name) = (Node { transport, log: Log::default() }, fresh_name());
+    let (mut client, name) = (Node::on(Regions::new(true, timeout).unwrap()), fresh_name());
     client.transport.connect(&name.address()).unwrap();
     client.poll_until(|log| !log.closed.is_empty());
     let cause = &client.log.closed[0].1;
@@ -188,7 +191,7 @@ fn strangers_are_turned_away_and_disturb_nobody() {
     let (mut server, mut client) = (Node::at(name.clone(), Namespace::Abstract), Node::new());
     let hello = Hello { doorbell_bit: 0, name: fresh_name(), key: KeyDigest::default() }.encode();
     let unsealed = rustix::fs::memfd_create("", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
-    let files = [unsealed.as_fd(); 2];
+    let files = [unsealed.as_fd(); 3];
     let _silent = Namespace::Abstract.connect(&name).unwrap().unwrap();
     for (message, files) in [(&b"junk"[..], &[][..]), (&hello, &[]), (&hello, &files)] {
         let stranger = Namespace::Abstract.connect(&name).unwrap().unwrap();
@@ -224,9 +227,7 @@ fn a_callee_of_another_version_is_refused_by_name() {
 fn only_peers_with_the_same_key_get_in() {
     let node = |key: &str| {
         let key = KeyDigest::of(&AuthKey(key.into())).unwrap();
-        let transport =
-            SharedMemory::open(fresh_name(), Namespace::Abstract, key, PeerTimeout(None)).unwrap();
-        Node { transport, log: Log::default() }
+        Node::open(fresh_name(), Namespace::Abstract, key, domain()).unwrap()
     };
     node("key").link_to(&mut node("key"));
     for (ours, theirs, reason) in
@@ -254,10 +255,7 @@ fn a_directory_serves_as_the_namespace_and_is_left_empty() {
     // As a killed endpoint leaves it.
     drop(std::os::unix::net::UnixListener::bind(directory.join("weft-shm...%2fa")).unwrap());
     let mut server = Node::at(name.clone(), namespace.clone());
-    let taken =
-        SharedMemory::open(name, namespace.clone(), KeyDigest::default(), PeerTimeout(None))
-            .err()
-            .unwrap();
+    let taken = Node::open(name, namespace.clone(), KeyDigest::default(), domain()).err().unwrap();
     assert_eq!(taken.errno(), Errno::EADDRINUSE);
     Node::at(fresh_name(), namespace).link_to(&mut server);
     drop(server);
@@ -268,19 +266,17 @@ fn a_directory_serves_as_the_namespace_and_is_left_empty() {
 fn a_busy_senders_payload_is_read_only_while_it_is_exposed() {
     let (mut a, mut b) = (Node::new(), Node::new());
     let (ab, ba) = a.link_to(&mut b);
-    let (mut grant, mut into, host) = ([0; GRANT_LIMIT], vec![0; MIB], Placement::default());
-    let target = (Segment::from(&mut into[..]), host);
-    // SAFETY: both buffers outlive the transports' use of them.
-    unsafe {
-        let len = a.transport.expose(ab, Ticket(3), (noise(MIB).into(), host), &mut grant).unwrap();
-        assert!(!b.transport.fetch(ba, Ticket(0), &grant[..len - 1], target));
-        let (_, ba) = a.link_to(&mut b);
-        if !b.transport.fetch(ba, Ticket(1), &grant[..len], target) {
-            return eprintln!("skipped: process_vm_readv is denied here");
-        }
-        a.transport.revoke(Ticket(3));
-        assert!(!b.transport.fetch(ba, Ticket(2), &grant[..len], target));
+    let (mut grant, mut into) = ([0; GRANT_LIMIT], vec![0; MIB]);
+    let payload = Local { segment: noise(MIB).into(), placement: Placement::HOST, region: None };
+    // SAFETY: the payload is never freed.
+    let len = unsafe { a.transport.offer(ab, Ticket(3), payload, &mut grant) }.unwrap();
+    assert_eq!(b.get(ba, 0, &mut into, Remote::Payload(&grant[..len - 1])), Start::Declined);
+    assert_eq!(b.put(ba, 0, &into, Remote::Payload(&grant[..len])), Start::Declined);
+    if b.get(ba, 1, &mut into, Remote::Payload(&grant[..len])) == Start::Declined {
+        return eprintln!("skipped: process_vm_readv is denied here");
     }
+    a.transport.revoke(Ticket(3));
+    assert_eq!(b.get(ba, 2, &mut into, Remote::Payload(&grant[..len])), Start::Declined);
     b.poll();
     assert_eq!(b.log.fetched, [Ticket(1)]);
     assert!(into == noise(MIB));

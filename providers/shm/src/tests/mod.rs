@@ -2,7 +2,9 @@ mod decoders;
 mod links;
 mod models;
 mod names;
+mod processes;
 mod queue;
+mod regions;
 mod rig;
 mod shortages;
 

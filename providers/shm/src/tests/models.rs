@@ -1,4 +1,4 @@
-//! The ring and the doorbell under loom, which tries each order of their accesses.
+//! The ring, the doorbell and the closing of regions under loom, which tries each order of their accesses.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{self, Relaxed};
@@ -7,7 +7,10 @@ use loom::sync::atomic::AtomicU64;
 use loom::thread;
 
 use crate::doorbell::Doorbell;
-use crate::memory::Memory;
+use crate::memory::{LINE, Memory};
+use crate::regions::slot::{PIECE_LEN, Piece, Slot};
+use crate::regions::table::{Entry, Reader, Writer};
+use crate::regions::visitors::{Marks, Visit, Visitors};
 use crate::ring::{self, Consumer, Producer};
 
 /// Content moves in relaxed words, so a missing release or acquire shows as stale bytes.
@@ -21,6 +24,10 @@ impl Modelled {
 }
 
 impl Memory for Modelled {
+    fn fence(order: Ordering) {
+        loom::sync::atomic::fence(order);
+    }
+
     fn load(&self, at: usize, order: Ordering) -> u64 {
         self.0[at / 8].load(order)
     }
@@ -172,4 +179,67 @@ fn a_sleeper_is_woken_or_stays_awake_and_then_finds_the_record() {
         }
         assert_eq!(received, 2);
     });
+}
+
+/// One initiator writes twice to a region, while its target closes another and then that one, or
+/// the endpoint. Loom fails if the target's own use of the memory races with a copy.
+fn close_during_copies(closes_endpoint: bool, wait: fn(&Visit<Modelled>, &loom::sync::Mutex<()>)) {
+    explore(move || {
+        let (table, marks, line) =
+            (Modelled::new(640), Marks(Modelled::new(8)), Modelled::new(LINE));
+        let (mut writer, mut visitors) =
+            (Writer::new(table.clone(), 0), Visitors::new(marks.clone()));
+        let entry = Entry { key: 0, base: 0, address: 0, len: 8, rights: super::rig::REMOTE };
+        let [region, other] = [(); 2].map(|()| writer.insert(entry).unwrap());
+        visitors.admit(3, Slot(line.clone()), 1);
+        // The lock is held while the initiator is in the kernel, where it cannot be stopped.
+        let shared =
+            loom::sync::Arc::new((loom::cell::UnsafeCell::new(0), loom::sync::Mutex::new(())));
+        let theirs = shared.clone();
+        let initiator = thread::spawn(move || {
+            let (slot, table, (memory, kernel)) = (Slot(line), Reader(table), &*theirs);
+            for _ in 0..2 {
+                slot.visit((&table, &marks, 3), Piece { region, address: 0, len: 8 }, 1, || {
+                    thread::yield_now();
+                    let _inside = kernel.lock().unwrap();
+                    if slot.0.load(PIECE_LEN, Relaxed) > 0 {
+                        memory.with_mut(|_| ());
+                    }
+                });
+            }
+        });
+        let mut visits = Vec::new();
+        // Without the yields, loom never has both closes fall within one visit.
+        thread::yield_now();
+        writer.remove(other);
+        visitors.evict(other.serial, &mut visits);
+        assert!(visits.is_empty());
+        if closes_endpoint {
+            visits = visitors.evict_all();
+        } else {
+            writer.remove(region);
+            visitors.evict(region.serial, &mut visits);
+        }
+        visits.iter().for_each(|visit| wait(visit, &shared.1));
+        shared.0.with_mut(|_| ());
+        initiator.join().unwrap();
+    });
+}
+
+#[test]
+fn no_copy_outlasts_a_close_that_waits_for_the_slot() {
+    for closes_endpoint in [false, true] {
+        close_during_copies(closes_endpoint, |visit, _| {
+            while !visit.has_ended() {
+                thread::yield_now();
+            }
+        });
+    }
+}
+
+#[test]
+fn no_copy_outlasts_a_close_that_sees_the_initiator_stopped() {
+    for closes_endpoint in [false, true] {
+        close_during_copies(closes_endpoint, |_, kernel| drop(kernel.lock()));
+    }
 }

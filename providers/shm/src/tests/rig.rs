@@ -1,23 +1,32 @@
 //! A transport with a sink that keeps all it is told.
 
 use std::collections::HashMap;
+use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use weft_api::{Error, Result};
+use weft_api::{Access, Errno, Error, Placement, Result, Segment};
 use weft_connect::PeerTimeout;
-use weft_transport::{LinkId, SharedLanding, Sink, Ticket, Transport};
+use weft_transport::{
+    LinkId, Local, RegionSegment, Registered, Remote, RemoteMemory, SharedLanding, Sink, Start,
+    Ticket, Transfer, Transport,
+};
 
 use crate::connect::hello::KeyDigest;
 use crate::connect::listener::Namespace;
 use crate::name::Name;
+use crate::regions::Regions;
 use crate::transport::SharedMemory;
+
+pub const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
 
 #[derive(Default)]
 pub struct Log {
     pub opened: Vec<(LinkId, Vec<u8>)>,
     pub received: HashMap<LinkId, Vec<u8>>,
     pub fetched: Vec<Ticket>,
+    pub accessed: Vec<(Ticket, Result<(), Errno>)>,
     pub closed: Vec<(LinkId, Error)>,
     /// Offered for every long run of bytes.
     pub landing: Vec<u8>,
@@ -50,6 +59,10 @@ impl Sink for Log {
         self.fetched.push(ticket);
     }
 
+    fn accessed(&mut self, _link: LinkId, ticket: Ticket, outcome: Result<()>) {
+        self.accessed.push((ticket, outcome.map_err(|error| error.errno())));
+    }
+
     fn closed(&mut self, link: LinkId, cause: Error) {
         self.closed.push((link, cause));
     }
@@ -61,7 +74,12 @@ impl Sink for Log {
 
 pub struct Node {
     pub transport: SharedMemory,
+    pub regions: Arc<Regions>,
     pub log: Log,
+}
+
+pub fn domain() -> Arc<Regions> {
+    Regions::new(true, PeerTimeout(None)).unwrap()
 }
 
 pub fn fresh_name() -> Name {
@@ -74,10 +92,56 @@ impl Node {
     }
 
     pub fn at(name: Name, namespace: Namespace) -> Self {
-        Self {
-            transport: SharedMemory::open(name, namespace, KeyDigest::default(), PeerTimeout(None))
-                .unwrap(),
-            log: Log::default(),
+        Self::open(name, namespace, KeyDigest::default(), domain()).unwrap()
+    }
+
+    pub fn on(regions: Arc<Regions>) -> Self {
+        Self::open(fresh_name(), Namespace::Abstract, KeyDigest::default(), regions).unwrap()
+    }
+
+    pub fn open(
+        name: Name,
+        namespace: Namespace,
+        key: KeyDigest,
+        regions: Arc<Regions>,
+    ) -> Result<Self> {
+        let transport = SharedMemory::open(name, namespace, key, regions.clone())?;
+        Ok(Self { transport, regions, log: Log::default() })
+    }
+
+    pub fn register(&self, segment: Segment) -> Option<impl Registered + use<>> {
+        let memory = RegionSegment { segment, placement: Placement::HOST, dmabuf: None };
+        self.regions.register(memory, REMOTE)
+    }
+
+    /// A region whose addresses are offsets.
+    pub fn publish(&self, key: u64, memory: &mut [u8]) -> impl Registered + use<> {
+        self.register(Segment::from(memory)).inspect(|region| region.publish(key, 0)).unwrap()
+    }
+
+    pub fn put(&mut self, link: LinkId, ticket: u32, from: &[u8], to: Remote<'_>) -> Start {
+        self.start(link, ticket, (true, from.into()), to)
+    }
+
+    pub fn get(&mut self, link: LinkId, ticket: u32, into: &mut [u8], from: Remote<'_>) -> Start {
+        self.start(link, ticket, (false, into.into()), from)
+    }
+
+    fn start(
+        &mut self,
+        link: LinkId,
+        ticket: u32,
+        (writes, segment): (bool, Segment),
+        remote: Remote<'_>,
+    ) -> Start {
+        let local = Local { segment, placement: Placement::HOST, region: None };
+        // SAFETY: the tests keep their buffers until each transfer has ended.
+        unsafe {
+            self.transport.start(
+                link,
+                Ticket(ticket),
+                Transfer { writes, local, remote, more: false },
+            )
         }
     }
 
@@ -138,4 +202,17 @@ pub fn noise(len: usize) -> &'static [u8] {
         (0..1u32 << 20).map(|index| (index.wrapping_mul(0x9e37_79b1) >> 24) as u8).collect()
     });
     &NOISE[..len]
+}
+
+/// Runs the calling test again in a process of its own, and says whether this is that run.
+pub fn is_alone() -> bool {
+    if std::env::var_os("WEFT_TEST_ISOLATED").is_some() {
+        return true;
+    }
+    let test = std::thread::current().name().unwrap().to_owned();
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let run = command.args(["--exact", &test]).env("WEFT_TEST_ISOLATED", "1").output().unwrap();
+    let report = String::from_utf8_lossy(&run.stdout);
+    assert!(run.status.success() && report.contains("1 passed"), "{report}");
+    false
 }

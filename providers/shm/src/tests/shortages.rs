@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use weft_connect::{HALF_OPEN_LIMIT, PeerTimeout};
 use weft_transport::Transport;
 
-use super::rig::{Log, Node, eventually, fresh_name};
+use super::rig::{Node, eventually, fresh_name, is_alone};
 use crate::connect::Connector;
 use crate::connect::hello::KeyDigest;
 use crate::connect::identity::Identity;
@@ -15,20 +15,7 @@ use crate::connect::listener::Namespace;
 use crate::endpoint_segment::EndpointSegment;
 use crate::links::Links;
 use crate::poller::{Poller, Source};
-use crate::transport::SharedMemory;
-
-/// Runs the calling test again in a process of its own, and says whether this is that run.
-fn is_alone() -> bool {
-    if std::env::var_os("WEFT_TEST_ISOLATED").is_some() {
-        return true;
-    }
-    let test = std::thread::current().name().unwrap().to_owned();
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    let run = command.args(["--exact", &test]).env("WEFT_TEST_ISOLATED", "1").output().unwrap();
-    let report = String::from_utf8_lossy(&run.stdout);
-    assert!(run.status.success() && report.contains("1 passed"), "{report}");
-    false
-}
+use crate::regions::{Host, Regions};
 
 fn open_descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
@@ -107,9 +94,9 @@ fn callers_stay_in_the_backlog_while_the_links_are_full() {
         return;
     }
     let (name, mut links, mut client) = (fresh_name(), Links::default(), Node::new());
-    let ((_own, file), poller) = (EndpointSegment::create().unwrap(), Poller::new().unwrap());
-    let (key, timeout) = (KeyDigest::default(), PeerTimeout(None));
-    let me = Identity::new(name.clone(), Namespace::Abstract, key, timeout, file);
+    let ((own, file), poller) = (EndpointSegment::create().unwrap(), Poller::new().unwrap());
+    let host = Host::new(Regions::new(true, PeerTimeout(None)).unwrap(), &own);
+    let me = Identity::new(name.clone(), Namespace::Abstract, KeyDigest::default(), host, file);
     let mut server = Connector::listen(me, &poller).unwrap();
     while links.reserve().is_ok() {}
     client.transport.connect(&name.address()).unwrap();
@@ -130,9 +117,7 @@ fn a_call_outlasts_a_stop_that_is_longer_than_the_timeout() {
         return;
     }
     let (name, timeout) = (fresh_name(), PeerTimeout(Some(Duration::from_millis(500))));
-    let transport =
-        SharedMemory::open(fresh_name(), Namespace::Abstract, KeyDigest::default(), timeout);
-    let mut client = Node { transport: transport.unwrap(), log: Log::default() };
+    let mut client = Node::on(Regions::new(true, timeout).unwrap());
     let script = "kill -STOP $PPID; sleep 0.55; kill -CONT $PPID";
     client.transport.connect(&name.address()).unwrap();
     assert!(Command::new("sh").args(["-c", script]).status().unwrap().success());

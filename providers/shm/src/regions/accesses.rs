@@ -1,0 +1,150 @@
+//! An endpoint's direct reads and writes. Those of one link take effect in the order of their start.
+//!
+//! A short one ends as it starts. A long one goes in pieces, one for each poll, so that it holds up
+//! neither the endpoint nor a peer that closes the region. Its link's later ones queue behind it.
+
+use std::collections::VecDeque;
+
+use hashbrown::HashMap;
+use weft_api::{Errno, Result};
+use weft_transport::{Intent, LinkId, Path, Sink, Start, Ticket, Transfer};
+
+use super::peer::Span;
+use crate::endpoint_segment::EndpointSegment;
+use crate::link::Link;
+use crate::links::Links;
+
+/// The most that one system call, or one poll, copies. It takes about 100 microseconds.
+pub const PIECE: usize = 1 << 20;
+/// A call takes as long as copying this much.
+const CALL: usize = 16 << 10;
+/// From this length on, one copy in the kernel can be faster than two through the pool.
+const LONG: usize = 128 << 10;
+
+#[derive(Default)]
+pub struct Accesses {
+    queue: VecDeque<(LinkId, Ticket, Span)>,
+    /// How many of them each link has, if any.
+    counts: HashMap<LinkId, usize>,
+}
+
+impl Accesses {
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// Whether an access is streamed whatever its link: a short one that follows others there.
+    #[inline(always)]
+    pub fn follows_stream(&self, intent: Intent) -> bool {
+        !intent.is_quiet && intent.len < LONG && self.is_idle()
+    }
+
+    /// Chooses how any other travels.
+    #[inline(never)]
+    pub fn path(
+        &self,
+        (id, link): (LinkId, &mut Link),
+        Intent { writes, len, key, is_quiet }: Intent,
+        own: &EndpointSegment,
+    ) -> Path {
+        let (regions, channel) = link.regions();
+        let is_direct = match is_quiet {
+            _ if !regions.is_reachable() => return Path::Stream,
+            _ if self.has_queued(id) => true,
+            true if !regions.is_polling(channel, own) => true,
+            true => len >= LONG && !channel.accesses(writes).prefers_pool_afresh(),
+            false => false,
+        };
+        match key {
+            Some(key) if is_direct && regions.has_key(key) => Path::ByKey,
+            None if is_direct => Path::ByGrant,
+            _ => {
+                if len >= LONG {
+                    channel.accesses(writes).expect_streamed(len);
+                }
+                Path::Stream
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `RemoteMemory::start`.
+    pub unsafe fn start(
+        &mut self,
+        (id, link): (LinkId, &mut Link),
+        ticket: Ticket,
+        Transfer { writes, local, remote, .. }: Transfer<'_>,
+    ) -> Start {
+        let is_usable = link.end().is_none() && local.placement.is_host();
+        let span = link.regions().0.locate(writes, local.segment, remote);
+        let Some(span) = span.filter(|_| is_usable) else { return Start::Declined };
+        if span.len() > PIECE || self.has_queued(id) {
+            self.queue.push_back((id, ticket, span));
+            *self.counts.entry(id).or_default() += 1;
+            return Start::UnderWay;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { make(link, span) }.map_or(Start::Declined, |()| Start::Done)
+    }
+
+    /// Copies a piece's worth, and reports the accesses that have ended.
+    pub fn advance(&mut self, links: &mut Links, sink: &mut dyn Sink) {
+        let mut spent = 0;
+        while spent < PIECE
+            && let Some(&mut (id, ticket, ref mut rest)) = self.queue.front_mut()
+        {
+            let piece = rest.split_off(PIECE);
+            spent += piece.len().max(CALL);
+            let outcome = match links.get(id.0 as usize).filter(|link| link.end().is_none()) {
+                // SAFETY: `start` was promised the memory until the report.
+                Some(link) => unsafe { make(link, piece) },
+                None => Err(Errno::ECANCELED.into()),
+            };
+            if outcome.is_ok() && rest.len() > 0 {
+                continue;
+            }
+            self.pop(id);
+            let has_failed = outcome.is_err();
+            sink.accessed(id, ticket, outcome);
+            if has_failed {
+                self.cancel(id, sink);
+            }
+        }
+    }
+
+    /// Fails all that a link has queued.
+    pub fn cancel(&mut self, link: LinkId, sink: &mut dyn Sink) {
+        if self.counts.remove(&link).is_some() {
+            self.queue.retain(|&(id, ticket, _)| {
+                if id == link {
+                    sink.accessed(id, ticket, Err(Errno::ECANCELED.into()));
+                }
+                id != link
+            });
+        }
+    }
+
+    fn has_queued(&self, link: LinkId) -> bool {
+        !self.is_idle() && self.counts.contains_key(&link)
+    }
+
+    fn pop(&mut self, link: LinkId) {
+        self.queue.pop_front();
+        self.counts.entry(link).and_replace_entry_with(|_, count| (count > 1).then(|| count - 1));
+    }
+}
+
+/// Makes a copy, and times a long one.
+///
+/// # Safety
+/// Its local memory is valid for it.
+unsafe fn make(link: &mut Link, span: Span) -> Result<()> {
+    let (regions, channel) = link.regions();
+    // SAFETY: the caller's promise.
+    let mut call = || unsafe { regions.copy(span) };
+    match span.len() {
+        ..LONG => call(),
+        len => channel.accesses(span.writes()).time_kernel(len, call),
+    }
+}

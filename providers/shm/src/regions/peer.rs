@@ -1,0 +1,186 @@
+//! A peer's regions, as one link's initiator reaches them.
+//!
+//! The table and the slot are the peer's to write, but they only name memory of its own. Ours is
+//! named by `iovec`s on this stack, and the kernel copies no more than those hold.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use weft_api::{Access, Errno, Result, Segment};
+use weft_transport::Remote;
+use zerocopy::FromBytes;
+
+use super::domain::{Grant, Line, Regions};
+use super::presence::Presence;
+use super::process::Owner;
+use super::slot::{self, Piece, Slot};
+use super::table::{self, Reader};
+use crate::channel::Channel;
+use crate::endpoint_segment::EndpointSegment;
+use crate::link::Peer;
+use crate::name::Name;
+use crate::segment::{self, Window};
+
+const WORD: usize = 8;
+/// Up to this length the stream stores aligned words whole.
+const WHOLE_WORDS: usize = 64;
+
+/// An access that the peer's table allows, or what is left of one.
+#[derive(Clone, Copy)]
+pub struct Span {
+    writes: bool,
+    local: Segment,
+    remote: Piece,
+}
+
+impl Span {
+    pub fn writes(&self) -> bool {
+        self.writes
+    }
+
+    pub fn len(&self) -> usize {
+        self.local.len
+    }
+
+    /// Takes at most `len` bytes off its start.
+    pub fn split_off(&mut self, len: usize) -> Self {
+        let (mut first, len) = (*self, len.min(self.len()));
+        (first.local.len, first.remote.len) = (len, len);
+        self.local = Segment { base: self.local.base.wrapping_add(len), len: self.len() - len };
+        self.remote.address = self.remote.address.wrapping_add(len as u64);
+        self.remote.len = self.local.len;
+        first
+    }
+
+    /// How far it starts from an aligned word of the peer's.
+    fn skew(&self) -> usize {
+        self.remote.address as usize % WORD
+    }
+
+    /// Whether the kernel could tear a word that the stream stores whole. It may copy eight bytes
+    /// at a time from the start, aligned or not, and the rest byte by byte.
+    fn could_tear(&self) -> bool {
+        let (skew, len) = (self.skew(), self.len());
+        let is_short_word = matches!(len, 2 | 4) && skew.is_multiple_of(len);
+        let covers_word = skew > 0 && (2 * WORD - skew..=WHOLE_WORDS).contains(&len);
+        self.writes && (is_short_word || covers_word)
+    }
+}
+
+pub struct PeerRegions {
+    table: Reader<Window<{ table::LEN }>>,
+    slot: Slot<Line>,
+    /// The peer's segment, and its number for the link.
+    segment: EndpointSegment,
+    link: usize,
+    /// Nothing if its memory is out of reach.
+    process: Option<libc::pid_t>,
+    name: Name,
+    owner: Owner,
+    presence: Presence,
+}
+
+impl PeerRegions {
+    pub fn map(
+        (peer, segment, table): (&Peer, &EndpointSegment, BorrowedFd<'_>),
+        slot: Slot<Line>,
+        own: &Regions,
+    ) -> Result<Box<Self>> {
+        Ok(Box::new(Self {
+            table: Reader(segment::Segment::map_read_only(table, table::LEN)?.window(0)),
+            slot,
+            segment: segment.clone(),
+            link: peer.doorbell_bit,
+            process: Some(peer.process).filter(|&process| process != 0 && own.uses_cma()),
+            name: peer.name.clone(),
+            owner: own.owner(),
+            presence: Presence::new(segment, own.owner().is(peer.process)),
+        }))
+    }
+
+    pub fn is_reachable(&self) -> bool {
+        self.process.is_some() && self.slot.is_open()
+    }
+
+    pub fn has_key(&self, key: u64) -> bool {
+        self.table.find(key).is_some()
+    }
+
+    /// Whether a peer that has answered every access would serve another at once.
+    pub fn is_polling(&mut self, channel: &Channel, own: &EndpointSegment) -> bool {
+        self.presence.is_polling((&self.segment, own), channel.lines_written(), Instant::now())
+    }
+
+    /// Checks an access against the peer's table.
+    pub fn locate(&self, writes: bool, local: Segment, remote: Remote<'_>) -> Option<Span> {
+        let (key, address) = match remote {
+            Remote::Key { key, address } => (key, address),
+            Remote::Region { grant, offset } => {
+                let Grant { key, base } = Grant::read_from_bytes(grant).ok()?;
+                (key, base.checked_add(offset)?)
+            }
+            Remote::Payload(_) => return None,
+        };
+        let (region, entry) = self.table.find(key).filter(|_| self.is_reachable())?;
+        let right = if writes { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
+        let address = entry.locate(address, local.len, right)?;
+        let span = Span { writes, local, remote: Piece { region, address, len: local.len } };
+        (!span.could_tear()).then_some(span)
+    }
+
+    /// Makes a copy with one system call. After an error, a part of it may have been made.
+    ///
+    /// # Safety
+    /// Its local memory is valid for it.
+    pub unsafe fn copy(&mut self, span: Span) -> Result<()> {
+        let (skew, len) = (span.skew(), span.len());
+        if span.writes || len == WORD || skew + len > WORD {
+            // SAFETY: the caller's promise.
+            return unsafe { self.call(span) };
+        }
+        // The kernel may read a part of a word byte by byte, so it reads all of it.
+        let mut word = [0; WORD];
+        let remote = Piece { address: span.remote.address - skew as u64, len: WORD, ..span.remote };
+        // SAFETY: `word` is writable, and so is the caller's memory for `len` bytes.
+        unsafe {
+            self.call(Span { writes: false, local: word.as_mut_slice().into(), remote })?;
+            span.local.base.copy_from_nonoverlapping(word[skew..].as_ptr(), len);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for `copy`.
+    unsafe fn call(&mut self, Span { writes, local, remote }: Span) -> Result<()> {
+        let process = self.process.ok_or(Errno::ECANCELED)?;
+        let mut canary = 0u8;
+        let ours = [
+            libc::iovec { iov_base: (&raw mut canary).cast(), iov_len: 1 },
+            libc::iovec { iov_base: local.base.cast(), iov_len: local.len },
+        ];
+        let theirs = self.slot.0.address(slot::VECTORS, size_of_val(&ours)).cast();
+        let system_call = if writes { libc::process_vm_writev } else { libc::process_vm_readv };
+        let call = || {
+            // SAFETY: our ranges are valid, the slot is mapped, and the kernel checks what it names.
+            let copied = unsafe { system_call(process, ours.as_ptr(), 2, theirs, 2, 0) };
+            usize::try_from(copied).map_err(|_| io::Error::last_os_error())
+        };
+        let peer = (&self.table, &self.segment.marks, self.link);
+        match self.slot.visit(peer, remote, self.owner.thread(), call) {
+            Some(Ok(copied)) if copied == 1 + local.len => Ok(()),
+            // The region has closed, or a part of it or of our buffer is no ordinary memory.
+            Some(Ok(_)) | None => Err(Errno::ECANCELED.into()),
+            Some(Err(error)) => {
+                if error.kind() != io::ErrorKind::OutOfMemory {
+                    let peer = &self.name;
+                    tracing::info!(
+                        "cannot reach the regions of {peer}, so it serves them: {error}"
+                    );
+                    self.process = None;
+                }
+                Err(error.into())
+            }
+        }
+    }
+}
