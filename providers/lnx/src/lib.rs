@@ -6,16 +6,20 @@
 
 mod local;
 mod offers;
+mod regions;
 mod transport;
 
 use std::sync::Arc;
 
 use weft_api::settings::Definition;
-use weft_api::{Addressing, Fabric, FabricAttr, Info, Lookup, Provider, Query, Result, Role};
+use weft_api::{
+    Access, Addressing, Fabric, FabricAttr, Info, Lookup, Provider, Query, Result, Role,
+};
 use weft_composite::{Member, bundle};
-use weft_transport::{Network, Transport, TransportFabric};
+use weft_transport::{Network, RegionSegment, Registered, Transport, TransportFabric};
 
 use crate::local::LocalNames;
+use crate::regions::LinkedRegion;
 use crate::transport::Linked;
 
 /// The `lnx` provider.
@@ -80,5 +84,16 @@ impl Network for NearAndFar {
         let mut local = info.clone();
         local.src_addr = Some(self.names.name_for(&far.address())?);
         Ok(Box::new(Linked::new(self.near.open(&local)?, far, self.names.clone())?))
+    }
+
+    unsafe fn register(
+        &self,
+        memory: RegionSegment,
+        access: Access,
+    ) -> Option<Box<dyn Registered>> {
+        // SAFETY: the caller's promise is passed on, and both are dropped with the result.
+        LinkedRegion::of(
+            [&self.near, &self.far].map(|side| unsafe { side.register(memory, access) }),
+        )
     }
 }

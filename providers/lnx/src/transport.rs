@@ -6,14 +6,15 @@ use std::time::Instant;
 use weft_api::{Address, EndpointOption, Errno, Placement, Result, Segment, ip};
 use weft_composite::{Descriptors, options};
 use weft_transport::{
-    GRANT_LIMIT, Intercept, LinkId, Relay, RemoteMemory, SharedBytes, Sink, Ticket, Transport,
-    Written,
+    GRANT_LIMIT, Intent, Intercept, LinkId, Local, Path, Relay, Remote, RemoteMemory, SharedBytes,
+    Sink, Start, Ticket, Transfer, Transport, Written,
 };
 
 use crate::local::LocalNames;
+use crate::regions::{local_for, transfer_for};
 
-const NEAR: usize = 0;
-const FAR: usize = 1;
+pub const NEAR: usize = 0;
+pub const FAR: usize = 1;
 
 /// Polling a network is a system call, which would double the latency of local messages. So while
 /// there is only local traffic, one poll in so many looks at the network.
@@ -25,6 +26,10 @@ pub struct Linked {
     busy: [u32; 2],
     /// How many more polls may skip the network.
     skips: u32,
+    /// Whether either side has a memory plane.
+    has_plane: bool,
+    /// By link, what its side said when it last chose a direct path. Asking takes `&mut`.
+    keeps_order: Vec<bool>,
     names: LocalNames,
     descriptors: Descriptors,
 }
@@ -43,8 +48,18 @@ impl Linked {
         far: Box<dyn Transport>,
         names: LocalNames,
     ) -> Result<Self> {
-        let sides = [near, far];
-        Ok(Self { descriptors: Descriptors::of(&sides)?, sides, busy: [0; 2], skips: 0, names })
+        let mut sides = [near, far];
+        let has_plane = sides.iter_mut().any(|side| side.remote_memory().is_some());
+        let descriptors = Descriptors::of(&sides)?;
+        Ok(Self {
+            sides,
+            busy: [0; 2],
+            skips: 0,
+            has_plane,
+            keeps_order: Vec::new(),
+            names,
+            descriptors,
+        })
     }
 
     #[inline(always)]
@@ -165,7 +180,7 @@ impl Transport for Linked {
     }
 
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
-        None
+        self.has_plane.then_some(self)
     }
 
     unsafe fn expose(
@@ -222,6 +237,63 @@ impl Transport for Linked {
 
     fn accept(&mut self, _data: &[u8]) -> Result<LinkId> {
         Err(Errno::ENOSYS.because("lnx has no connected endpoints"))
+    }
+}
+
+/// A side without a plane of its own streams its accesses, and may still move long messages.
+#[deny(clippy::missing_trait_methods)]
+impl RemoteMemory for Linked {
+    fn path(&mut self, link: LinkId, intent: Intent) -> Path {
+        let (side, below) = split(link);
+        let Some(plane) = self.sides[side].remote_memory() else { return Path::Stream };
+        let path = plane.path(below, intent);
+        if path != Path::Stream {
+            let place = link.0 as usize;
+            self.keeps_order.resize(self.keeps_order.len().max(place + 1), false);
+            self.keeps_order[place] = plane.keeps_order(below);
+        }
+        path
+    }
+
+    fn keeps_order(&self, link: LinkId) -> bool {
+        self.keeps_order.get(link.0 as usize) == Some(&true)
+    }
+
+    unsafe fn start(&mut self, link: LinkId, ticket: Ticket, transfer: Transfer<'_>) -> Start {
+        let (side, link) = split(link);
+        let Some(transfer) = transfer_for(side, transfer) else { return Start::Declined };
+        self.busy[side] = STRIDE;
+        let transport = &mut self.sides[side];
+        if let Some(plane) = transport.remote_memory() {
+            // SAFETY: the caller's promise is passed on.
+            return unsafe { plane.start(link, ticket, transfer) };
+        }
+        let Transfer { writes: false, local, remote: Remote::Payload(grant), .. } = transfer else {
+            return Start::Declined;
+        };
+        // SAFETY: as above.
+        match unsafe { transport.fetch(link, ticket, grant, (local.segment, local.placement)) } {
+            true => Start::UnderWay,
+            false => Start::Declined,
+        }
+    }
+
+    unsafe fn offer(
+        &mut self,
+        link: LinkId,
+        ticket: Ticket,
+        payload: Local<'_>,
+        grant: &mut [u8; GRANT_LIMIT],
+    ) -> Option<usize> {
+        let (side, link) = split(link);
+        let (transport, Local { segment, placement, .. }) = (&mut self.sides[side], payload);
+        // SAFETY: the caller's promise is passed on, and so is the revocation.
+        unsafe {
+            match transport.remote_memory() {
+                Some(plane) => plane.offer(link, ticket, local_for(side, payload), grant),
+                None => transport.expose(link, ticket, (segment, placement), grant),
+            }
+        }
     }
 }
 
