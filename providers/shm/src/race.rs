@@ -46,6 +46,8 @@ pub struct Race {
     /// How many transfers in a row have found the same way to be the better, and which that is.
     streak: u32,
     pooling: bool,
+    /// Whether the kernel has been chosen for a transfer that it has yet to make.
+    is_kernels_turn: bool,
 }
 
 impl Race {
@@ -66,10 +68,12 @@ impl Race {
         pools != self.streak.is_multiple_of(self.streak.clamp(least, most).next_power_of_two())
     }
 
-    /// The same at the measured cost, when every earlier transfer has ended or been refused.
+    /// The same at the measured cost, when every earlier transfer has ended or been refused. It may
+    /// be asked several times for a transfer that goes to the kernel.
     pub fn prefers_pool_afresh(&mut self) -> bool {
         self.expected = None;
-        self.prefers_pool(self.streamed)
+        self.is_kernels_turn = self.is_kernels_turn || !self.prefers_pool(self.streamed);
+        !self.is_kernels_turn
     }
 
     /// Notes that a transfer of that length is to go through the pool.
@@ -100,6 +104,7 @@ impl Race {
         len: usize,
         copy: impl FnOnce() -> Result<(), E>,
     ) -> Result<(), E> {
+        self.is_kernels_turn = false;
         let start = Instant::now();
         copy()?;
         let time = start.elapsed();
@@ -120,7 +125,16 @@ mod tests {
 
     fn pooled_of_64(streamed: u64, kernel: u64) -> usize {
         let mut race = Race::known(streamed, kernel);
-        (0..64).filter(|_| race.prefers_pool_afresh()).count()
+        (0..64).filter(|_| race.prefers_pool(streamed)).count()
+    }
+
+    #[test]
+    fn a_trial_of_the_kernel_stands_until_it_is_made() {
+        let mut race = Race::known(200, 300);
+        assert_eq!((0..64).position(|_| !race.prefers_pool_afresh()), Some(7));
+        assert!(!race.prefers_pool_afresh());
+        assert_eq!(race.time_kernel(1 << 20, || Err(())), Err(()));
+        assert!(race.prefers_pool_afresh());
     }
 
     #[test]
