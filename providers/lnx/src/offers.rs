@@ -3,6 +3,7 @@
 use weft_api::settings::Setting;
 use weft_api::{AddressFormat, Caps, Errno, Info, Lookup, Protocol, Query, Result};
 use weft_composite::{Member, choose, offer_over};
+use weft_engine::Plane;
 
 pub static LINKS: Setting<String> = Setting::new(
     "FI_LNX_PROV_LINKS",
@@ -68,6 +69,8 @@ fn group_offers(
         if local.is_some() {
             offer.caps |= Caps::LOCAL_COMM;
             offer.domain.caps |= Caps::LOCAL_COMM;
+            // `offer_over` has fitted it to the network's plane, and this is the local one.
+            Plane { pins: false, keeps_order: true }.fit(&mut offer, query);
         }
         offer
     };
