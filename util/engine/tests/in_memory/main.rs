@@ -1,6 +1,8 @@
 //! The engine on its own: endpoints in one thread, on a simulated network.
 
+mod absence;
 mod accesses;
+mod direct;
 mod leads;
 mod lies;
 mod links;
@@ -8,6 +10,7 @@ mod losses;
 mod messages;
 mod pair;
 mod peer;
+mod pieces;
 mod regions;
 mod seeds;
 mod simulation;

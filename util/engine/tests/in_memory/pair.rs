@@ -5,7 +5,7 @@ use std::sync::Arc;
 use weft_api::*;
 use weft_transport::{LinkId, TransportFabric};
 use weft_transport_kit::sim::{Conditions, World, address};
-use weft_transport_kit::{Liar, Node};
+use weft_transport_kit::{Clock, Liar, Node};
 
 use crate::peer::{KEY, Peer};
 
@@ -81,6 +81,27 @@ fn access_in(
     unsafe { if writes { peer.endpoint.write(&rma) } else { peer.endpoint.read(&rma) } }.unwrap();
 }
 
+/// Reads or writes a place of the other side's. Immediate data is the context.
+pub fn access_at(
+    peer: &Peer,
+    (writes, context, flags): (bool, usize, Flags),
+    (memory, descriptor): (&mut [u8], Descriptor),
+    (key, address): (u64, u64),
+) {
+    let remote = &[RemoteSegment { address, len: memory.len(), key }];
+    let buffers = Buffers { segments: &[memory.into()], descriptors: &[descriptor] };
+    let (data, context) = (context as u64, Context(context));
+    let rma = Rma { buffers, peer: OTHER, remote, data, context, flags };
+    // SAFETY: see `Memory`.
+    unsafe { if writes { peer.endpoint.write(&rma) } else { peer.endpoint.read(&rma) } }.unwrap();
+}
+
+/// Exposes memory as one segment, which a memory plane can reach.
+pub fn expose_whole(peer: &Peer, memory: &mut [u8]) -> Arc<dyn MemoryRegion> {
+    // SAFETY: see `Memory`.
+    unsafe { peer.expose(&[memory.into()]) }
+}
+
 pub fn expose(peer: &Peer, memory: &mut Memory) -> Arc<dyn MemoryRegion> {
     // SAFETY: see `Memory`.
     unsafe { peer.expose(&segments(memory)) }
@@ -104,6 +125,17 @@ impl Pair {
     pub fn under(seed: u64, conditions: Conditions) -> Self {
         let world = World::new(seed, conditions);
         Self { peers: [0, 1].map(|side| open(world.clone(), side)), world }
+    }
+
+    /// With endpoints that `change` describes otherwise.
+    pub fn described(seed: u64, conditions: Conditions, change: impl Fn(&mut Info)) -> Self {
+        let (world, mut info) =
+            (World::new(seed, conditions), weft_engine::offer(EndpointType::RDM));
+        change(&mut info);
+        let fabric = weft_engine::fabric(Arc::new(world.clone()));
+        let open =
+            |side| Peer::open_as(info.clone(), fabric.clone(), side, &[1 - side, side], |_, _| ());
+        Self { peers: [0, 1].map(open), world }
     }
 
     /// With a transport that can lie on one side.
@@ -136,13 +168,37 @@ impl Pair {
 
     #[track_caller]
     pub fn outcome(&mut self, side: usize, context: usize) -> Result<Completion, Errno> {
-        for _ in 0..100_000 {
-            if let Some(&outcome) = self.peers[side].outcomes.get(&context) {
-                return outcome;
-            }
-            self.poll();
-        }
-        panic!("operation {context} of side {side} never completed");
+        let outcome = self.outcome_by(side, context, 100_000, Self::poll);
+        outcome.unwrap_or_else(|| panic!("operation {context} of side {side} never completed"))
+    }
+
+    /// The outcome of an operation of side 0, while side 1 is stopped.
+    pub fn outcome_alone(&mut self, context: usize) -> Option<Result<Completion, Errno>> {
+        self.outcome_by(0, context, 1000, |pair| pair.peers[0].poll())
+    }
+
+    /// The same while only the service thread attends to side 1.
+    pub fn outcome_in_absence(&mut self, context: usize) -> Option<Result<Completion, Errno>> {
+        self.outcome_by(0, context, 20_000, |pair| {
+            pair.peers[0].poll();
+            weft_engine::by_hand::visit(&pair.peers[1].endpoint, pair.world.now(), true);
+        })
+    }
+
+    fn outcome_by(
+        &mut self,
+        side: usize,
+        context: usize,
+        turns: usize,
+        turn: impl Fn(&mut Self),
+    ) -> Option<Result<Completion, Errno>> {
+        (0..turns).find_map(|_| {
+            let outcome = self.peers[side].outcomes.get(&context).copied();
+            outcome.or_else(|| {
+                turn(self);
+                None
+            })
+        })
     }
 }
 

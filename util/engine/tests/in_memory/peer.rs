@@ -30,7 +30,17 @@ pub struct Peer {
 impl Peer {
     /// `known` are the numbers of the endpoints in its address vector.
     pub fn open(fabric: Arc<dyn Fabric>, number: u16, known: &[u16]) -> Self {
-        let mut info = weft_engine::offer(EndpointType::RDM);
+        Self::open_as(weft_engine::offer(EndpointType::RDM), fabric, number, known, |_, _| ())
+    }
+
+    /// `prepare` may bind more, before the endpoint is enabled.
+    pub fn open_as(
+        mut info: Info,
+        fabric: Arc<dyn Fabric>,
+        number: u16,
+        known: &[u16],
+        prepare: impl FnOnce(&Arc<dyn Domain>, &dyn Endpoint),
+    ) -> Self {
         info.caps.remove(Caps::SOURCE_ERR);
         info.src_addr = Some(address(number));
         let events = fabric.clone().event_queue(&QueueAttr::default()).unwrap();
@@ -45,6 +55,7 @@ impl Peer {
         endpoint.bind(Resource::AddressVector(vector), Bind::empty()).unwrap();
         endpoint.bind(Resource::CompletionQueue(queue.clone()), Bind::SEND | Bind::RECV).unwrap();
         endpoint.bind(Resource::EventQueue(events.clone()), Bind::empty()).unwrap();
+        prepare(&domain, &*endpoint);
         endpoint.enable().unwrap();
         Self { endpoint, domain, events, queue, outcomes: HashMap::new() }
     }

@@ -130,6 +130,13 @@ impl Cluster {
         match step {
             Step::Post(operation) => _ = self.post(operation),
             Step::Poll(peer) => _ = self.poll(peer),
+            Step::Visit(peer) => {
+                if let Some((peer, _)) =
+                    self.running.get(usize::from(peer)).and_then(Option::as_ref)
+                {
+                    by_hand::visit(&peer.endpoint, self.world.now(), true);
+                }
+            }
             Step::Wait(span) => self.world.advance(span),
             Step::Settle => self.settle(),
             Step::Stall(a, b) => self.world.stall(a, b),

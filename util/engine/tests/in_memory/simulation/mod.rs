@@ -43,7 +43,7 @@ fn run_honestly(
 
 #[test]
 fn completions_follow_the_model_and_are_the_same_without_fast_paths() {
-    let mut reached = [0; 9];
+    let mut reached = [0; 11];
     let is_thorough = for_each_seed(QUICK, |seed| {
         let (fast, counts) = run_honestly(seed, weft_engine::cell_fabric::<Simulated>);
         let (slow, slow_counts) = run_honestly(seed, weft_engine::fabric_without_fast_paths);
@@ -62,6 +62,8 @@ fn completions_follow_the_model_and_are_the_same_without_fast_paths() {
                 setbacks,
                 fetched,
                 failed,
+                counts.accessed,
+                counts.failed_accesses,
             ];
             reached.iter_mut().zip(news).for_each(|(sum, new)| *sum += new);
         }

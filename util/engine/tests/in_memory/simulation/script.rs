@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use weft_api::Flags;
-use weft_transport_kit::sim::{Conditions, Direct};
+use weft_transport_kit::sim::{Conditions, Direct, Plane};
 
 const ROUNDS: usize = 6;
 /// The longest message.
@@ -27,6 +27,8 @@ pub struct Script {
 pub enum Step {
     Post(Operation),
     Poll(u16),
+    /// The service thread attends to a peer whose application is absent.
+    Visit(u16),
     Wait(Duration),
     /// Runs until the network is at rest.
     Settle,
@@ -111,6 +113,9 @@ impl Script {
             latency: Duration::from_micros(pick(&mut rng, &[0, 100, 1000])),
             eager_limit: pick(&mut rng, &[4096, 16 << 10, 128 << 10]),
             direct: pick(&mut rng, &[Direct::Never, Direct::Any, Direct::Any]),
+            plane: [Plane::Absent, Plane::Immediate, Plane::Ordered, Plane::Unordered]
+                [seed as usize / 2 % 4],
+            mishaps: pick(&mut rng, &[0.0, 0.1]),
             settles_crossings: rng.bool(),
             confirms: seed % 2 == 1,
             ..Conditions::default()
@@ -190,6 +195,7 @@ impl Round {
     fn poll(&mut self, turns: usize, asleep: Option<u16>) {
         for _ in 0..turns {
             self.steps.extend((0..self.peers).filter(|&peer| Some(peer) != asleep).map(Step::Poll));
+            self.steps.extend(asleep.filter(|_| self.rng.bool()).map(Step::Visit));
             self.steps.push(Step::Wait(Duration::from_micros(200)));
         }
     }
