@@ -159,14 +159,16 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
     endpoint.matcher().settle_handovers(id);
     endpoint.state.routes.note_received(&endpoint.state.links, id);
     inbound::fail_payload(endpoint, id, &cause);
-    let writes = endpoint.state.links[id].sender.writes();
+    let sender = &endpoint.state.links[id].sender;
+    let (writes, had_injects) = (sender.writes(), sender.unsent_injects().0 > 0);
     outbound::fail_requests(endpoint, id, &cause);
     endpoint.matcher().fail_long_receives(Some(id), &cause);
 
     let EndpointState { links, routes, long, probes, parting, .. } = &mut *endpoint.state;
     let link = links.remove(id);
     long.forget(id, link.replies());
-    let (ended, source) = (routes.remove(links, (id, &link), (&cause, writes)), link.source());
+    let (ended, source) =
+        (routes.remove(links, (id, &link), (&cause, writes, had_injects)), link.source());
     ended.idle_calls.iter().for_each(|&call| probes.add_idle_call(links, call, cause.clone()));
     if ended.needs_probe {
         probes.add(source);

@@ -337,12 +337,13 @@ impl Routes {
         }
     }
 
-    /// Forgets a link that has closed, and on which that many writes have failed.
+    /// Forgets a link that has closed, and on which that many writes have failed. With `had_injects`,
+    /// so has something that the application takes as sent.
     pub(super) fn remove(
         &mut self,
         links: &mut Links,
         (id, link): (LinkId, &Link),
-        (cause, writes): (&Error, u64),
+        (cause, writes, had_injects): (&Error, u64, bool),
     ) -> Ended {
         if self.only.take_if(|only| *only == id).is_some() {
             self.only_route = None;
@@ -382,11 +383,15 @@ impl Routes {
         }
         // A call that is reset had reached a peer, which must hear of the messages that failed with it.
         let was_reset = cause.errno() == Errno::ECONNRESET && link.sender.messages_posted() > 0;
-        let (is_unsettled, needs_probe) =
-            match (link.has_opened() || was_reset) && link.source() != NO_SOURCE && !is_counted {
-                true => self.settle(link, is_route.then_some(earlier), (cause, writes)),
-                false => (false, false),
-            };
+        // So must one that was reached before, if a call that never got through held injects.
+        let leaves_gap = had_injects && earlier.tally.incarnation != 0;
+        let (is_unsettled, needs_probe) = match (link.has_opened() || was_reset || leaves_gap)
+            && link.source() != NO_SOURCE
+            && !is_counted
+        {
+            true => self.settle(link, is_route.then_some(earlier), (cause, writes)),
+            false => (false, false),
+        };
         // With another link at hand, a claim costs no call.
         let needs_probe =
             needs_probe || is_route && !was_last && self.ledger.account(link.source()).is_open;

@@ -37,6 +37,8 @@ pub struct History {
     pub told: Vec<u16>,
     /// Each peer's region at the end. It was all zeros at the start.
     pub regions: Vec<Vec<u8>>,
+    /// Whether some peer has been stopped in this round or an earlier one.
+    pub has_restarts: bool,
     /// Whether each peer has been stopped during the round.
     pub stopped: Vec<bool>,
     troubles: BTreeMap<(u16, u16), Trouble>,
@@ -89,7 +91,14 @@ impl Cluster {
 
     fn blank_history(peers: usize) -> History {
         let (records, told, regions, troubles) = Default::default();
-        History { records, told, regions, stopped: vec![false; peers], troubles }
+        History {
+            records,
+            told,
+            regions,
+            has_restarts: false,
+            stopped: vec![false; peers],
+            troubles,
+        }
     }
 
     pub fn run_round(&mut self, steps: &[Step]) -> History {
@@ -110,6 +119,7 @@ impl Cluster {
             self.history.regions.push(region.to_vec());
             region.fill(0);
         }
+        self.history.has_restarts = self.lives.iter().any(|&stops| stops > 0);
         std::mem::replace(&mut self.history, Self::blank_history(self.running.len()))
     }
 
@@ -142,12 +152,26 @@ impl Cluster {
             Step::Stall(a, b) => self.world.stall(a, b),
             Step::Resume(a, b) => self.world.resume(a, b),
             Step::Break(a, b) => {
-                self.faults.push((a, b));
+                self.note_fault(a, b);
                 self.world.reset(a, b);
             }
             Step::Stop { peer, crashes } => self.stop(peer, crashes),
             Step::Start(peer) => self.start(peer),
         }
+    }
+
+    fn note_fault(&mut self, a: u16, b: u16) {
+        // A receive that names its peer fails unless that peer's next call is there first.
+        let is_exposed = |Record { operation: it, outcome, .. }: &Record| {
+            matches!(
+                (it.kind, outcome),
+                (Kind::Receive { is_directed: true, .. }, Outcome::Pending)
+            ) && [(a, b), (b, a)].contains(&(it.by, it.other))
+        };
+        if self.history.records.iter().any(is_exposed) {
+            self.history.note(a, b, Trouble::UnderWay);
+        }
+        self.faults.push((a, b));
     }
 
     fn start(&mut self, number: u16) {
@@ -163,7 +187,7 @@ impl Cluster {
     fn stop(&mut self, peer: u16, crashes: bool) {
         let Some(running) = self.running[usize::from(peer)].take() else { return };
         for other in self.peers() {
-            self.faults.push((peer, other));
+            self.note_fault(peer, other);
             if crashes {
                 self.world.reset(peer, other);
             }

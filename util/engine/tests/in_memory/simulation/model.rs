@@ -85,7 +85,8 @@ fn check_told(history: &History) {
     for &peer in &history.told {
         let mut others = 0..history.regions.len() as u16;
         let has_trouble = others.any(|other| history.trouble(peer, other) != Trouble::None);
-        assert!(has_trouble, "{peer} got an error that has no cause");
+        // What went to a stopped peer is settled only when its successor is first reached.
+        assert!(has_trouble || history.has_restarts, "{peer} got an error that has no cause");
     }
 }
 
