@@ -19,7 +19,7 @@ const NO_LINK: LinkId = LinkId(u32::MAX);
 /// About what a link costs the engine and its transport.
 const LINK_BYTES: usize = 16 << 10;
 /// How many links in a row may break before a claim is answered, and still be followed by a probe.
-const PROBES: u8 = 3;
+const PROBES: u8 = 8;
 
 pub struct Routes {
     /// A connected endpoint's one link.

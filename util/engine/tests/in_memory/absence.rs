@@ -102,3 +102,23 @@ fn immediate_data_is_reported_after_the_messages_before_it() {
         entries.iter().map(|it| (it.completion.context.0, it.completion.data)).collect();
     assert_eq!(seen, [(1, 0), (0, 2)]);
 }
+
+#[test]
+fn what_the_service_thread_takes_in_during_a_parting_is_read_in_its_turn() {
+    let (mut out, mut room) = (pattern(1, 4000), vec![0; 4000]);
+    let mut pair = Pair::under(1, Conditions { confirms: true, ..conditions(Plane::Absent) });
+    pair.connect();
+    for context in 0..20 {
+        message(&pair.peers[0], true, &mut out, 1, context, Flags::empty()).unwrap();
+        message(&pair.peers[1], true, &mut out, 1, 0, Flags::INJECT | Flags::SILENT).unwrap();
+    }
+    while !weft_engine::by_hand::part(&pair.peers[1].endpoint, pair.world.now()) {
+        pair.peers[0].read();
+        weft_engine::by_hand::visit(&pair.peers[1].endpoint, pair.world.now(), true);
+        pair.peers[0].read();
+    }
+    for context in 100..120 {
+        message(&pair.peers[0], false, &mut room, 1, context, Flags::empty()).unwrap();
+        assert!(pair.outcome_alone(context).unwrap().is_ok() && room == out);
+    }
+}
