@@ -7,8 +7,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use weft_api::{
-    Access, Addressing, Caps, EndpointType, Errno, Info, Lookup, Mode, MrMode, Order, Progress,
-    Protocol, Query, QueryFlags, Result, Threading,
+    Access, Addressing, Caps, EndpointType, Errno, Flags, Info, Lookup, Mode, MrMode, Order,
+    Progress, Protocol, Query, QueryFlags, Result, Threading,
 };
 use weft_engine::Plane;
 use weft_transport::{Network, RegionSegment, Registered, Transport};
@@ -22,6 +22,20 @@ pub struct Member {
     pub provider: Option<String>,
     /// A domain's name, or an address or host name of this host.
     pub place: Option<String>,
+}
+
+/// Whether a member is the only way to its peers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Standing {
+    Alone,
+    Rail,
+}
+
+impl Standing {
+    /// Failover needs the end of a link to stop the peer's writes, which the adapter's does not.
+    fn lets_the_adapter_use(self, offer_with_rma: &Info) -> bool {
+        self == Self::Alone && Adapted::can_use_rma(offer_with_rma)
+    }
 }
 
 impl Member {
@@ -59,13 +73,26 @@ impl Member {
 
     /// Its reliable offers for the query's node, service and addresses, best first.
     pub fn offers(&self, below: &dyn Lookup, query: &Query<'_>) -> Result<Vec<Info>> {
-        self.offers_with(Caps::empty(), below, query)
+        self.offers_for(self.hints(query.hints), below, query)
     }
 
-    /// The same, of those that have these capabilities too.
-    fn offers_with(&self, caps: Caps, below: &dyn Lookup, query: &Query<'_>) -> Result<Vec<Info>> {
+    /// Its offer of the same domain as `offer`, with all that a memory plane needs.
+    fn offer_with_rma(&self, offer: &Info, below: &dyn Lookup, query: &Query<'_>) -> Option<Info> {
         let mut hints = self.hints(query.hints);
-        hints.caps |= caps;
+        hints.caps |= Caps::RMA;
+        hints.tx.op_flags = Flags::DELIVERY_COMPLETE;
+        hints.domain.threading = Threading::SAFE;
+        hints.domain.mr_mode -= MrMode::ENDPOINT;
+        let offers = self.offers_for(hints, below, query).ok()?;
+        offers.into_iter().find(|other| Self::of(other) == Self::of(offer))
+    }
+
+    fn offers_for(
+        &self,
+        mut hints: Info,
+        below: &dyn Lookup,
+        query: &Query<'_>,
+    ) -> Result<Vec<Info>> {
         let ask =
             |hints: &Info, query: Query<'_>| below.offers(&Query { hints: Some(hints), ..query });
         let find = |hints: &mut Info| {
@@ -120,6 +147,16 @@ impl Member {
         info: &Info,
         leading: bool,
     ) -> Result<Arc<dyn Network>> {
+        self.open(below, info, leading, Standing::Alone)
+    }
+
+    pub(crate) fn open(
+        &self,
+        below: &dyn Lookup,
+        info: &Info,
+        leading: bool,
+        standing: Standing,
+    ) -> Result<Arc<dyn Network>> {
         let query = Query { hints: leading.then_some(info), ..Query::default() };
         let mut offer = self.offers(below, &query)?.swap_remove(0);
         let fabric = below.fabric(&offer.fabric)?;
@@ -131,7 +168,13 @@ impl Member {
                 offer.domain.mr_key_size = info.domain.mr_key_size;
                 transports.network(&offer)?
             }
-            None => Arc::new(Adapted::new(fabric, &offer)?),
+            None => match self.offer_with_rma(&offer, below, &query) {
+                Some(with_rma) if standing.lets_the_adapter_use(&with_rma) => {
+                    offer = with_rma;
+                    Arc::new(Adapted::with_plane(fabric, &offer, info)?)
+                }
+                _ => Arc::new(Adapted::new(fabric, &offer)?),
+            },
         };
         Ok(Arc::new(MemberNetwork { network, offer }))
     }
@@ -193,15 +236,18 @@ pub fn choose(mut offers: Vec<Info>, query: &Query<'_>) -> Vec<Info> {
     offers
 }
 
-/// The memory plane of the member that made an offer, if it has one. That shows in the orders
-/// which it leaves out, since nobody asked for them, and in the way that it registers regions.
-fn plane_of(offer: &Info, below: &dyn Lookup) -> Option<Plane> {
-    if offer.tx.msg_order.contains(Order::WAS) {
+/// The memory plane that the member which made an offer would have.
+fn plane_of(offer: &Info, standing: Standing, below: &dyn Lookup) -> Option<Plane> {
+    let is_adapted = weft_engine::transport_fabric_of(below.fabric(&offer.fabric).ok()?).is_none();
+    // A transport's plane shows in the orders that its offers leave out, since nobody asked for them.
+    let order = offer.tx.msg_order;
+    if !is_adapted && order.contains(Order::WAS) {
         return None;
     }
-    let with_rma = Member::of(offer).offers_with(Caps::RMA, below, &Query::default()).ok()?;
-    let pins = with_rma[0].domain.mr_mode.contains(MrMode::ALLOCATED);
-    Some(Plane { pins, keeps_order: offer.tx.msg_order.contains(Order::WAW) })
+    let with_rma = Member::of(offer).offer_with_rma(offer, below, &Query::default())?;
+    let pins = with_rma.domain.mr_mode.contains(MrMode::ALLOCATED);
+    let keeps_order = !is_adapted && standing == Standing::Alone && order.contains(Order::WAW);
+    (!is_adapted || standing.lets_the_adapter_use(&with_rma)).then_some(Plane { pins, keeps_order })
 }
 
 /// A composite's offer, with the addresses and the interface of its leading member's, and fitted to
@@ -224,9 +270,11 @@ pub fn offer_over(
     offer.domain.progress = Progress::MANUAL;
     offer.domain.name = Some(members.iter().map(Member::to_string).collect::<Vec<_>>().join("+"));
     offer.fabric.name.clone_from(&leading.fabric.name);
-    if let Some(mut plane) = plane_of(leading, below) {
-        let main = Member::of(leading);
-        plane.keeps_order &= members.iter().skip_while(|&member| *member != main).count() == 1;
+    let main = Member::of(leading);
+    let has_more_rails = members.iter().skip_while(|&member| *member != main).count() > 1;
+    let is_rail = has_more_rails || protocol == Protocol::MRAIL;
+    let standing = if is_rail { Standing::Rail } else { Standing::Alone };
+    if let Some(plane) = plane_of(leading, standing, below) {
         plane.fit(&mut offer, query);
     }
     offer

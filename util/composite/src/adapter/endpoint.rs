@@ -5,17 +5,24 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use weft_api::{Address, AddressVector, AvAttr, Errno, Fabric, Flags, Info, PeerId, Result, Token};
-use weft_lower::{Bindings, Layout, LowerDomain, LowerEndpoint, LowerQueue, Transmitted};
+use weft_lower::{
+    Bindings, Layout, LowerDomain, LowerEndpoint, LowerQueue, Registrar, Transmitted,
+};
 use weft_transport::SharedBytes;
+
+use super::direct::{self, DirectTransfers};
 
 /// The most bytes in a packet.
 pub const PACKET_LIMIT: usize = 16 << 10;
 pub const RECEIVES: usize = 64;
 const SENDS: usize = 128;
+const OPERATIONS: usize = RECEIVES + SENDS + direct::DEPTH;
 
 pub struct ForeignEndpoint {
+    /// Present if there is a memory plane. It shares the queue.
+    pub direct: Option<DirectTransfers>,
     slots: LowerEndpoint,
-    queue: LowerQueue,
+    queue: Arc<LowerQueue>,
     peers: Arc<dyn AddressVector>,
     /// Receives in the order of posting, which is that of each peer's sends.
     posted: VecDeque<usize>,
@@ -29,16 +36,35 @@ impl ForeignEndpoint {
     pub fn open(fabric: Arc<dyn Fabric>, info: &Info) -> Result<Self> {
         // SAFETY: only this endpoint uses the domain, and a transport's calls never overlap.
         let domain = unsafe { LowerDomain::open(fabric, info.clone()) }?;
-        let queue = domain.queue(2 * (RECEIVES + SENDS))?;
+        Self::open_in(&domain, info)
+    }
+
+    /// Opens one with a memory plane, in the domain that has the regions.
+    pub fn with_plane(registrar: &Arc<Registrar>, info: &Info) -> Result<Self> {
+        let mut endpoint = Self::open_in(registrar.domain(), info)?;
+        // The endpoint for transfers takes the same interface, but any port or name.
+        let mut info = info.clone();
+        info.src_addr = endpoint.address()?.to_socket().map(|mut socket| {
+            socket.set_port(0);
+            socket.into()
+        });
+        let (peers, queue) = (endpoint.peers.clone(), endpoint.queue.clone());
+        endpoint.direct = Some(DirectTransfers::new(registrar.clone(), info, peers, queue));
+        Ok(endpoint)
+    }
+
+    fn open_in(domain: &LowerDomain, info: &Info) -> Result<Self> {
+        let queue = Arc::new(domain.queue(2 * OPERATIONS)?);
         // It is asked for now, so that asking cannot fail later.
         queue.descriptor()?;
         let peers = domain.address_vector(&AvAttr::default())?;
-        let (addresses, receives) = (Some(&peers), Some(&queue));
+        let (addresses, receives) = (Some(&peers), Some(&*queue));
         let bindings = Bindings { addresses, events: None, transmits: &queue, receives };
         let layout = Layout { receives: RECEIVES, sends: SENDS, reads: 0, capacity: PACKET_LIMIT };
-        let slots = domain.endpoint(info, Token(0), bindings)?.with_slots(&domain, layout, 0)?;
+        let slots = domain.endpoint(info, Token(0), bindings)?.with_slots(domain, layout, 0)?;
         let posted = VecDeque::with_capacity(RECEIVES);
-        let mut endpoint = Self { slots, queue, peers, posted, arrived: 0, keys: [0; SENDS] };
+        let mut endpoint =
+            Self { direct: None, slots, queue, peers, posted, arrived: 0, keys: [0; SENDS] };
         endpoint.post_receives()?;
         Ok(endpoint)
     }
@@ -70,20 +96,24 @@ impl ForeignEndpoint {
         if let Err(error) = self.post_receives() {
             tracing::info!("cannot post a receive: {error}");
         }
-        let Self { slots, queue, posted, arrived, keys, .. } = self;
-        queue.read::<{ RECEIVES + SENDS }>(|completed| match slots.receives.complete(completed) {
-            Ok((_, report)) if report.failure().is_none() => *arrived += 1,
-            Ok((slot, _)) => {
-                // Its link will find a gap in the numbers.
-                posted.retain(|&other| other != slot);
-                slots.receives.recycle(slot);
-            }
-            Err(completed) => {
-                if let Ok((Transmitted::Send(slot), report)) = slots.transmits.complete(completed) {
-                    sent(keys[slot], slot, report.outcome());
+        let Self { direct, slots, queue, posted, arrived, keys, .. } = self;
+        let count =
+            queue.read::<OPERATIONS>(|completed| match slots.receives.complete(completed) {
+                Ok((_, report)) if report.failure().is_none() => *arrived += 1,
+                Ok((slot, _)) => {
+                    // Its link will find a gap in the numbers.
+                    posted.retain(|&other| other != slot);
+                    slots.receives.recycle(slot);
                 }
-            }
-        });
+                Err(completed) => match (slots.transmits.complete(completed), &mut *direct) {
+                    (Ok((Transmitted::Send(slot), report)), _) => {
+                        sent(keys[slot], slot, report.outcome())
+                    }
+                    (Err(completed), Some(direct)) => direct.complete(completed),
+                    _ => {}
+                },
+            });
+        direct.iter_mut().for_each(|direct| direct.advance(count == 0));
     }
 
     /// The first packet that has arrived from `position` on in the order of posting, and its own.
@@ -100,12 +130,16 @@ impl ForeignEndpoint {
         self.arrived -= 1;
     }
 
-    pub fn is_sending(&self) -> bool {
+    /// Whether a send or a transfer is under way.
+    pub fn is_busy(&self) -> bool {
         !self.slots.transmits.is_idle()
+            || self.direct.as_ref().is_some_and(DirectTransfers::is_busy)
     }
 
     pub fn arm(&mut self) -> bool {
-        self.post_receives().is_ok() && self.queue.arm()
+        !self.direct.as_ref().is_some_and(DirectTransfers::has_ended)
+            && self.post_receives().is_ok()
+            && self.queue.arm()
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {

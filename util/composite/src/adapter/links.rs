@@ -13,9 +13,10 @@ use slab::Slab;
 use weft_api::{Address, Addressing, AvFlags, Errno, Error, PeerId, Result};
 use weft_connect::{Interval, Policy, Provider, Redial, RefusalLog, Stopwatch};
 use weft_connect::{closed_here, peer_left};
-use weft_transport::{LinkId, SharedBytes, Sink, Transport, Written};
+use weft_transport::{LinkId, RemoteMemory, SharedBytes, Sink, Ticket, Transport, Written};
 use zerocopy::IntoBytes;
 
+use super::direct::DirectTransfers;
 use super::endpoint::{ForeignEndpoint, PACKET_LIMIT, RECEIVES};
 use super::packet::{self, Header, Kind};
 use super::unconfirmed::Unconfirmed;
@@ -166,6 +167,7 @@ impl Links {
             let cause = self.policy.name_peer(self.addressing.display(&link.address), cause);
             (link.redial, link.cause) = (None, (before != State::Waiting).then_some(cause));
             self.queue_control(id, last_packet);
+            self.endpoint.direct.iter_mut().for_each(|it| it.link_ended(LinkId(id as u32)));
         }
     }
 
@@ -174,6 +176,7 @@ impl Links {
         let link = &mut self.links[id];
         (link.state, link.listening) = (State::Open, true);
         (link.redial, link.control, link.unconfirmed) = (None, None, Some(Unconfirmed::default()));
+        self.endpoint.direct.iter_mut().for_each(|it| it.link_opened(LinkId(id as u32), link.peer));
         sink.opened(LinkId(id as u32), peer, &[]);
         sink.unconfirmed(LinkId(id as u32), 0);
     }
@@ -342,6 +345,7 @@ impl Links {
                 link.grace -= 1;
             } else if let Some(sink) = &mut sink
                 && link.closing.is_none()
+                && !self.endpoint.direct.as_ref().is_some_and(|it| it.holds(LinkId(id as u32)))
                 && let Some(cause) = link.cause.take()
             {
                 link.listening = false;
@@ -479,6 +483,7 @@ impl Transport for Links {
     }
 
     fn flush(&mut self) -> bool {
+        self.endpoint.direct.iter_mut().for_each(DirectTransfers::post);
         !self.drained()
     }
 
@@ -496,6 +501,7 @@ impl Transport for Links {
         if !self.calls.is_empty() {
             self.review_calls(Instant::now());
         }
+        self.endpoint.direct.iter_mut().for_each(|direct| direct.report(sink, true));
         self.settle(Some(sink));
     }
 
@@ -509,11 +515,12 @@ impl Transport for Links {
         if self.probes.take_expired(now) {
             self.probe_peers();
         }
+        self.endpoint.direct.iter_mut().for_each(|direct| direct.report(sink, false));
         self.settle((!self.has_data).then_some(sink));
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let is_busy = self.endpoint.is_sending() || !self.unsettled.is_empty();
+        let is_busy = self.endpoint.is_busy() || !self.unsettled.is_empty();
         Some(self.last_upkeep + if is_busy { BUSY_TICK } else { IDLE_TICK })
     }
 
@@ -537,6 +544,18 @@ impl Transport for Links {
 
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.endpoint.descriptor()
+    }
+
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        Some(self.endpoint.direct.as_mut()?)
+    }
+
+    fn revoke(&mut self, ticket: Ticket) {
+        self.endpoint.direct.iter_mut().for_each(|direct| direct.revoke(ticket));
+    }
+
+    fn can_revoke(&self, _link: LinkId) -> bool {
+        self.endpoint.direct.as_ref().is_none_or(DirectTransfers::can_revoke)
     }
 }
 

@@ -1,7 +1,9 @@
 //! A transport over any provider's reliable endpoint, for providers that have no transport to lend.
 //!
-//! It needs only `FI_MSG` in send order and `FI_WAIT_FD`, and copies through its own buffers.
+//! It needs only `FI_MSG` in send order and `FI_WAIT_FD`, and copies through its own buffers. If the
+//! provider has `FI_RMA` too, that can serve as a memory plane.
 
+mod direct;
 mod endpoint;
 mod links;
 mod packet;
@@ -9,8 +11,12 @@ mod unconfirmed;
 
 use std::sync::Arc;
 
-use weft_api::{Address, AddressFormat, Addressing, Errno, Fabric, Info, Result, ip};
-use weft_transport::{Network, Transport};
+use weft_api::{
+    Access, Address, AddressFormat, Addressing, EndpointType, Errno, Fabric, Info, MrMode, Result,
+    ip,
+};
+use weft_lower::{LowerDomain, Registrar};
+use weft_transport::{Network, RegionSegment, Registered, Transport};
 
 use self::endpoint::ForeignEndpoint;
 use self::links::Links;
@@ -18,6 +24,8 @@ use self::links::Links;
 pub struct Adapted {
     fabric: Arc<dyn Fabric>,
     addressing: Arc<dyn Addressing>,
+    /// Present if there is a memory plane.
+    registrar: Option<Arc<Registrar>>,
 }
 
 impl Adapted {
@@ -29,7 +37,21 @@ impl Adapted {
                 Ok(ForeignEndpoint::open(fabric.clone(), offer)?.address()?.len())
             })?,
         };
-        Ok(Self { fabric, addressing })
+        Ok(Self { fabric, addressing, registrar: None })
+    }
+
+    /// Whether an offer's RMA can serve as a memory plane. Closing a region must stop the transfers
+    /// that have begun, which a device does, and our engine, but not other software.
+    pub fn can_use_rma(offer: &Info) -> bool {
+        let ours = weft_engine::offer(EndpointType::RDM).endpoint.protocol_version;
+        offer.domain.mr_mode.contains(MrMode::PROV_KEY | MrMode::ALLOCATED)
+            || offer.endpoint.protocol_version == ours
+    }
+
+    /// Opens it with a memory plane for the domain `upper`, if the offer allows one.
+    pub fn with_plane(fabric: Arc<dyn Fabric>, offer: &Info, upper: &Info) -> Result<Self> {
+        let registrar = Registrar::new(LowerDomain::shared(fabric.clone(), offer.clone())?, upper);
+        Ok(Self { registrar, ..Self::new(fabric, offer)? })
     }
 }
 
@@ -39,12 +61,24 @@ impl Network for Adapted {
     }
 
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
-        let endpoint = ForeignEndpoint::open(self.fabric.clone(), info)?;
+        let endpoint = match &self.registrar {
+            Some(registrar) => ForeignEndpoint::with_plane(registrar, info)?,
+            None => ForeignEndpoint::open(self.fabric.clone(), info)?,
+        };
         let mut address = endpoint.address()?;
         if let Some(bound) = address.to_socket().filter(|bound| bound.ip().is_unspecified()) {
             address = ip::advertised(bound).into();
         }
         Ok(Box::new(Links::new(endpoint, address, self.addressing.clone())))
+    }
+
+    unsafe fn register(
+        &self,
+        memory: RegionSegment,
+        access: Access,
+    ) -> Option<Box<dyn Registered>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.registrar.as_ref()?.register(memory, access) }
     }
 }
 

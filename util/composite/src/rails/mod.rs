@@ -44,7 +44,7 @@ use self::frame::RAIL_LIMIT;
 pub use self::fuzz::fuzz;
 use self::plane::Region;
 pub use self::transport::Rails;
-use crate::Member;
+use crate::member::{Member, Standing};
 
 /// Opens one domain over these members, at the address of the composite `info`.
 pub fn bundle(below: &dyn Lookup, members: &[Member], info: &Info) -> Result<Arc<dyn Network>> {
@@ -54,7 +54,8 @@ pub fn bundle(below: &dyn Lookup, members: &[Member], info: &Info) -> Result<Arc
             Errno::EINVAL.because(format!("there can be 1 to {RAIL_LIMIT} rails, not {count}"))
         );
     }
-    let open = |(rail, member): (usize, &Member)| member.network(below, info, rail == 0);
+    let open =
+        |(rail, member): (usize, &Member)| member.open(below, info, rail == 0, Standing::Rail);
     Ok(Arc::new(Bundle(members.iter().enumerate().map(open).collect::<Result<_>>()?)))
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use weft_api::{Errno, Info, Query, Registry};
+use weft_api::{Caps, Errno, Info, MrMode, Query, Registry, Threading};
 use weft_transport::{LinkId, Network};
 use weft_transport_kit::{Contract, Node};
 
@@ -60,4 +60,21 @@ fn the_contract_holds() {
         .reopening(|address| open(Some(address)).transport)
         .with_admission()
         .check();
+}
+
+#[test]
+fn the_contract_holds_with_a_memory_plane() {
+    // The second mode is that of a device, whose keys and addresses are its own.
+    for mode in [MrMode::empty(), MrMode::PROV_KEY | MrMode::VIRT_ADDR | MrMode::ALLOCATED] {
+        let mut builder = Registry::builder();
+        builder.provider(weft_shm::provider());
+        let registry = builder.build();
+        let mut offer: Info = registry.offers(&Query::default()).unwrap().swap_remove(0);
+        assert!(offer.caps.contains(Caps::RMA) && Adapted::can_use_rma(&offer));
+        (offer.domain.threading, offer.domain.mr_mode) = (Threading::SAFE, mode);
+        let fabric = registry.fabric(&offer.fabric).unwrap();
+        let network = Adapted::with_plane(fabric, &offer, &offer).unwrap();
+        let contract = Contract::new(|| network.open(&offer).unwrap());
+        contract.with_direct_transfers().with_regions(&network).check();
+    }
 }

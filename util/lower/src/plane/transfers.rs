@@ -455,6 +455,11 @@ impl Transfers {
         self.jobs.iter().any(|(_, job)| job.to.link == link)
     }
 
+    /// The link of each transfer that is waiting or under way.
+    pub fn links(&self) -> impl Iterator<Item = LinkId> {
+        self.jobs.iter().map(|(_, job)| job.to.link)
+    }
+
     /// Whether no transfer is waiting or under way.
     #[inline]
     pub fn is_idle(&self) -> bool {
