@@ -129,8 +129,8 @@ pub enum Start {
 
 /// A [`Transport`](crate::Transport)'s direct transfers. The engine calls it only for open links.
 ///
-/// To serve as one of several rails, it lets no write of the peer's land once it has reported the
-/// end of that write's link.
+/// To serve as one of several rails, it lets no write of the peer's land once that write's link has
+/// been closed or has ended, and soon ends its own transfers on such a link.
 pub trait RemoteMemory {
     /// Chooses how an access travels. It is asked for each one, so it must be quick.
     fn path(&mut self, link: LinkId, intent: Intent) -> Path;

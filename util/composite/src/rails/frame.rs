@@ -78,7 +78,7 @@ pub enum Control {
     Parting(u64),
     /// The sender has given up the subflow of this name.
     Leave(u64),
-    /// Answers a `Leave`: the sender's rail has ended that subflow, so no write on it can land.
+    /// Answers a `Leave`: the sender has closed that subflow, so no write on it can land.
     Gone(u64),
     /// The sender's stream ends at `end`, and it delivers nothing after `ack`.
     Bye {

@@ -426,10 +426,11 @@ impl StripedLink {
             // A cut must not keep our bye from the peer.
             self.subflows.established().for_each(|it| it.probe(self.incoming.delivered()));
         }
-        let goes_on = self.subflows.tick(self.outgoing.acked(), self.incoming.delivered())
+        let is_busy = self.subflows.tick(self.outgoing.acked(), self.incoming.delivered())
             || self.outgoing.acked() < self.outgoing.end()
             || !self.transfers.is_idle()
             || self.cause.is_some();
+        let goes_on = is_busy && !self.is_over;
         self.acknowledge();
         if !goes_on {
             self.outgoing.shrink();

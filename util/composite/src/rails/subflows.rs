@@ -38,8 +38,8 @@ pub struct Subflows {
     hello: Option<Hello>,
     /// Oldest first.
     all: Vec<Subflow>,
-    /// Those that we have closed, with their names, until their rails report the end.
-    closing: Vec<(Place, u64)>,
+    /// Those that we have closed, until their rails report the end. They may still have stripes.
+    closing: Vec<Place>,
     /// For each rail that has any, its newest established subflow. The first takes short writes.
     usable: Vec<usize>,
     /// Which of those had the last stripe.
@@ -97,9 +97,9 @@ impl Subflows {
         self.all.is_empty() && self.closing.is_empty()
     }
 
-    /// Whether a rail may still have the subflow of that name.
+    /// Whether the subflow of that name has yet to be closed.
     pub fn has(&self, name: u64) -> bool {
-        self.all.iter().any(|it| it.name == name) || self.closing.iter().any(|it| it.1 == name)
+        self.all.iter().any(|it| it.name == name)
     }
 
     pub fn is_established(&self, name: u64) -> bool {
@@ -237,7 +237,7 @@ impl Subflows {
 
     /// A rail has ended a subflow. `ack` goes with the probes that ask whether the peer lives.
     pub fn closed(&mut self, place: Place, cause: Error, ack: u64) {
-        self.closing.retain(|&(other, _)| other != place);
+        self.closing.retain(|&other| other != place);
         let Some(index) = self.all.iter().position(|it| it.place == place) else { return };
         if !self.all[index].is_leaving() {
             self.lose(index, cause, ack);
@@ -398,9 +398,9 @@ impl Subflows {
 
     fn close_leavers(&mut self, rails: &mut RailSet) {
         let count = self.all.len();
-        for Subflow { place, name, .. } in self.all.extract_if(.., |it| it.is_leaving()) {
+        for Subflow { place, .. } in self.all.extract_if(.., |it| it.is_leaving()) {
             rails.transports[place.0].close(place.1);
-            self.closing.push((place, name));
+            self.closing.push(place);
         }
         if self.all.len() < count {
             self.choose_usable();
