@@ -13,9 +13,11 @@ use weft_api::{EndpointType, Info, Query, Result};
 pub use weft_api::settings::{Definition, Setting};
 pub use weft_api::{Addressing, OpaqueAddressing, SocketAddressing};
 pub use weft_connect::Redial;
+pub use weft_engine::Plane;
 pub use weft_runtime::CloseOnFork;
 pub use weft_transport::{
-    GRANT_LIMIT, LinkId, Network, SharedBytes, SharedLanding, Sink, Ticket, Transport,
+    GRANT_LIMIT, Intent, LinkId, Local, Network, Path, RegionSegment, Registered, Remote,
+    RemoteMemory, SharedBytes, SharedLanding, Sink, Start, Ticket, Transfer, Transport,
     WIRE_VERSION, Written,
 };
 

@@ -1,6 +1,6 @@
 //! Asking which providers can do a job.
 
-use weft_api::{AuthKey, AvType, Mode, MrMode, QueryFlags, Threading};
+use weft_api::{AuthKey, AvType, Mode, MrMode, Order, QueryFlags, Threading};
 
 use crate::{
     Address, AddressFormat, Caps, Connecting, Endpoint, EndpointType, Info, Listener, Offer,
@@ -139,9 +139,19 @@ impl Query {
             hints.domain.progress = Progress::AUTO;
         }
         let (node, service) = (self.node.as_deref(), self.service.as_deref());
-        let (flags, hints) = (self.flags, Some(&hints));
-        let query = raw::Query { version: raw::common_version(), node, service, flags, hints };
-        let offers = raw::registry().offers(&query)?;
+        let find = |hints: &Info| {
+            let (version, flags, hints) = (raw::common_version(), self.flags, Some(hints));
+            raw::registry().offers(&raw::Query { version, node, service, flags, hints })
+        };
+        // A provider that is faster without these orders keeps them only if it is asked to.
+        let mut ordered = hints.clone();
+        if hints.caps.contains(Caps::RMA) && hints.endpoint.kind == EndpointType::RDM {
+            ordered.tx.msg_order = Order::RAR | Order::RAW | Order::WAW | Order::SAW;
+        }
+        let offers = match find(&ordered) {
+            Err(_) if ordered.tx.msg_order != hints.tx.msg_order => find(&hints),
+            offers => offers,
+        }?;
         Ok(offers.into_iter().map(|info| Offer::new(info, self.may_sleep)).collect())
     }
 

@@ -75,6 +75,8 @@ pub struct Upkeep {
     /// An operation without a completion waits for the peer, so progress is needed even though the
     /// application asked to drive it itself.
     pub needs_progress: bool,
+    /// Peers may access memory here, and need this side's processor for that.
+    pub is_target: bool,
 }
 
 impl Upkeep {
@@ -84,6 +86,7 @@ impl Upkeep {
         self.blocked |= other.blocked;
         self.moved |= other.moved;
         self.needs_progress |= other.needs_progress;
+        self.is_target |= other.is_target;
     }
 }
 

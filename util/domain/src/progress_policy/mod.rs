@@ -5,12 +5,17 @@
 //! lock and does the upkeep. Visits revoke the lock's bias, so they are rare while the application
 //! polls. Once it has made no call for a second, the domain is *dormant*: the ticks stop until its
 //! next call.
+//!
+//! Under `FI_PROGRESS_AUTO`, the thread *stands in* for an application whose memory peers may access,
+//! and which polls only now and then. It then drives progress between the polls.
 
 use std::mem::{replace, take};
 use std::time::{Duration, Instant};
 
+use self::poll_rate::PollRate;
 use crate::Upkeep;
 
+mod poll_rate;
 #[cfg(test)]
 mod tests;
 
@@ -36,21 +41,29 @@ pub struct Activity {
     /// Whether output was held since the last visit.
     held_output: bool,
     dormant: bool,
+    /// Whether the thread stands in. A poll may end its watch on the descriptors.
+    stands_in: bool,
     short_ticks: bool,
 }
 
 impl Default for Activity {
     fn default() -> Self {
-        Self { called: false, held_output: false, dormant: true, short_ticks: false }
+        Self {
+            called: false,
+            held_output: false,
+            dormant: true,
+            stands_in: false,
+            short_ticks: false,
+        }
     }
 }
 
 impl Activity {
-    /// Returns whether the service thread must be woken, to start its ticks.
+    /// Returns whether the service thread must be woken, to start its ticks or renew its watch.
     #[must_use]
     pub fn record_call(&mut self) -> bool {
         self.called = true;
-        take(&mut self.dormant)
+        take(&mut self.dormant) | take(&mut self.stands_in)
     }
 
     /// Returns whether the service thread must be woken, to shorten its ticks.
@@ -91,7 +104,10 @@ pub struct ProgressPolicy {
     /// Whether the domain has `FI_PROGRESS_AUTO`.
     automatic: bool,
     polls: u32,
-    /// Whether `polls` changed between the last two observations.
+    rate: PollRate,
+    /// Whether the last visit found that peers may access the domain's memory, and nobody sleeps on it.
+    may_stand_in: bool,
+    /// Whether `polls` changed between the last two observations, and the thread does not stand in.
     polling: bool,
     /// The last observation at which it had.
     last_polled: Instant,
@@ -109,6 +125,8 @@ impl ProgressPolicy {
         Self {
             automatic,
             polls: 0,
+            rate: PollRate::new(now),
+            may_stand_in: false,
             polling: false,
             last_polled: now,
             tick: TICK,
@@ -121,8 +139,10 @@ impl ProgressPolicy {
 
     /// Decides whether this run is a visit.
     pub fn observe(&mut self, seen: Observation, now: Instant) -> Action {
-        self.polling = replace(&mut self.polls, seen.polls) != seen.polls;
-        if self.polling {
+        let polls = seen.polls.wrapping_sub(replace(&mut self.polls, seen.polls));
+        self.rate.observe(polls, seen.in_call, now);
+        self.polling = polls > 0 && !self.stands_in();
+        if polls > 0 {
             self.last_polled = now;
         }
         // During a long call, waiting for the lock would keep taking the caller's core.
@@ -132,6 +152,10 @@ impl ProgressPolicy {
         } else {
             Action::Visit
         }
+    }
+
+    fn stands_in(&self) -> bool {
+        self.may_stand_in && self.rate.is_sparse()
     }
 
     /// Whether this visit also drives progress, which may fill the application's receive buffers.
@@ -166,6 +190,8 @@ impl ProgressPolicy {
         activity.short_ticks &= now - self.last_held < IDLE_TIMEOUT;
         // A sleeper makes system calls anyway, and a second of ticks would cost a percent of a core.
         activity.dormant = now - self.last_call > if has_sleepers { TICK } else { IDLE_TIMEOUT };
+        self.may_stand_in = self.automatic && upkeep.is_target && !has_sleepers;
+        activity.stands_in = self.stands_in();
         self.tick = if activity.short_ticks { SHORT_TICK } else { TICK };
         self.next_visit = upkeep.deadline.into_iter().fold(now + VISIT_INTERVAL, Instant::min);
 

@@ -263,3 +263,34 @@ fn a_deadline_is_met_at_the_next_tick_while_the_application_polls() {
     simulation.upkeep.deadline = Some(simulation.start + 35 * MS);
     assert_eq!(visits(&simulation.pass(100, Simulation::poll))[1].at, 40 * MS);
 }
+
+#[test]
+fn the_thread_stands_in_for_a_target_that_polls_now_and_then() {
+    let mut simulation = Simulation::new(true);
+    simulation.upkeep.is_target = true;
+    simulation.pass(30, Simulation::poll);
+    let runs = simulation.pass(100, Simulation::poll);
+    assert!(runs.len() >= 100 && runs.iter().all(|run| run.drove));
+
+    let poll_often = |application: &mut Simulation| (0..100).for_each(|_| application.poll());
+    simulation.pass(2, poll_often);
+    let wakes = simulation.wakes;
+    let runs = simulation.pass(500, poll_often);
+    assert!(runs.iter().all(|run| !run.drove) && simulation.wakes == wakes);
+}
+
+#[test]
+fn it_stands_in_for_no_other_application() {
+    let changes: [fn(&mut Simulation); 4] = [
+        |it| it.policy.automatic = false,
+        |it| it.upkeep.is_target = false,
+        |it| it.has_sleepers = true,
+        |it| it.seen.in_call = true,
+    ];
+    for change in changes {
+        let mut simulation = Simulation::new(true);
+        simulation.upkeep.is_target = true;
+        change(&mut simulation);
+        assert!(simulation.pass(500, Simulation::poll).iter().all(|run| !run.drove));
+    }
+}

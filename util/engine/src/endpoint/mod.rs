@@ -301,6 +301,7 @@ fn upkeep(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: In
             || state.links.has_unsent_injects()
             || state.links.has_direct_accesses(),
         moved,
+        is_target: !endpoint.domain.regions.is_empty(),
         deadline: [transport.deadline(), probe_deadline, next_piece].into_iter().flatten().min(),
         needs_progress: state.spool.needs_reader()
             || outbound::has_stranded_inject(state, transport),

@@ -207,7 +207,8 @@ pub fn a_batch_of_writes_keeps_the_order_that_is_promised(bench: &Bench<'_>) {
     let mut expected = vec![0; LEN];
     let mut start = |index: usize| {
         let (from, to, len) = (index * 7, index * step, step + overlap);
-        let (local, remote) = (ours.local(from, len, !index.is_multiple_of(3)), theirs.at(path, to));
+        let (local, remote) =
+            (ours.local(from, len, !index.is_multiple_of(3)), theirs.at(path, to));
         let started = scene.start(Transfer { writes: true, local, remote, more: true });
         if started.1 != Start::Declined {
             expected[to..][..len].copy_from_slice(pattern(from, len));
