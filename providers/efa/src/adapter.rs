@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use weft_api::{Address, AddressFormat, Addressing, Domain, Errno, Info, Result};
+use weft_api::{Access, Address, AddressFormat, Addressing, Domain, Errno, Info, Result};
 use weft_ibverbs::sys::*;
 use weft_ibverbs::{Context, PairAttr, QueuePair, efa};
 use weft_rdma::{
@@ -22,6 +22,7 @@ pub struct Adapter {
     pub port: Port,
     source: ibv_gid_entry,
     limits: Limits,
+    rma: Access,
     retries: Option<u8>,
 }
 
@@ -31,6 +32,9 @@ impl Adapter {
         let attr = efa::attributes(&context)?;
         let port = Port { attr: context.port(port.number)?, ..port.clone() };
         let has = |ability| attr.device_caps & ability != 0;
+        let mut rma = Access::empty();
+        rma.set(Access::READ, has(EFADV_DEVICE_ATTR_CAPS_RDMA_READ));
+        rma.set(Access::WRITE, has(EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE));
         let most = Limits::of_port(&port, Service::Scalable);
         let limits = Limits {
             sends: most.sends.min(attr.max_sq_wr.saturating_sub(1) as usize),
@@ -38,18 +42,15 @@ impl Adapter {
             send_segments: SEGMENT_LIMIT.min(attr.max_sq_sge.into()),
             receive_segments: SEGMENT_LIMIT.min(attr.max_rq_sge.into()),
             inline: attr.inline_buf_size.into(),
-            message: most.message,
-            rma: if has(EFADV_DEVICE_ATTR_CAPS_RDMA_READ) {
-                attr.max_rdma_size as usize
-            } else {
-                0
-            },
+            rma: if rma.is_empty() { 0 } else { attr.max_rdma_size as usize },
+            ..most
         };
         let source = *port.gids.first().ok_or_else(|| Errno::ENODATA.because("it has no GID"))?;
         Ok(Arc::new(Self {
             port,
             source,
             limits,
+            rma,
             retries: has(EFADV_DEVICE_ATTR_CAPS_RNR_RETRY).then_some(RNR_RETRIES),
         }))
     }
@@ -141,8 +142,14 @@ impl Dialect for Adapter {
         self.limits
     }
 
+    fn rma(&self) -> Access {
+        self.rma
+    }
+
     fn open(&self, attr: PairAttr) -> Result<(QueuePair, Address)> {
-        let pair = efa::queue_pair(attr, self.limits.rma > 0)?;
+        let flag = |access, flag| if self.rma.contains(access) { flag } else { 0 };
+        let reads = flag(Access::READ, IBV_QP_EX_WITH_RDMA_READ);
+        let pair = efa::queue_pair(attr, reads | flag(Access::WRITE, IBV_QP_EX_WITH_RDMA_WRITE))?;
         // Keys with the top bit set need privilege.
         let key = RandomState::new().hash_one(pair.number()) as u32 >> 1;
         pair.ready_for_datagrams(self.port.number, key, self.retries)?;

@@ -107,15 +107,12 @@ fn find_inline_limit(port: &Port, service: Service, wanted: usize) -> Result<usi
         let cap = ibv_qp_cap { max_inline_data: inline as u32, ..attr.cap };
         QueuePair::new(PairAttr { cap, ..attr.clone() }, kind)
     };
-    if open(wanted).is_ok() {
-        return Ok(wanted);
+    // Some drivers refuse too much, and others grant less.
+    if let Ok(pair) = open(wanted) {
+        return Ok(wanted.min(pair.attr().cap.max_inline_data as usize));
     }
     open(0)?;
     Ok((1..wanted).collect::<Vec<_>>().partition_point(|&inline| open(inline).is_ok()))
-}
-
-pub fn is_iwarp(port: &Port) -> bool {
-    port.device.transport == IBV_TRANSPORT_IWARP
 }
 
 pub fn has_atomics(port: &Port) -> bool {
@@ -141,7 +138,7 @@ pub fn policy(port: &Port, service: Service, atomics: bool) -> Policy {
     }
     Policy {
         atomics: atomics && has_atomics(port),
-        reads_arrive_as_writes: is_iwarp(port),
+        reads_arrive_as_writes: port.is_iwarp(),
         on_demand: on_demand && pages,
         relaxed_ordering: settings::RELAXED_ORDERING.get(),
         dmabuf: port.takes_dmabufs && settings::USE_DMABUF.get(),

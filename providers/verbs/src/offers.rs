@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use weft_api::{
     Address, AddressFormat, Caps, EndpointType, Errno, Info, Mode, MrMode, Order, Protocol, Query,
-    QueryFlags, Result, ip,
+    QueryFlags, ResourceManagement, Result, ip,
 };
 use weft_ibverbs::cm;
 use weft_rdma::{Port, Service};
@@ -33,9 +33,19 @@ pub fn all(query: &Query<'_>) -> Result<Vec<Info>> {
 pub fn fabric_name(port: &Port) -> String {
     let first = port.gids.iter().min_by_key(|entry| entry.gid_index);
     match first.map_or(0, |entry| u128::from_be_bytes(entry.gid.raw) >> 64) {
-        _ if device::is_iwarp(port) => "Ethernet-iWARP".to_owned(),
+        _ if port.is_iwarp() => "Ethernet-iWARP".to_owned(),
         subnet => format!("IB-{subnet:#x}"),
     }
+}
+
+/// Leaves out the ports that cannot open a queue pair, unless that is all of them.
+fn usable(offers: Vec<Result<Info>>) -> Result<Vec<Info>> {
+    if offers.iter().all(Result::is_err) {
+        return offers.into_iter().collect();
+    }
+    let logged =
+        |offer: Result<Info>| offer.inspect_err(|error| tracing::warn!("left out {error}"));
+    Ok(offers.into_iter().flat_map(logged).collect())
 }
 
 fn common(port: &Port, service: Service, hints: &Info) -> Result<Info> {
@@ -57,13 +67,14 @@ fn common(port: &Port, service: Service, hints: &Info) -> Result<Info> {
         // An injected buffer comes without a descriptor to say where it lives.
         info.tx.inject_size = 0;
     }
-    device::limits(port, service)?.within(&info).describe(&mut info);
+    let limits = device::limits(port, service).map_err(|error| error.during(&port.device.name))?;
+    limits.within(&info).describe(&mut info);
     Ok(info)
 }
 
 fn connected_on(port: &Port, hints: Option<&Info>) -> Result<Info> {
     let mut info = common(port, Service::Connected, hints.unwrap_or(&Info::default()))?;
-    let iwarp = device::is_iwarp(port);
+    let iwarp = port.is_iwarp();
     info.caps |=
         Caps::RMA | Caps::READ | Caps::WRITE | Caps::REMOTE_READ | Caps::REMOTE_WRITE | Caps::FENCE;
     info.caps.set(Caps::ATOMIC, device::has_atomics(port));
@@ -72,6 +83,10 @@ fn connected_on(port: &Port, hints: Option<&Info>) -> Result<Info> {
     info.domain.name = Some(port.device.name.clone());
     info.domain.max_ep_srx_ctx = if port.limits.max_srq > 0 { info.domain.ep_cnt } else { 0 };
     info.tx.rma_iov_limit = 1;
+    if iwarp {
+        // A send that finds no receive ends the connection.
+        info.domain.resource_mgmt = ResourceManagement::DISABLED;
+    }
 
     // No operation is ordered after a read, whose response the peer may still be gathering.
     let mut order = Order::RAR | Order::RAW | Order::RAS | Order::WAS | Order::SAW | Order::SAS;
@@ -113,10 +128,11 @@ fn connected(ports: &[Port], query: &Query<'_>) -> Result<Vec<Info>> {
         }
         passed_over.push(source.ip().to_string());
         for port in behind {
-            let mut info = connected_on(port, query.hints)?;
-            info.addr_format = place.addr_format;
-            (info.src_addr, info.dest_addr) = (place.src_addr.clone(), place.dest_addr.clone());
-            offers.push(info);
+            offers.push(connected_on(port, query.hints).map(|mut info| {
+                info.addr_format = place.addr_format;
+                (info.src_addr, info.dest_addr) = (place.src_addr.clone(), place.dest_addr.clone());
+                info
+            }));
         }
     }
     if offers.is_empty() {
@@ -125,7 +141,7 @@ fn connected(ports: &[Port], query: &Query<'_>) -> Result<Vec<Info>> {
             "connections need the IP address of an RDMA port, not {passed_over}"
         )));
     }
-    Ok(offers)
+    usable(offers)
 }
 
 fn datagrams(ports: &[Port], query: &Query<'_>) -> Result<Vec<Info>> {
@@ -147,7 +163,7 @@ fn datagrams(ports: &[Port], query: &Query<'_>) -> Result<Vec<Info>> {
     hints.dest_addr.as_ref().map(read).transpose()?;
 
     let mut offers = Vec::new();
-    for port in ports.iter().filter(|port| !device::is_iwarp(port)) {
+    for port in ports.iter().filter(|port| !port.is_iwarp()) {
         let index = settings::GID_IDX.get();
         let Some(entry) = port.gids.iter().find(|entry| {
             let is_named = |named: &Vec<SocketAddr>| {
@@ -159,18 +175,31 @@ fn datagrams(ports: &[Port], query: &Query<'_>) -> Result<Vec<Info>> {
         }) else {
             continue;
         };
-        let mut info = common(port, Service::Datagram, hints)?;
-        (info.endpoint.kind, info.endpoint.protocol) = (EndpointType::DGRAM, Protocol::IB_UD);
-        info.domain.name = Some(format!("{}{}", port.device.name, datagram::SUFFIX));
-        info.addr_format = AddressFormat::IB_UD;
-        info.src_addr = Some(datagram::Name::of(port, entry.gid, 0).into());
-        info.dest_addr.clone_from(&hints.dest_addr);
-        offers.push(info);
+        offers.push(common(port, Service::Datagram, hints).map(|mut info| {
+            (info.endpoint.kind, info.endpoint.protocol) = (EndpointType::DGRAM, Protocol::IB_UD);
+            info.domain.name = Some(format!("{}{}", port.device.name, datagram::SUFFIX));
+            info.addr_format = AddressFormat::IB_UD;
+            info.src_addr = Some(datagram::Name::of(port, entry.gid, 0).into());
+            info.dest_addr.clone_from(&hints.dest_addr);
+            info
+        }));
     }
     if offers.is_empty() {
         return Err(Errno::ENODATA.because(
             "no InfiniBand or RoCE port has a GID that fits the source and FI_VERBS_GID_IDX",
         ));
     }
-    Ok(offers)
+    usable(offers)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_that_fails_hides_no_other() {
+        let broken = || Err(Errno::EIO.because("mlx5_1"));
+        assert_eq!(usable(vec![broken(), Ok(Info::default()), broken()]).unwrap().len(), 1);
+        assert!(usable(vec![broken()]).unwrap_err().to_string().contains("mlx5_1"));
+    }
 }

@@ -124,9 +124,13 @@ fn one_listener_serves_many(job: &Job) {
     let wish = Wish::new(Caps::MSG);
     if job.rank > 0 {
         let node = job.alone(wish);
+        let buffer = node.buffer(5000);
+        node.endpoint.enable().unwrap();
+        let receive = node.any().recv(&buffer);
         node.endpoint.connect(&job.hear(0), &[job.rank as u8]).unwrap();
         node.event().unwrap();
-        node.any().get(job.rank, 5000);
+        assert_eq!(node.done(receive).len, 5000);
+        buffer.holds(job.rank);
         return node.barrier();
     }
     let listener = job.listen(&wish);

@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use weft_api::{
     Caps, EndpointType, Event, EventFailure, EventQueue, Fabric, Info, MemoryKind, Order,
-    PassiveEndpoint, Query, QueueAttr, Result, WaitObject,
+    PassiveEndpoint, Query, QueueAttr, ResourceManagement, Result, WaitObject,
 };
 
+use super::credits::Credits;
 use super::memory::{self, Memory};
 use super::node::{ENDPOINT, LISTENER, Node, next_event};
 use super::options::Options;
@@ -23,14 +24,16 @@ pub const SKIPPED: i32 = 77;
 
 const LONGEST_NAP: Duration = Duration::from_millis(2);
 
-/// A channel from each rank to each rank: the sending end, and the receiving one.
-pub struct Wiring(Vec<Vec<(UnixDatagram, UnixDatagram)>>);
+/// A channel from each rank to each rank, as its sending end and its receiving one; and each rank's
+/// credits.
+pub struct Wiring(Vec<Vec<(UnixDatagram, UnixDatagram)>>, [Credits; 2]);
 
 impl Wiring {
     pub fn new(ranks: usize) -> Self {
         let channel =
             |_| UnixDatagram::pair().inspect(|ends| ends.1.set_nonblocking(true).unwrap());
-        Self((0..ranks).map(|_| (0..ranks).map(channel).map(Result::unwrap).collect()).collect())
+        let channels = (0..ranks).map(|_| (0..ranks).map(channel).map(Result::unwrap).collect());
+        Self(channels.collect(), [Credits::new(), Credits::new()])
     }
 }
 
@@ -55,6 +58,14 @@ impl<'a> Job<'a> {
     }
 
     /// The other rank of two.
+    /// This rank's credits and the other's, if endpoints of this offer need them.
+    pub(super) fn credits(&self, info: &Info) -> Option<(&Credits, &Credits)> {
+        let is_needed = info.domain.resource_mgmt == ResourceManagement::DISABLED
+            && info.endpoint.kind == EndpointType::MSG;
+        (is_needed && self.size == 2)
+            .then(|| (&self.wiring.1[self.rank], &self.wiring.1[self.other()]))
+    }
+
     pub fn other(&self) -> usize {
         self.rank ^ 1
     }

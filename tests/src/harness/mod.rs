@@ -2,6 +2,7 @@
 
 pub mod buffer;
 pub mod costs;
+mod credits;
 pub mod faults;
 pub mod hosts;
 pub mod job;

@@ -158,6 +158,13 @@ impl<'a> Post<'a> {
         outcome.unwrap()
     }
 
+    fn with_credit<T>(self, send: impl FnOnce() -> Result<T>) -> Result<T> {
+        match self.node.job.credits(&self.node.info) {
+            Some((_, theirs)) => theirs.spend(send),
+            None => send(),
+        }
+    }
+
     pub fn try_send(self, local: impl Into<Local>) -> Result<Op> {
         // SAFETY: cases keep a buffer until the operations on it have ended.
         self.once(|context| unsafe { self.endpoint.send(&self.message(&local.into(), context)) })
@@ -165,7 +172,10 @@ impl<'a> Post<'a> {
 
     pub fn try_recv(self, local: impl Into<Local>) -> Result<Op> {
         // SAFETY: as for a send.
-        self.once(|context| unsafe { self.endpoint.recv(&self.message(&local.into(), context)) })
+        let posted = self
+            .once(|context| unsafe { self.endpoint.recv(&self.message(&local.into(), context)) })?;
+        self.node.job.credits(&self.node.info).inspect(|(ours, _)| ours.grant());
+        Ok(posted)
     }
 
     pub fn try_write(self, local: impl Into<Local>, remote: &[RemoteSegment]) -> Result<Op> {
@@ -199,7 +209,7 @@ impl<'a> Post<'a> {
     #[track_caller]
     pub fn send(self, local: impl Into<Local>) -> Op {
         let local = local.into();
-        self.retry(|| self.try_send(local.clone()))
+        self.retry(|| self.with_credit(|| self.try_send(local.clone())))
     }
 
     #[track_caller]
@@ -227,7 +237,7 @@ impl<'a> Post<'a> {
 
     #[track_caller]
     pub fn inject(self, payload: &[u8]) {
-        self.retry(|| self.try_inject(payload));
+        self.retry(|| self.with_credit(|| self.try_inject(payload)));
     }
 
     /// Sends the payload of a seed, and waits until it has left.

@@ -234,6 +234,18 @@ impl Id {
         Ok((attr, mask))
     }
 
+    /// Has its request, or its answer, carry a pair's [vendor options](crate::QueuePair::vendor_options).
+    pub fn offer_options(&self, mut options: ibv_ece) -> Result<()> {
+        call!(self, "offering connection options", rdma_set_local_ece, &mut options)
+    }
+
+    /// Those in the peer's request or answer. Their vendor is zero if there were none.
+    pub fn peer_options(&self) -> Result<ibv_ece> {
+        let mut options = ibv_ece::default();
+        call!(self, "reading the peer's connection options", rdma_get_remote_ece, &mut options)?;
+        Ok(options)
+    }
+
     /// Sends a request. `CONNECT_RESPONSE` follows, or on iWARP `ESTABLISHED`, or else an error.
     pub fn connect(&self, terms: Terms, data: &[u8]) -> Result<()> {
         call!(self, "connecting", rdma_connect, &mut terms.to_c(data))

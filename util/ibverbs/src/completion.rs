@@ -102,10 +102,10 @@ impl CompletionQueue {
         Ok(Arc::new(Self { context: context.clone(), _channel: channel.cloned(), raw }))
     }
 
-    /// Takes as many entries as there is room for. A broken queue gives none, and says so in an
-    /// asynchronous event.
+    /// Takes as many entries as there is room for. `None` does not mean that it is empty: libefa
+    /// gives that for each entry of a pair that is gone, and a broken queue for ever.
     #[inline]
-    pub fn poll<'a>(&self, room: &'a mut [MaybeUninit<ibv_wc>]) -> &'a [ibv_wc] {
+    pub fn poll<'a>(&self, room: &'a mut [MaybeUninit<ibv_wc>]) -> Option<&'a [ibv_wc]> {
         // SAFETY: the queue is open, and the driver fills as many entries as it says.
         unsafe {
             let count = driver!(self.raw, poll_cq)(
@@ -113,7 +113,7 @@ impl CompletionQueue {
                 room.len() as c_int,
                 room.as_mut_ptr().cast(),
             );
-            room[..count.max(0) as usize].assume_init_ref()
+            Some(room[..usize::try_from(count).ok()?].assume_init_ref())
         }
     }
 

@@ -21,37 +21,29 @@ pub fn attributes(context: &Context) -> Result<efadv_device_attr> {
     checked(code, "asking libefa about the device").map(|()| attr)
 }
 
-/// Opens a pair that can send, and also read if the device can. Post to it with [`send`].
-pub fn queue_pair(attr: PairAttr, reads: bool) -> Result<QueuePair> {
+/// Opens a pair that can send, and do the `IBV_QP_EX_WITH_RDMA_*` operations in `rma`. Post to it
+/// with [`send`].
+pub fn queue_pair(attr: PairAttr, rma: u64) -> Result<QueuePair> {
     let efa = library::efa()?;
-    let ibv_qp_init_attr { qp_context, send_cq, recv_cq, cap, qp_type, .. } =
-        attr.to_c(IBV_QPT_DRIVER);
-    let read = if reads { IBV_QP_EX_WITH_RDMA_READ } else { 0 };
-    let mut init = ibv_qp_init_attr_ex {
-        qp_context,
-        send_cq,
-        recv_cq,
-        cap,
-        qp_type,
-        comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-        pd: attr.domain.raw.as_ptr(),
-        send_ops_flags: IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM | read,
-        ..Default::default()
-    };
+    let mut init = attr.to_extended(IBV_QPT_DRIVER);
+    init.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    init.send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM | rma;
     let mut srd =
         efadv_qp_init_attr { driver_qp_type: EFADV_QP_DRIVER_TYPE_SRD, ..Default::default() };
     let (context, len) = (attr.domain.context.raw.as_ptr(), size_of_val(&srd) as u32);
-    // SAFETY: everything that `init` points to is open, and `srd` is as long as we say.
-    QueuePair::adopt(attr, || unsafe { efa.efadv_create_qp_ex(context, &mut init, &mut srd, len) })
+    QueuePair::adopt(attr, || {
+        // SAFETY: everything that `init` points to is open, and `srd` is as long as we say.
+        (unsafe { efa.efadv_create_qp_ex(context, &mut init, &mut srd, len) }, init.cap)
+    })
 }
 
-/// Posts sends and reads, all or none. A read needs both a peer and a remote address, which one
-/// `ibv_send_wr` cannot hold, so `sources` gives the latter for each request.
+/// Posts requests, all or none. A read or a write needs both a peer and a remote address, which one
+/// `ibv_send_wr` cannot hold, so `remotes` gives the latter for each request.
 ///
 /// # Safety
-/// The pair must come from [`queue_pair`], and what the requests name must stay valid until they
-/// complete.
-pub unsafe fn send(pair: &QueuePair, requests: &[ibv_send_wr], sources: &[rdma_t]) -> Result<()> {
+/// The pair must come from [`queue_pair`] with these operations, and what the requests name must stay
+/// valid until they complete.
+pub unsafe fn send(pair: &QueuePair, requests: &[ibv_send_wr], remotes: &[rdma_t]) -> Result<()> {
     // SAFETY: the caller's promise. A driver fills in the calls for the operations that the pair
     // was opened with, and only those are made.
     let code = unsafe {
@@ -60,11 +52,12 @@ pub unsafe fn send(pair: &QueuePair, requests: &[ibv_send_wr], sources: &[rdma_t
             ($name:ident $(, $argument:expr)*) => { (*qp).$name.unwrap_unchecked()(qp $(, $argument)*) };
         }
         call!(wr_start);
-        for (request, source) in requests.iter().zip(sources) {
+        for (request, remote) in requests.iter().zip(remotes) {
             (*qp).wr_id = request.wr_id;
             (*qp).wr_flags = request.send_flags & IBV_SEND_SIGNALED;
             match request.opcode {
-                IBV_WR_RDMA_READ => call!(wr_rdma_read, source.rkey, source.remote_addr),
+                IBV_WR_RDMA_READ => call!(wr_rdma_read, remote.rkey, remote.remote_addr),
+                IBV_WR_RDMA_WRITE => call!(wr_rdma_write, remote.rkey, remote.remote_addr),
                 IBV_WR_SEND_WITH_IMM => call!(wr_send_imm, request.imm_data),
                 _ => call!(wr_send),
             }

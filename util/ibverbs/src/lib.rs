@@ -1,5 +1,5 @@
-//! libibverbs, librdmacm and libefa, each loaded on first need, as objects that own their parents
-//! and are destroyed when dropped.
+//! libibverbs, librdmacm, libefa and libmlx5, each loaded on first need, as objects that own their
+//! parents and are destroyed when dropped.
 
 pub mod cm;
 mod completion;
@@ -7,10 +7,11 @@ mod device;
 pub mod efa;
 mod library;
 mod memory;
+mod mlx5;
 mod pair;
 pub mod sys;
 
 pub use completion::{CompletionChannel, CompletionQueue, describe_status};
 pub use device::{AsyncEvent, Context, Device, devices};
 pub use memory::{AddressHandle, MemoryWindow, ProtectionDomain, Region};
-pub use pair::{PairAttr, QueuePair, SharedReceiveQueue};
+pub use pair::{PairAttr, QueuePair, Refusal, SharedReceiveQueue};

@@ -1,4 +1,4 @@
-//! The three libraries' function tables, and their ways of reporting errors.
+//! The libraries' function tables, and their ways of reporting errors.
 
 #![allow(clippy::too_many_arguments, clippy::type_complexity)]
 
@@ -100,6 +100,8 @@ pub(crate) struct Verbs {
         mask: u32,
         init: *mut ibv_qp_init_attr,
     ) -> c_int,
+    ibv_query_ece: unsafe extern "C" fn(qp: *mut ibv_qp, ece: *mut ibv_ece) -> c_int,
+    ibv_set_ece: unsafe extern "C" fn(qp: *mut ibv_qp, ece: *mut ibv_ece) -> c_int,
     ibv_destroy_qp: unsafe extern "C" fn(qp: *mut ibv_qp) -> c_int,
 }
 
@@ -138,6 +140,8 @@ pub(crate) struct Cm {
     rdma_resolve_route: unsafe extern "C" fn(id: *mut rdma_cm_id, milliseconds: c_int) -> c_int,
     rdma_init_qp_attr:
         unsafe extern "C" fn(id: *mut rdma_cm_id, attr: *mut ibv_qp_attr, mask: *mut u32) -> c_int,
+    rdma_set_local_ece: unsafe extern "C" fn(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int,
+    rdma_get_remote_ece: unsafe extern "C" fn(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int,
     rdma_listen: unsafe extern "C" fn(id: *mut rdma_cm_id, backlog: c_int) -> c_int,
     rdma_connect: unsafe extern "C" fn(id: *mut rdma_cm_id, terms: *mut rdma_conn_param) -> c_int,
     rdma_accept: unsafe extern "C" fn(id: *mut rdma_cm_id, terms: *mut rdma_conn_param) -> c_int,
@@ -162,6 +166,16 @@ pub(crate) struct Efa {
     ) -> *mut ibv_qp,
 }
 
+#[derive(WrapperApi)]
+pub(crate) struct Mlx5 {
+    mlx5dv_is_supported: unsafe extern "C" fn(device: *mut ibv_device) -> bool,
+    mlx5dv_create_qp: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        attr: *mut ibv_qp_init_attr_ex,
+        mlx5: *mut mlx5dv_qp_init_attr,
+    ) -> *mut ibv_qp,
+}
+
 fn load<T: WrapperApi>(name: &str) -> Result<Container<T>> {
     // SAFETY: the tables above have the signatures of rdma-core's headers, which never change.
     unsafe { Container::load(name) }.map_err(|error| {
@@ -182,6 +196,7 @@ libraries! {
     verbs: Verbs = "libibverbs.so.1";
     cm: Cm = "librdmacm.so.1";
     efa: Efa = "libefa.so.1";
+    mlx5: Mlx5 = "libmlx5.so.1";
 }
 
 /// An error of a library call. Queues and regions all count against the limit on locked memory.

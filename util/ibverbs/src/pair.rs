@@ -3,11 +3,11 @@
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use weft_api::Result;
+use weft_api::{Error, Result};
 
 use crate::library::{checked, created, destroyed, driver, thread_safe};
 use crate::sys::*;
-use crate::{CompletionQueue, ProtectionDomain};
+use crate::{CompletionQueue, ProtectionDomain, mlx5};
 
 /// What a queue pair is made from.
 #[derive(Clone)]
@@ -20,8 +20,10 @@ pub struct PairAttr {
     pub received: Arc<CompletionQueue>,
     /// Where it takes receives from, if not from a queue of its own.
     pub shared: Option<Arc<SharedReceiveQueue>>,
-    /// The least sizes.
+    /// The sizes that are asked for, or in an open pair those that were granted.
     pub cap: ibv_qp_cap,
+    /// Whether its buffers may be memory that the processor cannot touch.
+    pub device_memory: bool,
     /// What its asynchronous events carry.
     pub label: usize,
 }
@@ -38,10 +40,11 @@ impl PairAttr {
             max_inline_data: 0,
         };
         let (sent, received) = (queue.clone(), queue);
-        Ok(Self { domain: domain.clone(), sent, received, shared: None, cap, label: 0 })
+        let domain = domain.clone();
+        Ok(Self { domain, sent, received, shared: None, cap, device_memory: false, label: 0 })
     }
 
-    pub(crate) fn to_c(&self, qp_type: u32) -> ibv_qp_init_attr {
+    fn to_c(&self, qp_type: u32) -> ibv_qp_init_attr {
         ibv_qp_init_attr {
             qp_context: self.label,
             send_cq: self.sent.raw.as_ptr(),
@@ -50,6 +53,21 @@ impl PairAttr {
             cap: self.cap,
             qp_type,
             sq_sig_all: 0,
+        }
+    }
+
+    pub(crate) fn to_extended(&self, qp_type: u32) -> ibv_qp_init_attr_ex {
+        let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, .. } = self.to_c(qp_type);
+        ibv_qp_init_attr_ex {
+            qp_context,
+            send_cq,
+            recv_cq,
+            srq,
+            cap,
+            qp_type,
+            comp_mask: IBV_QP_INIT_ATTR_PD,
+            pd: self.domain.raw.as_ptr(),
+            ..Default::default()
         }
     }
 }
@@ -68,41 +86,62 @@ pub struct SharedReceiveQueue {
 
 thread_safe!(QueuePair, SharedReceiveQueue);
 
+/// A chain of requests that was not all taken.
+pub struct Refusal {
+    /// Why not.
+    pub error: Error,
+    /// How many at its start were taken.
+    pub taken: usize,
+}
+
 /// # Safety
-/// `post` must be the driver's call for `queue`, and the memory must stay writable until the
-/// receive completes.
+/// `post` must be the driver's call for `queue`. Each request must lead to the next in the slice,
+/// and what it names must stay valid until it completes.
 #[inline]
-unsafe fn post_receive<Q>(
-    post: Post<Q, ibv_recv_wr>,
+unsafe fn post_chain<Q, R>(
+    post: Post<Q, R>,
     queue: NonNull<Q>,
-    id: u64,
-    into: &[ibv_sge],
-) -> Result<()> {
-    let (sg_list, num_sge) = (into.as_ptr().cast_mut(), into.len() as i32);
-    let mut request = ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list, num_sge };
-    // SAFETY: the caller's promise; the driver copies the request.
-    checked(
-        unsafe { post(queue.as_ptr(), &mut request, &mut ptr::null_mut()) },
-        "posting a receive",
-    )
+    chain: *mut [R],
+) -> Result<(), Refusal> {
+    let first = chain.cast::<R>();
+    let mut refused = first;
+    // SAFETY: the caller's promise; the driver copies the requests.
+    let code = unsafe { post(queue.as_ptr(), first, &mut refused) };
+    checked(code, "posting a request").map_err(|error| {
+        // siw names none if it has taken all, and then finds the connection gone.
+        let distance = refused.addr().checked_sub(first.addr());
+        Refusal { error, taken: distance.map_or(chain.len(), |bytes| bytes / size_of::<R>()) }
+    })
 }
 
 impl QueuePair {
     /// Opens a pair of an `IBV_QPT_*` type.
     pub fn new(attr: PairAttr, qp_type: u32) -> Result<Self> {
+        if attr.device_memory
+            && let Some(outcome) = mlx5::queue_pair(&attr, qp_type)
+        {
+            return outcome;
+        }
         let domain = attr.domain.clone();
         let mut init = attr.to_c(qp_type);
-        // SAFETY: everything that `init` points to is open.
-        Self::adopt(attr, || unsafe {
-            domain.context.verbs.ibv_create_qp(domain.raw.as_ptr(), &mut init)
+        Self::adopt(attr, || {
+            // SAFETY: everything that `init` points to is open.
+            (
+                unsafe { domain.context.verbs.ibv_create_qp(domain.raw.as_ptr(), &mut init) },
+                init.cap,
+            )
         })
     }
 
-    pub(crate) fn adopt(attr: PairAttr, create: impl FnOnce() -> *mut ibv_qp) -> Result<Self> {
+    pub(crate) fn adopt(
+        attr: PairAttr,
+        create: impl FnOnce() -> (*mut ibv_qp, ibv_qp_cap),
+    ) -> Result<Self> {
         let ibv_qp_cap { max_send_wr, max_recv_wr, .. } = attr.cap;
         let action =
             format!("opening a queue pair for {max_send_wr} sends and {max_recv_wr} receives");
-        Ok(Self { raw: created(create(), &action)?, attr })
+        let (raw, cap) = create();
+        Ok(Self { raw: created(raw, &action)?, attr: PairAttr { cap, ..attr } })
     }
 
     /// What it was made from.
@@ -180,29 +219,45 @@ impl QueuePair {
         checked(code, "querying a queue pair").map(|()| attr.qp_state)
     }
 
-    /// Posts a chain of requests. On failure it also gives the first one that was not taken.
-    ///
-    /// # Safety
-    /// The chain must be well formed, and what it names must stay valid until it completes.
-    #[inline]
-    pub unsafe fn send(
-        &self,
-        first: *mut ibv_send_wr,
-    ) -> Result<(), (weft_api::Error, *mut ibv_send_wr)> {
-        let mut refused = first;
-        // SAFETY: the caller's promise.
-        let code = unsafe { driver!(self.raw, post_send)(self.raw.as_ptr(), first, &mut refused) };
-        checked(code, "posting a request").map_err(|error| (error, refused))
+    /// The vendor's options for enhanced connection establishment (ECE), if the driver has any.
+    pub fn vendor_options(&self) -> Option<ibv_ece> {
+        let (verbs, mut ece) = (self.attr.domain.context.verbs, ibv_ece::default());
+        // SAFETY: the pair is open.
+        let code = unsafe { verbs.ibv_query_ece(self.raw.as_ptr(), &mut ece) };
+        (code == 0 && ece.vendor_id != 0).then_some(ece)
     }
 
-    /// Posts a receive.
+    /// Has the next change of state keep only the options that the peer has too.
+    pub fn agree_to(&self, peer: ibv_ece) -> Result<()> {
+        let Some(own) = self.vendor_options() else { return Ok(()) };
+        let options = if peer.vendor_id == own.vendor_id { peer.options } else { 0 };
+        let (verbs, mut ece) = (self.attr.domain.context.verbs, ibv_ece { options, ..own });
+        // SAFETY: the pair is open.
+        match unsafe { verbs.ibv_set_ece(self.raw.as_ptr(), &mut ece) } {
+            libc::EOPNOTSUPP => Ok(()),
+            code => checked(code, "taking the peer's connection options"),
+        }
+    }
+
+    /// Posts a chain of transmit requests.
     ///
     /// # Safety
-    /// The memory must stay writable until the receive completes or the pair is dropped.
+    /// Each must lead to the next in the slice, and what it names stay valid until it completes or
+    /// the pair is dropped.
     #[inline]
-    pub unsafe fn receive(&self, id: u64, into: &[ibv_sge]) -> Result<()> {
+    pub unsafe fn send(&self, chain: *mut [ibv_send_wr]) -> Result<(), Refusal> {
         // SAFETY: the caller's promise.
-        unsafe { post_receive(driver!(self.raw, post_recv), self.raw, id, into) }
+        unsafe { post_chain(driver!(self.raw, post_send), self.raw, chain) }
+    }
+
+    /// Posts a chain of receives.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send).
+    #[inline]
+    pub unsafe fn receive(&self, chain: *mut [ibv_recv_wr]) -> Result<(), Refusal> {
+        // SAFETY: the caller's promise.
+        unsafe { post_chain(driver!(self.raw, post_recv), self.raw, chain) }
     }
 }
 
@@ -223,14 +278,14 @@ impl SharedReceiveQueue {
         }))
     }
 
-    /// Posts a receive.
+    /// Posts a chain of receives.
     ///
     /// # Safety
-    /// The memory must stay writable until the receive completes or the queue is dropped.
+    /// As for [`QueuePair::send`].
     #[inline]
-    pub unsafe fn receive(&self, id: u64, into: &[ibv_sge]) -> Result<()> {
+    pub unsafe fn receive(&self, chain: *mut [ibv_recv_wr]) -> Result<(), Refusal> {
         // SAFETY: the caller's promise.
-        unsafe { post_receive(driver!(self.raw, post_srq_recv), self.raw, id, into) }
+        unsafe { post_chain(driver!(self.raw, post_srq_recv), self.raw, chain) }
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use slab::Slab;
 use weft_api::{
-    Address, AddressVector, Addressing, AvAttr, Bind, CompletionQueue, Context, Counter,
+    Access, Address, AddressVector, Addressing, AvAttr, Bind, CompletionQueue, Context, Counter,
     CounterEvents, Domain, Endpoint, EndpointOption, EndpointType, Errno, Flags, Info,
     MemoryRegion, Message, PeerId, QueueAttr, Registration, Resource, Result, Rma, Token,
     WaitObject, headroom,
@@ -38,6 +38,11 @@ pub trait Dialect: Addressing {
 
     /// The most that an endpoint can have.
     fn limits(&self) -> Limits;
+
+    /// Which of reading and writing its pairs can do.
+    fn rma(&self) -> Access {
+        Access::empty()
+    }
 
     /// Opens a queue pair that is ready to send, and gives its address.
     fn open(&self, attr: PairAttr) -> Result<(QueuePair, Address)>;
@@ -130,7 +135,7 @@ impl DatagramDomain {
         info: &Info,
     ) -> Result<Arc<Self>> {
         let protection = ProtectionDomain::new(&weft_ibverbs::Context::open(&port.device.name)?)?;
-        let queues = Queues::new(&protection, port)?;
+        let queues = Queues::new(&protection, port, dialect.service())?;
         let host = Datagrams { queues, members: Slab::new(), paths: HashMap::new() };
         let core = open_core(host, info, dialect.clone())?;
         Ok(Arc::new(Self {
@@ -152,7 +157,8 @@ impl Domain for DatagramDomain {
         let base = EndpointBase::new(
             self.core.clone(),
             self.dialect.service(),
-            self.dialect.limits().within(info),
+            self.dialect.limits(),
+            info,
         );
         let member = self.core.lock().endpoints.members.insert(Member::default());
         Ok(Arc::new(DatagramEndpoint { base, member, address: OnceLock::new(), domain: self }))
@@ -299,12 +305,27 @@ impl Endpoint for DatagramEndpoint {
     }
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
-        if self.domain.dialect.limits().rma == 0 {
+        if !self.domain.dialect.rma().contains(Access::READ) {
             return Err(Errno::ENOSYS.because("the device cannot read from a datagram peer"));
         }
         // SAFETY: the caller's promise.
         unsafe {
             self.post(rma.peer, Request::rma(IBV_WR_RDMA_READ, Flags::RMA | Flags::READ, rma)?)
+        }
+    }
+
+    unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
+        if !self.domain.dialect.rma().contains(Access::WRITE) {
+            return Err(Errno::ENOSYS.because("the device cannot write to a datagram peer"));
+        }
+        if rma.flags.contains(Flags::REMOTE_CQ_DATA) {
+            return Err(
+                Errno::EOPNOTSUPP.because("a write to a datagram peer has no immediate data")
+            );
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.post(rma.peer, Request::rma(IBV_WR_RDMA_WRITE, Flags::RMA | Flags::WRITE, rma)?)
         }
     }
 }

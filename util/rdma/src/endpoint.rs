@@ -3,7 +3,9 @@
 use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use weft_api::{Addressing, Bind, EndpointOption, Errno, Error, Info, Message, Resource, Result};
+use weft_api::{
+    Addressing, Bind, Caps, EndpointOption, Errno, Error, Info, Message, Resource, Result,
+};
 use weft_domain::{Core, Endpoints, State};
 use weft_ibverbs::{PairAttr, QueuePair};
 
@@ -49,6 +51,7 @@ pub struct EndpointBase<H: QueueOwner> {
     core: Arc<Core<H>>,
     service: Service,
     limits: Limits,
+    device_memory: bool,
     pair: OnceLock<PairId>,
     bindings: Mutex<Bindings>,
 }
@@ -62,9 +65,17 @@ fn fill<T>(place: &mut Option<T>, value: T) -> Result<()> {
 }
 
 impl<H: QueueOwner> EndpointBase<H> {
-    /// An endpoint that is not enabled.
-    pub fn new(core: Arc<Core<H>>, service: Service, limits: Limits) -> Self {
-        Self { core, service, limits, pair: OnceLock::new(), bindings: Mutex::default() }
+    /// An endpoint that is not enabled, with what `info` asks for within those limits.
+    pub fn new(core: Arc<Core<H>>, service: Service, most: Limits, info: &Info) -> Self {
+        let (limits, device_memory) = (most.within(info), info.caps.contains(Caps::HMEM));
+        Self {
+            core,
+            service,
+            limits,
+            device_memory,
+            pair: OnceLock::new(),
+            bindings: Mutex::default(),
+        }
     }
 
     /// The domain.
@@ -165,6 +176,7 @@ impl<H: QueueOwner> EndpointBase<H> {
             receive,
             shared,
             owner,
+            device_memory: self.device_memory,
         };
         let pair = self.core.lock().endpoints.queues().open(config, create)?;
         Ok(*self.pair.get_or_init(|| pair))
@@ -172,14 +184,14 @@ impl<H: QueueOwner> EndpointBase<H> {
 
     /// Answers the options that are sizes.
     pub fn option(&self, option: EndpointOption) -> Result<usize> {
-        let Limits { sends, receives, inline, message, rma, .. } = self.limits;
+        let Limits { sends, receives, inject, message, rma, .. } = self.limits;
         Ok(match option {
             EndpointOption::TX_SIZE => sends,
             EndpointOption::RX_SIZE => receives,
             EndpointOption::MAX_MSG_SIZE => message,
             EndpointOption::MAX_RMA_SIZE => rma,
-            EndpointOption::INJECT_MSG_SIZE => inline,
-            EndpointOption::INJECT_RMA_SIZE => inline.min(rma),
+            EndpointOption::INJECT_MSG_SIZE => inject,
+            EndpointOption::INJECT_RMA_SIZE => inject.min(rma),
             EndpointOption::MAX_TAGGED_SIZE | EndpointOption::INJECT_TAGGED_SIZE => 0,
             _ => return Err(Errno::ENOPROTOOPT.into()),
         })
@@ -236,13 +248,18 @@ impl<H: QueueOwner> EndpointBase<H> {
         unsafe { endpoints.queues().receive(resources, self.pair()?, message) }
     }
 
-    /// Gives injected messages, which the application takes as sent, time to leave.
+    /// Gives messages that the application takes as sent time to reach the peer.
     pub fn linger(&self) {
         let Ok(pair) = self.pair() else { return };
         let mut linger = Linger::default();
         self.core.linger(|state, now| {
             let has_left = state.endpoints.queues().settle(&mut state.resources, pair);
-            (!has_left).then(|| linger.pause(now))?
+            if has_left {
+                return None;
+            }
+            // A peer that has hung up ends the wait, and this may be the service thread.
+            state.endpoints.upkeep(&mut state.resources, now);
+            linger.pause(now)
         });
     }
 

@@ -104,6 +104,11 @@ impl Port {
         self.attr.link_layer == IBV_LINK_LAYER_ETHERNET
     }
 
+    /// Whether it speaks iWARP.
+    pub fn is_iwarp(&self) -> bool {
+        self.device.transport == IBV_TRANSPORT_IWARP
+    }
+
     /// The longest datagram.
     pub fn mtu(&self) -> usize {
         128 << self.attr.active_mtu.min(8)

@@ -27,6 +27,9 @@ pub fn any_on_device(buffers: &Buffers<'_>) -> bool {
 /// The smallest page of any processor. Rounding to it never leaves a buffer's own pages.
 const PAGE: usize = 4096;
 
+/// Beside the device's rights: reads need a second registration, which peers' responses can write.
+const READ_SINK: u32 = 1 << 31;
+
 /// How a domain turns what is asked for into the device's rights.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Policy {
@@ -45,12 +48,14 @@ pub struct Policy {
 impl Policy {
     fn rights(self, access: Access) -> u32 {
         let written = access.intersects(Access::RECV | Access::READ | Access::REMOTE_WRITE);
-        let read_sink = self.reads_arrive_as_writes && access.contains(Access::READ);
+        let read_sink = self.reads_arrive_as_writes
+            && access & (Access::READ | Access::REMOTE_WRITE) == Access::READ;
         let atomics = self.atomics && access.contains(Access::REMOTE_READ | Access::REMOTE_WRITE);
         [
             (IBV_ACCESS_LOCAL_WRITE, written),
             (IBV_ACCESS_REMOTE_READ, access.contains(Access::REMOTE_READ)),
-            (IBV_ACCESS_REMOTE_WRITE, access.contains(Access::REMOTE_WRITE) || read_sink),
+            (IBV_ACCESS_REMOTE_WRITE, access.contains(Access::REMOTE_WRITE)),
+            (READ_SINK, read_sink),
             (IBV_ACCESS_REMOTE_ATOMIC, atomics),
             (IBV_ACCESS_RELAXED_ORDERING, self.relaxed_ordering),
         ]
@@ -74,6 +79,8 @@ pub struct Registrar {
 struct Handle {
     /// The device cannot register an empty range, and nothing needs it to.
     region: Option<Region>,
+    /// The registration for local use, if that has a right which the key must not give.
+    sink: Option<Region>,
     marks: usize,
     /// If windows can be bound to it, what binds them and its addresses.
     windows: Option<(Arc<Windows>, Range<usize>)>,
@@ -128,7 +135,12 @@ impl Registrar {
                 Errno::EINVAL.because("the region wraps around the address space")
             })?;
         if range.is_empty() {
-            return Ok(Arc::new(Handle { region: None, marks: REGISTERED, windows: None }));
+            return Ok(Arc::new(Handle {
+                region: None,
+                sink: None,
+                marks: REGISTERED,
+                windows: None,
+            }));
         }
 
         let rights = self.policy.rights(request.access);
@@ -137,10 +149,8 @@ impl Registrar {
             && (request.dmabuf.is_some()
                 || weft_hmem::verify(request.kind, segment)?.kind != MemoryKind::SYSTEM);
         // Whole pages cost no more, and serve the buffer's neighbours. Peers get only what was asked.
-        let whole_pages = !remote
-            && !on_device
-            && request.dmabuf.is_none()
-            && rights & IBV_ACCESS_REMOTE_WRITE == 0;
+        let whole_pages =
+            !remote && !on_device && request.dmabuf.is_none() && rights & READ_SINK == 0;
         let range = if whole_pages {
             range.start / PAGE * PAGE..range.end.div_ceil(PAGE).saturating_mul(PAGE)
         } else {
@@ -165,9 +175,12 @@ impl Registrar {
                 && let Ok(region) = register(rights | IBV_ACCESS_MW_BIND)
             {
                 let windows = Some((windows.clone(), range.clone()));
-                return Ok(Handle { region: Some(region), marks, windows });
+                return Ok(Handle { region: Some(region), sink: None, marks, windows });
             }
-            Ok(Handle { region: Some(register(rights)?), marks, windows: None })
+            let region = Some(register(rights & !READ_SINK)?);
+            let sink = (rights & READ_SINK != 0)
+                .then(|| register(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE));
+            Ok(Handle { region, sink: sink.transpose()?, marks, windows: None })
         };
         let rights = rights | windows.map_or(0, |_| IBV_ACCESS_MW_BIND);
         let for_a_layer = request.flags.contains(MrFlags::RETAIN);
@@ -237,9 +250,8 @@ impl MemoryRegion for Handle {
     }
 
     fn descriptor(&self) -> Descriptor {
-        Descriptor(
-            self.region.as_ref().map_or(0, |region| region.local_key() as usize) | self.marks,
-        )
+        let local = self.sink.as_ref().or(self.region.as_ref());
+        Descriptor(local.map_or(0, |region| region.local_key() as usize) | self.marks)
     }
 
     fn window(self: Arc<Self>, part: Segment) -> Result<Box<dyn Window>> {

@@ -41,7 +41,7 @@ impl Windows {
     /// Tries a window, since some drivers claim them and have them only for the kernel.
     pub fn open(domain: &Arc<ProtectionDomain>, port: &Port) -> Result<Self> {
         let claimed = port.limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW != 0;
-        if !claimed || port.device.transport != IBV_TRANSPORT_IB {
+        if !claimed || port.is_iwarp() {
             return Err(Errno::EOPNOTSUPP.because("the device has none that can be used"));
         }
         let (path, mtu) = (port.path_to_itself(), port.attr.active_mtu);
@@ -112,8 +112,8 @@ fn wait_for_completion(pair: &QueuePair) -> Result<()> {
         // Read before the poll, so that a process that was stopped does not blame the device.
         let waited = start.elapsed();
         match pair.attr().sent.poll(&mut [MaybeUninit::uninit()]) {
-            [entry] if entry.status == IBV_WC_SUCCESS => return Ok(()),
-            [entry] => return Err(error_of(entry)),
+            Some([entry]) if entry.status == IBV_WC_SUCCESS => return Ok(()),
+            Some([entry]) => return Err(error_of(entry)),
             _ if waited < SPIN => std::hint::spin_loop(),
             _ if waited < PATIENCE => std::thread::yield_now(),
             _ => return Err(Errno::ETIMEDOUT.because("the device does not answer")),

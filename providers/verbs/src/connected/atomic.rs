@@ -68,7 +68,7 @@ pub unsafe fn request<'a>(atomic: &Atomic<'a>) -> Result<Request<'a>> {
     };
     let mut request = Request::rma(opcode, Flags::ATOMIC | kind, &Rma { buffers, ..rma })?;
     if !matches!(op, AtomicOp::WRITE | AtomicOp::READ) {
-        let rdma_t { remote_addr, rkey } = request.source;
+        let rdma_t { remote_addr, rkey } = request.remote;
         request.target.atomic = atomic_t { remote_addr, compare_add, swap, rkey };
     }
     Ok(request)

@@ -13,23 +13,37 @@ use weft_ibverbs::sys::*;
 use weft_rdma::{Notice, PairId, Port, QueueOwner, Queues};
 use weft_runtime::service::Layer;
 
-use super::unwrap;
+use super::private_data::{landmark_in, unwrap, wrap};
 use crate::settings;
 
 /// InfiniBand's reasons for a rejection.
 const NOBODY_LISTENS: i32 = 8;
 const REFUSED_BY_APPLICATION: i32 = 28;
 
+/// What a peer's request or answer says of it.
+#[derive(Clone, Copy)]
+pub(super) struct Peer {
+    /// The most that this side may ask.
+    terms: Terms,
+    landmark: Option<rdma_t>,
+}
+
+impl Peer {
+    pub fn of(event: &cm::Event) -> Self {
+        Self { terms: event.terms, landmark: landmark_in(&event.data) }
+    }
+}
+
 #[derive(Default)]
 pub(super) enum Stage {
     #[default]
     Idle,
-    /// Made from a peer's request, with the most that this side may ask.
-    Requested(Terms),
+    /// Made from a peer's request.
+    Requested(Peer),
     /// Looking for the peer, with the data to send it.
     Resolving(Vec<u8>),
     Connecting,
-    Accepting,
+    Accepting(Peer),
     Connected,
     Ended(Error),
 }
@@ -73,8 +87,20 @@ impl Connections {
         Self { queues, all: Slab::new(), channel, reads }
     }
 
+    /// Lets a new pair take receives. It answers a request with the vendor's options that both
+    /// sides have, which the device settles at the change of state.
+    pub fn prepare(&self, key: usize) -> Result<()> {
+        let (id, pair) = self.all[key].parts()?;
+        let (pair, asked) = (self.queues.device(pair)?, id.peer_options()?);
+        if asked.vendor_id != 0 {
+            pair.agree_to(asked)?;
+        }
+        self.advance(key, &[IBV_QPS_INIT])?;
+        pair.vendor_options().map_or(Ok(()), |options| id.offer_options(options))
+    }
+
     /// Moves a connection's pair through `IBV_QPS_*` states.
-    pub fn advance(&self, key: usize, states: &[u32]) -> Result<()> {
+    fn advance(&self, key: usize, states: &[u32]) -> Result<()> {
         let (id, pair) = self.all[key].parts()?;
         states.iter().try_for_each(|&state| {
             let (mut attr, mask) = id.pair_attributes(state)?;
@@ -98,7 +124,8 @@ impl Connections {
         })
     }
 
-    pub fn connect(&mut self, key: usize, peer: SocketAddr, data: Vec<u8>) -> Result<()> {
+    pub fn connect(&mut self, key: usize, peer: SocketAddr, data: &[u8]) -> Result<()> {
+        let data = wrap(data, self.queues.landmark())?;
         let connection = &mut self.all[key];
         let (id, _) = connection.parts()?;
         match connection.stage {
@@ -111,25 +138,27 @@ impl Connections {
     }
 
     pub fn accept(&mut self, key: usize, data: &[u8]) -> Result<()> {
-        let own = self.terms(key)?;
-        let Stage::Requested(most) = self.all[key].stage else {
+        let (own, data) = (self.terms(key)?, wrap(data, self.queues.landmark())?);
+        let Stage::Requested(peer) = self.all[key].stage else {
             return Err(Errno::EOPBADSTATE.because("the endpoint has no request to accept"));
         };
         self.advance(key, &[IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS])?;
         let (reads_in, reads_out) =
-            (own.reads_in.min(most.reads_in), own.reads_out.min(most.reads_out));
-        self.all[key].parts()?.0.accept(Terms { reads_in, reads_out, ..own }, data)?;
-        self.all[key].stage = Stage::Accepting;
+            (own.reads_in.min(peer.terms.reads_in), own.reads_out.min(peer.terms.reads_out));
+        self.all[key].parts()?.0.accept(Terms { reads_in, reads_out, ..own }, &data)?;
+        self.all[key].stage = Stage::Accepting(peer);
         Ok(())
     }
 
-    fn establish(&mut self, key: usize, data: Vec<u8>) {
+    fn establish(&mut self, key: usize, peer: Peer, data: Vec<u8>) {
         let Connection { stage, pair: Some(pair), events: Some(events), token, .. } =
             &mut self.all[key]
         else {
             return;
         };
-        self.queues.set_ready(*pair);
+        // iWARP's drivers do not agree on which of the two figures is whose.
+        let reads = peer.terms.reads_out.min(peer.terms.reads_in).min(self.reads.1);
+        self.queues.set_ready(*pair, reads, peer.landmark);
         *stage = Stage::Connected;
         events.push(Event::Connected { source: *token, data });
     }
@@ -174,7 +203,7 @@ impl Connections {
                 tracing::debug!("{cause}");
                 events.push(Event::Shutdown { source: *source });
             }
-            Stage::Resolving(_) | Stage::Connecting | Stage::Accepting => {
+            Stage::Resolving(_) | Stage::Connecting | Stage::Accepting(_) => {
                 events.fail(EventFailure::new(*source, cause, data));
             }
             Stage::Idle | Stage::Requested(_) | Stage::Ended(_) => {}
@@ -193,14 +222,18 @@ impl Connections {
                 self.all[key].stage = Stage::Connecting;
             }
             (RDMA_CM_EVENT_CONNECT_RESPONSE, Stage::Connecting) => {
+                let (id, pair) = connection.parts()?;
+                self.queues.device(pair)?.agree_to(id.peer_options()?)?;
                 self.advance(key, &[IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS])?;
-                connection.parts()?.0.establish()?;
-                self.establish(key, unwrap(&event.data));
+                id.establish()?;
+                self.establish(key, Peer::of(event), unwrap(&event.data));
             }
             (RDMA_CM_EVENT_ESTABLISHED, Stage::Connecting) => {
-                self.establish(key, unwrap(&event.data))
+                self.establish(key, Peer::of(event), unwrap(&event.data))
             }
-            (RDMA_CM_EVENT_ESTABLISHED, Stage::Accepting) => self.establish(key, Vec::new()),
+            (RDMA_CM_EVENT_ESTABLISHED, &Stage::Accepting(peer)) => {
+                self.establish(key, peer, Vec::new())
+            }
             (RDMA_CM_EVENT_REJECTED, _) => {
                 return Err(Errno::ECONNREFUSED.because(match event.status {
                     NOBODY_LISTENS => "nobody listens there".to_owned(),
@@ -237,9 +270,12 @@ impl Connections {
             match (notice, &self.all[key]) {
                 (Notice::Broken(cause), _) => self.fail(resources, key, cause, Vec::new()),
                 // Data can overtake the handshake's last message, and must not overtake its event.
-                (Notice::FirstData, Connection { stage: Stage::Accepting, id: Some(id), .. }) => {
+                (
+                    Notice::FirstData,
+                    &Connection { stage: Stage::Accepting(peer), id: Some(ref id), .. },
+                ) => {
                     _ = id.data_arrived();
-                    self.establish(key, Vec::new());
+                    self.establish(key, peer, Vec::new());
                 }
                 (Notice::FirstData, _) => {}
             }

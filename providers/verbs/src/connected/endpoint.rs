@@ -14,8 +14,9 @@ use weft_rdma::{EndpointBase, Request, Service};
 
 use super::connection::{Connection, Connections, Stage};
 use super::listener::{Listener, PendingRequest};
+use super::private_data::DATA_LIMIT;
 use super::shared::SharedReceives;
-use super::{ConnectedDomain, DATA_LIMIT, atomic, own_address, socket, wrap};
+use super::{ConnectedDomain, atomic, own_address, socket};
 use crate::device;
 
 pub(super) struct Connected {
@@ -39,10 +40,10 @@ impl Connected {
         let mut connection = Connection { token, ..Connection::default() };
         match &info.handle {
             Some(Handle::Request(request)) => {
-                let (id, terms) =
+                let (id, peer) =
                     downcast::<PendingRequest>(request.clone())?.take_for(&domain.port.device)?;
                 (connection.local, connection.peer) = (id.local_address(), id.peer_address());
-                (connection.id, connection.stage) = (Some(id), Stage::Requested(terms));
+                (connection.id, connection.stage) = (Some(id), Stage::Requested(peer));
             }
             Some(Handle::Listener(listener)) => {
                 connection.local = Some(downcast::<Listener>(listener.clone())?.give_up_address()?)
@@ -59,11 +60,7 @@ impl Connected {
         let key = state.endpoints.all.insert(connection);
         drop(state);
         Ok(Self {
-            base: EndpointBase::new(
-                domain.core.clone(),
-                Service::Connected,
-                domain.limits.within(info),
-            ),
+            base: EndpointBase::new(domain.core.clone(), Service::Connected, domain.limits, info),
             key,
             destination: info.dest_addr.clone(),
             wants_shared: info.endpoint.rx_ctx_cnt == SHARED_CONTEXT,
@@ -74,6 +71,17 @@ impl Connected {
 
     fn with<T>(&self, action: impl FnOnce(&mut Connection) -> T) -> T {
         action(&mut self.domain.core.lock().endpoints.all[self.key])
+    }
+
+    /// Whether an operation with these flags carries immediate data.
+    #[inline]
+    fn has_data(&self, flags: Flags) -> Result<bool> {
+        match flags.contains(Flags::REMOTE_CQ_DATA) {
+            true if self.domain.port.is_iwarp() => {
+                Err(Errno::EOPNOTSUPP.because("iWARP has no immediate data"))
+            }
+            with_data => Ok(with_data),
+        }
     }
 
     /// Takes an address, and with it a place on the device, unless the connection has one.
@@ -134,7 +142,7 @@ impl Endpoint for Connected {
         let pair = self.base.enable(self.key, |attr| QueuePair::new(attr, IBV_QPT_RC))?;
         let connections = &mut self.domain.core.lock().endpoints;
         connections.all[self.key].pair = Some(pair);
-        connections.advance(self.key, &[IBV_QPS_INIT])
+        connections.prepare(self.key)
     }
 
     fn address(&self) -> Result<Address> {
@@ -178,6 +186,7 @@ impl Endpoint for Connected {
     }
 
     unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
+        self.has_data(message.flags)?;
         // SAFETY: the caller's promise.
         unsafe { self.base.post(&Request::send(message)) }
     }
@@ -193,7 +202,7 @@ impl Endpoint for Connected {
     }
 
     unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
-        let with_data = rma.flags.contains(Flags::REMOTE_CQ_DATA);
+        let with_data = self.has_data(rma.flags)?;
         let opcode = if with_data { IBV_WR_RDMA_WRITE_WITH_IMM } else { IBV_WR_RDMA_WRITE };
         // SAFETY: the caller's promise.
         unsafe { self.base.post(&Request::rma(opcode, Flags::RMA | Flags::WRITE, rma)?) }
@@ -209,15 +218,14 @@ impl Endpoint for Connected {
 
     fn connect(&self, address: &[u8], data: &[u8]) -> Result<()> {
         let address = self.destination.as_deref().filter(|_| address.is_empty()).unwrap_or(address);
-        let (peer, data) = (socket(address)?, wrap(data)?);
+        let peer = socket(address)?;
         self.enable()?;
         self.domain.core.lock().endpoints.connect(self.key, peer, data)
     }
 
     fn accept(&self, data: &[u8]) -> Result<()> {
-        let data = wrap(data)?;
         self.enable()?;
-        self.domain.core.lock().endpoints.accept(self.key, &data)
+        self.domain.core.lock().endpoints.accept(self.key, data)
     }
 
     fn shutdown(&self) -> Result<()> {

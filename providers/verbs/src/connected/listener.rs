@@ -10,11 +10,12 @@ use weft_api::{
     PassiveEndpoint, Result, Token, downcast,
 };
 use weft_domain::Events;
-use weft_ibverbs::Device;
-use weft_ibverbs::cm::{self, Terms};
+use weft_ibverbs::{Device, cm};
 use weft_runtime::service::{self, Task, TaskHandle};
 
-use super::{DATA_LIMIT, own_address, socket, unwrap, wrap};
+use super::connection::Peer;
+use super::private_data::{DATA_LIMIT, unwrap, wrap};
+use super::{own_address, socket};
 use crate::{device, offers};
 
 /// The kernel's default limit on the backlog.
@@ -28,7 +29,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(super) struct PendingRequest {
     id: Mutex<Option<cm::Id>>,
     device: Device,
-    terms: Terms,
+    peer: Peer,
 }
 
 impl ConnectionRequest for PendingRequest {}
@@ -40,14 +41,14 @@ impl PendingRequest {
             .ok_or_else(|| Errno::EINVAL.because("the request has been answered already"))
     }
 
-    pub fn take_for(&self, device: &Device) -> Result<(cm::Id, Terms)> {
+    pub fn take_for(&self, device: &Device) -> Result<(cm::Id, Peer)> {
         if device.name != self.device.name {
             return Err(Errno::EDOMAIN.because(format!(
                 "the request came in on {}, not {}",
                 self.device.name, device.name
             )));
         }
-        Ok((self.take()?, self.terms))
+        Ok((self.take()?, self.peer))
     }
 }
 
@@ -129,7 +130,7 @@ impl Listener {
     }
 
     /// Describes the endpoint for a request, unless it came in on a device that we may not use.
-    fn describe(&self, id: cm::Id, terms: Terms) -> Option<Info> {
+    fn describe(&self, id: cm::Id, peer: Peer) -> Option<Info> {
         let (device, _) = id.port()?;
         let mut info = self.info.clone();
         if device.name != self.device() {
@@ -142,7 +143,7 @@ impl Listener {
         info.handle = Some(Handle::Request(Arc::new(PendingRequest {
             id: Mutex::new(Some(id)),
             device,
-            terms,
+            peer,
         })));
         Some(info)
     }
@@ -152,12 +153,14 @@ impl Task for Listener {
     fn run(&self, _now: Instant, _prompted: bool) -> Option<Instant> {
         let events = lock(&self.state).events.clone()?;
         // Other events are of requests that their peers withdrew; accepting those fails later.
-        while let Some(cm::Event { request, terms, data, .. }) = self.channel.next_event() {
-            if let Some(info) = request.and_then(|id| self.describe(id, terms)) {
+        while let Some(mut event) = self.channel.next_event() {
+            if let Some(info) =
+                event.request.take().and_then(|id| self.describe(id, Peer::of(&event)))
+            {
                 events.push(Event::Request {
                     source: self.token,
                     info: Box::new(info),
-                    data: unwrap(&data),
+                    data: unwrap(&event.data),
                 });
             }
         }
@@ -190,7 +193,7 @@ impl PassiveEndpoint for Listener {
     }
 
     fn reject(&self, request: Arc<dyn ConnectionRequest>, data: &[u8]) -> Result<()> {
-        let data = wrap(data)?;
+        let data = wrap(data, None)?;
         downcast::<PendingRequest>(request)?.take()?.reject(&data)
     }
 

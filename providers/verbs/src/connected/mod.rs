@@ -1,9 +1,10 @@
-//! Reliable connections: the domain, and the private data that libfabric's handshake carries.
+//! Reliable connections, and their domain.
 
 mod atomic;
 mod connection;
 mod endpoint;
 mod listener;
+pub mod private_data;
 mod shared;
 
 use std::net::SocketAddr;
@@ -23,24 +24,6 @@ use connection::Connections;
 pub use listener::Listener;
 
 use crate::device;
-
-/// InfiniBand leaves 56 bytes for a request, and the first of them is the length of the rest.
-const DATA_LIMIT: usize = 55;
-
-pub fn wrap(data: &[u8]) -> Result<Vec<u8>> {
-    if data.len() > DATA_LIMIT {
-        let len = data.len();
-        return Err(Errno::EINVAL
-            .because(format!("a connection carries {DATA_LIMIT} bytes of data, not {len}")));
-    }
-    Ok([&[data.len() as u8], data].concat())
-}
-
-pub fn unwrap(padded: &[u8]) -> Vec<u8> {
-    padded
-        .split_first()
-        .map_or_else(Vec::new, |(&len, rest)| rest[..rest.len().min(len.into())].to_vec())
-}
 
 fn socket(address: &[u8]) -> Result<SocketAddr> {
     Address::parse_socket(address)
@@ -77,7 +60,8 @@ pub fn domain(name: &str, info: &Info) -> Result<Arc<dyn Domain>> {
     let port = device::ports_of(name)?.swap_remove(0);
     let protection = ProtectionDomain::new(&Context::open(&port.device.name)?)?;
     let channel = cm::Channel::new()?;
-    let connections = Connections::new(Queues::new(&protection, &port)?, channel.clone(), &port);
+    let queues = Queues::new(&protection, &port, Service::Connected)?;
+    let connections = Connections::new(queues, channel.clone(), &port);
     let core = open_core(connections, info, Arc::new(SocketAddressing(info.addr_format)))?;
     core.lock().resources.watch_for_upkeep(channel.as_fd())?;
     let policy = device::policy(&port, Service::Connected, info.caps.contains(Caps::ATOMIC));
@@ -126,20 +110,5 @@ impl Domain for ConnectedDomain {
     fn atomic_limit(&self, class: AtomicClass, datatype: Datatype, op: AtomicOp) -> Result<usize> {
         let supported = device::has_atomics(&self.port) && atomic::supports(class, datatype, op);
         supported.then_some(1).ok_or_else(|| Errno::EOPNOTSUPP.into())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn private_data_survives_padding_and_a_false_length() {
-        let mut padded = wrap(b"hello").unwrap();
-        padded.resize(196, 0);
-        assert_eq!(unwrap(&padded), b"hello");
-        assert_eq!((unwrap(&[200, 1, 2]), unwrap(&[])), (vec![1, 2], vec![]));
-        assert_eq!(wrap(&[0; 55]).unwrap().len(), 56);
-        assert_eq!(wrap(&[0; 56]).unwrap_err().errno(), Errno::EINVAL);
     }
 }

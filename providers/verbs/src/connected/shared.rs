@@ -74,6 +74,7 @@ impl Endpoint for SharedReceives {
 
 impl Drop for SharedReceives {
     fn drop(&mut self) {
-        self.domain.core.lock().endpoints.queues.close_shared(self.id);
+        let state = &mut *self.domain.core.lock();
+        state.endpoints.queues.close_shared(&mut state.resources, self.id);
     }
 }

@@ -1,7 +1,11 @@
 //! `infiniband/efadv.h`. The library is told the size of each structure, and uses no more.
 
 constants!(u32: EFADV_QP_DRIVER_TYPE_SRD = 0);
-constants!(u32: EFADV_DEVICE_ATTR_CAPS_RDMA_READ = 1, EFADV_DEVICE_ATTR_CAPS_RNR_RETRY = 1 << 1);
+constants!(u32:
+    EFADV_DEVICE_ATTR_CAPS_RDMA_READ = 1,
+    EFADV_DEVICE_ATTR_CAPS_RNR_RETRY = 1 << 1,
+    EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE = 1 << 3,
+);
 
 structures! {
     efadv_device_attr {

@@ -32,11 +32,13 @@ macro_rules! constants {
 mod cm;
 mod device;
 mod efa;
+mod mlx5;
 mod queue;
 
 pub use cm::*;
 pub use device::*;
 pub use efa::*;
+pub use mlx5::*;
 pub use queue::*;
 
 /// A pointer that we never follow.

@@ -26,6 +26,7 @@ constants!(u32:
 );
 constants!(u32: IBV_QP_INIT_ATTR_PD = 1, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6);
 constants!(u64:
+    IBV_QP_EX_WITH_RDMA_WRITE = 1,
     IBV_QP_EX_WITH_SEND = 1 << 2,
     IBV_QP_EX_WITH_SEND_WITH_IMM = 1 << 3,
     IBV_QP_EX_WITH_RDMA_READ = 1 << 4,
@@ -55,7 +56,7 @@ constants!(u32:
     IBV_WC_REM_ABORT_ERR = 16,
     IBV_WC_RESP_TIMEOUT_ERR = 20,
 );
-constants!(u32: IBV_WC_RECV_RDMA_WITH_IMM = (1 << 7) + 1, IBV_WC_WITH_IMM = 1 << 1);
+constants!(u32: IBV_WC_RDMA_READ = 2, IBV_WC_RECV_RDMA_WITH_IMM = (1 << 7) + 1, IBV_WC_WITH_IMM = 1 << 1);
 
 /// The member `wr` of a send request.
 #[derive(Clone, Copy)]
@@ -182,7 +183,8 @@ structures! {
         wr_flags: u32,
         _before_wr_rdma_read: [Unused; 4],
         wr_rdma_read: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)>,
-        _before_wr_send: [Unused; 2],
+        wr_rdma_write: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)>,
+        _before_wr_send: Unused,
         wr_send: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>,
         wr_send_imm: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32)>,
         _before_wr_set_ud_addr: [Unused; 2],
@@ -194,6 +196,8 @@ structures! {
         wr_start: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>,
         wr_complete: Option<unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int>,
     }
+
+    ibv_ece { vendor_id: u32, options: u32, comp_mask: u32 }
 
     ibv_data_buf { addr: u64, length: usize }
 

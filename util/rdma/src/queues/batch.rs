@@ -2,46 +2,57 @@
 
 use std::ptr;
 
-use weft_api::Error;
 use weft_ibverbs::sys::*;
-use weft_ibverbs::{QueuePair, efa};
+use weft_ibverbs::{QueuePair, Refusal, efa};
 
-use super::{SEGMENT_LIMIT, Service};
+use super::{SEGMENT_LIMIT, Service, number_in};
 
 const CAPACITY: usize = 16;
 
-/// Requests for one pair.
-pub(super) struct Batch {
-    pair: usize,
+/// A kind of work request.
+pub(super) trait Work: Default {
+    fn id(&self) -> u64;
+
+    fn link(&mut self, segments: *mut ibv_sge, next: *mut Self);
+}
+
+macro_rules! work {
+    ($($type:ty),*) => {$(
+        impl Work for $type {
+            fn id(&self) -> u64 {
+                self.wr_id
+            }
+
+            #[inline]
+            fn link(&mut self, segments: *mut ibv_sge, next: *mut Self) {
+                (self.sg_list, self.next) = (segments, next);
+            }
+        }
+    )*};
+}
+
+work!(ibv_send_wr, ibv_recv_wr);
+
+/// Requests for one work queue. The last place is kept for a receipt.
+#[derive(Default)]
+pub(super) struct Batch<W: Work> {
+    /// The work queue, as the ids of its requests begin.
+    queue: u64,
     len: usize,
-    requests: Box<[ibv_send_wr; CAPACITY]>,
-    sources: Box<[rdma_t; CAPACITY]>,
-    segments: Box<[[ibv_sge; SEGMENT_LIMIT]; CAPACITY]>,
+    requests: Box<[W; CAPACITY + 1]>,
+    segments: Box<[[ibv_sge; SEGMENT_LIMIT]; CAPACITY + 1]>,
+    /// The peer's memory, for a request whose own place for that holds the peer.
+    remotes: Box<[rdma_t; CAPACITY]>,
 }
 
 // SAFETY: its pointers are to its own arrays, or to address handles, which any thread may use.
-unsafe impl Send for Batch {}
+unsafe impl<W: Work> Send for Batch<W> {}
 
-impl Batch {
-    pub fn new() -> Self {
-        Self {
-            pair: 0,
-            len: 0,
-            requests: Box::default(),
-            sources: Box::default(),
-            segments: Box::default(),
-        }
-    }
-
-    /// The key of the pair whose requests it holds.
+impl<W: Work> Batch<W> {
+    /// The work queue whose requests it holds, if it holds any.
     #[inline]
-    pub fn pair(&self) -> usize {
-        self.pair
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
+    pub fn queue(&self) -> Option<u64> {
+        (self.len > 0).then_some(self.queue)
     }
 
     /// Whether one more request fills it.
@@ -50,18 +61,49 @@ impl Batch {
         self.len + 1 == CAPACITY
     }
 
-    /// The next request, to be filled in and then added with [`keep`](Self::keep).
+    /// The segments of the next request, to be filled in before it is added.
     #[inline]
-    pub fn next(&mut self) -> (&mut ibv_send_wr, &mut rdma_t, &mut [ibv_sge; SEGMENT_LIMIT]) {
-        (&mut self.requests[self.len], &mut self.sources[self.len], &mut self.segments[self.len])
+    pub fn segments(&mut self) -> &mut [ibv_sge; SEGMENT_LIMIT] {
+        &mut self.segments[self.len]
     }
 
+    /// Adds a request, which is as the last in its place was until the caller has filled it in.
     #[inline]
-    pub fn keep(&mut self, pair: usize) {
-        (self.pair, self.len) = (pair, self.len + 1);
+    pub fn add(&mut self, queue: u64) -> &mut W {
+        (self.queue, self.len) = (queue, self.len + 1);
+        &mut self.requests[self.len - 1]
     }
 
-    /// Hands all to the device. On failure, also says how many at the end it did not take.
+    /// Empties it into `post`. A refusal comes with the numbers of the requests that were not taken.
+    #[inline]
+    pub fn post_with(
+        &mut self,
+        post: impl FnOnce(*mut [W]) -> Result<(), Refusal>,
+    ) -> Result<(), (weft_api::Error, Vec<u32>)> {
+        let len = std::mem::take(&mut self.len);
+        let (first, segments) = (self.requests.as_mut_ptr(), self.segments.as_mut_ptr());
+        for index in 0..len {
+            // SAFETY: every index is below `len`, which is within the arrays.
+            unsafe {
+                let next = if index + 1 < len { first.add(index + 1) } else { ptr::null_mut() };
+                (*first.add(index)).link(segments.add(index).cast(), next);
+            }
+        }
+        post(ptr::slice_from_raw_parts_mut(first, len)).map_err(|Refusal { error, taken }| {
+            let refused = self.requests[..len].iter().skip(taken);
+            (error, refused.map(|request| number_in(request.id())).collect())
+        })
+    }
+}
+
+impl Batch<ibv_send_wr> {
+    /// Gives the next request the peer's memory.
+    #[inline]
+    pub fn set_remote(&mut self, remote: rdma_t) {
+        self.remotes[self.len] = remote;
+    }
+
+    /// Hands all to the device.
     ///
     /// # Safety
     /// What the requests name must stay valid until they complete.
@@ -70,22 +112,16 @@ impl Batch {
         &mut self,
         pair: &QueuePair,
         service: Service,
-    ) -> Result<(), (Error, usize)> {
-        let len = std::mem::take(&mut self.len);
-        let (first, segments) = (self.requests.as_mut_ptr(), self.segments.as_mut_ptr());
-        // SAFETY: the caller's promise; every index is below `len`, which is within the arrays.
-        unsafe {
-            for index in 0..len {
-                (*first.add(index)).sg_list = segments.add(index).cast();
-                (*first.add(index)).next =
-                    if index + 1 < len { first.add(index + 1) } else { ptr::null_mut() };
+    ) -> Result<(), (weft_api::Error, Vec<u32>)> {
+        let remotes = &raw const *self.remotes;
+        // SAFETY: the caller's promise; the chain is linked, and nothing changes `remotes`.
+        self.post_with(|chain| unsafe {
+            match service {
+                Service::Scalable => {
+                    efa::send(pair, &*chain, &*remotes).map_err(|error| Refusal { error, taken: 0 })
+                }
+                _ => pair.send(chain),
             }
-            if service == Service::Scalable {
-                return efa::send(pair, &self.requests[..len], &self.sources[..len])
-                    .map_err(|error| (error, len));
-            }
-            pair.send(first)
-                .map_err(|(error, refused)| (error, len - refused.offset_from_unsigned(first)))
-        }
+        })
     }
 }

@@ -1,4 +1,5 @@
-//! The wait for injected messages, which the application takes as sent, at a close or at exit.
+//! The wait, at a close or at exit, for messages that the application takes as sent: those that
+//! were injected, and on iWARP those that have only completed locally.
 
 use std::time::{Duration, Instant};
 
@@ -19,9 +20,7 @@ impl Linger {
             return Some(polling_pause(waited));
         }
         if !std::mem::replace(&mut self.has_given_up, true) {
-            tracing::warn!(
-                "closing with injected messages that a peer has not taken in {waited:.1?}"
-            );
+            tracing::warn!("closing with messages that a peer has not taken in {waited:.1?}");
         }
         None
     }

@@ -9,11 +9,13 @@ mod limits;
 mod linger;
 mod pair;
 mod pool;
+mod receipts;
 mod receive;
 mod report;
 mod request;
 mod scratch;
 mod send;
+mod shared;
 
 use std::mem::MaybeUninit;
 use std::sync::Arc;
@@ -31,11 +33,12 @@ pub use limits::Limits;
 pub(crate) use linger::Linger;
 use pair::Pair;
 pub(crate) use pair::PairConfig;
-use pool::{Pool, Reservation};
-use receive::Receives;
+use pool::Pool;
+use receipts::Receipts;
 pub(crate) use report::{Reporter, error_of};
 pub use request::Request;
 use scratch::Scratch;
+use shared::Shared;
 
 use crate::Port;
 
@@ -47,12 +50,23 @@ const POLL_BATCH: usize = 32;
 /// How long a broken pair is given to flush its requests, before they are failed without it.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(20);
 
-// A work request's id: these flags, its queue's number from bit 32, and its own number below.
+// A work request's id: these flags, its queue's key from bit 32, and its own number below.
 const RECEIVE: u64 = 1 << 63;
 const SHARED: u64 = 1 << 62;
 
-fn request_id(flags: u64, queue: usize, number: u32) -> u64 {
-    flags | (queue as u64) << 32 | u64::from(number)
+#[inline]
+fn queue_id(flags: u64, key: usize) -> u64 {
+    flags | (key as u64) << 32
+}
+
+#[inline]
+fn key_in(id: u64) -> usize {
+    ((id & !(RECEIVE | SHARED)) >> 32) as usize
+}
+
+#[inline]
+fn number_in(id: u64) -> u32 {
+    id as u32
 }
 
 /// The kind of a queue pair.
@@ -83,13 +97,12 @@ pub enum Notice {
     Broken(Error),
 }
 
-struct Shared {
-    device: Arc<SharedReceiveQueue>,
-    limits: Limits,
-    reservation: Reservation,
-    receives: Receives,
-    /// The pair that last took a receive, whose queue stands for those of all that share.
-    last_taker: Option<usize>,
+/// What a poll of the device's queues found.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Polled {
+    Nothing,
+    Failure,
+    Entries,
 }
 
 /// All the work queues of a domain.
@@ -98,27 +111,31 @@ pub struct Queues {
     shared: Slab<Shared>,
     /// The pairs that take from a shared queue, by the number in their completions.
     sharers: HashMap<u32, usize>,
-    batch: Batch,
+    held_sends: Batch<ibv_send_wr>,
+    held_receives: Batch<ibv_recv_wr>,
     pool: Pool,
     scratch: Scratch,
     domain: Arc<ProtectionDomain>,
     notices: Vec<(usize, Notice)>,
     exit_wait: Linger,
+    is_iwarp: bool,
 }
 
 impl Queues {
-    /// No queues yet.
-    pub fn new(domain: &Arc<ProtectionDomain>, port: &Port) -> Result<Self> {
+    /// No queues yet. All its pairs will be of one kind.
+    pub fn new(domain: &Arc<ProtectionDomain>, port: &Port, service: Service) -> Result<Self> {
         Ok(Self {
             pairs: Slab::new(),
             shared: Slab::new(),
             sharers: HashMap::new(),
-            batch: Batch::new(),
+            held_sends: Batch::default(),
+            held_receives: Batch::default(),
             pool: Pool::new(domain.context(), port.limits.max_cqe as usize)?,
-            scratch: Scratch::new(domain)?,
+            scratch: Scratch::new(domain, port, service)?,
             domain: domain.clone(),
             notices: Vec::new(),
             exit_wait: Linger::default(),
+            is_iwarp: port.is_iwarp(),
         })
     }
 
@@ -140,7 +157,7 @@ impl Queues {
         let shared = config.shared.map(|id| &self.shared[id.0]);
         let own = |count: usize| if shared.is_some() { 0 } else { count as u32 };
         let cap = ibv_qp_cap {
-            max_send_wr: sends as u32 + 1,
+            max_send_wr: Limits::places_for(sends, self.is_iwarp) as u32,
             max_recv_wr: own(receives),
             max_send_sge: send_segments as u32,
             max_recv_sge: own(receive_segments + usize::from(config.service == Service::Datagram)),
@@ -150,9 +167,10 @@ impl Queues {
         let attr = PairAttr {
             domain: self.domain.clone(),
             sent: self.pool.queue(&reservation),
-            received: self.pool.queue(shared.map_or(&reservation, |shared| &shared.reservation)),
-            shared: shared.map(|shared| shared.device.clone()),
+            received: self.pool.queue(shared.map_or(&reservation, |shared| shared.reservation())),
+            shared: shared.map(|shared| shared.device().clone()),
             cap,
+            device_memory: config.device_memory,
             label: self.pairs.vacant_key(),
         };
         let device = create(attr).inspect_err(|_| self.pool.release(&reservation))?;
@@ -168,9 +186,14 @@ impl Queues {
         self.pairs[id.0].device()
     }
 
-    /// Lets a connected pair send.
-    pub fn set_ready(&mut self, id: PairId) {
-        self.pairs[id.0].set_ready();
+    /// On iWARP, the byte that peers read to learn that their data has arrived.
+    pub fn landmark(&self) -> Option<rdma_t> {
+        self.is_iwarp.then(|| self.scratch.landmark())
+    }
+
+    /// Lets a connected pair send, to a peer that serves that many reads at once.
+    pub fn set_ready(&mut self, id: PairId, reads: u8, peers_landmark: Option<rdma_t>) {
+        self.pairs[id.0].set_ready(self.is_iwarp.then(|| Receipts::new(reads, peers_landmark)));
     }
 
     /// Posts a transmit operation.
@@ -184,14 +207,14 @@ impl Queues {
         id: PairId,
         request: &Request<'_>,
     ) -> Result<()> {
-        if self.batch.pair() != id.0 {
+        if self.held_sends.queue().is_some_and(|queue| key_in(queue) != id.0) {
             self.flush(resources);
         }
         if self.pairs[id.0].send_room() == 0 {
             self.progress(resources);
         }
         self.pairs[id.0].config().transmit.admit(resources)?;
-        if self.pairs[id.0].add_send(&mut self.batch, &self.scratch, request)? {
+        if self.pairs[id.0].add_send(&mut self.held_sends, &self.scratch, request)? {
             resources.output_held();
         } else {
             self.flush(resources);
@@ -199,20 +222,32 @@ impl Queues {
         Ok(())
     }
 
-    /// Hands the device what is held back.
+    /// Hands the device what is held back. Receives go first, since a send may tell of them.
     #[inline]
     fn flush(&mut self, resources: &mut Resources) {
-        if !self.batch.is_empty() {
+        self.flush_receives(resources);
+        if let Some(queue) = self.held_sends.queue() {
+            let pair = &mut self.pairs[key_in(queue)];
             // SAFETY: whoever posted each request promised it.
-            unsafe { self.pairs[self.batch.pair()].post_batch(resources, &mut self.batch) };
+            unsafe { pair.post_sends(resources, &mut self.held_sends, &self.scratch) };
         }
     }
 
-    /// Has a connection report on requests that asked for no completion.
-    fn request_receipt(&mut self, resources: &mut Resources, id: PairId) {
-        self.flush(resources);
-        self.pairs[id.0].add_receipt(&mut self.batch);
-        self.flush(resources);
+    #[inline]
+    fn flush_receives(&mut self, resources: &mut Resources) {
+        let Some(queue) = self.held_receives.queue() else { return };
+        let (key, batch) = (key_in(queue), &mut self.held_receives);
+        if queue & SHARED == 0 {
+            // SAFETY: whoever posted each receive promised it.
+            return unsafe { self.pairs[key].post_receives(resources, batch) };
+        }
+        let shared = &mut self.shared[key];
+        let taker = shared.last_taker().and_then(|key| self.pairs.get(key));
+        let reporter = taker.map(|pair| pair.config().receive).unwrap_or_default();
+        // SAFETY: as above.
+        if let Err(error) = unsafe { shared.post(resources, batch, &reporter) } {
+            tracing::warn!("a shared receive queue refuses receives: {error}");
+        }
     }
 
     /// Posts a receive to a pair, or to the shared queue that it takes from.
@@ -226,15 +261,15 @@ impl Queues {
         id: PairId,
         message: &Message<'_>,
     ) -> Result<()> {
-        let pair = &mut self.pairs[id.0];
-        pair.config().receive.admit(resources)?;
-        // SAFETY: the caller's promise; the scratch memory outlives every pair.
-        unsafe {
-            match pair.config().shared {
-                Some(shared) => self.receive_shared(resources, shared, message),
-                None => pair.post_receive(&self.scratch, message),
-            }
+        let config = self.pairs[id.0].config();
+        config.receive.admit(resources)?;
+        if let Some(shared) = config.shared {
+            // SAFETY: the caller's promise.
+            return unsafe { self.receive_shared(resources, shared, message) };
         }
+        self.add_receive(resources, queue_id(RECEIVE, id.0), |this| {
+            this.pairs[id.0].add_receive(&mut this.held_receives, &this.scratch, message)
+        })
     }
 
     /// Posts a receive to a shared queue.
@@ -248,14 +283,33 @@ impl Queues {
         id: SharedId,
         message: &Message<'_>,
     ) -> Result<()> {
-        let Shared { device, limits, receives, last_taker, .. } = &mut self.shared[id.0];
-        if let Some(pair) = last_taker.and_then(|key| self.pairs.get(key)) {
+        if let Some(pair) = self.shared[id.0].last_taker().and_then(|key| self.pairs.get(key)) {
             pair.config().receive.admit(resources)?;
         }
-        receives.add(message, limits, None, |number, segments| {
-            // SAFETY: the caller's promise.
-            unsafe { device.receive(request_id(RECEIVE | SHARED, id.0, number), segments) }
+        let queue = queue_id(RECEIVE | SHARED, id.0);
+        self.add_receive(resources, queue, |this| {
+            let lead = this.scratch.for_empty_receive(message);
+            this.shared[id.0].add(message, lead, (&mut this.held_receives, queue))
         })
+    }
+
+    /// Has `add` put a receive for that work queue into the batch, and posts it unless it may wait.
+    #[inline]
+    fn add_receive(
+        &mut self,
+        resources: &mut Resources,
+        queue: u64,
+        add: impl FnOnce(&mut Self) -> Result<bool>,
+    ) -> Result<()> {
+        if self.held_receives.queue() != Some(queue) {
+            self.flush_receives(resources);
+        }
+        let may_wait = add(self);
+        match may_wait {
+            Ok(true) => resources.output_held(),
+            _ => self.flush_receives(resources),
+        }
+        may_wait.map(drop)
     }
 
     /// Stops a pair, and fails all that it has outstanding. Later operations get `cause`.
@@ -263,20 +317,41 @@ impl Queues {
         self.flush(resources);
         let Ok(device) = self.pairs[id.0].device() else { return };
         // Only the device knows which of the requests that asked for no completion have finished.
-        if device.enter(IBV_QPS_ERR).is_ok() && !self.pairs[id.0].sends().is_empty() {
-            self.request_receipt(resources, id);
+        // On iWARP that says little, and siw does not flush what is posted to a broken pair.
+        let spared = |pair: &Pair, is_iwarp| if is_iwarp { pair.sends().unsignalled() } else { 0 };
+        let is_iwarp = self.is_iwarp;
+        let is_pending = |pair: &Pair| pair.sends().len() > spared(pair, is_iwarp);
+        if device.enter(IBV_QPS_ERR).is_ok() && is_pending(&self.pairs[id.0]) {
+            if !is_iwarp {
+                self.pairs[id.0].confirm_unsignalled(&mut self.held_sends, &self.scratch);
+                self.flush(resources);
+            }
             let deadline = Instant::now() + FLUSH_TIMEOUT;
-            while !self.pairs[id.0].sends().is_empty() && Instant::now() < deadline {
+            while is_pending(&self.pairs[id.0]) && Instant::now() < deadline {
                 self.poll(resources);
             }
         }
         // Some drivers discard a pair's completions along with it.
-        while self.poll(resources) {}
+        self.drain(resources, id);
         let cancelled =
             Errno::ECANCELED.because(cause.reason().unwrap_or("the connection has ended"));
         self.pairs[id.0].destroy(cause);
-        while self.poll(resources) {}
-        self.pairs[id.0].fail_all(resources, &cancelled);
+        self.drain(resources, id);
+        let pair = &mut self.pairs[id.0];
+        pair.fail_all(spared(pair, is_iwarp), resources, &cancelled);
+    }
+
+    /// Polls until no entry of a pair is left to be taken for one of the next pair in its place.
+    fn drain(&mut self, resources: &mut Resources, id: PairId) {
+        // Each poll that fails takes an entry, unless the queue is broken.
+        let mut failures_left = self.pairs[id.0].reservation().entries();
+        loop {
+            match self.poll(resources) {
+                Polled::Entries => {}
+                Polled::Failure if failures_left > 0 => failures_left -= 1,
+                _ => return,
+            }
+        }
     }
 
     /// Closes a pair. What it has outstanding is never reported.
@@ -286,7 +361,7 @@ impl Queues {
         self.end(resources, id, Errno::ESHUTDOWN.because("the endpoint was closed"));
         let pair = self.pairs.remove(id.0);
         for (_, shared) in &mut self.shared {
-            shared.last_taker.take_if(|key| *key == id.0);
+            shared.forget(id.0);
         }
         self.sharers.retain(|_, &mut key| key != id.0);
         self.notices.retain(|&(owner, _)| owner != pair.config().owner);
@@ -298,18 +373,13 @@ impl Queues {
         let device =
             SharedReceiveQueue::new(&self.domain, limits.receives, limits.receive_segments)?;
         let reservation = self.pool.reserve(limits.receives)?;
-        Ok(SharedId(self.shared.insert(Shared {
-            device,
-            limits,
-            reservation,
-            receives: Receives::default(),
-            last_taker: None,
-        })))
+        Ok(SharedId(self.shared.insert(Shared::new(device, limits, reservation))))
     }
 
     /// Closes a shared receive queue that no pair takes from.
-    pub fn close_shared(&mut self, id: SharedId) {
-        self.pool.release(&self.shared.remove(id.0).reservation);
+    pub fn close_shared(&mut self, resources: &mut Resources, id: SharedId) {
+        self.flush_receives(resources);
+        self.pool.release(self.shared.remove(id.0).reservation());
     }
 
     /// How many more sends, and how many more receives, a pair takes.
@@ -321,7 +391,7 @@ impl Queues {
 
     /// How many more receives a shared queue takes.
     pub fn shared_room(&self, id: SharedId) -> usize {
-        self.shared[id.0].limits.receives - self.shared[id.0].receives.len()
+        self.shared[id.0].room()
     }
 
     /// Posts what is held back and reports what has finished.
@@ -331,26 +401,28 @@ impl Queues {
         self.poll(resources);
     }
 
-    /// Returns whether anything had finished.
     #[inline]
-    fn poll(&mut self, resources: &mut Resources) -> bool {
+    fn poll(&mut self, resources: &mut Resources) -> Polled {
         let mut room = [MaybeUninit::uninit(); POLL_BATCH];
-        let mut any = false;
+        let mut found = Polled::Nothing;
         for index in 0..self.pool.len() {
-            for entry in self.pool.poll(index, &mut room) {
-                any = true;
-                let (queue, number) =
-                    (((entry.wr_id & !(RECEIVE | SHARED)) >> 32) as usize, entry.wr_id as u32);
+            let Some(entries) = self.pool.poll(index, &mut room) else {
+                found = found.max(Polled::Failure);
+                continue;
+            };
+            for entry in entries {
+                found = Polled::Entries;
+                let (key, number) = (key_in(entry.wr_id), number_in(entry.wr_id));
                 let notify = |owner, notice| self.notices.push((owner, notice));
                 if entry.wr_id & SHARED != 0 {
-                    if let Some(shared) = self.shared.get_mut(queue)
-                        && let Some(posted) = shared.receives.take(number)
-                        && let Some(&key) = self.sharers.get(&entry.qp_num)
+                    let taker = self.sharers.get(&entry.qp_num).copied();
+                    if let Some(shared) = self.shared.get_mut(key)
+                        && let Some(posted) = shared.take(number, taker)
+                        && let Some(taker) = taker
                     {
-                        shared.last_taker = Some(key);
-                        self.pairs[key].complete_receive(resources, posted, entry, notify);
+                        self.pairs[taker].complete_receive(resources, posted, entry, notify);
                     }
-                } else if let Some(pair) = self.pairs.get_mut(queue) {
+                } else if let Some(pair) = self.pairs.get_mut(key) {
                     if entry.wr_id & RECEIVE == 0 {
                         pair.complete_send(resources, number, entry, notify);
                     } else if let Some(posted) = pair.take_receive(number) {
@@ -359,13 +431,13 @@ impl Queues {
                 }
             }
         }
-        any
+        found
     }
 
     /// Prepares to sleep. Returns false if there was work.
     pub fn arm(&mut self, resources: &mut Resources) -> bool {
         self.flush(resources);
-        self.pool.arm() && !self.poll(resources)
+        self.pool.arm() && self.poll(resources) != Polled::Entries
     }
 
     /// Posts what is held back and takes the device's asynchronous events.
@@ -401,13 +473,13 @@ impl Queues {
         (unsettled > 0).then(|| self.exit_wait.pause(now))?
     }
 
-    /// Works towards knowing that a pair's injected messages have left, and says whether they have.
+    /// Works towards knowing that the peer has what the application takes as sent, and says whether
+    /// it has.
     pub(crate) fn settle(&mut self, resources: &mut Resources, id: PairId) -> bool {
-        if self.pairs[id.0].sends().has_injected() {
-            self.request_receipt(resources, id);
-            self.progress(resources);
-        }
-        !self.pairs[id.0].sends().has_injected()
+        self.flush(resources);
+        self.pairs[id.0].confirm_for_close(&mut self.held_sends, &self.scratch);
+        self.progress(resources);
+        !self.pairs[id.0].sends().hold_close()
     }
 
     /// Takes the oldest notice, with the number that its pair's owner chose.

@@ -9,12 +9,13 @@ use weft_ibverbs::sys::*;
 
 use super::batch::Batch;
 use super::pool::Reservation;
+use super::receipts::Receipts;
 use super::receive::{Posted, Receives};
 use super::report::error_of;
 use super::scratch::{ROUTING_HEADER, Scratch};
-use super::send::{Sends, Sent, UNSUPPORTED_FLAGS, gather, refusal, unregistered};
+use super::send::{Proof, Sends, Sent, UNSUPPORTED_FLAGS, gather, refusal, unregistered};
 use super::{
-    Limits, Notice, RECEIVE, Reporter, Request, SEGMENT_LIMIT, Service, SharedId, request_id,
+    Limits, Notice, RECEIVE, Reporter, Request, SEGMENT_LIMIT, Service, SharedId, queue_id,
 };
 use crate::region::{ON_DEVICE, REGISTERED};
 
@@ -26,6 +27,7 @@ pub(crate) struct PairConfig {
     pub receive: Reporter,
     pub shared: Option<SharedId>,
     pub owner: usize,
+    pub device_memory: bool,
 }
 
 pub(super) struct Pair {
@@ -39,6 +41,8 @@ pub(super) struct Pair {
     ready: bool,
     heard_from_peer: bool,
     sends: Sends,
+    /// Only on iWARP.
+    receipts: Option<Receipts>,
     receives: Receives,
 }
 
@@ -50,9 +54,10 @@ impl Pair {
         reservation: Reservation,
     ) -> Self {
         let ready = config.service != Service::Connected;
-        let (sends, receives) = Default::default();
-        let device = Ok(device);
-        Self { device, key, config, reservation, ready, heard_from_peer: ready, sends, receives }
+        let sends = Sends::new(config.service != Service::Scalable);
+        let (device, receipts, receives, heard_from_peer) =
+            (Ok(device), None, Receives::default(), ready);
+        Self { device, key, config, reservation, ready, heard_from_peer, sends, receipts, receives }
     }
 
     #[inline]
@@ -74,8 +79,9 @@ impl Pair {
         &self.sends
     }
 
-    pub fn set_ready(&mut self) {
-        self.ready = true;
+    /// Lets a connection send.
+    pub fn set_ready(&mut self, receipts: Option<Receipts>) {
+        (self.ready, self.receipts) = (true, receipts);
     }
 
     /// How many more sends it takes.
@@ -94,26 +100,28 @@ impl Pair {
     #[inline]
     pub fn add_send(
         &mut self,
-        batch: &mut Batch,
+        batch: &mut Batch<ibv_send_wr>,
         scratch: &Scratch,
         request: &Request<'_>,
     ) -> Result<bool> {
         let &Request { opcode, kind, buffers, flags, .. } = request;
         self.device()?;
-        let Self { key, config, ready, sends, .. } = self;
+        let Self { key, config, ready, sends, receipts, .. } = self;
         let (limits, len, injected) =
             (&config.limits, buffers.total(), flags.contains(Flags::INJECT));
         if !*ready {
             return Err(Errno::ENOTCONN.because("the endpoint is not connected"));
         }
-        if flags.intersects(UNSUPPORTED_FLAGS)
-            || buffers.segments.len() > limits.send_segments.min(SEGMENT_LIMIT)
-        {
-            return Err(refusal(flags, buffers.segments.len(), limits.send_segments));
+        // EFA reads and writes one segment, and inlines no write.
+        let is_plain = config.service == Service::Scalable && !kind.contains(Flags::MSG);
+        let most_segments = if is_plain { 1 } else { limits.send_segments.min(SEGMENT_LIMIT) };
+        if flags.intersects(UNSUPPORTED_FLAGS) || buffers.segments.len() > most_segments {
+            return Err(refusal(flags, buffers.segments.len(), most_segments));
         }
         let outbound = opcode <= IBV_WR_SEND_WITH_IMM;
+        let inject = if is_plain { 0 } else { limits.inject };
         let longest = match (injected && outbound, kind.contains(Flags::MSG)) {
-            (true, _) => limits.inline,
+            (true, _) => inject,
             (false, true) => limits.message,
             (false, false) => limits.rma,
         };
@@ -126,9 +134,11 @@ impl Pair {
         }
 
         let hold = flags.contains(Flags::MORE) && !injected && !batch.nearly_full();
-        let (work, source, segments) = batch.next();
+        let segments = batch.segments();
         let (mut count, all, any) = gather(&buffers, segments);
-        let inline = outbound && len <= limits.inline && any & ON_DEVICE == 0;
+        // Beyond the inject size, only a descriptor vouches that the processor may read a buffer.
+        let most_inline = if is_plain || all & REGISTERED == 0 { inject } else { limits.inline };
+        let inline = outbound && len <= most_inline && any & ON_DEVICE == 0;
         if !inline && all & REGISTERED == 0 {
             return Err(unregistered());
         }
@@ -140,71 +150,150 @@ impl Pair {
         }
 
         let wants_entry = config.transmit.wants_entry(flags);
-        let signalled = wants_entry
-            || config.transmit.counter(kind).is_some()
+        let reported = wants_entry || config.transmit.counter(kind).is_some();
+        let awaits_receipt = receipts.as_ref().is_some_and(|all| all.is_needed(request, reported));
+        if receipts.as_mut().is_some_and(|all| !all.admit(opcode, awaits_receipt)) {
+            return Err(Errno::EAGAIN.into());
+        }
+        let is_read = receipts.is_some() && opcode == IBV_WR_RDMA_READ;
+        let mut target = request.target;
+        if let Some(rdma) = receipts.as_ref().and_then(Receipts::landmark)
+            && is_read
+            && len == 0
+        {
+            (segments[0], count, target) = (scratch.segment(1), 1, wr_t { rdma });
+        }
+        let signalled = reported
+            || is_read
             || sends.unsignalled() >= limits.sends / 4
             || sends.len() + 1 == limits.sends
             // Only a connection can be asked for a receipt later.
             || config.service == Service::Scalable
             || (config.service == Service::Datagram && !hold);
-        let sent = Sent::new(request, len, wants_entry);
-        work.wr_id = request_id(0, *key, sends.push(sent, signalled));
-        (work.opcode, work.num_sge, work.wr, *source) =
-            (opcode, count as i32, request.target, request.source);
+        let proof = match signalled {
+            _ if awaits_receipt || is_read => Proof::Read,
+            true => Proof::Own,
+            false => Proof::Later,
+        };
+        let number = sends.push(Sent::new(request, len, wants_entry, proof));
+        let queue = queue_id(0, *key);
+        batch.set_remote(request.remote);
+        let work = batch.add(queue);
+        work.wr_id = queue | u64::from(number);
+        (work.opcode, work.num_sge, work.wr) = (opcode, count as i32, target);
         work.imm_data = (request.data as u32).to_be();
-        work.send_flags = if signalled { IBV_SEND_SIGNALED } else { 0 }
+        // siw refuses to fence a read, and iWARP answers reads in order anyway.
+        let fenced =
+            flags.contains(Flags::FENCE) && config.service == Service::Connected && !is_read;
+        work.send_flags = if signalled && !awaits_receipt { IBV_SEND_SIGNALED } else { 0 }
             | if inline && len > 0 { IBV_SEND_INLINE } else { 0 }
-            | if flags.contains(Flags::FENCE) && config.service == Service::Connected {
-                IBV_SEND_FENCE
-            } else {
-                0
-            };
-        batch.keep(*key);
+            | if fenced { IBV_SEND_FENCE } else { 0 };
+        if let Some(receipts) = receipts {
+            receipts.note(work.wr_id, opcode, awaits_receipt);
+        }
         Ok(hold)
     }
 
-    /// Has a connection report on requests that asked for no completion, by adding an empty write
-    /// to the batch. That needs no key, and the peer's application never sees it.
-    pub fn add_receipt(&mut self, batch: &mut Batch) {
-        let is_connection = self.device.is_ok() && self.config.service == Service::Connected;
-        if is_connection && self.sends.unsignalled() > 0 {
-            *batch.next().0 = ibv_send_wr {
-                wr_id: request_id(0, self.key, self.sends.push(Sent::RECEIPT, true)),
-                opcode: IBV_WR_RDMA_WRITE,
-                send_flags: IBV_SEND_SIGNALED,
-                ..Default::default()
-            };
-            batch.keep(self.key);
+    /// Has a connection that is closing learn what its peer has, by a request that it adds to the
+    /// empty batch. That is needed for injected messages, and on iWARP for all.
+    pub fn confirm_for_close(&mut self, batch: &mut Batch<ibv_send_wr>, scratch: &Scratch) {
+        match self.receipts.as_mut().map(Receipts::take_unconfirmed) {
+            Some(true) if self.ready => self.add_receipt(batch, scratch, true),
+            _ if self.sends.hold_close() => self.confirm_unsignalled(batch, scratch),
+            _ => {}
         }
     }
 
-    /// Hands the device a batch of this pair's requests, and fails those that it refuses.
+    /// Has a connection report on requests that asked for no completion, in the same way.
+    pub fn confirm_unsignalled(&mut self, batch: &mut Batch<ibv_send_wr>, scratch: &Scratch) {
+        if self.config.service == Service::Connected && self.sends.unsignalled() > 0 {
+            self.add_receipt(batch, scratch, false);
+        }
+    }
+
+    fn add_receipt(
+        &mut self,
+        batch: &mut Batch<ibv_send_wr>,
+        scratch: &Scratch,
+        holds_close: bool,
+    ) {
+        if self.device.is_ok() {
+            let proof = if self.landmark().is_some() { Proof::Read } else { Proof::Own };
+            let number = self.sends.push(Sent::receipt(proof, holds_close));
+            self.add_probe(batch, scratch, queue_id(0, self.key) | u64::from(number));
+        }
+    }
+
+    fn landmark(&self) -> Option<rdma_t> {
+        self.receipts.as_ref()?.landmark()
+    }
+
+    /// Adds a read of the peer's landmark, or else a write of no bytes, whose key is not checked.
+    /// The peer's application sees neither.
+    fn add_probe(&self, batch: &mut Batch<ibv_send_wr>, scratch: &Scratch, wr_id: u64) {
+        let landmark = self.landmark();
+        batch.segments()[0] = scratch.segment(1);
+        *batch.add(queue_id(0, self.key)) = ibv_send_wr {
+            wr_id,
+            opcode: landmark.map_or(IBV_WR_RDMA_WRITE, |_| IBV_WR_RDMA_READ),
+            num_sge: landmark.is_some().into(),
+            send_flags: IBV_SEND_SIGNALED,
+            wr: wr_t { rdma: landmark.unwrap_or_default() },
+            ..Default::default()
+        };
+    }
+
+    /// Hands the device a batch of this pair's transmit requests, and fails those that it refuses.
     ///
     /// # Safety
     /// As for [`Batch::post`].
     #[inline]
-    pub unsafe fn post_batch(&mut self, resources: &mut Resources, batch: &mut Batch) {
-        // The batch is posted before a pair is ended.
-        let Ok(device) = &self.device else { return };
+    pub unsafe fn post_sends(
+        &mut self,
+        resources: &mut Resources,
+        batch: &mut Batch<ibv_send_wr>,
+        scratch: &Scratch,
+    ) {
+        if let Some(id) = self.receipts.as_mut().and_then(Receipts::take_due) {
+            self.add_probe(batch, scratch, id);
+        }
+        let device = self.device.as_ref().expect("a batch is posted before its pair is ended");
         // SAFETY: the caller's promise.
         if let Err((error, refused)) = unsafe { batch.post(device, self.config.service) } {
-            self.sends.fail_newest(refused, resources, &self.config.transmit, &error);
+            self.sends.refuse(&refused, resources, &self.config.transmit, &error);
         }
     }
 
-    /// Posts a receive to the pair's own receive queue.
+    /// Checks and records a receive for the pair's own receive queue, as [`Receives::add`] does.
+    #[inline]
+    pub fn add_receive(
+        &mut self,
+        batch: &mut Batch<ibv_recv_wr>,
+        scratch: &Scratch,
+        message: &Message<'_>,
+    ) -> Result<bool> {
+        self.device()?;
+        let header =
+            (self.config.service == Service::Datagram).then(|| scratch.segment(ROUTING_HEADER));
+        let lead = header.or_else(|| scratch.for_empty_receive(message));
+        self.receives.add(message, &self.config.limits, lead, (batch, queue_id(RECEIVE, self.key)))
+    }
+
+    /// Hands the device a batch of this pair's receives, and fails those that it refuses.
     ///
     /// # Safety
-    /// As for the posting calls of [`weft_api::Endpoint`]. `scratch` outlives the pair.
+    /// Their memory must stay writable until they complete.
     #[inline]
-    pub unsafe fn post_receive(&mut self, scratch: &Scratch, message: &Message<'_>) -> Result<()> {
-        let Self { device, key, config, receives, .. } = self;
-        let header = (config.service == Service::Datagram).then(|| scratch.segment(ROUTING_HEADER));
-        let device = device.as_ref().map_err(Error::clone)?;
-        receives.add(message, &config.limits, header, |number, segments| {
-            // SAFETY: the caller's promise.
-            unsafe { device.receive(request_id(RECEIVE, *key, number), segments) }
-        })
+    pub unsafe fn post_receives(
+        &mut self,
+        resources: &mut Resources,
+        batch: &mut Batch<ibv_recv_wr>,
+    ) {
+        let device = self.device.as_ref().expect("a batch is posted before its pair is ended");
+        // SAFETY: the caller's promise; the chain is linked.
+        if let Err((error, refused)) = batch.post_with(|chain| unsafe { device.receive(chain) }) {
+            self.receives.refuse(&refused, resources, &self.config.receive, &error);
+        }
     }
 
     /// Reports the sends that a completion ends.
@@ -216,8 +305,10 @@ impl Pair {
         entry: &ibv_wc,
         notify: impl FnOnce(usize, Notice),
     ) {
-        let in_order = self.config.service != Service::Scalable;
-        let known = self.sends.complete(resources, &self.config.transmit, number, in_order, entry);
+        if let Some(receipts) = &mut self.receipts {
+            receipts.completed(entry);
+        }
+        let known = self.sends.complete(resources, &self.config.transmit, number, entry);
         if known && entry.status != IBV_WC_SUCCESS {
             self.handle_error(entry, notify);
         }
@@ -280,7 +371,7 @@ impl Pair {
 
     /// Stops reporting what it has outstanding, except for the receives of a shared queue.
     pub fn stop_reporting(&mut self) {
-        (self.config.transmit, self.sends) = Default::default();
+        (self.config.transmit, self.sends) = (Reporter::default(), Sends::new(true));
         if self.config.shared.is_none() {
             self.config.receive = Reporter::default();
         }
@@ -291,10 +382,10 @@ impl Pair {
         self.device = Err(cause);
     }
 
-    /// Fails all that is outstanding on a pair that was destroyed.
-    pub fn fail_all(&mut self, resources: &mut Resources, error: &Error) {
+    /// Fails what is outstanding on a pair that was destroyed, but for the newest `spared` sends.
+    pub fn fail_all(&mut self, spared: usize, resources: &mut Resources, error: &Error) {
         assert!(self.device.is_err(), "the device may still reach the buffers");
-        self.sends.fail_newest(self.sends.len(), resources, &self.config.transmit, error);
+        self.sends.fail_all(spared, resources, &self.config.transmit, error);
         self.receives.fail_all(resources, &self.config.receive, error);
     }
 }

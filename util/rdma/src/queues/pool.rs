@@ -29,6 +29,12 @@ pub(super) struct Pool {
     largest: usize,
 }
 
+impl Reservation {
+    pub fn entries(&self) -> usize {
+        self.entries
+    }
+}
+
 impl Pool {
     pub fn new(context: &Arc<Context>, largest: usize) -> Result<Self> {
         Ok(Self { channel: CompletionChannel::new(context)?, members: Vec::new(), largest })
@@ -69,7 +75,11 @@ impl Pool {
     }
 
     #[inline]
-    pub fn poll<'a>(&self, member: usize, room: &'a mut [MaybeUninit<ibv_wc>]) -> &'a [ibv_wc] {
+    pub fn poll<'a>(
+        &self,
+        member: usize,
+        room: &'a mut [MaybeUninit<ibv_wc>],
+    ) -> Option<&'a [ibv_wc]> {
         self.members[member].queue.poll(room)
     }
 

@@ -5,8 +5,9 @@ use weft_api::{Completion, Errno, Error, Flags, Message, Result};
 use weft_domain::Resources;
 use weft_ibverbs::sys::*;
 
+use super::batch::Batch;
 use super::send::{UNSUPPORTED_FLAGS, gather, refusal, unregistered};
-use super::{Limits, Reporter, SEGMENT_LIMIT};
+use super::{Limits, Reporter};
 use crate::region::REGISTERED;
 
 pub(super) struct Posted {
@@ -28,15 +29,16 @@ impl Receives {
         self.posted.len()
     }
 
-    /// Checks and records a receive, which `post` gives to the device under a number.
+    /// Checks and records a receive, and adds it to the batch, which holds no other queue's. Returns
+    /// whether it may wait there for more.
     #[inline]
     pub fn add(
         &mut self,
         message: &Message<'_>,
         limits: &Limits,
-        header: Option<ibv_sge>,
-        post: impl FnOnce(u32, &[ibv_sge]) -> Result<()>,
-    ) -> Result<()> {
+        lead: Option<ibv_sge>,
+        (batch, queue): (&mut Batch<ibv_recv_wr>, u64),
+    ) -> Result<bool> {
         let &Message { buffers, context, flags, .. } = message;
         if flags.intersects(UNSUPPORTED_FLAGS) || buffers.segments.len() > limits.receive_segments {
             return Err(refusal(flags, buffers.segments.len(), limits.receive_segments));
@@ -44,13 +46,16 @@ impl Receives {
         if self.len() >= limits.receives {
             return Err(Errno::EAGAIN.into());
         }
-        let mut segments = [header.unwrap_or_default(); SEGMENT_LIMIT];
-        let skip = usize::from(header.is_some());
+        let hold = flags.contains(Flags::MORE) && !batch.nearly_full();
+        let (segments, skip) = (batch.segments(), usize::from(lead.is_some()));
+        segments[0] = lead.unwrap_or_default();
         let (count, all, _) = gather(&buffers, &mut segments[skip..]);
         if all & REGISTERED == 0 {
             return Err(unregistered());
         }
-        post(self.posted.vacant_key() as u32, &segments[..skip + count])?;
+        let work = batch.add(queue);
+        (work.wr_id, work.num_sge) =
+            (queue | self.posted.vacant_key() as u64, (skip + count) as i32);
         let buffer = buffers.segments.first().map_or(0, |segment| segment.base.addr());
         let completion = Completion {
             context,
@@ -60,12 +65,25 @@ impl Receives {
         };
         self.serial += 1;
         self.posted.insert(Posted { completion, flags, serial: self.serial });
-        Ok(())
+        Ok(hold)
     }
 
     #[inline]
     pub fn take(&mut self, number: u32) -> Option<Posted> {
         self.posted.try_remove(number as usize)
+    }
+
+    /// Fails receives that never reached the device.
+    pub fn refuse(
+        &mut self,
+        numbers: &[u32],
+        resources: &mut Resources,
+        reporter: &Reporter,
+        error: &Error,
+    ) {
+        for posted in numbers.iter().filter_map(|&number| self.take(number)) {
+            reporter.fail(resources, posted.completion, error.clone(), 0);
+        }
     }
 
     pub fn fail_all(&mut self, resources: &mut Resources, reporter: &Reporter, error: &Error) {

@@ -11,8 +11,8 @@ pub struct Request<'a> {
     pub kind: Flags,
     /// The remote memory of an operation on a connection, or the peer of a datagram.
     pub target: wr_t,
-    /// The remote memory of a read from a datagram peer.
-    pub source: rdma_t,
+    /// The remote memory of a read or a write, which on datagrams `target` has no room for.
+    pub remote: rdma_t,
     /// The local memory. An atomic operation that has none discards the old value.
     pub buffers: Buffers<'a>,
     /// Immediate data, of which 32 bits are sent.
@@ -30,8 +30,8 @@ impl<'a> Request<'a> {
         let &Message { buffers, data, context, flags, .. } = message;
         let opcode =
             if flags.contains(Flags::REMOTE_CQ_DATA) { IBV_WR_SEND_WITH_IMM } else { IBV_WR_SEND };
-        let (kind, source) = (Flags::MSG | Flags::SEND, rdma_t::default());
-        Self { opcode, kind, target: wr_t { rdma: source }, source, buffers, data, context, flags }
+        let (kind, remote) = (Flags::MSG | Flags::SEND, rdma_t::default());
+        Self { opcode, kind, target: wr_t { rdma: remote }, remote, buffers, data, context, flags }
     }
 
     /// An operation on one range of remote memory, as long as the local buffers.
@@ -49,12 +49,12 @@ impl<'a> Request<'a> {
         };
         let rkey =
             u32::try_from(remote.key).map_err(|_| Errno::EINVAL.because("a key has 32 bits"))?;
-        let source = rdma_t { remote_addr: remote.address, rkey };
+        let remote = rdma_t { remote_addr: remote.address, rkey };
         Ok(Self {
             opcode,
             kind,
-            target: wr_t { rdma: source },
-            source,
+            target: wr_t { rdma: remote },
+            remote,
             buffers,
             data,
             context,

@@ -2,9 +2,11 @@
 //!
 //! A request asks the device for a completion only if someone is waiting for one, or to keep the
 //! queue from filling. Where requests finish in order, a completion also stands for all before it.
+//! Where they do not, each frees its place at once, so that a silent peer holds only its own.
 
 use std::collections::VecDeque;
 
+use slab::Slab;
 use weft_api::{Buffers, Completion, Context, Errno, Error, Flags};
 use weft_domain::Resources;
 use weft_ibverbs::sys::*;
@@ -22,119 +24,200 @@ pub(super) const UNSUPPORTED_FLAGS: Flags = Flags::TAGGED
     .union(Flags::TRIGGER)
     .union(Flags::COMMIT_COMPLETE);
 
+/// What tells that a request has finished.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Proof {
+    /// Its own completion.
+    Own,
+    /// It asks for none, and that of any later request stands for it.
+    Later,
+    /// On iWARP, the completion of a read: its own, or that of the receipt after it. siw lets sends
+    /// and writes complete ahead of earlier reads, so theirs do not stand for it.
+    Read,
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Sent {
     context: Context,
-    /// Empty for a receipt, and for a request that has been reported.
+    /// Empty for a receipt.
     kind: Flags,
     len: u32,
     wants_entry: bool,
-    injected: bool,
-    finished: bool,
+    /// Whether a close waits for it.
+    holds_close: bool,
+    proof: Proof,
 }
 
 impl Sent {
     /// A request that is posted only for its completion, which stands for all before it.
-    pub const RECEIPT: Self = Self {
-        context: Context(0),
-        kind: Flags::empty(),
-        len: 0,
-        wants_entry: false,
-        injected: false,
-        finished: false,
-    };
+    pub fn receipt(proof: Proof, holds_close: bool) -> Self {
+        let (context, kind) = (Context(0), Flags::empty());
+        Self { context, kind, len: 0, wants_entry: false, holds_close, proof }
+    }
 
     #[inline]
-    pub fn new(request: &Request<'_>, len: usize, wants_entry: bool) -> Self {
+    pub fn new(request: &Request<'_>, len: usize, wants_entry: bool, proof: Proof) -> Self {
         let &Request { context, kind, flags, .. } = request;
-        let injected = flags.contains(Flags::SILENT);
-        Self { context, kind, len: len as u32, wants_entry, injected, finished: false }
+        let holds_close = flags.contains(Flags::SILENT);
+        Self { context, kind, len: len as u32, wants_entry, holds_close, proof }
     }
 
     fn completion(&self) -> Completion {
         Completion { context: self.context, flags: self.kind, ..Completion::default() }
     }
+
+    #[inline]
+    fn succeed(self, resources: &mut Resources, reporter: &Reporter) {
+        if !self.kind.is_empty() {
+            reporter.succeed(resources, self.completion(), self.len as usize, self.wants_entry);
+        }
+    }
+
+    fn fail(self, resources: &mut Resources, reporter: &Reporter, error: Error, status: u32) {
+        if !self.kind.is_empty() {
+            reporter.fail(resources, self.completion(), error, status);
+        }
+    }
+
+    /// Reports it by its own completion.
+    #[inline]
+    fn end(self, resources: &mut Resources, reporter: &Reporter, entry: &ibv_wc) {
+        match entry.status {
+            IBV_WC_SUCCESS => self.succeed(resources, reporter),
+            status => self.fail(resources, reporter, error_of(entry), status),
+        }
+    }
 }
 
-/// A pair's outstanding requests, in the order of posting.
-#[derive(Default)]
-pub(super) struct Sends {
-    ring: VecDeque<Sent>,
-    /// The number of the oldest.
-    first: u32,
-    /// How many at the end asked for no completion.
-    unsignalled: usize,
+/// A pair's outstanding requests, each under a number.
+pub(super) enum Sends {
+    InOrder {
+        /// `None` for one that has finished behind a read.
+        ring: VecDeque<Option<Sent>>,
+        /// The number of the oldest.
+        first: u32,
+        /// How many at the end asked for no completion.
+        unsignalled: usize,
+    },
+    /// Each asks for a completion.
+    AnyOrder(Slab<Sent>),
 }
 
 impl Sends {
-    pub fn len(&self) -> usize {
-        self.ring.len()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.ring.is_empty()
-    }
-
-    pub fn has_injected(&self) -> bool {
-        self.ring.iter().any(|sent| sent.injected && !sent.finished)
+    pub fn new(in_order: bool) -> Self {
+        match in_order {
+            true => Self::InOrder { ring: VecDeque::new(), first: 0, unsignalled: 0 },
+            false => Self::AnyOrder(Slab::new()),
+        }
     }
 
     #[inline]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::InOrder { ring, .. } => ring.len(),
+            Self::AnyOrder(all) => all.len(),
+        }
+    }
+
+    /// Whether a close has to wait for any.
+    pub fn hold_close(&self) -> bool {
+        match self {
+            Self::InOrder { ring, .. } => ring.iter().flatten().any(|sent| sent.holds_close),
+            Self::AnyOrder(all) => all.iter().any(|(_, sent)| sent.holds_close),
+        }
+    }
+
+    /// How many no completion is yet to stand for.
+    #[inline]
     pub fn unsignalled(&self) -> usize {
-        self.unsignalled
+        match self {
+            Self::InOrder { ring, unsignalled, .. } => ring.len().min(*unsignalled),
+            Self::AnyOrder(_) => 0,
+        }
     }
 
     /// Records a request, and returns its number.
     #[inline]
-    pub fn push(&mut self, sent: Sent, signalled: bool) -> u32 {
-        self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
-        self.ring.push_back(sent);
-        self.first.wrapping_add(self.ring.len() as u32 - 1)
+    pub fn push(&mut self, sent: Sent) -> u32 {
+        match self {
+            Self::InOrder { ring, first, unsignalled } => {
+                *unsignalled = if sent.proof == Proof::Later { *unsignalled + 1 } else { 0 };
+                ring.push_back(Some(sent));
+                first.wrapping_add(ring.len() as u32 - 1)
+            }
+            Self::AnyOrder(all) => all.insert(sent) as u32,
+        }
     }
 
-    /// Fails the newest `count` requests.
-    pub fn fail_newest(
+    /// Fails the newest requests, which have these numbers and never reached the device.
+    pub fn refuse(
         &mut self,
-        count: usize,
+        numbers: &[u32],
         resources: &mut Resources,
         reporter: &Reporter,
         error: &Error,
     ) {
-        for sent in self.ring.drain(self.ring.len() - count..).filter(|sent| !sent.kind.is_empty())
-        {
-            reporter.fail(resources, sent.completion(), error.clone(), 0);
+        let fail = |sent: Sent| sent.fail(resources, reporter, error.clone(), 0);
+        match self {
+            Self::InOrder { ring, first, unsignalled } => {
+                let oldest = numbers.first().map(|number| number.wrapping_sub(*first) as usize);
+                let refused = ring.drain(oldest.unwrap_or(usize::MAX).min(ring.len())..);
+                refused.flatten().for_each(fail);
+                let newest = ring.iter().rev().map_while(Option::as_ref);
+                *unsignalled = newest.take_while(|sent| sent.proof == Proof::Later).count();
+            }
+            Self::AnyOrder(all) => {
+                numbers.iter().filter_map(|&number| all.try_remove(number as usize)).for_each(fail);
+            }
         }
-        // The last signalled request may have been among them.
-        self.unsignalled = self.ring.len();
     }
 
-    /// Reports the request that `entry` names, and if requests finish `in_order`, all before it.
-    /// Returns false if it is not outstanding.
+    /// Fails all but the newest `spared`, which are forgotten.
+    pub fn fail_all(
+        &mut self,
+        spared: usize,
+        resources: &mut Resources,
+        reporter: &Reporter,
+        error: &Error,
+    ) {
+        let (count, fail) =
+            (self.len() - spared, |sent: Sent| sent.fail(resources, reporter, error.clone(), 0));
+        match self {
+            Self::InOrder { ring, .. } => ring.drain(..).take(count).flatten().for_each(fail),
+            Self::AnyOrder(all) => all.drain().take(count).for_each(fail),
+        }
+    }
+
+    /// Reports the request that `entry` names, and all that it stands for. Returns false if it is
+    /// not outstanding.
     #[inline]
     pub fn complete(
         &mut self,
         resources: &mut Resources,
         reporter: &Reporter,
         number: u32,
-        in_order: bool,
         entry: &ibv_wc,
     ) -> bool {
-        let place = number.wrapping_sub(self.first) as usize;
-        if place >= self.ring.len() {
-            return false;
-        }
-        let from = if in_order { 0 } else { place };
-        for (index, sent) in (from..).zip(self.ring.range_mut(from..=place)) {
-            if sent.kind.is_empty() {
-            } else if index < place || entry.status == IBV_WC_SUCCESS {
-                reporter.succeed(resources, sent.completion(), sent.len as usize, sent.wants_entry);
-            } else {
-                reporter.fail(resources, sent.completion(), error_of(entry), entry.status);
+        let (ring, first) = match self {
+            Self::InOrder { ring, first, .. } => (ring, first),
+            Self::AnyOrder(all) => {
+                let sent = all.try_remove(number as usize);
+                return sent.map(|sent| sent.end(resources, reporter, entry)).is_some();
             }
-            (sent.kind, sent.finished) = (Flags::empty(), true);
+        };
+        let place = number.wrapping_sub(*first) as usize;
+        let Some(last) = ring.get_mut(place).and_then(Option::take) else { return false };
+        let is_covered = |sent: &mut Sent| sent.proof != Proof::Read || last.proof == Proof::Read;
+        for sent in ring.range_mut(..place).filter_map(|sent| sent.take_if(is_covered)) {
+            // One that had failed would have had a completion, unless only the peer knew.
+            match sent.proof {
+                Proof::Read => sent.end(resources, reporter, entry),
+                _ => sent.succeed(resources, reporter),
+            }
         }
-        while self.ring.pop_front_if(|sent| sent.finished).is_some() {
-            self.first = self.first.wrapping_add(1);
+        last.end(resources, reporter, entry);
+        while ring.pop_front_if(|sent| sent.is_none()).is_some() {
+            *first = first.wrapping_add(1);
         }
         true
     }
