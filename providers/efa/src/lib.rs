@@ -1,14 +1,15 @@
 //! The efa provider, on the Elastic Fabric Adapter's scalable reliable datagrams (SRD).
 //!
 //! `FI_EP_DGRAM` is an SRD queue pair. `FI_EP_RDM` is the engine on `weft_reliable`'s window,
-//! which puts those datagrams back in order, with the device's reads for long payloads.
+//! which puts those datagrams back in order, beside the device's reads and writes.
 
 mod adapter;
 mod address;
 mod fuzz;
+mod lanes;
+mod network;
 mod offers;
 mod options;
-mod reads;
 mod settings;
 mod transport;
 
@@ -20,6 +21,7 @@ use weft_api::{
     Result,
 };
 use weft_domain::Events;
+use weft_transport::{Network, TransportFabric};
 
 use crate::adapter::Adapter;
 pub use crate::fuzz::fuzz;
@@ -27,6 +29,12 @@ pub use crate::fuzz::fuzz;
 /// The provider.
 pub fn provider() -> Arc<dyn Provider> {
     Arc::new(Efa)
+}
+
+/// What lies under a reliable offer's domain, for the transports' contract.
+#[doc(hidden)]
+pub fn network(info: &Info) -> Result<Arc<dyn Network>> {
+    network::Reliable(Adapter::of_domain(info)?).network(info)
 }
 
 /// Both the provider and its one fabric, which has no state.
@@ -57,7 +65,7 @@ impl Fabric for Efa {
             return adapter.domain(info);
         }
         // SAFETY: the caller's promise.
-        unsafe { weft_engine::fabric(Arc::new(transport::Reliable(adapter))).domain(info) }
+        unsafe { weft_engine::fabric(Arc::new(network::Reliable(adapter))).domain(info) }
     }
 
     fn event_queue(self: Arc<Self>, _attr: &QueueAttr) -> Result<Arc<dyn EventQueue>> {

@@ -3,6 +3,7 @@
 use weft_api::{
     AddressFormat, Caps, EndpointType, Errno, Info, Progress, Protocol, Query, QueryFlags, Result,
 };
+use weft_engine::Plane;
 use weft_rdma::Dialect;
 
 use crate::adapter::Adapter;
@@ -27,7 +28,7 @@ pub fn all(query: &Query<'_>) -> Result<Vec<Info>> {
             return Err(Errno::ENODATA.because(format!("no device has the address {source}")));
         }
     }
-    let reliable = adapters.iter().map(|adapter| reliable(adapter));
+    let reliable = adapters.iter().map(|adapter| reliable(adapter, query));
     let mut offers: Vec<_> =
         reliable.chain(adapters.iter().map(|adapter| datagrams(adapter, hints))).collect();
     offers.iter_mut().for_each(|offer| offer.dest_addr.clone_from(&hints.dest_addr));
@@ -43,11 +44,12 @@ fn place(mut info: Info, adapter: &Adapter, suffix: &str) -> Info {
     info
 }
 
-fn reliable(adapter: &Adapter) -> Info {
+fn reliable(adapter: &Adapter, query: &Query<'_>) -> Info {
     let mut info = weft_engine::offer(EndpointType::RDM);
     info.caps |= Caps::LOCAL_COMM | Caps::REMOTE_COMM;
     info.domain.progress = Progress::MANUAL;
     info.nic = adapter.port.offer().nic;
+    Plane { pins: true, keeps_order: false }.fit(&mut info, query);
     place(info, adapter, "rdm")
 }
 

@@ -4,8 +4,8 @@ use weft_api::{EndpointOption, Errno, Result};
 
 const FIRST: u32 = (0xEFA_u32 << 16).wrapping_neg();
 const RNR_RETRY: EndpointOption = EndpointOption(FIRST);
-const EMULATED_READ: EndpointOption = EndpointOption(FIRST + 1);
-const EMULATED_WRITE: EndpointOption = EndpointOption(FIRST + 2);
+pub const EMULATED_READ: EndpointOption = EndpointOption(FIRST + 1);
+pub const EMULATED_WRITE: EndpointOption = EndpointOption(FIRST + 2);
 const EMULATED_ATOMICS: EndpointOption = EndpointOption(FIRST + 3);
 pub const USE_DEVICE_RDMA: EndpointOption = EndpointOption(FIRST + 4);
 const SENDRECV_IN_ORDER_ALIGNED_128_BYTES: EndpointOption = EndpointOption(FIRST + 5);
@@ -18,13 +18,11 @@ fn fixed(option: EndpointOption) -> Result<(usize, &'static str)> {
     const FOR_EVER: usize = 7;
     match option {
         RNR_RETRY => Ok((FOR_EVER, "a message is always resent until its receiver is ready")),
-        EMULATED_READ | EMULATED_WRITE | EMULATED_ATOMICS => {
-            Ok((1, "the target's processor carries out RMA and atomics"))
-        }
+        EMULATED_ATOMICS => Ok((1, "the target's processor carries out atomics")),
         SENDRECV_IN_ORDER_ALIGNED_128_BYTES | WRITE_IN_ORDER_ALIGNED_128_BYTES => {
             Ok((0, "bytes are placed in no particular order before their completion"))
         }
-        USE_UNSOLICITED_WRITE_RECV => Ok((0, "the device's writes are not used")),
+        USE_UNSOLICITED_WRITE_RECV => Ok((0, "immediate data follows its write as a message")),
         _ => Err(Errno::ENOPROTOOPT.into()),
     }
 }
@@ -50,7 +48,7 @@ mod tests {
     fn what_clients_ask_is_answered_and_nothing_is_promised_falsely() {
         assert_eq!(RNR_RETRY.0 as i32, -(0xEFA << 16));
         assert_eq!((set(RNR_RETRY, 7), set(USE_UNSOLICITED_WRITE_RECV, 0)), (Ok(()), Ok(())));
-        assert_eq!(get(EMULATED_WRITE), Ok(1));
+        assert_eq!(get(EMULATED_ATOMICS), Ok(1));
         assert_eq!(
             set(WRITE_IN_ORDER_ALIGNED_128_BYTES, 1).unwrap_err().errno(),
             Errno::EOPNOTSUPP

@@ -16,7 +16,7 @@ pub static RX_SIZE: Setting<usize> =
 pub static USE_DEVICE_RDMA: Setting<bool> = Setting::new(
     "FI_EFA_USE_DEVICE_RDMA",
     "yes",
-    "Whether long payloads are read by the device, where it can, and not copied through datagrams.",
+    "Whether the device carries out reads, writes and long messages, where it can.",
 );
 
 pub fn definitions() -> Vec<Definition> {

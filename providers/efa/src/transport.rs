@@ -1,68 +1,126 @@
-//! The engine's transport: ordered links from `weft_reliable`, with the device's reads added.
+//! The engine's transport: ordered links from `weft_reliable`, and the device's reads and writes.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use weft_api::{
-    Address, Addressing, EndpointOption, Errno, Info, PeerId, Placement, Result, Segment,
-};
-use weft_rdma::Dialect;
-use weft_reliable::{DatagramEndpoint, Delivery, Provider, ReliableTransport};
+use weft_api::{Address, EndpointOption, Errno, Placement, Result, Segment};
+use weft_lower::{Exposed, Registrar};
+use weft_reliable::Datagrams;
 use weft_transport::{
-    GRANT_LIMIT, Intercept, LinkId, Network, Relay, RemoteMemory, SharedBytes, Sink, Ticket,
-    Transport, TransportFabric, Written,
+    GRANT_LIMIT, Intent, Intercept, LinkId, Local, Path, Relay, Remote, RemoteMemory, SharedBytes,
+    Sink, Start, Ticket, Transfer, Transport, Written,
 };
 
-use crate::adapter::Adapter;
-use crate::reads::Reads;
-use crate::{Efa, offers, options, settings};
+use crate::lanes::{Lanes, Links};
+use crate::{options, settings};
 
-/// The reliable endpoints of one adapter.
-pub struct Reliable(pub Arc<Adapter>);
+/// An endpoint's part of the memory plane.
+pub struct Plane {
+    lanes: Lanes,
+    exposed: Exposed,
+    registrar: Arc<Registrar>,
+    can_write: bool,
+    /// `FI_OPT_EFA_USE_DEVICE_RDMA`.
+    is_used: bool,
+}
 
-impl TransportFabric for Reliable {
-    fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
-        Ok(Arc::new(Self(self.0.clone())))
+impl Plane {
+    /// For a send queue of that many places.
+    pub fn new(registrar: Arc<Registrar>, places: usize, can_write: bool) -> Self {
+        let (lanes, exposed) =
+            (Lanes::new(registrar.clone(), places), Exposed::new(registrar.clone()));
+        Self { lanes, exposed, registrar, can_write, is_used: true }
+    }
+
+    #[inline]
+    fn allows(&self, writes: bool) -> bool {
+        self.is_used && (self.can_write || !writes)
+    }
+
+    #[inline]
+    fn path(&self, intent: Intent) -> Path {
+        let key = intent.key.filter(|_| !self.needs_grant(intent.writes, intent.len));
+        match self.allows(intent.writes) {
+            true => self.registrar.path(Intent { key, ..intent }),
+            false => Path::Stream,
+        }
+    }
+
+    /// The device checks each request alone, so a write that takes several could land in part
+    /// although it leaves its region. With a grant the engine checks it first.
+    #[inline]
+    fn needs_grant(&self, writes: bool, len: usize) -> bool {
+        writes && len > self.registrar.domain().info().endpoint.max_msg_size
     }
 }
 
-impl Network for Reliable {
-    fn addressing(&self) -> Arc<dyn Addressing> {
-        self.0.clone()
-    }
+/// Ends the peer's access before the engine hears that its link has closed.
+struct Closing<'a>(Option<&'a mut Plane>);
 
-    fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
-        let datagrams = offers::datagrams(&self.0, &Info::default());
-        let links = weft_reliable::open(
-            Arc::new(Efa),
-            &datagrams,
-            info,
-            self.addressing(),
-            (Provider::Efa, Delivery::Unordered),
-        )?;
-        let longest_read = self.0.limits().rma;
-        let (reads, can_read) = (Reads::new(datagrams, longest_read), longest_read > 0);
-        Ok(Box::new(EfaTransport {
-            reads,
-            links,
-            can_read,
-            uses_reads: can_read && settings::USE_DEVICE_RDMA.get(),
-        }))
+impl Intercept for Closing<'_> {
+    fn closing(&mut self, _sink: &mut dyn Sink, link: LinkId) {
+        let Some(Plane { lanes, exposed, .. }) = &mut self.0 else { return };
+        lanes.remove(link);
+        // The peer may be alive and still reading, and must not get what the buffer holds next.
+        for payload in exposed.revoke_link(link) {
+            weft_memory::evict(payload.base.addr(), payload.len);
+        }
     }
 }
 
-struct EfaTransport {
-    reads: Reads,
-    links: ReliableTransport<DatagramEndpoint>,
-    can_read: bool,
-    uses_reads: bool,
+pub struct EfaTransport {
+    /// First, so that the device stops before the transfers go.
+    links: Links,
+    plane: Option<Plane>,
 }
 
-/// Ends a link's reads before the engine hears that it has closed.
-impl Intercept for &mut Reads {
-    fn closing(&mut self, sink: &mut dyn Sink, link: LinkId) {
-        self.abandon(link, sink);
+impl EfaTransport {
+    pub fn new(links: Links, plane: Option<Plane>) -> Self {
+        Self { links, plane }
+    }
+
+    /// Whether the target's processor carries out the application's reads, or its writes.
+    fn emulates(&self, writes: bool) -> bool {
+        let intent = Intent { writes, len: usize::MAX, key: None, is_quiet: true };
+        self.plane.as_ref().is_none_or(|plane| plane.path(intent) == Path::Stream)
+    }
+}
+
+impl RemoteMemory for EfaTransport {
+    #[inline]
+    fn path(&mut self, _link: LinkId, intent: Intent) -> Path {
+        self.plane.as_ref().map_or(Path::Stream, |plane| plane.path(intent))
+    }
+
+    fn keeps_order(&self, _link: LinkId) -> bool {
+        false
+    }
+
+    unsafe fn start(&mut self, link: LinkId, ticket: Ticket, transfer: Transfer<'_>) -> Start {
+        let Transfer { writes, local, remote, .. } = transfer;
+        match (self.plane.as_mut().filter(|plane| plane.allows(writes)), remote) {
+            (None, _) => Start::Declined,
+            (Some(plane), Remote::Key { .. }) if plane.needs_grant(writes, local.segment.len) => {
+                Start::Declined
+            }
+            // SAFETY: the caller's promise.
+            (Some(plane), _) => unsafe {
+                plane.lanes.start(&mut self.links, (link, ticket), transfer)
+            },
+        }
+    }
+
+    unsafe fn offer(
+        &mut self,
+        link: LinkId,
+        ticket: Ticket,
+        payload: Local<'_>,
+        grant: &mut [u8; GRANT_LIMIT],
+    ) -> Option<usize> {
+        let plane = self.plane.as_mut().filter(|plane| plane.is_used)?;
+        // SAFETY: the caller's promise.
+        unsafe { plane.exposed.offer(link, ticket, payload, grant) }
     }
 }
 
@@ -107,17 +165,27 @@ impl Transport for EfaTransport {
     }
 
     fn flush(&mut self) -> bool {
+        if let Some(plane) = &mut self.plane {
+            plane.lanes.post(&mut self.links);
+        }
         self.links.flush()
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) {
-        self.links.progress(&mut Relay { sink, intercept: &mut self.reads });
-        let below = self.links.below();
-        self.reads.advance(std::iter::from_fn(|| below.take_sibling_completion()), sink);
+        self.links.progress(&mut Relay { sink, intercept: Closing(self.plane.as_mut()) });
+        if let Some(plane) = &mut self.plane {
+            plane.lanes.advance(&mut self.links, sink, true);
+        }
     }
 
     fn upkeep(&mut self, now: Instant, sink: &mut dyn Sink) {
-        self.links.upkeep(now, &mut Relay { sink, intercept: &mut self.reads });
+        self.links.upkeep(now, &mut Relay { sink, intercept: Closing(self.plane.as_mut()) });
+        let Some(Plane { lanes, .. }) = &mut self.plane else { return };
+        lanes.advance(&mut self.links, sink, false);
+        // Only `progress` reports a payload, and a sleeper may be waiting for it.
+        if lanes.has_news() {
+            self.links.below().arm(Some(Duration::ZERO));
+        }
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -137,7 +205,13 @@ impl Transport for EfaTransport {
     }
 
     fn arm(&mut self) -> bool {
-        !self.reads.has_news() && self.links.arm()
+        if let Some(Plane { lanes, .. }) = &mut self.plane {
+            lanes.post(&mut self.links);
+            if lanes.has_news() {
+                return false;
+            }
+        }
+        self.links.arm()
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -149,66 +223,65 @@ impl Transport for EfaTransport {
     }
 
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
-        None
+        self.plane.is_some().then_some(self)
     }
 
     unsafe fn expose(
         &mut self,
-        link: LinkId,
-        ticket: Ticket,
-        payload: (Segment, Placement),
-        grant: &mut [u8; GRANT_LIMIT],
+        _link: LinkId,
+        _ticket: Ticket,
+        _payload: (Segment, Placement),
+        _grant: &mut [u8; GRANT_LIMIT],
     ) -> Option<usize> {
-        // SAFETY: the caller's promise.
-        self.uses_reads.then(|| unsafe {
-            self.reads.expose(self.links.below(), link, ticket, payload, grant)
-        })?
+        None
     }
 
     fn can_revoke(&self, _link: LinkId) -> bool {
-        // The cache keeps the registration, and its key stays valid.
-        false
+        self.plane.as_ref().is_none_or(|plane| plane.exposed.can_revoke())
     }
 
     fn revoke(&mut self, ticket: Ticket) {
-        self.reads.revoke(ticket);
+        if let Some(plane) = &mut self.plane {
+            plane.exposed.revoke(ticket);
+        }
     }
 
     unsafe fn fetch(
         &mut self,
-        link: LinkId,
-        ticket: Ticket,
-        grant: &[u8],
-        into: (Segment, Placement),
+        _link: LinkId,
+        _ticket: Ticket,
+        _grant: &[u8],
+        _into: (Segment, Placement),
     ) -> bool {
-        let Some(route) = self.links.route(link).filter(|_| self.uses_reads) else { return false };
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.reads.fetch(self.links.below(), (link, PeerId(route.0)), ticket, grant, into)
-        }
-        .is_some()
+        false
     }
 
     fn option(&self, option: EndpointOption) -> Result<usize> {
-        if option == options::USE_DEVICE_RDMA {
-            Ok(self.uses_reads.into())
-        } else {
-            options::get(option)
-        }
+        Ok(match option {
+            options::USE_DEVICE_RDMA => self.plane.as_ref().is_some_and(|it| it.is_used).into(),
+            options::EMULATED_READ => self.emulates(false).into(),
+            options::EMULATED_WRITE => self.emulates(true).into(),
+            _ => options::get(option)?,
+        })
     }
 
     fn set_option(&mut self, option: EndpointOption, value: usize) -> Result<()> {
         let wanted = value != 0;
-        match option {
-            options::USE_DEVICE_RDMA if settings::USE_DEVICE_RDMA.given() == Some(!wanted) => {
+        match (option, &mut self.plane) {
+            (options::USE_DEVICE_RDMA, _) if settings::USE_DEVICE_RDMA.given() == Some(!wanted) => {
                 Err(Errno::EINVAL.because("FI_EFA_USE_DEVICE_RDMA says otherwise"))
             }
-            options::USE_DEVICE_RDMA if wanted && !self.can_read => {
+            (options::USE_DEVICE_RDMA, None) if wanted => {
                 Err(Errno::EOPNOTSUPP.because("this EFA device cannot read"))
             }
-            options::USE_DEVICE_RDMA => {
-                self.uses_reads = wanted;
+            (options::USE_DEVICE_RDMA, plane) => {
+                plane.iter_mut().for_each(|plane| plane.is_used = wanted);
                 Ok(())
+            }
+            (options::EMULATED_READ | options::EMULATED_WRITE, _) => {
+                let refusal = "it follows from the device, FI_MR_ALLOCATED and USE_DEVICE_RDMA";
+                let holds = self.option(option)? == value;
+                holds.then_some(()).ok_or_else(|| Errno::EOPNOTSUPP.because(refusal))
             }
             _ => options::set(option, value),
         }

@@ -1,53 +1,164 @@
-//! efa's options, and its use of the device's reads.
+//! efa's options, and its use of the device's reads and writes.
 
+use std::ffi::{c_int, c_ulong};
 use std::mem::MaybeUninit;
 
-use weft_api::{Access, AvAttr, AvFlags, Bind, EndpointOption, EndpointType, Errno, Resource};
+use weft_api::{
+    Access, AvAttr, AvFlags, Bind, EndpointOption, EndpointType, Errno, MrMode, PeerId,
+    RemoteSegment, Resource,
+};
+use weft_transport_kit::Contract;
 
-use crate::harness::{Site, for_each};
+use crate::harness::{End, Site, for_each, stand_in};
 
-const EMULATED_WRITE: EndpointOption = EndpointOption((-(0xEFA << 16) + 2) as u32);
-const USE_DEVICE_RDMA: EndpointOption = EndpointOption(EMULATED_WRITE.0 + 2);
+const EMULATED_READ: EndpointOption = EndpointOption((-(0xEFA << 16) + 1) as u32);
+const EMULATED_WRITE: EndpointOption = EndpointOption(EMULATED_READ.0 + 1);
+const USE_DEVICE_RDMA: EndpointOption = EndpointOption(EMULATED_READ.0 + 3);
+const LEN: usize = 1 << 20;
+const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
+
+fn site() -> Site {
+    Site::open(weft_efa::provider(), EndpointType::RDM).unwrap()
+}
+
+/// Endpoints with their numbers, of which the first has a link to each other.
+fn linked<const COUNT: usize>(site: &Site) -> [(End, PeerId); COUNT] {
+    let vector = site.domain.clone().address_vector(&AvAttr::default()).unwrap();
+    let ends = [(); COUNT].map(|()| {
+        let end = site.end(&site.info);
+        end.endpoint.bind(Resource::AddressVector(vector.clone()), Bind::empty()).unwrap();
+        end.endpoint.enable().unwrap();
+        let peer = vector.insert(&end.endpoint.address().unwrap(), AvFlags::empty()).unwrap();
+        (end, peer)
+    });
+    ends[1..].iter().for_each(|(end, peer)| exchange(site, &ends[0].0, (end, *peer), 1));
+    ends
+}
+
+fn exchange(site: &Site, sender: &End, (receiver, peer): (&End, PeerId), len: usize) {
+    let (payload, room) = (site.buffer(len, 9, Access::SEND), site.buffer(len, 0, Access::RECV));
+    room.receive_on(&receiver.endpoint, 2);
+    payload.send_on(sender, peer);
+    assert_eq!(receiver.completion().unwrap().len, len);
+    sender.completion().unwrap();
+    assert!(room.bytes() == payload.bytes());
+}
+
+/// Gives how many bytes the device has read and written in this process.
+fn meter() -> Option<impl Fn() -> usize> {
+    // SAFETY: that is its type.
+    let moved: extern "C" fn() -> c_ulong = unsafe { stand_in(c"efa_stand_in_bytes_moved") }?;
+    Some(move || moved() as usize)
+}
 
 #[test]
 fn a_long_message_is_read_by_the_device_unless_that_is_turned_off() {
+    let Some(moved) = meter() else { return };
     for_each("FI_EFA_USE_DEVICE_RDMA", &["1", "0"], |setting| {
-        let (site, reads) =
-            (Site::open(weft_efa::provider(), EndpointType::RDM).unwrap(), setting == "1");
-        let vector = site.domain.clone().address_vector(&AvAttr::default()).unwrap();
-        let [sender, receiver] = [(); 2].map(|()| site.end(&site.info));
-        for end in [&sender, &receiver] {
-            assert_eq!(end.endpoint.option(EMULATED_WRITE), Ok(1));
-            assert_eq!(end.endpoint.option(USE_DEVICE_RDMA), Ok(reads.into()));
-            assert_eq!(
-                end.endpoint.set_option(USE_DEVICE_RDMA, (!reads).into()).unwrap_err().errno(),
-                Errno::EINVAL
-            );
-            end.endpoint.bind(Resource::AddressVector(vector.clone()), Bind::empty()).unwrap();
-            end.endpoint.enable().unwrap();
-        }
-        let peer = vector.insert(&receiver.endpoint.address().unwrap(), AvFlags::empty()).unwrap();
-        let (payload, room) =
-            (site.buffer(2 << 20, 9, Access::SEND), site.buffer(2 << 20, 0, Access::RECV));
+        let (site, is_used) = (site(), setting == "1");
+        let idle = site.end(&site.info).endpoint;
+        assert_eq!(idle.option(USE_DEVICE_RDMA), Ok(is_used.into()));
+        assert_eq!(idle.option(EMULATED_READ), Ok((!is_used).into()));
+        let refusal = idle.set_option(USE_DEVICE_RDMA, (!is_used).into()).unwrap_err();
+        assert_eq!(refusal.errno(), Errno::EINVAL);
 
-        let mut before = weft_memory::statistics();
-        for round in 0..3 {
-            // The first message opens the link, and is streamed.
-            if round == 1 {
-                before = weft_memory::statistics();
-            }
-            room.receive_on(&receiver.endpoint, 2);
-            payload.send_on(&sender, peer);
-            assert_eq!(receiver.completion().unwrap().len, 2 << 20);
-            sender.completion().unwrap();
-        }
-        assert!(room.bytes() == payload.bytes());
+        let [(sender, _), (receiver, peer)] = linked(&site);
+        exchange(&site, &sender, (&receiver, peer), LEN);
+        assert_eq!(moved(), if is_used { LEN } else { 0 });
         assert!(sender.queue.read(&mut [MaybeUninit::uninit()], &mut []).unwrap().is_empty());
-        let after = weft_memory::statistics();
-        let registered = if reads { 2 } else { 0 };
-        assert_eq!(
-            (after.misses - before.misses, after.hits - before.hits),
-            (registered, registered)
-        );
     });
+}
+
+#[test]
+fn the_device_reads_and_writes_as_far_as_it_can() {
+    let Some(moved) = meter() else { return };
+    for_each("EFA_STAND_IN_WRITES", &["1", "0"], |setting| {
+        let (site, can_write) = (site(), setting == "1");
+        assert!(site.info.domain.mr_mode.contains(MrMode::PROV_KEY | MrMode::VIRT_ADDR));
+        let [(initiator, _), (_target, peer)] = linked(&site);
+        assert_eq!(initiator.endpoint.option(EMULATED_WRITE), Ok((!can_write).into()));
+        let (payload, target) = (site.buffer(LEN, 7, Access::WRITE), site.buffer(LEN, 0, REMOTE));
+        let room = site.buffer(LEN, 0, Access::READ);
+
+        let beyond =
+            RemoteSegment { address: target.remote().address + LEN as u64, ..target.remote() };
+        payload.start_write(&initiator, peer, beyond).unwrap();
+        assert_eq!(initiator.completion().unwrap_err().errno(), Errno::EACCES);
+        assert_eq!(moved(), 0);
+
+        payload.start_write(&initiator, peer, target.remote()).unwrap();
+        initiator.completion().unwrap();
+        assert_eq!(moved(), if can_write { LEN } else { 0 });
+        room.start_read(&initiator, peer, target.remote()).unwrap();
+        initiator.completion().unwrap();
+        assert_eq!(moved(), if can_write { 2 * LEN } else { LEN });
+        assert!(room.bytes() == payload.bytes());
+    });
+}
+
+#[test]
+fn a_write_of_several_requests_lands_whole_or_not_at_all() {
+    let Some(moved) = meter() else { return };
+    for_each("WEFT_TEST_UNUSED", &["once"], |_| {
+        let site = site();
+        let [(initiator, _), (_target, peer)] = linked(&site);
+        let (payload, target) =
+            (site.buffer(4 * LEN, 7, Access::WRITE), site.buffer(4 * LEN, 0, REMOTE));
+        let shifted = RemoteSegment { address: target.remote().address + 1, ..target.remote() };
+        payload.start_write(&initiator, peer, shifted).unwrap();
+        assert_eq!(initiator.completion().unwrap_err().errno(), Errno::EACCES);
+        assert!(target.bytes() == vec![0; 4 * LEN]);
+
+        payload.start_write(&initiator, peer, target.remote()).unwrap();
+        initiator.completion().unwrap();
+        assert!(target.bytes() == payload.bytes());
+        assert_eq!(moved(), 4 * LEN);
+    });
+}
+
+#[test]
+fn a_silent_peer_holds_up_no_other() {
+    // SAFETY: those are their types.
+    let (Some(moved), Some(silence), Some(give_up)) = (unsafe {
+        let silence = stand_in::<extern "C" fn(u32)>(c"efa_stand_in_silence");
+        (meter(), silence, stand_in::<extern "C" fn() -> c_int>(c"efa_stand_in_give_up"))
+    }) else {
+        return;
+    };
+    for_each("WEFT_TEST_UNUSED", &["once"], |_| {
+        const COUNT: usize = 600;
+        let site = site();
+        let [(initiator, _), (silent, to_silent), (other, to_other)] = linked(&site);
+        let payload = site.buffer(64, 7, Access::WRITE | Access::SEND);
+        let [late, prompt] = [(); 2].map(|()| site.buffer(64, 0, REMOTE));
+        let address = silent.endpoint.address().unwrap();
+        silence(u16::from_ne_bytes([address[16], address[17]]).into());
+
+        // Each is more than the send queue holds.
+        for _ in 0..COUNT {
+            payload.start_write(&initiator, to_silent, late.remote()).unwrap();
+        }
+        (0..COUNT).for_each(|_| payload.send_on(&initiator, to_silent));
+        for _ in 0..COUNT {
+            payload.start_write(&initiator, to_other, prompt.remote()).unwrap();
+            initiator.completion().unwrap();
+        }
+        exchange(&site, &initiator, (&other, to_other), LEN);
+        assert_eq!((moved(), late.bytes()), (COUNT * 64 + LEN, vec![0; 64]));
+
+        assert!(give_up() > 0);
+        (0..2 * COUNT).for_each(|_| _ = initiator.completion().unwrap());
+        assert_eq!(late.bytes(), payload.bytes());
+    });
+}
+
+#[test]
+fn the_contract_holds() {
+    let info = site().info;
+    let network = weft_efa::network(&info).unwrap();
+    Contract::new(|| network.open(&info).unwrap())
+        .with_direct_transfers()
+        .with_regions(&*network)
+        .with_admission()
+        .check();
 }

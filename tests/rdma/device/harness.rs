@@ -1,5 +1,6 @@
 //! Endpoints and buffers, in one process.
 
+use std::ffi::CStr;
 use std::mem::MaybeUninit;
 use std::process::Command;
 use std::sync::Arc;
@@ -27,6 +28,21 @@ pub fn for_each(setting: &str, values: &[&str], test: impl FnOnce(&str)) {
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         assert!(output.status.success() && said.contains("1 passed"), "{value}: {said}");
     }
+}
+
+/// A function of a stand-in that is preloaded. Without it the test says that it is skipped.
+///
+/// # Safety
+/// `F` is the type of that function.
+pub unsafe fn stand_in<F>(name: &CStr) -> Option<F> {
+    // SAFETY: the name ends in a zero byte.
+    let function = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+    if function.is_null() {
+        eprintln!("skipped: no stand-in has {name:?}");
+        return None;
+    }
+    // SAFETY: the caller's promise.
+    Some(unsafe { std::mem::transmute_copy(&function) })
 }
 
 pub struct Site {
@@ -74,6 +90,7 @@ impl Site {
         (hints.endpoint.kind, hints.caps, hints.mode) = (kind, caps, Mode::RX_CQ_DATA);
         hints.domain.mr_mode =
             MrMode::LOCAL | MrMode::VIRT_ADDR | MrMode::ALLOCATED | MrMode::PROV_KEY;
+        hints.domain.mr_mode.set(MrMode::HMEM, kind == EndpointType::MSG);
         let info = registry.offers(&Query { hints: Some(&hints), ..Query::default() })?.remove(0);
         let fabric = registry.fabric(&info.fabric)?;
         // SAFETY: the offer is thread safe.
@@ -147,7 +164,7 @@ impl Buffer {
         RemoteSegment { address: self.segment.base as u64, len: self.segment.len, key }
     }
 
-    fn with<T>(&self, post: impl FnOnce(Buffers<'_>) -> T) -> T {
+    pub fn with<T>(&self, post: impl FnOnce(Buffers<'_>) -> T) -> T {
         post(Buffers {
             segments: &[self.segment],
             descriptors: &[self.region.as_ref().unwrap().descriptor()],
@@ -168,25 +185,31 @@ impl Buffer {
             .unwrap();
     }
 
-    pub fn write_on(&self, end: &End, target: RemoteSegment) -> Result<Completion> {
-        let (peer, context, flags) = (PeerId::ANY, Context(1), Flags::empty());
+    pub fn start_write(&self, end: &End, peer: PeerId, target: RemoteSegment) -> Result<()> {
+        let (context, flags) = (Context(1), Flags::empty());
         // SAFETY: as above.
         self.with(|buffers| unsafe {
             end.endpoint.write(&Rma { buffers, peer, remote: &[target], data: 0, context, flags })
-        })?;
-        end.completion()
+        })
+    }
+
+    pub fn write_on(&self, end: &End, target: RemoteSegment) -> Result<Completion> {
+        self.start_write(end, PeerId::ANY, target).and_then(|()| end.completion())
     }
 
     /// Fills the start of the buffer.
-    pub fn read_on(&self, end: &End, source: RemoteSegment) -> Result<Completion> {
-        let (peer, context, flags) = (PeerId::ANY, Context(1), Flags::empty());
+    pub fn start_read(&self, end: &End, peer: PeerId, source: RemoteSegment) -> Result<()> {
+        let (context, flags) = (Context(1), Flags::empty());
         let segments = &[Segment { len: source.len, ..self.segment }];
         // SAFETY: as above.
         self.with(|whole| unsafe {
             let buffers = Buffers { segments, ..whole };
             end.endpoint.read(&Rma { buffers, peer, remote: &[source], data: 0, context, flags })
-        })?;
-        end.completion()
+        })
+    }
+
+    pub fn read_on(&self, end: &End, source: RemoteSegment) -> Result<Completion> {
+        self.start_read(end, PeerId::ANY, source).and_then(|()| end.completion())
     }
 }
 

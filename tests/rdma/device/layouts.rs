@@ -107,9 +107,10 @@ fn queues_and_requests() {
             context qp_context pd send_cq recv_cq srq handle qp_num state qp_type mutex cond events_completed
         }
         start ibv_qp_ex {
-            qp_base comp_mask wr_id wr_flags wr_rdma_read wr_send wr_send_imm wr_set_ud_addr
+            qp_base comp_mask wr_id wr_flags wr_rdma_read wr_rdma_write wr_send wr_send_imm wr_set_ud_addr
             wr_set_inline_data_list wr_set_sge wr_set_sge_list wr_start wr_complete
         }
+        whole ibv_ece { vendor_id options comp_mask }
         whole ibv_data_buf { addr length }
         whole ibv_sge { addr length lkey }
         whole rdma_t { remote_addr rkey }
@@ -172,7 +173,8 @@ fn constants() {
         ibv_mw_type numbers: IBV_MW_TYPE_1;
         ibv_qp_init_attr_mask bits: IBV_QP_INIT_ATTR_PD IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         ibv_qp_create_send_ops_flags bits:
-            IBV_QP_EX_WITH_SEND IBV_QP_EX_WITH_SEND_WITH_IMM IBV_QP_EX_WITH_RDMA_READ;
+            IBV_QP_EX_WITH_SEND IBV_QP_EX_WITH_SEND_WITH_IMM IBV_QP_EX_WITH_RDMA_READ
+            IBV_QP_EX_WITH_RDMA_WRITE;
         ibv_wr_opcode numbers:
             IBV_WR_RDMA_WRITE IBV_WR_RDMA_WRITE_WITH_IMM IBV_WR_SEND IBV_WR_SEND_WITH_IMM
             IBV_WR_RDMA_READ IBV_WR_ATOMIC_CMP_AND_SWP IBV_WR_ATOMIC_FETCH_AND_ADD;
@@ -182,7 +184,7 @@ fn constants() {
             IBV_WC_LOC_ACCESS_ERR IBV_WC_REM_INV_REQ_ERR IBV_WC_REM_ACCESS_ERR IBV_WC_REM_OP_ERR
             IBV_WC_RETRY_EXC_ERR IBV_WC_RNR_RETRY_EXC_ERR IBV_WC_REM_INV_RD_REQ_ERR
             IBV_WC_REM_ABORT_ERR IBV_WC_RESP_TIMEOUT_ERR;
-        ibv_wc_opcode numbers: IBV_WC_RECV_RDMA_WITH_IMM;
+        ibv_wc_opcode numbers: IBV_WC_RDMA_READ IBV_WC_RECV_RDMA_WITH_IMM;
         ibv_wc_flags bits: IBV_WC_WITH_IMM;
         rdma_port_space numbers: RDMA_PS_TCP;
         rdma_cm_event_type numbers:

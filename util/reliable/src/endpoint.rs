@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use weft_api::layer_options::{REPORT_UNREACHABLE, WAKE_ON_ARRIVAL};
 use weft_api::{
-    Address, AvAttr, AvType, EndpointOption, Errno, Fabric, Info, Progress, Result, Threading,
-    Token,
+    Address, AvAttr, AvType, Endpoint, EndpointOption, Errno, Fabric, Info, Progress, Result,
+    Threading, Token,
 };
 use weft_lower::{
-    BareEndpoint, Bindings, Completed, Layout, LowerDomain, LowerEndpoint, LowerQueue, ReceiveSlots,
+    Bindings, Completed, Layout, LowerDomain, LowerEndpoint, LowerQueue, ReceiveSlots,
 };
 
 use crate::outlet::{BATCH, EndpointOutlet};
@@ -29,12 +29,13 @@ const BUFFERED_SLOT_MEMORY: usize = 256 << 10;
 /// longer than the system calls that end a watch and begin the next.
 const POLLS_WHILE_WATCHED: u32 = 1024;
 
-/// One endpoint of the provider below, in a domain of its own.
+/// One endpoint of the provider below.
 pub struct DatagramEndpoint {
     receives: ReceiveSlots,
     outlet: EndpointOutlet,
     receive_queue: LowerQueue,
-    domain: LowerDomain,
+    _domain: Arc<LowerDomain>,
+    longest: usize,
     capacity: usize,
     quotes: HeldQuotes,
     sleep_set: SleepSet,
@@ -45,13 +46,17 @@ pub struct DatagramEndpoint {
 }
 
 impl DatagramEndpoint {
-    /// Opens an endpoint from one of the fabric's `FI_EP_DGRAM` offers.
+    /// Opens an endpoint from one of the fabric's `FI_EP_DGRAM` offers, in a domain of its own.
     pub fn open(fabric: Arc<dyn Fabric>, info: &Info) -> Result<Self> {
         let mut info = info.clone();
         (info.domain.threading, info.domain.progress) = (Threading::DOMAIN, Progress::MANUAL);
         // SAFETY: its objects stay with `self`, whose calls never overlap.
-        let domain = unsafe { LowerDomain::open(fabric, info) }?;
-        let info = domain.info();
+        let domain = Arc::new(unsafe { LowerDomain::open(fabric, info) }?);
+        Self::open_in(&domain, domain.info())
+    }
+
+    /// The same in a domain that it may share.
+    pub fn open_in(domain: &Arc<LowerDomain>, info: &Info) -> Result<Self> {
         let longest = info.endpoint.max_msg_size;
         let injects = info.tx.inject_size >= longest
             && info.tx.iov_limit >= 3
@@ -78,7 +83,7 @@ impl DatagramEndpoint {
             reads: 0,
             capacity: longest,
         };
-        let LowerEndpoint { mut receives, transmits } = endpoint.with_slots(&domain, layout, 0)?;
+        let LowerEndpoint { mut receives, transmits } = endpoint.with_slots(domain, layout, 0)?;
         receives.post(drop)?;
 
         let outlet = EndpointOutlet::new(transmits, layout.sends, addresses, send_queue);
@@ -90,7 +95,8 @@ impl DatagramEndpoint {
             receives,
             outlet,
             receive_queue,
-            domain,
+            _domain: domain.clone(),
+            longest,
             capacity: buffer.unwrap_or(layout.receives * longest),
             quotes: HeldQuotes::default(),
             sleep_set: SleepSet::new()?,
@@ -99,31 +105,27 @@ impl DatagramEndpoint {
         })
     }
 
-    /// The provider's domain. Calls on it must not overlap with calls on the transport.
-    pub fn domain(&self) -> &LowerDomain {
-        &self.domain
+    /// The longest datagram.
+    pub fn longest(&self) -> usize {
+        self.longest
     }
 
     /// The address at which peers reach it.
     pub fn address(&self) -> Result<Address> {
-        self.outlet.address()
+        self.outlet.endpoint()?.address()
     }
 
-    /// Opens a second endpoint, whose peer numbers are those in a [`Route`](crate::Route), and
-    /// whose transmit operations end in [`take_sibling_completion`](Self::take_sibling_completion).
-    pub fn sibling(&self, info: &Info) -> Result<BareEndpoint> {
-        let bindings = Bindings {
-            addresses: Some(self.outlet.addresses()),
-            events: None,
-            transmits: self.outlet.queue().unwrap_or(&self.receive_queue),
-            receives: None,
-        };
-        self.domain.endpoint(info, Token::default(), bindings)
+    /// The endpoint itself, for reads and writes. Its peer numbers are those in a
+    /// [`Route`](crate::Route), and it is closed when this is dropped.
+    #[inline]
+    pub fn endpoint(&self) -> Result<&dyn Endpoint> {
+        self.outlet.endpoint()
     }
 
-    /// The next operation of a sibling that has ended.
-    pub fn take_sibling_completion(&mut self) -> Option<Completed> {
-        self.outlet.take_sibling_completion()
+    /// The next of those reads and writes that has ended.
+    #[inline]
+    pub fn take_rma_completion(&mut self) -> Option<Completed> {
+        self.outlet.take_rma_completion()
     }
 
     /// How many bytes can arrive at once without any being dropped.

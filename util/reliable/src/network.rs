@@ -61,8 +61,8 @@ impl Network for DatagramNetwork {
 
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
         let DatagramFabric { fabric, provider, delivery, lower } = &self.fabric;
-        let kind = (*provider, *delivery);
-        Ok(Box::new(open(fabric.clone(), &lower(info)?, info, self.addressing(), kind)?))
+        let below = DatagramEndpoint::open(fabric.clone(), &lower(info)?)?;
+        Ok(Box::new(open(below, info, self.addressing(), (*provider, *delivery))?))
     }
 }
 
@@ -80,21 +80,19 @@ fn addressing(fabric: Arc<dyn Fabric>, lower: &Info) -> Result<Arc<dyn Addressin
     })
 }
 
-/// Opens the transport of the reliable endpoint `info` on the datagram offer `lower`.
+/// Opens the transport of the reliable endpoint `info` on a datagram endpoint.
 pub fn open(
-    fabric: Arc<dyn Fabric>,
-    lower: &Info,
+    below: DatagramEndpoint,
     info: &Info,
     addressing: Arc<dyn Addressing>,
     (provider, delivery): (Provider, Delivery),
 ) -> Result<ReliableTransport<DatagramEndpoint>> {
     let key = Key::choose(&info.endpoint.auth_key)?;
-    let below = DatagramEndpoint::open(fabric, lower)?;
     let config = Config {
         address: addressing.canonical(&below.address()?)?,
         addressing,
         delivery,
-        datagram: lower.endpoint.max_msg_size,
+        datagram: below.longest(),
         window: WINDOW.given().unwrap_or(WINDOW.get().min(below.capacity())),
         policy: Policy::configured(provider),
         key,

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use hashbrown::HashMap;
 use weft_api::{
-    Address, AddressVector, AvFlags, Buffers, Context, EndpointOption, Errno, Error, Flags,
+    AddressVector, AvFlags, Buffers, Context, Endpoint, EndpointOption, Errno, Error, Flags,
     Message, PeerId, Result, Segment,
 };
 use weft_lower::{Completed, LowerQueue, TransmitSlots, Transmitted};
@@ -29,21 +30,55 @@ struct Sends {
     slots: TransmitSlots,
     /// For each posted slot: its destination, and what it carries.
     posted: Vec<Option<(Route, Option<Receipt>)>>,
+    /// How many of those go to each destination that has any.
+    shares: HashMap<Route, usize>,
+    free: usize,
     bounced: Vec<Receipt>,
-    of_siblings: VecDeque<Completed>,
+    of_rma: VecDeque<Completed>,
     last_error: Option<Errno>,
 }
 
 impl Sends {
+    /// A device may keep sends to a silent host for seconds. So no destination gets more slots than
+    /// it leaves to the others.
+    #[inline]
+    fn has_room_for(&self, to: Route) -> bool {
+        self.shares.get(&to).copied().unwrap_or(0) < self.free
+    }
+
+    #[inline]
+    fn post(
+        &mut self,
+        to: Route,
+        parts: [&[u8]; 3],
+        receipt: Option<Receipt>,
+        flags: Flags,
+    ) -> Result<()> {
+        if !self.has_room_for(to) {
+            return Err(Errno::EAGAIN.into());
+        }
+        let slot = self.slots.send(&parts.map(SharedBytes::from), PeerId(to.0), flags)?;
+        self.posted[slot] = Some((to, receipt));
+        *self.shares.entry(to).or_default() += 1;
+        self.free -= 1;
+        Ok(())
+    }
+
+    #[inline]
+    fn take_back(&mut self, slot: usize) -> Option<Receipt> {
+        let (to, receipt) = self.posted[slot].take()?;
+        self.shares.entry(to).and_replace_entry_with(|_, share| (share > 1).then(|| share - 1));
+        self.free += 1;
+        receipt
+    }
+
     fn complete(&mut self, completed: Completed) {
         let (receipt, report) = match self.slots.complete(completed) {
-            Ok((Transmitted::Send(slot), report)) => {
-                (self.posted[slot].take().and_then(|sent| sent.1), report)
-            }
+            Ok((Transmitted::Send(slot), report)) => (self.take_back(slot), report),
             Ok((Transmitted::Read(_), _)) => unreachable!("these slots start no reads"),
             // An inject has no context, and shows up only if it fails.
             Err(other) if other.context() == Context::default() => (None, other.into_report()),
-            Err(other) => return self.of_siblings.push_back(other),
+            Err(other) => return self.of_rma.push_back(other),
         };
         if let Some(failure) = report.failure() {
             self.bounced.extend(receipt);
@@ -68,13 +103,15 @@ impl EndpointOutlet {
         addresses: Arc<dyn AddressVector>,
         queue: Option<LowerQueue>,
     ) -> Self {
-        let (posted, bounced, of_siblings) = (vec![None; slot_count], Vec::new(), VecDeque::new());
-        let sends = Sends { slots, posted, bounced, of_siblings, last_error: None };
+        let (posted, bounced, of_rma) = (vec![None; slot_count], Vec::new(), VecDeque::new());
+        let (shares, free) = (HashMap::new(), slot_count);
+        let sends = Sends { slots, posted, shares, free, bounced, of_rma, last_error: None };
         Self { sends, addresses, queue, retiring: Vec::new() }
     }
 
-    pub fn address(&self) -> Result<Address> {
-        self.sends.slots.endpoint()?.address()
+    #[inline]
+    pub fn endpoint(&self) -> Result<&dyn Endpoint> {
+        self.sends.slots.endpoint()
     }
 
     /// Sets a switch that the provider need not have.
@@ -123,13 +160,13 @@ impl EndpointOutlet {
         self.sends.bounced.pop()
     }
 
-    pub fn take_sibling_completion(&mut self) -> Option<Completed> {
-        self.sends.of_siblings.pop_front()
+    pub fn take_rma_completion(&mut self) -> Option<Completed> {
+        self.sends.of_rma.pop_front()
     }
 
     /// Whether it holds something that no queue will announce any more.
     pub fn has_news(&self) -> bool {
-        !self.sends.bounced.is_empty() || !self.sends.of_siblings.is_empty()
+        !self.sends.bounced.is_empty() || !self.sends.of_rma.is_empty()
     }
 
     pub fn log(&mut self, error: &Error) {
@@ -153,7 +190,7 @@ impl Outlet for EndpointOutlet {
     }
 
     fn release(&mut self, route: Route) {
-        if self.sends.posted.iter().flatten().any(|(to, _)| *to == route) {
+        if self.sends.shares.contains_key(&route) {
             self.retiring.push(route);
         } else if let Err(error) = self.addresses.remove(PeerId(route.0)) {
             self.log(&error);
@@ -165,11 +202,10 @@ impl Outlet for EndpointOutlet {
         let sent = if self.queue.is_none() {
             self.inject(to, parts, flags)
         } else {
-            if !self.sends.slots.has_free() {
+            if !self.sends.has_room_for(to) {
                 self.reap();
             }
-            let slot = self.sends.slots.send(&parts.map(SharedBytes::from), PeerId(to.0), flags);
-            slot.map(|slot| self.sends.posted[slot] = Some((to, receipt)))
+            self.sends.post(to, parts, receipt, flags)
         };
         sent.inspect_err(|error| self.log(error)).is_ok()
     }

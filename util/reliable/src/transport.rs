@@ -70,9 +70,17 @@ impl<D: Datagrams> ReliableTransport<D> {
         &mut self.below
     }
 
-    /// The lower layer's number for a link's peer.
+    /// The lower layer's number for a link's peer, until the link ends or is closed.
+    #[inline]
     pub fn route(&self, link: LinkId) -> Option<Route> {
         self.protocol.route(link)
+    }
+
+    /// While a link is held its end is not reported, so the engine keeps the buffers of transfers
+    /// that a device has yet to give back.
+    #[inline]
+    pub fn hold(&mut self, link: LinkId, is_held: bool) {
+        self.protocol.hold(link, is_held);
     }
 
     /// What it has dropped and repeated.

@@ -64,8 +64,19 @@ impl Protocol {
         &self.config.address
     }
 
+    /// `None` once the link is ending.
+    #[inline]
     pub fn route(&self, id: LinkId) -> Option<Route> {
-        self.links.get(id.0 as usize).map(Link::route)
+        self.links.get(id.0 as usize).filter(|link| !link.is_ending()).map(Link::route)
+    }
+
+    #[inline]
+    pub fn hold(&mut self, id: LinkId, is_held: bool) {
+        let Some(link) = self.links.get_mut(id.0 as usize) else { return };
+        link.hold(is_held);
+        if link.is_ending() {
+            self.links.enqueue(id.0 as usize);
+        }
     }
 
     /// When `advance` next has something to do, unless a datagram arrives.

@@ -21,7 +21,7 @@ pub enum Delivery {
 }
 
 /// The lower layer's number for a destination. Equal addresses have equal routes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Route(pub u64);
 
 /// Names a packet, for the lower layer to hand back if it could not be delivered.

@@ -79,6 +79,8 @@ pub struct Link {
     prober: Prober,
     /// Why it has ended. It stays until its backlog is delivered.
     end: Option<Error>,
+    /// Whether its end has to wait for a transfer beside the stream.
+    is_held: bool,
     /// Whether its last write was cut short.
     is_blocked: bool,
     /// The round of progress and the time of its last write.
@@ -108,6 +110,7 @@ impl Link {
             view,
             prober: Prober::new(config.policy, now),
             end: None,
+            is_held: false,
             is_blocked: false,
             last_write: (0, 0),
         }
@@ -413,6 +416,18 @@ impl Link {
         }
     }
 
+    /// Whether it has ended, or the engine has closed it.
+    #[inline]
+    pub fn is_ending(&self) -> bool {
+        self.has_ended() || self.view != EngineView::InUse
+    }
+
+    /// Keeps its end from being reported, or lets that happen again.
+    #[inline]
+    pub fn hold(&mut self, is_held: bool) {
+        self.is_held = is_held;
+    }
+
     /// Ends it now. What has arrived is still delivered.
     pub fn end(&mut self, cause: Error) {
         self.end.get_or_insert(cause);
@@ -452,7 +467,7 @@ impl Link {
     /// Delivers, sends and reports what is due.
     #[inline]
     pub fn serve(&mut self, io: &mut Io<'_>, config: &Config, sink: &mut dyn Sink) -> Served {
-        if self.view == EngineView::Closing {
+        if self.view == EngineView::Closing && !self.is_held {
             self.report_end(config, closed_here(), sink);
         }
         let (id, in_use) = (self.id(), self.view == EngineView::InUse);
@@ -472,7 +487,7 @@ impl Link {
         if !self.has_ended() {
             self.advance(io, config);
         }
-        let is_over = self.has_ended() && !has_backlog;
+        let is_over = self.has_ended() && !has_backlog && !self.is_held;
         if is_over
             && in_use
             && let Some(cause) = self.end.clone()
