@@ -10,7 +10,7 @@ use weft_runtime::service::{TaskHandle, watch_readable};
 
 #[derive(Default)]
 pub struct WatchList {
-    /// Readable when there is progress to make.
+    /// Readable when there is progress to make. One that endpoints share is there once for each.
     descriptors: Vec<RawFd>,
     /// The epoll sets handed to the application. Each holds `descriptors` itself, because the
     /// kernel allows few levels of nesting and layered providers need them.
@@ -44,7 +44,11 @@ impl WatchList {
     }
 
     pub fn remove(&mut self, fd: BorrowedFd<'_>) {
-        self.descriptors.retain(|&watched| watched != fd.as_raw_fd());
+        let place = self.descriptors.iter().position(|&watched| watched == fd.as_raw_fd());
+        place.map(|place| self.descriptors.remove(place));
+        if self.descriptors.contains(&fd.as_raw_fd()) {
+            return;
+        }
         for set in self.exported.iter().filter_map(Weak::upgrade) {
             // Fails only for one that was not in the set.
             let _ = epoll::delete(&set, fd);
