@@ -4,16 +4,18 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hashbrown::HashSet;
-use weft_api::{Address, Errno, Event, Handle, Info, Token};
+use weft_api::{Address, Errno, Error, Event, Handle, Info, Token};
 use weft_connect::{Admission, Crossings, Interval, Policy, Provider, Redial, RefusalLog, Timer};
-use weft_connect::{HALF_OPEN_LIMIT, closed_here, handshake_timed_out, peer_left};
+use weft_connect::{HALF_OPEN_LIMIT, Refusal, handshake_timed_out, peer_left};
 use weft_transport::{LinkId, Sink};
 use zerocopy::IntoBytes;
 
+use crate::buffers::Buffers;
 use crate::handshake::{Identity, Transcript};
 use crate::link::{Link, SHORTEST_POLL, Status};
 use crate::links::Links;
 use crate::lower::Lower;
+use crate::wire::{Hello, Pass, Seal, WRONG_KEY};
 
 /// A token's low half names the link, and its high half the attempt.
 const LINK_BITS: u32 = usize::BITS / 2;
@@ -26,6 +28,8 @@ pub struct Connector {
     in_transition: HashSet<LinkId>,
     admission: Admission<u32>,
     admits_callers: bool,
+    /// The links whose initiators are dialling, which have as long as a caller.
+    dialling: Admission<u32>,
     crossings: Crossings<Vec<u8>, Token>,
     is_parting: bool,
     refusals: RefusalLog,
@@ -46,6 +50,7 @@ impl Connector {
             policy,
             in_transition: HashSet::new(),
             admission: Admission::without_eviction(HALF_OPEN_LIMIT),
+            dialling: Admission::without_eviction(usize::MAX),
             refusals: RefusalLog::new(policy.provider),
             attempts: 0,
             timer: Timer::default(),
@@ -59,7 +64,7 @@ impl Connector {
 
     #[inline]
     pub fn is_busy(&self) -> bool {
-        !self.in_transition.is_empty()
+        !self.in_transition.is_empty() || self.dialling.deadline().is_some()
     }
 
     /// When [`run_timers`](Self::run_timers) next has something to do.
@@ -74,7 +79,7 @@ impl Connector {
     /// From now on bytes are confirmed only by the peer, also on the links that have yet to open.
     pub fn part(&mut self, links: &mut Links) {
         self.is_parting = true;
-        links.activate_all(Link::part);
+        links.activate_all(|link, _| link.part());
     }
 
     fn watch(&mut self, id: LinkId) {
@@ -90,55 +95,73 @@ impl Connector {
     pub fn call(&mut self, links: &mut Links, peer: Address) -> LinkId {
         self.crossings.call_started(&peer.to_vec(), links.next_id());
         let id = links.insert(Link::new(peer, Some(Redial::new(self.policy, Instant::now()))));
-        self.dial(id, &mut links[id]);
+        self.dial(links, id);
         id
     }
 
-    fn dial(&mut self, id: LinkId, link: &mut Link) {
-        link.dial(id, self.next_token(id), &self.lower, &self.identity);
+    fn dial(&mut self, links: &mut Links, id: LinkId) {
+        let ((link, buffers), token) = (links.with_buffers(id), self.next_token(id));
+        link.dial(id, token, (&self.lower, &self.identity), buffers);
         self.watch(id);
+    }
+
+    /// Has a link's initiator call the peer's target.
+    #[cold]
+    pub fn dial_target(&mut self, link: &mut Link, id: LinkId) {
+        link.dial_target(self.next_token(id), &self.lower, &self.identity);
+        self.dialling.leave(&id.0);
+        self.dialling.enter(id.0, Instant::now());
+        self.timer.expire_by(self.dialling.deadline());
     }
 
     /// A request that is dropped is rejected, and its caller tries again.
     fn answer(&mut self, links: &mut Links, info: Info, data: &[u8]) {
+        if let Some(pass) = Pass::decode(data) {
+            return self.answer_initiator(links, info, pass);
+        }
         let Some(Handle::Request(request)) = info.handle.clone() else { return };
-        let Ok(callee) = self.identity.terms() else { return };
+        let id = links.next_id();
+        let Ok(callee) = self.identity.terms(links.buffers.room(), id) else { return };
         let from = info.dest_addr.clone().unwrap_or_default();
-        let caller = match self.identity.read_terms(data) {
+        // Our terms let the caller find the same fault.
+        let reject = |seal| {
+            _ = self.lower.listener().reject(request, Hello { terms: callee, seal }.as_bytes());
+        };
+        let caller = match self.identity.read_hello(data, None) {
             Ok(caller) => caller,
             Err(refusal) => {
-                // Our terms let the caller find the same fault.
-                let _ = self.lower.listener().reject(request, callee.as_bytes());
+                reject(if refusal == Refusal::WrongKey { WRONG_KEY } else { Seal::default() });
                 return self.refusals.record(self.identity.display(&from), &refusal.into());
             }
         };
         if !self.admits_callers || !self.admission.has_room() {
-            let _ = self.lower.listener().reject(request, callee.as_bytes());
-            return;
+            return reject(Seal::default());
         }
-        let (id, mut link) = (links.next_id(), Link::new(from, None));
-        let token = self.next_token(id);
-        if let Err(error) = link.accept(id, token, info, Transcript { caller, callee }, &self.lower)
-        {
+        let (mut link, request) = (Link::new(from, None), (info, self.next_token(id)));
+        let (terms, us) = (Transcript { caller, callee }, (&*self.lower, &self.identity));
+        if let Err(error) = link.accept(request, terms, us, &mut links.buffers) {
             return self.refusals.record(self.identity.display(link.peer()), &error);
         }
         self.admission.enter(links.insert(link).0, Instant::now());
         self.watch(id);
     }
 
-    pub fn close(&mut self, links: &mut Links, id: LinkId) {
-        if let Some(link) = links.activate(id) {
-            link.close();
-            self.watch(id);
+    /// Its caller may be the peer of a link that has just ended, so a refusal is no news.
+    fn answer_initiator(&mut self, links: &mut Links, info: Info, pass: Pass) {
+        let id = LinkId(pass.link.get());
+        if let Some(link) = links.get_mut(id)
+            && let token = self.next_token(id)
+            && let Err(error) =
+                link.admit_initiator((info, pass), token, &self.lower, &self.identity)
+        {
+            tracing::info!("refusing an RMA connection: {error}");
         }
     }
 
-    /// Disconnects a link that is closing at once, so that its peer reads no more of our memory.
-    pub fn cut_if_closing(&mut self, links: &mut Links, id: LinkId) {
-        if links.get_mut(id).is_some_and(|link| link.is_closing()) {
-            self.catch_up(links);
-            links.activate(id).into_iter().for_each(|link| link.fail(closed_here()));
-            links.disconnect(id, self.lower.completions());
+    pub fn close(&mut self, links: &mut Links, id: LinkId) {
+        if let Some((link, buffers)) = links.activate(id) {
+            link.close(buffers);
+            self.watch(id);
         }
     }
 
@@ -147,18 +170,29 @@ impl Connector {
             match self.lower.events().read(false) {
                 Ok(None) => return,
                 Ok(Some(Event::Request { info, data, .. })) => self.answer(links, *info, &data),
-                Ok(Some(Event::Connected { source, data })) => {
-                    with_link(links, source, |link| link.connected(&data, &self.identity));
-                }
+                Ok(Some(Event::Connected { source, data })) => self.connected(links, source, &data),
                 Ok(Some(Event::Shutdown { source })) => {
-                    with_link(links, source, |link| link.fail(peer_left()));
+                    ended(links, source, &peer_left(), |link| link.fail(peer_left()));
                 }
                 Ok(Some(_)) => {}
                 Err(_) => {
                     let Some(failure) = self.lower.events().read_failure(false) else { return };
-                    with_link(links, failure.source, |link| link.failed(failure, &self.identity));
+                    let (source, cause) = (failure.source, failure.error.clone());
+                    ended(links, source, &cause, |link| link.failed(failure, &self.identity));
                 }
             }
+        }
+    }
+
+    fn connected(&mut self, links: &mut Links, token: Token, data: &[u8]) {
+        let id = link_of(token);
+        let Some((link, buffers)) = links.activate(id) else { return };
+        if link.token() == token {
+            return link.connected(data, &self.identity, buffers);
+        }
+        link.rma_connected(token, data, &self.lower, &self.identity);
+        if link.initiator().is_none_or(|it| !it.is_dialling()) {
+            self.dialling.leave(&id.0);
         }
     }
 
@@ -179,10 +213,16 @@ impl Connector {
         sink: &mut dyn Sink,
         deliver: bool,
     ) -> bool {
-        if links[id].is_due_to_disconnect() {
+        let (link, buffers) = links.with_buffers(id);
+        if link.is_due_to_disconnect(buffers) {
             // What came before the end still counts, and closing an endpoint may discard it.
             self.catch_up(links);
             links.disconnect(id, self.lower.completions());
+        }
+        if links[id].initiator().is_some_and(|it| it.is_due_to_disconnect()) {
+            while links.read_completions(self.lower.completions()) {}
+            links.disconnect_initiator(id, self.lower.completions());
+            self.dialling.leave(&id.0);
         }
         self.read_greeting(links, id);
         if links[id].try_open() {
@@ -194,8 +234,11 @@ impl Connector {
             }
             self.settled(links, id);
         }
-        let link = &mut links[id];
-        let cause = match link.serve_in_transition(id, (sink, deliver), &self.identity) {
+        let (link, buffers) = links.with_buffers(id);
+        // SAFETY: a link is disconnected only above, which empties the queue.
+        let status =
+            unsafe { link.serve_in_transition(id, (sink, deliver), &self.identity, buffers) };
+        let cause = match status {
             Status::Ended(cause) => cause,
             Status::Busy => return true,
             Status::Idle => {
@@ -224,7 +267,8 @@ impl Connector {
 
     /// Reads a greeting, and welcomes its caller unless that must wait for our own call.
     fn read_greeting(&mut self, links: &mut Links, id: LinkId) {
-        match links[id].read_greeting(&self.identity) {
+        let (link, buffers) = links.with_buffers(id);
+        match link.read_greeting(&self.identity, buffers) {
             Ok(false) => {}
             Ok(true) => {
                 self.admission.leave(&id.0);
@@ -242,7 +286,7 @@ impl Connector {
     }
 
     fn welcome(&self, links: &mut Links, caller: Token) {
-        with_link(links, caller, |link| link.welcome(self.admits_callers));
+        with_link(links, caller, |link, buffers| link.welcome(self.admits_callers, buffers));
     }
 
     /// A link has opened or ended.
@@ -265,16 +309,21 @@ impl Connector {
         for id in self.admission.take_expired(now) {
             links[LinkId(id)].fail(handshake_timed_out());
         }
+        for id in self.dialling.take_expired(now) {
+            let initiator = links.activate(LinkId(id)).and_then(|(link, _)| link.initiator());
+            initiator.into_iter().for_each(|it| it.fail(&handshake_timed_out()));
+        }
+        self.timer.expire_by(self.dialling.deadline());
         for caller in self.crossings.take_expired(now) {
             self.welcome(links, caller);
         }
         self.timer.expire_by(self.crossings.deadline());
         for id in self.in_transition.iter().copied().collect::<Vec<_>>() {
-            let Some(link) = links.activate(id) else { continue };
+            let Some((link, _)) = links.activate(id) else { continue };
             if link.review(now, &self.identity, self.policy) {
-                self.dial(id, link);
+                self.dial(links, id);
             }
-            self.timer.expire_by(link.next_review(now));
+            self.timer.expire_by(links[id].next_review(now));
         }
         if self.probes.take_expired(now) {
             links.probe();
@@ -283,11 +332,23 @@ impl Connector {
     }
 }
 
+fn link_of(token: Token) -> LinkId {
+    LinkId((token.0 & ((1 << LINK_BITS) - 1)) as u32)
+}
+
 /// Acts on the link whose present attempt has this token.
-fn with_link(links: &mut Links, token: Token, action: impl FnOnce(&mut Link)) {
-    let id = LinkId((token.0 & ((1 << LINK_BITS) - 1)) as u32);
-    if let Some(link) = links.get_mut(id).filter(|link| link.token() == token) {
-        action(link);
-        links.activate(id);
+fn with_link(links: &mut Links, token: Token, action: impl FnOnce(&mut Link, &mut Buffers)) {
+    if let Some((link, buffers)) = links.activate(link_of(token)).filter(|it| it.0.token() == token)
+    {
+        action(link, buffers);
+    }
+}
+
+/// A connection has ended. `fail` acts on its link, unless it was only for RMA.
+fn ended(links: &mut Links, token: Token, cause: &Error, fail: impl FnOnce(&mut Link)) {
+    match links.activate(link_of(token)) {
+        Some((link, _)) if link.token() == token => fail(link),
+        Some((link, _)) => link.rma_failed(token, cause),
+        None => {}
     }
 }

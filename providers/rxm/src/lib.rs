@@ -1,19 +1,21 @@
 //! The `ofi_rxm` provider: unconnected reliable endpoints over any provider's `FI_EP_MSG` ones.
 //!
 //! Each peer gets a connection on first use. Short messages are copied through registered buffers
-//! under credits, and the receiver reads long ones straight from the sender's memory.
+//! under credits. Long ones, reads and writes are the device's, on connections of their own.
 
+mod buffers;
 mod burst;
 mod confirmations;
 mod connection;
 mod connector;
-mod direct;
 mod handshake;
+mod initiator;
 mod link;
 mod links;
 mod lower;
 mod network;
 mod settings;
+mod target;
 #[cfg(test)]
 mod tests;
 mod transport;
@@ -23,9 +25,10 @@ use std::sync::Arc;
 
 use weft_api::settings::Definition;
 use weft_api::{
-    AddressFormat, Caps, EndpointType, Fabric, FabricAttr, Info, Lookup, Progress, Protocol,
-    Provider, Query, Result, Role,
+    AddressFormat, Caps, EndpointType, Fabric, FabricAttr, Info, Lookup, MrMode, Progress,
+    Protocol, Provider, Query, Result, Role,
 };
+use weft_engine::Plane;
 
 use network::{RxmFabric, lower_hints};
 pub use wire::fuzz;
@@ -54,7 +57,9 @@ impl Provider for RxmProvider {
         let hints = lower_hints(query.hints.unwrap_or(&Info::default()), Caps::empty());
         let offers = below.offers(&Query { hints: Some(&hints), ..*query })?.into_iter();
         // Addresses of varying length are not handled.
-        let offers = offers.filter(|lower| lower.addr_format != AddressFormat::STR).map(offer);
+        let offers = offers
+            .filter(|lower| lower.addr_format != AddressFormat::STR)
+            .map(|lower| offer(lower, query));
         weft_engine::with_device_memory(offers.collect(), query)
     }
 
@@ -64,8 +69,10 @@ impl Provider for RxmProvider {
     }
 }
 
-fn offer(lower: Info) -> Info {
+fn offer(lower: Info, query: &Query<'_>) -> Info {
     let mut info = weft_engine::offer(EndpointType::RDM);
+    let pins = lower.domain.mr_mode.contains(MrMode::PROV_KEY);
+    Plane { pins, keeps_order: lower::keeps_order(&lower) }.fit(&mut info, query);
     let reach = (lower.caps | lower.domain.caps) & (Caps::LOCAL_COMM | Caps::REMOTE_COMM);
     info.caps |= reach;
     info.domain.caps |= reach;

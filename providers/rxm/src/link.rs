@@ -8,6 +8,7 @@
 //! ```
 //!
 //! A connection may fail at any stage. A caller that has not opened then pauses and tries again.
+//! The RMA connections come and go while the link is open, and end with it.
 
 use std::time::{Duration, Instant};
 
@@ -17,10 +18,13 @@ use weft_connect::{Policy, Redial, Refusal, Stopwatch, closed_here};
 use weft_transport::{LinkId, Sink};
 use zerocopy::IntoBytes;
 
+use crate::buffers::Buffers;
 use crate::connection::Connection;
-use crate::handshake::{Identity, Transcript};
+use crate::handshake::{Identity, Secret, Transcript};
+use crate::initiator::Initiator;
 use crate::lower::Lower;
-use crate::wire::Terms;
+use crate::target::Target;
+use crate::wire::{Pass, Terms};
 
 /// Bounds on the time between polls for a greeting, which does not wake the service thread.
 pub const SHORTEST_POLL: Duration = Duration::from_micros(500);
@@ -59,8 +63,13 @@ pub enum Status {
 
 pub struct Link {
     connection: Option<Connection>,
+    /// From the first transfer on.
+    initiator: Option<Box<Initiator>>,
+    target: Target,
+    /// From when both sides' terms are known, while the connection lasts.
+    secret: Option<Secret>,
     stage: Stage,
-    /// Its name in events, which no other attempt or link shares.
+    /// Its connection's name in events, which no other attempt or link shares.
     token: Token,
     /// A callee learns it in the handshake; until then it is where the request came from.
     peer: Address,
@@ -76,7 +85,19 @@ impl Link {
     /// A link that has yet to [`dial`](Self::dial), or without `redial` to [`accept`](Self::accept).
     pub fn new(peer: Address, redial: Option<Redial>) -> Self {
         let (stage, token, since) = (Stage::Paused, Token(0), Instant::now());
-        Self { connection: None, stage, token, peer, redial, since, verdict: None }
+        let (connection, initiator, target, secret) = Default::default();
+        Self {
+            connection,
+            initiator,
+            target,
+            secret,
+            stage,
+            token,
+            peer,
+            redial,
+            since,
+            verdict: None,
+        }
     }
 
     pub fn peer(&self) -> &Address {
@@ -101,10 +122,6 @@ impl Link {
         self.redial.is_some() || self.has_opened()
     }
 
-    pub fn is_closing(&self) -> bool {
-        matches!(self.stage, Stage::Closing(_))
-    }
-
     pub fn is_refused(&self) -> bool {
         matches!(self.stage, Stage::Refused)
     }
@@ -121,6 +138,70 @@ impl Link {
         self.connection.as_mut().filter(|_| matches!(self.stage, Stage::Open))
     }
 
+    #[inline]
+    pub fn initiator(&mut self) -> Option<&mut Initiator> {
+        self.initiator.as_deref_mut()
+    }
+
+    /// Its initiator, while transfers may start.
+    #[inline]
+    pub fn open_initiator(&mut self, id: LinkId, lower: &Lower) -> Option<&mut Initiator> {
+        self.open_connection().filter(|it| it.fault().is_none())?;
+        let registrar = lower.registrar()?;
+        Some(
+            self.initiator
+                .get_or_insert_with(|| Initiator::new(id, registrar.clone(), lower).into()),
+        )
+    }
+
+    /// Calls the peer's target, for the transfers that wait.
+    pub fn dial_target(&mut self, token: Token, lower: &Lower, me: &Identity) {
+        if let (Some(initiator), Some(secret)) = (&mut self.initiator, self.secret) {
+            initiator.dial(&self.peer, token, secret, lower, me);
+        }
+    }
+
+    /// Accepts a request for the peer's RMA connection. It may overtake the callee's greeting.
+    pub fn admit_initiator(
+        &mut self,
+        request: (Info, Pass),
+        token: Token,
+        lower: &Lower,
+        me: &Identity,
+    ) -> Result<()> {
+        let is_due = match self.stage {
+            Stage::Greeting(_) => self.redial.is_some(),
+            Stage::Ready | Stage::Open => true,
+            _ => false,
+        };
+        let secret = self.secret.filter(|_| is_due).ok_or(Errno::ENOTCONN)?;
+        self.target.admit(request, token, secret, (lower, me))
+    }
+
+    /// One of its RMA connections is ready. A target has sent `data` along.
+    pub fn rma_connected(&mut self, token: Token, data: &[u8], lower: &Lower, me: &Identity) {
+        let initiator = self.initiator.as_mut().filter(|it| it.has(token));
+        if let (Some(initiator), Some(secret)) = (initiator, self.secret) {
+            initiator.connected(data, secret, lower, me);
+        }
+    }
+
+    /// One of its RMA connections has ended, or could not be made.
+    pub fn rma_failed(&mut self, token: Token, cause: &Error) {
+        if self.target.has(token) {
+            self.target.close();
+        } else if let Some(initiator) = self.initiator.as_mut().filter(|it| it.has(token)) {
+            initiator.fail(cause);
+        }
+    }
+
+    /// Ends access to memory, in both directions.
+    fn end_rma(&mut self) {
+        self.secret = None;
+        self.target.close();
+        self.initiator.iter_mut().for_each(|it| it.give_up());
+    }
+
     pub fn is_drained(&self) -> bool {
         self.connection.as_ref().is_none_or(Connection::is_drained)
     }
@@ -129,6 +210,7 @@ impl Link {
     pub fn has_news(&self) -> bool {
         !matches!(self.stage, Stage::Open)
             || self.connection.as_ref().is_none_or(|it| it.has_deliveries() || it.fault().is_some())
+            || self.initiator.as_ref().is_some_and(|it| it.has_news())
     }
 
     /// Whether the engine has yet to hear of a confirmation.
@@ -136,41 +218,57 @@ impl Link {
         self.connection.as_ref().is_some_and(|it| it.confirmations.has_change())
     }
 
-    fn start(&mut self, id: LinkId, token: Token, info: Info, lower: &Lower) -> Result<()> {
+    fn start(
+        &mut self,
+        (info, token): (Info, Token),
+        ours: &Terms,
+        lower: &Lower,
+        buffers: &mut Buffers,
+    ) -> Result<()> {
         assert!(self.connection.is_none(), "a link got a second connection");
         (self.token, self.since) = (token, Instant::now());
-        self.connection = Some(Connection::new(lower.endpoint(info, id, token)?, lower.limits()));
+        self.connection = Some(Connection::open((info, token), ours, lower, buffers)?);
         Ok(())
     }
 
     /// Starts an attempt to call the peer.
-    pub fn dial(&mut self, id: LinkId, token: Token, lower: &Lower, me: &Identity) {
-        let info = lower.info_for_call(&self.peer);
-        let ours = match me.terms().and_then(|it| self.start(id, token, info, lower).map(|()| it)) {
+    pub fn dial(
+        &mut self,
+        id: LinkId,
+        token: Token,
+        (lower, me): (&Lower, &Identity),
+        buffers: &mut Buffers,
+    ) {
+        let call = (lower.info_for_call(&self.peer), token);
+        let ours = me.terms(buffers.room(), id);
+        let ours = match ours.and_then(|it| self.start(call, &it, lower, buffers).map(|()| it)) {
             Ok(ours) => ours,
             Err(error) => return self.attempt_failed(error, me),
         };
         self.stage = Stage::Requested(ours);
         if let Some(connection) = self.connection.as_mut().filter(|it| it.fault().is_none()) {
-            let sent = connection.endpoint().and_then(|it| it.connect(&self.peer, ours.as_bytes()));
+            let hello = me.hello(ours, None);
+            let sent =
+                connection.endpoint().and_then(|it| it.connect(&self.peer, hello.as_bytes()));
             sent.unwrap_or_else(|error| connection.fail(error));
         }
     }
 
-    /// Accepts the request in `info`. After an error the link has no connection.
+    /// Accepts the request in an info. After an error the link has no connection.
     pub fn accept(
         &mut self,
-        id: LinkId,
-        token: Token,
-        info: Info,
+        request: (Info, Token),
         terms: Transcript,
-        lower: &Lower,
+        (lower, me): (&Lower, &Identity),
+        buffers: &mut Buffers,
     ) -> Result<()> {
-        self.start(id, token, info, lower)?;
+        self.start(request, &terms.callee, lower, buffers)?;
         self.stage = Stage::Accepted(terms);
+        self.secret = Some(Secret { ours: terms.callee, theirs: terms.caller });
         if let Some(connection) = self.connection.as_mut().filter(|it| it.fault().is_none()) {
             connection.agree(&terms.caller);
-            let sent = connection.endpoint().and_then(|it| it.accept(terms.callee.as_bytes()));
+            let hello = me.hello(terms.callee, Some(&terms.caller));
+            let sent = connection.endpoint().and_then(|it| it.accept(hello.as_bytes()));
             sent.unwrap_or_else(|error| connection.fail(error));
         }
         Ok(())
@@ -183,15 +281,16 @@ impl Link {
     }
 
     /// The connection below is ready. A callee has sent its terms along as `data`.
-    pub fn connected(&mut self, data: &[u8], me: &Identity) {
+    pub fn connected(&mut self, data: &[u8], me: &Identity, buffers: &mut Buffers) {
         let Some(connection) = &mut self.connection else { return };
         match self.stage {
             Stage::Accepted(terms) => self.stage = Stage::Greeting(terms),
-            Stage::Requested(caller) => match me.read_terms(data) {
+            Stage::Requested(caller) => match me.read_hello(data, Some(&caller)) {
                 Ok(callee) => {
                     let terms = Transcript { caller, callee };
                     connection.agree(&callee);
-                    connection.send_greeting(&me.caller_greeting(&terms));
+                    connection.send_greeting(&me.caller_greeting(&terms), buffers);
+                    self.secret = Some(Secret { ours: caller, theirs: callee });
                     self.stage = Stage::Greeting(terms);
                 }
                 Err(refusal) => connection.replace_fault(refusal.into()),
@@ -204,8 +303,8 @@ impl Link {
     pub fn failed(&mut self, EventFailure { error, data, .. }: EventFailure, me: &Identity) {
         // A rejection by rxm carries terms, and they show what is amiss.
         let has_terms = error.errno() == Errno::ECONNREFUSED && data.iter().any(|&byte| byte != 0);
-        let cause = match has_terms.then(|| me.read_terms(&data)) {
-            Some(Ok(_)) => takes_no_callers(),
+        let cause = match has_terms.then(|| me.read_rejection(&data)) {
+            Some(Ok(())) => takes_no_callers(),
             Some(Err(refusal)) => refusal.into(),
             None => error,
         };
@@ -229,11 +328,13 @@ impl Link {
 
     /// Reads the peer's first frame, if it has come. Says whether a caller has proved itself, and
     /// now waits for its [`welcome`](Self::welcome). An error says that one was turned away.
-    pub fn read_greeting(&mut self, me: &Identity) -> Result<bool, Refusal> {
+    pub fn read_greeting(&mut self, me: &Identity, buffers: &mut Buffers) -> Result<bool, Refusal> {
         let (Stage::Greeting(terms), Some(connection)) = (self.stage, &mut self.connection) else {
             return Ok(false);
         };
-        let Some(greeting) = connection.take_input(<[u8]>::to_vec) else { return Ok(false) };
+        let Some(greeting) = connection.take_input(buffers, <[u8]>::to_vec) else {
+            return Ok(false);
+        };
         if self.redial.is_some() {
             match me.check_callee(&terms, &greeting) {
                 Ok(()) => self.stage = Stage::Ready,
@@ -245,7 +346,7 @@ impl Link {
         let (peer, proof) = checked.inspect_err(|&refusal| {
             match refusal {
                 // A proof that cannot be right tells the caller that the keys differ.
-                Refusal::WrongKey => connection.send_greeting(&Proof::default()),
+                Refusal::WrongKey => connection.send_greeting(&Proof::default(), buffers),
                 _ => connection.fail(refusal.into()),
             }
             self.stage = Stage::Refused;
@@ -255,14 +356,14 @@ impl Link {
     }
 
     /// Lets a held caller in, or hangs up so that it calls again.
-    pub fn welcome(&mut self, admits: bool) {
+    pub fn welcome(&mut self, admits: bool, buffers: &mut Buffers) {
         let (Stage::Held(proof), Some(connection)) = (self.stage, &mut self.connection) else {
             return;
         };
         if !admits {
             connection.fail(Errno::ECONNRESET.because("this endpoint takes no callers for now"));
         } else if connection.fault().is_none() {
-            connection.send_greeting(&proof);
+            connection.send_greeting(&proof, buffers);
             self.stage = Stage::Ready;
         }
     }
@@ -288,16 +389,13 @@ impl Link {
     }
 
     /// The engine has closed it.
-    pub fn close(&mut self) {
+    pub fn close(&mut self, buffers: &mut Buffers) {
+        self.end_rma();
         match (self.stage, &mut self.connection) {
             (Stage::Open, Some(connection)) => {
-                connection.discard_input();
-                connection.acknowledge();
+                connection.discard_input(buffers);
+                connection.acknowledge(buffers);
                 connection.confirmations.part();
-                // Only the connection's end gives the buffer of a read back, if the peer is stopped.
-                if connection.is_reading() {
-                    connection.fail(closed_here());
-                }
                 self.since = Instant::now();
                 self.stage = Stage::Closing(Stopwatch::start(LONGEST_POLL, self.since));
             }
@@ -307,11 +405,11 @@ impl Link {
     }
 
     /// Lets a closing link's output leave. Says whether its connection is now to be disconnected.
-    pub fn is_due_to_disconnect(&mut self) -> bool {
+    pub fn is_due_to_disconnect(&mut self, buffers: &mut Buffers) -> bool {
         let Some(connection) = &mut self.connection else { return false };
         if matches!(self.stage, Stage::Closing(_)) {
-            connection.discard_input();
-            connection.transmit();
+            connection.discard_input(buffers);
+            connection.transmit(buffers);
             if connection.is_settled() {
                 connection.fail(closed_here());
             }
@@ -319,53 +417,76 @@ impl Link {
         connection.fault().is_some() && !connection.is_disconnected()
     }
 
+    /// Closes its connection, and has the initiator's follow.
+    pub fn disconnect(&mut self) {
+        self.connection.iter_mut().for_each(Connection::disconnect);
+        self.end_rma();
+    }
+
     /// Serves a link that is open and sound, and says whether it has more to do. Without
-    /// `deliver`, input and finished reads stay.
+    /// `deliver`, input and fetched payloads stay.
     #[inline]
-    pub fn serve(&mut self, id: LinkId, sink: &mut dyn Sink, deliver: bool) -> Option<bool> {
+    pub fn serve(
+        &mut self,
+        id: LinkId,
+        (sink, deliver): (&mut dyn Sink, bool),
+        buffers: &mut Buffers,
+    ) -> Option<bool> {
+        if self.initiator.as_ref().is_some_and(|it| it.is_due_to_disconnect()) {
+            return None;
+        }
         let connection = self.open_connection().filter(|it| it.fault().is_none())?;
         if deliver {
-            connection.deliver(id, sink);
+            connection.deliver(id, sink, buffers);
         }
-        connection.transmit();
+        connection.transmit(buffers);
         if let Some(len) = connection.confirmations.take_change() {
             sink.unconfirmed(id, len);
         }
-        Some(connection.has_deliveries() || connection.has_output() || connection.fault().is_some())
+        let has_more =
+            connection.has_deliveries() || connection.has_output() || connection.fault().is_some();
+        Some(has_more | self.initiator().is_some_and(|it| it.serve(sink, deliver)))
     }
 
     /// Serves any other. A connection is dropped only here, and only once it is disconnected.
-    pub fn serve_in_transition(
+    ///
+    /// # Safety
+    /// The queue has been emptied since it was last disconnected.
+    pub unsafe fn serve_in_transition(
         &mut self,
         id: LinkId,
         (sink, deliver): (&mut dyn Sink, bool),
         me: &Identity,
+        buffers: &mut Buffers,
     ) -> Status {
         let busy_if = |is_busy| if is_busy { Status::Busy } else { Status::Idle };
-        if let Some(has_more) = self.serve(id, sink, deliver) {
+        if let Some(has_more) = self.serve(id, (sink, deliver), buffers) {
             return busy_if(has_more);
         }
         let has_opened = self.has_opened();
+        let has_transfers = self.initiator().is_some_and(|it| it.serve(sink, deliver));
         if let Some(connection) = &mut self.connection {
             if !connection.is_disconnected() {
-                connection.transmit();
-                return busy_if(connection.fault().is_some());
+                connection.transmit(buffers);
+                return busy_if(connection.fault().is_some() || has_transfers);
+            } else if has_transfers {
+                return Status::Busy;
             }
-            connection.abort_reads();
             if !matches!(self.stage, Stage::Open) {
-                connection.discard_input();
+                connection.discard_input(buffers);
             }
             if has_opened && connection.has_deliveries() {
                 if !deliver {
                     return Status::Busy;
                 }
-                connection.deliver(id, sink);
+                connection.deliver(id, sink, buffers);
             }
             if has_opened {
                 sink.unconfirmed(id, connection.confirmations.unacknowledged());
             }
         }
-        let fault = self.connection.take().and_then(|connection| connection.fault().cloned());
+        // SAFETY: the caller's promise.
+        let fault = self.connection.take().and_then(|it| unsafe { it.release(buffers) });
         match (self.verdict.take(), fault) {
             (None, Some(fault)) if self.redial.is_some() && !has_opened => {
                 self.attempt_failed(fault, me);

@@ -4,11 +4,15 @@ use std::mem;
 use std::ops::{Index, IndexMut};
 
 use slab::Slab;
-use weft_lower::LowerQueue;
+use weft_connect::closed_here;
+use weft_lower::{Completed, Inbox};
 use weft_transport::LinkId;
 
+use crate::buffers::{Buffers, SHARED_USER};
 use crate::connection::Connection;
+use crate::initiator::{Initiator, TRANSFER_OWNER};
 use crate::link::Link;
+use crate::wire::Header;
 
 struct Entry {
     link: Link,
@@ -17,9 +21,10 @@ struct Entry {
     burst: u64,
 }
 
-#[derive(Default)]
 pub struct Links {
+    /// Before the buffers, so that the connections are closed first.
     entries: Slab<Entry>,
+    pub buffers: Buffers,
     /// The links that the next pass serves.
     active: Vec<LinkId>,
     /// How many completions have been read.
@@ -27,6 +32,10 @@ pub struct Links {
 }
 
 impl Links {
+    pub fn new(buffers: Buffers) -> Self {
+        Self { entries: Slab::new(), buffers, active: Vec::new(), completions: 0 }
+    }
+
     /// The number that the next link gets.
     pub fn next_id(&self) -> LinkId {
         LinkId(self.entries.vacant_key() as u32)
@@ -55,21 +64,27 @@ impl Links {
         self.entries.get_mut(id.0 as usize).map(|entry| &mut entry.link)
     }
 
+    /// A link that exists, with the buffers that its calls take.
+    #[inline]
+    pub fn with_buffers(&mut self, id: LinkId) -> (&mut Link, &mut Buffers) {
+        (&mut self.entries[id.0 as usize].link, &mut self.buffers)
+    }
+
     /// An open link's connection, and the last burst in which it sent.
     #[inline]
-    pub fn for_write(&mut self, id: LinkId) -> Option<(&mut Connection, &mut u64)> {
+    pub fn for_write(&mut self, id: LinkId) -> Option<(&mut Connection, &mut u64, &mut Buffers)> {
         let Entry { link, burst, .. } = self.entries.get_mut(id.0 as usize)?;
-        Some((link.open_connection()?, burst))
+        Some((link.open_connection()?, burst, &mut self.buffers))
     }
 
     /// Has the next pass serve a link.
     #[inline]
-    pub fn activate(&mut self, id: LinkId) -> Option<&mut Link> {
+    pub fn activate(&mut self, id: LinkId) -> Option<(&mut Link, &mut Buffers)> {
         let entry = self.entries.get_mut(id.0 as usize)?;
         if !mem::replace(&mut entry.is_active, true) {
             self.active.push(id);
         }
-        Some(&mut entry.link)
+        Some((&mut entry.link, &mut self.buffers))
     }
 
     /// One pass over the active links. Those for which `serve` returns true stay active.
@@ -91,18 +106,44 @@ impl Links {
 
     /// Reads the queue once, and says whether it held anything.
     #[inline]
-    pub fn read_completions(&mut self, queue: &LowerQueue) -> bool {
-        let count = queue.read::<32>(|completed| {
-            // SAFETY: a connection is dropped only after `disconnect` has emptied the queue, or
-            // along with the transport.
-            if let Some(owner) = unsafe { completed.owner() }
-                && let Some(connection) = self.activate(LinkId(owner)).and_then(Link::connection)
-            {
-                connection.complete(completed);
-            }
-        });
-        self.completions = self.completions.wrapping_add(count);
-        count > 0
+    pub fn read_completions(&mut self, queue: &Inbox) -> bool {
+        // SAFETY: the pool is dropped only after `close`, and an initiator only after that or
+        // `disconnect_initiator`.
+        let has_read = unsafe { queue.read::<32>(|completed| _ = self.complete(completed)) };
+        self.buffers.post_shared();
+        has_read
+    }
+
+    /// Hands a completion to its owner, if that is still there.
+    #[inline]
+    fn complete(&mut self, completed: Completed) -> Option<()> {
+        self.completions = self.completions.wrapping_add(1);
+        // SAFETY: as in `read_completions`.
+        let owner = unsafe { completed.owner() }?;
+        if owner & TRANSFER_OWNER != 0 {
+            let (link, _) = self.activate(LinkId(owner & !TRANSFER_OWNER))?;
+            link.initiator()?.complete(completed);
+            return Some(());
+        }
+        let returned = self.buffers.pool.complete(owner, completed)?;
+        if returned.user != SHARED_USER {
+            let (link, buffers) = self.activate(LinkId(returned.user))?;
+            link.connection()?.complete(returned, buffers);
+        } else if returned.report.failure().is_some()
+            || self.take_shared(returned.slot) != Some(true)
+        {
+            // A receive that fails ends its connection, of which an event tells.
+            self.buffers.recycle_shared(returned.slot);
+        }
+        Some(())
+    }
+
+    /// Offers a frame from the shared context to the connection that it names.
+    #[inline]
+    fn take_shared(&mut self, slot: usize) -> Option<bool> {
+        let label = Header::label_of(self.buffers.pool.received(slot)?)?;
+        let (link, buffers) = self.activate(label.link())?;
+        Some(link.connection()?.accept_shared(slot, label, buffers))
     }
 
     /// A count that changes whenever completions are read.
@@ -111,9 +152,28 @@ impl Links {
     }
 
     /// Closes a link's endpoint, and takes its last completions out of the queue.
-    pub fn disconnect(&mut self, id: LinkId, queue: &LowerQueue) {
-        self[id].connection().into_iter().for_each(Connection::disconnect);
+    pub fn disconnect(&mut self, id: LinkId, queue: &Inbox) {
+        self[id].disconnect();
         while self.read_completions(queue) {}
+    }
+
+    /// The same for its initiator, whose transfers then fail.
+    pub fn disconnect_initiator(&mut self, id: LinkId, queue: &Inbox) {
+        self[id].initiator().into_iter().for_each(Initiator::disconnect);
+        while self.read_completions(queue) {}
+        self[id].initiator().into_iter().for_each(Initiator::abort);
+    }
+
+    /// Closes every endpoint, and leaves none of their completions for other transports to read.
+    pub fn close(&mut self, queue: &Inbox) {
+        for (_, Entry { link, .. }) in &mut self.entries {
+            link.fail(closed_here());
+            link.disconnect();
+            link.initiator().into_iter().for_each(Initiator::disconnect);
+        }
+        self.buffers.close();
+        // SAFETY: the slots and transfers are still there.
+        while unsafe { queue.read::<32>(drop) } {}
     }
 
     /// Posts what active links hold. Returns whether some of it has to stay.
@@ -121,8 +181,13 @@ impl Links {
     pub fn transmit(&mut self) -> bool {
         let mut stays = false;
         for id in &self.active {
-            if let Some(connection) = self.entries[id.0 as usize].link.connection() {
-                connection.transmit();
+            let link = &mut self.entries[id.0 as usize].link;
+            if let Some(initiator) = link.initiator() {
+                initiator.post();
+                stays |= initiator.has_output();
+            }
+            if let Some(connection) = link.connection() {
+                connection.transmit(&mut self.buffers);
                 stays |= connection.has_output();
             }
         }
@@ -131,13 +196,17 @@ impl Links {
 
     /// Has each open link that is idle ask whether its peer is still there.
     pub fn probe(&mut self) {
-        self.activate_all(|link| link.open_connection().into_iter().for_each(Connection::probe));
+        self.activate_all(|link, buffers| {
+            link.open_connection().into_iter().for_each(|it| it.probe(buffers));
+        });
     }
 
     /// Acts on each link, and has the next pass serve it.
-    pub fn activate_all(&mut self, mut action: impl FnMut(&mut Link)) {
+    pub fn activate_all(&mut self, mut action: impl FnMut(&mut Link, &mut Buffers)) {
         for index in self.entries.iter().map(|(index, _)| index).collect::<Vec<_>>() {
-            self.activate(LinkId(index as u32)).into_iter().for_each(&mut action);
+            if let Some((link, buffers)) = self.activate(LinkId(index as u32)) {
+                action(link, buffers);
+            }
         }
     }
 

@@ -1,91 +1,143 @@
-//! The objects of the provider below that one rxm endpoint owns. They never change once it is open.
+//! The objects of the provider below that a domain and an endpoint own. They never change once open.
 
 use std::sync::Arc;
 
 use weft_api::{
-    Address, EndpointOption, Errno, EventQueue, Fabric, Info, MrMode, PassiveEndpoint, Protocol,
-    QueueAttr, Result, Token, WaitObject,
+    Address, EndpointOption, Errno, EventQueue, Fabric, Info, MrMode, Order, PassiveEndpoint,
+    Protocol, QueueAttr, Result, SHARED_CONTEXT, Token, WaitObject,
 };
-use weft_lower::{Bindings, Layout, LowerDomain, LowerEndpoint, LowerQueue};
-use weft_transport::LinkId;
+use weft_lower::{BareEndpoint, Bindings, Inbox, LowerDomain, Pipeline, Registrar, SharedQueue};
 
 use crate::settings;
-use crate::wire::{LEAST_FRAME, LEAST_WINDOW, Terms};
+use crate::wire::{Hello, LEAST_FRAME, LEAST_WINDOW};
 
 /// Receives beyond the window, for frames that only return credits. Each returns at least half a
 /// window, or the credit of a last probe, so no more than three can be under way.
-const CREDIT_RECEIVES: usize = 3;
-/// RMA reads under way on one connection.
-const READS: usize = 4;
+pub const CREDIT_RECEIVES: usize = 3;
+/// Reads and writes under way on an RMA connection. A device's queue has a power of two of entries,
+/// and verbs keeps one.
+const TRANSFERS: usize = 63;
 /// What a buffer has beyond its nominal size, so that headers do not split a message of that size.
 const HEADROOM: usize = 64;
+
+/// Whether a connection's reads and writes keep order, and none succeeds after one has failed.
+pub fn keeps_order(offer: &Info) -> bool {
+    let (endpoint, longest) = (&offer.endpoint, offer.endpoint.max_msg_size);
+    matches!(endpoint.protocol, Protocol::RDMA_CM_IB_RC | Protocol::IWARP)
+        && offer.tx.msg_order.contains(Order::RAR | Order::RAW | Order::WAW)
+        && endpoint.max_order_raw_size.min(endpoint.max_order_waw_size) >= longest
+}
 
 /// The sizes of each connection, within the limits of the provider below.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// How many frames a peer may send before it gets credits back.
+    /// How many frames a peer may send before it gets credits back, at most.
     pub window: u16,
-    pub slots: Layout,
-    /// Whether each send's completion is the peer's acknowledgement, as on InfiniBand and RoCE.
-    pub sent_is_acknowledged: bool,
+    /// The bytes in a frame.
+    pub capacity: usize,
+    /// How many frames a connection may be sending.
+    pub sends: usize,
+    pub transfers: Pipeline,
+    /// Whether it is InfiniBand or RoCE. There a send waits for a receive, and its completion is the
+    /// peer's acknowledgement.
+    pub is_infiniband: bool,
+    /// Whether it is iWARP, where the completion of a write says only that it has left.
+    pub is_iwarp: bool,
+    /// Whether buffers are pinned, and so cost memory even while they are empty.
+    pub pins: bool,
 }
 
 impl Limits {
     fn within(offer: &Info) -> Result<Self> {
         let room = offer.rx.size.saturating_sub(CREDIT_RECEIVES);
         let window = usize::from(settings::WINDOW.get()).min(room);
-        let reads = READS.min(offer.tx.size / 2);
         let capacity = (settings::BUFFER_SIZE.get() + HEADROOM).min(offer.endpoint.max_msg_size);
-        if window < LEAST_WINDOW.into() || reads == 0 || capacity < LEAST_FRAME {
+        if window < LEAST_WINDOW.into() || offer.tx.size < 2 || capacity < LEAST_FRAME {
             return Err(Errno::EINVAL.because("the queues or messages below ofi_rxm are too small"));
         }
-        let sends = (window / 2 + 2).min(offer.tx.size - reads);
-        let slots = Layout { receives: window + CREDIT_RECEIVES, sends, reads, capacity };
-        let sent_is_acknowledged = offer.endpoint.protocol == Protocol::RDMA_CM_IB_RC;
-        Ok(Self { window: window as u16, slots, sent_is_acknowledged })
+        let depth = TRANSFERS.min(offer.tx.size);
+        Ok(Self {
+            window: window as u16,
+            capacity,
+            sends: (window / 2 + 2).min(offer.tx.size),
+            transfers: Pipeline { depth, piece: usize::MAX, is_ordered: keeps_order(offer) },
+            is_infiniband: offer.endpoint.protocol == Protocol::RDMA_CM_IB_RC,
+            is_iwarp: offer.endpoint.protocol == Protocol::IWARP,
+            pins: offer.domain.mr_mode.contains(MrMode::LOCAL | MrMode::ALLOCATED),
+        })
+    }
+}
+
+/// The work queues of a connection.
+#[derive(Clone, Copy)]
+pub struct Queues<'a> {
+    pub transmits: usize,
+    pub receives: usize,
+    /// Where it takes its receives from instead.
+    pub shared: Option<&'a BareEndpoint>,
+}
+
+/// What a domain's endpoints share, so that one registration serves them all.
+pub struct Shared {
+    fabric: Arc<dyn Fabric>,
+    domain: Arc<LowerDomain>,
+    queue: Arc<SharedQueue>,
+    /// `None` if the provider below has no RMA.
+    pub registrar: Option<Arc<Registrar>>,
+}
+
+impl Shared {
+    /// Opens the domain of an offer, for the domain `upper`.
+    pub fn open(fabric: Arc<dyn Fabric>, offer: Info, upper: &Info) -> Result<Self> {
+        // Connections share their buffers, and so one region.
+        if offer.domain.mr_mode.contains(MrMode::ENDPOINT) {
+            return Err(Errno::EINVAL.because("the provider below ofi_rxm needs FI_MR_ENDPOINT"));
+        }
+        let domain = LowerDomain::shared(fabric.clone(), offer)?;
+        let (queue, registrar) = (domain.queue(0)?, Registrar::new(domain.clone(), upper));
+        // It is asked for now, so that asking cannot fail later.
+        queue.descriptor()?;
+        Ok(Self { fabric, domain, queue: SharedQueue::new(queue), registrar })
     }
 }
 
 pub struct Lower {
     listener: Arc<dyn PassiveEndpoint>,
-    completions: LowerQueue,
+    completions: Inbox,
     events: Arc<dyn EventQueue>,
-    domain: LowerDomain,
+    domain: Arc<LowerDomain>,
+    registrar: Option<Arc<Registrar>>,
+    /// The domain's offer, at this endpoint's address.
+    info: Info,
     limits: Limits,
 }
 
 impl Lower {
-    /// Starts to listen at the offer's address.
-    pub fn open(fabric: &Arc<dyn Fabric>, mut info: Info) -> Result<Self> {
-        // A region would hold a closed connection open, while reads' buffers are given back.
-        if info.domain.mr_mode.contains(MrMode::ENDPOINT) {
-            return Err(Errno::EINVAL.because("the provider below ofi_rxm needs FI_MR_ENDPOINT"));
-        }
+    /// Starts to listen at `address`, or else at that of the domain's offer.
+    pub fn open(shared: &Shared, address: Option<Address>) -> Result<Self> {
+        let Shared { fabric, domain, queue, registrar } = shared;
+        let mut info = domain.info().clone();
+        info.src_addr = address.or(info.src_addr);
         let limits = Limits::within(&info)?;
-        let Layout { receives, sends, reads, .. } = limits.slots;
-        (info.tx.size, info.rx.size) = (sends + reads, receives);
-        // SAFETY: the domain serves one transport, whose calls never overlap.
-        let domain = unsafe { LowerDomain::open(fabric.clone(), info) }?;
-        let completions = domain.queue(0)?;
         let events = fabric.clone().event_queue(&QueueAttr::new(0, WaitObject::FD))?;
-        let listener = fabric.clone().passive_endpoint(domain.info(), Token(0))?;
-        if listener.option(EndpointOption::CM_DATA_SIZE).is_ok_and(|len| len < size_of::<Terms>()) {
+        let listener = fabric.clone().passive_endpoint(&info, Token(0))?;
+        if listener.option(EndpointOption::CM_DATA_SIZE).is_ok_and(|len| len < size_of::<Hello>()) {
             return Err(Errno::EINVAL.because("requests below ofi_rxm carry too little data"));
         }
-        // Both descriptors are asked for now, so that asking cannot fail later.
-        completions.descriptor().and(events.descriptor())?;
+        events.descriptor()?;
         listener.bind(events.clone())?;
         listener.listen()?;
-        Ok(Self { listener, completions, events, domain, limits })
+        let (completions, domain, registrar) = (queue.inbox(), domain.clone(), registrar.clone());
+        Ok(Self { listener, completions, events, domain, registrar, info, limits })
     }
 
     pub fn listener(&self) -> &dyn PassiveEndpoint {
         &*self.listener
     }
 
-    /// The one queue of all connections.
+    /// Its share of the domain's one queue.
     #[inline]
-    pub fn completions(&self) -> &LowerQueue {
+    pub fn completions(&self) -> &Inbox {
         &self.completions
     }
 
@@ -93,17 +145,24 @@ impl Lower {
         &*self.events
     }
 
-    pub fn domain(&self) -> &LowerDomain {
+    pub fn domain(&self) -> &Arc<LowerDomain> {
         &self.domain
     }
 
-    pub fn limits(&self) -> Limits {
-        self.limits
+    /// `None` if the provider below has no RMA.
+    #[inline]
+    pub fn registrar(&self) -> Option<&Arc<Registrar>> {
+        self.registrar.as_ref()
+    }
+
+    #[inline]
+    pub fn limits(&self) -> &Limits {
+        &self.limits
     }
 
     /// What describes an endpoint that is to call this peer.
     pub fn info_for_call(&self, peer: &Address) -> Info {
-        let mut info = self.domain.info().clone();
+        let mut info = self.info.clone();
         info.dest_addr = Some(peer.clone());
         // The listener has our port, so a call takes any other.
         if let Some(mut source) = info.src_addr.as_ref().and_then(Address::to_socket) {
@@ -113,18 +172,25 @@ impl Lower {
         info
     }
 
-    /// An enabled endpoint, for a call or from a request. Its completions name `link`, and its
-    /// events `token`.
-    pub fn endpoint(&self, mut info: Info, link: LinkId, token: Token) -> Result<LowerEndpoint> {
-        let ours = self.domain.info();
-        (info.tx.size, info.rx.size) = (ours.tx.size, ours.rx.size);
+    /// An enabled endpoint, for a call or from a request. Its events name `token`.
+    pub fn endpoint(
+        &self,
+        mut info: Info,
+        token: Token,
+        queues: Queues<'_>,
+    ) -> Result<BareEndpoint> {
+        // Each segment makes every entry of a device's queues longer.
+        (info.tx.size, info.tx.iov_limit) = (queues.transmits, 1);
+        (info.rx.size, info.rx.iov_limit) = (queues.receives, 1);
+        if queues.shared.is_some() {
+            info.endpoint.rx_ctx_cnt = SHARED_CONTEXT;
+        }
         let bindings = Bindings {
             addresses: None,
             events: Some(&self.events),
-            transmits: &self.completions,
-            receives: Some(&self.completions),
+            transmits: self.completions.queue(),
+            receives: Some(self.completions.queue()),
         };
-        let endpoint = self.domain.endpoint(&info, token, bindings)?;
-        endpoint.with_slots(&self.domain, self.limits.slots, link.0)
+        self.domain.endpoint_sharing(&info, token, bindings, queues.shared)
     }
 }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use weft_api::{
-    Addressing, Caps, EndpointType, Errno, Fabric, Info, Lookup, Mode, MrMode, Order, Progress,
-    Query, Result, Threading,
+    Access, Addressing, Caps, EndpointType, Errno, Fabric, Info, Lookup, Mode, MrMode, Order,
+    Progress, Query, Result, Threading,
 };
 use weft_auth::Key;
-use weft_transport::{Network, Transport, TransportFabric};
+use weft_transport::{Network, RegionSegment, Registered, Transport, TransportFabric};
 
 use crate::handshake::Identity;
-use crate::lower::Lower;
+use crate::lower::{Lower, Shared};
 use crate::transport::Rxm;
 
 /// What this layer needs below, and can put up with, at the place that `upper` names.
@@ -23,7 +23,7 @@ pub fn lower_hints(upper: &Info, extra: Caps) -> Info {
     (hints.tx.msg_order, hints.rx.msg_order) = (Order::SAS, Order::SAS);
     hints.endpoint.kind = EndpointType::MSG;
     hints.domain.name = upper.domain.name.clone();
-    (hints.domain.threading, hints.domain.progress) = (Threading::DOMAIN, Progress::MANUAL);
+    (hints.domain.threading, hints.domain.progress) = (Threading::SAFE, Progress::MANUAL);
     hints.domain.mr_mode =
         MrMode::LOCAL | MrMode::VIRT_ADDR | MrMode::ALLOCATED | MrMode::PROV_KEY | MrMode::HMEM;
     hints.fabric.name = upper.fabric.name.clone();
@@ -58,13 +58,13 @@ impl TransportFabric for RxmFabric {
             let len = offer.src_addr.as_ref().map(|own| own.len());
             len.ok_or_else(|| Errno::EINVAL.because("the provider below ofi_rxm gave no address"))
         })?;
-        Ok(Arc::new(RxmNetwork { fabric: self.fabric.clone(), offer, addressing }))
+        let shared = Shared::open(self.fabric.clone(), offer, info)?;
+        Ok(Arc::new(RxmNetwork { shared, addressing }))
     }
 }
 
 struct RxmNetwork {
-    fabric: Arc<dyn Fabric>,
-    offer: Info,
+    shared: Shared,
     addressing: Arc<dyn Addressing>,
 }
 
@@ -78,11 +78,17 @@ impl Network for RxmNetwork {
             return Err(Errno::EINVAL.because("ofi_rxm has only FI_EP_RDM endpoints"));
         }
         let key = Key::choose(&info.endpoint.auth_key)?;
-        let mut offer = self.offer.clone();
-        offer.src_addr = info.src_addr.clone().or(offer.src_addr);
-        let lower = Lower::open(&self.fabric, offer)?;
-        let address = lower.listener().address()?;
-        let identity = Identity::new(address, self.addressing.clone(), key, lower.limits());
+        let lower = Lower::open(&self.shared, info.src_addr.clone())?;
+        let identity = Identity::new(lower.listener().address()?, self.addressing.clone(), key);
         Ok(Box::new(Rxm::new(lower, identity)))
+    }
+
+    unsafe fn register(
+        &self,
+        memory: RegionSegment,
+        access: Access,
+    ) -> Option<Box<dyn Registered>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.shared.registrar.as_ref()?.register(memory, access) }
     }
 }

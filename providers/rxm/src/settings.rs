@@ -5,7 +5,7 @@ use weft_api::settings::{Definition, Setting};
 pub static BUFFER_SIZE: Setting<usize> = Setting::new(
     "FI_OFI_RXM_BUFFER_SIZE",
     "8k",
-    "The bytes in each of a connection's buffers; longer messages are cut into pieces.",
+    "The bytes in each buffer; longer messages are cut into pieces.",
 )
 .within(256, 1 << 20);
 

@@ -4,26 +4,29 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use weft_api::{Address, MrMode, Placement, Result, Segment};
-use weft_transport::{GRANT_LIMIT, LinkId, SharedBytes, Sink, Ticket, Transport, Written};
-use zerocopy::IntoBytes;
+use weft_api::{Address, Result};
+use weft_lower::Exposed;
+use weft_transport::{
+    GRANT_LIMIT, Intent, LinkId, Local, Path, RemoteMemory, SharedBytes, Sink, Start, Ticket,
+    Transfer, Transport, Written,
+};
 
+use crate::buffers::Buffers;
 use crate::burst::{Burst, Position};
 use crate::connector::Connector;
-use crate::direct::{Exposed, Read};
 use crate::handshake::Identity;
 use crate::link::Link;
 use crate::links::Links;
 use crate::lower::Lower;
 use crate::settings;
-use crate::wire::Grant;
 
 /// The service thread reads connection events, so polls rarely do: idle, and during a handshake.
 const POLLS_PER_EVENT_READ: [u32; 2] = [4096, 16];
 
 pub struct Rxm {
     links: Links,
-    exposed: Exposed,
+    /// `None` if the provider below has no RMA.
+    exposed: Option<Exposed>,
     connector: Connector,
     lower: Arc<Lower>,
     burst: Burst,
@@ -35,12 +38,12 @@ pub struct Rxm {
 
 impl Rxm {
     pub fn new(lower: Lower, identity: Identity) -> Self {
-        let (lower, mut links) = (Arc::new(lower), Links::default());
+        let (mut links, lower) = (Links::new(Buffers::new(&lower)), Arc::new(lower));
         let mut connector = Connector::new(lower.clone(), identity);
         connector.read_events_and_arm(&mut links);
         Self {
             links,
-            exposed: Exposed::default(),
+            exposed: lower.registrar().cloned().map(Exposed::new),
             connector,
             lower,
             burst: Burst::default(),
@@ -50,12 +53,13 @@ impl Rxm {
         }
     }
 
-    /// Serves the active links. Without `deliver`, input and finished reads stay.
+    /// Serves the active links. Without `deliver`, input and fetched payloads stay.
     #[inline]
     fn serve(&mut self, sink: &mut dyn Sink, deliver: bool) {
-        self.links.serve_active(|links, id| match links[id].serve(id, sink, deliver) {
-            Some(has_more) => has_more,
-            None => self.connector.serve(links, id, sink, deliver),
+        self.links.serve_active(|links, id| {
+            let (link, buffers) = links.with_buffers(id);
+            let has_more = link.serve(id, (sink, deliver), buffers);
+            has_more.unwrap_or_else(|| self.connector.serve(links, id, sink, deliver))
         });
     }
 
@@ -114,18 +118,18 @@ impl Transport for Rxm {
         if position == Position::Beyond {
             self.end_burst();
         }
-        let Some((connection, last_burst)) = self.links.for_write(id) else {
+        let Some((connection, last_burst, buffers)) = self.links.for_write(id) else {
             return Written::default();
         };
-        let mut taken = connection.append(head.into());
+        let mut taken = connection.append(head.into(), buffers);
         if taken == head.len() {
-            taken += connection.append(body);
+            taken += connection.append(body, buffers);
         }
         // A link's first write in a burst leaves at once.
         let gathers = more || (position == Position::Within && *last_burst == self.burst.number());
         if !gathers || taken < head.len() + body.len() || connection.has_whole_frame() {
             *last_burst = self.burst.number();
-            connection.transmit();
+            connection.transmit(buffers);
         }
         let held = connection.has_output();
         if held || connection.fault().is_some() {
@@ -139,7 +143,9 @@ impl Transport for Rxm {
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) {
-        self.armed = false;
+        if std::mem::take(&mut self.armed) {
+            self.lower.completions().disarm();
+        }
         self.end_burst();
         // A queue that has entries may hand them out without looking at the network.
         for _ in 0..4 {
@@ -164,8 +170,7 @@ impl Transport for Rxm {
         self.serve(sink, false);
         // The completions that would have woken a sleeper are gone from the queue.
         if self.armed && (self.links.completions() != before || self.links.have_news()) {
-            self.armed = false;
-            let _ = self.lower.completions().signal();
+            self.lower.completions().wake();
         }
     }
 
@@ -184,62 +189,90 @@ impl Transport for Rxm {
     fn arm(&mut self) -> bool {
         self.end_burst();
         let has_work = self.links.have_news() || self.links.have_confirmations();
-        self.armed = !has_work && self.lower.completions().arm();
-        self.armed
+        self.armed = true;
+        if has_work {
+            self.lower.completions().disarm();
+        }
+        !has_work && self.lower.completions().arm()
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.lower.completions().descriptor().expect("it was made when the queue was opened")
+        self.lower
+            .completions()
+            .queue()
+            .descriptor()
+            .expect("it was made when the queue was opened")
     }
 
     fn upkeep_descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.lower.events().descriptor().ok()
     }
 
-    unsafe fn expose(
-        &mut self,
-        link: LinkId,
-        ticket: Ticket,
-        payload: (Segment, Placement),
-        grant: &mut [u8; GRANT_LIMIT],
-    ) -> Option<usize> {
-        // SAFETY: the caller's promise.
-        let ours = unsafe { self.exposed.expose(&self.lower, (link, ticket), payload) }?;
-        grant[..size_of::<Grant>()].copy_from_slice(ours.as_bytes());
-        Some(size_of::<Grant>())
+    fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
+        self.exposed.is_some().then_some(self)
     }
 
     fn can_revoke(&self, _link: LinkId) -> bool {
-        // A device's cache keeps the registration, and its key stays valid.
-        !self.lower.domain().info().domain.mr_mode.contains(MrMode::PROV_KEY)
+        self.exposed.as_ref().is_none_or(Exposed::can_revoke)
     }
 
     fn revoke(&mut self, ticket: Ticket) {
-        if let Some(link) = self.exposed.revoke(ticket) {
-            self.connector.cut_if_closing(&mut self.links, link);
+        self.exposed.iter_mut().for_each(|exposed| exposed.revoke(ticket));
+    }
+}
+
+impl RemoteMemory for Rxm {
+    #[inline]
+    fn path(&mut self, id: LinkId, intent: Intent) -> Path {
+        // Software below copies too, and then gains only on what is long.
+        let registrar = self.lower.registrar();
+        let registrar = registrar.filter(|it| it.is_device() || intent.len > self.eager_limit);
+        let is_paused = |link: &mut Link| link.initiator().is_some_and(|it| it.is_paused());
+        match registrar {
+            Some(registrar) if !self.links.get_mut(id).is_none_or(is_paused) => {
+                registrar.path(intent)
+            }
+            _ => Path::Stream,
         }
     }
 
-    unsafe fn fetch(
-        &mut self,
-        id: LinkId,
-        ticket: Ticket,
-        grant: &[u8],
-        into: (Segment, Placement),
-    ) -> bool {
-        if let Some(connection) = self.links.activate(id).and_then(Link::open_connection)
-            // SAFETY: the caller keeps the memory until `fetched`, which follows the read's end.
-            && let Some(read) = unsafe { Read::new(self.lower.domain(), ticket, grant, into) }
-        {
-            connection.start_read(read);
-            return true;
+    fn keeps_order(&self, _link: LinkId) -> bool {
+        self.lower.limits().transfers.is_ordered
+    }
+
+    #[inline]
+    unsafe fn start(&mut self, id: LinkId, ticket: Ticket, transfer: Transfer<'_>) -> Start {
+        let Some((link, _)) = self.links.activate(id) else { return Start::Declined };
+        let Some(initiator) = link.open_initiator(id, &self.lower) else { return Start::Declined };
+        // SAFETY: the caller's promise, since a link reports its transfers before its own end.
+        let start = unsafe { initiator.start(ticket, transfer) };
+        if initiator.needs_dial() {
+            self.connector.dial_target(link, id);
         }
-        false
+        if self.armed && link.initiator().is_some_and(|it| it.has_news()) {
+            self.lower.completions().wake();
+        }
+        start
+    }
+
+    unsafe fn offer(
+        &mut self,
+        link: LinkId,
+        ticket: Ticket,
+        payload: Local<'_>,
+        grant: &mut [u8; GRANT_LIMIT],
+    ) -> Option<usize> {
+        let exceeds_frame = payload.segment.len > self.lower.limits().capacity;
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.exposed.as_mut().filter(|_| exceeds_frame)?.offer(link, ticket, payload, grant)
+        }
     }
 }
 
 impl Drop for Rxm {
     fn drop(&mut self) {
         self.end_burst();
+        self.links.close(self.lower.completions());
     }
 }

@@ -12,7 +12,7 @@ use weft_api::{
 };
 
 use crate::LowerDomain;
-use crate::contexts::Contexts;
+use crate::contexts::{Contexts, Owner};
 
 /// How many slots an endpoint has, and how long they are.
 #[derive(Clone, Copy, Debug)]
@@ -42,9 +42,9 @@ pub struct Arena {
 impl Arena {
     pub fn new(
         domain: &LowerDomain,
-        endpoint: &Arc<dyn Endpoint>,
+        endpoint: Option<&Arc<dyn Endpoint>>,
         layout: Layout,
-        owner: u32,
+        owner: Owner,
     ) -> Result<Self> {
         let (prefix, buffers) = (domain.prefix(), layout.receives + layout.sends);
         let stride = (prefix + layout.capacity).next_multiple_of(64);
@@ -55,7 +55,7 @@ impl Arena {
             (Segment { base: memory.as_mut_ptr(), len: memory.len() }, Placement::default());
         // SAFETY: the region is dropped before the memory, here as in `Self`.
         let region = unsafe { domain.register_local(whole, Access::SEND | Access::RECV) }?;
-        if let Some(region) = &region
+        if let (Some(region), Some(endpoint)) = (&region, endpoint)
             && domain.info().domain.mr_mode.contains(MrMode::ENDPOINT)
         {
             region.bind(Resource::Endpoint(endpoint.clone()), Bind::empty())?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{
-    Access, AddressVector, AvAttr, Bind, Caps, Domain, Errno, EventQueue, Fabric, Info, MemoryKind,
+    Access, AddressVector, AvAttr, Bind, Domain, Errno, EventQueue, Fabric, Info, MemoryKind,
     MemoryRegion, Mode, MrFlags, MrMode, Placement, QueueAttr, Registration, Resource, Result,
     Segment, Threading, Token, WaitObject,
 };
@@ -70,7 +70,26 @@ impl LowerDomain {
 
     /// Opens, binds and enables an endpoint.
     pub fn endpoint(&self, info: &Info, token: Token, to: Bindings<'_>) -> Result<BareEndpoint> {
+        self.endpoint_sharing(info, token, to, None)
+    }
+
+    /// Opens a shared receive context with room for `size` receives, or as many as it can have.
+    pub fn shared_receives(&self, size: usize) -> Result<BareEndpoint> {
+        let mut attr = self.info.rx.clone();
+        (attr.size, attr.iov_limit) = (size, 1);
+        self.domain.clone().shared_rx(&attr).map(BareEndpoint::new)
+    }
+
+    /// [`endpoint`](Self::endpoint), for one that may take its receives from a shared context.
+    pub fn endpoint_sharing(
+        &self,
+        info: &Info,
+        token: Token,
+        to: Bindings<'_>,
+        shared: Option<&BareEndpoint>,
+    ) -> Result<BareEndpoint> {
         let endpoint = self.domain.clone().endpoint(info, token)?;
+        shared.map(|shared| endpoint.bind(shared.resource(), Bind::empty())).transpose()?;
         if let Some(addresses) = to.addresses {
             endpoint.bind(Resource::AddressVector(addresses.clone()), Bind::empty())?;
         }
@@ -96,13 +115,6 @@ impl LowerDomain {
     /// Whether the buffers of this side's operations must be registered.
     pub fn needs_registration(&self) -> bool {
         self.info.domain.mr_mode.contains(MrMode::LOCAL) || self.info.mode.contains(Mode::LOCAL_MR)
-    }
-
-    /// Whether one RMA read can move this memory.
-    pub fn can_read(&self, (segment, placement): (Segment, Placement)) -> bool {
-        self.info.caps.contains(Caps::RMA)
-            && segment.len <= self.info.endpoint.max_msg_size
-            && (placement.kind == MemoryKind::SYSTEM || self.info.caps.contains(Caps::HMEM))
     }
 
     /// The address that a peer gives for the start of a region over this segment.

@@ -6,7 +6,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use weft_api::{Endpoint, Errno, Result};
+use weft_api::{Endpoint, Errno, Resource, Result};
 
 use crate::arena::Arena;
 use crate::{Layout, LowerDomain, ReceiveSlots, TransmitSlots};
@@ -19,6 +19,10 @@ impl BareEndpoint {
         Self(endpoint)
     }
 
+    pub(crate) fn resource(&self) -> Resource {
+        Resource::Endpoint(self.0.clone())
+    }
+
     /// Gives it slots, none of them posted. `owner` is what [`Completed::owner`] will say of them.
     ///
     /// [`Completed::owner`]: crate::Completed::owner
@@ -28,7 +32,7 @@ impl BareEndpoint {
         layout: Layout,
         owner: u32,
     ) -> Result<LowerEndpoint> {
-        let arena = Arc::new(Arena::new(domain, &self.0, layout, owner)?);
+        let arena = Arc::new(Arena::new(domain, Some(&self.0), layout, owner.into())?);
         let share = || Share { endpoint: Some(self.0.clone()), arena: arena.clone() };
         let (receives, transmits) = (ReceiveSlots::new(share()), TransmitSlots::new(share()));
         Ok(LowerEndpoint { receives, transmits })

@@ -39,7 +39,15 @@ impl Completed {
     #[inline]
     pub unsafe fn owner(&self) -> Option<u32> {
         // SAFETY: the caller's promise.
-        unsafe { Contexts::owner_of(self.context) }
+        unsafe { Contexts::owner_of(self.context) }.map(|owner| owner.number)
+    }
+
+    /// # Safety
+    /// As for [`owner`](Self::owner).
+    #[inline]
+    pub(crate) unsafe fn group(&self) -> Option<u32> {
+        // SAFETY: the caller's promise.
+        unsafe { Contexts::owner_of(self.context) }.map(|owner| owner.group)
     }
 
     /// How it ended.

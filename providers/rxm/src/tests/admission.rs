@@ -2,22 +2,26 @@
 
 use std::time::Instant;
 
-use weft_api::{EndpointType, Errno, MrMode};
+use weft_api::{EndpointType, Errno, Info, MrMode, Result};
 use weft_connect::{HANDSHAKE_TIMEOUT, USUAL_LATENESS};
 use weft_transport::Transport;
 use weft_transport_kit::Node;
 
 use super::node::{offer, registry, until};
 use crate::handshake::Identity;
-use crate::lower::Lower;
+use crate::lower::{Lower, Shared};
 use crate::transport::Rxm;
+
+fn open_lower(info: Info) -> Result<Lower> {
+    let fabric = registry().fabric(&info.fabric).unwrap();
+    Lower::open(&Shared::open(fabric, info, &Info::default())?, None)
+}
 
 fn open() -> Node<Rxm> {
     let info = offer("tcp", EndpointType::MSG);
     let addressing = weft_lower::addressing(info.addr_format, || unreachable!()).unwrap();
-    let lower = Lower::open(&registry().fabric(&info.fabric).unwrap(), info).unwrap();
-    let identity =
-        Identity::new(lower.listener().address().unwrap(), addressing, None, lower.limits());
+    let lower = open_lower(info).unwrap();
+    let identity = Identity::new(lower.listener().address().unwrap(), addressing, None);
     Node::new(Box::new(Rxm::new(lower, identity)))
 }
 
@@ -101,6 +105,6 @@ fn peers_that_call_each_other_at_once_open_the_same_link_first() {
 fn a_provider_whose_regions_hold_endpoints_open_is_refused() {
     let mut info = offer("tcp", EndpointType::MSG);
     info.domain.mr_mode |= MrMode::ENDPOINT;
-    let error = Lower::open(&registry().fabric(&info.fabric).unwrap(), info).err().unwrap();
+    let error = open_lower(info).err().unwrap();
     assert!(error.errno() == Errno::EINVAL && error.to_string().contains("FI_MR_ENDPOINT"));
 }

@@ -4,47 +4,61 @@ use std::time::{Duration, Instant};
 
 use weft_api::*;
 use weft_connect::{PeerTimeout, USUAL_LATENESS};
-use weft_transport::{GRANT_LIMIT, LinkId, Ticket, Transport};
-use weft_transport_kit::{Contract, Node, is_readable, pattern};
+use weft_transport::{LinkId, Network, Transport};
+use weft_transport_kit::{Contract, Node, is_readable};
 
-use super::node::{offer, registry, until};
+use super::node::{connect, network, until};
 
 /// Other tests do not use this host, so the port of a dropped endpoint stays free.
-fn open(lower: &str, key: &str, host: u8, address: Option<&Address>) -> Box<dyn Transport> {
-    let mut info = offer(&format!("{lower};ofi_rxm"), EndpointType::RDM);
-    info.endpoint.auth_key = AuthKey(key.into());
+fn open(
+    network: &dyn Network,
+    mut info: Info,
+    host: u8,
+    at: Option<&Address>,
+) -> Box<dyn Transport> {
     let any_port = std::net::SocketAddr::from(([127, 0, 45, host], 0)).into();
-    info.src_addr = Some(address.cloned().unwrap_or(any_port));
-    let fabric = weft_engine::transport_fabric_of(registry().fabric(&info.fabric).unwrap());
-    fabric.unwrap().network(&info).unwrap().open(&info).unwrap()
+    info.src_addr = Some(at.cloned().unwrap_or(any_port));
+    network.open(&info).unwrap()
 }
 
-fn check(lower: &str, key: &str, host: u8) {
-    Contract::new(|| open(lower, key, host, None))
-        .reopening(|address| open(lower, key, host, Some(address)))
+fn check(lower: &str, mode: MrMode, key: &str, host: u8) {
+    let (network, mut info) = network(lower, mode);
+    info.endpoint.auth_key = AuthKey(key.into());
+    Contract::new(|| open(&*network, info.clone(), host, None))
+        .reopening(|address| open(&*network, info.clone(), host, Some(address)))
         .with_admission()
         .with_direct_transfers()
+        .with_regions(&*network)
         .check();
 }
 
 #[test]
 fn the_contract_holds_over_tcp() {
-    check("tcp", "", 1);
+    check("tcp", MrMode::empty(), "", 1);
 }
 
 #[test]
 fn the_contract_holds_with_a_key_and_the_demands_of_rdma() {
-    check("strict", "key", 2);
+    check("strict", MrMode::ALLOCATED, "key", 2);
+}
+
+#[test]
+fn the_contract_holds_on_a_likeness_of_infiniband() {
+    check("ib", MrMode::BASIC, "", 5);
+}
+
+#[test]
+fn the_contract_holds_on_a_likeness_of_iwarp() {
+    check("iwarp", MrMode::BASIC, "", 6);
 }
 
 /// A caller with its link, and the callee.
 fn pair(lower: &str, host: u8) -> (Node, LinkId, Node) {
-    let [mut caller, mut callee] = [(); 2].map(|()| Node::new(open(lower, "", host, None)));
-    let link = caller.connect(&callee.transport.address());
-    until(|| {
-        [&mut caller, &mut callee].into_iter().for_each(|node| node.upkeep(Instant::now()));
-        caller.record.link(link).is_open()
+    let [mut caller, mut callee] = [(); 2].map(|()| {
+        let (network, info) = network(lower, MrMode::empty());
+        Node::new(open(&*network, info, host, None))
     });
+    let link = connect(&mut caller, &mut callee);
     (caller, link, callee)
 }
 
@@ -82,28 +96,4 @@ fn a_closed_link_waits_for_a_stopped_peer_until_the_timeout_and_tells_what_is_le
     assert_eq!(caller.record.link(link).unconfirmed, Some(100));
     assert!(waited >= timeout, "{waited:?}");
     assert_eq!(caller.cause(link).unwrap().errno(), Errno::EHOSTUNREACH);
-}
-
-#[test]
-fn revoking_a_payload_cuts_a_link_that_is_closing() {
-    let (mut caller, link, mut callee) = pair("strict", 5);
-    super::strict::PEERS_ARE_STOPPED.set(true);
-    let payload = (pattern(0, 1 << 20).into(), Placement::HOST);
-    // SAFETY: the memory is never freed.
-    unsafe { caller.transport.expose(link, Ticket(0), payload, &mut [0; GRANT_LIMIT]) }.unwrap();
-    caller.write(link, 0, 100);
-    caller.close(link);
-    caller.transport.revoke(Ticket(0));
-    until(|| {
-        callee.progress();
-        callee.record.links()[0].closed.is_some()
-    });
-}
-
-#[test]
-fn a_devices_keys_cannot_be_revoked() {
-    for (lower, can_revoke) in [("strict", false), ("tcp", true)] {
-        let (caller, link, _callee) = pair(lower, 5);
-        assert_eq!(caller.transport.can_revoke(link), can_revoke, "{lower}");
-    }
 }

@@ -1,22 +1,25 @@
-//! rxm through the engine, over tcp and over a strict wrapper of it.
+//! rxm through the engine, over tcp and over strict wrappers of it.
 
 mod admission;
 mod contract;
+mod device;
 mod node;
+mod pair;
+mod plane;
+mod sharing;
 mod strict;
 
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use node::{Node, pattern, registry, until};
 use weft_api::{Errno, Event, QueueAttr, Token};
 
-const LOWERS: [&str; 2] = ["tcp", "strict"];
+const LOWERS: [&str; 4] = ["tcp", "strict", "ib", "iwarp"];
 
 #[test]
 fn peers_that_connect_at_once_exchange_every_size() {
     let sizes =
-        [0, 1, 8, 8000, 8236, 8237, 8300, 70_000, 128 << 10, (128 << 10) + 1, 1 << 20, 3 << 20];
+        [0, 1, 8, 8000, 8224, 8225, 8300, 70_000, 128 << 10, (128 << 10) + 1, 1 << 20, 3 << 20];
     for lower in LOWERS {
         let mut nodes = [(); 2].map(|()| Node::open(lower, "key", None));
         let peers = [nodes[0].meet(&nodes[1].address()), nodes[1].meet(&nodes[0].address())];
@@ -32,7 +35,7 @@ fn peers_that_connect_at_once_exchange_every_size() {
             }
         }
     }
-    assert!(strict::READ_BYTES.load(SeqCst) >= 2 << 20);
+    assert!(device::count(|it| &it.read_bytes) >= 3 * (8 << 20));
 }
 
 #[test]
@@ -40,11 +43,14 @@ fn a_flood_waits_for_an_absent_receiver_and_arrives_in_order() {
     for lower in LOWERS {
         let (mut sender, mut receiver) = (Node::open(lower, "", None), Node::open(lower, "", None));
         let peer = sender.meet(&receiver.address());
-        let messages: Vec<_> = (0..3000).map(|number| pattern(number % 700)).collect();
-        for message in &messages {
-            sender.send(peer, message.clone());
+        let is_taken = |message: &Vec<u8>| {
             sender.is_done();
-        }
+            sender.try_send(peer, message.clone()).map_err(|error| error.errno())
+                != Err(Errno::EAGAIN)
+        };
+        let messages: Vec<_> =
+            (0..3000).map(|number| pattern(number % 700)).take_while(is_taken).collect();
+        assert!(messages.len() >= 100, "{lower}: {}", messages.len());
         messages.iter().for_each(|message| receiver.receive(message.len()));
         until(|| sender.is_done() & receiver.is_done());
         assert!(receiver.take_received() == messages, "{lower}");

@@ -5,12 +5,16 @@ use std::time::{Duration, Instant};
 
 use weft_api::*;
 
-use super::strict::Strict;
+use weft_transport::{LinkId, Network};
+
+use super::strict::{Kind, Strict};
 
 pub fn registry() -> Registry {
     let mut builder = Registry::builder();
-    builder.provider(weft_tcp::provider()).provider(Arc::new(Strict(weft_tcp::provider())));
-    builder.provider(crate::provider());
+    builder.provider(weft_tcp::provider()).provider(crate::provider());
+    for kind in [Kind::Meagre, Kind::InfiniBand, Kind::Iwarp] {
+        builder.provider(Arc::new(Strict(weft_tcp::provider(), kind)));
+    }
     builder.build()
 }
 
@@ -26,6 +30,26 @@ pub fn offer(provider: &str, kind: EndpointType) -> Info {
         ..Query::default()
     };
     registry().offers(&query).unwrap().remove(0)
+}
+
+/// rxm's part of a domain with this registration mode, and the offer to open transports with.
+pub fn network(lower: &str, mode: MrMode) -> (Arc<dyn Network>, Info) {
+    let mut info = offer(&format!("{lower};ofi_rxm"), EndpointType::RDM);
+    info.domain.mr_mode = mode;
+    let fabric = weft_engine::transport_fabric_of(registry().fabric(&info.fabric).unwrap());
+    (fabric.unwrap().network(&info).unwrap(), info)
+}
+
+pub fn connect(
+    caller: &mut weft_transport_kit::Node,
+    callee: &mut weft_transport_kit::Node,
+) -> LinkId {
+    let link = caller.connect(&callee.transport.address());
+    until(|| {
+        [&mut *caller, &mut *callee].into_iter().for_each(|node| node.upkeep(Instant::now()));
+        caller.record.link(link).is_open()
+    });
+    link
 }
 
 /// An endpoint that owns the buffers of its operations.
@@ -73,12 +97,16 @@ impl Node {
     }
 
     pub fn send(&mut self, peer: PeerId, bytes: Vec<u8>) {
+        self.try_send(peer, bytes).unwrap();
+    }
+
+    pub fn try_send(&mut self, peer: PeerId, bytes: Vec<u8>) -> Result<()> {
         let segments = [bytes[..].into()];
         // SAFETY: the node keeps the bytes for longer than its endpoint.
-        unsafe { self.endpoint.send(&Message::new(Buffers::new(&segments), peer, Context(1))) }
-            .unwrap();
+        unsafe { self.endpoint.send(&Message::new(Buffers::new(&segments), peer, Context(1))) }?;
         self.sent.push(bytes);
         self.pending += 1;
+        Ok(())
     }
 
     pub fn receive(&mut self, len: usize) {

@@ -1,22 +1,26 @@
 //! tcp, made to demand what RDMA hardware does. It panics where the hardware would fail.
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicIsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicIsize, AtomicUsize};
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use weft_api::*;
 
-/// Bytes asked for by RMA reads.
-pub static READ_BYTES: AtomicUsize = AtomicUsize::new(0);
+use super::device::{Memory, check_descriptors};
+use super::pair::Pair;
 
 thread_local! {
     /// Whether this thread's peers seem stopped: a send that needs their answer never ends.
     pub static PEERS_ARE_STOPPED: Cell<bool> = const { Cell::new(false) };
+    /// Whether this thread's sends are taken, and never leave or end.
+    pub static SENDS_ARE_STUCK: Cell<bool> = const { Cell::new(false) };
+    /// Whether this thread's calls fail.
+    pub static CALLS_FAIL: Cell<bool> = const { Cell::new(false) };
 }
 
 /// The receives that a connection's two ends have posted and no send has claimed, by the
@@ -24,11 +28,32 @@ thread_local! {
 static RECEIVES: LazyLock<Mutex<HashMap<Address, Arc<[AtomicIsize; 2]>>>> =
     LazyLock::new(Mutex::default);
 
-pub struct Strict(pub Arc<dyn Provider>);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// It has tiny queues, and its completions have no order.
+    Meagre,
+    /// It has windows and shared receive contexts, and a send waits for a receive.
+    InfiniBand,
+    /// It has neither, and a write completes before it arrives.
+    Iwarp,
+}
+
+impl Kind {
+    pub fn longest(self) -> usize {
+        if self == Self::InfiniBand { 2 << 20 } else { 300_000 }
+    }
+
+    /// The entries in a transmit queue and in a receive queue.
+    fn depths(self) -> (usize, usize) {
+        if self == Self::Meagre { (5, 7) } else { (384, 384) }
+    }
+}
+
+pub struct Strict(pub Arc<dyn Provider>, pub Kind);
 
 impl Provider for Strict {
     fn name(&self) -> &str {
-        "strict"
+        ["strict", "ib", "iwarp"][self.1 as usize]
     }
 
     fn offers(&self, query: &Query<'_>, below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
@@ -38,27 +63,28 @@ impl Provider for Strict {
             offer.mode = Mode::RX_CQ_DATA | Mode::CONTEXT2;
             offer.domain.mr_mode =
                 MrMode::LOCAL | MrMode::VIRT_ADDR | MrMode::ALLOCATED | MrMode::PROV_KEY;
-            (offer.tx.size, offer.rx.size, offer.endpoint.max_msg_size) = (5, 7, 2 << 20);
+            (offer.domain.mr_key_size, offer.endpoint.max_msg_size) = (4, self.1.longest());
+            (offer.tx.size, offer.rx.size) = self.1.depths();
+            offer.tx.inject_size = 64;
+            offer.endpoint.protocol =
+                [Protocol::UNSPEC, Protocol::RDMA_CM_IB_RC, Protocol::IWARP][self.1 as usize];
         }
         Ok(offers)
     }
 
     fn fabric(&self, attr: &FabricAttr, below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {
-        Ok(Arc::new(StrictFabric(self.0.fabric(attr, below)?)))
+        Ok(Arc::new(StrictFabric(self.0.fabric(attr, below)?, self.1)))
     }
 }
 
-struct StrictFabric(Arc<dyn Fabric>);
+struct StrictFabric(Arc<dyn Fabric>, Kind);
 
 impl Fabric for StrictFabric {
     unsafe fn domain(self: Arc<Self>, info: &Info) -> Result<Arc<dyn Domain>> {
         // SAFETY: the caller's promise.
         let inner = unsafe { self.0.clone().domain(info) }?;
-        Ok(Arc::new(StrictDomain {
-            inner,
-            regions: Mutex::default(),
-            operations: Mutex::default(),
-        }))
+        let (memory, operations) = (Memory::new(), Mutex::default());
+        Ok(Arc::new(StrictDomain { inner, kind: self.1, memory, operations }))
     }
 
     fn event_queue(self: Arc<Self>, attr: &QueueAttr) -> Result<Arc<dyn EventQueue>> {
@@ -76,43 +102,37 @@ impl Fabric for StrictFabric {
 
 struct StrictDomain {
     inner: Arc<dyn Domain>,
-    regions: Mutex<Vec<Weak<StrictRegion>>>,
+    kind: Kind,
+    memory: Memory,
     /// For each operation under way, the room left in its queue.
     operations: Mutex<HashMap<Context, Weak<AtomicIsize>>>,
 }
 
 impl StrictDomain {
-    fn begin(
-        &self,
-        context: Context,
-        room: &Arc<AtomicIsize>,
-        buffers: &Buffers<'_>,
-        access: Access,
-    ) {
+    fn begin(&self, context: Context, room: &Arc<AtomicIsize>) {
         assert!(room.fetch_sub(1, SeqCst) > 0, "a queue overflowed");
         let earlier = self.operations.lock().unwrap().insert(context, Arc::downgrade(room));
         assert!(earlier.is_none_or(|room| room.strong_count() == 0), "a context is in use");
         // SAFETY: `Mode::CONTEXT2` makes these bytes ours.
         unsafe { std::ptr::with_exposed_provenance_mut::<[u8; 64]>(context.0).write([0xee; 64]) };
-
-        assert_eq!(buffers.segments.len(), buffers.descriptors.len());
-        for (segment, descriptor) in buffers.segments.iter().zip(buffers.descriptors) {
-            let region =
-                self.regions.lock().unwrap()[descriptor.0 - 1].upgrade().expect("a closed region");
-            let offset = segment.base.addr() - region.memory.base.addr();
-            assert!(offset + segment.len <= region.memory.len && region.access.contains(access));
-        }
     }
 
     fn end(&self, context: Context) {
         let room = self.operations.lock().unwrap().remove(&context).unwrap();
         room.upgrade().map(|room| room.fetch_add(1, SeqCst));
     }
+
+    fn wrap(self: Arc<Self>, inner: Arc<dyn Endpoint>, sizes: [usize; 2]) -> StrictEndpoint {
+        let [tx, rx] = sizes.map(|size| Arc::new(AtomicIsize::new(size as isize)));
+        let pair = Arc::new(Mutex::new(Pair::new(self.kind, self.memory.counts.clone())));
+        let (queue, receives) = Default::default();
+        StrictEndpoint { inner, domain: self, tx, rx, receives, is_callee: false, pair, queue }
+    }
 }
 
 impl Domain for StrictDomain {
     fn endpoint(self: Arc<Self>, info: &Info, token: Token) -> Result<Arc<dyn Endpoint>> {
-        assert!(info.tx.size <= 5 && info.rx.size <= 7);
+        assert!(info.tx.size <= self.kind.depths().0 && info.rx.size <= self.kind.depths().1);
         let inner = self.inner.clone().endpoint(info, token)?;
         let is_callee = info.handle.is_some();
         let caller = if is_callee { info.dest_addr.clone().unwrap() } else { inner.address()? };
@@ -120,23 +140,20 @@ impl Domain for StrictDomain {
         if !is_callee {
             known.insert(caller.clone(), Arc::default());
         }
-        let [tx, rx] =
-            [info.tx.size, info.rx.size].map(|size| Arc::new(AtomicIsize::new(size as isize)));
-        Ok(Arc::new(StrictEndpoint {
-            inner,
-            domain: self,
-            tx,
-            rx,
-            receives: known[&caller].clone(),
-            is_callee,
-        }))
+        let endpoint = self.wrap(inner, [info.tx.size, info.rx.size]);
+        Ok(Arc::new(StrictEndpoint { receives: known[&caller].clone(), is_callee, ..endpoint }))
+    }
+
+    fn shared_rx(self: Arc<Self>, attr: &RxAttr) -> Result<Arc<dyn Endpoint>> {
+        assert!(self.kind == Kind::InfiniBand, "a send could find the context empty");
+        let inner = self.inner.clone().shared_rx(attr)?;
+        Ok(Arc::new(self.wrap(inner, [0, attr.size])))
     }
 
     fn completion_queue(self: Arc<Self>, attr: &QueueAttr) -> Result<Arc<dyn CompletionQueue>> {
-        Ok(Arc::new(StrictQueue {
-            inner: self.inner.clone().completion_queue(attr)?,
-            domain: self,
-        }))
+        let (inner, (pairs, ended)) =
+            (self.inner.clone().completion_queue(attr)?, Default::default());
+        Ok(Arc::new(StrictQueue { inner, domain: self, pairs, ended }))
     }
 
     fn address_vector(self: Arc<Self>, _attr: &AvAttr) -> Result<Arc<dyn AddressVector>> {
@@ -147,36 +164,20 @@ impl Domain for StrictDomain {
         self: Arc<Self>,
         request: &Registration<'_>,
     ) -> Result<Arc<dyn MemoryRegion>> {
-        // SAFETY: the caller's promise.
-        let inner = unsafe { self.inner.clone().register(request) }?;
-        let mut regions = self.regions.lock().unwrap();
-        let (memory, access, number) = (request.segments[0], request.access, regions.len() + 1);
-        let region = Arc::new(StrictRegion { inner, memory, access, number });
-        regions.push(Arc::downgrade(&region));
-        Ok(region)
-    }
-}
-
-struct StrictRegion {
-    inner: Arc<dyn MemoryRegion>,
-    memory: Segment,
-    access: Access,
-    number: usize,
-}
-
-impl MemoryRegion for StrictRegion {
-    fn key(&self) -> u64 {
-        self.inner.key()
+        Ok(self.memory.register(request))
     }
 
-    fn descriptor(&self) -> Descriptor {
-        Descriptor(self.number)
+    fn has_windows(&self) -> bool {
+        self.kind == Kind::InfiniBand
     }
 }
 
 struct StrictQueue {
     inner: Arc<dyn CompletionQueue>,
     domain: Arc<StrictDomain>,
+    /// Those with reads or writes, which are carried out when the queue is next read.
+    pairs: Mutex<Vec<Weak<Mutex<Pair>>>>,
+    ended: Mutex<VecDeque<(Context, Result<()>)>>,
 }
 
 impl Waitable for StrictQueue {
@@ -185,7 +186,9 @@ impl Waitable for StrictQueue {
     }
 
     fn try_wait(&self) -> Result<()> {
-        self.inner.try_wait()
+        let is_idle =
+            self.pairs.lock().unwrap().is_empty() && self.ended.lock().unwrap().is_empty();
+        if is_idle { self.inner.try_wait() } else { Err(Errno::EAGAIN.into()) }
     }
 }
 
@@ -195,15 +198,32 @@ impl CompletionQueue for StrictQueue {
         entries: &'a mut [MaybeUninit<Completion>],
         sources: &mut [PeerId],
     ) -> Result<&'a mut [Completion]> {
-        let entries = self.inner.read(entries, sources)?;
+        let mut ended = self.ended.lock().unwrap();
+        for pair in self.pairs.lock().unwrap().drain(..).filter_map(|pair| pair.upgrade()) {
+            ended.extend(pair.lock().unwrap().carry_out());
+        }
+        let entries = match ended.pop_front_if(|(_, outcome)| outcome.is_ok()) {
+            Some((context, _)) => {
+                std::slice::from_mut(entries[0].write(Completion { context, ..Default::default() }))
+            }
+            None if !ended.is_empty() => return Err(Errno::EAVAIL.into()),
+            None => self.inner.read(entries, sources)?,
+        };
         entries.iter().for_each(|entry| self.domain.end(entry.context));
         // Completions have no order unless an offer promises one.
-        entries.reverse();
+        if self.domain.kind == Kind::Meagre {
+            entries.reverse();
+        }
         Ok(entries)
     }
 
     fn read_failure(&self) -> Option<Failure> {
-        self.inner.read_failure().inspect(|failure| self.domain.end(failure.completion.context))
+        let own = self.ended.lock().unwrap().pop_front_if(|(_, outcome)| outcome.is_err());
+        let own = own.map(|(context, outcome)| {
+            Failure::new(Completion { context, ..Default::default() }, outcome.unwrap_err())
+        });
+        let failure = own.or_else(|| self.inner.read_failure());
+        failure.inspect(|failure| self.domain.end(failure.completion.context))
     }
 
     fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<()> {
@@ -222,17 +242,33 @@ struct StrictEndpoint {
     rx: Arc<AtomicIsize>,
     receives: Arc<[AtomicIsize; 2]>,
     is_callee: bool,
+    pair: Arc<Mutex<Pair>>,
+    queue: OnceLock<Arc<StrictQueue>>,
+}
+
+impl StrictEndpoint {
+    fn transfer(&self, rma: &Rma<'_>, writes: bool) -> Result<()> {
+        self.domain.begin(rma.context, &self.tx);
+        self.pair.lock().unwrap().post(rma, writes);
+        let queue = self.queue.get().unwrap();
+        queue.pairs.lock().unwrap().push(Arc::downgrade(&self.pair));
+        queue.signal()
+    }
 }
 
 impl Endpoint for StrictEndpoint {
     fn bind(&self, resource: Resource, flags: Bind) -> Result<()> {
-        match resource {
-            Resource::CompletionQueue(queue) => self.inner.bind(
-                Resource::CompletionQueue(downcast::<StrictQueue>(queue)?.inner.clone()),
-                flags,
-            ),
-            other => self.inner.bind(other, flags),
-        }
+        let resource = match resource {
+            Resource::CompletionQueue(queue) => {
+                let queue = self.queue.get_or_init(|| downcast(queue).unwrap());
+                Resource::CompletionQueue(queue.inner.clone())
+            }
+            Resource::Endpoint(shared) => {
+                Resource::Endpoint(downcast::<Self>(shared)?.inner.clone())
+            }
+            other => other,
+        };
+        self.inner.bind(resource, flags)
     }
 
     fn enable(&self) -> Result<()> {
@@ -248,12 +284,14 @@ impl Endpoint for StrictEndpoint {
     }
 
     unsafe fn send(&self, message: &Message<'_>) -> Result<()> {
-        if message.flags.contains(Flags::TRANSMIT_COMPLETE) && PEERS_ARE_STOPPED.get() {
+        let needs_answer = message.flags.contains(Flags::TRANSMIT_COMPLETE);
+        if SENDS_ARE_STUCK.get() || (needs_answer && PEERS_ARE_STOPPED.get()) {
             return Ok(());
         }
         let unclaimed = self.receives[usize::from(!self.is_callee)].fetch_sub(1, SeqCst);
-        assert!(unclaimed > 0, "the receiver is not ready");
-        self.domain.begin(message.context, &self.tx, &message.buffers, Access::SEND);
+        assert!(unclaimed > 0 || self.domain.kind == Kind::InfiniBand, "the receiver is not ready");
+        check_descriptors(&message.buffers, Access::SEND);
+        self.domain.begin(message.context, &self.tx);
         let message = Message { buffers: Buffers::new(message.buffers.segments), ..*message };
         // SAFETY: the caller's promise.
         unsafe { self.inner.send(&message) }.inspect_err(|_| {
@@ -263,7 +301,8 @@ impl Endpoint for StrictEndpoint {
     }
 
     unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
-        self.domain.begin(message.context, &self.rx, &message.buffers, Access::RECV);
+        check_descriptors(&message.buffers, Access::RECV);
+        self.domain.begin(message.context, &self.rx);
         self.receives[usize::from(self.is_callee)].fetch_add(1, SeqCst);
         let message = Message { buffers: Buffers::new(message.buffers.segments), ..*message };
         // SAFETY: the caller's promise.
@@ -271,20 +310,21 @@ impl Endpoint for StrictEndpoint {
     }
 
     unsafe fn read(&self, rma: &Rma<'_>) -> Result<()> {
-        assert!(rma.buffers.total() <= 2 << 20);
-        self.domain.begin(rma.context, &self.tx, &rma.buffers, Access::READ);
-        READ_BYTES.fetch_add(rma.buffers.total(), SeqCst);
-        // SAFETY: the caller's promise.
-        unsafe { self.inner.read(&Rma { buffers: Buffers::new(rma.buffers.segments), ..*rma }) }
-            .inspect_err(|_| self.domain.end(rma.context))
+        self.transfer(rma, false)
+    }
+
+    unsafe fn write(&self, rma: &Rma<'_>) -> Result<()> {
+        self.transfer(rma, true)
     }
 
     fn connect(&self, address: &[u8], data: &[u8]) -> Result<()> {
         assert!(data.len() <= 55);
-        self.inner.connect(address, data)
+        self.domain.memory.counts.connections.fetch_add(1, SeqCst);
+        if CALLS_FAIL.get() { Err(Errno::ENOMEM.into()) } else { self.inner.connect(address, data) }
     }
 
     fn accept(&self, data: &[u8]) -> Result<()> {
+        assert!(data.len() <= 55);
         self.inner.accept(data)
     }
 }

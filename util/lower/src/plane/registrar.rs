@@ -6,8 +6,8 @@ use std::cell::UnsafeCell;
 use std::sync::{Arc, Once, OnceLock};
 
 use weft_api::{
-    Access, Caps, Descriptor, Errno, Info, MemoryRegion, MrFlags, MrMode, Placement, Registration,
-    RemoteSegment, Result, Segment, Threading,
+    Access, Caps, Descriptor, Errno, Info, MemoryRegion, MrFlags, MrMode, Placement, Protocol,
+    Registration, RemoteSegment, Result, Segment, Threading,
 };
 use weft_transport::{Intent, Local, Path, RegionSegment, Registered, Remote};
 
@@ -21,6 +21,8 @@ use crate::LowerDomain;
 const LONG: usize = 64 << 10;
 /// The longest region that is pinned whole, although the application did not say that it may be.
 const LONGEST_CACHED: usize = 1 << 30;
+/// What fits any segment of iWARP, which checks the range of a write segment by segment.
+const SHORTEST_SEGMENT: usize = 256;
 /// How many times a region is registered, to get a key that no peer holds.
 const ATTEMPTS: usize = 4;
 
@@ -44,6 +46,8 @@ pub struct Registrar {
     pins: bool,
     /// Whether keys describe themselves.
     describes_keys: bool,
+    /// The longest access whose whole range the device checks before it moves a byte.
+    longest_by_key: usize,
     warning: Once,
 }
 
@@ -51,7 +55,7 @@ impl Registrar {
     /// For the domain `upper`, over a [shared](LowerDomain::shared) one. `None` if that has no RMA,
     /// or demands more of a region than its registration.
     pub fn new(domain: Arc<LowerDomain>, upper: &Info) -> Option<Arc<Self>> {
-        let lower = &domain.info().domain;
+        let Info { domain: lower, endpoint, .. } = domain.info();
         let demands = MrMode::ENDPOINT | MrMode::RAW | MrMode::MMU_NOTIFY | MrMode::BASIC;
         if !domain.info().caps.contains(Caps::RMA)
             || lower.mr_mode.intersects(demands)
@@ -71,6 +75,10 @@ impl Registrar {
                 && matches!(upper.domain.mr_key_size, 0 | 8..)
                 && lower.mr_mode.contains(described)
                 && (1..=4).contains(&lower.mr_key_size),
+            longest_by_key: match endpoint.protocol {
+                Protocol::IWARP => SHORTEST_SEGMENT,
+                _ => endpoint.max_msg_size,
+            },
             warning: Once::new(),
             domain,
         }))
@@ -94,7 +102,9 @@ impl Registrar {
             _ if !self.pins => Path::Stream,
             Some(key) if self.describes_keys => {
                 let device = Key::decode(key).and_then(|key| key.for_access(intent.writes));
-                device.map_or(Path::Stream, |_| Path::ByKey)
+                let is_checked = intent.len <= self.longest_by_key;
+                device
+                    .map_or(Path::Stream, |_| if is_checked { Path::ByKey } else { Path::ByGrant })
             }
             _ => Path::ByGrant,
         }

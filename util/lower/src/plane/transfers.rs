@@ -20,15 +20,15 @@ use weft_transport::{LinkId, Remote, Sink, Start, Ticket, Transfer};
 use super::Registrar;
 use super::bounce::{self, Bounce};
 use super::region::Loan;
-use crate::Completed;
-use crate::contexts::Contexts;
+use crate::contexts::{Contexts, Owner};
+use crate::{Completed, Inbox};
 
 /// How transfers use their endpoint.
 #[derive(Clone, Copy, Debug)]
 pub struct Pipeline {
     /// The most pieces that the provider has at once.
     pub depth: usize,
-    /// The most bytes in a piece.
+    /// The most bytes in a piece. A write by key is never cut.
     pub piece: usize,
     /// Whether the endpoint keeps order and stops at its first error, as a reliable connection
     /// does. Nothing is then posted from a failure until [`Transfers::abort`].
@@ -67,6 +67,8 @@ struct Job {
     local: Segment,
     source: Source,
     remote: RemoteSegment,
+    /// The most bytes in a piece.
+    piece: usize,
     /// The bytes that were posted, or never will be.
     posted: usize,
     /// Its pieces that have yet to take effect.
@@ -154,6 +156,8 @@ pub struct Transfers {
     accessed: Vec<Ended>,
     fetched: Vec<Ended>,
     pipeline: Pipeline,
+    /// The provider's longest operation.
+    longest: usize,
     /// The longest write that needs no descriptor.
     inject_limit: usize,
     registrar: Arc<Registrar>,
@@ -165,7 +169,21 @@ fn cancelled() -> Error {
 
 impl Transfers {
     /// `owner` is what [`Completed::owner`] will say of its operations.
-    pub fn new(registrar: Arc<Registrar>, mut pipeline: Pipeline, owner: u32) -> Self {
+    pub fn new(registrar: Arc<Registrar>, pipeline: Pipeline, owner: u32) -> Self {
+        Self::owned_by(registrar, pipeline, owner.into())
+    }
+
+    /// The same, for an endpoint whose completions are read through an inbox.
+    pub fn for_inbox(
+        registrar: Arc<Registrar>,
+        pipeline: Pipeline,
+        owner: u32,
+        inbox: &Inbox,
+    ) -> Self {
+        Self::owned_by(registrar, pipeline, Owner { group: inbox.group(), number: owner })
+    }
+
+    fn owned_by(registrar: Arc<Registrar>, mut pipeline: Pipeline, owner: Owner) -> Self {
         let info = registrar.domain().info();
         pipeline.piece = pipeline.piece.min(info.endpoint.max_msg_size).max(1);
         // Elsewhere `FI_INJECT` may still need a descriptor.
@@ -181,6 +199,7 @@ impl Transfers {
             accessed: Vec::new(),
             fetched: Vec::new(),
             pipeline,
+            longest: info.endpoint.max_msg_size,
             inject_limit: if inlines { info.tx.inject_size } else { 0 },
             registrar,
         }
@@ -213,6 +232,12 @@ impl Transfers {
             _ => Kind::Read,
         };
         let len = local.segment.len;
+        // Nobody has checked such a range, and in pieces the good part of it would be written.
+        let is_unchecked = writes && matches!(remote, Remote::Key { .. });
+        let piece = if is_unchecked { self.longest } else { self.pipeline.piece };
+        if is_unchecked && len > piece {
+            return Start::Declined;
+        }
         let Some(remote) = self.registrar.locate(remote, len, kind == Kind::Write) else {
             return Start::Declined;
         };
@@ -221,7 +246,18 @@ impl Transfers {
             return Start::Declined;
         };
         let (local, outcome) = (local.segment, Ok(()));
-        let job = Job { to, ticket, kind, local, source, remote, posted: 0, unsettled: 0, outcome };
+        let job = Job {
+            to,
+            ticket,
+            kind,
+            local,
+            source,
+            remote,
+            piece,
+            posted: 0,
+            unsettled: 0,
+            outcome,
+        };
         let job = self.jobs.insert(job);
         match self.state {
             State::Aborted => self.end(job, Err(cancelled())),
@@ -299,7 +335,7 @@ impl Transfers {
         {
             let job = &mut self.jobs[number];
             let (left, writes) = (job.local.len - job.posted, job.kind == Kind::Write);
-            let len = left.min(self.pipeline.piece);
+            let len = left.min(job.piece);
             let has_next = (len < left || self.waiting.len() > 1) && self.pieces.len() + 1 < depth;
             let mut flags = Flags::COMPLETION;
             flags.set(Flags::MORE, has_next || (writes && self.read_back.is_some()));

@@ -1,0 +1,299 @@
+//! The memory plane, by what the device below counts.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use weft_api::*;
+use weft_transport::{
+    GRANT_LIMIT, Intent, LinkId, Local, Network, Path, RegionSegment, Registered, Remote, Start,
+    Ticket, Transfer,
+};
+use weft_transport_kit::{Node, pattern};
+
+use super::device::{RECYCLED_KEY, count};
+use super::node::{connect, network, until};
+use super::strict::CALLS_FAIL;
+
+const LEN: usize = 1 << 20;
+const LOCAL: Access = Access::READ.union(Access::WRITE).union(Access::SEND).union(Access::RECV);
+const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
+const PINNED: MrMode = MrMode::ALLOCATED.union(MrMode::VIRT_ADDR).union(MrMode::PROV_KEY);
+
+/// Memory that is never freed, and its registration.
+struct Pool {
+    bytes: &'static mut [u8],
+    region: Box<dyn Registered>,
+}
+
+impl Pool {
+    fn new(network: &dyn Network, access: Access, is_filled: bool) -> Self {
+        let bytes = if is_filled { pattern(0, LEN).to_vec() } else { vec![0; LEN] }.leak();
+        let memory =
+            RegionSegment { segment: bytes.into(), placement: Placement::HOST, dmabuf: None };
+        // SAFETY: the memory is never freed.
+        Self { region: unsafe { network.register(memory, access) }.unwrap(), bytes }
+    }
+
+    fn local(&self, range: Range<usize>) -> Local<'_> {
+        let (segment, region) = (self.bytes[range].as_ref().into(), Some(&*self.region));
+        Local { segment, placement: Placement::HOST, region }
+    }
+
+    fn at(&self, offset: usize) -> Remote<'static> {
+        let address = (self.bytes.as_ptr().addr() + offset) as u64;
+        Remote::Key { key: self.region.key().unwrap(), address }
+    }
+
+    /// The device's key.
+    fn granted_key(&self) -> u64 {
+        let mut grant = [0; GRANT_LIMIT];
+        self.region.grant(&mut grant).unwrap();
+        u64::from_le_bytes(*grant.first_chunk().unwrap())
+    }
+}
+
+struct Scene {
+    initiator: Node,
+    target: Node,
+    link: LinkId,
+    network: Arc<dyn Network>,
+    tickets: u32,
+}
+
+impl Scene {
+    fn new(lower: &str, mode: MrMode) -> Self {
+        let (network, info) = network(lower, mode);
+        let [mut initiator, mut target] = [(); 2].map(|()| Node::new(network.open(&info).unwrap()));
+        let link = connect(&mut initiator, &mut target);
+        Self { initiator, target, link, network, tickets: 0 }
+    }
+
+    fn pool(&self, access: Access, is_filled: bool) -> Pool {
+        Pool::new(&*self.network, access, is_filled)
+    }
+
+    fn path(&mut self, writes: bool, key: u64) -> Path {
+        let intent = Intent { writes, len: 8, key: Some(key), is_quiet: true };
+        self.initiator.transport.remote_memory().unwrap().path(self.link, intent)
+    }
+
+    fn start(&mut self, writes: bool, local: Local<'_>, remote: Remote<'_>, more: bool) {
+        self.tickets += 1;
+        let (ticket, transfer) = (Ticket(self.tickets), Transfer { writes, local, remote, more });
+        let plane = self.initiator.transport.remote_memory().unwrap();
+        // SAFETY: pools are never freed.
+        assert_eq!(unsafe { plane.start(self.link, ticket, transfer) }, Start::UnderWay);
+        match remote {
+            Remote::Payload(_) => self.initiator.record.note_fetch(self.link, ticket),
+            _ => self.initiator.record.note_access(self.link, ticket),
+        }
+    }
+
+    /// Waits for all transfers, and gives the outcomes of the last few in the order of their start.
+    fn finish(&mut self, last: usize) -> Vec<Result<(), Errno>> {
+        let mut ended = Vec::new();
+        until(|| {
+            self.target.upkeep(Instant::now());
+            self.initiator.upkeep(Instant::now());
+            self.initiator.progress();
+            let record = self.initiator.record.link(self.link);
+            ended = [&record.accessed[..], &record.fetched].concat();
+            ended.len() == self.tickets as usize
+        });
+        ended.sort_by_key(|(ticket, _)| ticket.0);
+        let outcomes = ended.drain(ended.len() - last..);
+        outcomes.map(|(_, outcome)| outcome.map_err(|error| error.errno())).collect()
+    }
+
+    fn offer(&mut self, ticket: u32, payload: Local<'_>) -> Vec<u8> {
+        let (link, mut grant) = (self.target.record.links()[0].id, [0; GRANT_LIMIT]);
+        let plane = self.target.transport.remote_memory().unwrap();
+        // SAFETY: pools are never freed.
+        let len = unsafe { plane.offer(link, Ticket(ticket), payload, &mut grant) }.unwrap();
+        grant[..len].to_vec()
+    }
+
+    fn fetch(&mut self, into: Local<'_>, grant: &[u8]) -> bool {
+        self.start(false, into, Remote::Payload(grant), false);
+        self.finish(1) == [Ok(())]
+    }
+}
+
+#[test]
+fn a_garbled_key_or_a_missing_right_takes_the_stream() {
+    let mut scene = Scene::new("ib", PINNED);
+    let key = scene.pool(Access::REMOTE_READ, false).region.key().unwrap();
+    let paths =
+        [(false, key), (true, key), (false, key + 1)].map(|(writes, key)| scene.path(writes, key));
+    assert_eq!(paths, [Path::ByKey, Path::Stream, Path::Stream]);
+
+    let mut scene = Scene::new("ib", MrMode::ALLOCATED);
+    assert_eq!(
+        (scene.pool(REMOTE, false).region.key(), scene.path(false, key)),
+        (None, Path::ByGrant)
+    );
+}
+
+#[test]
+fn a_region_is_pinned_only_if_it_is_allocated() {
+    let scene = Scene::new("ib", MrMode::VIRT_ADDR | MrMode::PROV_KEY);
+    let before = count(|it| &it.pinned);
+    let pool = scene.pool(LOCAL | REMOTE, false);
+    assert_eq!((pool.region.key(), pool.region.grant(&mut [0; GRANT_LIMIT])), (None, None));
+    assert_eq!(count(|it| &it.pinned), before);
+}
+
+#[test]
+fn a_pool_is_registered_once_however_it_is_sliced() {
+    // Without `FI_MR_ALLOCATED` the cache registers each pool at its first use.
+    for (lower, mode, later) in
+        [("ib", PINNED, 0), ("iwarp", PINNED, 0), ("ib", MrMode::empty(), 2)]
+    {
+        let mut scene = Scene::new(lower, mode);
+        let (from, to) = (scene.pool(Access::SEND, true), scene.pool(Access::RECV, false));
+        let before = count(|it| &it.registrations);
+        for (ticket, start) in (0..).zip((0..LEN).step_by(LEN / 16)) {
+            let slice = start..start + LEN / 16;
+            let grant = scene.offer(ticket, from.local(slice.clone()));
+            assert!(scene.fetch(to.local(slice), &grant));
+            scene.target.transport.revoke(Ticket(ticket));
+        }
+        assert!(to.bytes == from.bytes);
+        let landmark = usize::from(lower == "iwarp");
+        assert_eq!(count(|it| &it.registrations) - before, later + landmark, "{lower}");
+    }
+}
+
+#[test]
+fn a_window_opens_one_message_until_it_is_revoked() {
+    for has_descriptor in [true, false] {
+        let mut scene = Scene::new("ib", PINNED);
+        let (from, to) = (scene.pool(Access::SEND, true), scene.pool(LOCAL, false));
+        let mut payload = from.local(0..LEN / 2);
+        payload.region.take_if(|_| !has_descriptor);
+        let grant = scene.offer(0, payload);
+        let mut widened = grant.clone();
+        widened[16..24].copy_from_slice(&(LEN as u64).to_le_bytes());
+        assert!(!scene.fetch(to.local(0..LEN), &widened));
+        assert!(scene.fetch(to.local(0..LEN / 2), &grant));
+        scene.target.transport.revoke(Ticket(0));
+        assert!(!scene.fetch(to.local(0..LEN / 2), &grant));
+        assert!(scene.initiator.record.link(scene.link).is_open());
+    }
+}
+
+#[test]
+fn a_window_does_not_keep_its_region_open() {
+    let mut scene = Scene::new("ib", PINNED);
+    let (both, ours) = (scene.pool(Access::SEND | REMOTE, true), scene.pool(LOCAL, false));
+    let (grant, remote) = (scene.offer(0, both.local(0..LEN)), both.at(0));
+    drop(both);
+    scene.start(false, ours.local(0..8), remote, false);
+    assert_eq!(scene.finish(1), [Err(Errno::EACCES)]);
+    assert!(!scene.fetch(ours.local(0..LEN), &grant));
+}
+
+#[test]
+fn scattered_writes_leave_as_one_batch_and_short_ones_are_not_registered() {
+    for (lower, read_back) in [("ib", 0), ("iwarp", 1)] {
+        let mut scene = Scene::new(lower, PINNED);
+        let (ours, theirs) = (scene.pool(LOCAL, true), scene.pool(REMOTE, false));
+        let bare = |range| Local { region: None, ..ours.local(range) };
+        scene.start(true, bare(0..1000), theirs.at(0), false);
+        scene.finish(1);
+        let counts = || {
+            [count(|it| &it.registrations), count(|it| &it.transfers), count(|it| &it.doorbells)]
+        };
+        let [registrations, transfers, doorbells] = counts();
+        let slices = (0..40).map(|index| index * 5000..index * 5000 + 1 + index * 100);
+        for (index, slice) in slices.clone().enumerate() {
+            let local =
+                if index % 2 == 0 { bare(slice.clone()) } else { ours.local(slice.clone()) };
+            scene.start(true, local, theirs.at(slice.start), true);
+        }
+        scene.initiator.transport.flush();
+        assert_eq!(scene.finish(40), [Ok(()); 40]);
+        assert_eq!(counts(), [registrations, transfers + 40 + read_back, doorbells + 1], "{lower}");
+        slices.for_each(|slice| assert!(theirs.bytes[slice.clone()] == ours.bytes[slice]));
+    }
+}
+
+#[test]
+fn a_bad_access_stops_those_behind_it_and_the_next_gets_a_new_connection() {
+    let mut scene = Scene::new("ib", PINNED);
+    let (ours, theirs) = (scene.pool(LOCAL, true), scene.pool(REMOTE, false));
+    // Most wait their turn in the queue when the second fails.
+    for offset in [0, LEN].into_iter().chain([8; 200]) {
+        scene.start(true, ours.local(0..8), theirs.at(offset), true);
+    }
+    let outcomes = scene.finish(202);
+    assert_eq!(outcomes[..2], [Ok(()), Err(Errno::EACCES)]);
+    assert_eq!(
+        (&outcomes[2..], &theirs.bytes[8..16]),
+        (&[Err(Errno::ECANCELED); 200][..], &[0; 8][..])
+    );
+    scene.start(true, ours.local(0..LEN), theirs.at(0), false);
+    assert!(scene.finish(1) == [Ok(())] && ours.bytes == theirs.bytes);
+    assert_eq!(count(|it| &it.connections), 3);
+}
+
+#[test]
+fn transfers_take_the_stream_while_no_connection_can_be_made() {
+    let mut scene = Scene::new("ib", PINNED);
+    let (ours, theirs) = (scene.pool(LOCAL, true), scene.pool(REMOTE, false));
+    CALLS_FAIL.set(true);
+    let before = Instant::now();
+    scene.start(true, ours.local(0..8), theirs.at(0), false);
+    assert_eq!(scene.finish(1), [Err(Errno::ECANCELED)]);
+    let key = theirs.region.key().unwrap();
+    until(|| scene.path(true, key) == Path::ByKey);
+    assert!(before.elapsed().as_secs() >= 1);
+    CALLS_FAIL.set(false);
+    scene.start(true, ours.local(0..8), theirs.at(0), false);
+    assert_eq!(scene.finish(1), [Ok(())]);
+}
+
+#[test]
+fn a_key_that_a_peer_may_hold_is_not_given_to_a_new_region() {
+    let scene = Scene::new("ib", PINNED);
+    let old = scene.pool(REMOTE, false).granted_key();
+    RECYCLED_KEY.set(Some(old));
+    let pinned = count(|it| &it.pinned);
+    let new = scene.pool(REMOTE, false);
+    assert!(new.granted_key() != old && count(|it| &it.pinned) == pinned + LEN);
+}
+
+#[test]
+fn a_dropped_endpoint_reads_nothing_more() {
+    let mut scene = Scene::new("ib", PINNED);
+    let (ours, theirs) = (scene.pool(LOCAL, false), scene.pool(REMOTE, true));
+    scene.start(false, ours.local(0..8), theirs.at(0), false);
+    scene.finish(1);
+    scene.start(false, ours.local(8..LEN), theirs.at(8), false);
+    drop(scene.initiator);
+    until(|| {
+        scene.target.progress();
+        scene.target.upkeep(Instant::now());
+        scene.target.record.links()[0].closed.is_some()
+    });
+    assert!(ours.bytes[..8] == theirs.bytes[..8] && ours.bytes[8..].iter().all(|&byte| byte == 0));
+}
+
+#[test]
+fn closing_a_link_ends_the_peers_reads_of_a_payload_that_has_no_window() {
+    let mut scene = Scene::new("iwarp", PINNED);
+    let (from, to) = (scene.pool(Access::SEND, true), scene.pool(LOCAL, false));
+    let grant = scene.offer(0, from.local(0..LEN));
+    scene.start(false, to.local(0..LEN), Remote::Payload(&grant), false);
+    scene.target.close(scene.target.record.links()[0].id);
+    assert_eq!(scene.finish(1), [Err(Errno::ECANCELED)]);
+}
+
+#[test]
+fn only_a_window_or_software_can_revoke() {
+    for (lower, can_revoke) in [("iwarp", false), ("ib", true), ("tcp", true)] {
+        let scene = Scene::new(lower, PINNED);
+        assert_eq!(scene.initiator.transport.can_revoke(scene.link), can_revoke, "{lower}");
+    }
+}
