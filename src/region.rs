@@ -62,8 +62,9 @@ impl<T> Region<T> {
     /// The memory as atomic words, in this host's byte order. A provider that lets the network
     /// card carry out peers' atomic operations does not make them atomic with these.
     ///
-    /// Weft's engine stores a peer's write of up to 64 bytes in whole words. A longer one is a plain
-    /// copy, as a network card's is, so wait for word of its end before reading what it covers.
+    /// Weft's engine stores a peer's write of up to 64 bytes in whole words. A longer one, or a direct
+    /// one, is a plain copy by the kernel or a network card, so wait for word of its end before
+    /// reading more than one aligned word of it.
     pub fn words(&self) -> &[AtomicU64] {
         &self.words
     }

@@ -99,8 +99,8 @@ pub struct Intent {
     pub len: usize,
     /// Its key, if it has one segment on each side. Any other cannot go [`Path::ByKey`].
     pub key: Option<u64>,
-    /// Whether the peer has answered all that the link has asked. If not, a direct transfer may
-    /// have to wait for that.
+    /// Whether the peer has answered all the accesses that the link has streamed. If not, a direct
+    /// one may have to wait for that.
     pub is_quiet: bool,
 }
 

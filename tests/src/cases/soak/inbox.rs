@@ -29,7 +29,7 @@ impl Stamp {
 struct Receive {
     op: Op,
     buffer: Buffer,
-    /// With the round in which it was read.
+    /// With the last calm round before it was read.
     outcome: Option<(Outcome, u64)>,
 }
 
@@ -44,7 +44,9 @@ pub struct Inbox {
     /// In the order of posting, which is the order of matching.
     receives: VecDeque<Receive>,
     round: u64,
-    /// By the sender's name: the number of its last message, and the round in which that came.
+    /// The last round in which no message waited for a receive. An error may overtake one that does.
+    calm: u64,
+    /// By the sender's name: the number of its last message, and a round before which that had not come.
     last: HashMap<u64, (u32, u64)>,
     /// By rank: the last round in which an error told of a loss from it.
     told: [u64; RANKS],
@@ -55,7 +57,7 @@ pub struct Inbox {
 impl Inbox {
     pub fn new(node: &Node) -> Self {
         let receives = (0..16).map(|_| Receive::post(node, node.buffer(LONGEST))).collect();
-        Self { receives, round: 1, ..Self::default() }
+        Self { receives, round: 1, calm: 1, ..Self::default() }
     }
 
     pub fn note_loss(&mut self, rank: usize) {
@@ -71,10 +73,14 @@ impl Inbox {
     /// Checks what has arrived. The errors that were read with it must have been noted.
     pub fn check(&mut self, node: &Node) {
         for receive in self.receives.iter_mut().filter(|receive| receive.outcome.is_none()) {
-            receive.outcome = node.take(receive.op).map(|outcome| (outcome, self.round));
+            receive.outcome = node.take(receive.op).map(|outcome| (outcome, self.calm));
             if let Some((Err(failure), _)) = &receive.outcome {
                 self.told[rank_of(failure.completion.tag)] = self.round;
             }
+        }
+        // Each peer has at most one long message under way, so some of these have not matched.
+        if self.receives.iter().filter(|receive| receive.outcome.is_none()).count() > RANKS {
+            self.calm = self.round;
         }
         while let Some(receive) = self.receives.pop_front_if(|receive| receive.outcome.is_some()) {
             if let Some((Ok((entry, _)), round)) = receive.outcome {

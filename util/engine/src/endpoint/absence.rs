@@ -4,7 +4,7 @@
 //! An access thus overtakes them, as it does unexpected messages, unless its memory is a receive's:
 //! then it is kept too, and the service thread reads all input.
 
-use weft_api::{Error, Result};
+use weft_api::{Errno, Error, Result};
 use weft_transport::{LinkId, Sink, Ticket};
 
 use super::arrivals::Destination;
@@ -42,6 +42,14 @@ pub fn replay(endpoint: &mut EndpointMut<'_>) {
     }
     for (id, Track { mut sieve, kept_place }) in tracks {
         if let (Some(mut served_place), Lane::Served) = (kept_place, sieve.lane()) {
+            // Its kept frames are whole, unless it was given up before they were read.
+            if !endpoint.state.links[id].is_open() {
+                inbound::fail_payload(
+                    endpoint,
+                    id,
+                    &Errno::ECONNABORTED.because("its link was given up"),
+                );
+            }
             endpoint.state.links[id].receiver.swap_place(&mut served_place);
         }
         read(endpoint, id, &sieve.take_partial_head());
@@ -146,6 +154,8 @@ fn choose_lane(
             Frame::Message { envelope, .. } => endpoint.state.rx.get(envelope.context).is_none(),
             // It would have an older link dropped, with the messages that are kept of that.
             Frame::Route(_) => sieve.has_kept() || has_sibling_in_spool(endpoint.state, id),
+            // An early answer tells the sender that it may look at the receive's buffer.
+            _ if is_request && sieve.has_unanswered() => meets_receives(endpoint, None),
             _ => sieve.has_kept() && access.is_some_and(|it| meets_receives(endpoint, Some(it))),
         };
     if must_wait {
@@ -173,15 +183,18 @@ fn choose_lane(
     Lane::Kept
 }
 
-fn has_sibling_in_spool(EndpointState { links, spool, .. }: &EndpointState, id: LinkId) -> bool {
-    spool.links().filter_map(|other| links.get(other)).any(|it| it.address() == links[id].address())
+fn has_sibling_in_spool(
+    EndpointState { links, routes, spool, .. }: &EndpointState,
+    id: LinkId,
+) -> bool {
+    routes.links_to(links[id].address()).any(|sibling| spool.has_track(sibling))
 }
 
 /// Whether an access could reach memory that a receive waits for. One that is unknown, or is the
 /// probe before direct ones, could reach any region.
 fn meets_receives(endpoint: &mut EndpointMut<'_>, access: Option<&Remote>) -> bool {
     let EndpointMut { state, domain, .. } = endpoint;
-    let known = state.spool.awaited_memory.take();
+    let known = state.spool.awaited_memory.take().filter(|it| it.is_current(state, domain));
     let mut awaited = known.unwrap_or_else(|| AwaitedMemory::of(state, domain));
     let meets = match access.filter(|remote| remote.count > 0) {
         Some(remote) => domain.regions.addresses_of(remote).any(|range| awaited.meets(range)),

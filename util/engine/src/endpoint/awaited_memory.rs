@@ -14,6 +14,13 @@ pub struct AwaitedMemory {
     ranges: Vec<Range<usize>>,
     /// Whether any region overlaps them, once that has been asked.
     meets_regions: Option<bool>,
+    generation: u64,
+}
+
+/// It grows with each receive and each region, which an application may add without a poll.
+fn generation(state: &EndpointState, domain: &DomainState) -> u64 {
+    let posts = state.rx.all().map(|it| domain.rx_contexts[it.rx].posted.posts());
+    posts.sum::<u64>() + domain.regions.opened()
 }
 
 impl AwaitedMemory {
@@ -34,7 +41,11 @@ impl AwaitedMemory {
             earlier.end = if joins { earlier.end.max(later.end) } else { earlier.end };
             joins
         });
-        Self { ranges, meets_regions: None }
+        Self { ranges, meets_regions: None, generation: generation(state, domain) }
+    }
+
+    pub fn is_current(&self, state: &EndpointState, domain: &DomainState) -> bool {
+        self.generation == generation(state, domain)
     }
 
     pub fn meets(&self, range: Range<usize>) -> bool {

@@ -164,6 +164,10 @@ impl Routes {
         self.by_address.get(address).map_or(&[], Vec::as_slice)
     }
 
+    pub(super) fn links_to(&self, address: &[u8]) -> impl Iterator<Item = LinkId> {
+        self.siblings(address).iter().map(|sibling| sibling.id)
+    }
+
     pub(super) fn has_closing_link(&self, links: &Links, address: &[u8]) -> bool {
         self.siblings(address).iter().any(|sibling| links[sibling.id].is_abandoned())
     }
@@ -208,7 +212,8 @@ impl Routes {
                 let claim = RouteClaim { alias, earlier: account.tally, ..self.claim };
                 links.reply(id, Frame::Route(claim));
                 if account.is_open {
-                    links[id].sender.follow_broken_link();
+                    // Requests on the earlier link may take effect until the peer has read the claim.
+                    links[id].sender.probing.make_due();
                 }
             } else if sibling.id == earlier {
                 sibling.is_route = false;

@@ -77,6 +77,10 @@ impl Sieve {
         self.unanswered += 1;
     }
 
+    pub fn has_unanswered(&self) -> bool {
+        self.unanswered > 0
+    }
+
     pub fn take_unanswered(&mut self) -> usize {
         take(&mut self.unanswered)
     }

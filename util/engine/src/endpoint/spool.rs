@@ -21,9 +21,11 @@ pub struct Spool {
     bytes: Vec<u8>,
     /// The links that have events.
     tracks: HashMap<LinkId, Track>,
+    /// Whether any of those has ended.
+    holds_an_end: bool,
     /// Whether an access is kept, since it may not overtake what is ahead of it.
     holds_access: bool,
-    /// Worked out when it is first needed. Receives that come later find the messages unexpected.
+    /// Worked out when it is first needed.
     pub awaited_memory: Option<AwaitedMemory>,
 }
 
@@ -80,15 +82,15 @@ impl Spool {
 
     /// Whether the transport may give a new link a number that the engine still uses.
     pub fn holds_an_end(&self) -> bool {
-        self.tracks.values().any(|track| track.kept_place.is_none())
+        self.holds_an_end
     }
 
     pub fn has_ended(&self, id: LinkId) -> bool {
         self.tracks.get(&id).is_some_and(|track| track.kept_place.is_none())
     }
 
-    pub fn links(&self) -> impl Iterator<Item = LinkId> {
-        self.tracks.keys().copied()
+    pub fn has_track(&self, id: LinkId) -> bool {
+        self.tracks.contains_key(&id)
     }
 
     /// Takes a link's track out, while its input is sifted.
@@ -97,6 +99,7 @@ impl Spool {
     }
 
     pub fn put_track(&mut self, id: LinkId, track: Track) {
+        self.holds_an_end |= track.kept_place.is_none();
         self.tracks.insert(id, track);
     }
 

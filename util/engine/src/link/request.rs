@@ -36,8 +36,8 @@ pub struct Request {
     unsent_inject: bool,
     /// Whether it asks for `FI_DELIVERY_COMPLETE`.
     awaits_delivery: bool,
-    /// Whether a message may lie between it and the access before it.
-    follows_message: bool,
+    /// Whether it, or a later access, may go directly only after a probe.
+    needs_probe: bool,
 }
 
 /// What a request's frame is.
@@ -136,7 +136,7 @@ impl Request {
             is_inject: flags.contains(Flags::INJECT),
             unsent_inject: false,
             awaits_delivery: flags.contains(Flags::DELIVERY_COMPLETE),
-            follows_message: false,
+            needs_probe: false,
         }
     }
 
@@ -332,8 +332,8 @@ impl Request {
         self.awaits_delivery
     }
 
-    pub(super) fn follows_message(&mut self) -> &mut bool {
-        &mut self.follows_message
+    pub(super) fn needs_probe(&mut self) -> &mut bool {
+        &mut self.needs_probe
     }
 
     /// The bytes in its present frame.

@@ -18,7 +18,7 @@ use weft_api::{Context, Error, Flags};
 
 use super::request::{Awaited, Kind, Order, Request};
 use super::{
-    Announcements, Answers, Confirmations, Credits, DirectAccesses, Grants, Orders, Outlet,
+    Announcements, Answers, Confirmations, Credits, DirectAccesses, Grants, Orders, Outlet, Probing,
 };
 use crate::completion::{Report, TxId};
 use crate::limits::{COPIES, QUEUED, UNANSWERED};
@@ -37,10 +37,6 @@ pub struct Sender {
     is_parting: bool,
 
     orders: Orders,
-    /// The messages that had been posted when the last undecided access was.
-    messages_before_access: u64,
-    /// Whether only an answer can tell that a direct access would overtake nothing.
-    needs_probe: bool,
     /// The request whose frame is partly written, and whether it came from `queued`.
     writing: Option<Box<Request>>,
     is_writing_queued: bool,
@@ -55,6 +51,7 @@ pub struct Sender {
     pub answers: Answers,
     pub direct: DirectAccesses,
     pub grants: Grants,
+    pub probing: Probing,
     pub announcements: Announcements,
     pub confirmations: Confirmations,
     outflow: Outflow,
@@ -120,8 +117,7 @@ impl Sender {
             is_unheard: first != Credits::WINDOW,
             is_parting: false,
             orders,
-            messages_before_access: 0,
-            needs_probe: false,
+            probing: Probing::default(),
             writing: None,
             is_writing_queued: false,
             cleared: VecDeque::new(),
@@ -246,10 +242,13 @@ impl Sender {
             request.set_unpaid(true);
             self.unpaid += 1;
         }
+        if request.order() == Order::Fence {
+            self.probing.fence_posted();
+        }
         if let Kind::Undecided { .. } = request.kind() {
-            let messages = self.messages_posted();
-            *request.follows_message() =
-                std::mem::replace(&mut self.messages_before_access, messages) != messages;
+            let (messages, keeps_behind) =
+                (self.messages_posted(), self.orders.access_after_message);
+            *request.needs_probe() = self.probing.access_posted(messages, keeps_behind);
         }
     }
 
@@ -336,14 +335,17 @@ impl Sender {
 
     /// Whether the queue cannot move without word from the peer.
     pub fn waits_for_peer(&self) -> bool {
-        self.queued.front().is_some_and(|first| self.waits_for_word(first))
+        self.queued.front().is_some_and(|first| {
+            self.waits_for_word(first)
+                || matches!(first.kind(), Kind::Undecided { .. }) && self.direct.is_empty()
+        })
     }
 
     /// Whether a direct access need wait for no answer.
     #[inline(always)]
     pub fn is_quiet(&self) -> bool {
-        !self.answers.awaits_access()
-            || !self.orders.among_accesses && !self.orders.access_after_message
+        !(self.answers.awaits_access()
+            && (self.orders.among_accesses || self.probing.is_under_way()))
     }
 
     /// Whether a direct access may start now, on a plane that does or does not keep order.
@@ -351,16 +353,6 @@ impl Sender {
         self.is_quiet()
             && !self.direct.has_failure()
             && (plane_keeps_order || !self.orders.among_accesses || self.direct.is_empty())
-    }
-
-    /// Requests on an earlier link may still be on their way, until the peer has read this one.
-    pub fn follow_broken_link(&mut self) {
-        (self.needs_probe, self.orders.among_accesses) = (true, true);
-    }
-
-    /// Whether a request must be answered before a direct access starts. The caller then sends one.
-    pub fn take_probe(&mut self) -> bool {
-        std::mem::take(&mut self.needs_probe)
     }
 
     pub fn is_parting(&self) -> bool {
@@ -435,8 +427,9 @@ impl Sender {
         }
         let first = &mut self.queued[0];
         if let Kind::Undecided { .. } = first.kind() {
-            let follows_message = std::mem::take(first.follows_message());
-            self.needs_probe |= follows_message && self.orders.access_after_message;
+            if std::mem::take(first.needs_probe()) {
+                self.probing.make_due();
+            }
             return Next::Undecided;
         }
         if first.is_unpaid() {
@@ -472,6 +465,7 @@ impl Sender {
 
     /// It becomes the newest direct access.
     pub(super) fn direct_undecided(&mut self) {
+        self.probing.access_started();
         self.direct.push(self.queued.pop_front().expect("it is the first"));
     }
 
@@ -498,6 +492,7 @@ impl Sender {
     /// Takes out a request that has not begun, and gets its credits back.
     pub(super) fn cancel(&mut self, context: Context) -> Option<Box<Request>> {
         let place = self.queued.iter().position(|request| request.report().context == context)?;
+        self.review_probes();
         self.queued.remove(place).inspect(|request| self.refund(request))
     }
 
@@ -505,9 +500,12 @@ impl Sender {
         if !request.is_unpaid() {
             self.credits.add(request.cost());
         }
-        // Which accesses follow a message is no longer known.
-        self.messages_before_access = u64::MAX;
-        self.needs_probe |= self.orders.access_after_message;
+    }
+
+    /// A cancelled access may have been the one that was to probe for those behind it.
+    fn review_probes(&mut self) {
+        self.probing.forget_count();
+        self.queued.iter_mut().for_each(|request| *request.needs_probe() = true);
     }
 
     /// Takes out a context's requests that have not begun, and that none of its injects follows.
@@ -519,6 +517,9 @@ impl Sender {
             later.into_iter().partition(|it| it.report().tx == tx);
         self.queued.extend(kept);
         cancelled.iter().for_each(|request| self.refund(request));
+        if !cancelled.is_empty() {
+            self.review_probes();
+        }
         cancelled
     }
 

@@ -78,6 +78,8 @@ pub struct PostedQueue {
     fifos: [Fifo<PlainReceive>; 2],
     /// How many more may join a FIFO before the next check.
     ration: usize,
+    /// The sum of all rations so far.
+    rationed: u64,
     /// For how many receives the tables have room, or have had.
     reserved: usize,
     min_multi_recv: usize,
@@ -90,6 +92,7 @@ impl Default for PostedQueue {
             indexes: Default::default(),
             fifos: Default::default(),
             ration: 0,
+            rationed: 0,
             reserved: 0,
             min_multi_recv: DEFAULT_MIN_MULTI_RECV,
         }
@@ -99,6 +102,11 @@ impl Default for PostedQueue {
 impl PostedQueue {
     pub fn count(&self) -> usize {
         self.receives.len() + self.fifos.iter().map(|fifo| fifo.items().len()).sum::<usize>()
+    }
+
+    /// How many receives have ever been posted.
+    pub fn posts(&self) -> u64 {
+        self.rationed - self.ration as u64
     }
 
     pub fn buffers(&self) -> impl Iterator<Item = Buffer> {
@@ -133,6 +141,7 @@ impl PostedQueue {
         self.reserved = self.reserved.max(self.count());
         self.ration =
             if outcome.is_ok() { RATION } else { RATION.min(self.reserved - self.count()) };
+        self.rationed += self.ration as u64;
         if self.ration > 0 { Ok(()) } else { outcome }
     }
 

@@ -68,8 +68,8 @@ pub fn prefers_stream(
     context: u8,
     intent: Intent,
 ) -> bool {
-    let is_quiet = link.sender.is_quiet();
-    !is_quiet && intent.len <= INJECT
+    let is_quiet = !link.sender.answers.awaits_access();
+    !link.sender.is_quiet() && intent.len <= INJECT
         || link.sender.grants.allow(context) == Some(false)
         || (transport.remote_memory())
             .is_none_or(|plane| plane.path(id, Intent { is_quiet, ..intent }) == Path::Stream)
@@ -100,7 +100,10 @@ impl Initiator<'_> {
     pub fn decide(&mut self, outlet: &mut Outlet<'_>) -> bool {
         let id = outlet.link();
         let remote = self.links[id].sender.undecided().remote();
-        let plane = outlet.plane().expect("an access is undecided only where there is a plane");
+        let Some(plane) = outlet.plane() else {
+            self.links[id].sender.stream_undecided();
+            return true;
+        };
         match self.choose(plane, id, &remote) {
             Choice::Wait => return false,
             Choice::Stream => self.links[id].sender.stream_undecided(),
@@ -114,13 +117,13 @@ impl Initiator<'_> {
 
     fn choose(&mut self, plane: &mut dyn RemoteMemory, id: LinkId, remote: &Remote) -> Choice {
         let sender = &self.links[id].sender;
-        let (request, is_quiet) = (sender.undecided(), sender.is_quiet());
+        let (request, is_quiet) = (sender.undecided(), !sender.answers.awaits_access());
         let wait_if = |waits| if waits { Choice::Wait } else { Choice::Stream };
         let until_answered = wait_if(remote.len > INJECT);
         match sender.grants.allow(remote.context) {
             _ if sender.is_parting() => return Choice::Stream,
             None => return wait_if(!request.is_inject()),
-            Some(true) if is_quiet || remote.len > INJECT => {}
+            Some(true) if sender.is_quiet() || remote.len > INJECT => {}
             Some(_) => return Choice::Stream,
         }
         let mut offset = 0;
@@ -170,7 +173,7 @@ impl Initiator<'_> {
     /// Sends a probe if one is needed, and says whether it was.
     fn probe(&mut self, id: LinkId, context: u8) -> bool {
         let sender = &mut self.links[id].sender;
-        let is_needed = sender.take_probe();
+        let is_needed = sender.probing.take_due();
         if is_needed {
             let (report, result) = (Report::default(), ResultRoom::NONE);
             sender.answers.await_access(Awaited { report, len: 0, result });

@@ -110,6 +110,11 @@ impl Regions {
         }
     }
 
+    /// How many have ever been opened.
+    pub fn opened(&self) -> u64 {
+        self.opened
+    }
+
     pub fn is_empty(&self) -> bool {
         self.slots.is_empty()
     }

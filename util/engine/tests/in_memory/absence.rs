@@ -4,7 +4,9 @@ use weft_api::{Descriptor, Flags};
 use weft_transport_kit::Clock;
 use weft_transport_kit::sim::{Conditions, Plane};
 
-use crate::pair::{Pair, access, access_at, expose_whole, message, pattern, plain_access};
+use crate::pair::{
+    Pair, access, access_at, expose_whole, message, pattern, plain_access, plain_message,
+};
 use crate::peer::KEY;
 
 fn conditions(plane: Plane) -> Conditions {
@@ -113,6 +115,7 @@ fn what_the_service_thread_takes_in_during_a_parting_is_read_in_its_turn() {
         message(&pair.peers[1], true, &mut out, 1, 0, Flags::INJECT | Flags::SILENT).unwrap();
     }
     while !weft_engine::by_hand::part(&pair.peers[1].endpoint, pair.world.now()) {
+        pair.world.wait();
         pair.peers[0].read();
         weft_engine::by_hand::visit(&pair.peers[1].endpoint, pair.world.now(), true);
         pair.peers[0].read();
@@ -121,4 +124,31 @@ fn what_the_service_thread_takes_in_during_a_parting_is_read_in_its_turn() {
         message(&pair.peers[0], false, &mut room, 1, context, Flags::empty()).unwrap();
         assert!(pair.outcome_alone(context).unwrap().is_ok() && room == out);
     }
+}
+
+#[test]
+fn a_receive_that_is_posted_without_a_poll_keeps_its_order_too() {
+    let (mut target, mut out, mut back) = (vec![0; 100], pattern(1, 100), vec![0; 100]);
+    let mut pair = Pair::under(1, Conditions::default());
+    let _region = expose_whole(&pair.peers[1], &mut target);
+    for (context, is_posted) in [(10, false), (20, true)] {
+        if is_posted {
+            message(&pair.peers[1], false, &mut target, 20, 1, Flags::empty()).unwrap();
+        }
+        message(&pair.peers[0], true, &mut out, context as u64, context, Flags::empty()).unwrap();
+        access(&pair.peers[0], false, &mut back, context + 1, Flags::empty());
+        assert!(pair.outcome_in_absence(context + 1).unwrap().is_ok());
+        assert_eq!(back == out, is_posted);
+    }
+}
+
+#[test]
+fn a_message_is_answered_early_only_if_no_peer_could_look_for_it() {
+    let (mut target, mut out, mut word) = (vec![0; 108], pattern(1, 100), [1; 8]);
+    let mut pair = Pair::under(1, Conditions::default());
+    let _region = expose_whole(&pair.peers[1], &mut target);
+    plain_message(&pair.peers[1], false, &mut target[..100], 1).unwrap();
+    message(&pair.peers[0], true, &mut out, 1, 1, Flags::DELIVERY_COMPLETE).unwrap();
+    plain_access(&pair.peers[0], true, &mut word, 100, 2);
+    assert!(pair.outcome_in_absence(1).unwrap().is_ok() && target[..100] == out);
 }

@@ -6,7 +6,7 @@ use weft_api::*;
 use weft_transport_kit::sim::{Conditions, Direct, Plane, World};
 
 use crate::pair::{
-    OTHER, Pair, access, access_at, expose_whole, pattern, plain_access, plain_message,
+    OTHER, Pair, access, access_at, expose_whole, message, pattern, plain_access, plain_message,
 };
 use crate::peer::{KEY, Peer};
 
@@ -155,6 +155,23 @@ fn a_direct_access_stays_behind_a_message_if_that_order_is_reported() {
         assert!(pair.outcome_alone(3).is_none());
         assert!(pair.outcome(0, 3).is_ok() && back == out);
         assert_eq!(pair.world.counts().accessed, usize::from(len > 8));
+    }
+}
+
+#[test]
+fn a_fence_keeps_direct_accesses_behind_a_message_in_any_order() {
+    for is_fenced_itself in [true, false] {
+        let (mut target, mut out, mut back) = (vec![0; 5000], pattern(1, 5000), vec![0; 5000]);
+        let mut pair = rdma_pair(Plane::Ordered, Order::empty());
+        let region = expose_whole(&pair.peers[1], &mut target);
+        let place = place(&region, &target);
+        plain_message(&pair.peers[1], false, &mut target, 1).unwrap();
+        plain_message(&pair.peers[0], true, &mut out, 2).unwrap();
+        let flags = if is_fenced_itself { Flags::FENCE } else { Flags::empty() };
+        message(&pair.peers[0], true, &mut vec![], 2, 3, Flags::FENCE - flags).unwrap();
+        access_at(&pair.peers[0], (false, 4, flags), (&mut back, NONE), place);
+        assert!(pair.outcome_alone(4).is_none());
+        assert!(pair.outcome(0, 4).is_ok() && back == out);
     }
 }
 

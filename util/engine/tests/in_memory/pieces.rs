@@ -13,9 +13,9 @@ fn narrow() -> Conditions {
     Conditions { capacity: 100_000, cuts: 0.2, ..Conditions::default() }
 }
 
-/// Lets the first bytes of a long payload arrive in `memory`.
-fn begin(pair: &mut Pair, memory: &[u8]) {
-    while memory[200_000..200_008] == [0; 8] {
+/// Lets the first bytes of a long payload arrive, but not all of its first piece.
+fn begin(pair: &mut Pair) {
+    while pair.world.counts().written < 300_000 {
         pair.poll();
     }
 }
@@ -43,7 +43,7 @@ fn a_short_message_passes_a_long_one() {
     plain_message(&pair.peers[1], false, &mut room, 1).unwrap();
     message(&pair.peers[1], false, &mut notes[1], 2, 2, Flags::empty()).unwrap();
     plain_message(&pair.peers[0], true, &mut out, 1).unwrap();
-    begin(&mut pair, &room);
+    begin(&mut pair);
     message(&pair.peers[0], true, &mut notes[0], 2, 2, Flags::DELIVERY_COMPLETE).unwrap();
     assert!(pair.outcome(0, 2).is_ok() && room[2 * MIB..] == vec![0; LEN - 2 * MIB]);
     assert!(pair.outcome(1, 1).is_ok() && room == out);
@@ -55,7 +55,7 @@ fn messages_and_answers_pass_the_result_of_a_long_read() {
     let mut pair = Pair::under(1, narrow());
     let _region = expose(&pair.peers[1], &mut target);
     access(&pair.peers[0], false, &mut back, 1, Flags::empty());
-    begin(&mut pair, &back);
+    begin(&mut pair);
     plain_access(&pair.peers[0], true, &mut notes[0], 0, 2);
     plain_message(&pair.peers[0], false, &mut notes[1], 3).unwrap();
     plain_message(&pair.peers[1], true, &mut notes[0], 3).unwrap();
@@ -72,7 +72,7 @@ fn a_message_passes_a_long_write_unless_that_order_is_reported() {
         let _region = expose(&pair.peers[1], &mut target);
         plain_message(&pair.peers[1], false, &mut notes[1], 2).unwrap();
         access(&pair.peers[0], true, &mut out, 1, Flags::empty());
-        begin(&mut pair, &target);
+        begin(&mut pair);
         plain_message(&pair.peers[0], true, &mut notes[0], 2).unwrap();
         pair.outcome(1, 2).unwrap();
         assert_eq!(target == out, order == Order::SAW);
@@ -101,11 +101,11 @@ fn closing_a_region_between_pieces_fails_just_that_access() {
         let mut pair = Pair::under(1, narrow());
         let region = expose(&pair.peers[1], &mut target);
         access(&pair.peers[0], writes, &mut local, 1, Flags::empty());
-        let filled = if writes { &target } else { &local };
-        begin(&mut pair, filled);
+        begin(&mut pair);
         drop(region);
         assert_eq!(pair.outcome(0, 1).err(), Some(Errno::EKEYREJECTED));
-        assert!(filled[MIB..] == vec![0; LEN - MIB]);
+        let filled = if writes { &target } else { &local };
+        assert!(filled[..1000] == pattern(1, 1000) && filled[MIB..] == vec![0; LEN - MIB]);
         pair.assert_works(2);
     }
 }
