@@ -1,6 +1,6 @@
 //! The memory of an endpoint's slots. The provider writes to it, so it is reached by pointer only.
 //!
-//! Slots are numbered receives first, then sends, then reads, which have no buffer.
+//! Slots are numbered receives first, then sends.
 
 use std::ptr;
 use std::sync::Arc;
@@ -21,8 +21,6 @@ pub struct Layout {
     pub receives: usize,
     /// Slots to send from.
     pub sends: usize,
-    /// RMA reads that can be under way, into memory of the caller's.
-    pub reads: usize,
     /// The most bytes in one message.
     pub capacity: usize,
 }
@@ -65,7 +63,7 @@ impl Arena {
             descriptor: region.as_ref().map(|region| region.descriptor()),
             _region: region,
             memory,
-            contexts: Contexts::new(buffers + layout.reads, owner),
+            contexts: Contexts::new(buffers, owner),
             stride,
             prefix,
             layout,

@@ -51,7 +51,7 @@ impl Deref for BareEndpoint {
 pub struct LowerEndpoint {
     /// The slots that it receives into.
     pub receives: ReceiveSlots,
-    /// The slots that it sends from, and its reads.
+    /// The slots that it sends from.
     pub transmits: TransmitSlots,
 }
 

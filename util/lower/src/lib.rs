@@ -32,7 +32,7 @@ pub use plane::{Destination, Exposed, Pipeline, Registrar, Transfers};
 pub use pool::{Returned, SlotPool};
 pub use queue::{Completed, LowerQueue, Report};
 pub use receive::ReceiveSlots;
-pub use transmit::{TransmitSlots, Transmitted};
+pub use transmit::TransmitSlots;
 
 /// How addresses of this format are written. `len` is asked only if they are not socket addresses.
 pub fn addressing(

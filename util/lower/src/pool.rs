@@ -65,7 +65,7 @@ impl SlotPool {
     #[cold]
     pub fn grow_to(&mut self, slots: usize) -> Result<()> {
         while self.states.len() < slots {
-            let layout = Layout { receives: CHUNK, sends: 0, reads: 0, capacity: self.capacity };
+            let layout = Layout { receives: CHUNK, sends: 0, capacity: self.capacity };
             let owner = Owner { group: self.group, number: self.chunks.len() as u32 };
             self.chunks.push(Arena::new(&self.domain, None, layout, owner)?);
             let first = self.states.len();

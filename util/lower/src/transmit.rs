@@ -1,13 +1,10 @@
-//! The slots that an endpoint sends from, and its RMA reads.
+//! The slots that an endpoint sends from.
 //!
 //! ```text
 //! Free --claim--> Claimed --post--> Posted --complete--> Free
 //! ```
 
-use weft_api::{
-    Buffers, Context, Descriptor, Endpoint, Errno, Flags, Message, PeerId, RemoteSegment, Result,
-    Rma, Segment,
-};
+use weft_api::{Buffers, Endpoint, Errno, Flags, Message, PeerId, Result};
 use weft_transport::SharedBytes;
 
 use crate::endpoint::Share;
@@ -21,24 +18,13 @@ enum State {
     Posted,
 }
 
-/// Which operation has ended. Sends and reads are each numbered from zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Transmitted {
-    /// The send from this slot.
-    Send(usize),
-    /// The read with this number.
-    Read(usize),
-}
-
-/// The transmitting half of an endpoint.
+/// The transmitting half of an endpoint. Slots are numbered from zero.
 pub struct TransmitSlots {
     share: Share,
     /// The arena's number for the first of them.
     first: usize,
     sends: Box<[State]>,
     free: Vec<usize>,
-    /// Whether each read is under way.
-    reads: Box<[bool]>,
 }
 
 impl TransmitSlots {
@@ -49,7 +35,6 @@ impl TransmitSlots {
             first: layout.receives,
             sends: vec![State::Free; layout.sends].into(),
             free: (0..layout.sends).rev().collect(),
-            reads: vec![false; layout.reads].into(),
         }
     }
 
@@ -121,51 +106,16 @@ impl TransmitSlots {
         self.free.push(slot);
     }
 
-    /// Starts an RMA read on a connected endpoint, and returns its number. `EAGAIN` says that
-    /// there is no room.
-    ///
-    /// # Safety
-    /// The memory stays writable, and registered if it has a descriptor, until the read has
-    /// completed or the endpoint is closed.
-    pub unsafe fn read(
-        &mut self,
-        (into, descriptor): (Segment, Option<Descriptor>),
-        from: RemoteSegment,
-    ) -> Result<usize> {
-        let read = self.reads.iter().position(|&busy| !busy).ok_or(Errno::EAGAIN)?;
-        let rma = Rma {
-            buffers: Buffers { segments: &[into], descriptors: descriptor.as_slice() },
-            peer: PeerId::ANY,
-            remote: &[from],
-            data: 0,
-            context: self.share.arena.context(self.first + self.sends.len() + read),
-            flags: Flags::COMPLETION,
+    /// Frees the slot of a send that has ended, even in failure. Returns the completion if it is
+    /// not one of these.
+    #[inline]
+    pub fn complete(&mut self, completed: Completed) -> Result<(usize, Report), Completed> {
+        let slot = self.share.arena.slot_of(completed.context());
+        let slot = slot.and_then(|slot| slot.checked_sub(self.first));
+        let Some(slot) = slot.filter(|&slot| self.sends[slot] == State::Posted) else {
+            return Err(completed);
         };
-        // SAFETY: the caller's promise, and the context outlives the endpoint.
-        unsafe { self.share.endpoint()?.read(&rma) }?;
-        self.reads[read] = true;
-        Ok(read)
-    }
-
-    /// Frees the slot of a send or read that has ended, even in failure. Returns the completion
-    /// if it is not one of these.
-    #[inline]
-    pub fn complete(&mut self, completed: Completed) -> Result<(Transmitted, Report), Completed> {
-        match self.take_back(completed.context()) {
-            Some(which) => Ok((which, completed.into_report())),
-            None => Err(completed),
-        }
-    }
-
-    #[inline]
-    fn take_back(&mut self, context: Context) -> Option<Transmitted> {
-        let slot = self.share.arena.slot_of(context)?.checked_sub(self.first)?;
-        if let Some(read) = slot.checked_sub(self.sends.len()) {
-            return std::mem::take(&mut self.reads[read]).then_some(Transmitted::Read(read));
-        }
-        (self.sends[slot] == State::Posted).then(|| {
-            self.release(slot);
-            Transmitted::Send(slot)
-        })
+        self.release(slot);
+        Ok((slot, completed.into_report()))
     }
 }

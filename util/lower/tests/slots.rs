@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use weft_api::*;
 use weft_lower::*;
 
-const LAYOUT: Layout = Layout { receives: 3, sends: 2, reads: 0, capacity: 100 };
+const LAYOUT: Layout = Layout { receives: 3, sends: 2, capacity: 100 };
 
 /// Two endpoints on one queue, whose owners are 0 and 1.
 struct Pair {
@@ -76,7 +76,7 @@ fn a_completion_is_taken_only_by_its_own_slots() {
     let [sender, receiver] = &mut pair.ends;
     let sent = sender.receives.complete(sent.remove(0)).unwrap_err();
     let sent = receiver.transmits.complete(sent).unwrap_err();
-    assert_eq!(sender.transmits.complete(sent).unwrap().0, Transmitted::Send(slot));
+    assert_eq!(sender.transmits.complete(sent).unwrap().0, slot);
     assert!(sender.transmits.is_idle());
 
     assert_eq!(receiver.receives.received(0), None);

@@ -80,7 +80,6 @@ impl DatagramEndpoint {
         let layout = Layout {
             receives: slots_in(memory, info.rx.size),
             sends: if injects { 0 } else { slots_in(SLOT_MEMORY, info.tx.size) },
-            reads: 0,
             capacity: longest,
         };
         let LowerEndpoint { mut receives, transmits } = endpoint.with_slots(domain, layout, 0)?;

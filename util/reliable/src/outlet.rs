@@ -8,7 +8,7 @@ use weft_api::{
     AddressVector, AvFlags, Buffers, Context, Endpoint, EndpointOption, Errno, Error, Flags,
     Message, PeerId, Result, Segment,
 };
-use weft_lower::{Completed, LowerQueue, TransmitSlots, Transmitted};
+use weft_lower::{Completed, LowerQueue, TransmitSlots};
 use weft_transport::SharedBytes;
 
 use crate::protocol::{Outlet, Receipt, Route};
@@ -74,8 +74,7 @@ impl Sends {
 
     fn complete(&mut self, completed: Completed) {
         let (receipt, report) = match self.slots.complete(completed) {
-            Ok((Transmitted::Send(slot), report)) => (self.take_back(slot), report),
-            Ok((Transmitted::Read(_), _)) => unreachable!("these slots start no reads"),
+            Ok((slot, report)) => (self.take_back(slot), report),
             // An inject has no context, and shows up only if it fails.
             Err(other) if other.context() == Context::default() => (None, other.into_report()),
             Err(other) => return self.of_rma.push_back(other),

@@ -5,9 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use weft_api::{Address, AddressVector, AvAttr, Errno, Fabric, Flags, Info, PeerId, Result, Token};
-use weft_lower::{
-    Bindings, Layout, LowerDomain, LowerEndpoint, LowerQueue, Registrar, Transmitted,
-};
+use weft_lower::{Bindings, Layout, LowerDomain, LowerEndpoint, LowerQueue, Registrar};
 use weft_transport::SharedBytes;
 
 use super::direct::{self, DirectTransfers};
@@ -60,7 +58,7 @@ impl ForeignEndpoint {
         let peers = domain.address_vector(&AvAttr::default())?;
         let (addresses, receives) = (Some(&peers), Some(&*queue));
         let bindings = Bindings { addresses, events: None, transmits: &queue, receives };
-        let layout = Layout { receives: RECEIVES, sends: SENDS, reads: 0, capacity: PACKET_LIMIT };
+        let layout = Layout { receives: RECEIVES, sends: SENDS, capacity: PACKET_LIMIT };
         let slots = domain.endpoint(info, Token(0), bindings)?.with_slots(domain, layout, 0)?;
         let posted = VecDeque::with_capacity(RECEIVES);
         let mut endpoint =
@@ -106,9 +104,7 @@ impl ForeignEndpoint {
                     slots.receives.recycle(slot);
                 }
                 Err(completed) => match (slots.transmits.complete(completed), &mut *direct) {
-                    (Ok((Transmitted::Send(slot), report)), _) => {
-                        sent(keys[slot], slot, report.outcome())
-                    }
+                    (Ok((slot, report)), _) => sent(keys[slot], slot, report.outcome()),
                     (Err(completed), Some(direct)) => direct.complete(completed),
                     _ => {}
                 },
