@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use weft_api::PeerId;
+use weft_api::{Errno, PeerId};
 use weft_lower::{Destination, Pipeline, Registrar, Transfers};
 use weft_reliable::{DatagramEndpoint, ReliableTransport};
 use weft_transport::{LinkId, Sink, Start, Ticket, Transfer};
@@ -107,6 +107,10 @@ impl Lanes {
         self.post(links);
         self.busy.retain(|&link| {
             let Some(Lane { transfers, is_busy }) = self.all.get_mut(&link) else { return false };
+            // A sender that has given up has its buffer back, and no key can be taken from us.
+            if transfers.has_fetched() && !links.is_surely_alive(link) {
+                transfers.doubt_payloads(&Errno::ECANCELED.because("its sender may have given up"));
+            }
             transfers.report(sink, payloads);
             *is_busy = !transfers.is_idle() || transfers.has_ended();
             if !*is_busy {

@@ -76,6 +76,11 @@ impl<D: Datagrams> ReliableTransport<D> {
         self.protocol.route(link)
     }
 
+    /// Whether the peer has heard from us too lately to have given the link up.
+    pub fn is_surely_alive(&self, link: LinkId) -> bool {
+        self.protocol.is_surely_alive(link, self.now())
+    }
+
     /// While a link is held its end is not reported, so the engine keeps the buffers of transfers
     /// that a device has yet to give back.
     #[inline]

@@ -491,6 +491,30 @@ impl Transfers {
         self.jobs.iter().any(|(_, job)| job.to.link == link)
     }
 
+    /// The same for all transfers that have yet to be posted in full.
+    pub fn withdraw_waiting(&mut self) {
+        while let Some(&number) = self.waiting.front() {
+            self.fail(number, cancelled());
+        }
+    }
+
+    /// Fails the payloads that have been read, and are not reported yet.
+    pub fn doubt_payloads(&mut self, cause: &Error) {
+        self.fetched.iter_mut().for_each(|(.., outcome)| *outcome = Err(cause.clone()));
+    }
+
+    /// Whether a payload's end is not reported yet.
+    #[inline]
+    pub fn has_fetched(&self) -> bool {
+        !self.fetched.is_empty()
+    }
+
+    /// Whether the provider has as many pieces as it may.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.pieces.len() >= self.depth()
+    }
+
     /// The link of each transfer that is waiting or under way.
     pub fn links(&self) -> impl Iterator<Item = LinkId> {
         self.jobs.iter().map(|(_, job)| job.to.link)

@@ -70,6 +70,10 @@ impl Protocol {
         self.links.get(id.0 as usize).filter(|link| !link.is_ending()).map(Link::route)
     }
 
+    pub fn is_surely_alive(&self, id: LinkId, now: Nanos) -> bool {
+        self.links.get(id.0 as usize).is_some_and(|link| link.is_surely_alive(now, &self.config))
+    }
+
     #[inline]
     pub fn hold(&mut self, id: LinkId, is_held: bool) {
         let Some(link) = self.links.get_mut(id.0 as usize) else { return };

@@ -7,6 +7,7 @@
 //! ```
 
 use std::mem;
+use std::time::Duration;
 
 use weft_api::{Address, Error};
 use weft_auth::{Proof, Side};
@@ -85,6 +86,10 @@ pub struct Link {
     is_blocked: bool,
     /// The round of progress and the time of its last write.
     last_write: (u64, Nanos),
+    /// The peer is known to have heard from us at this time or later.
+    reached: Nanos,
+    /// The time and the offset of a write, whose acknowledgement will move that on.
+    marker: Option<(Nanos, u64)>,
 }
 
 impl Link {
@@ -113,6 +118,8 @@ impl Link {
             is_held: false,
             is_blocked: false,
             last_write: (0, 0),
+            reached: now,
+            marker: None,
         }
     }
 
@@ -343,6 +350,8 @@ impl Link {
         if stream.sender.is_drained() {
             self.prober.begin_waiting(io.now);
         }
+        let offset = stream.sender.acked() + stream.sender.unacknowledged() as u64;
+        self.marker.get_or_insert((io.now, offset));
         let taken = stream.write(io, head, body, gather);
         self.is_blocked = taken < head.len() + body.len();
         Some(Written { taken, held: stream.sender.unsent() > 0 })
@@ -394,6 +403,9 @@ impl Link {
             return Received::default();
         };
         self.prober.heard(io.now, news);
+        if let Some((time, _)) = self.marker.take_if(|(_, at)| *at < stream.sender.acked()) {
+            self.reached = time;
+        }
         let room = self.is_blocked && stream.sender.room() > 0;
         self.is_blocked &= !room;
         // First, so that a send completes before the reply to it does.
@@ -420,6 +432,13 @@ impl Link {
     #[inline]
     pub fn is_ending(&self) -> bool {
         self.has_ended() || self.view != EngineView::InUse
+    }
+
+    /// Whether the peer cannot have given us up yet. What we have lately heard does not tell,
+    /// since that may have waited in a queue while this process was stopped.
+    pub fn is_surely_alive(&self, now: Nanos, config: &Config) -> bool {
+        let silence = Duration::from_nanos(now.saturating_sub(self.reached));
+        !self.is_ending() && !config.policy.timeout.is_exhausted_by(2 * silence)
     }
 
     /// Keeps its end from being reported, or lets that happen again.

@@ -191,6 +191,23 @@ fn a_caller_that_is_held_back_waits_beyond_the_timeout() {
 }
 
 #[test]
+fn a_link_is_surely_alive_only_while_the_peer_has_lately_heard_from_us() {
+    let net = calm();
+    let (mut a, mut b) = linked(&net);
+    assert!(b.transport.is_surely_alive(LINK));
+    // What `b` reads after its stop is old, and so is what that acknowledges.
+    b.write(LINK, 8, 0);
+    a.write(LINK, 8, 0);
+    wait(&net, &mut [&mut a], SECOND);
+    wait(&net, &mut [], 3600 * SECOND);
+    b.progress();
+    assert!(b.received(LINK) == 8 && !b.transport.is_surely_alive(LINK));
+    b.write(LINK, 8, 0);
+    wait(&net, &mut [&mut a, &mut b], SECOND);
+    assert!(b.transport.is_surely_alive(LINK));
+}
+
+#[test]
 fn time_for_which_this_side_was_stopped_counts_against_nobody() {
     let net = calm();
     let (mut a, mut b) = linked(&net);
