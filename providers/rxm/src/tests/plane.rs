@@ -29,6 +29,10 @@ struct Pool {
 impl Pool {
     fn new(network: &dyn Network, access: Access, is_filled: bool) -> Self {
         let bytes = if is_filled { pattern(0, LEN).to_vec() } else { vec![0; LEN] }.leak();
+        Self::of(bytes, network, access)
+    }
+
+    fn of(bytes: &'static mut [u8], network: &dyn Network, access: Access) -> Self {
         let memory =
             RegionSegment { segment: bytes.into(), placement: Placement::HOST, dmabuf: None };
         // SAFETY: the memory is never freed.
@@ -255,13 +259,25 @@ fn transfers_take_the_stream_while_no_connection_can_be_made() {
 }
 
 #[test]
-fn a_key_that_a_peer_may_hold_is_not_given_to_a_new_region() {
+fn a_key_that_a_peer_may_hold_is_not_given_to_a_new_region_at_its_addresses() {
     let scene = Scene::new("ib", PINNED);
-    let old = scene.pool(REMOTE, false).granted_key();
-    RECYCLED_KEY.set(Some(old));
+    let old = scene.pool(REMOTE, false);
+    let (key, Pool { bytes, region }) = (old.granted_key(), old);
+    drop(region);
+    RECYCLED_KEY.set(Some(key));
     let pinned = count(|it| &it.pinned);
-    let new = scene.pool(REMOTE, false);
-    assert!(new.granted_key() != old && count(|it| &it.pinned) == pinned + LEN);
+    let new = Pool::of(bytes, &*scene.network, REMOTE);
+    assert!(new.granted_key() != key && count(|it| &it.pinned) == pinned + LEN);
+    assert_eq!(scene.pool(REMOTE, false).granted_key(), key);
+}
+
+#[test]
+fn on_iwarp_no_access_is_left_to_the_device_to_check() {
+    for (lower, path) in [("ib", Path::ByKey), ("iwarp", Path::ByGrant)] {
+        let mut scene = Scene::new(lower, PINNED);
+        let pool = scene.pool(REMOTE, false);
+        assert_eq!(scene.path(true, pool.region.key().unwrap()), path);
+    }
 }
 
 #[test]

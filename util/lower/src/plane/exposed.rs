@@ -67,12 +67,12 @@ impl Exposed {
         // SAFETY: the caller keeps the memory until the opening is dropped.
         let Way { opening, key, within } =
             unsafe { self.by_window(&payload).or_else(|| self.by_registration(&payload)) }?;
-        if self.registrar.is_stale(key) {
+        let whole = self.registrar.remote(within, key);
+        if self.registrar.is_stale(whole) {
             return None;
         }
         let Segment { base, len } = payload.segment;
-        let offset = base.addr().checked_sub(within.base.addr())? as u64;
-        let address = self.registrar.domain().remote_address(within) + offset;
+        let address = whole.address + base.addr().checked_sub(within.base.addr())? as u64;
         self.payloads.insert(ticket, (link, payload.segment, opening));
         Some(Grant::write(RemoteSegment { address, len, key }, Access::REMOTE_READ, grant))
     }

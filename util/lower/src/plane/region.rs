@@ -4,12 +4,13 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Instant;
 
 use slab::Slab;
 use weft_api::{Access, Descriptor, MemoryRegion, RemoteSegment, Result, Segment, Window};
 use weft_transport::{GRANT_LIMIT, RegionSegment, Registered};
 
-use super::retired::{Holder, Retired};
+use super::retired::Retired;
 use super::wire::{Grant, Key, REMOTE};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -172,10 +173,8 @@ impl Registered for Region {
 impl Drop for Region {
     fn drop(&mut self) {
         // The key is retired before the device can give it out again.
-        if let Some(remote) = self.for_peers() {
-            let was_granted = *self.was_granted.get_mut();
-            let holder = if was_granted { Holder::Engine } else { Holder::Application };
-            self.retired.add(remote.key, holder);
+        if let Some(remote) = self.for_peers().filter(|_| *self.was_granted.get_mut()) {
+            self.retired.add(remote, Instant::now());
         }
         // Posts need not wait for the system call.
         let open = self.pinned.as_ref().and_then(|pinned| lock(&pinned.loan.0).take());

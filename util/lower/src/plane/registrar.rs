@@ -4,6 +4,7 @@
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::sync::{Arc, Once, OnceLock};
+use std::time::Instant;
 
 use weft_api::{
     Access, Caps, Descriptor, Errno, Info, MemoryRegion, MrFlags, MrMode, Placement, Protocol,
@@ -13,7 +14,7 @@ use weft_transport::{Intent, Local, Path, RegionSegment, Registered, Remote};
 
 use super::bounce::{Bounce, BouncePool};
 use super::region::{Pinned, Region};
-use super::retired::{Holder, Retired};
+use super::retired::Retired;
 use super::wire::{Grant, Key, REMOTE};
 use crate::LowerDomain;
 
@@ -21,8 +22,6 @@ use crate::LowerDomain;
 const LONG: usize = 64 << 10;
 /// The longest region that is pinned whole, although the application did not say that it may be.
 const LONGEST_CACHED: usize = 1 << 30;
-/// What fits any segment of iWARP, which checks the range of a write segment by segment.
-const SHORTEST_SEGMENT: usize = 256;
 /// How many times a region is registered, to get a key that no peer holds.
 const ATTEMPTS: usize = 4;
 
@@ -76,7 +75,8 @@ impl Registrar {
                 && lower.mr_mode.contains(described)
                 && (1..=4).contains(&lower.mr_key_size),
             longest_by_key: match endpoint.protocol {
-                Protocol::IWARP => SHORTEST_SEGMENT,
+                // It checks segment by segment, and a refusal leaves earlier writes in doubt.
+                Protocol::IWARP => 0,
                 _ => endpoint.max_msg_size,
             },
             warning: Once::new(),
@@ -159,19 +159,21 @@ impl Registrar {
         (request.dmabuf, request.windows) = (dmabuf, windows);
         // While these are open, the device cannot give their keys again.
         let mut passed_over = Vec::new();
-        let registration = loop {
+        while passed_over.len() < ATTEMPTS {
             // SAFETY: the caller's promise.
             let registration = unsafe { self.domain.register_as(request) }?;
-            match self.retired.holder(registration.key()).filter(|_| access.intersects(REMOTE)) {
-                Some(_) if passed_over.len() + 1 < ATTEMPTS => passed_over.push(registration),
-                Some(Holder::Engine) => {
-                    return Err(Errno::ENOKEY.because("peers still hold the device's free keys"));
-                }
-                Some(Holder::Application) | None => break registration,
+            let remote = self.remote(segment, registration.key());
+            if !access.intersects(REMOTE) || !self.is_stale(remote) {
+                return Ok(Pinned::new(registration, access, remote));
             }
-        };
-        let (address, key) = (self.domain.remote_address(segment), registration.key());
-        Ok(Pinned::new(registration, access, RemoteSegment { address, len: segment.len, key }))
+            passed_over.push(registration);
+        }
+        Err(Errno::ENOKEY.because("peers still hold the device's free keys"))
+    }
+
+    /// A registration of that memory, as a peer's device names it.
+    pub(super) fn remote(&self, segment: Segment, key: u64) -> RemoteSegment {
+        RemoteSegment { address: self.domain.remote_address(segment), len: segment.len, key }
     }
 
     /// Whether the provider can reach such memory at all.
@@ -185,9 +187,9 @@ impl Registrar {
         self.domain.needs_registration() || !placement.is_host()
     }
 
-    /// Whether a peer's engine may take this key for that of a region which has closed.
-    pub(super) fn is_stale(&self, key: u64) -> bool {
-        self.retired.holder(key) == Some(Holder::Engine)
+    /// Whether a peer's engine may take this registration for a region which has closed.
+    pub(super) fn is_stale(&self, registration: RemoteSegment) -> bool {
+        self.retired.reaches(registration, Instant::now)
     }
 
     /// The region that a buffer's descriptor names, if it is one of this domain's.
