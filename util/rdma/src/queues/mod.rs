@@ -316,6 +316,7 @@ impl Queues {
     pub fn end(&mut self, resources: &mut Resources, id: PairId, cause: Error) {
         self.flush(resources);
         let Ok(device) = self.pairs[id.0].device() else { return };
+        let number = device.number();
         // Only the device knows which of the requests that asked for no completion have finished.
         // On iWARP that says little, and siw does not flush what is posted to a broken pair.
         let spared = |pair: &Pair, is_iwarp| if is_iwarp { pair.sends().unsignalled() } else { 0 };
@@ -337,6 +338,7 @@ impl Queues {
             Errno::ECANCELED.because(cause.reason().unwrap_or("the connection has ended"));
         self.pairs[id.0].destroy(cause);
         self.drain(resources, id);
+        self.sharers.remove(&number);
         let pair = &mut self.pairs[id.0];
         pair.fail_all(spared(pair, is_iwarp), resources, &cancelled);
     }
@@ -363,7 +365,6 @@ impl Queues {
         for (_, shared) in &mut self.shared {
             shared.forget(id.0);
         }
-        self.sharers.retain(|_, &mut key| key != id.0);
         self.notices.retain(|&(owner, _)| owner != pair.config().owner);
         self.pool.release(pair.reservation());
     }

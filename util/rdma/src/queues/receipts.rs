@@ -46,14 +46,15 @@ impl Receipts {
         let by_default =
             request.opcode == IBV_WR_RDMA_WRITE && !request.flags.contains(Flags::INJECT_COMPLETE);
         let is_asked = by_default || request.flags.intersects(REMOTE_LEVELS);
-        let can_ask = self.landmark.is_some() && request.opcode != IBV_WR_RDMA_READ;
-        self.due_after.is_some() || (reported && is_asked && can_ask)
+        request.opcode != IBV_WR_RDMA_READ
+            && (self.due_after.is_some() || (reported && is_asked && self.landmark.is_some()))
     }
 
     /// Takes room for the read that a request is or needs, if any. Returns false if there is none.
+    /// A read does for the receipt that is due, and has its room.
     #[inline]
     pub fn admit(&mut self, opcode: u32, is_needed: bool) -> bool {
-        let adds_read = opcode == IBV_WR_RDMA_READ || (is_needed && self.due_after.is_none());
+        let adds_read = (opcode == IBV_WR_RDMA_READ || is_needed) && self.due_after.is_none();
         let is_admitted = !adds_read || self.room > 0;
         self.room -= isize::from(adds_read && is_admitted);
         is_admitted
@@ -84,5 +85,32 @@ impl Receipts {
     pub fn completed(&mut self, entry: &ibv_wc) {
         self.room +=
             isize::from(entry.status == IBV_WC_SUCCESS && entry.opcode == IBV_WC_RDMA_READ);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weft_api::{Buffers, Context, Message, PeerId};
+
+    use super::*;
+
+    #[test]
+    fn a_read_behind_a_write_is_its_receipt_and_gives_all_room_back() {
+        let mut receipts = Receipts::new(2, Some(rdma_t::default()));
+        let message = Message::new(Buffers::new(&[]), PeerId::ANY, Context(1));
+        for _ in 0..3 {
+            for (id, opcode) in [(1, IBV_WR_RDMA_WRITE), (2, IBV_WR_RDMA_READ)] {
+                let is_needed =
+                    receipts.is_needed(&Request { opcode, ..Request::send(&message) }, true);
+                assert!(receipts.admit(opcode, is_needed));
+                receipts.note(id, opcode, is_needed);
+            }
+            assert_eq!(
+                (receipts.take_due(), receipts.admit(IBV_WR_RDMA_READ, false)),
+                (None, false)
+            );
+            let (status, opcode) = (IBV_WC_SUCCESS, IBV_WC_RDMA_READ);
+            receipts.completed(&ibv_wc { status, opcode, ..Default::default() });
+        }
     }
 }
