@@ -27,8 +27,8 @@ enum Initiator {
     Open(BareEndpoint),
     /// It takes no new transfers, and closes once those of open links have ended.
     Draining(BareEndpoint),
-    /// It has closed, and its last completions may be in the queue.
-    Closing,
+    /// It has closed, and its last completions may be among so many more of the queue's.
+    Closing(usize),
     Unavailable,
 }
 
@@ -74,7 +74,9 @@ impl DirectTransfers {
     /// Starts to take a link's transfers back.
     pub fn link_ended(&mut self, link: LinkId) {
         if self.peers.remove(&link).is_some() && self.transfers.withdraw(link) {
-            self.initiator = match std::mem::replace(&mut self.initiator, Initiator::Closing) {
+            // The ended link's pieces may hold all the room that the others wait for.
+            self.transfers.withdraw_waiting();
+            self.initiator = match std::mem::replace(&mut self.initiator, Initiator::Closed) {
                 Initiator::Open(endpoint) => Initiator::Draining(endpoint),
                 other => other,
             };
@@ -102,14 +104,17 @@ impl DirectTransfers {
         _ = self.transfers.complete(completed);
     }
 
-    /// Goes on after the queue was read. `is_read_out` says that nothing was left in it.
-    pub fn advance(&mut self, is_read_out: bool) {
+    /// Goes on after the queue was read. It had `count` entries, and holds at most `capacity`.
+    pub fn advance(&mut self, count: usize, capacity: usize) {
         let is_open = |link| self.peers.contains_key(&link);
         match self.initiator {
             Initiator::Draining(_) if !self.transfers.links().any(is_open) => {
-                self.initiator = Initiator::Closing;
+                self.initiator = Initiator::Closing(capacity);
             }
-            Initiator::Closing if is_read_out => {
+            Initiator::Closing(left) if (1..left).contains(&count) => {
+                self.initiator = Initiator::Closing(left - count);
+            }
+            Initiator::Closing(_) => {
                 self.transfers.abort();
                 self.initiator = Initiator::Closed;
             }
@@ -131,7 +136,7 @@ impl DirectTransfers {
 
     /// Whether the provider may need polls to move transfers.
     pub fn is_busy(&self) -> bool {
-        !self.transfers.is_idle() || matches!(self.initiator, Initiator::Closing)
+        !self.transfers.is_idle() || matches!(self.initiator, Initiator::Closing(_))
     }
 
     pub fn has_ended(&self) -> bool {
@@ -154,7 +159,7 @@ impl RemoteMemory for DirectTransfers {
         if is_ready && is_worth_it { self.registrar.path(intent) } else { Path::Stream }
     }
 
-    fn keeps_order(&self, _link: LinkId) -> bool {
+    fn keeps_order(&mut self, _link: LinkId) -> bool {
         false
     }
 
@@ -162,7 +167,11 @@ impl RemoteMemory for DirectTransfers {
         if matches!(self.initiator, Initiator::Closed) {
             self.initiator = self.open_initiator();
         }
+        // The pieces that leave no room may be a stopped peer's.
+        let is_crowded_out =
+            self.transfers.is_full() && !self.transfers.links().any(|it| it == link);
         let start = match (&self.initiator, self.peers.get(&link)) {
+            _ if is_crowded_out => Start::Declined,
             // SAFETY: the caller's promise, and a link's end waits while this `holds` it.
             (Initiator::Open(_), Some(&peer)) => unsafe {
                 self.transfers.start(Destination { link, peer }, ticket, transfer)

@@ -109,7 +109,7 @@ impl ForeignEndpoint {
                     _ => {}
                 },
             });
-        direct.iter_mut().for_each(|direct| direct.advance(count == 0));
+        direct.iter_mut().for_each(|direct| direct.advance(count, OPERATIONS));
     }
 
     /// The first packet that has arrived from `position` on in the order of posting, and its own.
