@@ -93,7 +93,7 @@ impl RemoteMemory for EfaTransport {
         self.plane.as_ref().map_or(Path::Stream, |plane| plane.path(intent))
     }
 
-    fn keeps_order(&self, _link: LinkId) -> bool {
+    fn keeps_order(&mut self, _link: LinkId) -> bool {
         false
     }
 

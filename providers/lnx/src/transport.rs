@@ -28,8 +28,6 @@ pub struct Linked {
     skips: u32,
     /// Whether either side has a memory plane.
     has_plane: bool,
-    /// By link, what its side said when it last chose a direct path. Asking takes `&mut`.
-    keeps_order: Vec<bool>,
     names: LocalNames,
     descriptors: Descriptors,
 }
@@ -51,15 +49,7 @@ impl Linked {
         let mut sides = [near, far];
         let has_plane = sides.iter_mut().any(|side| side.remote_memory().is_some());
         let descriptors = Descriptors::of(&sides)?;
-        Ok(Self {
-            sides,
-            busy: [0; 2],
-            skips: 0,
-            has_plane,
-            keeps_order: Vec::new(),
-            names,
-            descriptors,
-        })
+        Ok(Self { sides, busy: [0; 2], skips: 0, has_plane, names, descriptors })
     }
 
     #[inline(always)]
@@ -244,19 +234,13 @@ impl Transport for Linked {
 #[deny(clippy::missing_trait_methods)]
 impl RemoteMemory for Linked {
     fn path(&mut self, link: LinkId, intent: Intent) -> Path {
-        let (side, below) = split(link);
-        let Some(plane) = self.sides[side].remote_memory() else { return Path::Stream };
-        let path = plane.path(below, intent);
-        if path != Path::Stream {
-            let place = link.0 as usize;
-            self.keeps_order.resize(self.keeps_order.len().max(place + 1), false);
-            self.keeps_order[place] = plane.keeps_order(below);
-        }
-        path
+        let (side, link) = split(link);
+        self.sides[side].remote_memory().map_or(Path::Stream, |plane| plane.path(link, intent))
     }
 
-    fn keeps_order(&self, link: LinkId) -> bool {
-        self.keeps_order.get(link.0 as usize) == Some(&true)
+    fn keeps_order(&mut self, link: LinkId) -> bool {
+        let (side, link) = split(link);
+        self.sides[side].remote_memory().is_some_and(|plane| plane.keeps_order(link))
     }
 
     unsafe fn start(&mut self, link: LinkId, ticket: Ticket, transfer: Transfer<'_>) -> Start {

@@ -107,18 +107,29 @@ impl Links {
     /// Reads the queue once, and says whether it held anything.
     #[inline]
     pub fn read_completions(&mut self, queue: &Inbox) -> bool {
-        // SAFETY: the pool is dropped only after `close`, and an initiator only after that or
-        // `disconnect_initiator`.
-        let has_read = unsafe { queue.read::<32>(|completed| _ = self.complete(completed)) };
+        let has_read = self.read(queue);
         self.buffers.post_shared();
         has_read
+    }
+
+    #[inline]
+    fn read(&mut self, queue: &Inbox) -> bool {
+        // SAFETY: the pool is dropped only after `close`, and an initiator only after that or
+        // `disconnect_initiator`.
+        unsafe { queue.read::<32>(|completed| _ = self.complete(completed)) }
+    }
+
+    /// Empties the queue. No receive is posted meanwhile, so no peer can keep this going.
+    fn read_out(&mut self, queue: &Inbox) {
+        while self.read(queue) {}
+        self.buffers.post_shared();
     }
 
     /// Hands a completion to its owner, if that is still there.
     #[inline]
     fn complete(&mut self, completed: Completed) -> Option<()> {
         self.completions = self.completions.wrapping_add(1);
-        // SAFETY: as in `read_completions`.
+        // SAFETY: as in `read`.
         let owner = unsafe { completed.owner() }?;
         if owner & TRANSFER_OWNER != 0 {
             let (link, _) = self.activate(LinkId(owner & !TRANSFER_OWNER))?;
@@ -154,13 +165,13 @@ impl Links {
     /// Closes a link's endpoint, and takes its last completions out of the queue.
     pub fn disconnect(&mut self, id: LinkId, queue: &Inbox) {
         self[id].disconnect();
-        while self.read_completions(queue) {}
+        self.read_out(queue);
     }
 
     /// The same for its initiator, whose transfers then fail.
     pub fn disconnect_initiator(&mut self, id: LinkId, queue: &Inbox) {
         self[id].initiator().into_iter().for_each(Initiator::disconnect);
-        while self.read_completions(queue) {}
+        self.read_out(queue);
         self[id].initiator().into_iter().for_each(Initiator::abort);
     }
 

@@ -236,7 +236,7 @@ impl RemoteMemory for Rxm {
         }
     }
 
-    fn keeps_order(&self, _link: LinkId) -> bool {
+    fn keeps_order(&mut self, _link: LinkId) -> bool {
         self.lower.limits().transfers.is_ordered
     }
 

@@ -445,7 +445,7 @@ impl RemoteMemory for SharedMemory {
         link.map_or(Path::Stream, |link| self.accesses.path((id, link), intent, &self.own))
     }
 
-    fn keeps_order(&self, _link: LinkId) -> bool {
+    fn keeps_order(&mut self, _link: LinkId) -> bool {
         true
     }
 

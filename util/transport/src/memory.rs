@@ -129,8 +129,8 @@ pub enum Start {
 
 /// A [`Transport`](crate::Transport)'s direct transfers. The engine calls it only for open links.
 ///
-/// To serve as one of several rails, it lets no write of the peer's land once that write's link has
-/// been closed or has ended, and soon ends its own transfers on such a link.
+/// To serve as one of several rails, it lets no write land once that write's link has been closed
+/// or has ended at both ends, and soon ends its own transfers on such a link.
 pub trait RemoteMemory {
     /// Chooses how an access travels. It is asked for each one, so it must be quick.
     fn path(&mut self, link: LinkId, intent: Intent) -> Path;
@@ -138,7 +138,7 @@ pub trait RemoteMemory {
     /// Whether a link's accesses take effect in the order in which they started, except that a
     /// write may overtake a read. Then none succeeds that started between the start of one that
     /// fails and the report of that failure. If not, the engine waits wherever order matters.
-    fn keeps_order(&self, link: LinkId) -> bool;
+    fn keeps_order(&mut self, link: LinkId) -> bool;
 
     /// Starts a transfer, or queues it: there is no limit but the engine's. A write ends only once
     /// the peer's memory has it. An access that fails only because another did gets `ECANCELED`.

@@ -52,6 +52,8 @@ pub struct StripedLink {
     peer_end: Option<u64>,
     /// Whether its subflows have been given up.
     is_over: bool,
+    /// Whether the peer was offered a payload that only the end of a subflow keeps it from.
+    has_lasting_offers: bool,
 }
 
 impl StripedLink {
@@ -70,6 +72,7 @@ impl StripedLink {
             cause: None,
             last_ticks: LAST_TICKS,
             peer_end: None,
+            has_lasting_offers: false,
             is_over: false,
         }
     }
@@ -267,6 +270,10 @@ impl StripedLink {
     ) -> Start {
         // SAFETY: the caller's promise.
         unsafe { self.transfers.start((rails, &self.subflows), ticket, transfer) }
+    }
+
+    pub fn note_lasting_offer(&mut self) {
+        self.has_lasting_offers = true;
     }
 
     /// A rail has reported the end of a direct transfer.
@@ -486,7 +493,8 @@ impl StripedLink {
         self.transfers.report(self.id, sink);
         let (acked, end) = (self.outgoing.acked(), self.outgoing.end());
         // The end gives the memory of transfers back, so it waits until no rail has any.
-        let may_end = self.told != Told::Closed && self.transfers.is_idle();
+        let is_readable = self.has_lasting_offers && !self.subflows.is_empty();
+        let may_end = self.told != Told::Closed && self.transfers.is_idle() && !is_readable;
         if let Some(cause) = self.cause.as_ref().filter(|_| may_end) {
             if self.told == Told::Opened {
                 sink.unconfirmed(self.id, (end - acked) as usize);

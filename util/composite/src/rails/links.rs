@@ -223,6 +223,10 @@ impl Links {
         self.links.get(id.0 as usize).map(StripedLink::subflows)
     }
 
+    pub fn note_lasting_offer(&mut self, id: LinkId) {
+        self.links[id.0 as usize].note_lasting_offer();
+    }
+
     /// Dials the rails that a transfer of that many bytes is to be shared by.
     pub fn prepare_for(&mut self, rails: &mut RailSet, id: LinkId, len: usize) {
         let key = id.0 as usize;

@@ -261,7 +261,7 @@ impl RemoteMemory for Rails {
         subflows.map_or(Path::Stream, |subflows| plane::path(&mut self.rails, subflows, intent))
     }
 
-    fn keeps_order(&self, _link: LinkId) -> bool {
+    fn keeps_order(&mut self, _link: LinkId) -> bool {
         false
     }
 
@@ -285,6 +285,11 @@ impl RemoteMemory for Rails {
         self.links.prepare_for(&mut self.rails, link, payload.segment.len);
         let subflows = self.links.subflows(link)?;
         // SAFETY: the caller's promise.
-        unsafe { self.offers.offer((&mut self.rails, subflows), (ticket, payload), grant) }
+        let len =
+            unsafe { self.offers.offer((&mut self.rails, subflows), (ticket, payload), grant) }?;
+        if !self.can_revoke(link) {
+            self.links.note_lasting_offer(link);
+        }
+        Some(len)
     }
 }

@@ -19,8 +19,12 @@ struct Scene {
 
 impl Scene {
     fn fresh(planes: &[Plane]) -> Self {
+        Self::with_traits(planes, Traits::default())
+    }
+
+    fn with_traits(planes: &[Plane], traits: Traits) -> Self {
         let rail = |&plane| Conditions { plane, direct: Direct::Late, ..Conditions::default() };
-        let net = Net::new(0, &planes.iter().map(rail).collect::<Vec<_>>(), Traits::default(), 0);
+        let net = Net::new(0, &planes.iter().map(rail).collect::<Vec<_>>(), traits, 0);
         Self { mover: Mover::new(&net, 4 * LONG), net }
     }
 
@@ -174,6 +178,23 @@ fn a_close_takes_the_stripes_back_from_rails_that_are_cut() {
     scene.net.hosts[0].transport().close(LINK);
     assert_eq!(scene.wait(FAILOVER + SECOND / 4), Some(false));
     assert!(scene.net.hosts[0].ledger.cause.is_some());
+}
+
+#[test]
+fn a_sender_has_a_payload_back_only_when_no_rail_can_read_it() {
+    for has_lasting_offers in [false, true] {
+        let traits = Traits { has_lasting_offers, ..Traits::default() };
+        let mut scene = Scene::with_traits(&[Plane::Ordered; 2], traits);
+        scene.net.send(1, 100, 100);
+        (0..2).for_each(|rail| scene.net.cut(rail));
+        scene.mover.start(&mut scene.net, Way::Payload, LONG);
+        scene.net.hosts[1].transport().close(LINK);
+        scene.net.run(SECOND / 4);
+        assert_eq!(scene.net.hosts[1].ledger.cause.is_none(), has_lasting_offers);
+        (0..2).for_each(|rail| scene.net.restore(rail));
+        scene.net.run(SECOND);
+        assert!(scene.net.hosts[1].ledger.cause.is_some());
+    }
 }
 
 #[test]

@@ -18,7 +18,7 @@ use self::rail::Traits;
 const LONG: usize = 100_000;
 
 fn two_rails(knows_listeners: bool) -> Net {
-    Net::new(0, &[Conditions::default(); 2], Traits { holds: 0, knows_listeners }, 0)
+    Net::new(0, &[Conditions::default(); 2], Traits { knows_listeners, ..Traits::default() }, 0)
 }
 
 fn warnings(net: &Net) -> [usize; 2] {

@@ -17,6 +17,8 @@ pub struct Traits {
     /// How many bytes of each link may be held. With none, it makes no confirmations.
     pub holds: usize,
     pub knows_listeners: bool,
+    /// Whether it says that it cannot revoke a payload.
+    pub has_lasting_offers: bool,
 }
 
 pub struct Rail {
@@ -138,6 +140,10 @@ impl Transport for Rail {
 
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
         self.inner.remote_memory()
+    }
+
+    fn can_revoke(&self, _link: LinkId) -> bool {
+        !self.traits.has_lasting_offers
     }
 
     fn revoke(&mut self, ticket: Ticket) {

@@ -53,7 +53,7 @@ impl Script {
         };
         let rails: Vec<_> = (0..2 + seed % 3 / 2).map(conditions).collect();
         let holds = [0, 0, 30_000, 100_000][rng.usize(..4)];
-        let traits = Traits { holds, knows_listeners: rng.u8(..3) > 0 };
+        let traits = Traits { holds, knows_listeners: rng.u8(..3) > 0, ..Traits::default() };
         let mut net = Net::new(seed, &rails, traits, [0, 3000, 70_000][rng.usize(..3)]);
         net.hosts.iter_mut().for_each(|host| host.sleeps = rng.u8(..3) == 0);
         let mover = (plane != Plane::Absent).then(|| Mover::new(&net, LONGEST));

@@ -195,7 +195,7 @@ impl RemoteMemory for Simulated {
         }
     }
 
-    fn keeps_order(&self, _link: LinkId) -> bool {
+    fn keeps_order(&mut self, _link: LinkId) -> bool {
         self.plane() != Plane::Unordered
     }
 
