@@ -54,8 +54,12 @@ impl Provider for RxmProvider {
     }
 
     fn offers(&self, query: &Query<'_>, below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
-        let hints = lower_hints(query.hints.unwrap_or(&Info::default()), Caps::empty());
-        let offers = below.offers(&Query { hints: Some(&hints), ..*query })?.into_iter();
+        let find = |extra| {
+            let hints = lower_hints(query.hints.unwrap_or(&Info::default()), extra);
+            below.offers(&Query { hints: Some(&hints), ..*query })
+        };
+        // Only an offer with RMA says whether the provider chooses keys.
+        let offers = find(Caps::RMA).or_else(|_| find(Caps::empty()))?.into_iter();
         // Addresses of varying length are not handled.
         let offers = offers
             .filter(|lower| lower.addr_format != AddressFormat::STR)

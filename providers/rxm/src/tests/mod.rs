@@ -12,7 +12,7 @@ mod strict;
 use std::time::Duration;
 
 use node::{Node, pattern, registry, until};
-use weft_api::{Errno, Event, QueueAttr, Token};
+use weft_api::{Caps, Errno, Event, Info, MrMode, Query, QueueAttr, Token};
 
 const LOWERS: [&str; 4] = ["tcp", "strict", "ib", "iwarp"];
 
@@ -54,6 +54,18 @@ fn a_flood_waits_for_an_absent_receiver_and_arrives_in_order() {
         messages.iter().for_each(|message| receiver.receive(message.len()));
         until(|| sender.is_done() & receiver.is_done());
         assert!(receiver.take_received() == messages, "{lower}");
+    }
+}
+
+#[test]
+fn only_over_a_device_do_offers_keep_the_modes_that_spare_the_target() {
+    let wanted = MrMode::ALLOCATED | MrMode::VIRT_ADDR | MrMode::PROV_KEY;
+    for (lower, expected) in [("ib", wanted), ("tcp", MrMode::empty())] {
+        let mut hints = Info::default();
+        (hints.caps, hints.domain.mr_mode) = (Caps::MSG | Caps::RMA, wanted | MrMode::LOCAL);
+        hints.fabric.prov_name = Some(format!("{lower};ofi_rxm"));
+        let offers = registry().offers(&Query { hints: Some(&hints), ..Query::default() });
+        assert_eq!(offers.unwrap()[0].domain.mr_mode, expected, "{lower}");
     }
 }
 
