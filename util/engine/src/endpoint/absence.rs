@@ -168,7 +168,7 @@ fn choose_lane(
     match *frame {
         Frame::Message { ack: true, .. } | Frame::Data { ack: true, .. } => sieve.note_unanswered(),
         Frame::Message { .. } | Frame::Data { .. } | Frame::Handover { .. } | Frame::Goodbye => {}
-        // Its sender holds later accesses back until it hears of it.
+        // Its sender holds later accesses back until it hears of it, and probes if there are any.
         Frame::ReadyToSend { send, .. } => {
             if !endpoint.domain.regions.is_empty() && !meets_receives(endpoint, None) {
                 endpoint.state.links.reply(id, Frame::Unexpected { send });

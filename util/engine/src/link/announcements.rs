@@ -8,11 +8,13 @@ pub struct Announcements {
     undecided: usize,
     /// Whether the peer had a receive ready for the last one that it responded to.
     peer_was_ready: bool,
+    /// Whether a probe has followed the last one.
+    is_probed: bool,
 }
 
 impl Announcements {
     pub(super) fn new() -> Self {
-        Self { outstanding: 0, undecided: 0, peer_was_ready: true }
+        Self { outstanding: 0, undecided: 0, peer_was_ready: true, is_probed: false }
     }
 
     pub fn outstanding(&self) -> usize {
@@ -32,7 +34,14 @@ impl Announcements {
     /// One has left. The peer may have responded while its lead was being written.
     pub fn sent(&mut self, has_response: bool) {
         self.outstanding += 1;
+        self.is_probed = false;
         self.undecided += usize::from(!has_response);
+    }
+
+    /// An access waits for the undecided ones. Says whether a probe is to tell the peer of that,
+    /// since one whose application is absent leaves them undecided while nothing seems to wait.
+    pub(super) fn take_probe(&mut self) -> bool {
+        self.any_undecided() && !std::mem::replace(&mut self.is_probed, true)
     }
 
     /// The peer has responded for the first time to one that has left.

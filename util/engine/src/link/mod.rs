@@ -103,6 +103,8 @@ pub enum Step {
     Unfunded(usize),
     /// The first queued access has to choose its path: see [`Sender::undecided`].
     Undecided,
+    /// The first queued access waits for an announcement: see `Announcements::take_probe`.
+    Probe,
     /// A piece of this long read is next: see [`Replies::end_piece`].
     Read(u32),
     /// A piece has left, and another is to come.
@@ -253,6 +255,7 @@ impl Link {
                     }
                     sender::Next::Unfunded(len) => return Step::Unfunded(len),
                     sender::Next::Undecided => return Step::Undecided,
+                    sender::Next::Probe => return Step::Probe,
                     sender::Next::HeldBack if !self.start_piece() => return Step::Blocked,
                     sender::Next::Nothing if !self.start_piece() => return Step::Done,
                     sender::Next::HeldBack | sender::Next::Nothing => {}

@@ -96,6 +96,8 @@ pub(super) enum Next {
     Unfunded(usize),
     /// The first in the queue has to choose its path.
     Undecided,
+    /// The first in the queue waits for an announcement, and the peer is to learn of that.
+    Probe,
     HeldBack,
     Nothing,
 }
@@ -422,8 +424,11 @@ impl Sender {
         let Some(first) = self.queued.front() else {
             return if self.has_frames_to_write() { Next::HeldBack } else { Next::Nothing };
         };
-        if self.waits_for_word(first) || self.waits_for_transfers(first) {
+        if self.waits_for_transfers(first) {
             return Next::HeldBack;
+        } else if self.waits_for_word(first) {
+            let probes = first.order() == Order::Access && self.announcements.take_probe();
+            return if probes { Next::Probe } else { Next::HeldBack };
         }
         let first = &mut self.queued[0];
         if let Kind::Undecided { .. } = first.kind() {

@@ -172,14 +172,18 @@ impl Initiator<'_> {
 
     /// Sends a probe if one is needed, and says whether it was.
     fn probe(&mut self, id: LinkId, context: u8) -> bool {
-        let sender = &mut self.links[id].sender;
-        let is_needed = sender.probing.take_due();
+        let is_needed = self.links[id].sender.probing.take_due();
         if is_needed {
-            let (report, result) = (Report::default(), ResultRoom::NONE);
-            sender.answers.await_access(Awaited { report, len: 0, result });
-            self.links.reply(id, Frame::Read(Remote::nothing(context)));
+            self.send_probe(id, context);
         }
         is_needed
+    }
+
+    /// Nobody is told of its outcome, so the context need not exist.
+    pub fn send_probe(&mut self, id: LinkId, context: u8) {
+        let (report, result) = (Report::default(), ResultRoom::NONE);
+        self.links[id].sender.answers.await_access(Awaited { report, len: 0, result });
+        self.links.reply(id, Frame::Read(Remote::nothing(context)));
     }
 
     fn start(&mut self, plane: &mut dyn RemoteMemory, id: LinkId, remote: &Remote) {

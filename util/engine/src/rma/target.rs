@@ -190,6 +190,8 @@ impl Target<'_> {
         let (checked, len) = (self.check(remote, Access::REMOTE_READ), remote.len);
         let replies = self.links.replies(id);
         match checked {
+            // A probe, which no counter is to see.
+            Ok(_) if remote.count == 0 => _ = replies.push(Frame::Reply { len }),
             Ok(span) if replies.may_copy(len) && !span.is_on_device() || len == 0 => {
                 let bytes = replies.push(Frame::Reply { len });
                 self.regions.windows(&span).for_each(|window| window.append_to(bytes));

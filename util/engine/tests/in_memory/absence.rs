@@ -75,7 +75,9 @@ fn the_application_may_come_and_go_within_any_frame() {
 #[test]
 fn an_access_to_the_buffer_of_a_receive_stays_behind_its_message() {
     for (seed, plane) in (0..8).zip([Plane::Absent, Plane::Ordered].into_iter().cycle()) {
-        let (mut target, mut out, mut back) = (vec![0; 5000], pattern(1, 5000), vec![0; 5000]);
+        // Eager, or announced.
+        let len = if seed < 4 { 5000 } else { 20_000 };
+        let (mut target, mut out, mut back) = (vec![0; len], pattern(1, len), vec![0; len]);
         let mut pair = Pair::under(seed, conditions(plane));
         let _region = expose_whole(&pair.peers[1], &mut target);
         message(&pair.peers[1], false, &mut target, 1, 1, Flags::empty()).unwrap();
