@@ -36,6 +36,11 @@ pub const ALL: &[Target] = &[
 ];
 
 impl Target {
+    /// Whether it reads and writes a peer's memory without that peer's processor.
+    pub fn spares_the_target(&self) -> bool {
+        ["shm", "lnx", "verbs;ofi_rxm", "efa"].contains(&self.provider)
+    }
+
     /// The name that selects it: `tcp`, `tcp/msg`.
     pub fn name(&self) -> String {
         match self.kind {

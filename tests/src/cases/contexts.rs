@@ -12,6 +12,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_scalable_endpoint_has_named_contexts, Rdm),
         case!(a_closed_receive_context_gives_its_buffers_back, Rdm),
         case!(a_closed_transmit_context_gives_its_buffers_back, Rdm),
+        case!(a_closed_transmit_context_ends_its_direct_accesses, Rdm),
     ]
 }
 
@@ -202,11 +203,33 @@ fn a_closed_transmit_context_gives_its_buffers_back(job: &Job) {
             buffer.check(0..entry.len, 1);
         }
     }
-    let (found, written) = (target.buffer.bytes(), pattern(1, len));
-    for (found, written) in found.chunks(4 * KIB).zip(written.chunks(4 * KIB)) {
-        let is_old = |(&found, &written): (&u8, &u8)| found == written || found == 0;
-        let is_intact = found == written || found.iter().zip(written).all(is_old);
-        assert!(is_intact, "the write carried bytes from after the close");
+    target.buffer.holds_parts_of(1);
+    node.barrier();
+}
+
+/// The context has used both regions before, so nothing keeps its accesses from starting at once.
+fn a_closed_transmit_context_ends_its_direct_accesses(job: &Job) {
+    let (node, mut scalable) = Scalable::open(job);
+    let len = job.options.largest.min(MIB + 8 * KIB);
+    let (source, target) = (node.window(node.payload(3, len)), node.window(node.buffer(len)));
+    let (out, back) = (node.payload(1, len), node.buffer(len));
+    if job.rank == 0 {
+        let post = scalable.post(&node, 1, 1);
+        let read = |len| post.read(back.part(0..len), &[source.of[1].at(0, len)]);
+        let write = |len| post.write(out.part(0..len), &[target.of[1].at(0, len)]);
+        node.all_done([read(8 * KIB), write(8 * KIB)]);
+        let _under_way = [write(len), read(len), write(len), read(len)];
+        scalable.senders.pop();
+        out.fill(0..len, 2);
+        back.fill(0..len, 2);
+        // The other context goes on, and on the same link its read follows what is left of those.
+        let (post, last) = (scalable.post(&node, 0, 1), node.buffer(len));
+        node.done(post.read(&last, &[source.of[1].at(0, len)]));
+        last.holds(3);
     }
     node.barrier();
+    match job.rank {
+        0 => back.holds(2),
+        _ => target.buffer.holds_parts_of(1),
+    }
 }

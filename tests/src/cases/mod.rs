@@ -8,6 +8,7 @@ mod contexts;
 mod counters;
 mod datagrams;
 mod device_memory;
+mod direct;
 mod efficiency;
 mod gaps;
 mod hooks;
@@ -43,6 +44,7 @@ pub fn all(options: &Options) -> Vec<Case> {
         addresses::cases(),
         rma::cases(),
         regions::cases(),
+        direct::cases(),
         atomics::cases(),
         counters::cases(),
         sleeping::cases(),

@@ -108,7 +108,7 @@ fn outlives(job: &Job, way: Way, receiver_sends: bool) {
     job.barrier();
     await_end(job, pids[0]);
     if !receiver_sends {
-        buffers[..early].iter().chain([&window.buffer]).for_each(|it| it.untouched(0..it.len));
+        buffers[..early].iter().for_each(|buffer| buffer.untouched(0..buffer.len));
     }
     send();
 

@@ -2,6 +2,7 @@
 
 use rustix::process::{Signal, kill_process};
 
+use crate::harness::faults::stop;
 use crate::harness::post::Update;
 use crate::harness::prelude::*;
 use crate::harness::process::set_env;
@@ -69,6 +70,10 @@ fn peer_ends(job: &Job, killed: bool) {
         return;
     }
     node.hear(1);
+    if killed {
+        // Its service thread would answer.
+        stop(job, pids[1]);
+    }
     let (peer, remote, buffer) = (node.to(1).tag(0), window.of[1], &window.buffer);
     let add = Update::new(AtomicOp::SUM, Datatype::UINT64, buffer.part(0..8))
         .fetching(buffer.part(8..16));
@@ -88,10 +93,11 @@ fn peer_ends(job: &Job, killed: bool) {
     }
     for (number, op) in ops.into_iter().enumerate() {
         // A peer that closes may serve what has reached it first, but it matches nothing.
-        assert!(
-            node.outcome(op).is_err() || (!killed && ![1, 5].contains(&number)),
-            "operation {number} succeeded"
-        );
+        let may_succeed = match killed {
+            true => [2, 4].contains(&number) && job.target.spares_the_target(),
+            false => ![1, 5].contains(&number),
+        };
+        assert!(node.outcome(op).is_err() || may_succeed, "operation {number} succeeded");
     }
     if let Ok(late) = peer.flags(DELIVERED).try_send(buffer.part(0..8)) {
         node.failed(late);

@@ -19,12 +19,6 @@ pub fn cases() -> Vec<Case> {
 const CAPS: Caps = Caps::MSG.union(Caps::RMA);
 const DELIVERED: Flags = Flags::DELIVERY_COMPLETE;
 
-fn by_offset() -> Wish {
-    Wish::new(CAPS).with(|wish| {
-        wish.hints.domain.mr_mode -= MrMode::VIRT_ADDR | MrMode::PROV_KEY | MrMode::ALLOCATED
-    })
-}
-
 /// Writes a payload to the other rank and reads it back.
 fn round_trip(node: &Node, seed: usize, remote: RemoteSegment) {
     let (out, back) = (node.payload(seed, remote.len), node.buffer(remote.len));
@@ -35,7 +29,7 @@ fn round_trip(node: &Node, seed: usize, remote: RemoteSegment) {
 }
 
 fn the_caller_chooses_keys(job: &Job) {
-    let node = job.open(by_offset());
+    let node = job.open(Wish::new(CAPS).by_offset());
     for (key, offset) in [(0, 0), (1, 0), (0x7FFF_1234_5678, 0), (u64::MAX - 1, 4096)] {
         let buffer = node.buffer(64);
         let segments = [buffer.all().0];
@@ -69,7 +63,8 @@ fn virtual_addresses_and_the_providers_keys(job: &Job) {
 }
 
 fn several_segments_are_one_region(job: &Job) {
-    let node = job.open(by_offset().with(|wish| wish.hints.domain.mr_iov_limit = 3));
+    let node =
+        job.open(Wish::new(CAPS).by_offset().with(|wish| wish.hints.domain.mr_iov_limit = 3));
     for part in [5, 100 * KIB + 1] {
         let buffers = [(); 3].map(|()| node.buffer(part));
         let region = node.register(&node.request(&buffers.each_ref().map(|b| b.all().0), REMOTE));
@@ -85,7 +80,8 @@ fn the_whole_address_space(job: &Job) {
     if job.options.memory != ["host"] {
         job.skip("it is for host memory");
     }
-    let node = job.open(by_offset());
+    let wish = Wish::new(CAPS).by_offset();
+    let node = job.open(wish.with(|wish| wish.hints.domain.mr_mode -= MrMode::ALLOCATED));
     let everything = [Segment { base: std::ptr::null_mut(), len: usize::MAX }];
     let region = node.register(&node.request(&everything, REMOTE));
     let buffer = node.buffer(MIB);

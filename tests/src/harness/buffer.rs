@@ -6,7 +6,7 @@ use std::sync::Arc;
 use weft_api::{Access, Descriptor, MemoryRegion, RemoteSegment, Segment};
 
 use super::memory::Memory;
-use super::pattern::pieces;
+use super::pattern::{pattern, pieces};
 
 /// Part of a buffer, as an operation takes it.
 #[derive(Clone, Copy, Debug)]
@@ -90,6 +90,23 @@ impl Buffer {
     #[track_caller]
     pub fn holds(&self, seed: usize) {
         self.check(0..self.len, seed);
+    }
+
+    /// Asserts that each byte is either untouched or that of the seed's payload.
+    #[track_caller]
+    pub fn holds_parts_of(&self, seed: usize) {
+        const ZEROS: &[u8] = &[0; 4096];
+        let (found, whole) = (self.bytes(), pattern(seed, self.len));
+        for (found, whole) in found.chunks(ZEROS.len()).zip(whole.chunks(ZEROS.len())) {
+            let is_either = |(&found, &whole): (&u8, &u8)| found == whole || found == 0;
+            assert!(
+                found == whole
+                    || ZEROS.starts_with(found)
+                    || found.iter().zip(whole).all(is_either),
+                "{} bytes hold more than parts of payload {seed}",
+                self.len
+            );
+        }
     }
 
     /// Asserts that nothing has written to the range.

@@ -16,7 +16,7 @@ use super::credits::Credits;
 use super::memory::{self, Memory};
 use super::node::{ENDPOINT, LISTENER, Node, next_event};
 use super::options::Options;
-use super::wish::Wish;
+use super::wish::{DEVICE_KEYS, Wish};
 use crate::targets::Target;
 
 /// The exit status of a case that does not apply.
@@ -156,6 +156,9 @@ impl<'a> Job<'a> {
     /// The first offer of exactly the provider under test.
     pub fn discover(&self, wish: &Wish, query: Query<'_>) -> Result<Info> {
         let (mut hints, name) = (wish.hints.clone(), self.target.provider);
+        if self.options.callers_keys {
+            hints.domain.mr_mode -= DEVICE_KEYS;
+        }
         hints.fabric.prov_name = Some(name.to_owned());
         hints.endpoint.kind = self.target.kind;
         if self.target.kind != EndpointType::DGRAM {

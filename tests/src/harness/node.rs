@@ -37,6 +37,8 @@ pub struct Node<'a> {
     pub memory: &'static dyn Memory,
     /// Whether to stay, when dropped, until every rank is done.
     pub lingers: bool,
+    /// Whether it stays out of the library while it waits for other ranks.
+    pub is_absent: bool,
     ledger: RefCell<Ledger>,
 }
 
@@ -99,6 +101,7 @@ impl<'a> Node<'a> {
             job,
             memory: job.memory(),
             lingers: false,
+            is_absent: false,
             ledger: RefCell::default(),
         })
     }
@@ -280,7 +283,10 @@ impl<'a> Node<'a> {
 
     #[track_caller]
     pub fn hear(&self, from: usize) -> Vec<u8> {
-        self.until("word from another rank", || self.job.try_hear(from))
+        match self.is_absent {
+            true => self.job.hear(from),
+            false => self.until("word from another rank", || self.job.try_hear(from)),
+        }
     }
 
     /// What every rank gives.
@@ -411,6 +417,7 @@ impl<'a> Node<'a> {
 
 impl Drop for Node<'_> {
     fn drop(&mut self) {
+        self.is_absent = false;
         if self.lingers {
             self.barrier();
             self.progress();

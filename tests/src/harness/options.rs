@@ -11,6 +11,7 @@ settings pass through.
       --complete         fail, not skip, where a provider that is named here lacks a feature
       --skip WORD        leave out the cases whose names contain it; repeatable
       --memory KIND[,KIND]  where the buffers of even and of odd ranks live [host]
+      --callers-keys     choose each region's key, and reach it by offset, instead of as RDMA clients do
       --largest BYTES    leave out longer transfers
       --brief            leave out floods and the longest transfers, except on shm and tcp
       --this-network     stay in the caller's network namespace, which has the device
@@ -28,6 +29,7 @@ pub struct Options {
     pub words: Vec<String>,
     pub skipped_words: Vec<String>,
     pub memory: Vec<String>,
+    pub callers_keys: bool,
     pub largest: usize,
     pub brief: bool,
     pub this_network: bool,
@@ -49,6 +51,7 @@ impl Options {
             words: Vec::new(),
             skipped_words: line.values_from_str("--skip")?,
             memory: memory.split(',').map(|kind| kind.trim().to_lowercase()).collect(),
+            callers_keys: line.contains("--callers-keys"),
             largest: line.opt_value_from_str("--largest")?.unwrap_or(usize::MAX),
             brief: line.contains("--brief"),
             this_network: line.contains("--this-network"),

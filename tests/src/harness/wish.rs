@@ -5,6 +5,9 @@ use weft_api::{
     WaitObject,
 };
 
+/// The modes that leave a region's key and addresses to the device.
+pub const DEVICE_KEYS: MrMode = MrMode::PROV_KEY.union(MrMode::VIRT_ADDR);
+
 #[derive(Clone)]
 pub struct Wish {
     pub hints: Info,
@@ -25,7 +28,7 @@ impl From<Caps> for Wish {
         hints.caps = caps;
         hints.mode = Mode::CONTEXT | Mode::CONTEXT2 | Mode::RX_CQ_DATA;
         hints.domain.mr_mode = MrMode::LOCAL | MrMode::HMEM | MrMode::ENDPOINT;
-        hints.domain.mr_mode |= MrMode::VIRT_ADDR | MrMode::ALLOCATED | MrMode::PROV_KEY;
+        hints.domain.mr_mode |= MrMode::ALLOCATED | DEVICE_KEYS;
         hints.domain.threading = Threading::DOMAIN;
         hints.domain.progress = Progress::MANUAL;
         Self {
@@ -56,6 +59,11 @@ impl Wish {
 
     pub fn ordered(self, order: Order) -> Self {
         self.with(|wish| (wish.hints.tx.msg_order, wish.hints.rx.msg_order) = (order, order))
+    }
+
+    /// With the caller's keys, and offsets for addresses.
+    pub fn by_offset(self) -> Self {
+        self.with(|wish| wish.hints.domain.mr_mode -= DEVICE_KEYS)
     }
 
     pub fn counting(self, counters: &[Bind]) -> Self {
