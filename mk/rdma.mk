@@ -31,6 +31,11 @@ $(STAGE)/rdma/mpi: tests/rdma/mpi.c | rdma-packages
 	@mkdir -p $(@D)
 	mpicc.openmpi -O2 -g -Wall -Werror -o $@ $<
 
+# It exports its own memcpy and ibv_cmd_reg_mr, which count and then call the real ones.
+$(STAGE)/rdma/work: tests/rdma/work.c $(STAGE)/lib/libfabric.so.1 | rdma-packages
+	@mkdir -p $(@D)
+	$(CC) -O2 -g -Wall -Wextra -Werror -fno-builtin -rdynamic -I$(STAGE)/include -o $@ $^ -Wl,--no-as-needed -libverbs
+
 $(STAGE)/rdma/device: rdma-packages
 	install -D "$$($(WITH_RDMA_SYS) test --no-run $(DEVICE_TESTS) --message-format json-render-diagnostics | \
 		sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')" $@
@@ -39,7 +44,7 @@ lint: lint-rdma
 lint-rdma: rdma-packages
 	$(WITH_RDMA_SYS) clippy $(DEVICE_TESTS) -- --deny warnings
 
-test-rdma: $(STAGE)/lib/libfabric.so.1 $(addprefix $(STAGE)/rdma/,libefa.so.1 libmlx5.so.1 peer-memory.so mpi) \
+test-rdma: $(STAGE)/lib/libfabric.so.1 $(addprefix $(STAGE)/rdma/,libefa.so.1 libmlx5.so.1 peer-memory.so mpi work) \
 		$(if $(filter device,$(RDMA_CHECKS)),$(STAGE)/rdma/device)
 	tests/rdma/run $(STAGE) $(BUILT)/conformance $(RDMA_CHECKS)
 
@@ -49,4 +54,4 @@ test-iwarp: $(STAGE)/lib/libfabric.so.1 $(STAGE)/rdma/device
 
 test-rdma-all:
 	RDMA_VM_SECONDS=2400 $(MAKE) test-rdma PROFILE=quick CARGO_TARGETS="-p weft-lib -p weft-abi -p weft-tests" \
-		RDMA_CHECKS="device plain reliable hmem pingpong interop mpi"
+		RDMA_CHECKS="device plain reliable hmem work pingpong interop mpi"
