@@ -89,7 +89,7 @@ static void protect(int rights)
     for (int i = 0; i < 2; i++) CHECK(mprotect(sides[i].words, LONGEST, rights));
 }
 
-/* Each device must send at least these shares of the payload, in per cent. */
+/* Each device must send at least these shares of the payload, in per cent. With none, it may be copied. */
 static void move(const char *name, enum way way, size_t len, int cuts, const int least[2])
 {
     static unsigned round;
@@ -100,7 +100,7 @@ static void move(const char *name, enum way way, size_t len, int cuts, const int
 
     round++;
     for (size_t i = 0; i < len / sizeof round; i++) sides[way == READ].words[i] = 8 * i + round;
-    protect(PROT_NONE);
+    if (least) protect(PROT_NONE);
     if (way == WRITE) CHECK(fi_write(ours->ep, ours->words, len, descriptor, ours->peer, address, key, NULL));
     if (way == READ) CHECK(fi_read(ours->ep, ours->words, len, descriptor, ours->peer, address, key, NULL));
     if (way == SEND) {
@@ -115,7 +115,7 @@ static void move(const char *name, enum way way, size_t len, int cuts, const int
     long shares[2];
     for (int i = 0; i < 2; i++) shares[i] = (packets_sent(i) - before[i]) * PACKET * 100 / len;
     printf("%s: rxe0 sent %ld%% of it, and rxe1 %ld%%\n", name, shares[0], shares[1]);
-    require(shares[0] >= least[0] && shares[1] >= least[1], "a device sent less than its share");
+    require(!least || (shares[0] >= least[0] && shares[1] >= least[1]), "a device sent less than its share");
 }
 
 int main(void)
@@ -141,5 +141,7 @@ int main(void)
     move("a message", SEND, MIB, 0, (int[]){ 50, 50 });
     move("a write that loses a rail", WRITE, LONGEST, 1, (int[]){ 60, 0 });
     move("a write after that", WRITE, MIB, 0, (int[]){ 100, 0 });
+    /* A message is streamed if it is offered on a rail whose loss no stream has met yet. */
+    move("a message that finds the rail lost", SEND, MIB, 0, NULL);
     move("a message after that", SEND, MIB, 0, (int[]){ 100, 0 });
 }
