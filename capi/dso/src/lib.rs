@@ -17,6 +17,8 @@ use weft_api::{
 };
 use weft_export::{guard, required, required_mut};
 use weft_import::Core;
+#[doc(hidden)]
+pub use weft_runtime::plugins::{ExitThrough, join};
 
 /// Makes this `cdylib` the plug-in of one provider. Its file name must end in `fi.so`.
 ///
@@ -33,6 +35,11 @@ macro_rules! export_provider {
         #[unsafe(no_mangle)]
         extern "C" fn weft_is_composite() -> bool {
             $crate::is_composite()
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn weft_exit_with(core: $crate::ExitThrough) -> $crate::ExitThrough {
+            $crate::join(core)
         }
     };
 }

@@ -60,7 +60,7 @@ impl Endpoints for Engine {
     }
 
     fn part(&mut self, resources: &mut Resources, layer: Layer, now: Instant) -> Option<Duration> {
-        self.set.part_all(resources, layer == Layer::Lower, now)
+        self.set.part_all(resources, layer, now)
     }
 
     fn address_changed(

@@ -3,6 +3,7 @@
 mod close_on_fork;
 mod exit;
 pub mod membarrier;
+pub mod plugins;
 mod schedule;
 pub mod service;
 mod wakeup;

@@ -8,10 +8,9 @@ use std::cell::Cell;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
-use std::thread::{self, JoinHandle};
+use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
@@ -19,7 +18,7 @@ use rustix::event::{PollFd, PollFlags, epoll};
 use weft_api::{Error, Result};
 
 use crate::schedule::Schedule;
-use crate::{CloseOnFork, Wakeup, exit, sleep_on};
+use crate::{CloseOnFork, Wakeup, exit, plugins, sleep_on};
 
 /// How many steps exiting waits for tasks to [finish](Task::finish), and for a thread that is stuck.
 /// Steps are counted, and not time, since the process may be stopped meanwhile.
@@ -27,13 +26,19 @@ const LINGER_STEPS: u32 = 3000;
 const STEP: Duration = Duration::from_millis(1);
 
 /// Which endpoints part at exit, in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Layer {
+    /// Those that may be built on `FI_EP_RDM`.
+    Composite,
     /// `FI_EP_RDM`.
     Upper,
     /// The other types, on which those may be built.
     Lower,
 }
+
+/// The stages of exiting, but for the last, in which tasks finish and the thread ends.
+const LAYERS: [Layer; 3] = [Layer::Composite, Layer::Upper, Layer::Lower];
+pub(crate) const LAST_STAGE: u8 = LAYERS.len() as u8;
 
 /// Background work. It must not block, since all tasks share one thread.
 pub trait Task: Send + Sync + 'static {
@@ -41,9 +46,9 @@ pub trait Task: Send + Sync + 'static {
     /// that a watched descriptor is readable or that the task was woken.
     fn run(&self, now: Instant, prompted: bool) -> Option<Instant>;
 
-    /// The process is about to exit: sees that what was reported as sent arrives. Returns how long
-    /// to pause before the next call, or `None` when it has done so or has given up. It is called
-    /// until all tasks have.
+    /// The process is about to exit: sees that what this layer and those before it have reported as
+    /// sent arrives. Returns how long to pause before the next call, or `None` when it has done so
+    /// or has given up. It is called until all tasks have.
     fn part(&self, _layer: Layer, _now: Instant) -> Option<Duration> {
         None
     }
@@ -140,15 +145,18 @@ struct Service {
     working: Mutex<()>,
     /// Counts the thread's steps at exit.
     heartbeat: AtomicU64,
+    /// How many stages of exiting are over.
+    stages_done: AtomicU8,
 }
 
 #[derive(Default)]
 struct Registry {
     /// In order of registration.
     tasks: Vec<Arc<Registration>>,
-    /// The thread, and a channel that closes when it ends.
-    thread: Option<(JoinHandle<()>, Receiver<()>)>,
-    exiting: bool,
+    thread: Option<JoinHandle<()>>,
+    /// How many stages of exiting the thread is to go through, and who waits for that.
+    stages_due: u8,
+    exiting: Option<Thread>,
 }
 
 /// Null, or a leaked service. A pointer, so that a forked child can drop it without a lock.
@@ -163,7 +171,7 @@ impl Service {
     fn current() -> Result<&'static Self> {
         static HANDLERS: Once = Once::new();
         HANDLERS.call_once(|| {
-            exit::run_last(stop);
+            exit::run_last(plugins::at_exit);
             // SAFETY: the handlers are sound to call at any time.
             unsafe {
                 libc::pthread_atfork(
@@ -182,6 +190,7 @@ impl Service {
                 wakeup: Wakeup::new()?,
                 working: Mutex::default(),
                 heartbeat: AtomicU64::new(0),
+                stages_done: AtomicU8::new(0),
             }));
             if CURRENT.compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: it was never published.
@@ -196,20 +205,14 @@ impl Service {
 
     fn add(&'static self, registration: &Arc<Registration>) -> Result<()> {
         let mut registry = self.registry();
-        if registry.thread.is_none() && !registry.exiting {
+        if registry.thread.is_none() && registry.exiting.is_none() {
             // Register for membarrier now: with a second thread, the kernel waits for an RCU grace period.
             crate::membarrier::is_available();
-            let (alive, ended) = mpsc::channel();
             let builder = thread::Builder::new().name("weft-service".into());
-            let thread = with_signals_blocked(|| {
-                builder.spawn(move || {
-                    self.serve();
-                    drop(alive);
-                })
-            });
+            let thread = with_signals_blocked(|| builder.spawn(|| self.serve()));
             let thread =
                 thread.map_err(|error| Error::from(error).during("starting the service thread"))?;
-            registry.thread = Some((thread, ended));
+            registry.thread = Some(thread);
         }
         registry.tasks.push(registration.clone());
         self.wakeup.raise();
@@ -218,18 +221,28 @@ impl Service {
 
     fn serve(&self) {
         let mut schedule = Schedule::default();
-        while self.update(&mut schedule) {
-            while !self.run_and_sleep(&mut schedule) {}
-        }
-        let tasks: Vec<_> = schedule.tasks().filter_map(|entry| entry.task.upgrade()).collect();
-        // One task's output may pass through another, so all go on until all are done.
-        for layer in [Layer::Upper, Layer::Lower] {
-            while let Some(pause) =
-                tasks.iter().filter_map(|task| task.part(layer, Instant::now())).min()
-            {
-                self.pause(pause);
+        for stage in 0..=LAST_STAGE {
+            while self.update(&mut schedule) <= stage {
+                while !self.run_and_sleep(&mut schedule) {}
             }
+            let tasks: Vec<_> = schedule.tasks().filter_map(|entry| entry.task.upgrade()).collect();
+            match LAYERS.get(usize::from(stage)) {
+                Some(&layer) => self.part(&tasks, layer),
+                None => self.finish(&tasks),
+            }
+            self.stages_done.store(stage + 1, Release);
+            self.registry().exiting.iter().for_each(Thread::unpark);
         }
+    }
+
+    /// One task's output may pass through another, so all go on until all are done.
+    fn part(&self, tasks: &[Arc<dyn Task>], layer: Layer) {
+        while let Some(pause) = tasks.iter().filter_map(|it| it.part(layer, Instant::now())).min() {
+            self.pause(pause);
+        }
+    }
+
+    fn finish(&self, tasks: &[Arc<dyn Task>]) {
         for _ in 0..LINGER_STEPS {
             if tasks.iter().filter(|task| !task.finish()).count() == 0 {
                 break;
@@ -243,12 +256,12 @@ impl Service {
         thread::sleep(pause);
     }
 
-    /// Brings the schedule in line with the registry. Returns false at exit.
-    fn update(&self, schedule: &mut Schedule<Registration>) -> bool {
+    /// Brings the schedule in line with the registry. Returns how many stages of exiting are due.
+    fn update(&self, schedule: &mut Schedule<Registration>) -> u8 {
         self.wakeup.lower();
         let registry = self.registry();
         schedule.set_tasks(&registry.tasks);
-        !registry.exiting
+        registry.stages_due
     }
 
     /// Runs what is due and sleeps once. Returns whether the registry may have changed.
@@ -307,24 +320,32 @@ extern "C" fn forget_parent() {
     CURRENT.store(ptr::null_mut(), Release);
 }
 
-fn stop() {
+/// Has the thread go through all stages of exiting up to this one, and waits for that.
+pub(crate) fn exit_through(stage: u8) {
     let Some(service) = Service::running() else { return };
+    let due = stage.min(LAST_STAGE) + 1;
     let thread = {
         let mut registry = service.registry();
-        registry.exiting = true;
+        (registry.stages_due, registry.exiting) =
+            (due.max(registry.stages_due), Some(thread::current()));
         registry.thread.take()
     };
     service.wakeup.raise();
-    let Some((thread, ended)) = thread else { return };
+    let Some(thread) = thread else { return };
     // A signal handler may call `exit` while its thread is inside a domain. The service thread then
     // never gets the lock, so it is waited for only while it takes steps.
     let (mut heartbeat, mut stuck) = (0, 0);
-    while ended.recv_timeout(STEP) == Err(RecvTimeoutError::Timeout) {
+    while service.stages_done.load(Acquire) < due && !thread.is_finished() {
+        thread::park_timeout(STEP);
         let beats = service.heartbeat.load(Relaxed);
         stuck = if mem::replace(&mut heartbeat, beats) == beats { stuck + 1 } else { 0 };
         if stuck == LINGER_STEPS {
             return;
         }
     }
-    let _ = thread.join();
+    if due > LAST_STAGE {
+        let _ = thread.join();
+    } else {
+        service.registry().thread = Some(thread);
+    }
 }

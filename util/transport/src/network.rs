@@ -27,8 +27,8 @@ pub trait Network: Send + Sync + 'static {
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>>;
 
     /// Registers a region of the application's for [direct transfers](crate::RemoteMemory), with
-    /// no remote access beyond `access`. `None` leaves the region to the stream. This call and the
-    /// drop of its result may overlap any other.
+    /// no remote access beyond `access` and the reading of long messages. `None` leaves the region
+    /// to the stream. This call and the drop of its result may overlap any other.
     ///
     /// Unless the domain has `FI_MR_ALLOCATED`, the range need not be mapped, and its pages may
     /// change. So only then may it be pinned.

@@ -154,6 +154,7 @@ fn add(
             .map_err(failed)?();
         let composite =
             library.get::<extern "C" fn() -> bool>(b"weft_is_composite").is_ok_and(|ask| ask());
+        library.get(b"weft_exit_with").into_iter().for_each(|it| weft_runtime::plugins::adopt(*it));
         lock(&CLEANUPS).extend(provider.as_ref().filter(|_| owner).and_then(|it| it.cleanup));
         Arc::new(Plugin::new(provider, composite)?)
     };

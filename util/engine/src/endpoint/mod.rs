@@ -29,6 +29,7 @@ use std::time::Instant;
 use slab::Slab;
 use weft_api::{Addressing, Event, EventFailure, PeerId, Result, Token};
 use weft_domain::{Events, Resources, Upkeep};
+use weft_runtime::service::Layer;
 use weft_transport::{LinkId, Transport};
 
 use self::absence::AbsentSink;
@@ -84,8 +85,8 @@ impl Endpoint {
 /// The owners of an endpoint's state. Each keeps its own fields private.
 pub struct EndpointState {
     id: EndpointId,
-    /// Whether it is an `FI_EP_MSG` endpoint.
-    connected: bool,
+    /// `Lower` for an `FI_EP_MSG` endpoint.
+    layer: Layer,
     /// Whether its transport has a memory plane.
     has_plane: bool,
     /// Zero until it is enabled.
@@ -118,12 +119,12 @@ impl EndpointState {
     fn new(
         id: EndpointId,
         rx: RxBindings,
-        (connected, orders): (bool, Orders),
+        (layer, orders): (Layer, Orders),
         incarnation: u64,
     ) -> Self {
         Self {
             id,
-            connected,
+            layer,
             has_plane: false,
             eager_limit: 0,
             events: None,
@@ -151,7 +152,7 @@ impl EndpointState {
     }
 
     pub fn is_connected(&self) -> bool {
-        self.connected
+        self.layer == Layer::Lower
     }
 
     pub fn is_enabled(&self) -> bool {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use weft_api::Result;
 use weft_domain::{AddressChange, Intake, Resources, TableId, Upkeep};
+use weft_runtime::service::Layer;
 use weft_transport::Transport;
 
 use super::absence::{self, AbsentSink};
@@ -38,11 +39,11 @@ impl EndpointSet {
         &mut self,
         transport: Polled,
         rx: RxBindings,
-        (connected, orders): (bool, Orders),
+        (layer, orders): (Layer, Orders),
         incarnation: u64,
     ) -> EndpointId {
         let id = self.endpoints.vacant_key();
-        let state = EndpointState::new(id, rx, (connected, orders), incarnation);
+        let state = EndpointState::new(id, rx, (layer, orders), incarnation);
         self.endpoints.insert(Endpoint { transport, state })
     }
 
@@ -248,14 +249,14 @@ impl EndpointSet {
         )
     }
 
-    /// The same at exit, for all endpoints that are connected, or all that are not.
+    /// The same at exit, for the endpoints up to that layer. Those that have parted still answer.
     pub fn part_all(
         &mut self,
         resources: &mut Resources,
-        connected: bool,
+        layer: Layer,
         now: Instant,
     ) -> Option<Duration> {
-        let chosen = self.endpoints.iter().filter(|(_, own)| own.state.is_connected() == connected);
+        let chosen = self.endpoints.iter().filter(|(_, own)| own.state.layer <= layer);
         let chosen: Vec<EndpointId> = chosen.map(|(id, _)| id).collect();
         chosen.into_iter().filter_map(|id| self.part(resources, id, Occasion::Exit, now)).min()
     }

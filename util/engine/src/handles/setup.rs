@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{
-    Bind, Caps, EndpointType, Errno, Info, QueueAttr, Resource, Result, RxAttr, SHARED_CONTEXT,
-    Token, downcast, headroom,
+    Bind, Caps, EndpointType, Errno, Info, Protocol, QueueAttr, Resource, Result, RxAttr,
+    SHARED_CONTEXT, Token, downcast, headroom,
 };
 use weft_connect::{POLLING_STEP, Stopwatch, polling_pause};
 use weft_domain::{Events, State};
+use weft_runtime::service::Layer;
 
 use super::bindings::PendingBindings;
 use super::domain::DomainHandle;
@@ -106,8 +107,13 @@ impl Setup {
                 rx.expect_counters();
             }
             let orders = (info.tx.msg_order | domain.info.tx.msg_order).into();
+            let layer = match domain.info.endpoint.protocol {
+                _ if connected => Layer::Lower,
+                Protocol::LNX | Protocol::MRAIL => Layer::Composite,
+                _ => Layer::Upper,
+            };
             let endpoint =
-                set.open(transport, rx, (connected, orders), u64::from_ne_bytes(incarnation));
+                set.open(transport, rx, (layer, orders), u64::from_ne_bytes(incarnation));
             set[endpoint].state.rendezvous.transfers.allow_peer_to_peer(peer_to_peer);
             endpoint
         };
