@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use weft_api::{
-    Errno, Fabric, FabricAttr, Info, Lookup, Provider, Query, QueryFlags, Result, Role,
+    Errno, Fabric, FabricAttr, Info, Lookup, Protocol, Provider, Query, QueryFlags, Result, Role,
 };
 use weft_import::Core;
 
@@ -43,7 +43,11 @@ impl Lookup for Below {
         }
         let offers = core.offers(&Query { flags: query.flags | self.flags, ..*query });
         ASKING.set(false);
-        offers
+        // As when it is built in. At exit, two composites would part at the same time.
+        let is_composite =
+            |it: &Info| matches!(it.endpoint.protocol, Protocol::LNX | Protocol::MRAIL);
+        let offers: Vec<_> = offers?.into_iter().filter(|it| !is_composite(it)).collect();
+        if offers.is_empty() { Err(Errno::ENODATA.into()) } else { Ok(offers) }
     }
 
     fn fabric(&self, attr: &FabricAttr) -> Result<Arc<dyn Fabric>> {

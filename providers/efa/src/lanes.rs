@@ -11,7 +11,7 @@ use hashbrown::HashMap;
 use weft_api::{Errno, PeerId};
 use weft_lower::{Destination, Pipeline, Registrar, Transfers};
 use weft_reliable::{DatagramEndpoint, ReliableTransport};
-use weft_transport::{LinkId, Sink, Start, Ticket, Transfer};
+use weft_transport::{LinkId, Remote, Sink, Start, Ticket, Transfer};
 
 pub type Links = ReliableTransport<DatagramEndpoint>;
 
@@ -55,6 +55,9 @@ impl Lanes {
         transfer: Transfer<'_>,
     ) -> Start {
         let Some(route) = links.route(link) else { return Start::Declined };
+        if matches!(transfer.remote, Remote::Payload(_)) && !links.is_surely_alive(link) {
+            return Start::Declined;
+        }
         let lane = self.all.entry(link).or_insert_with(|| Lane {
             transfers: Transfers::new(self.registrar.clone(), self.pipeline, link.0),
             is_busy: false,
