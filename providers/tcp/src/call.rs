@@ -154,6 +154,9 @@ impl Call {
     fn socket_from(&self, mut source: SocketAddr) -> Result<Socket> {
         let socket = Socket::new(self.peer)?;
         let (ours, theirs) = (source.ip(), self.peer.ip());
+        if theirs.is_loopback() || theirs == ours {
+            socket.stay_on_this_host();
+        }
         if ours.is_ipv4() == theirs.is_ipv4() && ours.is_loopback() == theirs.is_loopback() {
             source.set_port(0);
             // Leaves the port to `connect`, which can give one port to many peers.

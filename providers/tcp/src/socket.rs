@@ -35,9 +35,19 @@ impl Socket {
         if address.is_ipv6() {
             socket.control().set_only_v6(true)?;
         }
+        if address.ip().is_loopback() {
+            socket.stay_on_this_host();
+        }
         let bound = socket.control().bind(&address.into()).map_err(Error::from);
         bound.map_err(|error| error.during(format_args!("binding to {address}")))?;
         Ok(socket)
+    }
+
+    /// Nothing congests within a host, and BBR's pacing, a timer for each burst, halves the rate
+    /// there. Once BBR has begun, its pacing stays, so this must come before the connection.
+    pub fn stay_on_this_host(&self) {
+        // Every kernel has Reno, for every user. Only a route that locks its algorithm refuses it.
+        let _ = self.control().set_tcp_congestion(b"reno");
     }
 
     /// The next connection and where it comes from, if one waits.
@@ -234,5 +244,20 @@ impl Drop for Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_accepted_on_loopback_is_not_paced() {
+        let listener = Socket::bound("127.0.0.1:0".parse().unwrap()).unwrap();
+        listener.listen(1).unwrap();
+        let _caller = std::net::TcpStream::connect(listener.local().unwrap()).unwrap();
+        let (accepted, _) =
+            std::iter::repeat_with(|| listener.accept().unwrap()).flatten().next().unwrap();
+        assert!(accepted.control().tcp_congestion().unwrap().starts_with(b"reno\0"));
     }
 }
