@@ -1,6 +1,6 @@
 //! A page at a random address, by which an initiator knows that a process id is still its peer's.
 //!
-//! Each copy takes one byte of it first, and the kernel ends a copy at its first fault. A process
+//! A copy takes one byte of it first, and the kernel ends a copy at its first fault. A process
 //! that has been given the same id, or the program that the peer has become, has nothing there. A
 //! check before the call would leave a gap, in which the initiator can be stopped for any time.
 

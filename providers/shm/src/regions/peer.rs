@@ -5,7 +5,7 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use weft_api::{Access, Errno, Result, Segment};
 use weft_transport::Remote;
@@ -25,6 +25,11 @@ use crate::segment::{self, Window};
 const WORD: usize = 8;
 /// Up to this length the stream stores aligned words whole.
 const WHOLE_WORDS: usize = 64;
+/// Far less than it takes to tear down a process's memory and put another's under its id. A read
+/// that ends this soon after the canary was seen has read the peer.
+const STILL_THE_PEER: Duration = Duration::from_micros(25);
+/// A longer read would not end in that time, and hardly notices the canary.
+const LONGEST_UNGUARDED: usize = 4096;
 
 /// An access that the peer's table allows, or what is left of one.
 #[derive(Clone, Copy)]
@@ -79,6 +84,8 @@ pub struct PeerRegions {
     name: Name,
     owner: Owner,
     presence: Presence,
+    /// From before the last read that found the canary.
+    canary_seen: Option<Instant>,
 }
 
 impl PeerRegions {
@@ -96,6 +103,7 @@ impl PeerRegions {
             name: peer.name.clone(),
             owner: own.owner(),
             presence: Presence::new(segment, own.owner().is(peer.process)),
+            canary_seen: None,
         }))
     }
 
@@ -137,40 +145,67 @@ impl PeerRegions {
         let (skew, len) = (span.skew(), span.len());
         if span.writes || len == WORD || skew + len > WORD {
             // SAFETY: the caller's promise.
-            return unsafe { self.call(span) };
+            return unsafe { self.guarded(span) };
         }
         // The kernel may read a part of a word byte by byte, so it reads all of it.
         let mut word = [0; WORD];
         let remote = Piece { address: span.remote.address - skew as u64, len: WORD, ..span.remote };
         // SAFETY: `word` is writable, and so is the caller's memory for `len` bytes.
         unsafe {
-            self.call(Span { writes: false, local: word.as_mut_slice().into(), remote })?;
+            self.guarded(Span { writes: false, local: word.as_mut_slice().into(), remote })?;
             span.local.base.copy_from_nonoverlapping(word[skew..].as_ptr(), len);
         }
         Ok(())
     }
 
+    /// The canary adds a fifth to a short copy. A read harms no stranger, so one that follows
+    /// another closely goes without, and is made again if it turns out to have been late.
+    ///
     /// # Safety
     /// As for `copy`.
-    unsafe fn call(&mut self, Span { writes, local, remote }: Span) -> Result<()> {
+    unsafe fn guarded(&mut self, span: Span) -> Result<()> {
+        if span.writes || span.len() > LONGEST_UNGUARDED {
+            // SAFETY: the caller's promise.
+            return unsafe { self.call(span, true) };
+        }
+        let mut now = Instant::now();
+        if let Some(seen) = self.canary_seen.filter(|&seen| now - seen < STILL_THE_PEER * 3 / 4) {
+            // SAFETY: the caller's promise.
+            unsafe { self.call(span, false) }?;
+            now = Instant::now();
+            if now - seen < STILL_THE_PEER {
+                return Ok(());
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.call(span, true) }.map(|()| self.canary_seen = Some(now))
+    }
+
+    /// # Safety
+    /// As for `copy`.
+    unsafe fn call(&mut self, span: Span, has_canary: bool) -> Result<()> {
+        let Span { writes, local, remote } = span;
         let process = self.process.ok_or(Errno::ECANCELED)?;
         let mut canary = 0u8;
         let ours = [
             libc::iovec { iov_base: (&raw mut canary).cast(), iov_len: 1 },
             libc::iovec { iov_base: local.base.cast(), iov_len: local.len },
         ];
-        let theirs = self.slot.0.address(slot::VECTORS, size_of_val(&ours)).cast();
+        let (skipped, ours) = ours.split_at(usize::from(!has_canary));
+        let theirs = self.slot.0.address(slot::VECTORS + size_of_val(skipped), size_of_val(ours));
+        let (theirs, count) = (theirs.cast(), ours.len() as _);
         let system_call = if writes { libc::process_vm_writev } else { libc::process_vm_readv };
         let call = || {
             // SAFETY: our ranges are valid, the slot is mapped, and the kernel checks what it names.
-            let copied = unsafe { system_call(process, ours.as_ptr(), 2, theirs, 2, 0) };
+            let copied = unsafe { system_call(process, ours.as_ptr(), count, theirs, count, 0) };
             usize::try_from(copied).map_err(|_| io::Error::last_os_error())
         };
         let peer = (&self.table, &self.segment.marks, self.link);
         match self.slot.visit(peer, remote, self.owner.thread(), call) {
-            Some(Ok(copied)) if copied == 1 + local.len => Ok(()),
+            Some(Ok(copied)) if copied == usize::from(has_canary) + local.len => Ok(()),
             // The region has closed, or a part of it or of our buffer is no ordinary memory.
             Some(Ok(_)) | None => Err(Errno::ECANCELED.into()),
+            Some(Err(_)) if !has_canary => Err(Errno::ECANCELED.into()),
             Some(Err(error)) => {
                 if error.kind() != io::ErrorKind::OutOfMemory {
                     let peer = &self.name;
