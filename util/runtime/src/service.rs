@@ -9,10 +9,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak, mpsc};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
-use std::{mem, ptr};
+use std::{hint, mem, ptr};
 
 use rustix::event::{PollFd, PollFlags, epoll};
 use weft_api::{Error, Result};
@@ -209,7 +209,15 @@ impl Service {
             // Register for membarrier now: with a second thread, the kernel waits for an RCU grace period.
             crate::membarrier::is_available();
             let builder = thread::Builder::new().name("weft-service".into());
-            let thread = with_signals_blocked(|| builder.spawn(|| self.serve()));
+            let (starting, started) = mpsc::channel::<()>();
+            let body = move || {
+                drop((hint::black_box(Box::new(0)), starting));
+                self.serve();
+            };
+            let thread = with_signals_blocked(|| builder.spawn(body));
+            // A thread's first allocation reserves an arena of 64 MiB. Under a cap on the address
+            // space that must be over before anyone is told how much is left.
+            let _ = started.recv();
             let thread =
                 thread.map_err(|error| Error::from(error).during("starting the service thread"))?;
             registry.thread = Some(thread);
