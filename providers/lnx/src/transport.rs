@@ -262,6 +262,13 @@ impl RemoteMemory for Linked {
         }
     }
 
+    unsafe fn finish_at_once(&mut self, link: LinkId, transfer: Transfer<'_>) -> bool {
+        let (side, link) = split(link);
+        let both = self.sides[side].remote_memory().zip(transfer_for(side, transfer));
+        // SAFETY: the caller's promise is passed on.
+        both.is_some_and(|(plane, transfer)| unsafe { plane.finish_at_once(link, transfer) })
+    }
+
     unsafe fn offer(
         &mut self,
         link: LinkId,

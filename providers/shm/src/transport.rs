@@ -473,6 +473,16 @@ impl RemoteMemory for SharedMemory {
         start
     }
 
+    unsafe fn finish_at_once(&mut self, id: LinkId, transfer: Transfer<'_>) -> bool {
+        let Some(link) = self.links.get(id.0 as usize) else { return false };
+        // SAFETY: the caller's promise.
+        let is_done = unsafe { self.accesses.finish_at_once((id, link), transfer) };
+        if is_done {
+            self.pacing.note_traffic();
+        }
+        is_done
+    }
+
     unsafe fn offer(
         &mut self,
         _link: LinkId,

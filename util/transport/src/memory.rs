@@ -150,6 +150,15 @@ pub trait RemoteMemory {
     /// until the transport is dropped.
     unsafe fn start(&mut self, link: LinkId, ticket: Ticket, transfer: Transfer<'_>) -> Start;
 
+    /// Carries out a short access within this call, if it can, which spares the engine a request.
+    /// It is tried before [`start`](Self::start), for a [`Path::ByKey`] on a link with nothing under way.
+    ///
+    /// # Safety
+    /// The local memory is valid for the transfer during the call.
+    unsafe fn finish_at_once(&mut self, _link: LinkId, _transfer: Transfer<'_>) -> bool {
+        false
+    }
+
     /// [`Transport::expose`](crate::Transport::expose), for a payload that may be registered. The
     /// engine calls this instead, and [`start`](Self::start) instead of `fetch`.
     ///

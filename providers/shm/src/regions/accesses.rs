@@ -74,18 +74,32 @@ impl Accesses {
         &mut self,
         (id, link): (LinkId, &mut Link),
         ticket: Ticket,
-        Transfer { writes, local, remote, .. }: Transfer<'_>,
+        transfer: Transfer<'_>,
     ) -> Start {
-        let is_usable = link.end().is_none() && local.placement.is_host();
-        let span = link.regions().0.locate(writes, local.segment, remote);
-        let Some(span) = span.filter(|_| is_usable) else { return Start::Declined };
-        if span.len() > PIECE || self.has_queued(id) {
+        let Some(span) = locate(link, transfer) else { return Start::Declined };
+        if self.must_queue(id, span) {
             self.queue.push_back((id, ticket, span));
             *self.counts.entry(id).or_default() += 1;
             return Start::UnderWay;
         }
         // SAFETY: the caller's promise.
         unsafe { make(link, span) }.map_or(Start::Declined, |()| Start::Done)
+    }
+
+    /// # Safety
+    /// As for `RemoteMemory::finish_at_once`.
+    pub unsafe fn finish_at_once(
+        &self,
+        (id, link): (LinkId, &mut Link),
+        transfer: Transfer<'_>,
+    ) -> bool {
+        let span = locate(link, transfer).filter(|&span| !self.must_queue(id, span));
+        // SAFETY: the caller's promise.
+        span.is_some_and(|span| unsafe { make(link, span) }.is_ok())
+    }
+
+    fn must_queue(&self, link: LinkId, span: Span) -> bool {
+        span.len() > PIECE || self.has_queued(link)
     }
 
     /// Copies a piece's worth, and reports the accesses that have ended.
@@ -133,6 +147,11 @@ impl Accesses {
         self.queue.pop_front();
         self.counts.entry(link).and_replace_entry_with(|_, count| (count > 1).then(|| count - 1));
     }
+}
+
+fn locate(link: &mut Link, Transfer { writes, local, remote, .. }: Transfer<'_>) -> Option<Span> {
+    let is_usable = link.end().is_none() && local.placement.is_host();
+    link.regions().0.locate(writes, local.segment, remote).filter(|_| is_usable)
 }
 
 /// Makes a copy, and times a long one.

@@ -168,7 +168,8 @@ impl PeerRegions {
             // SAFETY: the caller's promise.
             return unsafe { self.call(span, true) };
         }
-        let mut now = Instant::now();
+        // Any moment before the call will do.
+        let mut now = self.presence.last_look();
         if let Some(seen) = self.canary_seen.filter(|&seen| now - seen < STILL_THE_PEER * 3 / 4) {
             // SAFETY: the caller's promise.
             unsafe { self.call(span, false) }?;

@@ -49,6 +49,11 @@ impl Presence {
         is_polling
     }
 
+    /// The time of the last look at the heartbeat, which for an absent peer was just now.
+    pub fn last_look(&self) -> Instant {
+        self.seen.1
+    }
+
     fn look(&mut self, peer: &EndpointSegment, own: &EndpointSegment, now: Instant) -> bool {
         let (before, then) = std::mem::replace(&mut self.seen, (peer.heartbeat(), now));
         let beats = self.seen.0.wrapping_sub(before).min(u32::MAX.into()) as u32;

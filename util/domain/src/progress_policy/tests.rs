@@ -144,6 +144,18 @@ fn a_long_call_is_left_alone_as_polling_is() {
 }
 
 #[test]
+fn a_long_poll_is_not_taken_for_a_pause() {
+    let mut simulation = Simulation::new(true);
+    simulation.pass(50, Simulation::poll);
+    simulation.poll();
+    simulation.seen.in_call = true;
+    let runs = simulation.pass(50, |it| it.seen.prompted = true);
+    assert!(!runs.is_empty() && runs.iter().all(|run| !run.drove));
+    simulation.seen.in_call = false;
+    assert!(simulation.idle(20).iter().any(|run| run.drove));
+}
+
+#[test]
 fn held_output_shortens_the_ticks_to_2_ms_until_a_second_after_the_last() {
     let mut simulation = Simulation::new(false);
     simulation.pass(50, Simulation::poll);

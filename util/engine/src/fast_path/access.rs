@@ -3,7 +3,7 @@
 
 use weft_api::{Access, Flags, RemoteSegment, Rma};
 use weft_domain::Resources;
-use weft_transport::{Intent, LinkId};
+use weft_transport::{Intent, LinkId, Path, Remote};
 
 use super::codec::{PlainAccess, result_head, split_result};
 use super::qualify;
@@ -12,9 +12,10 @@ use crate::endpoint::{EndpointMut, EndpointSet};
 use crate::link::{Awaited, Request, ResultRoom};
 use crate::memory::Run;
 use crate::post;
+use crate::rma::{finish_at_once, likely_path};
 use crate::wire::Head;
 
-/// Writes a plain access straight to an idle link.
+/// Writes a plain access straight to an idle link, or has its transport carry it out at once.
 #[inline(always)]
 pub fn access(
     (set, resources): (&mut EndpointSet, &mut Resources),
@@ -34,18 +35,25 @@ pub fn access(
         return false;
     };
     let intent = Intent { writes, len, key: Some(key), is_quiet: true };
-    let Some((id, link)) = qualify::link_for_access((state, transport), rma.peer, intent) else {
-        return false;
-    };
+    let Some((id, link)) = qualify::link_for_access(state, rma.peer) else { return false };
     let (reporter, kind, payload, result) = match writes {
         true => (bindings.write, Flags::WRITE, local, Run::EMPTY),
         false => (bindings.read, Flags::READ, Run::EMPTY, local),
     };
+    let report = || reporter.report(rma.context, Flags::RMA | kind, rma.flags);
+    match if len > 0 { likely_path((transport, id, link), 0, intent) } else { Path::Stream } {
+        Path::Stream => {}
+        Path::ByKey if link.sender.may_skip_the_queue() => {
+            let is_done =
+                finish_at_once((transport, id), (local, writes), Remote::Key { key, address });
+            return is_done.then(|| report().succeed(resources, len)).is_some();
+        }
+        _ => return false,
+    }
     let head = PlainAccess { writes, key, address, len }.head();
     let head = head.as_flattened();
     let written = transport.write(id, head, payload.bytes(), rma.flags.contains(Flags::MORE));
-    let report = reporter.report(rma.context, Flags::RMA | kind, rma.flags);
-    let awaited = Awaited { report, len, result: ResultRoom::Run(result) };
+    let awaited = Awaited { report: report(), len, result: ResultRoom::Run(result) };
     let flags = if writes { rma.flags } else { rma.flags - Flags::INJECT };
     link.sender.confirmations.count_written(written.taken.min(head.len() + payload.len()));
     if written.taken < head.len() + payload.len() {

@@ -3,7 +3,7 @@
 
 use weft_api::{Flags, PeerId, RemoteSegment, Rma};
 use weft_domain::{QueueId, Resources};
-use weft_transport::{Intent, LinkId, Transport};
+use weft_transport::LinkId;
 
 use crate::completion::{Reporter, RxBinding, RxBindings};
 use crate::endpoint::EndpointState;
@@ -11,7 +11,6 @@ use crate::limits::INJECT;
 use crate::link::{Credits, Link, Replies};
 use crate::memory::Run;
 use crate::message::ACKNOWLEDGED;
-use crate::rma::prefers_stream;
 use crate::wire::PADDED_FROM;
 
 /// A send that completes as soon as the transport has taken it.
@@ -50,18 +49,14 @@ pub(super) fn plain_access(rma: &Rma<'_>, len: usize) -> Option<RemoteSegment> {
         .then_some(segment)
 }
 
-/// The link for a plain access, if that takes the stream, and the link would write it at once.
+/// The link for a plain access, if that need wait for nothing there.
 #[inline(always)]
-pub(super) fn link_for_access<'a>(
-    (state, transport): (&'a mut EndpointState, &mut dyn Transport),
+pub(super) fn link_for_access(
+    state: &mut EndpointState,
     peer: PeerId,
-    intent: Intent,
-) -> Option<(LinkId, &'a mut Link)> {
-    idle_route(state, peer).filter(|(id, link)| {
-        !link.sender.announcements.any_undecided()
-            && link.sender.may_ask()
-            && (intent.len == 0 || prefers_stream((transport, *id, link), 0, intent))
-    })
+) -> Option<(LinkId, &mut Link)> {
+    idle_route(state, peer)
+        .filter(|(_, link)| !link.sender.announcements.any_undecided() && link.sender.may_ask())
 }
 
 #[inline(always)]

@@ -26,6 +26,11 @@ impl Probing {
             && replace(&mut self.covered, messages) != messages
     }
 
+    /// Whether such an access would need one, or might.
+    pub(super) fn would_probe(&self, messages: u64, keeps_behind: bool) -> bool {
+        self.is_due || (self.follows_fence || keeps_behind) && self.covered != messages
+    }
+
     /// A request was cancelled, so the count of messages tells nothing.
     pub(super) fn forget_count(&mut self) {
         (self.covered, self.follows_fence) = (u64::MAX, true);

@@ -357,6 +357,14 @@ impl Sender {
             && (plane_keeps_order || !self.orders.among_accesses || self.direct.is_empty())
     }
 
+    /// Whether a direct access on an idle link needs no word from the peer first.
+    #[inline]
+    pub fn may_skip_the_queue(&self) -> bool {
+        self.grants.allow(0) == Some(true)
+            && self.is_quiet()
+            && !self.probing.would_probe(self.messages_posted(), self.orders.access_after_message)
+    }
+
     pub fn is_parting(&self) -> bool {
         self.is_parting
     }

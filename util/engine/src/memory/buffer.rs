@@ -34,6 +34,11 @@ impl Run {
     }
 
     #[inline(always)]
+    pub fn segment(self) -> Segment {
+        self.0
+    }
+
+    #[inline(always)]
     pub fn address(self) -> usize {
         self.0.base as usize
     }

@@ -3,6 +3,7 @@
 use weft_api::{Atomic, Errno, Flags, Message, PeerId, Result, Rma, headroom};
 use weft_domain::Resources;
 use weft_transport::LinkId;
+use weft_transport::Path;
 
 use crate::completion::{Bindings, EndpointId};
 use crate::endpoint::{EndpointMut, EndpointSet, outbound};
@@ -10,7 +11,7 @@ use crate::limits::INJECT;
 use crate::link::{Needs, Request};
 use crate::memory::Buffer;
 use crate::message::Outgoing;
-use crate::rma::{AtomicBuffers, Operation, prefers_stream};
+use crate::rma::{AtomicBuffers, Operation, likely_path};
 
 /// How many accesses with `FI_MORE` are gathered before they go to a memory plane together.
 const BATCH: usize = 16;
@@ -107,7 +108,7 @@ fn access(
     let (state, transport) = set[endpoint].parts();
     let link = &state.links[id];
     let is_streamed = operation.intent().filter(|_| state.has_plane()).is_none_or(|intent| {
-        link.is_clear() && prefers_stream((transport, id, link), context, intent)
+        link.is_clear() && likely_path((transport, id, link), context, intent) == Path::Stream
     });
     let batches = !is_streamed && flags.contains(Flags::MORE) && link.sender.queued() + 1 < BATCH;
     let request = operation.into_request(context, is_streamed, &mut set.domain.pool)?;

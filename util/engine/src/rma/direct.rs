@@ -23,7 +23,7 @@ use weft_transport::{
 use crate::completion::Report;
 use crate::limits::INJECT;
 use crate::link::{Awaited, Kind, Link, Links, Outlet, Request, ResultRoom, Standing};
-use crate::memory::{Buffer, Pool, Registrations};
+use crate::memory::{Buffer, Pool, Registrations, Run};
 use crate::wire::{Frame, Remote};
 
 /// Starts and ends one endpoint's direct accesses. It has no state of its own, and borrows the
@@ -61,18 +61,35 @@ pub(super) fn intent(writes: bool, local: &Buffer, remote: &Remote) -> Intent {
     }
 }
 
-/// Whether an access to that receive context is sure to take the stream, if it is next on its link.
+/// The way that an access to that receive context would try, if it is next on its link. The stream
+/// is sure.
 #[inline(always)]
-pub fn prefers_stream(
+pub fn likely_path(
     (transport, id, link): (&mut dyn Transport, LinkId, &Link),
     context: u8,
     intent: Intent,
-) -> bool {
+) -> Path {
     let is_quiet = !link.sender.answers.awaits_access();
-    !link.sender.is_quiet() && intent.len <= INJECT
+    if !link.sender.is_quiet() && intent.len <= INJECT
         || link.sender.grants.allow(context) == Some(false)
-        || (transport.remote_memory())
-            .is_none_or(|plane| plane.path(id, Intent { is_quiet, ..intent }) == Path::Stream)
+    {
+        return Path::Stream;
+    }
+    let plane = transport.remote_memory();
+    plane.map_or(Path::Stream, |plane| plane.path(id, Intent { is_quiet, ..intent }))
+}
+
+/// Has the transport carry a short access out within the call, if it can.
+#[inline(never)]
+pub fn finish_at_once(
+    (transport, id): (&mut dyn Transport, LinkId),
+    (local, writes): (Run, bool),
+    remote: Place<'_>,
+) -> bool {
+    let local = Local { segment: local.segment(), placement: Placement::HOST, region: None };
+    let transfer = Transfer { writes, local, remote, more: false };
+    // SAFETY: a run is valid for its operation, which has not completed.
+    transport.remote_memory().is_some_and(|plane| unsafe { plane.finish_at_once(id, transfer) })
 }
 
 /// The part that starts at `offset` of an access, if a transport may reach its memory.

@@ -8,7 +8,7 @@ mod long;
 mod region;
 mod target;
 
-pub use direct::{Initiator, prefers_stream};
+pub use direct::{Initiator, finish_at_once, likely_path};
 pub use initiator::{AtomicBuffers, Operation, atomic_report};
 pub use long::LongAccesses;
 pub use region::{Region, Regions, Span};
