@@ -16,10 +16,10 @@ use weft_api::{Errno, Result, Segment};
 use weft_transport::Ticket;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::regions::PIECE;
+
 /// How many payloads can be exposed at once. Further ones are streamed.
 const EXPOSURE_LIMIT: usize = 1024;
-/// The most that one call reads, which is below the kernel's own limit.
-const READ_LIMIT: usize = 1 << 30;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -94,27 +94,47 @@ impl Drop for Exposures {
     }
 }
 
-/// Fills `into` from the start of what an untrusted grant names.
-///
-/// # Safety
-/// `into` is writable.
-pub unsafe fn read(process: libc::pid_t, grant: Grant, into: Segment) -> Result<()> {
-    if grant.len < into.len as u64 || grant.secret == 0 {
-        return Err(Errno::EPROTO.into());
+/// The receiver's side: what is left to read of a payload.
+pub struct Fetch {
+    process: libc::pid_t,
+    grant: Grant,
+    into: Segment,
+}
+
+impl Fetch {
+    /// It is to fill `into` from the start of what an untrusted grant names.
+    pub fn new(process: libc::pid_t, grant: Grant, into: Segment) -> Self {
+        Self { process, grant, into }
     }
-    let range = |base: usize, iov_len| libc::iovec { iov_base: base as *mut _, iov_len };
-    for done in (0..into.len).step_by(READ_LIMIT) {
-        let (len, mut secret) = (READ_LIMIT.min(into.len - done), 0u64);
-        let ours = [range(into.base as usize + done, len), range(&raw mut secret as usize, 8)];
-        let payload = (grant.payload as usize).wrapping_add(done);
-        let theirs = [range(payload, len), range(grant.proof as usize, 8)];
+
+    /// The length of the next piece, which is zero at the end.
+    pub fn piece(&self) -> usize {
+        self.into.len.min(PIECE)
+    }
+
+    /// Reads the next piece.
+    ///
+    /// # Safety
+    /// Its `into` is writable.
+    pub unsafe fn advance(&mut self) -> Result<()> {
+        let (len, mut secret) = (self.piece(), 0u64);
+        let Self { process, grant, into } = self;
+        if grant.len < into.len as u64 || grant.secret == 0 {
+            return Err(Errno::EPROTO.into());
+        }
+        let range = |base: usize, iov_len| libc::iovec { iov_base: base as *mut _, iov_len };
+        let ours = [range(into.base as usize, len), range(&raw mut secret as usize, 8)];
+        let theirs = [range(grant.payload as usize, len), range(grant.proof as usize, 8)];
         // SAFETY: our ranges are writable, and the kernel checks the peer's.
-        if unsafe { libc::process_vm_readv(process, ours.as_ptr(), 2, theirs.as_ptr(), 2, 0) } < 0 {
+        if unsafe { libc::process_vm_readv(*process, ours.as_ptr(), 2, theirs.as_ptr(), 2, 0) } < 0
+        {
             return Err(io::Error::last_os_error().into());
         }
         if secret != grant.secret {
             return Err(Errno::ECANCELED.into());
         }
+        grant.payload = grant.payload.wrapping_add(len as u64);
+        *into = Segment { base: into.base.wrapping_add(len), len: into.len - len };
+        Ok(())
     }
-    Ok(())
 }

@@ -4,11 +4,13 @@ mod cma;
 mod device;
 mod validity;
 
+use std::collections::VecDeque;
+
 use weft_api::{Placement, Segment};
 use weft_transport::{GRANT_LIMIT, LinkId, Sink, Ticket};
 use zerocopy::IntoBytes;
 
-use self::cma::{Exposures, Grant};
+use self::cma::{Exposures, Fetch, Grant};
 use self::device::DeviceCopies;
 use self::validity::ValidGrants;
 use crate::endpoint_segment::EndpointSegment;
@@ -19,8 +21,10 @@ pub struct DirectTransfers {
     uses_cma: bool,
     /// Made when the first payload in host memory is exposed.
     exposures: Option<Exposures>,
-    /// Reads of host memory, which end within `fetch`, that are still to be reported.
+    /// Reads of host memory, that have ended within `fetch`, and are still to be reported.
     fetched: Vec<(LinkId, Ticket)>,
+    /// Longer ones. Each poll reads one piece, so that short messages pass.
+    fetching: VecDeque<(LinkId, Ticket, Fetch)>,
     devices: DeviceCopies,
     device_grants: ValidGrants,
 }
@@ -28,7 +32,8 @@ pub struct DirectTransfers {
 impl DirectTransfers {
     pub fn new(uses_cma: bool, own: &EndpointSegment) -> Self {
         let (devices, device_grants) = (DeviceCopies::default(), ValidGrants::new(own));
-        Self { uses_cma, exposures: None, fetched: Vec::new(), devices, device_grants }
+        let (fetched, fetching) = Default::default();
+        Self { uses_cma, exposures: None, fetched, fetching, devices, device_grants }
     }
 
     /// Writes a grant for the payload, and gives its length.
@@ -91,21 +96,25 @@ impl DirectTransfers {
             channel.payloads().expect_streamed(into.len);
             return false;
         }
+        let mut fetch = Fetch::new(process, grant, into);
+        let len = fetch.piece();
         // SAFETY: the caller vouches for `into`.
-        let read = || unsafe { cma::read(process, grant, into) };
-        if let Err(error) = channel.payloads().time_kernel(into.len, read) {
+        if let Err(error) = channel.payloads().time_kernel(len, || unsafe { fetch.advance() }) {
             let peer = &link.peer().name;
             tracing::info!("cannot read the memory of {peer}, so it must stream: {error}");
             link.mark_unreadable();
             return false;
         }
-        self.fetched.push((id, ticket));
+        match fetch.piece() {
+            0 => self.fetched.push((id, ticket)),
+            _ => self.fetching.push_back((id, ticket, fetch)),
+        }
         true
     }
 
     /// Whether every transfer has been reported.
     pub fn is_idle(&self) -> bool {
-        self.fetched.is_empty() && self.devices.is_idle()
+        self.fetched.is_empty() && self.fetching.is_empty() && self.devices.is_idle()
     }
 
     /// Reports the transfers that have ended, which are all those of the links that are ending.
@@ -113,6 +122,20 @@ impl DirectTransfers {
         for (link, ticket) in self.fetched.drain(..) {
             sink.fetched(link, ticket, Ok(()));
         }
+        let mut is_oldest = true;
+        self.fetching.retain_mut(|(id, ticket, fetch)| {
+            let is_ending = links.get(id.0 as usize).is_none_or(|link| link.end().is_some());
+            let (mut is_due, mut outcome) = (std::mem::take(&mut is_oldest) || is_ending, Ok(()));
+            while is_due && outcome.is_ok() && fetch.piece() > 0 {
+                // SAFETY: `fetch` was promised the memory until the report.
+                (outcome, is_due) = (unsafe { fetch.advance() }, is_ending);
+            }
+            let goes_on = outcome.is_ok() && fetch.piece() > 0;
+            if !goes_on {
+                sink.fetched(*id, *ticket, outcome);
+            }
+            goes_on
+        });
         self.devices.report(links, sink);
     }
 

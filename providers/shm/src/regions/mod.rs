@@ -24,7 +24,7 @@ pub mod slot;
 pub mod table;
 pub mod visitors;
 
-pub use accesses::Accesses;
+pub use accesses::{Accesses, PIECE};
 pub use domain::Regions;
 pub use host::{Host, Pass};
 pub use peer::PeerRegions;

@@ -4,7 +4,6 @@ use super::{CAPS, DELIVERED, PATIENT, longest, polling_and_absent, sizes};
 use crate::harness::buffer::{REMOTE, Remote};
 use crate::harness::post::Update;
 use crate::harness::prelude::*;
-use crate::harness::process::set_env;
 
 pub fn cases() -> Vec<Case> {
     vec![
@@ -297,8 +296,6 @@ fn short_messages_pass(job: &Job, start: fn(&[Node; 2], &Buffer, &Buffer, Remote
 }
 
 fn short_messages_pass_a_long_one(job: &Job) {
-    // The kernel would copy all of it within one poll, so that no message could be posted meanwhile.
-    set_env("FI_SHM_DISABLE_CMA", "1");
     short_messages_pass(job, |nodes, into, from, _| {
         nodes[1].with(PeerId(0)).tag(0).send(from);
         nodes[0].any().tag(0).recv(into)
