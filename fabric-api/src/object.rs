@@ -560,16 +560,44 @@ pub trait MemoryRegion: Any + Send + Sync {
     /// Some memory has no windows even so, such as a read-only mapping or a dma-buf. A failure
     /// harms nothing else, so the caller can go on to register that part with a remote right.
     #[doc(hidden)]
-    fn window(self: Arc<Self>, _part: Segment) -> Result<Box<dyn Window>> {
+    fn window(self: Arc<Self>, _part: Segment) -> Result<Window> {
         lacks("memory windows")
     }
+
+    /// Ends a window.
+    ///
+    /// # Safety
+    /// This region has made a [`Window`] with that number, which is being dropped.
+    #[doc(hidden)]
+    unsafe fn close_window(&self, _number: usize) {}
 }
 
 /// Peers' right to read a part of a region, at the addresses that the region itself would have.
 /// It keeps the region open. Dropping it ends the right before that returns, also for a read that
 /// has begun.
 #[doc(hidden)]
-pub trait Window: Send + Sync {
+pub struct Window {
+    region: Arc<dyn MemoryRegion>,
+    key: u64,
+    number: usize,
+}
+
+impl Window {
+    /// # Safety
+    /// The region has bound a window that it knows by this number, and nothing else closes that.
+    pub unsafe fn new(region: Arc<dyn MemoryRegion>, key: u64, number: usize) -> Self {
+        Self { region, key, number }
+    }
+
     /// What peers give to read it.
-    fn key(&self) -> u64;
+    pub fn key(&self) -> u64 {
+        self.key
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        // SAFETY: the promise of `new`.
+        unsafe { self.region.close_window(self.number) };
+    }
 }

@@ -40,7 +40,7 @@ impl Pool {
         Self::new(libc::PROT_READ | libc::PROT_WRITE)
     }
 
-    fn window(&self, offset: usize, len: usize) -> Result<Box<dyn Window>> {
+    fn window(&self, offset: usize, len: usize) -> Result<Window> {
         let base = self.buffer.segment.base.wrapping_add(offset);
         self.region.clone().window(Segment { base, len })
     }

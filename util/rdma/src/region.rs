@@ -8,7 +8,7 @@ use weft_api::{
     Result, Segment, Window,
 };
 use weft_ibverbs::sys::*;
-use weft_ibverbs::{MemoryWindow, ProtectionDomain, Region};
+use weft_ibverbs::{ProtectionDomain, Region};
 use weft_memory::{Cache, Origin, Request};
 
 use crate::Port;
@@ -84,12 +84,6 @@ struct Handle {
     marks: usize,
     /// If windows can be bound to it, what binds them and its addresses.
     windows: Option<(Arc<Windows>, Range<usize>)>,
-}
-
-/// A window that is bound, until it is dropped.
-struct BoundWindow {
-    window: Option<MemoryWindow>,
-    handle: Arc<Handle>,
 }
 
 impl Registrar {
@@ -254,7 +248,7 @@ impl MemoryRegion for Handle {
         Descriptor(local.map_or(0, |region| region.local_key() as usize) | self.marks)
     }
 
-    fn window(self: Arc<Self>, part: Segment) -> Result<Box<dyn Window>> {
+    fn window(self: Arc<Self>, part: Segment) -> Result<Window> {
         let (Some(region), Some((windows, whole))) = (&self.region, &self.windows) else {
             return Err(Errno::EOPNOTSUPP.because("the region has no windows"));
         };
@@ -263,23 +257,15 @@ impl MemoryRegion for Handle {
             return Err(Errno::EINVAL.because("the window is empty, or leaves its region"));
         }
         // SAFETY: the result keeps the region until it has unbound the window.
-        let window = Some(unsafe { windows.bind(region, part) }?);
-        Ok(Box::new(BoundWindow { window, handle: self }))
+        let (key, number) = unsafe { windows.bind(region, part) }?;
+        // SAFETY: it has just been bound.
+        Ok(unsafe { Window::new(self, key.into(), number) })
     }
-}
 
-impl Window for BoundWindow {
-    fn key(&self) -> u64 {
-        self.window.as_ref().map_or(0, |window| window.remote_key().into())
-    }
-}
-
-impl Drop for BoundWindow {
-    fn drop(&mut self) {
-        if let Handle { region: Some(region), windows: Some((windows, _)), .. } = &*self.handle
-            && let Some(window) = self.window.take()
-            // SAFETY: it was bound to this region.
-            && let Err(error) = unsafe { windows.unbind(window, region) }
+    unsafe fn close_window(&self, number: usize) {
+        if let (Some(region), Some((windows, _))) = (&self.region, &self.windows)
+            // SAFETY: by the caller's promise it was bound to this region.
+            && let Err(error) = unsafe { windows.unbind(number, region) }
         {
             tracing::debug!("a memory window was closed, not kept: {error}");
         }

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use slab::Slab;
 use weft_api::{Errno, Result};
 use weft_ibverbs::sys::*;
 use weft_ibverbs::{MemoryWindow, PairAttr, ProtectionDomain, QueuePair, Region};
@@ -35,6 +36,7 @@ struct State {
     pair: Option<QueuePair>,
     /// Opening a window is a system call and a firmware command, so unbound ones are kept.
     unbound: Vec<MemoryWindow>,
+    bound: Slab<MemoryWindow>,
 }
 
 impl Windows {
@@ -52,28 +54,30 @@ impl Windows {
         // SAFETY: the window is unbound before the region goes, and that before the memory.
         unsafe {
             let region = domain.register(part.clone(), None, IBV_ACCESS_MW_BIND)?;
-            windows.unbind(windows.bind(&region, part)?, &region)?;
+            windows.unbind(windows.bind(&region, part)?.1, &region)?;
         }
         Ok(windows)
     }
 
-    /// Lets peers read a part of a region.
+    /// Lets peers read a part of a region. Gives the window's key, and its number here.
     ///
     /// # Safety
-    /// The region is of this domain, and stays until the window is unbound or dropped.
-    pub unsafe fn bind(&self, region: &Region, part: Range<usize>) -> Result<MemoryWindow> {
+    /// The region is of this domain, and stays until the window is unbound.
+    pub unsafe fn bind(&self, region: &Region, part: Range<usize>) -> Result<(u32, usize)> {
         let mut state = self.state();
         let mut window = state.unbound.pop().map_or_else(|| self.domain.window(), Ok)?;
         // SAFETY: the caller's promise.
-        unsafe { self.rebind(&mut state, &mut window, region, part) }.map(|()| window)
+        unsafe { self.rebind(&mut state, &mut window, region, part) }?;
+        Ok((window.remote_key(), state.bound.insert(window)))
     }
 
     /// Ends the access. It does so on failure too, by closing the window.
     ///
     /// # Safety
     /// The window was bound to that region by [`bind`](Self::bind).
-    pub unsafe fn unbind(&self, mut window: MemoryWindow, region: &Region) -> Result<()> {
+    pub unsafe fn unbind(&self, number: usize, region: &Region) -> Result<()> {
         let mut state = self.state();
+        let mut window = state.bound.remove(number);
         // SAFETY: the caller's promise.
         unsafe { self.rebind(&mut state, &mut window, region, 0..0) }?;
         state.unbound.push(window);

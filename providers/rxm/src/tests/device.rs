@@ -97,21 +97,16 @@ impl MemoryRegion for Region {
         Descriptor(self.key.0 as usize)
     }
 
-    fn window(self: Arc<Self>, part: Segment) -> Result<Box<dyn Window>> {
+    fn window(self: Arc<Self>, part: Segment) -> Result<Window> {
         assert!(covers(self.memory, part.base.addr(), part.len));
-        let window = || Bound { key: Key::new(part, Access::REMOTE_READ), _region: self.clone() };
-        Ok(Box::new(self.windows.then(window).ok_or(Errno::ENOSYS)?))
+        let key = self.windows.then(|| Key::new(part, Access::REMOTE_READ)).ok_or(Errno::ENOSYS)?;
+        let key = std::mem::ManuallyDrop::new(key).0;
+        // SAFETY: the key is in use until the window closes.
+        Ok(unsafe { Window::new(self, key, key as usize) })
     }
-}
 
-struct Bound {
-    key: Key,
-    _region: Arc<Region>,
-}
-
-impl Window for Bound {
-    fn key(&self) -> u64 {
-        self.key.0
+    unsafe fn close_window(&self, number: usize) {
+        drop(Key(number as u64));
     }
 }
 

@@ -17,7 +17,7 @@ use super::wire::Grant;
 #[expect(dead_code, reason = "each is only there to be dropped")]
 enum Opening {
     RegionWindow(LentWindow),
-    Window(Box<dyn Window>),
+    Window(Window),
     Region,
     Registration(Arc<dyn MemoryRegion>),
 }

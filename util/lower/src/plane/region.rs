@@ -18,7 +18,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 struct Open {
-    windows: Slab<Box<dyn Window>>,
+    windows: Slab<Window>,
     registration: Arc<dyn MemoryRegion>,
 }
 
