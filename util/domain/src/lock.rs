@@ -12,8 +12,8 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{PoisonError, TryLockError};
 
 use crate::barrier::{self, AtomicBool, AtomicUsize, Mutex, MutexGuard, STREAK};
 
@@ -101,10 +101,13 @@ impl<T> Lock<T> {
         self.guard(Hold::Mutex { _history: self.revoke_bias() })
     }
 
-    /// Whether the thread with the bias was inside a moment ago.
+    /// Whether a thread was inside a moment ago.
     pub fn seems_occupied(&self) -> bool {
         let bias = self.bias.load(Relaxed);
-        bias != NOBODY && self.flags[bias % FLAGS].load(Relaxed)
+        if bias == NOBODY {
+            return matches!(self.history.try_lock(), Err(TryLockError::WouldBlock));
+        }
+        self.flags[bias % FLAGS].load(Relaxed)
     }
 
     #[inline(always)]

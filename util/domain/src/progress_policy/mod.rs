@@ -107,8 +107,8 @@ pub struct ProgressPolicy {
     rate: PollRate,
     /// Whether the last visit found that peers may access the domain's memory, and nobody sleeps on it.
     may_stand_in: bool,
-    /// Whether `polls` changed between the last two observations, or a call has been under way at
-    /// each since it did, and the thread does not stand in.
+    /// Whether `polls` changed between the last two observations, or had lately and a call is under
+    /// way, and the thread does not stand in.
     polling: bool,
     /// The last observation at which it had.
     last_polled: Instant,
@@ -142,8 +142,9 @@ impl ProgressPolicy {
     pub fn observe(&mut self, seen: Observation, now: Instant) -> Action {
         let polls = seen.polls.wrapping_sub(replace(&mut self.polls, seen.polls));
         self.rate.observe(polls, seen.in_call, now);
-        // A poll that moves many long payloads can last for several ticks.
-        self.polling = (polls > 0 || self.polling && seen.in_call) && !self.stands_in();
+        // A poll that moves many long payloads can last for several ticks, and so can posting them.
+        let is_at_work = seen.in_call && (self.polling || !self.is_application_absent(now));
+        self.polling = (polls > 0 || is_at_work) && !self.stands_in();
         if polls > 0 {
             self.last_polled = now;
         }
