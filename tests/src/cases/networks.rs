@@ -93,11 +93,12 @@ fn a_short_cut_loses_nothing(job: &Job) {
 fn a_long_cut_fails_and_mends(job: &Job) {
     give_up_quickly(job);
     become_host(job.rank);
-    let node = job.open(Caps::TAGGED);
+    let mut node = job.open(Caps::TAGGED);
     node.greet(job.other());
     if job.rank == 1 {
         node.hear(0);
-        return node.get(2, 8);
+        node.get(2, 8);
+        return node.end_with_losses();
     }
     let buffer = node.payload(2, 8);
     for in_flight in [false, true] {
@@ -113,6 +114,8 @@ fn a_long_cut_fails_and_mends(job: &Job) {
         plug(0, true);
     }
     job.tell(1, &[]);
+    // The send that was cut is missing, and a probe may have found that by now.
+    node.end_with_losses();
 }
 
 /// Rank 1's own addresses mean nothing to rank 0, which sees others in its packets.
