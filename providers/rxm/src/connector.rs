@@ -311,7 +311,8 @@ impl Connector {
         }
         for id in self.dialling.take_expired(now) {
             let initiator = links.activate(LinkId(id)).and_then(|(link, _)| link.initiator());
-            initiator.into_iter().for_each(|it| it.fail(&handshake_timed_out()));
+            let late = initiator.filter(|it| it.is_dialling());
+            late.into_iter().for_each(|it| it.fail(&handshake_timed_out()));
         }
         self.timer.expire_by(self.dialling.deadline());
         for caller in self.crossings.take_expired(now) {

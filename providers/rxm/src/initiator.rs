@@ -97,8 +97,9 @@ impl Initiator {
         self.stage == Stage::Idle && !self.transfers.is_idle()
     }
 
+    /// Whether the connection has yet to be made, or to be seen to work.
     pub fn is_dialling(&self) -> bool {
-        self.stage == Stage::Dialling
+        self.stage == Stage::Dialling || self.stage == Stage::Ready && self.transfers.is_greeting()
     }
 
     pub fn dial(
@@ -124,7 +125,7 @@ impl Initiator {
 
     /// The target has accepted, with `data`.
     pub fn connected(&mut self, data: &[u8], secret: Secret, lower: &Lower, me: &Identity) {
-        if self.is_dialling() {
+        if self.stage == Stage::Dialling {
             let seal = me.seal_pass(Side::Callee, secret, self.attempt);
             let entry =
                 Entry::read_from_prefix(data).ok().filter(|(it, _)| are_same(seal, it.seal));

@@ -204,8 +204,10 @@ fn scattered_writes_leave_as_one_batch_and_short_ones_are_not_registered() {
         let mut scene = Scene::new(lower, PINNED);
         let (ours, theirs) = (scene.pool(LOCAL, true), scene.pool(REMOTE, false));
         let bare = |range| Local { region: None, ..ours.local(range) };
+        let before = count(|it| &it.transfers);
         scene.start(true, bare(0..1000), theirs.at(0), false);
         scene.finish(1);
+        assert_eq!(count(|it| &it.transfers), before + 1 + 2 * read_back, "a read goes first");
         let counts = || {
             [count(|it| &it.registrations), count(|it| &it.transfers), count(|it| &it.doorbells)]
         };

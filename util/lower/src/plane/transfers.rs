@@ -127,6 +127,8 @@ struct ReadBack {
     scratch: (Segment, Descriptor),
     /// Whether a write is the last that was posted.
     is_due: bool,
+    /// Whether the first read, which goes alone, has yet to complete.
+    is_greeting: bool,
     /// The writes that have completed, and wait for a later read to.
     written: VecDeque<Piece>,
 }
@@ -207,11 +209,21 @@ impl Transfers {
 
     /// Has a read of the peer's [landmark](Registrar::landmark) follow each batch of writes, and
     /// end them. That is for a connection on which no completion says that a write has arrived.
+    ///
+    /// One also precedes all transfers. siw leaves unread what arrives just as it accepts, and a
+    /// connection can be given up without doubt only while it has no write.
     pub fn read_back(&mut self, landmark: RemoteSegment) -> Result<()> {
         assert!(self.pieces.is_empty() && self.pipeline.depth > 1);
         let (scratch, written) = (self.registrar.scratch()?, VecDeque::new());
-        self.read_back = Some(ReadBack { landmark, scratch, is_due: false, written });
+        self.read_back =
+            Some(ReadBack { landmark, scratch, is_due: true, is_greeting: true, written });
         Ok(())
+    }
+
+    /// Whether transfers wait for that first read.
+    #[inline]
+    pub fn is_greeting(&self) -> bool {
+        self.read_back.as_ref().is_some_and(|it| it.is_greeting)
     }
 
     /// Queues a transfer, which leaves with the next [`post`](Self::post). It is never `Done`.
@@ -304,7 +316,10 @@ impl Transfers {
     /// The most pieces of jobs. One more place is kept for reading back.
     #[inline]
     fn depth(&self) -> usize {
-        self.pipeline.depth - usize::from(self.read_back.is_some())
+        match &self.read_back {
+            Some(read_back) if read_back.is_greeting => 0,
+            read_back => self.pipeline.depth - usize::from(read_back.is_some()),
+        }
     }
 
     /// Whether [`post`](Self::post) has something to try. If that is so right after a post, the
@@ -393,6 +408,7 @@ impl Transfers {
         let writes = piece.job.is_some_and(|job| self.jobs[job].kind == Kind::Write);
         match (completed.into_report().outcome(), &mut self.read_back) {
             (Ok(()), Some(read_back)) if writes => read_back.written.push_back(piece),
+            (Ok(()), Some(read_back)) if read_back.is_greeting => read_back.is_greeting = false,
             (Ok(()), _) => {
                 while let Some(read_back) = &mut self.read_back
                     && let Some(write) =
