@@ -112,6 +112,27 @@ impl Fetch {
         self.into.len.min(PIECE)
     }
 
+    /// Gives the outcome once there is one. It reads the next piece if `may_read` is set, and
+    /// clears that.
+    ///
+    /// # Safety
+    /// Its `into` is writable.
+    pub unsafe fn poll(&mut self, may_read: &mut bool) -> Option<Result<()>> {
+        if self.piece() > 0
+            && std::mem::take(may_read)
+            // SAFETY: the caller's promise.
+            && let Err(error) = unsafe { self.advance() }
+        {
+            return Some(Err(error));
+        }
+        (self.piece() == 0).then_some(Ok(()))
+    }
+
+    /// Gives the outcome now. Once its link has ended, the sender's buffer is no longer on offer.
+    pub fn cut_short(&self) -> Result<()> {
+        (self.piece() == 0).then_some(()).ok_or_else(|| Errno::ECANCELED.into())
+    }
+
     /// Reads the next piece.
     ///
     /// # Safety

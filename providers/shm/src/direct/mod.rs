@@ -6,7 +6,7 @@ mod validity;
 
 use std::collections::VecDeque;
 
-use weft_api::{Placement, Segment};
+use weft_api::{Errno, Placement, Segment};
 use weft_transport::{GRANT_LIMIT, LinkId, Sink, Ticket};
 use zerocopy::IntoBytes;
 
@@ -21,9 +21,8 @@ pub struct DirectTransfers {
     uses_cma: bool,
     /// Made when the first payload in host memory is exposed.
     exposures: Option<Exposures>,
-    /// Reads of host memory, that have ended within `fetch`, and are still to be reported.
-    fetched: Vec<(LinkId, Ticket)>,
-    /// Longer ones. Each poll reads one piece, so that short messages pass.
+    /// Reads of host memory, until they are reported. Each poll reads one piece of the oldest
+    /// that has any left, so that short messages pass.
     fetching: VecDeque<(LinkId, Ticket, Fetch)>,
     devices: DeviceCopies,
     device_grants: ValidGrants,
@@ -32,8 +31,7 @@ pub struct DirectTransfers {
 impl DirectTransfers {
     pub fn new(uses_cma: bool, own: &EndpointSegment) -> Self {
         let (devices, device_grants) = (DeviceCopies::default(), ValidGrants::new(own));
-        let (fetched, fetching) = Default::default();
-        Self { uses_cma, exposures: None, fetched, fetching, devices, device_grants }
+        Self { uses_cma, exposures: None, fetching: VecDeque::new(), devices, device_grants }
     }
 
     /// Writes a grant for the payload, and gives its length.
@@ -100,41 +98,33 @@ impl DirectTransfers {
         let len = fetch.piece();
         // SAFETY: the caller vouches for `into`.
         if let Err(error) = channel.payloads().time_kernel(len, || unsafe { fetch.advance() }) {
-            let peer = &link.peer().name;
-            tracing::info!("cannot read the memory of {peer}, so it must stream: {error}");
-            link.mark_unreadable();
+            // One payload that was withdrawn, or is no ordinary memory, says nothing of the next.
+            if ![Errno::ECANCELED, Errno::EFAULT].contains(&error.errno()) {
+                let peer = &link.peer().name;
+                tracing::info!("cannot read the memory of {peer}, so it must stream: {error}");
+                link.mark_unreadable();
+            }
             return false;
         }
-        match fetch.piece() {
-            0 => self.fetched.push((id, ticket)),
-            _ => self.fetching.push_back((id, ticket, fetch)),
-        }
+        self.fetching.push_back((id, ticket, fetch));
         true
     }
 
     /// Whether every transfer has been reported.
     pub fn is_idle(&self) -> bool {
-        self.fetched.is_empty() && self.fetching.is_empty() && self.devices.is_idle()
+        self.fetching.is_empty() && self.devices.is_idle()
     }
 
     /// Reports the transfers that have ended, which are all those of the links that are ending.
     pub fn report(&mut self, links: &mut Links, sink: &mut dyn Sink) {
-        for (link, ticket) in self.fetched.drain(..) {
-            sink.fetched(link, ticket, Ok(()));
-        }
-        let mut is_oldest = true;
+        let mut may_read = true;
         self.fetching.retain_mut(|(id, ticket, fetch)| {
-            let is_ending = links.get(id.0 as usize).is_none_or(|link| link.end().is_some());
-            let (mut is_due, mut outcome) = (std::mem::take(&mut is_oldest) || is_ending, Ok(()));
-            while is_due && outcome.is_ok() && fetch.piece() > 0 {
+            let outcome = match links.get(id.0 as usize).filter(|link| link.end().is_none()) {
                 // SAFETY: `fetch` was promised the memory until the report.
-                (outcome, is_due) = (unsafe { fetch.advance() }, is_ending);
-            }
-            let goes_on = outcome.is_ok() && fetch.piece() > 0;
-            if !goes_on {
-                sink.fetched(*id, *ticket, outcome);
-            }
-            goes_on
+                Some(_) => unsafe { fetch.poll(&mut may_read) },
+                None => Some(fetch.cut_short()),
+            };
+            outcome.map(|outcome| sink.fetched(*id, *ticket, outcome)).is_none()
         });
         self.devices.report(links, sink);
     }

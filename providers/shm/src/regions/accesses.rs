@@ -2,12 +2,15 @@
 //!
 //! A short one ends as it starts. A long one goes in pieces, one for each poll, so that it holds up
 //! neither the endpoint nor a peer that closes the region. Its link's later ones queue behind it.
+//!
+//! The engine streams all of a write of which one part is declined. So the parts of a scattered
+//! write are *held* until the last has been accepted, or some would be stored twice.
 
 use std::collections::VecDeque;
 
 use hashbrown::HashMap;
 use weft_api::{Errno, Result};
-use weft_transport::{Intent, LinkId, Path, Sink, Start, Ticket, Transfer};
+use weft_transport::{Intent, LinkId, Path, Remote, Sink, Start, Ticket, Transfer};
 
 use super::peer::Span;
 use crate::endpoint_segment::EndpointSegment;
@@ -23,7 +26,10 @@ const LONG: usize = 128 << 10;
 
 #[derive(Default)]
 pub struct Accesses {
-    queue: VecDeque<(LinkId, Ticket, Span)>,
+    /// One without a span is to fail.
+    queue: VecDeque<(LinkId, Ticket, Option<Span>)>,
+    /// How many of the newest are held. They are of one link, and none has begun.
+    held: usize,
     /// How many of them each link has, if any.
     counts: HashMap<LinkId, usize>,
 }
@@ -76,9 +82,24 @@ impl Accesses {
         ticket: Ticket,
         transfer: Transfer<'_>,
     ) -> Start {
-        let Some(span) = locate(link, transfer) else { return Start::Declined };
-        if self.must_queue(id, span) {
-            self.queue.push_back((id, ticket, span));
+        // A scattered access goes by grants, and nothing comes between its parts.
+        let may_be_part = transfer.writes && matches!(transfer.remote, Remote::Region { .. });
+        let held = std::mem::take(&mut self.held);
+        let previous = self.queue.back().filter(|it| held > 0 && may_be_part && it.0 == id);
+        let previous = previous.and_then(|it| it.2);
+        let held = previous.map_or(0, |_| held);
+        let span = locate(link, transfer).filter(|span| {
+            previous.is_none_or(|it| it.shares_region_with(span) || link.regions().0.reaches(*span))
+        });
+        let Some(span) = span else {
+            self.queue.iter_mut().rev().take(held).for_each(|it| it.2 = None);
+            return Start::Declined;
+        };
+        if may_be_part && transfer.more {
+            self.held = held + 1;
+        }
+        if self.held > 0 || self.must_queue(id, span) {
+            self.queue.push_back((id, ticket, Some(span)));
             *self.counts.entry(id).or_default() += 1;
             return Start::UnderWay;
         }
@@ -104,18 +125,20 @@ impl Accesses {
 
     /// Copies a piece's worth, and reports the accesses that have ended.
     pub fn advance(&mut self, links: &mut Links, sink: &mut dyn Sink) {
+        self.held = 0;
         let mut spent = 0;
         while spent < PIECE
             && let Some(&mut (id, ticket, ref mut rest)) = self.queue.front_mut()
         {
-            let piece = rest.split_off(PIECE);
-            spent += piece.len().max(CALL);
-            let outcome = match links.get(id.0 as usize).filter(|link| link.end().is_none()) {
+            let piece = rest.as_mut().map(|rest| rest.split_off(PIECE));
+            spent += piece.map_or(0, |piece| piece.len()).max(CALL);
+            let link = links.get(id.0 as usize).filter(|link| link.end().is_none());
+            let outcome = match link.zip(piece) {
                 // SAFETY: `start` was promised the memory until the report.
-                Some(link) => unsafe { make(link, piece) },
+                Some((link, piece)) => unsafe { make(link, piece) },
                 None => Err(Errno::ECANCELED.into()),
             };
-            if outcome.is_ok() && rest.len() > 0 {
+            if outcome.is_ok() && rest.is_some_and(|rest| rest.len() > 0) {
                 continue;
             }
             self.pop(id);

@@ -48,6 +48,10 @@ impl Span {
         self.local.len
     }
 
+    pub fn shares_region_with(&self, other: &Self) -> bool {
+        self.remote.region.serial == other.remote.region.serial
+    }
+
     /// Takes at most `len` bytes off its start.
     pub fn split_off(&mut self, len: usize) -> Self {
         let (mut first, len) = (*self, len.min(self.len()));
@@ -137,6 +141,14 @@ impl PeerRegions {
         (!span.could_tear()).then_some(span)
     }
 
+    /// Whether the kernel reaches the peer's memory at a span's start. It cannot if that is a device's.
+    pub fn reaches(&mut self, span: Span) -> bool {
+        let mut byte = [0];
+        let (local, remote) = (byte.as_mut_slice().into(), Piece { len: 1, ..span.remote });
+        // SAFETY: `byte` is writable.
+        unsafe { self.guarded(Span { writes: false, local, remote }) }.is_ok()
+    }
+
     /// Makes a copy with one system call. After an error, a part of it may have been made.
     ///
     /// # Safety
@@ -199,11 +211,12 @@ impl PeerRegions {
         let call = || {
             // SAFETY: our ranges are valid, the slot is mapped, and the kernel checks what it names.
             let copied = unsafe { system_call(process, ours.as_ptr(), count, theirs, count, 0) };
-            usize::try_from(copied).map_err(|_| io::Error::last_os_error())
+            let copied = usize::try_from(copied).map_err(|_| io::Error::last_os_error())?;
+            Ok(copied.saturating_sub(has_canary.into()))
         };
         let peer = (&self.table, &self.segment.marks, self.link);
-        match self.slot.visit(peer, remote, self.owner.thread(), call) {
-            Some(Ok(copied)) if copied == usize::from(has_canary) + local.len => Ok(()),
+        match self.slot.visit_until_copied(peer, remote, self.owner.thread(), call) {
+            Some(Ok(copied)) if copied == local.len => Ok(()),
             // The region has closed, or a part of it or of our buffer is no ordinary memory.
             Some(Ok(_)) | None => Err(Errno::ECANCELED.into()),
             Some(Err(_)) if !has_canary => Err(Errno::ECANCELED.into()),

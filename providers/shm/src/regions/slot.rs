@@ -16,6 +16,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::table::{Listing, Reader, Serial};
@@ -29,6 +30,9 @@ pub const PIECE_LEN: usize = 24;
 const REGION: usize = 32;
 const THREAD: usize = 40;
 const OPEN: usize = 48;
+
+/// How often a piece is tried. Only a close that races with its start voids one by mistake.
+pub const TRIES: usize = 8;
 
 const _: () = assert!(size_of::<libc::iovec>() == 16);
 
@@ -69,6 +73,24 @@ impl<M: Memory> Slot<M> {
         self.0.store(REGION, 0, Release);
         outcome
     }
+
+    /// The same for a `call` that gives how much of the piece it has copied. It is made again if it
+    /// was voided for another region's sake: streaming the access would repeat its earlier pieces.
+    pub fn visit_until_copied(
+        &self,
+        peer: (&Reader<impl Memory>, &Marks<impl Memory>, usize),
+        piece: Piece,
+        thread: u64,
+        mut call: impl FnMut() -> io::Result<usize>,
+    ) -> Option<io::Result<usize>> {
+        for _ in 0..TRIES {
+            match self.visit(peer, piece, thread, &mut call)? {
+                Ok(0) if self.0.load(PIECE_LEN, Relaxed) == 0 => {}
+                outcome => return Some(outcome),
+            }
+        }
+        None
+    }
 }
 
 /// The target's side.
@@ -94,7 +116,7 @@ impl<M: Memory> Slot<M> {
     }
 
     /// Leaves nothing to copy for a call that has yet to start. It may hit a later piece instead,
-    /// whose access is then streamed.
+    /// which is then tried again.
     pub fn void(&self) {
         self.0.store(PIECE_LEN, 0, Relaxed);
         M::fence(SeqCst);

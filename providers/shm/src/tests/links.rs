@@ -280,6 +280,30 @@ fn a_busy_senders_payload_is_read_only_while_it_is_exposed() {
     b.poll();
     assert_eq!(b.log.fetched, [Ticket(1)]);
     assert!(into == noise(MIB));
+    // SAFETY: as above.
+    let len = unsafe { a.transport.offer(ab, Ticket(4), payload, &mut grant) }.unwrap();
+    assert_eq!(b.get(ba, 3, &mut into, Remote::Payload(&grant[..len])), Start::UnderWay);
+}
+
+#[test]
+fn a_long_payload_is_read_a_piece_in_each_poll_and_no_further_once_its_link_closes() {
+    let (long, mut into, mut short) = (vec![1; 5 * MIB], vec![0; 5 * MIB], vec![0; MIB]);
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let (ab, ba) = a.link_to(&mut b);
+    for (ticket, into) in (0..).zip([&mut into, &mut short]) {
+        let (segment, mut grant) = (long[..into.len()].into(), [0; GRANT_LIMIT]);
+        let payload = Local { segment, placement: Placement::HOST, region: None };
+        // SAFETY: the payload outlives the endpoints.
+        let len = unsafe { a.transport.offer(ab, Ticket(ticket), payload, &mut grant) }.unwrap();
+        if b.get(ba, ticket, into, Remote::Payload(&grant[..len])) == Start::Declined {
+            return eprintln!("skipped: process_vm_readv is denied here");
+        }
+    }
+    b.poll();
+    assert!(b.log.fetched == [Ticket(1)] && into[2 * MIB - 1..=2 * MIB] == [1, 0]);
+    b.transport.close(ba);
+    b.poll();
+    assert!(b.log.failed_fetches == [Ticket(0)] && b.log.closed.len() == 1 && into[2 * MIB] == 0);
 }
 
 #[test]

@@ -137,6 +137,60 @@ fn a_grant_leads_to_the_same_region_as_its_key() {
     assert!(is_zero(&memory[..100]) && &memory[100..] == noise(100));
 }
 
+fn grant_of(region: &impl Registered) -> Vec<u8> {
+    let mut room = [0; GRANT_LIMIT];
+    let len = region.grant(&mut room).unwrap();
+    room[..len].to_vec()
+}
+
+/// The engine streams all of a write of which a part has failed.
+#[test]
+fn no_part_of_a_scattered_write_lands_unless_all_do() {
+    for last in ["sound", "a word that could tear", "closed", "out of the kernel's reach"] {
+        let (mut words, mut other, (mut a, link, b)) = ([0u64; 32], [0u64; 16], pair());
+        let memory = zerocopy::IntoBytes::as_mut_bytes(&mut words[..]);
+        let other = zerocopy::IntoBytes::as_mut_bytes(&mut other[..]);
+        let segment = match last {
+            "out of the kernel's reach" => weft_api::Segment { base: 64 as _, len: 128 },
+            _ => (&mut *other).into(),
+        };
+        let (first, second) = (b.publish(1, memory), b.register(segment).unwrap());
+        second.publish(2, 0);
+        let grants = [grant_of(&first), grant_of(&second)];
+        let _second = (last != "closed").then_some(second);
+        let to = |region: usize, offset| Remote::Region { grant: &grants[region], offset };
+        let len = if last == "a word that could tear" { 4 } else { 128 };
+        let starts = [
+            a.put_part(link, 0, noise(128), to(0, 0)),
+            a.put_part(link, 1, noise(128), to(0, 128)),
+            a.put(link, 2, &noise(99 + len)[99..], to(1, 0)),
+        ];
+        let under_way = starts.iter().filter(|&&start| start == Start::UnderWay).count();
+        a.poll_until(|log| log.accessed.len() == under_way);
+        let failures = a.log.accessed.iter().filter(|(_, outcome)| outcome.is_err()).count();
+        if last == "sound" {
+            assert!(failures == 0 && !starts.contains(&Start::Declined));
+            assert!(memory == noise(128).repeat(2) && other == &noise(227)[99..]);
+        } else {
+            assert!(is_zero(memory) && is_zero(other), "the last part is {last}");
+            assert!(failures == under_way && !starts.contains(&Start::Done));
+        }
+    }
+}
+
+#[test]
+fn a_declined_write_leaves_one_that_has_begun_to_go_on() {
+    let (mut memory, long, (mut a, link, b)) = (vec![0; 3 * MIB], vec![1; 3 * MIB], pair());
+    let region = b.publish(1, &mut memory);
+    let grant = grant_of(&region);
+    let to = |offset| Remote::Region { grant: &grant, offset };
+    assert_eq!(a.put_part(link, 0, &long, to(0)), Start::UnderWay);
+    a.poll();
+    assert_eq!(a.put(link, 1, &[2; 4], to(0)), Start::Declined);
+    a.poll_until(|log| !log.accessed.is_empty());
+    assert!(a.log.accessed == [(Ticket(0), Ok(()))] && memory == long);
+}
+
 #[test]
 fn a_long_access_takes_several_polls_and_later_ones_wait_for_it() {
     let (mut memory, long, (mut a, link, b)) = (vec![0; 3 * MIB], vec![1; 3 * MIB], pair());
@@ -249,6 +303,28 @@ fn the_kernel_copies_nothing_of_a_voided_piece_or_without_the_canary() {
     assert_eq!(std::hint::black_box(memory), [0; 8]);
     assert_eq!(write(canary, false), Some(9));
     assert_eq!(std::hint::black_box(memory), [1; 8]);
+}
+
+#[test]
+fn a_piece_that_is_voided_in_anothers_place_is_copied_after_all() {
+    let (own, _) = EndpointSegment::create().unwrap();
+    let (segment, _) = Segment::create(table::LEN + LINE).unwrap();
+    let (slot, table) =
+        (Slot(segment.window::<LINE>(table::LEN)), segment.window::<{ table::LEN }>(0));
+    let (mut writer, reader) = (Writer::new(table.clone(), 0), Reader(table));
+    slot.open();
+    // Whether its own region closes, how many closes void it, and the calls that it then takes.
+    for (closes, voids, calls) in [(false, 2, 3), (true, 1, 1), (false, usize::MAX, slot::TRIES)] {
+        let (region, mut made) = (writer.insert(entry(1)).unwrap(), 0);
+        let piece = Piece { region, address: 0, len: 8 };
+        let outcome = slot.visit_until_copied((&reader, &own.marks, 0), piece, 0, || {
+            made += 1;
+            closes.then(|| writer.remove(region));
+            (made <= voids).then(|| slot.void());
+            Ok(slot.0.load(slot::PIECE_LEN, std::sync::atomic::Ordering::Relaxed) as usize)
+        });
+        assert_eq!((made, matches!(outcome, Some(Ok(8)))), (calls, calls == 3));
+    }
 }
 
 #[test]

@@ -26,6 +26,7 @@ pub struct Log {
     pub opened: Vec<(LinkId, Vec<u8>)>,
     pub received: HashMap<LinkId, Vec<u8>>,
     pub fetched: Vec<Ticket>,
+    pub failed_fetches: Vec<Ticket>,
     pub accessed: Vec<(Ticket, Result<(), Errno>)>,
     pub closed: Vec<(LinkId, Error)>,
     /// Offered for every long run of bytes.
@@ -55,8 +56,7 @@ impl Sink for Log {
     }
 
     fn fetched(&mut self, _link: LinkId, ticket: Ticket, outcome: Result<()>) {
-        outcome.unwrap();
-        self.fetched.push(ticket);
+        if outcome.is_ok() { &mut self.fetched } else { &mut self.failed_fetches }.push(ticket);
     }
 
     fn accessed(&mut self, _link: LinkId, ticket: Ticket, outcome: Result<()>) {
@@ -120,28 +120,29 @@ impl Node {
     }
 
     pub fn put(&mut self, link: LinkId, ticket: u32, from: &[u8], to: Remote<'_>) -> Start {
-        self.start(link, ticket, (true, from.into()), to)
+        self.start(link, ticket, (true, from.into(), false), to)
+    }
+
+    /// A write that another follows at once.
+    pub fn put_part(&mut self, link: LinkId, ticket: u32, from: &[u8], to: Remote<'_>) -> Start {
+        self.start(link, ticket, (true, from.into(), true), to)
     }
 
     pub fn get(&mut self, link: LinkId, ticket: u32, into: &mut [u8], from: Remote<'_>) -> Start {
-        self.start(link, ticket, (false, into.into()), from)
+        self.start(link, ticket, (false, into.into(), false), from)
     }
 
     fn start(
         &mut self,
         link: LinkId,
         ticket: u32,
-        (writes, segment): (bool, Segment),
+        (writes, segment, more): (bool, Segment, bool),
         remote: Remote<'_>,
     ) -> Start {
         let local = Local { segment, placement: Placement::HOST, region: None };
         // SAFETY: the tests keep their buffers until each transfer has ended.
         unsafe {
-            self.transport.start(
-                link,
-                Ticket(ticket),
-                Transfer { writes, local, remote, more: false },
-            )
+            self.transport.start(link, Ticket(ticket), Transfer { writes, local, remote, more })
         }
     }
 
