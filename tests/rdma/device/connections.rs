@@ -1,8 +1,11 @@
 //! What a completion on a connection promises. iWARP's devices promise less by themselves.
 
-use weft_api::{Access, Context, Errno, Flags, Message, PeerId, RemoteSegment};
+use weft_api::{
+    Access, Buffers, Context, Descriptor, Errno, Event, Flags, Message, PeerId, Protocol,
+    RemoteSegment, RxAttr,
+};
 
-use crate::harness::Site;
+use crate::harness::{Site, next_event};
 
 #[test]
 fn a_write_that_the_peer_refuses_fails() {
@@ -82,5 +85,34 @@ fn receives_that_are_posted_together_keep_their_order() {
         sender.endpoint.inject(&[index as u8 + 1], PeerId::ANY, 0, 0, Flags::empty()).unwrap();
         assert_eq!(receiver.completion().unwrap().context, Context(index));
         assert_eq!(room.bytes(), [index as u8 + 1]);
+    }
+}
+
+#[test]
+fn a_shared_receive_comes_back_from_a_connection_that_ends_in_mid_message() {
+    let (site, far) = (Site::verbs(), Site::verbs());
+    if site.info.endpoint.protocol == Protocol::IWARP {
+        return eprintln!("skipped: siw checks all of a send before it begins");
+    }
+    let shared = site.domain.clone().shared_rx(&RxAttr::default()).unwrap();
+    let whole = shared.room().unwrap().1;
+    let payload = far.buffer(64 << 10, 7, Access::SEND);
+    for round in 0..10 {
+        let room = site.buffer(128 << 10, 0, Access::RECV);
+        let (client, server) = site.connection_from(&far, Some(&shared));
+        room.receive_on(&shared, round);
+        // The sender's device finds the bad descriptor only when it gets to the second half.
+        let good = payload.region.as_ref().unwrap().descriptor();
+        let descriptors = &[good, Descriptor(good.0 ^ 0x55)];
+        let buffers = Buffers { segments: &[payload.segment; 2], descriptors };
+        // SAFETY: the payload outlives the completion.
+        unsafe { client.endpoint.send(&Message::new(buffers, PeerId::ANY, Context(1))) }.unwrap();
+        assert!(client.completion().is_err());
+        assert!(matches!(next_event(&server.events), Event::Shutdown { .. }));
+        if room.bytes()[0] != 7 {
+            return eprintln!("skipped: the device sent nothing of the message");
+        }
+        assert_eq!(shared.room().unwrap().1, whole, "the receive of round {round} is lost");
+        assert_eq!(server.completion().unwrap_err().errno(), Errno::ECANCELED);
     }
 }

@@ -120,7 +120,12 @@ impl Site {
 
     /// A client and a server, which receives through `shared` if that is given.
     pub fn connection(&self, shared: Option<&Arc<dyn Endpoint>>) -> (End, End) {
-        let (listener, client) = (self.listen(), self.end(&self.info));
+        self.connection_from(self, shared)
+    }
+
+    /// The same, with the client in the domain of `far`.
+    pub fn connection_from(&self, far: &Self, shared: Option<&Arc<dyn Endpoint>>) -> (End, End) {
+        let (listener, client) = (self.listen(), far.end(&far.info));
         client.endpoint.connect(&listener.endpoint.address().unwrap(), &[]).unwrap();
         let Event::Request { info, .. } = next_event(&listener.events) else { panic!() };
         let server = self.end(&info);

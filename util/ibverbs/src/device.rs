@@ -191,9 +191,11 @@ impl Context {
                 return None;
             }
             let kind = event.event_type;
-            let pair = (IBV_EVENT_QP_FATAL..=IBV_EVENT_COMM_EST)
-                .contains(&kind)
-                .then(|| (*event.element.cast::<ibv_qp>()).qp_context);
+            let pair = matches!(
+                kind,
+                IBV_EVENT_QP_FATAL..=IBV_EVENT_COMM_EST | IBV_EVENT_QP_LAST_WQE_REACHED
+            )
+            .then(|| (*event.element.cast::<ibv_qp>()).qp_context);
             self.verbs.ibv_ack_async_event(&mut event);
             Some(AsyncEvent { kind, pair, text: owned_text(self.verbs.ibv_event_type_str(kind)) })
         }

@@ -109,6 +109,11 @@ impl Port {
         self.device.transport == IBV_TRANSPORT_IWARP
     }
 
+    /// Whether it is the kernel's Soft-RoCE.
+    pub fn is_soft_roce(&self) -> bool {
+        self.limits.vendor_id == 0xff_ffff
+    }
+
     /// The longest datagram.
     pub fn mtu(&self) -> usize {
         128 << self.attr.active_mtu.min(8)

@@ -33,6 +33,7 @@ constants!(u32:
     IBV_EVENT_DEVICE_FATAL = 8,
     IBV_EVENT_PORT_ERR = 10,
     IBV_EVENT_SRQ_ERR = 14,
+    IBV_EVENT_QP_LAST_WQE_REACHED = 16,
 );
 
 /// Aligned as the C union is, which also holds two 64-bit halves.

@@ -49,6 +49,9 @@ pub const SEGMENT_LIMIT: usize = 16;
 const POLL_BATCH: usize = 32;
 /// How long a broken pair is given to flush its requests, before they are failed without it.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(20);
+/// How long a device is given to say that a stopped pair has left its shared queue.
+const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_secs(1);
+const LAST_RECEIVE_STEP: Duration = Duration::from_micros(50);
 
 // A work request's id: these flags, its queue's key from bit 32, and its own number below.
 const RECEIVE: u64 = 1 << 63;
@@ -119,6 +122,7 @@ pub struct Queues {
     notices: Vec<(usize, Notice)>,
     exit_wait: Linger,
     is_iwarp: bool,
+    last_receive_timeout: Duration,
 }
 
 impl Queues {
@@ -136,6 +140,12 @@ impl Queues {
             notices: Vec::new(),
             exit_wait: Linger::default(),
             is_iwarp: port.is_iwarp(),
+            // These never say it. iWARP's flush within the change of state, and Soft-RoCE ahead of
+            // the pair's sends.
+            last_receive_timeout: match port.is_iwarp() || port.is_soft_roce() {
+                true => Duration::ZERO,
+                false => LAST_RECEIVE_TIMEOUT,
+            },
         })
     }
 
@@ -322,15 +332,16 @@ impl Queues {
         let spared = |pair: &Pair, is_iwarp| if is_iwarp { pair.sends().unsignalled() } else { 0 };
         let is_iwarp = self.is_iwarp;
         let is_pending = |pair: &Pair| pair.sends().len() > spared(pair, is_iwarp);
-        if device.enter(IBV_QPS_ERR).is_ok() && is_pending(&self.pairs[id.0]) {
+        if device.enter(IBV_QPS_ERR).is_ok() {
             if !is_iwarp {
-                self.pairs[id.0].confirm_unsignalled(&mut self.held_sends, &self.scratch);
+                self.pairs[id.0].confirm_flush(&mut self.held_sends, &self.scratch);
                 self.flush(resources);
             }
             let deadline = Instant::now() + FLUSH_TIMEOUT;
             while is_pending(&self.pairs[id.0]) && Instant::now() < deadline {
                 self.poll(resources);
             }
+            self.await_last_receive(id);
         }
         // Some drivers discard a pair's completions along with it.
         self.drain(resources, id);
@@ -341,6 +352,23 @@ impl Queues {
         self.sharers.remove(&number);
         let pair = &mut self.pairs[id.0];
         pair.fail_all(spared(pair, is_iwarp), resources, &cancelled);
+    }
+
+    /// Waits until a stopped pair has flushed the shared receive that it was filling, if any. One that
+    /// is destroyed sooner takes that receive along (InfiniBand specification, 10.3.1).
+    fn await_last_receive(&mut self, id: PairId) {
+        let deadline = Instant::now() + self.last_receive_timeout;
+        while self.pairs[id.0].may_hold_shared_receive() {
+            let is_late = Instant::now() >= deadline;
+            self.take_events();
+            if is_late {
+                // Not every driver says it, and a second for each connection would add up.
+                self.last_receive_timeout = self.last_receive_timeout.min(FLUSH_TIMEOUT);
+                return;
+            } else if self.pairs[id.0].may_hold_shared_receive() {
+                std::thread::sleep(LAST_RECEIVE_STEP);
+            }
+        }
     }
 
     /// Polls until no entry of a pair is left to be taken for one of the next pair in its place.
@@ -444,6 +472,10 @@ impl Queues {
     /// Posts what is held back and takes the device's asynchronous events.
     pub fn upkeep(&mut self, resources: &mut Resources) {
         self.flush(resources);
+        self.take_events();
+    }
+
+    fn take_events(&mut self) {
         while let Some(event) = self.domain.context().next_event() {
             let notice = || match event.kind {
                 IBV_EVENT_COMM_EST => Notice::FirstData,
@@ -456,7 +488,13 @@ impl Queues {
             if all || event.kind == IBV_EVENT_PORT_ERR {
                 tracing::warn!("an RDMA device reports: {}", event.text);
             }
-            if let Some(pair) = event.pair.and_then(|key| self.pairs.get(key)) {
+            if let Some(pair) = event.pair.and_then(|key| self.pairs.get_mut(key)) {
+                if event.kind == IBV_EVENT_QP_LAST_WQE_REACHED {
+                    // What stopped the pair has a completion or an event of its own.
+                    pair.note_last_receive();
+                    self.last_receive_timeout = LAST_RECEIVE_TIMEOUT;
+                    continue;
+                }
                 self.notices.push((pair.config().owner, notice()));
             } else if all {
                 self.notices

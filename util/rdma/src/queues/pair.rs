@@ -40,6 +40,8 @@ pub(super) struct Pair {
     /// Whether it can send.
     ready: bool,
     heard_from_peer: bool,
+    /// Whether the device has said that it takes no more from its shared queue.
+    has_left_shared: bool,
     sends: Sends,
     /// Only on iWARP.
     receipts: Option<Receipts>,
@@ -57,7 +59,18 @@ impl Pair {
         let sends = Sends::new(config.service != Service::Scalable);
         let (device, receipts, receives, heard_from_peer) =
             (Ok(device), None, Receives::default(), ready);
-        Self { device, key, config, reservation, ready, heard_from_peer, sends, receipts, receives }
+        Self {
+            device,
+            key,
+            config,
+            reservation,
+            ready,
+            heard_from_peer,
+            has_left_shared: false,
+            sends,
+            receipts,
+            receives,
+        }
     }
 
     #[inline]
@@ -93,6 +106,15 @@ impl Pair {
     /// How many more receives its own receive queue takes.
     pub fn receive_room(&self) -> usize {
         self.config.limits.receives - self.receives.len()
+    }
+
+    /// Whether it may have taken a shared receive that has no completion yet.
+    pub fn may_hold_shared_receive(&self) -> bool {
+        self.config.shared.is_some() && !self.has_left_shared
+    }
+
+    pub fn note_last_receive(&mut self) {
+        self.has_left_shared = true;
     }
 
     /// Checks and records a transmit operation, and adds it to the batch, which holds no other
@@ -204,8 +226,17 @@ impl Pair {
         }
     }
 
-    /// Has a connection report on requests that asked for no completion, in the same way.
-    pub fn confirm_unsignalled(&mut self, batch: &mut Batch<ibv_send_wr>, scratch: &Scratch) {
+    /// Has a stopped connection report, in the same way, once it has flushed all that it had.
+    pub fn confirm_flush(&mut self, batch: &mut Batch<ibv_send_wr>, scratch: &Scratch) {
+        if self.may_hold_shared_receive() && self.sends.len() == 0 {
+            self.add_receipt(batch, scratch, false);
+        } else {
+            self.confirm_unsignalled(batch, scratch);
+        }
+    }
+
+    /// Has a connection report on requests that asked for no completion.
+    fn confirm_unsignalled(&mut self, batch: &mut Batch<ibv_send_wr>, scratch: &Scratch) {
         if self.config.service == Service::Connected && self.sends.unsignalled() > 0 {
             self.add_receipt(batch, scratch, false);
         }
