@@ -114,6 +114,9 @@ impl Lanes {
             if transfers.has_fetched() && !links.is_surely_alive(link) {
                 transfers.doubt_payloads(&Errno::ECANCELED.because("its sender may have given up"));
             }
+            while let Some(doubt) = transfers.take_doubt() {
+                links.fail(link, doubt.verdict());
+            }
             transfers.report(sink, payloads);
             *is_busy = !transfers.is_idle() || transfers.has_ended();
             if !*is_busy {

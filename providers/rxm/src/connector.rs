@@ -223,6 +223,9 @@ impl Connector {
             while links.read_completions(self.lower.completions()) {}
             links.disconnect_initiator(id, self.lower.completions());
             self.dialling.leave(&id.0);
+            if links[id].settle_doubts(&self.lower) {
+                self.dial_target(&mut links[id], id);
+            }
         }
         self.read_greeting(links, id);
         if links[id].try_open() {

@@ -5,11 +5,15 @@
 //! Idle --dial--> Dialling --> Ready
 //!  ^                '-----------+--> Lost --disconnect, abort--> Idle
 //! ```
+//!
+//! A connection that is lost with writes in doubt ends the link, so that they fail and are not
+//! streamed. On iWARP a refusal looks the same. There it first dials again, to ask the target
+//! whether their region has closed.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weft_api::{Address, Error, PeerId, RemoteSegment, Result, Token};
+use weft_api::{Address, Error, PeerId, Token};
 use weft_auth::Side;
 use weft_connect::Refusal;
 use weft_lower::{BareEndpoint, Completed, Destination, Registrar, Transfers};
@@ -44,6 +48,8 @@ pub struct Initiator {
     /// The endpoint's name in events.
     token: Token,
     attempt: u64,
+    /// Whether the target has been asked about the writes in doubt.
+    has_asked: bool,
     /// The end and the length of the last pause, if no attempt has succeeded since.
     pause: Option<(Instant, Duration)>,
 }
@@ -53,7 +59,16 @@ impl Initiator {
         let (pipeline, owner) = (lower.limits().transfers, TRANSFER_OWNER | link.0);
         let transfers = Transfers::for_inbox(registrar, pipeline, owner, lower.completions());
         let (stage, token) = (Stage::Idle, Token(0));
-        Self { endpoint: None, transfers, link, stage, token, attempt: 0, pause: None }
+        Self {
+            endpoint: None,
+            transfers,
+            link,
+            stage,
+            token,
+            attempt: 0,
+            has_asked: false,
+            pause: None,
+        }
     }
 
     pub fn has(&self, token: Token) -> bool {
@@ -94,7 +109,7 @@ impl Initiator {
 
     #[inline]
     pub fn needs_dial(&self) -> bool {
-        self.stage == Stage::Idle && !self.transfers.is_idle()
+        self.stage == Stage::Idle && (!self.transfers.is_idle() || self.has_asked)
     }
 
     /// Whether the connection has yet to be made, or to be seen to work.
@@ -113,7 +128,8 @@ impl Initiator {
         assert!(self.needs_dial());
         (self.stage, self.token, self.attempt) = (Stage::Dialling, token, self.attempt + 1);
         let seal = me.seal_pass(Side::Caller, secret, self.attempt);
-        let pass = Pass::new(secret.theirs.label().link(), self.attempt, seal);
+        let doubted = self.transfers.doubt().map_or(0, |doubt| doubt.key);
+        let pass = Pass::new(secret.theirs.label().link(), self.attempt, doubted, seal);
         let transmits = lower.limits().transfers.depth;
         let queues = Queues { transmits, receives: 1, shared: None };
         let endpoint = lower.endpoint(lower.info_for_call(peer), token, queues);
@@ -129,17 +145,23 @@ impl Initiator {
             let seal = me.seal_pass(Side::Callee, secret, self.attempt);
             let entry =
                 Entry::read_from_prefix(data).ok().filter(|(it, _)| are_same(seal, it.seal));
-            let entry = entry.map(|(entry, _)| entry).ok_or_else(|| Refusal::WrongKey.into());
-            match entry.and_then(|entry| self.enter(entry, lower)) {
-                Ok(()) => (self.stage, self.pause) = (Stage::Ready, None),
-                Err(error) => self.fail(&error),
+            match entry {
+                Some((entry, _)) => self.enter(entry, lower),
+                None => self.fail(&Refusal::WrongKey.into()),
             }
         }
     }
 
-    fn enter(&mut self, entry: Entry, lower: &Lower) -> Result<()> {
-        let landmark = RemoteSegment { address: entry.address.get(), len: 1, key: entry.key.get() };
-        if lower.limits().is_iwarp { self.transfers.read_back(landmark) } else { Ok(()) }
+    fn enter(&mut self, entry: Entry, lower: &Lower) {
+        if self.has_asked && entry.has_closed == 0 {
+            return self.give_up();
+        } else if std::mem::take(&mut self.has_asked) {
+            self.transfers.dismiss_doubts();
+        }
+        if lower.limits().is_iwarp {
+            self.transfers.greet();
+        }
+        (self.stage, self.pause) = (Stage::Ready, None);
     }
 
     /// The connection has ended, or could not be made.
@@ -166,7 +188,9 @@ impl Initiator {
 
     #[inline]
     pub fn is_due_to_disconnect(&self) -> bool {
-        self.stage == Stage::Lost || self.transfers.has_stopped()
+        self.stage == Stage::Lost
+            || self.transfers.has_stopped()
+            || self.transfers.doubt().is_some() && !self.has_asked
     }
 
     /// Closes the endpoint. Its last completions may yet be in the queue.
@@ -179,6 +203,16 @@ impl Initiator {
         assert!(self.endpoint.is_none(), "the device could still reach their buffers");
         self.transfers.abort();
         self.stage = Stage::Idle;
+    }
+
+    /// After an abort, gives what the link is to end with if writes are in doubt. If it `may_ask`
+    /// and has yet to, it needs to dial instead.
+    pub fn settle_doubts(&mut self, may_ask: bool) -> Option<Error> {
+        self.has_asked = may_ask && !self.has_asked && self.transfers.doubt().is_some();
+        if self.has_asked {
+            return None;
+        }
+        std::iter::from_fn(|| self.transfers.take_doubt()).last().map(|oldest| oldest.verdict())
     }
 
     /// Whether it could post more than the provider has taken.

@@ -195,6 +195,18 @@ impl Link {
         }
     }
 
+    /// Its initiator has aborted. Ends the link if writes are left in doubt, or says that it is to
+    /// [ask the target](Self::dial_target) first.
+    pub fn settle_doubts(&mut self, lower: &Lower) -> bool {
+        let may_ask = lower.limits().is_iwarp && self.secret.is_some();
+        let Some(initiator) = self.initiator() else { return false };
+        let (verdict, dials) = (initiator.settle_doubts(may_ask), initiator.needs_dial());
+        if let (Some(cause), Some(connection)) = (verdict, self.open_connection()) {
+            connection.fail(cause);
+        }
+        dials
+    }
+
     /// Ends access to memory, in both directions.
     fn end_rma(&mut self) {
         self.secret = None;

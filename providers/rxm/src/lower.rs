@@ -41,7 +41,7 @@ pub struct Limits {
     /// Whether it is InfiniBand or RoCE. There a send waits for a receive, and its completion is the
     /// peer's acknowledgement.
     pub is_infiniband: bool,
-    /// Whether it is iWARP, where the completion of a write says only that it has left.
+    /// Whether it is iWARP, which does not say why a connection has ended.
     pub is_iwarp: bool,
     /// Whether buffers are pinned, and so cost memory even while they are empty.
     pub pins: bool,

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use weft_api::{
-    Access, Addressing, Caps, EndpointType, Errno, Fabric, Info, Lookup, Mode, MrMode, Order,
-    Progress, Query, Result, Threading,
+    Access, Addressing, Caps, EndpointType, Errno, Fabric, Flags, Info, Lookup, Mode, MrMode,
+    Order, Progress, Protocol, Query, Result, Threading,
 };
 use weft_auth::Key;
 use weft_transport::{Network, RegionSegment, Registered, Transport, TransportFabric};
@@ -38,16 +38,22 @@ pub struct RxmFabric {
 impl RxmFabric {
     /// The most capable connected offer at the place that `upper` was made from.
     fn lower_offer(&self, upper: &Info) -> Result<Info> {
-        let find = |extra| -> Result<Info> {
+        let find = |extra, op_flags| -> Result<Info> {
             let mut hints = lower_hints(upper, extra);
-            hints.dest_addr = None;
+            (hints.dest_addr, hints.tx.op_flags) = (None, op_flags);
             let offers = self.below.offers(&Query { hints: Some(&hints), ..Query::default() })?;
             offers.into_iter().next().ok_or(Errno::ENODATA.into())
         };
-        find(Caps::RMA | (upper.caps & Caps::HMEM))
-            .or_else(|_| find(Caps::RMA))
-            .or_else(|_| find(Caps::empty()))
-            .map_err(|error| error.during("finding the connected endpoints below ofi_rxm"))
+        let mut offer = find(Caps::RMA | (upper.caps & Caps::HMEM), Flags::empty())
+            .or_else(|_| find(Caps::RMA, Flags::empty()))
+            .or_else(|_| find(Caps::empty(), Flags::empty()))
+            .map_err(|error| error.during("finding the connected endpoints below ofi_rxm"))?;
+        // With libfabric's verbs, no completion on iWARP says that a write has arrived.
+        let is_iwarp = offer.endpoint.protocol == Protocol::IWARP;
+        if is_iwarp && find(Caps::RMA, Flags::DELIVERY_COMPLETE).is_err() {
+            offer.caps -= Caps::RMA;
+        }
+        Ok(offer)
     }
 }
 

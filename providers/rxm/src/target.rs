@@ -1,7 +1,7 @@
 //! The end of a link's RMA connection at which the peer's reads and writes arrive. The provider
 //! below serves them, so there is nothing to do but admit the peer and close.
 
-use weft_api::{Errno, Info, RemoteSegment, Result, Token};
+use weft_api::{Errno, Info, Result, Token};
 use weft_auth::Side;
 use weft_lower::BareEndpoint;
 use zerocopy::IntoBytes;
@@ -38,9 +38,8 @@ impl Target {
         };
         // Nothing of the old connection may land after what the new one brings.
         (self.connection, self.last_attempt) = (None, attempt);
-        let landmark = lower.limits().is_iwarp.then(|| registrar.landmark()).transpose()?;
-        let RemoteSegment { key, address, .. } = landmark.unwrap_or_default();
-        let entry = Entry { seal: seal(Side::Callee), key: key.into(), address: address.into() };
+        let has_closed = registrar.has_closed(pass.doubted.get()).into();
+        let entry = Entry { seal: seal(Side::Callee), has_closed };
         let queues = Queues { transmits: 1, receives: 1, shared: None };
         let endpoint = lower.endpoint(info, token, queues)?;
         endpoint.accept(entry.as_bytes())?;

@@ -244,7 +244,7 @@ impl RemoteMemory for Rxm {
     unsafe fn start(&mut self, id: LinkId, ticket: Ticket, transfer: Transfer<'_>) -> Start {
         let Some((link, _)) = self.links.activate(id) else { return Start::Declined };
         let Some(initiator) = link.open_initiator(id, &self.lower) else { return Start::Declined };
-        // SAFETY: the caller's promise, since a link reports its transfers before its own end.
+        // SAFETY: the caller's promise, since a link's transfers are over before it reports its own end.
         let start = unsafe { initiator.start(ticket, transfer) };
         if initiator.needs_dial() {
             self.connector.dial_target(link, id);

@@ -167,12 +167,15 @@ pub struct Pass {
     pub link: U32,
     /// Rises with each request, so that none serves twice.
     pub attempt: U64,
+    /// On iWARP, the device's key of the writes that the last connection left in doubt, if any.
+    pub doubted: U64,
     pub seal: Seal,
 }
 
 impl Pass {
-    pub fn new(link: LinkId, attempt: u64, seal: Seal) -> Self {
-        Self { magic: PASS_MAGIC, link: link.0.into(), attempt: attempt.into(), seal }
+    pub fn new(link: LinkId, attempt: u64, doubted: u64, seal: Seal) -> Self {
+        let (attempt, doubted) = (attempt.into(), doubted.into());
+        Self { magic: PASS_MAGIC, link: link.0.into(), attempt, doubted, seal }
     }
 
     /// `None` if the request is for something else.
@@ -186,9 +189,8 @@ impl Pass {
 #[repr(C)]
 pub struct Entry {
     pub seal: Seal,
-    /// On iWARP, the key and the address of a byte to read behind writes.
-    pub key: U64,
-    pub address: U64,
+    /// One if no region has the doubted key any more.
+    pub has_closed: u8,
 }
 
 #[cold]

@@ -147,7 +147,15 @@ fn a_silent_peer_holds_up_no_other() {
         assert_eq!((moved(), late.bytes()), (COUNT * 64 + LEN, vec![0; 64]));
 
         assert!(give_up() > 0);
-        (0..2 * COUNT).for_each(|_| _ = initiator.completion().unwrap());
+        // Only the answers may have been lost, so the writes fail and are not repeated.
+        for _ in 0..2 * COUNT {
+            let error = initiator.completion().unwrap_err();
+            assert!(error.to_string().contains("may have landed"), "{error}");
+        }
+        assert_eq!(late.bytes(), [0; 64]);
+        payload.start_write(&initiator, to_silent, late.remote()).unwrap();
+        // The new link also tells of the gap.
+        assert!((0..3).any(|_| initiator.completion().is_ok()));
         assert_eq!(late.bytes(), payload.bytes());
     });
 }

@@ -28,7 +28,7 @@ pub use arena::Layout;
 pub use domain::{Bindings, LowerDomain};
 pub use endpoint::{BareEndpoint, LowerEndpoint};
 pub use inbox::{Inbox, SharedQueue};
-pub use plane::{Destination, Exposed, Pipeline, Registrar, Transfers};
+pub use plane::{Destination, Doubt, Exposed, Pipeline, Registrar, Transfers};
 pub use pool::{Returned, SlotPool};
 pub use queue::{Completed, LowerQueue, Report};
 pub use receive::ReceiveSlots;

@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use weft_api::{Address, Result};
+use weft_api::{Address, Error, Result};
 use weft_transport::{LinkId, SharedBytes, Sink, Transport, Written};
 
 use crate::protocol::{Config, Counts, Io, MILLISECOND, Nanos, Outlet, Protocol, Receipt, Route};
@@ -86,6 +86,11 @@ impl<D: Datagrams> ReliableTransport<D> {
     #[inline]
     pub fn hold(&mut self, link: LinkId, is_held: bool) {
         self.protocol.hold(link, is_held);
+    }
+
+    /// Ends a link at once, as if it had broken.
+    pub fn fail(&mut self, link: LinkId, cause: Error) {
+        self.protocol.fail(link, cause);
     }
 
     /// What it has dropped and repeated.

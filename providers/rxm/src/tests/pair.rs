@@ -1,5 +1,6 @@
 //! The reads and writes of a make-believe queue pair.
 
+use std::cell::Cell;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -9,7 +10,13 @@ use weft_api::*;
 use super::device::{Counts, check_descriptors, reach};
 use super::strict::Kind;
 
+thread_local! {
+    /// Whether the next batch takes effect, and its connection is lost before it has completed.
+    pub static ANSWERS_ARE_LOST: Cell<bool> = const { Cell::new(false) };
+}
+
 enum Work {
+    Greeting,
     Read(Segment),
     Write(Vec<u8>),
 }
@@ -18,8 +25,6 @@ pub struct Pair {
     kind: Kind,
     counts: Arc<Counts>,
     posted: Vec<(Context, RemoteSegment, Work)>,
-    /// On iWARP, the writes that have completed. Nothing but a read makes them arrive.
-    on_the_wire: Vec<(RemoteSegment, Vec<u8>)>,
     is_broken: bool,
 }
 
@@ -31,10 +36,16 @@ fn land(to: RemoteSegment, bytes: &[u8]) -> Result<()> {
 
 impl Pair {
     pub fn new(kind: Kind, counts: Arc<Counts>) -> Self {
-        Self { kind, counts, posted: Vec::new(), on_the_wire: Vec::new(), is_broken: false }
+        Self { kind, counts, posted: Vec::new(), is_broken: false }
     }
 
     pub fn post(&mut self, rma: &Rma<'_>, writes: bool) {
+        self.counts.transfers.fetch_add(1, SeqCst);
+        self.counts.doorbells.fetch_add(usize::from(!rma.flags.contains(Flags::MORE)), SeqCst);
+        if rma.buffers.segments.is_empty() {
+            return self.posted.push((rma.context, rma.remote[0], Work::Greeting));
+        }
+        assert!(!writes || rma.flags.contains(Flags::DELIVERY_COMPLETE));
         let (&[local], &[remote]) = (rma.buffers.segments, rma.remote) else { panic!() };
         assert!(local.len == remote.len && local.len <= self.kind.longest());
         if rma.flags.contains(Flags::INJECT) {
@@ -42,8 +53,6 @@ impl Pair {
         } else {
             check_descriptors(&rma.buffers, if writes { Access::WRITE } else { Access::READ });
         }
-        self.counts.transfers.fetch_add(1, SeqCst);
-        self.counts.doorbells.fetch_add(usize::from(!rma.flags.contains(Flags::MORE)), SeqCst);
         // SAFETY: the promise of whoever posts.
         let bytes = || unsafe { std::slice::from_raw_parts(local.base, local.len) }.to_vec();
         let work = if writes { Work::Write(bytes()) } else { Work::Read(local) };
@@ -57,20 +66,22 @@ impl Pair {
             self.is_broken |= outcome.is_err() && self.kind != Kind::Meagre;
             (context, outcome)
         });
-        ended.collect()
+        let mut ended: Vec<_> = ended.collect();
+        let is_lost = !ended.is_empty() && ANSWERS_ARE_LOST.take();
+        self.is_broken |= is_lost && self.kind != Kind::Meagre;
+        // iWARP says neither which was refused, nor which had landed.
+        if is_lost || self.is_broken && self.kind == Kind::Iwarp {
+            ended.iter_mut().for_each(|(_, outcome)| *outcome = Err(Errno::ECANCELED.into()));
+        }
+        ended
     }
 
     fn execute(&mut self, remote: RemoteSegment, work: Work) -> Result<()> {
         match work {
             _ if self.is_broken => Err(Errno::ECANCELED.into()),
-            Work::Write(bytes) if self.kind == Kind::Iwarp => {
-                self.on_the_wire.push((remote, bytes));
-                Ok(())
-            }
+            Work::Greeting => Ok(()),
             Work::Write(bytes) => land(remote, &bytes),
             Work::Read(into) => {
-                let arrived = self.on_the_wire.drain(..).try_for_each(|(to, it)| land(to, &it));
-                arrived.map_err(|_| Errno::ECANCELED)?;
                 self.counts.read_bytes.fetch_add(into.len, SeqCst);
                 // SAFETY: the region is open, and the endpoint too.
                 let copy = |from| unsafe { ptr::copy(from, into.base, into.len) };

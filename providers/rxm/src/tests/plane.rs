@@ -13,6 +13,7 @@ use weft_transport_kit::{Node, pattern};
 
 use super::device::{RECYCLED_KEY, count};
 use super::node::{connect, network, until};
+use super::pair::ANSWERS_ARE_LOST;
 use super::strict::CALLS_FAIL;
 
 const LEN: usize = 1 << 20;
@@ -164,8 +165,7 @@ fn a_pool_is_registered_once_however_it_is_sliced() {
             scene.target.transport.revoke(Ticket(ticket));
         }
         assert!(to.bytes == from.bytes);
-        let landmark = usize::from(lower == "iwarp");
-        assert_eq!(count(|it| &it.registrations) - before, later + landmark, "{lower}");
+        assert_eq!(count(|it| &it.registrations) - before, later, "{lower}");
     }
 }
 
@@ -200,14 +200,14 @@ fn a_window_does_not_keep_its_region_open() {
 
 #[test]
 fn scattered_writes_leave_as_one_batch_and_short_ones_are_not_registered() {
-    for (lower, read_back) in [("ib", 0), ("iwarp", 1)] {
+    for (lower, greeting) in [("ib", 0), ("iwarp", 1)] {
         let mut scene = Scene::new(lower, PINNED);
         let (ours, theirs) = (scene.pool(LOCAL, true), scene.pool(REMOTE, false));
         let bare = |range| Local { region: None, ..ours.local(range) };
         let before = count(|it| &it.transfers);
         scene.start(true, bare(0..1000), theirs.at(0), false);
         scene.finish(1);
-        assert_eq!(count(|it| &it.transfers), before + 1 + 2 * read_back, "a read goes first");
+        assert_eq!(count(|it| &it.transfers), before + 1 + greeting, "a read goes first");
         let counts = || {
             [count(|it| &it.registrations), count(|it| &it.transfers), count(|it| &it.doorbells)]
         };
@@ -220,7 +220,7 @@ fn scattered_writes_leave_as_one_batch_and_short_ones_are_not_registered() {
         }
         scene.initiator.transport.flush();
         assert_eq!(scene.finish(40), [Ok(()); 40]);
-        assert_eq!(counts(), [registrations, transfers + 40 + read_back, doorbells + 1], "{lower}");
+        assert_eq!(counts(), [registrations, transfers + 40, doorbells + 1], "{lower}");
         slices.for_each(|slice| assert!(theirs.bytes[slice.clone()] == ours.bytes[slice]));
     }
 }
@@ -242,6 +242,62 @@ fn a_bad_access_stops_those_behind_it_and_the_next_gets_a_new_connection() {
     scene.start(true, ours.local(0..LEN), theirs.at(0), false);
     assert!(scene.finish(1) == [Ok(())] && ours.bytes == theirs.bytes);
     assert_eq!(count(|it| &it.connections), 3);
+}
+
+#[test]
+fn no_write_that_has_landed_fails_with_a_refusal_of_another() {
+    for (lower, writes) in [("ib", true), ("ib", false), ("iwarp", true), ("iwarp", false)] {
+        let mut scene = Scene::new(lower, PINNED);
+        let (ours, theirs) = (scene.pool(LOCAL, true), scene.pool(REMOTE, false));
+        let closed = scene.pool(REMOTE, false).at(0);
+        scene.start(true, ours.local(0..8), theirs.at(0), true);
+        scene.start(writes, ours.local(8..16), closed, true);
+        scene.start(true, ours.local(16..24), theirs.at(16), false);
+        let outcomes = scene.finish(3);
+        assert!(matches!(outcomes[..], [Ok(()), Err(_), Err(_)]), "{lower}: {outcomes:?}");
+        assert!(theirs.bytes[..8] == ours.bytes[..8] && theirs.bytes[16..24] == [0; 8]);
+        scene.start(true, ours.local(16..24), theirs.at(16), false);
+        assert_eq!(scene.finish(1), [Ok(())]);
+    }
+}
+
+#[test]
+fn a_write_does_not_join_a_read_that_could_fail_behind_its_back() {
+    let mut scene = Scene::new("ib", PINNED);
+    let [ours, first, second] = [LOCAL, REMOTE, REMOTE].map(|access| scene.pool(access, true));
+    for (to, batches) in [(&first, 1), (&second, 2)] {
+        let before = count(|it| &it.doorbells);
+        scene.start(false, ours.local(0..8), first.at(0), true);
+        scene.start(true, ours.local(8..16), to.at(8), false);
+        assert_eq!(scene.finish(2), [Ok(()); 2]);
+        assert_eq!(count(|it| &it.doorbells) - before, batches);
+    }
+}
+
+#[test]
+fn a_write_that_may_have_landed_ends_its_link_and_a_read_does_not() {
+    for lower in ["ib", "iwarp", "strict"] {
+        let mut scene = Scene::new(lower, PINNED);
+        let (ours, theirs) = (scene.pool(LOCAL, true), scene.pool(REMOTE, false));
+        for (is_lost, outcome) in [(false, Ok(())), (true, Err(Errno::ECANCELED)), (false, Ok(()))]
+        {
+            ANSWERS_ARE_LOST.set(is_lost);
+            scene.start(false, ours.local(8..16), theirs.at(8), false);
+            assert_eq!(scene.finish(1), [outcome], "{lower}");
+        }
+        ANSWERS_ARE_LOST.set(true);
+        scene.start(true, ours.local(0..8), theirs.at(0), false);
+        until(|| {
+            scene.target.upkeep(Instant::now());
+            scene.initiator.upkeep(Instant::now());
+            scene.initiator.progress();
+            scene.initiator.cause(scene.link).is_some()
+        });
+        let cause = scene.initiator.cause(scene.link).unwrap().to_string();
+        assert!(cause.contains("may have landed"), "{lower}: {cause}");
+        assert_eq!(scene.initiator.record.link(scene.link).accessed.len(), 3, "it was reported");
+        assert!(theirs.bytes[..8] == ours.bytes[..8]);
+    }
 }
 
 #[test]

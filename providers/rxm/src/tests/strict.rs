@@ -34,7 +34,7 @@ pub enum Kind {
     Meagre,
     /// It has windows and shared receive contexts, and a send waits for a receive.
     InfiniBand,
-    /// It has neither, and a write completes before it arrives.
+    /// It has neither, and a refusal cancels a whole batch.
     Iwarp,
 }
 

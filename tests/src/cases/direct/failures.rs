@@ -11,6 +11,7 @@ use crate::harness::prelude::*;
 pub fn cases() -> Vec<Case> {
     vec![
         case!(a_bad_access_fails_alone, Rdm, waits: true),
+        case!(a_write_lands_once_beside_a_refused_access, Rdm, waits: true),
         case!(closing_ends_writes_at_once, Rdm, waits: true),
         case!(closing_ends_reads_at_once, Rdm, waits: true),
         case!(a_key_leads_to_its_newest_region, Rdm, waits: true),
@@ -66,6 +67,44 @@ fn a_bad_access_fails_alone(job: &Job) {
             guarded.untouched(0..guarded.len);
         }
     });
+}
+
+/// The target changes what was written as soon as it sees it. The initiator stays out of the library
+/// from before the other region closes, so it still has what it learnt of that.
+fn a_write_lands_once_beside_a_refused_access(job: &Job) {
+    let node = linked(job, CAPS);
+    let len = 4 * KIB;
+    for round in 0..6 {
+        let (good, mut closing) =
+            (node.window(node.buffer(len)), node.window(node.payload(0, len)));
+        if job.rank == 1 {
+            node.hear(0);
+            closing.region = None;
+            job.tell(0, &[]);
+            node.until("write", || (good.buffer.bytes() == pattern(1, len)).then_some(()));
+            good.buffer.fill(0..len, 2);
+            job.tell(0, &[]);
+            node.barrier();
+            good.buffer.holds(2);
+            continue;
+        }
+        let (peer, out, spare) =
+            (node.to(1).flags(DELIVERED), node.payload(1, len), node.payload(0, len));
+        let (open, closed) = ([good.of[1].at(0, len)], [closing.of[1].at(0, len)]);
+        // The first accesses ask for the regions, and the later ones connect.
+        (0..3).for_each(|_| node.all_done([&open, &closed].map(|to| peer.write(&spare, to))));
+        job.tell(1, &[]);
+        job.hear(1);
+        let write = node.to(1).flags(DELIVERED | Flags::MORE).write(&out, &open);
+        let refused = match round % 2 {
+            0 => peer.write(&spare, &closed),
+            _ => node.to(1).read(&spare, &closed),
+        };
+        node.hear(1);
+        node.done(write);
+        assert_eq!(node.failed(refused).error.errno(), Errno::EKEYREJECTED);
+        node.barrier();
+    }
 }
 
 /// Keeps an access going on each buffer until one fails, and tells the target once one has ended.

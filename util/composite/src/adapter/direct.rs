@@ -1,16 +1,16 @@
 //! The adapter's memory plane, over the foreign provider's reads and writes.
 //!
 //! A provider may answer a bad access by breaking a connection or stopping an endpoint. So transfers
-//! leave from an endpoint of their own, which carries no link. Closing that is also the only way to
-//! get memory back from transfers whose link has ended.
+//! leave from an endpoint of their own, which carries no link and is replaced after any failure.
+//! Closing it is also the only way to get memory back from transfers whose link has ended.
 
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 use weft_api::{AddressVector, Info, PeerId, Token};
 use weft_lower::{
-    BareEndpoint, Bindings, Completed, Destination, Exposed, LowerQueue, Pipeline, Registrar,
-    Transfers,
+    BareEndpoint, Bindings, Completed, Destination, Doubt, Exposed, LowerQueue, Pipeline,
+    Registrar, Transfers,
 };
 use weft_transport::{
     GRANT_LIMIT, Intent, LinkId, Local, Path, RemoteMemory, Sink, Start, Ticket, Transfer,
@@ -74,18 +74,27 @@ impl DirectTransfers {
     /// Starts to take a link's transfers back.
     pub fn link_ended(&mut self, link: LinkId) {
         if self.peers.remove(&link).is_some() && self.transfers.withdraw(link) {
-            // The ended link's pieces may hold all the room that the others wait for.
-            self.transfers.withdraw_waiting();
-            self.initiator = match std::mem::replace(&mut self.initiator, Initiator::Closed) {
-                Initiator::Open(endpoint) => Initiator::Draining(endpoint),
-                other => other,
-            };
+            self.retire_initiator();
         }
+    }
+
+    fn retire_initiator(&mut self) {
+        // It may take nothing more, or an ended link's pieces may hold all its room.
+        self.transfers.withdraw_waiting();
+        self.initiator = match std::mem::replace(&mut self.initiator, Initiator::Closed) {
+            Initiator::Open(endpoint) => Initiator::Draining(endpoint),
+            other => other,
+        };
+    }
+
+    /// Takes out a write that may have landed, for the caller to end its link.
+    pub fn take_doubt(&mut self) -> Option<Doubt> {
+        self.transfers.take_doubt()
     }
 
     /// Whether the end of a link has to wait for that of a transfer to be reported.
     pub fn holds(&self, link: LinkId) -> bool {
-        self.transfers.has_ended() || self.transfers.links().any(|other| other == link)
+        self.has_ended() || self.transfers.links().any(|other| other == link)
     }
 
     fn open_initiator(&self) -> Initiator {
@@ -106,6 +115,9 @@ impl DirectTransfers {
 
     /// Goes on after the queue was read. It had `count` entries, and holds at most `capacity`.
     pub fn advance(&mut self, count: usize, capacity: usize) {
+        if self.transfers.take_provider_failure() {
+            self.retire_initiator();
+        }
         let is_open = |link| self.peers.contains_key(&link);
         match self.initiator {
             Initiator::Draining(_) if !self.transfers.links().any(is_open) => {
@@ -140,7 +152,7 @@ impl DirectTransfers {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.transfers.has_ended()
+        self.transfers.has_ended() || self.transfers.doubt().is_some()
     }
 
     pub fn revoke(&mut self, ticket: Ticket) {

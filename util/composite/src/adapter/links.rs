@@ -247,6 +247,10 @@ impl Links {
             outcome.unwrap_or_else(|error| self.end(id, error, None));
         }
         self.finished = finished;
+        while let Some(doubt) = self.endpoint.direct.as_mut().and_then(DirectTransfers::take_doubt)
+        {
+            self.end(doubt.link.0 as usize, doubt.verdict(), Some(Kind::Close));
+        }
     }
 
     /// Deals with the packets that have arrived; unless `delivering`, only up to the first data.

@@ -1,5 +1,6 @@
 mod adapter;
 mod failover;
+mod plug_in;
 mod rails;
 
 use proptest::prelude::*;

@@ -3,19 +3,24 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `transfers` | Queues reads and writes, cuts them into pieces, and posts those in batches |
+//! | `in_flight` | Which accesses may be on a connection together |
+//! | `source` | Chooses how the provider gets at a transfer's local memory |
 //! | `exposed` | Lets a peer read the payload of one long message |
 //! | `registrar` | Registers the application's regions, and finds a registration for any buffer |
 //! | `region`, `bounce` | A region as the device has it; slots for short buffers that have none |
-//! | `wire`, `retired` | Keys and grants; the device's keys that peers may still hold |
+//! | `wire`, `retired`, `open_keys` | Keys and grants; the device's keys that peers may still hold; those in use |
 
 mod bounce;
 mod exposed;
+mod in_flight;
+mod open_keys;
 mod region;
 mod registrar;
 mod retired;
+mod source;
 mod transfers;
 mod wire;
 
 pub use exposed::Exposed;
 pub use registrar::Registrar;
-pub use transfers::{Destination, Pipeline, Transfers};
+pub use transfers::{Destination, Doubt, Pipeline, Transfers};

@@ -10,6 +10,7 @@ use slab::Slab;
 use weft_api::{Access, Descriptor, MemoryRegion, RemoteSegment, Result, Segment, Window};
 use weft_transport::{GRANT_LIMIT, RegionSegment, Registered};
 
+use super::open_keys::Listing;
 use super::retired::Retired;
 use super::wire::{Grant, Key, REMOTE};
 
@@ -18,6 +19,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 struct Open {
+    /// First, so that a key which the device refuses is never listed.
+    _listing: Option<Listing>,
     windows: Slab<Window>,
     registration: Arc<dyn MemoryRegion>,
 }
@@ -36,7 +39,7 @@ impl Loan {
     /// Opens a window, and gives its key.
     pub fn window(&self, part: Segment) -> Option<(u64, LentWindow)> {
         let mut open = lock(&self.0);
-        let Open { windows, registration } = open.as_mut()?;
+        let Open { windows, registration, .. } = open.as_mut()?;
         let window = registration.clone().window(part).ok()?;
         Some((window.key(), LentWindow { loan: self.clone(), number: windows.insert(window) }))
     }
@@ -64,8 +67,13 @@ pub struct Pinned {
 }
 
 impl Pinned {
-    pub fn new(registration: Arc<dyn MemoryRegion>, access: Access, remote: RemoteSegment) -> Self {
-        let open = Open { windows: Slab::new(), registration };
+    pub fn new(
+        registration: Arc<dyn MemoryRegion>,
+        access: Access,
+        remote: RemoteSegment,
+        listing: Option<Listing>,
+    ) -> Self {
+        let open = Open { _listing: listing, windows: Slab::new(), registration };
         Self { loan: Loan(Arc::new(Mutex::new(Some(open)))), access, remote }
     }
 }

@@ -2,17 +2,17 @@
 //! cache, which is asked for the whole region so that no pool is registered slice by slice.
 
 use std::any::Any;
-use std::cell::UnsafeCell;
 use std::sync::{Arc, Once, OnceLock};
 use std::time::Instant;
 
 use weft_api::{
-    Access, Caps, Descriptor, Errno, Info, MemoryRegion, MrFlags, MrMode, Placement, Protocol,
-    Registration, RemoteSegment, Result, Segment, Threading,
+    Access, Caps, Errno, Info, MemoryRegion, MrFlags, MrMode, Placement, Protocol, Registration,
+    RemoteSegment, Result, Segment, Threading,
 };
 use weft_transport::{Intent, Local, Path, RegionSegment, Registered, Remote};
 
 use super::bounce::{Bounce, BouncePool};
+use super::open_keys::OpenKeys;
 use super::region::{Pinned, Region};
 use super::retired::Retired;
 use super::wire::{Grant, Key, REMOTE};
@@ -25,20 +25,11 @@ const LONGEST_CACHED: usize = 1 << 30;
 /// How many times a region is registered, to get a key that no peer holds.
 const ATTEMPTS: usize = 4;
 
-/// A byte that any peer may read, and that such a read may land in.
-struct Landmark {
-    /// Before the byte, so that it is dropped first.
-    registration: Arc<dyn MemoryRegion>,
-    byte: Box<UnsafeCell<u8>>,
-}
-
-// SAFETY: only the device reaches the byte.
-unsafe impl Sync for Landmark {}
-
 /// The part of the memory plane that a network's transports share.
 pub struct Registrar {
     bounces: OnceLock<Option<Arc<BouncePool>>>,
-    landmark: OnceLock<Result<Landmark>>,
+    /// Only on iWARP.
+    open_keys: Option<OpenKeys>,
     domain: Arc<LowerDomain>,
     retired: Arc<Retired>,
     /// Whether regions get a registration of their own.
@@ -67,7 +58,7 @@ impl Registrar {
         let described = MrMode::PROV_KEY | MrMode::VIRT_ADDR;
         Some(Arc::new(Self {
             bounces: OnceLock::new(),
-            landmark: OnceLock::new(),
+            open_keys: (endpoint.protocol == Protocol::IWARP).then(OpenKeys::default),
             retired: Arc::default(),
             pins: has(MrMode::ALLOCATED) || !lower.mr_mode.contains(MrMode::ALLOCATED),
             describes_keys: has(described)
@@ -164,7 +155,8 @@ impl Registrar {
             let registration = unsafe { self.domain.register_as(request) }?;
             let remote = self.remote(segment, registration.key());
             if !access.intersects(REMOTE) || !self.is_stale(remote) {
-                return Ok(Pinned::new(registration, access, remote));
+                let listing = self.open_keys.as_ref().map(|keys| keys.list(remote.key));
+                return Ok(Pinned::new(registration, access, remote, listing));
             }
             passed_over.push(registration);
         }
@@ -253,28 +245,8 @@ impl Registrar {
         self.bounces.get_or_init(open).as_ref()?.take()
     }
 
-    fn open_landmark(&self) -> Result<(&Landmark, Segment)> {
-        let segment = |byte: &UnsafeCell<u8>| Segment { base: byte.get(), len: 1 };
-        let landmark = self.landmark.get_or_init(|| {
-            let byte = Box::default();
-            let (segments, access) = ([segment(&byte)], Access::READ | Access::REMOTE_READ);
-            // SAFETY: the registration is dropped before the byte.
-            let registration =
-                unsafe { self.domain.register_as(Registration::new(&segments, access)) }?;
-            Ok(Landmark { registration, byte })
-        });
-        landmark.as_ref().map(|it| (it, segment(&it.byte))).map_err(Clone::clone)
-    }
-
-    /// A byte for peers to [read back](crate::Transfers::read_back).
-    pub fn landmark(&self) -> Result<RemoteSegment> {
-        let (landmark, byte) = self.open_landmark()?;
-        let address = self.domain.remote_address(byte);
-        Ok(RemoteSegment { address, len: byte.len, key: landmark.registration.key() })
-    }
-
-    /// Where a peer's landmark is read to.
-    pub(super) fn scratch(&self) -> Result<(Segment, Descriptor)> {
-        self.open_landmark().map(|(landmark, byte)| (byte, landmark.registration.descriptor()))
+    /// Whether no region is known to have this key of the device's. Only iWARP keeps track.
+    pub fn has_closed(&self, key: u64) -> bool {
+        self.open_keys.as_ref().is_some_and(|keys| !keys.has(key))
     }
 }

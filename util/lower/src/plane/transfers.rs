@@ -5,6 +5,9 @@
 //! ```
 //!
 //! A transfer ends only when the provider has none of its pieces, or the endpoint is closed.
+//!
+//! The engine streams a transfer that is reported as failed. So a write that may have landed is not
+//! reported: it becomes a [`Doubt`], for the transport to settle.
 
 use std::collections::VecDeque;
 use std::ptr;
@@ -12,14 +15,14 @@ use std::sync::Arc;
 
 use slab::Slab;
 use weft_api::{
-    Access, Buffers, Context, Descriptor, Endpoint, Errno, Error, Flags, MemoryRegion, PeerId,
-    Protocol, RemoteSegment, Result, Rma, Segment,
+    Buffers, Context, Descriptor, Endpoint, Errno, Error, Flags, PeerId, Protocol, RemoteSegment,
+    Result, Rma, Segment,
 };
 use weft_transport::{LinkId, Remote, Sink, Start, Ticket, Transfer};
 
 use super::Registrar;
-use super::bounce::{self, Bounce};
-use super::region::Loan;
+use super::in_flight::{Fallout, InFlight};
+use super::source::{Inject, Source};
 use crate::contexts::{Contexts, Owner};
 use crate::{Completed, Inbox};
 
@@ -44,13 +47,24 @@ pub struct Destination {
     pub peer: PeerId,
 }
 
-/// How the provider gets at a transfer's local memory.
-enum Source {
-    Unregistered,
-    Injected,
-    Bounce(Bounce),
-    Region(Loan),
-    Cached(Arc<dyn MemoryRegion>),
+/// A write that has failed without a refusal, and so may have landed.
+#[derive(Debug)]
+pub struct Doubt {
+    /// Its link, whose end fails it with no second attempt.
+    pub link: LinkId,
+    /// The device's key of its region.
+    pub key: u64,
+    /// The provider's error.
+    pub cause: Error,
+    ticket: Ticket,
+}
+
+impl Doubt {
+    /// What its link is to end with.
+    pub fn verdict(&self) -> Error {
+        let cause = &self.cause;
+        Errno::ECONNRESET.because(format!("a write was cut off, and may have landed: {cause}"))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,10 +87,17 @@ struct Job {
     posted: usize,
     /// Its pieces that have yet to take effect.
     unsettled: usize,
+    /// Whether the provider has taken a piece, and is not known to have left the peer's memory alone.
+    may_have_landed: bool,
     outcome: Result<()>,
 }
 
 impl Job {
+    #[inline]
+    fn writes(&self) -> bool {
+        self.kind == Kind::Write
+    }
+
     /// Posts the next `len` bytes.
     ///
     /// # Safety
@@ -113,26 +134,6 @@ impl Job {
     }
 }
 
-/// An operation that the provider has.
-struct Piece {
-    /// `None` for a read that only confirms the writes before it.
-    job: Option<usize>,
-    /// Its place in the order of posting.
-    serial: u64,
-}
-
-/// Confirms writes where their completions say only that they have left.
-struct ReadBack {
-    landmark: RemoteSegment,
-    scratch: (Segment, Descriptor),
-    /// Whether a write is the last that was posted.
-    is_due: bool,
-    /// Whether the first read, which goes alone, has yet to complete.
-    is_greeting: bool,
-    /// The writes that have completed, and wait for a later read to.
-    written: VecDeque<Piece>,
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Sound,
@@ -149,12 +150,18 @@ pub struct Transfers {
     jobs: Slab<Job>,
     /// The jobs that have bytes left to post.
     waiting: VecDeque<usize>,
-    /// By the number of their context.
-    pieces: Slab<Piece>,
+    /// The job of each operation that the provider has, by the number of its context. A greeting
+    /// has none.
+    pieces: Slab<Option<usize>>,
+    in_flight: InFlight,
     contexts: Contexts,
-    serial: u64,
-    read_back: Option<ReadBack>,
     state: State,
+    /// Whether an empty read is to go first, and alone.
+    is_greeting: bool,
+    /// Whether the peer has refused an access, and so carried out none behind it.
+    was_refused: bool,
+    doubts: Vec<Doubt>,
+    provider_has_failed: bool,
     accessed: Vec<Ended>,
     fetched: Vec<Ended>,
     pipeline: Pipeline,
@@ -190,13 +197,21 @@ impl Transfers {
         pipeline.piece = pipeline.piece.min(info.endpoint.max_msg_size).max(1);
         // Elsewhere `FI_INJECT` may still need a descriptor.
         let inlines = matches!(info.endpoint.protocol, Protocol::RDMA_CM_IB_RC | Protocol::IWARP);
+        let fallout = match info.endpoint.protocol {
+            Protocol::IWARP => Fallout::All,
+            Protocol::RDMA_CM_IB_RC => Fallout::Later,
+            _ => Fallout::None,
+        };
         Self {
             jobs: Slab::new(),
             waiting: VecDeque::new(),
             pieces: Slab::new(),
             contexts: Contexts::new(pipeline.depth, owner),
-            serial: 0,
-            read_back: None,
+            in_flight: InFlight::new(fallout),
+            is_greeting: false,
+            was_refused: false,
+            doubts: Vec::new(),
+            provider_has_failed: false,
             state: State::Sound,
             accessed: Vec::new(),
             fetched: Vec::new(),
@@ -207,23 +222,17 @@ impl Transfers {
         }
     }
 
-    /// Has a read of the peer's [landmark](Registrar::landmark) follow each batch of writes, and
-    /// end them. That is for a connection on which no completion says that a write has arrived.
-    ///
-    /// One also precedes all transfers. siw leaves unread what arrives just as it accepts, and a
-    /// connection can be given up without doubt only while it has no write.
-    pub fn read_back(&mut self, landmark: RemoteSegment) -> Result<()> {
-        assert!(self.pieces.is_empty() && self.pipeline.depth > 1);
-        let (scratch, written) = (self.registrar.scratch()?, VecDeque::new());
-        self.read_back =
-            Some(ReadBack { landmark, scratch, is_due: true, is_greeting: true, written });
-        Ok(())
+    /// Has an empty read precede all transfers on a new connection. siw leaves unread what arrives
+    /// just as it accepts, and a connection can be given up without doubt only while it has no write.
+    pub fn greet(&mut self) {
+        assert!(self.pieces.is_empty());
+        self.is_greeting = true;
     }
 
-    /// Whether transfers wait for that first read.
+    /// Whether transfers wait for that read.
     #[inline]
     pub fn is_greeting(&self) -> bool {
-        self.read_back.as_ref().is_some_and(|it| it.is_greeting)
+        self.is_greeting
     }
 
     /// Queues a transfer, which leaves with the next [`post`](Self::post). It is never `Done`.
@@ -247,14 +256,20 @@ impl Transfers {
         // Nobody has checked such a range, and in pieces the good part of it would be written.
         let is_unchecked = writes && matches!(remote, Remote::Key { .. });
         let piece = if is_unchecked { self.longest } else { self.pipeline.piece };
-        if is_unchecked && len > piece {
+        if is_unchecked && len > piece || !self.doubts.is_empty() {
             return Start::Declined;
         }
         let Some(remote) = self.registrar.locate(remote, len, kind == Kind::Write) else {
             return Start::Declined;
         };
+        let inject = Inject {
+            limit: self.inject_limit,
+            is_alone: !transfer.more && self.waiting.is_empty(),
+        };
         // SAFETY: the caller's promise.
-        let Some(source) = (unsafe { self.source(&transfer, kind == Kind::Write) }) else {
+        let Some(source) =
+            (unsafe { Source::choose(&self.registrar, (&local, kind == Kind::Write), inject) })
+        else {
             return Start::Declined;
         };
         let (local, outcome) = (local.segment, Ok(()));
@@ -268,6 +283,7 @@ impl Transfers {
             piece,
             posted: 0,
             unsettled: 0,
+            may_have_landed: false,
             outcome,
         };
         let job = self.jobs.insert(job);
@@ -278,62 +294,31 @@ impl Transfers {
         Start::UnderWay
     }
 
-    /// # Safety
-    /// The local memory stays valid for the transfer until the result is dropped.
+    /// Whether a job's next piece may join `count` others.
     #[inline]
-    unsafe fn source(&self, transfer: &Transfer<'_>, writes: bool) -> Option<Source> {
-        let (registrar, local) = (&self.registrar, &transfer.local);
-        let (Segment { base, len }, is_host) = (local.segment, local.placement.is_host());
-        let access = if writes { Access::WRITE } else { Access::READ };
-        if len == 0 || !registrar.reaches(local.placement) {
-            return None;
-        } else if !registrar.needs_registration(local.placement) {
-            return Some(Source::Unregistered);
-        } else if let Some(pinned) = registrar.region_of(local).and_then(|it| it.pinned_for(access))
-        {
-            return Some(Source::Region(pinned.loan.clone()));
-        }
-        // An inject rings the doorbell at once, and so would break a batch up.
-        let can_inject = writes && is_host && len <= self.inject_limit;
-        let is_alone = !transfer.more && self.waiting.is_empty();
-        if is_host
-            && len <= bounce::CAPACITY
-            && !(can_inject && is_alone)
-            && let Some(slot) = registrar.bounce()
-        {
-            if writes {
-                // SAFETY: the caller's promise, and the slot is ours and long enough.
-                unsafe { ptr::copy_nonoverlapping(base, slot.base(), len) };
-            }
-            return Some(Source::Bounce(slot));
-        } else if can_inject {
-            return Some(Source::Injected);
-        }
-        // SAFETY: the caller's promise.
-        unsafe { registrar.cached(local, access, false) }.map(|(region, _)| Source::Cached(region))
+    fn admits(&self, number: usize, others: InFlight, count: usize) -> bool {
+        let job = &self.jobs[number];
+        count < self.pipeline.depth && others.admits(job.writes(), job.remote.key)
     }
 
-    /// The most pieces of jobs. One more place is kept for reading back.
+    /// The job that has the next piece to post, if that may leave.
     #[inline]
-    fn depth(&self) -> usize {
-        match &self.read_back {
-            Some(read_back) if read_back.is_greeting => 0,
-            read_back => self.pipeline.depth - usize::from(read_back.is_some()),
-        }
+    fn next_job(&self) -> Option<usize> {
+        let is_open = self.state == State::Sound && !self.is_greeting && self.doubts.is_empty();
+        let number = *self.waiting.front().filter(|_| is_open)?;
+        self.admits(number, self.in_flight, self.pieces.len()).then_some(number)
+    }
+
+    #[inline]
+    fn owes_greeting(&self) -> bool {
+        self.is_greeting && self.state == State::Sound && self.pieces.is_empty()
     }
 
     /// Whether [`post`](Self::post) has something to try. If that is so right after a post, the
     /// provider had no room, and no completion of these may come to say that it has.
     #[inline]
     pub fn can_post(&self) -> bool {
-        let has_piece = !self.waiting.is_empty() && self.pieces.len() < self.depth();
-        self.state == State::Sound && (has_piece || self.can_read_back())
-    }
-
-    #[inline]
-    fn can_read_back(&self) -> bool {
-        self.read_back.as_ref().is_some_and(|it| it.is_due)
-            && self.pieces.len() < self.pipeline.depth
+        self.next_job().is_some() || self.owes_greeting()
     }
 
     /// Posts as much as there is room for, as one batch.
@@ -343,19 +328,23 @@ impl Transfers {
     /// another is given here, and before this is dropped.
     #[inline]
     pub unsafe fn post(&mut self, endpoint: &dyn Endpoint) {
-        let depth = self.depth();
-        while self.state == State::Sound
-            && self.pieces.len() < depth
-            && let Some(&number) = self.waiting.front()
-        {
-            let job = &mut self.jobs[number];
-            let (left, writes) = (job.local.len - job.posted, job.kind == Kind::Write);
-            let len = left.min(job.piece);
-            let has_next = (len < left || self.waiting.len() > 1) && self.pieces.len() + 1 < depth;
+        if self.owes_greeting() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.post_greeting(endpoint) };
+        }
+        while let Some(number) = self.next_job() {
+            let job = &self.jobs[number];
+            let (left, writes) = (job.local.len - job.posted, job.writes());
+            let (len, in_flight) =
+                (left.min(job.piece), self.in_flight.with(writes, job.remote.key));
+            let next = self.waiting.get(usize::from(len == left));
+            let has_next =
+                next.is_some_and(|&it| self.admits(it, in_flight, self.pieces.len() + 1));
             let mut flags = Flags::COMPLETION;
-            flags.set(Flags::MORE, has_next || (writes && self.read_back.is_some()));
-            flags.set(Flags::DELIVERY_COMPLETE, writes && self.read_back.is_none());
-            let context = self.contexts.get(self.pieces.vacant_key());
+            flags.set(Flags::MORE, has_next);
+            flags.set(Flags::DELIVERY_COMPLETE, writes);
+            let (job, context) =
+                (&mut self.jobs[number], self.contexts.get(self.pieces.vacant_key()));
             // SAFETY: the job and the context stay until the piece completes or, by the caller's
             // promise, the endpoint is closed.
             match unsafe { job.post(endpoint, len, context, flags) } {
@@ -364,38 +353,37 @@ impl Transfers {
                     if len == left {
                         self.waiting.pop_front();
                     }
-                    self.note_posted(Some(number), writes);
+                    (job.may_have_landed, self.in_flight) = (writes, in_flight);
+                    self.pieces.insert(Some(number));
                 }
                 Err(error) if error.errno() == Errno::EAGAIN => break,
-                Err(error) if error.errno() == Errno::ENOTCONN => self.fail(number, cancelled()),
-                Err(error) => self.fail(number, error),
-            }
-        }
-        if self.can_read_back()
-            && let Some(ReadBack { landmark, scratch: (byte, descriptor), .. }) = self.read_back
-        {
-            let rma = Rma {
-                buffers: Buffers { segments: &[byte], descriptors: &[descriptor] },
-                peer: PeerId::ANY,
-                remote: &[RemoteSegment { len: byte.len, ..landmark }],
-                data: 0,
-                context: self.contexts.get(self.pieces.vacant_key()),
-                flags: Flags::COMPLETION,
-            };
-            // SAFETY: as above, and the registrar keeps the byte.
-            match unsafe { endpoint.read(&rma) } {
-                Ok(()) => self.note_posted(None, false),
-                Err(error) if error.errno() == Errno::EAGAIN => {}
-                Err(_) => self.state = State::Halted,
+                Err(error) => {
+                    self.provider_has_failed = true;
+                    let has_ended = error.errno() == Errno::ENOTCONN;
+                    self.fail(number, if has_ended { cancelled() } else { error });
+                }
             }
         }
     }
 
-    #[inline]
-    fn note_posted(&mut self, job: Option<usize>, writes: bool) {
-        self.serial += 1;
-        self.pieces.insert(Piece { job, serial: self.serial });
-        self.read_back.iter_mut().for_each(|it| it.is_due = writes);
+    /// # Safety
+    /// As for [`post`](Self::post).
+    #[cold]
+    unsafe fn post_greeting(&mut self, endpoint: &dyn Endpoint) {
+        let rma = Rma {
+            buffers: Buffers::new(&[]),
+            peer: PeerId::ANY,
+            remote: &[RemoteSegment::default()],
+            data: 0,
+            context: self.contexts.get(self.pieces.vacant_key()),
+            flags: Flags::COMPLETION,
+        };
+        // SAFETY: the context stays until the read completes or the endpoint is closed.
+        match unsafe { endpoint.read(&rma) } {
+            Ok(()) => _ = self.pieces.insert(None),
+            Err(error) if error.errno() == Errno::EAGAIN => {}
+            Err(_) => self.state = State::Halted,
+        }
     }
 
     /// Takes in a piece that has ended. Returns the completion if it is not one of these.
@@ -405,42 +393,41 @@ impl Transfers {
         let Some(piece) = index.and_then(|index| self.pieces.try_remove(index)) else {
             return Err(completed);
         };
-        let writes = piece.job.is_some_and(|job| self.jobs[job].kind == Kind::Write);
-        match (completed.into_report().outcome(), &mut self.read_back) {
-            (Ok(()), Some(read_back)) if writes => read_back.written.push_back(piece),
-            (Ok(()), Some(read_back)) if read_back.is_greeting => read_back.is_greeting = false,
-            (Ok(()), _) => {
-                while let Some(read_back) = &mut self.read_back
-                    && let Some(write) =
-                        read_back.written.pop_front_if(|it| it.serial < piece.serial)
-                {
-                    self.settle(&write);
-                }
-                self.settle(&piece);
+        let outcome = completed.into_report().outcome();
+        let Some(number) = piece else {
+            match outcome {
+                Ok(()) => self.is_greeting = false,
+                Err(_) => self.state = State::Halted,
             }
-            (Err(error), read_back) => {
-                if read_back.is_some() {
-                    self.state = State::Halted;
-                }
-                piece.job.into_iter().for_each(|job| self.fail(job, error.clone()));
-                self.settle(&piece);
-            }
+            return Ok(());
+        };
+        if let Err(error) = outcome {
+            self.note_failure(number, error);
         }
+        let job = &mut self.jobs[number];
+        self.in_flight.remove(job.writes());
+        job.unsettled -= 1;
+        self.end_if_over(number);
         Ok(())
     }
 
-    #[inline]
-    fn settle(&mut self, piece: &Piece) {
-        if let Some(number) = piece.job {
-            self.jobs[number].unsettled -= 1;
-            self.end_if_over(number);
+    #[cold]
+    fn note_failure(&mut self, number: usize, error: Error) {
+        let is_refusal = matches!(error.errno(), Errno::EACCES | Errno::EKEYREJECTED);
+        match self.in_flight.fallout {
+            // The stream will refuse it too.
+            Fallout::None => self.jobs[number].may_have_landed &= !is_refusal,
+            Fallout::Later => self.was_refused |= is_refusal,
+            Fallout::All => {}
         }
+        self.provider_has_failed = true;
+        self.fail(number, error);
     }
 
     /// Posts no more of a job, and keeps its first error.
     #[cold]
     fn fail(&mut self, number: usize, error: Error) {
-        if self.pipeline.is_ordered {
+        if self.pipeline.is_ordered || self.in_flight.fallout != Fallout::None {
             self.state = State::Halted;
         }
         let job = &mut self.jobs[number];
@@ -464,8 +451,14 @@ impl Transfers {
     /// Ends a job with its own error, or else with `outcome`.
     #[inline]
     fn end(&mut self, number: usize, outcome: Result<()>) {
-        let Job { to, ticket, kind, local, source, outcome: own, .. } = self.jobs.remove(number);
-        let outcome = own.and(outcome);
+        let Job { to, ticket, kind, local, source, remote, may_have_landed, outcome: own, .. } =
+            self.jobs.remove(number);
+        let outcome = match own.and(outcome) {
+            Err(cause) if may_have_landed && !self.was_refused => {
+                return self.doubts.push(Doubt { link: to.link, key: remote.key, cause, ticket });
+            }
+            outcome => outcome,
+        };
         if let (Source::Bounce(slot), Kind::Read | Kind::Payload, Ok(())) =
             (&source, kind, &outcome)
         {
@@ -492,9 +485,39 @@ impl Transfers {
         left.extend(self.waiting.drain(..));
         left.into_iter().for_each(|number| self.end(number, Err(cancelled())));
         self.pieces.clear();
-        self.read_back = None;
+        self.in_flight = InFlight::new(self.in_flight.fallout);
+        (self.is_greeting, self.was_refused) = (false, false);
+        self.cancel_until_reported();
+    }
+
+    fn cancel_until_reported(&mut self) {
         let is_unreported = self.pipeline.is_ordered && !self.accessed.is_empty();
         self.state = if is_unreported { State::Aborted } else { State::Sound };
+    }
+
+    /// Whether the provider has failed an operation since this was last asked.
+    #[inline]
+    pub fn take_provider_failure(&mut self) -> bool {
+        std::mem::take(&mut self.provider_has_failed)
+    }
+
+    /// The oldest write in doubt. No transfer starts or is posted while there is one.
+    #[inline]
+    pub fn doubt(&self) -> Option<&Doubt> {
+        self.doubts.first()
+    }
+
+    /// Takes one out, for the caller to end its link.
+    #[inline]
+    pub fn take_doubt(&mut self) -> Option<Doubt> {
+        self.doubts.pop()
+    }
+
+    /// Their region has closed, so the stream may have them. It will turn them away.
+    pub fn dismiss_doubts(&mut self) {
+        let ended = |Doubt { link, ticket, cause, .. }| (link, ticket, Err(cause));
+        self.accessed.extend(self.doubts.drain(..).map(ended));
+        self.cancel_until_reported();
     }
 
     /// Posts no more for a link, whose transfers end with `ECANCELED`. Says whether the provider
@@ -528,7 +551,7 @@ impl Transfers {
     /// Whether the provider has as many pieces as it may.
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.pieces.len() >= self.depth()
+        self.pieces.len() >= self.pipeline.depth
     }
 
     /// The link of each transfer that is waiting or under way.

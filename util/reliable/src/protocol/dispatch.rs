@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use weft_api::{Address, Errno, Result};
+use weft_api::{Address, Errno, Error, Result};
 use weft_auth::Proof;
 use weft_connect::{closed_here, peer_left};
 use weft_transport::{LinkId, SharedBytes, Sink, Written};
@@ -129,6 +129,13 @@ impl Protocol {
     pub fn close(&mut self, id: LinkId) {
         if let Some(link) = self.links.get_mut(id.0 as usize) {
             link.close();
+            self.links.enqueue(id.0 as usize);
+        }
+    }
+
+    pub fn fail(&mut self, id: LinkId, cause: Error) {
+        if let Some(link) = self.links.get_mut(id.0 as usize) {
+            link.end(cause);
             self.links.enqueue(id.0 as usize);
         }
     }
