@@ -112,6 +112,11 @@ fn connected_on(port: &Port, hints: Option<&Info>) -> Result<Info> {
 }
 
 fn connected(ports: &[Port], query: &Query<'_>) -> Result<Vec<Info>> {
+    if query.hints.is_some_and(|hints| hints.addr_format == AddressFormat::SOCKADDR_IB) {
+        return Err(Errno::ENODATA.because(
+            "it has no FI_SOCKADDR_IB: use the port's IP address (IPoIB), or else verbs;ofi_rxd",
+        ));
+    }
     let places = ip::offers(&[Info::default()], query, &settings::IFACE)?;
     let channel = cm::Channel::new()?;
     let (mut offers, mut passed_over) = (Vec::new(), Vec::new());

@@ -34,7 +34,8 @@ fn infiniband_socket_addresses_are_not_offered() {
     let query = weft_api::Query { hints: Some(&hints), ..Default::default() };
     let error = registry.build().offers(&query).unwrap_err();
     assert!(
-        error.errno() == Errno::ENODATA && error.to_string().contains("SOCKADDR_IB"),
+        error.errno() == Errno::ENODATA
+            && error.to_string().contains("SOCKADDR_IB: use the port's IP"),
         "{error}"
     );
 }

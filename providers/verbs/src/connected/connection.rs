@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
+use weft_api::settings::peer_timeout;
 use weft_api::{Errno, Error, Event, EventFailure, Result, Token};
 use weft_domain::{Endpoints, Events, Resources, Upkeep};
 use weft_ibverbs::cm::{self, Terms};
@@ -67,6 +68,8 @@ pub(super) struct Connections {
     channel: Arc<cm::Channel>,
     /// The most reads that the device serves, and starts, at once on one pair.
     reads: (u8, u8),
+    /// How often the device sends a packet again. To Soft-RoCE, 7 means for ever.
+    retries: u8,
 }
 
 impl Connection {
@@ -79,12 +82,27 @@ impl Connection {
     }
 }
 
+/// Shortens the path's wait for an acknowledgement, 4.096 µs times two to that power, until the
+/// device's tries only just last as long as `limit`. A longer one would slow recovery from a loss.
+fn ack_timeout(of_path: u8, retries: u8, limit: Option<Duration>) -> u8 {
+    let Some(each) = limit.map(|limit| limit / (u32::from(retries) + 1)) else { return of_path };
+    (1..of_path.min(32))
+        .find(|&power| Duration::from_nanos(4096 << power) >= each)
+        .unwrap_or(of_path)
+}
+
 impl Connections {
     pub fn new(queues: Queues, channel: Arc<cm::Channel>, port: &Port) -> Self {
         // 255 would ask librdmacm to choose.
         let depth = |most: i32| most.clamp(0, 254) as u8;
         let reads = (depth(port.limits.max_qp_rd_atom), depth(port.limits.max_qp_init_rd_atom));
-        Self { queues, all: Slab::new(), channel, reads }
+        Self {
+            queues,
+            all: Slab::new(),
+            channel,
+            reads,
+            retries: if port.is_soft_roce() { 6 } else { 7 },
+        }
     }
 
     /// Lets a new pair take receives. It answers a request with the vendor's options that both
@@ -106,6 +124,8 @@ impl Connections {
             let (mut attr, mask) = id.pair_attributes(state)?;
             attr.max_dest_rd_atomic = attr.max_dest_rd_atomic.min(self.reads.0);
             attr.max_rd_atomic = attr.max_rd_atomic.min(self.reads.1);
+            attr.retry_cnt = attr.retry_cnt.min(self.retries);
+            attr.timeout = ack_timeout(attr.timeout, attr.retry_cnt, peer_timeout());
             attr.min_rnr_timer = settings::MIN_RNR_TIMER.get() as u8;
             attr.ah_attr.sl =
                 settings::SERVICE_LEVEL.get().map_or(attr.ah_attr.sl, |level| level as u8);
@@ -328,5 +348,16 @@ impl Endpoints for Connections {
         // A peer that has hung up ends the wait for it.
         self.upkeep(resources, now);
         self.queues.part(resources, now)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_peer_timeout_shortens_the_devices_and_a_long_one_does_not() {
+        let seconds = [Some(1), Some(4), Some(120), None].map(|it| it.map(Duration::from_secs));
+        assert_eq!(seconds.map(|limit| ack_timeout(19, 7, limit)), [15, 17, 19, 19]);
     }
 }
