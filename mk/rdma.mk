@@ -1,5 +1,6 @@
 # make test-rdma  test verbs and efa on the host's RDMA device, or on Soft-RoCE in a virtual machine
 # make test-rdma-all  the same at full length, which under emulation takes many minutes
+# make test-rdma-hosts  cut and reset the links of verbs;ofi_rxm, between Soft-RoCE devices in a virtual machine
 # make test-iwarp SIW=PATH  test verbs on iWARP in a virtual machine; docs/providers/verbs.md says what PATH is
 
 RDMA_PACKAGES := busybox-static ibverbs-providers iproute2 kmod libclang-common-14-dev libclang1-14 \
@@ -14,7 +15,7 @@ WITH_RDMA_SYS = LIBCLANG_PATH=/usr/lib/llvm-14/lib $(CARGO)
 # The whole workspace, so that everything but rdma-sys is shared with the other builds.
 DEVICE_TESTS = --workspace --features weft-rdma-tests/device --test device
 
-.PHONY: lint-rdma test-rdma test-rdma-all test-iwarp rdma-packages $(STAGE)/rdma/device
+.PHONY: lint-rdma test-rdma test-rdma-all test-rdma-hosts test-iwarp rdma-packages $(STAGE)/rdma/device
 
 rdma-packages:
 	@mk/need $(RDMA_PACKAGES)
@@ -26,6 +27,10 @@ $(STAGE)/rdma/lib%.so.1: tests/stand-ins/%.c | rdma-packages
 $(STAGE)/rdma/peer-memory.so: tests/stand-ins/peer-memory.c $(STAND_INS)/libcuda.so.1 | rdma-packages
 	@mkdir -p $(@D)
 	$(CC) -O2 -g -Wall -Werror -fPIC -shared -o $@ $^ -Wl,-rpath,$(abspath $(STAND_INS)),--no-as-needed -libverbs
+
+$(STAGE)/rdma/late-flush.so: tests/stand-ins/late-flush.c | rdma-packages
+	@mkdir -p $(@D)
+	$(CC) -O2 -g -Wall -Werror -fPIC -shared -o $@ $< -Wl,--no-as-needed -libverbs
 
 $(STAGE)/rdma/mpi: tests/rdma/mpi.c | rdma-packages
 	@mkdir -p $(@D)
@@ -44,14 +49,17 @@ lint: lint-rdma
 lint-rdma: rdma-packages
 	$(WITH_RDMA_SYS) clippy $(DEVICE_TESTS) -- --deny warnings
 
-test-rdma: $(STAGE)/lib/libfabric.so.1 $(addprefix $(STAGE)/rdma/,libefa.so.1 libmlx5.so.1 peer-memory.so mpi work) \
+test-rdma: $(STAGE)/lib/libfabric.so.1 $(addprefix $(STAGE)/rdma/,libefa.so.1 libmlx5.so.1 peer-memory.so late-flush.so mpi work) \
 		$(if $(filter device,$(RDMA_CHECKS)),$(STAGE)/rdma/device)
 	tests/rdma/run $(STAGE) $(BUILT)/conformance $(RDMA_CHECKS)
+
+test-rdma-hosts: $(STAGE)/lib/libfabric.so.1 | rdma-packages
+	tests/rdma/hosts $(BUILT)/conformance --device-hosts --patience 40 --complete -p 'verbs;ofi_rxm'
 
 test-iwarp: $(STAGE)/lib/libfabric.so.1 $(STAGE)/rdma/device
 	@test -f "$(SIW)" || { echo "test-iwarp: SIW must be the path of a built siw.ko" >&2; exit 2; }
 	RDMA_VM_SECONDS=2400 RDMA_VM_SIW="$(SIW)" tests/rdma/vm tests/rdma/run $(STAGE) $(BUILT)/conformance iwarp
 
 test-rdma-all:
-	RDMA_VM_SECONDS=2400 $(MAKE) test-rdma PROFILE=quick CARGO_TARGETS="-p weft-lib -p weft-abi -p weft-tests" \
-		RDMA_CHECKS="device plain reliable hmem work pingpong interop mpi"
+	RDMA_VM_SECONDS=2400 $(MAKE) test-rdma test-rdma-hosts PROFILE=quick CARGO_TARGETS="-p weft-lib -p weft-abi -p weft-tests" \
+		RDMA_CHECKS="device plain reliable costs hmem work pingpong interop mpi"

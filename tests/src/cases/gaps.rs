@@ -3,7 +3,7 @@
 use rustix::process::Pid;
 
 use super::peers::{give_up_quickly, open_link, peer_timeout};
-use crate::harness::faults::{await_end, kill, reset_connections, resume, stop};
+use crate::harness::faults::{await_end, disconnect_rdma, kill, reset_connections, resume, stop};
 use crate::harness::hosts::become_host;
 use crate::harness::ledger::Outcome;
 use crate::harness::prelude::*;
@@ -141,6 +141,12 @@ fn receive_stream(node: &Node, lengths: &[usize], goes_on: bool) -> bool {
 }
 
 fn across_a_reset(job: &Job, lengths: &[usize], goes_on: bool) -> bool {
+    if job.target.provider == "verbs;ofi_rxm" {
+        become_host(job.rank);
+        return stream(job, lengths, goes_on, |_, _| {
+            assert!(disconnect_rdma() > 0, "there was no connection to end");
+        });
+    }
     if !["tcp", "tcp;ofi_rxm", "lnx", "ofi_mrail"].contains(&job.target.provider) {
         job.skip("it has no TCP connection to reset");
     }

@@ -48,8 +48,12 @@ fn ipv6_carries_messages(job: &Job) {
         job.skip("the kernel has no IPv6");
     }
     become_host(job.rank);
-    for rail in 0..2 {
-        run(&format!("ip address add fd00:{rail}::{}/64 dev eth0 nodad", job.rank + 1));
+    if job.options.device_hosts {
+        set_env("FI_VERBS_IFACE", &format!("fd00::{}/128", job.rank + 1));
+    } else {
+        for rail in 0..2 {
+            run(&format!("ip address add fd00:{rail}::{}/64 dev eth0 nodad", job.rank + 1));
+        }
     }
     set_env("FI_OFI_MRAIL_ADDR", &format!("fd00:0::{0},fd00:1::{0}", job.rank + 1));
     for setting in ["FI_TCP_IFACE", "FI_UDP_IFACE"] {
@@ -120,6 +124,9 @@ fn a_long_cut_fails_and_mends(job: &Job) {
 
 /// Rank 1's own addresses mean nothing to rank 0, which sees others in its packets.
 fn hide_behind_nat(job: &Job) {
+    if job.options.device_hosts {
+        job.skip("RoCE cannot pass NAT, since its checksum covers the IP addresses");
+    }
     become_host(job.rank);
     if job.rank == 1 {
         for rail in 0..2 {

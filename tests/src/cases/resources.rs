@@ -182,7 +182,10 @@ fn descriptors_run_out_and_come_back(job: &Job) {
         let _ = node.queue.wait(1, Some(millis(400)));
         processor_time() - before
     });
-    assert!(used < millis(60), "it spun for {used:?}");
+    // A device needs no descriptor for the caller, so this has a handshake in it, which is slow on
+    // the emulator that the patience is raised for.
+    let allowed = millis(60) * job.options.patience.as_secs().div_ceil(20).pow(2).min(4) as u32;
+    assert!(used < allowed, "it spun for {used:?}");
     node.get(1, 8);
     let complaints = job.log().lines().filter(|line| line.contains("escriptor")).count();
     // A transport with one socket or one device for all peers needs no further descriptor.

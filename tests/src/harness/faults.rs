@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::net::{connect_unspec, getpeername, ipproto, sockopt};
 use rustix::process::{
-    Pid, PidfdFlags, PidfdGetfdFlags, Signal, kill_process, pidfd_getfd, pidfd_open,
+    Pid, PidfdFlags, PidfdGetfdFlags, Signal, getpid, kill_process, pidfd_getfd, pidfd_open,
     test_kill_process,
 };
 
@@ -50,4 +50,25 @@ pub fn reset_connections(pid: Pid) -> usize {
     let connections: Vec<_> =
         numbers_in(pid, "fd").into_iter().filter_map(copy).filter(is_connection).collect();
     connections.iter().filter(|socket| connect_unspec(socket).is_ok()).count()
+}
+
+/// Has the kernel end each RDMA connection of this process, behind the library's back, and says how
+/// many identifiers took the command. The kernel takes none from another process.
+pub fn disconnect_rdma() -> usize {
+    /// From `rdma/rdma_user_cm.h`.
+    const DISCONNECT: u32 = 10;
+    /// Identifiers are numbered from zero across the machine, and each belongs to one channel.
+    const IDENTIFIERS: u32 = 256;
+    let is_channel = |number: &i32| {
+        let path = std::fs::read_link(format!("/proc/self/fd/{number}"));
+        path.is_ok_and(|path| path.ends_with("rdma_cm"))
+    };
+    let disconnect = |channel, id: u32| {
+        let lengths = [4u16, 0].map(u16::to_ne_bytes).concat();
+        let command = [&DISCONNECT.to_ne_bytes()[..], &lengths, &id.to_ne_bytes()].concat();
+        // SAFETY: the command is as long as we say.
+        unsafe { libc::write(channel, command.as_ptr().cast(), command.len()) > 0 }
+    };
+    let channels = numbers_in(getpid(), "fd").into_iter().filter(is_channel);
+    channels.map(|channel| (0..IDENTIFIERS).filter(|&id| disconnect(channel, id)).count()).sum()
 }

@@ -1,9 +1,18 @@
 //! Network namespaces: one around each case, and test hosts inside it.
+//!
+//! Soft-RoCE works only in the first namespace. There a host is a device with its own link.
 
 use std::os::fd::AsFd;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use rustix::mount::{MountFlags, MountPropagationFlags as Propagation, mount, mount_change};
 use rustix::process::{getegid, geteuid, getppid};
+
+/// How many hosts `tests/rdma/hosts` makes.
+const DEVICES: usize = 4;
+
+static ARE_DEVICES: AtomicBool = AtomicBool::new(false);
 
 /// Runs a command whose words have no spaces.
 #[track_caller]
@@ -19,6 +28,20 @@ fn unshare(flags: i32) {
     assert_eq!(outcome, 0, "cannot make a namespace: {}", std::io::Error::last_os_error());
 }
 
+/// Gives this process an empty `/dev/shm`.
+fn isolate_files() {
+    unshare(libc::CLONE_NEWNS);
+    mount_change("/", Propagation::PRIVATE | Propagation::REC).unwrap();
+    mount("tmpfs", "/dev/shm", "tmpfs", MountFlags::empty(), None).unwrap();
+}
+
+/// Has the hosts be those of `tests/rdma/hosts`, and plugs in what an earlier case left out.
+pub fn use_devices() {
+    ARE_DEVICES.store(true, Relaxed);
+    isolate_files();
+    (0..DEVICES).for_each(|number| plug(number, true));
+}
+
 /// Leaves this process with loopback alone and an empty `/dev/shm`.
 pub fn isolate(network: bool) {
     let (user, group) = (geteuid(), getegid());
@@ -29,12 +52,8 @@ pub fn isolate(network: bool) {
         std::fs::write("/proc/self/gid_map", format!("0 {} 1", group.as_raw())).unwrap();
     }
     if network {
-        unshare(libc::CLONE_NEWNET | libc::CLONE_NEWNS);
-        use rustix::mount::{
-            MountFlags, MountPropagationFlags as Propagation, mount, mount_change,
-        };
-        mount_change("/", Propagation::PRIVATE | Propagation::REC).unwrap();
-        mount("tmpfs", "/dev/shm", "tmpfs", MountFlags::empty(), None).unwrap();
+        unshare(libc::CLONE_NEWNET);
+        isolate_files();
         mount("sysfs", "/sys", "sysfs", MountFlags::empty(), None).ok();
         run("ip link set lo up");
     }
@@ -48,7 +67,11 @@ pub fn make_switch() {
 /// Moves this rank to a host of its own, whose `eth0` is on the first switch with the address
 /// 10.9.0.N and, for a second rail, 10.9.1.N.
 pub fn become_host(number: usize) {
-    make_host(number, 1);
+    if ARE_DEVICES.load(Relaxed) { choose_device(number) } else { make_host(number, 1) }
+}
+
+fn choose_device(number: usize) {
+    super::process::set_env("FI_VERBS_IFACE", &format!("10.9.0.{}/32", number + 1));
 }
 
 /// The same, but the second rail is `eth1`, on the second switch.
@@ -78,6 +101,9 @@ fn make_host(number: usize, links: usize) {
 
 /// Moves this rank to the host that another process has made.
 pub fn join_host(number: usize, founder: rustix::process::Pid) {
+    if ARE_DEVICES.load(Relaxed) {
+        return choose_device(number);
+    }
     let namespace = std::fs::File::open(format!("/proc/{}/ns/net", founder.as_raw_nonzero()));
     rustix::thread::move_into_link_name_space(namespace.unwrap().as_fd(), None).unwrap();
     choose_rails(number);

@@ -15,6 +15,7 @@ settings pass through.
       --largest BYTES    leave out longer transfers
       --brief            leave out floods and the longest transfers, except on shm and tcp
       --this-network     stay in the caller's network namespace, which has the device
+      --device-hosts     run only the cases that need hosts, on the RDMA devices that tests/rdma/hosts makes
       --patience SECONDS how long one step may take [20]
       --soak SECONDS     run the soak for that long on each provider, instead of the cases
   -j, --jobs COUNT       how many busy cases run at once [2]
@@ -33,6 +34,7 @@ pub struct Options {
     pub largest: usize,
     pub brief: bool,
     pub this_network: bool,
+    pub device_hosts: bool,
     pub patience: Duration,
     pub soak: Option<Duration>,
     pub jobs: usize,
@@ -55,6 +57,7 @@ impl Options {
             largest: line.opt_value_from_str("--largest")?.unwrap_or(usize::MAX),
             brief: line.contains("--brief"),
             this_network: line.contains("--this-network"),
+            device_hosts: line.contains("--device-hosts"),
             patience: Duration::from_secs(line.opt_value_from_str("--patience")?.unwrap_or(20)),
             soak: line.opt_value_from_str("--soak")?.map(Duration::from_secs),
             jobs: line.opt_value_from_str(["-j", "--jobs"])?.unwrap_or(2).max(1),

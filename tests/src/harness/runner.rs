@@ -88,21 +88,28 @@ impl Case {
         }
     }
 
-    /// How many of a job's parts it takes.
-    fn weight(&self) -> usize {
-        if self.waits { 1 } else { JOB }
+    /// How many of a job's parts it takes. There is only one set of devices.
+    fn weight(&self, options: &Options) -> usize {
+        match () {
+            () if options.device_hosts => options.jobs * JOB,
+            () if self.waits => 1,
+            () => JOB,
+        }
     }
 }
 
 /// Starts a case's ranks and waits for them. The first that fails or skips decides.
 fn supervise(options: &Options, target: &Target, case: &Case) -> i32 {
-    if case.hosts && options.this_network {
+    if options.device_hosts {
+        hosts::use_devices();
+    } else if case.hosts && options.this_network {
         eprintln!("skipped: it needs a network of its own");
         return SKIPPED;
-    }
-    hosts::isolate(!options.this_network);
-    if case.hosts {
-        hosts::make_switch();
+    } else {
+        hosts::isolate(!options.this_network);
+        if case.hosts {
+            hosts::make_switch();
+        }
     }
     for (name, value) in target.env {
         process::set_env(name, value);
@@ -171,7 +178,7 @@ fn start(options: &Options, target: &Target, case: &Case) -> (Pid, Running) {
             target: target.name(),
             output,
             start: Instant::now(),
-            weight: case.weight(),
+            weight: case.weight(options),
         },
     )
 }
@@ -237,9 +244,10 @@ pub fn run(options: &Options, targets: &[Target], cases: &[Case]) -> ExitCode {
             case.kinds.has(target.kind)
                 && case.only.is_none_or(|name| name == target.provider)
                 && case.except != Some(target.provider)
+                && (case.hosts || !options.device_hosts)
         };
         for case in cases.iter().filter(applies) {
-            while load(&running) + case.weight() > options.jobs * JOB {
+            while load(&running) + case.weight(options) > options.jobs * JOB {
                 reap(&mut running, &mut tallies, loud);
             }
             running.extend([start(options, target, case)]);
