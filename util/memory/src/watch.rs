@@ -4,10 +4,10 @@ use std::fs;
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use weft_api::Errno;
+use weft_api::{Errno, Error};
 
 use crate::monitor::{self, Monitor};
-use crate::{pages_of, round_out};
+use crate::{changes, pages_of, round_out};
 
 /// The sizes of huge pages that the kernel offers, smallest first.
 static HUGE_PAGES: LazyLock<Vec<usize>> = LazyLock::new(|| {
@@ -31,8 +31,12 @@ impl Watch {
     /// Gives `None` if there is no monitor, or it cannot watch that memory.
     pub fn start(range: &Range<usize>) -> Option<Self> {
         let monitor = monitor::current()?;
-        let watch =
-            |pages: Range<usize>| monitor.watch(pages.clone()).map(|()| Self { monitor, pages });
+        let watch = |pages: Range<usize>| {
+            monitor.watch(pages.clone())?;
+            // It may have reported what was there before, which must not end the new entry.
+            changes::apply();
+            Ok::<_, Error>(Self { monitor, pages })
+        };
         watch(pages_of(range))
             .or_else(|error| {
                 // userfaultfd takes only whole huge pages, and does not say which size it met.

@@ -146,6 +146,93 @@ fn memhooks_notices_a_detached_segment() {
     });
 }
 
+/// Puts a new segment in the place of some of the caller's pages.
+fn attach_over(at: usize, len: usize) {
+    // SAFETY: callers replace only their own mappings.
+    unsafe {
+        let id = libc::shmget(libc::IPC_PRIVATE, len, 0o600);
+        assert_eq!(libc::shmat(id, at as _, libc::SHM_REMAP) as usize, at);
+        libc::shmctl(id, libc::IPC_RMID, ptr::null_mut());
+    }
+}
+
+#[test]
+fn a_segment_that_is_attached_over_any_page_is_noticed() {
+    under(BOTH, || {
+        let page = rustix::param::page_size();
+        for (offset, len) in [(0, MIB), (0, page), (5 * page, page), (MIB - page, page)] {
+            let (cache, at) = (Cache::with_limits(ROOMY), map(0, MIB));
+            stamp_and_register(&cache, at, MIB);
+            attach_over(at + offset, len);
+            stamp_and_register(&cache, at, MIB);
+        }
+    });
+}
+
+#[test]
+fn what_follows_such_a_segment_does_not_pass_for_the_old_pages_once_it_is_watched() {
+    // SAFETY: every call is on mappings that the test made.
+    under(BOTH, || unsafe {
+        for is_moved_there in [false, true] {
+            let (cache, at, other) = (Cache::with_limits(ROOMY), map(0, MIB), map(0, MIB));
+            [at, other].into_iter().for_each(|at| stamp_and_register(&cache, at, MIB));
+            attach_over(at, MIB);
+            if is_moved_there {
+                let fixed = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+                assert_eq!(libc::mremap(other as _, MIB, MIB, fixed, at) as usize, at);
+            } else {
+                let request = Request { rights: 2, ..host(map(at, MIB), MIB) };
+                cache.get(&request, || Ok(0)).unwrap();
+                assert!(is_cached(&cache, &request));
+            }
+            stamp_and_register(&cache, at, MIB);
+        }
+    });
+}
+
+#[test]
+fn memory_in_several_mappings_is_kept() {
+    under(BOTH, || {
+        let (at, page) = (map(0, MIB), rustix::param::page_size());
+        // SAFETY: the page is the test's own, and is not written.
+        assert_eq!(unsafe { libc::mprotect((at + 3 * page) as _, page, libc::PROT_READ) }, 0);
+        notices(at, MIB, || _ = map(at, MIB));
+    });
+}
+
+#[test]
+fn a_hole_in_shared_memory_leaves_no_stale_registration() {
+    // SAFETY: the file and its mappings are the test's own.
+    under(&[""], || unsafe {
+        for sharing in [libc::MAP_SHARED, libc::MAP_PRIVATE] {
+            let (cache, file) = (Cache::with_limits(ROOMY), libc::memfd_create(c"".as_ptr(), 0));
+            // Anonymous pages come first.
+            let (at, rights) = (map(0, 2 * MIB), libc::PROT_READ | libc::PROT_WRITE);
+            libc::mmap((at + MIB) as _, MIB, rights, sharing | libc::MAP_FIXED, file, 0);
+            for _ in 0..2 {
+                assert_eq!([0, MIB as i64].map(|len| libc::ftruncate(file, len)), [0, 0]);
+                stamp_and_register(&cache, at + MIB, MIB);
+                stamp_and_register(&cache, at, 2 * MIB);
+            }
+            assert_eq!(cache.statistics().uncached, 4);
+        }
+    });
+}
+
+#[test]
+fn the_memory_of_a_library_is_not_kept_past_its_unloading() {
+    // SAFETY: the library is glibc's own, and nothing of it is used.
+    under(BOTH, || unsafe {
+        let library = libc::dlopen(c"libresolv.so.2".as_ptr(), libc::RTLD_NOW);
+        let at = libc::dlsym(library, c"inet_net_pton".as_ptr()) as usize;
+        assert!(!library.is_null() && at != 0);
+        let cache = Cache::with_limits(ROOMY);
+        cache.get(&host(at, 8), || Ok(0)).unwrap();
+        assert_eq!(libc::dlclose(library), 0);
+        assert!(!is_cached(&cache, &host(at, 8)));
+    });
+}
+
 #[test]
 fn eight_threads_that_reuse_addresses_never_get_a_stale_registration() {
     under(BOTH, || {
@@ -251,25 +338,28 @@ fn the_default_is_userfaultfd() {
 }
 
 #[test]
-fn memhooks_takes_over_where_userfaultfd_is_forbidden_unless_that_was_chosen() {
-    under(&["", "userfaultfd"], || {
+fn where_userfaultfd_is_forbidden_memhooks_must_be_asked_for() {
+    under(&["", "userfaultfd", "memhooks"], || {
         let refusal = libc::SECCOMP_RET_ERRNO | libc::EPERM as u32;
         filter_calls([libc::SYS_userfaultfd; 2], refusal, libc::SECCOMP_RET_ALLOW);
-        if env::var("FI_MR_CACHE_MONITOR").unwrap().is_empty() {
-            assert!(!caches_by_userfaultfd());
-        } else {
-            assert_uncached(map(0, MIB));
+        if env::var("FI_MR_CACHE_MONITOR").unwrap() == "memhooks" {
+            return assert!(!caches_by_userfaultfd());
         }
+        let (cache, at) = (Cache::with_limits(ROOMY), map(0, MIB));
+        stamp_and_register(&cache, at, MIB);
+        // SAFETY: the mapping is the test's own.
+        unsafe { libc::syscall(libc::SYS_madvise, at, MIB, libc::MADV_DONTNEED) };
+        stamp_and_register(&cache, at, MIB);
     });
 }
 
 #[test]
-fn memhooks_takes_over_on_an_old_kernel() {
+fn a_kernel_is_judged_by_what_it_does_and_not_by_its_release() {
     under(&[""], || {
         const UNAME26: libc::c_ulong = 0x2_0000;
         // SAFETY: it only has `uname` report Linux 2.6.
         assert_ne!(unsafe { libc::personality(UNAME26) }, -1);
-        assert!(!caches_by_userfaultfd());
+        assert!(caches_by_userfaultfd());
     });
 }
 
@@ -298,6 +388,9 @@ fn part_of_a_huge_page_is_kept_until_the_page_goes() {
     }
     under(BOTH, || {
         let (cache, at) = (Cache::with_limits(ROOMY), map_huge(0, 8 * MIB).unwrap());
+        let whole = Request { rights: 2, ..host(at + 2 * MIB, 6 * MIB) };
+        cache.get(&whole, || Ok(0)).unwrap();
+        assert!(is_cached(&cache, &whole));
         let [within, across] = [host(at + 5000, 300), host(at + 3 * MIB + 8, 2 * MIB)];
         let cached = || [&within, &across].map(|request| is_cached(&cache, request));
         [&within, &across].into_iter().for_each(|request| _ = cache.get(request, || Ok(0)));

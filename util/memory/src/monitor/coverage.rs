@@ -25,6 +25,18 @@ impl Coverage {
         bare
     }
 
+    /// The parts of a range that some watch covers.
+    pub fn covered(&self, range: Range<usize>) -> Vec<Range<usize>> {
+        if range.is_empty() {
+            return Vec::new();
+        }
+        let first = (range.start, self.before(range.start + 1));
+        let inner = self.0.range(range.start + 1..range.end).map(|(&at, &count)| (at, count));
+        let ends = inner.clone().map(|(at, _)| at).chain([range.end]);
+        let steps = [first].into_iter().chain(inner).zip(ends);
+        steps.filter(|((_, count), _)| *count > 0).map(|((start, _), end)| start..end).collect()
+    }
+
     fn before(&self, address: usize) -> usize {
         self.0.range(..address).next_back().map_or(0, |(_, &count)| count)
     }
@@ -53,6 +65,8 @@ mod tests {
     fn only_what_no_other_watch_covers_is_released() {
         let mut coverage = Coverage::default();
         [0..10, 3..5, 3..5, 8..12].into_iter().for_each(|range| coverage.add(range));
+        assert_eq!(coverage.covered(3..20), [3..5, 5..8, 8..10, 10..12]);
+        assert_eq!(coverage.covered(12..20), []);
         assert_eq!(coverage.remove(3..5), []);
         assert_eq!(coverage.remove(0..10), [0..3, 5..8]);
         assert_eq!(coverage.remove(8..12).pop(), Some(8..12));

@@ -68,7 +68,9 @@ unsafe extern "C" fn mremap(
 
 unsafe extern "C" fn madvise(address: usize, len: usize, advice: c_int) -> c_int {
     use libc::{MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE, MADV_REMOVE};
-    if matches!(advice, MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE | MADV_REMOVE) {
+    if matches!(advice, MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE | MADV_REMOVE)
+        || advice as u32 == linux_raw_sys::general::MADV_GUARD_INSTALL
+    {
         report(address, len);
     }
     // SAFETY: see above.
@@ -161,6 +163,33 @@ fn test_free() -> Result<()> {
         .ok_or_else(|| Errno::EOPNOTSUPP.because("its hooks did not see a large free"))
 }
 
+/// Whether some of the pages are a library's. The loader unmaps those with calls of its own.
+fn hold_a_library(mut pages: Range<usize>) -> bool {
+    unsafe extern "C" fn overlaps(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        pages: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader describes an object that stays during this call, and passes our range on.
+        let (object, pages, name, headers) = unsafe {
+            let object = &*object;
+            let headers = std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into());
+            (object, &*pages.cast::<Range<usize>>(), CStr::from_ptr(object.dlpi_name), headers)
+        };
+        let mut segments = headers.iter().filter(|header| header.p_type == libc::PT_LOAD);
+        let is_program = name.is_empty();
+        c_int::from(
+            !is_program
+                && segments.any(|header| {
+                    let start = object.dlpi_addr.wrapping_add(header.p_vaddr) as usize;
+                    start < pages.end && pages.start < start + header.p_memsz as usize
+                }),
+        )
+    }
+    // SAFETY: the function is given the range that it expects.
+    unsafe { libc::dl_iterate_phdr(Some(overlaps), (&raw mut pages).cast()) != 0 }
+}
+
 impl Memhooks {
     fn intact(&self) -> bool {
         self.0.iter().all(Patch::intact)
@@ -168,7 +197,10 @@ impl Memhooks {
 }
 
 impl Monitor for Memhooks {
-    fn watch(&self, _pages: Range<usize>) -> Result<()> {
+    fn watch(&self, pages: Range<usize>) -> Result<()> {
+        if hold_a_library(pages) {
+            return Err(Errno::EOPNOTSUPP.because("it is a library's, which may be unloaded"));
+        }
         let replaced = || Errno::EBUSY.because("another library has replaced the memory hooks");
         self.intact().then_some(()).ok_or_else(replaced)
     }
