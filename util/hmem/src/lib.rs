@@ -12,11 +12,11 @@ mod pool;
 mod rocr;
 mod runtimes;
 mod settings;
+mod shared;
 mod staging;
 mod ze;
 
 use std::os::fd::OwnedFd;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use weft_api::{DmaBuf, Errno, MemoryKind, Result, Segment};
 
@@ -28,10 +28,6 @@ pub use crate::runtimes::{available, supports};
 use crate::runtimes::{backend, backends};
 pub use crate::settings::{peer_to_peer_allowed, settings};
 pub use crate::staging::{Reader, Writer, read, write};
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Where a buffer of unknown kind lives.
 pub fn locate(segment: Segment) -> Result<Placement> {

@@ -1,46 +1,23 @@
 //! Copy streams and pinned buffers, borrowed for one transfer. Making either takes as long as many
 //! copies, so the process keeps all that it has made.
 
-use std::sync::Mutex;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-
 use weft_api::Result;
 
 use crate::backend::{CopyStream, Direction, Placement};
-use crate::lock;
 use crate::runtimes::backend;
+use crate::shared::{FreeList, Pool};
 
 /// Long enough to hide the few microseconds that a copy takes to start, and short enough to stay
 /// in the processor's cache.
 pub const BUFFER_LEN: usize = 512 << 10;
 
-/// Idle streams or buffers, by device. A process uses few devices.
-struct FreeList<T>(Mutex<Vec<(Placement, Vec<T>)>>);
-
-impl<T> FreeList<T> {
-    fn take(&self, placement: Placement) -> Option<T> {
-        lock(&self.0).iter_mut().find(|row| row.0 == placement)?.1.pop()
-    }
-
-    fn put(&self, placement: Placement, item: T) {
-        let mut rows = lock(&self.0);
-        match rows.iter_mut().find(|row| row.0 == placement) {
-            Some(row) => row.1.push(item),
-            None => rows.push((placement, vec![item])),
-        }
-    }
-}
-
-static STREAMS: FreeList<Box<dyn CopyStream>> = FreeList(Mutex::new(Vec::new()));
-static BUFFERS: FreeList<usize> = FreeList(Mutex::new(Vec::new()));
-
-static BUFFERS_IN_USE: AtomicUsize = AtomicUsize::new(0);
+static STREAMS: Pool<Box<dyn CopyStream>> = Pool::new();
+static BUFFERS: Pool<usize> = Pool::new();
 
 /// Whether another transfer may keep pinned buffers between calls. Each that waits for a slow peer
 /// holds two, so without a limit they would grow with the job.
 pub fn has_stages_to_spare() -> bool {
-    BUFFERS_IN_USE.load(Relaxed) * BUFFER_LEN < 32 << 20
+    BUFFERS.lends_fewer_than((32 << 20) / BUFFER_LEN)
 }
 
 /// A borrowed stream. Dropping it waits for its copy.
@@ -48,14 +25,15 @@ pub struct Copier {
     placement: Placement,
     /// Empty only while being dropped.
     stream: Option<Box<dyn CopyStream>>,
+    home: &'static FreeList<Box<dyn CopyStream>>,
     busy: bool,
 }
 
 impl Copier {
     pub fn borrow(placement: Placement) -> Result<Self> {
         let make = || backend(placement.kind)?.stream(placement.device);
-        let stream = STREAMS.take(placement).map_or_else(make, Ok)?;
-        Ok(Self { placement, stream: Some(stream), busy: false })
+        let (stream, home) = STREAMS.borrow(placement, make)?;
+        Ok(Self { placement, stream: Some(stream), home, busy: false })
     }
 
     /// Starts a copy, after the one before.
@@ -101,7 +79,7 @@ impl Drop for Copier {
         // Whoever cares about the outcome has asked already.
         _ = self.wait();
         if let Some(stream) = self.stream.take() {
-            STREAMS.put(self.placement, stream);
+            self.home.give_back(self.placement, stream);
         }
     }
 }
@@ -110,23 +88,19 @@ impl Drop for Copier {
 pub struct StagingBuffer {
     pub copier: Copier,
     pub address: usize,
+    home: &'static FreeList<usize>,
 }
 
 impl StagingBuffer {
     pub fn borrow(placement: Placement) -> Result<Self> {
         let copier = Copier::borrow(placement)?;
-        let address = match BUFFERS.take(placement) {
-            Some(address) => address,
-            None => {
-                let base =
-                    backend(placement.kind)?.allocate_pinned(placement.device, BUFFER_LEN)?;
-                // SAFETY: the allocation is this long, and no one else has it.
-                unsafe { base.write_bytes(0, BUFFER_LEN) };
-                base as usize
-            }
-        };
-        BUFFERS_IN_USE.fetch_add(1, Relaxed);
-        Ok(Self { copier, address })
+        let (address, home) = BUFFERS.borrow(placement, || -> Result<_> {
+            let base = backend(placement.kind)?.allocate_pinned(placement.device, BUFFER_LEN)?;
+            // SAFETY: the allocation is this long, and no one else has it.
+            unsafe { base.write_bytes(0, BUFFER_LEN) };
+            Ok(base as usize)
+        })?;
+        Ok(Self { copier, address, home })
     }
 
     /// The buffer, once the copy to or from it has ended.
@@ -140,7 +114,6 @@ impl StagingBuffer {
 impl Drop for StagingBuffer {
     fn drop(&mut self) {
         _ = self.copier.wait();
-        BUFFERS_IN_USE.fetch_sub(1, Relaxed);
-        BUFFERS.put(self.copier.placement, self.address);
+        self.home.give_back(self.copier.placement, self.address);
     }
 }

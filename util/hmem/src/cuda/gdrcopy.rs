@@ -1,14 +1,15 @@
 //! GDRCopy: pages of device memory mapped for the processor, which makes a short copy in a
 //! fraction of the time that a copy engine takes to start.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_ulong};
-use std::sync::Mutex;
 
 use dlopen2::wrapper::WrapperApi;
 use hashbrown::HashMap;
 
 use crate::backend::{Direction, load};
-use crate::{lock, settings};
+use crate::settings;
+use crate::shared::ReadMostly;
 
 const PAGE: usize = 64 << 10;
 /// Mappings use up the device's BAR1, of which there may be only 256 MiB for all processes.
@@ -16,7 +17,7 @@ const PAGE_LIMIT: usize = 256;
 /// Writes are combined, but each read crosses the bus by itself.
 const WRITE_LIMIT: usize = 8 << 10;
 const READ_LIMIT: usize = 256;
-/// With every page taken, one miss in this many looks for pages of freed memory.
+/// With every page taken, one in this many of a thread's misses looks for pages of freed memory.
 const SWEEP_INTERVAL: u64 = 1024;
 
 /// `gdr_mh_t`.
@@ -48,15 +49,15 @@ struct Api {
 pub struct Windows {
     api: &'static Api,
     session: usize,
-    /// Also keeps calls apart: the library is not thread-safe.
-    pages: Mutex<Pages>,
+    /// The library is not thread-safe. But a copy only reads its pin, so copies share the lock.
+    pages: ReadMostly<Pages>,
 }
 
-#[derive(Default)]
-struct Pages {
-    /// By allocation and page number. Small allocations share a page.
-    known: HashMap<(u64, usize), Page>,
-    misses: u64,
+/// By allocation and page number. Small allocations share a page.
+type Pages = HashMap<(u64, usize), Page>;
+
+thread_local! {
+    static MISSES: Cell<u64> = const { Cell::new(0) };
 }
 
 struct Page {
@@ -80,7 +81,7 @@ impl Windows {
             tracing::info!("not using GDRCopy: its kernel module gdrdrv does not answer");
             return None;
         }
-        Some(Self { api, session, pages: Mutex::default() })
+        Some(Self { api, session, pages: ReadMostly::default() })
     }
 
     /// Copies if that is short enough. `identify` gives the allocation at a device address.
@@ -102,14 +103,17 @@ impl Windows {
         };
         let offset = address % PAGE;
         let Some(id) = identify(address).filter(|_| offset + len <= PAGE) else { return false };
-        let mut pages = lock(&self.pages);
-        let key = (id, address / PAGE);
-        if !pages.known.contains_key(&key) && self.make_room(&mut pages, identify) {
-            pages.known.insert(key, Page { witness: address, mapping: self.map(address - offset) });
+        let (key, mut pages) = ((id, address / PAGE), self.pages.read());
+        if !pages.contains_key(&key) {
+            MISSES.set(MISSES.get() + 1);
+            if pages.len() >= PAGE_LIMIT && !MISSES.get().is_multiple_of(SWEEP_INTERVAL) {
+                return false;
+            }
+            drop(pages);
+            self.add(key, address, identify);
+            pages = self.pages.read();
         }
-        let Some((pin, at)) = pages.known.get(&key).and_then(|page| page.mapping) else {
-            return false;
-        };
+        let Some((pin, at)) = pages.get(&key).and_then(|page| page.mapping) else { return false };
         // SAFETY: the mapping shows the live allocation's page, and the range lies within it.
         0 == unsafe {
             match direction {
@@ -119,20 +123,23 @@ impl Windows {
         }
     }
 
-    /// Drops the pages of freed memory. Live ones stay: a pin costs more than many copies.
-    fn make_room(&self, pages: &mut Pages, identify: impl Fn(usize) -> Option<u64>) -> bool {
-        pages.misses += 1;
-        if pages.known.len() < PAGE_LIMIT || pages.misses.is_multiple_of(SWEEP_INTERVAL) {
-            let freed = pages.known.extract_if(|key, page| identify(page.witness) != Some(key.0));
-            for (pin, at) in freed.filter_map(|(_, page)| page.mapping) {
-                // SAFETY: the mapping is ours, and the lock keeps copies away.
-                unsafe {
-                    self.api.gdr_unmap(self.session, pin, at, PAGE);
-                    self.api.gdr_unpin_buffer(self.session, pin);
-                }
+    /// Maps the page of an address if there is room, after dropping those of freed memory. Live
+    /// ones stay: a pin costs more than many copies.
+    fn add(&self, key: (u64, usize), address: usize, identify: impl Fn(usize) -> Option<u64>) {
+        let mut pages = self.pages.write();
+        let freed = pages.extract_if(|key, page| identify(page.witness) != Some(key.0));
+        for (pin, at) in freed.filter_map(|(_, page)| page.mapping) {
+            // SAFETY: the mapping is ours, and the lock keeps copies away.
+            unsafe {
+                self.api.gdr_unmap(self.session, pin, at, PAGE);
+                self.api.gdr_unpin_buffer(self.session, pin);
             }
         }
-        pages.known.len() < PAGE_LIMIT
+        if pages.len() < PAGE_LIMIT {
+            pages
+                .entry(key)
+                .or_insert_with(|| Page { witness: address, mapping: self.map(key.1 * PAGE) });
+        }
     }
 
     fn map(&self, page: usize) -> Option<(Pin, usize)> {

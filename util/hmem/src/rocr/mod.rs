@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::{null, null_mut};
-use std::sync::Mutex;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::process::Pid;
@@ -16,10 +16,10 @@ use self::runtime::*;
 use crate::backend::{
     Allocation, Backend, CopyStream, Direction, Imported, IpcHandle, Placement, Residence, load,
 };
-use crate::lock;
+use crate::shared::ReadMostly;
 
 /// ROCr does not number allocations, so we do, by base address, until it reports each one freed.
-static IDS: Mutex<BTreeMap<usize, u64>> = Mutex::new(BTreeMap::new());
+static IDS: LazyLock<ReadMostly<BTreeMap<usize, u64>>> = LazyLock::new(Default::default);
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
 pub struct Rocr {
@@ -59,7 +59,7 @@ unsafe extern "C" fn collect(handle: Handle, list: *mut c_void) -> Status {
 }
 
 extern "C" fn forget(base: usize, _: *mut c_void) {
-    lock(&IDS).remove(&base);
+    IDS.write().remove(&base);
 }
 
 impl Rocr {
@@ -120,7 +120,7 @@ impl Rocr {
     /// The allocation's number. If the runtime will not report its end, each call gives a new one.
     fn identify(&self, info: &PointerInfo) -> u64 {
         let base = info.agent_base;
-        if let Some(&id) = lock(&IDS).get(&base) {
+        if let Some(&id) = IDS.read().get(&base) {
             return id;
         }
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
@@ -130,7 +130,7 @@ impl Rocr {
             self.runtime.hsa_amd_register_deallocation_callback(base, forget, null_mut())
         };
         if info.kind == POINTER_HSA && watch() == SUCCESS {
-            return *lock(&IDS).entry(base).or_insert(id);
+            return *IDS.write().entry(base).or_insert(id);
         }
         id
     }

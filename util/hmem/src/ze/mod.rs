@@ -9,7 +9,6 @@ mod loader;
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr::null_mut;
-use std::sync::Mutex;
 
 use hashbrown::HashMap;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
@@ -19,7 +18,7 @@ use self::loader::*;
 use crate::backend::{
     Allocation, Backend, CopyStream, Direction, Imported, IpcHandle, Placement, Residence, load,
 };
-use crate::lock;
+use crate::shared::ReadMostly;
 
 pub struct LevelZero {
     loader: &'static Loader,
@@ -31,12 +30,18 @@ pub struct LevelZero {
 
 /// What was last exported at each base address, with the allocation's id. The driver owns the
 /// descriptors, and some versions open another for each request.
-struct Exports<T>(Mutex<HashMap<usize, (u64, T)>>);
+struct Exports<T>(ReadMostly<HashMap<usize, (u64, T)>>);
 
 impl<T: Copy> Exports<T> {
     fn get(&self, of: &Allocation, export: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut known = lock(&self.0);
-        if let Some(&(_, made)) = known.get(&of.base).filter(|(id, _)| *id == of.id) {
+        let find = |known: &HashMap<usize, (u64, T)>| {
+            known.get(&of.base).filter(|(id, _)| *id == of.id).map(|&(_, made)| made)
+        };
+        if let Some(made) = find(&self.0.read()) {
+            return Ok(made);
+        }
+        let mut known = self.0.write();
+        if let Some(made) = find(&known) {
             return Ok(made);
         }
         export().inspect(|&made| _ = known.insert(of.base, (of.id, made)))
@@ -108,8 +113,8 @@ impl LevelZero {
             loader,
             contexts,
             devices,
-            dmabufs: Exports(Mutex::default()),
-            handles: Exports(Mutex::default()),
+            dmabufs: Exports(ReadMostly::default()),
+            handles: Exports(ReadMostly::default()),
         })
     }
 
