@@ -1,18 +1,24 @@
 //! The cache. Drivers and monitors are called, and registrations dropped, only outside its lock.
+//!
+//! A hit takes only its thread's shard of that lock, and counts itself in its thread's own line.
 
 use std::iter::Sum;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
+use crossbeam_utils::CachePadded;
+use crossbeam_utils::sync::ShardedLock;
 use hashbrown::HashMap;
+use thread_local::ThreadLocal;
 use weft_api::{Errno, MemoryKind, Result, headroom};
 use weft_runtime::service::{self, Task, TaskHandle};
 
 use crate::changes::{self, Audience, Discarded};
 use crate::index::Index;
 use crate::watch::Watch;
-use crate::{lock, monitor, settings};
+use crate::{monitor, read, settings, write};
 
 /// How often the service thread looks for device memory that has been freed. No driver reports
 /// that, and a registration keeps the memory from being allocated again.
@@ -97,6 +103,7 @@ struct Entry<T> {
 
 struct State<T> {
     entries: Index<Entry<T>>,
+    /// All but the hits.
     counts: Statistics,
     /// Whether a sweep is due, which is so while there are entries for device memory.
     is_swept: bool,
@@ -105,7 +112,8 @@ struct State<T> {
 /// Registrations of type `T`, each of which ends when it is dropped.
 pub struct Cache<T> {
     limits: Limits,
-    state: Mutex<State<T>>,
+    state: ShardedLock<State<T>>,
+    hits: ThreadLocal<CachePadded<AtomicU64>>,
     allocations: Allocations,
     this: Weak<Self>,
     /// Made with the first entry for device memory.
@@ -128,7 +136,8 @@ impl<T: Send + Sync + 'static> Cache<T> {
         let state = State { entries: Index::new(), counts: Statistics::default(), is_swept: false };
         let cache = Arc::new_cyclic(|this| Self {
             limits,
-            state: Mutex::new(state),
+            state: ShardedLock::new(state),
+            hits: ThreadLocal::new(),
             allocations,
             this: this.clone(),
             sweeper: OnceLock::new(),
@@ -160,7 +169,7 @@ impl<T: Send + Sync + 'static> Cache<T> {
 
     /// Drops every entry, and says how many there were.
     pub fn clear(&self) -> usize {
-        let mut state = lock(&self.state);
+        let mut state = write(&self.state);
         let entries = std::mem::replace(&mut state.entries, Index::new());
         state.counts.evictions += entries.len() as u64;
         drop(state);
@@ -177,17 +186,16 @@ impl<T: Send + Sync + 'static> Cache<T> {
     fn find(&self, request: &Request) -> Option<Arc<T>> {
         let suits =
             |entry: &Entry<T>| entry.rights == request.rights && entry.origin == request.origin;
-        let mut vouched = false;
+        let (hits, mut vouched) = (self.hits.get_or_default(), false);
         loop {
             monitor::settle();
             changes::apply();
-            let mut state = lock(&self.state);
+            let state = read(&self.state);
             let entry = state.entries.touch(&request.range, suits)?;
             let doubter = entry.watch.as_ref().map(Watch::monitor);
             let Some(monitor) = doubter.filter(|monitor| !vouched && monitor.doubts()) else {
-                let registration = Arc::clone(&entry.registration);
-                state.counts.hits += 1;
-                return Some(registration);
+                hits.store(hits.load(Relaxed) + 1, Relaxed);
+                return Some(Arc::clone(&entry.registration));
             };
             drop(state);
             // The monitor may have reported the entry's end while it answered, so look again.
@@ -208,7 +216,7 @@ impl<T: Send + Sync + 'static> Cache<T> {
         let sweeper = (fits && origin != Origin::Host).then(|| self.sweeper()).flatten();
         let registration = Arc::new(self.bypass(register)?);
         if watch.is_none() && sweeper.is_none() {
-            lock(&self.state).counts.uncached += 1;
+            write(&self.state).counts.uncached += 1;
             return Ok(registration);
         }
         if origin != Origin::Host {
@@ -216,7 +224,7 @@ impl<T: Send + Sync + 'static> Cache<T> {
         }
 
         let mut evicted = Vec::new();
-        let mut state = lock(&self.state);
+        let mut state = write(&self.state);
         if !state.entries.may_grow() {
             evicted.extend(state.entries.remove_oldest());
         }
@@ -241,7 +249,7 @@ impl<T: Send + Sync + 'static> Cache<T> {
 
     fn discard(&self, range: &Range<usize>, choose: impl Fn(&Entry<T>) -> bool) {
         let mut discarded = Vec::new();
-        let mut state = lock(&self.state);
+        let mut state = write(&self.state);
         state.entries.remove_overlapping(range, choose, &mut discarded);
         state.counts.invalidations += discarded.len() as u64;
         drop(state);
@@ -251,7 +259,7 @@ impl<T: Send + Sync + 'static> Cache<T> {
 impl<T: Send + Sync + 'static> Task for Cache<T> {
     /// Drops the entries of device memory that has been freed. It asks once for each allocation.
     fn run(&self, now: Instant, _prompted: bool) -> Option<Instant> {
-        let mut state = lock(&self.state);
+        let mut state = write(&self.state);
         let on_devices = state.entries.iter().filter(|(_, entry)| entry.origin != Origin::Host);
         let mut spans = HashMap::new();
         for (range, entry) in on_devices {
@@ -274,7 +282,7 @@ impl<T: Send + Sync + 'static> Task for Cache<T> {
 impl<T: Send + Sync + 'static> Audience for Cache<T> {
     fn forget(&self, changed: &[Range<usize>]) -> Discarded {
         let mut discarded = Vec::new();
-        let mut state = lock(&self.state);
+        let mut state = write(&self.state);
         for range in changed {
             state.entries.remove_overlapping(range, |_| true, &mut discarded);
         }
@@ -283,7 +291,8 @@ impl<T: Send + Sync + 'static> Audience for Cache<T> {
     }
 
     fn statistics(&self) -> Statistics {
-        let state = lock(&self.state);
-        Statistics { entries: state.entries.len(), bytes: state.entries.bytes(), ..state.counts }
+        let hits = self.hits.iter().map(|hits| hits.load(Relaxed)).sum();
+        let State { entries, counts, .. } = &*read(&self.state);
+        Statistics { hits, entries: entries.len(), bytes: entries.bytes(), ..*counts }
     }
 }

@@ -1,11 +1,15 @@
-//! Address ranges that may overlap, found in constant time and kept in order of use.
+//! Address ranges that may overlap, found in constant time and evicted by the clock algorithm.
 //!
 //! A range of at most 2^k bytes is filed under the one or two aligned cells of that size that it
 //! touches. Whatever covers an address is then one hash probe away for each size in use, however
 //! many ranges there are. Most lookups repeat a range's own start, which a second table answers;
 //! it is small enough to stay in the processor's cache.
+//!
+//! A lookup only marks its range, so that threads can make them at once. Eviction takes the oldest
+//! range, but gives a marked one a second chance as the newest.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use hashbrown::HashTable;
 use slab::Slab;
@@ -18,6 +22,7 @@ struct Node<T> {
     range: Range<usize>,
     older: u32,
     newer: u32,
+    is_marked: AtomicBool,
     value: T,
 }
 
@@ -89,12 +94,13 @@ impl<T> Index<T> {
         headroom::charge_doubling::<(Node<T>, [(u64, u32); 3])>(len, capacity).is_ok()
     }
 
-    /// Adds a range that is not empty, as the most recently used.
+    /// Adds a range that is not empty, as the newest.
     pub fn insert(&mut self, range: Range<usize>, value: T) {
         let size = size_of_range(&range);
         let cells = cells_of(&range, size);
         self.bytes += range.len();
-        let id = self.nodes.insert(Node { range, older: NONE, newer: NONE, value }) as u32;
+        let node = Node { range, older: NONE, newer: NONE, is_marked: false.into(), value };
+        let id = self.nodes.insert(node) as u32;
         for cell in cells {
             self.cells.insert_unique(hash(size, cell), (hash(size, cell), id), |entry| entry.0);
         }
@@ -105,9 +111,9 @@ impl<T> Index<T> {
         self.append(id);
     }
 
-    /// Finds an accepted value whose range holds all of `wanted`, and marks it as just used.
+    /// Finds an accepted value whose range holds all of `wanted`, and marks it.
     #[inline]
-    pub fn touch(&mut self, wanted: &Range<usize>, accept: impl Fn(&T) -> bool) -> Option<&mut T> {
+    pub fn touch(&self, wanted: &Range<usize>, accept: impl Fn(&T) -> bool) -> Option<&T> {
         let suits = |&id: &u32| {
             let Node { range, value, .. } = &self.nodes[id as usize];
             range.start <= wanted.start && wanted.end <= range.end && accept(value)
@@ -118,15 +124,21 @@ impl<T> Index<T> {
                 Some(self.cells.find(hash, |(filed, id)| *filed == hash && suits(id))?.1)
             })
         })?;
-        if id != self.newest {
-            self.unlink(id);
-            self.append(id);
+        let Node { is_marked, value, .. } = &self.nodes[id as usize];
+        // A store would take the line from the other threads.
+        if !is_marked.load(Relaxed) {
+            is_marked.store(true, Relaxed);
         }
-        Some(&mut self.nodes[id as usize].value)
+        Some(value)
     }
 
     pub fn remove_oldest(&mut self) -> Option<T> {
-        (self.oldest != NONE).then(|| self.remove(self.oldest))
+        while std::mem::take(self.nodes.get_mut(self.oldest as usize)?.is_marked.get_mut()) {
+            let id = self.oldest;
+            self.unlink(id);
+            self.append(id);
+        }
+        Some(self.remove(self.oldest))
     }
 
     /// Moves to `removed` every value that overlaps `changed` and is chosen.
@@ -177,7 +189,6 @@ impl<T> Index<T> {
         value
     }
 
-    #[inline]
     fn unlink(&mut self, id: u32) {
         let Node { older, newer, .. } = self.nodes[id as usize];
         *self.nodes.get_mut(older as usize).map_or(&mut self.oldest, |node| &mut node.newer) =
@@ -186,7 +197,6 @@ impl<T> Index<T> {
             older;
     }
 
-    #[inline]
     fn append(&mut self, id: u32) {
         let older = std::mem::replace(&mut self.newest, id);
         *self.nodes.get_mut(older as usize).map_or(&mut self.oldest, |node| &mut node.newer) = id;
@@ -211,11 +221,12 @@ mod tests {
         })]
 
         #[test]
-        fn behaves_like_a_list_in_order_of_use(
+        fn behaves_like_a_list_with_second_chances(
             steps in prop::collection::vec((0..8, 0..2000_usize, 1..600_usize, 0..8_usize), 1..200),
         ) {
             let mut index = Index::new();
             let mut list: Vec<(Range<usize>, usize)> = Vec::new();
+            let mut marked = std::collections::HashSet::new();
             for (name, (action, start, len, shrink)) in steps.into_iter().enumerate() {
                 let range = start..start + (len >> shrink).max(1);
                 match action {
@@ -226,10 +237,10 @@ mod tests {
                     4 | 5 => {
                         let covers = |held: &Range<usize>| held.start <= start && range.end <= held.end;
                         match index.touch(&range, |name| name % 3 != 0) {
-                            Some(&mut found) => {
-                                let entry = list.remove(list.iter().position(|e| e.1 == found).unwrap());
+                            Some(&found) => {
+                                let entry = list.iter().find(|e| e.1 == found).unwrap();
                                 prop_assert!(covers(&entry.0) && found % 3 != 0);
-                                list.push(entry);
+                                marked.insert(found);
                             }
                             None => prop_assert!(!list.iter().any(|e| covers(&e.0) && e.1 % 3 != 0)),
                         }
@@ -243,7 +254,12 @@ mod tests {
                         expected.sort_unstable();
                         prop_assert_eq!(removed, expected);
                     }
-                    _ => prop_assert_eq!(index.remove_oldest(), (!list.is_empty()).then(|| list.remove(0).1)),
+                    _ => {
+                        while list.first().is_some_and(|entry| marked.remove(&entry.1)) {
+                            list.rotate_left(1);
+                        }
+                        prop_assert_eq!(index.remove_oldest(), (!list.is_empty()).then(|| list.remove(0).1));
+                    }
                 }
                 prop_assert_eq!(index.len(), list.len());
                 prop_assert_eq!(index.bytes(), list.iter().map(|entry| entry.0.len()).sum::<usize>());

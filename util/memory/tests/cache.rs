@@ -525,6 +525,45 @@ fn an_imported_monitor_is_in_charge_until_it_is_withdrawn() {
     });
 }
 
+/// Keeps a lookup inside the cache until a second one is there too.
+#[derive(Default)]
+struct Meeting(AtomicU64);
+
+impl Monitor for Meeting {
+    fn watch(&self, _pages: Range<usize>) -> Result<()> {
+        Ok(())
+    }
+
+    fn unwatch(&self, _pages: Range<usize>) {}
+
+    fn doubts(&self) -> bool {
+        let start = Instant::now();
+        self.0.fetch_add(1, SeqCst);
+        while self.0.load(SeqCst) < 2 {
+            assert!(start.elapsed() < Duration::from_secs(10), "one lookup waits for the other");
+            thread::yield_now();
+        }
+        false
+    }
+
+    fn vouches_for(&self, _range: Range<usize>) -> bool {
+        true
+    }
+}
+
+#[test]
+fn two_threads_look_up_at_the_same_time() {
+    under(&[""], || {
+        let meeting = Arc::new(Meeting::default());
+        let _imported = import(meeting.clone()).unwrap();
+        let (cache, request) = (Cache::with_limits(ROOMY), host(map(0, MIB), MIB));
+        cache.get(&request, || Ok(0)).unwrap();
+        let look_up = || assert!(is_cached(&cache, &request));
+        thread::scope(|scope| (0..2).for_each(|_| _ = scope.spawn(look_up)));
+        assert_eq!((meeting.0.load(SeqCst), cache.statistics().hits), (2, 2));
+    });
+}
+
 fn device(range: Range<usize>, allocation: u64) -> Request {
     Request { range, rights: 1, origin: Origin::Device { kind: MemoryKind::CUDA, allocation } }
 }
@@ -542,7 +581,7 @@ fn rights_and_allocations_must_match_exactly() {
 }
 
 #[test]
-fn the_least_recently_used_go_first_under_both_limits() {
+fn the_oldest_unused_go_first_under_both_limits() {
     let cache = Cache::<u8>::with_devices(Limits { count: 3, bytes: 100 }, |_, _| Some(1));
     let add = |range| cache.get(&device(range, 1), || Ok(0)).unwrap();
     let held = [0..10, 10..20, 20..30, 0..10, 30..40].map(add);

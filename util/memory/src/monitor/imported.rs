@@ -1,23 +1,24 @@
 //! A monitor that the application lends, as Open MPI does through `fi_open("mr_cache")`.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex};
 
+use crossbeam_utils::sync::ShardedLock;
 use weft_api::{Errno, Result};
 
 use super::Monitor;
-use crate::{changes, lock};
+use crate::{changes, lock, read, write};
 
 static CURRENT: Mutex<Option<&'static Loan>> = Mutex::new(None);
 /// Loans are never freed. Listing them keeps an application's leak checker quiet.
 static EVER: Mutex<Vec<&'static Loan>> = Mutex::new(Vec::new());
 
 /// Outlives the lent monitor, since entries that are on their way out still refer to it.
-struct Loan(RwLock<Option<Arc<dyn Monitor>>>);
+struct Loan(ShardedLock<Option<Arc<dyn Monitor>>>);
 
 impl Loan {
     fn with<R>(&self, call: impl FnOnce(&dyn Monitor) -> R) -> Option<R> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner).as_deref().map(call)
+        read(&self.0).as_deref().map(call)
     }
 }
 
@@ -29,6 +30,10 @@ impl Monitor for Loan {
 
     fn unwatch(&self, pages: Range<usize>) {
         self.with(|monitor| monitor.unwatch(pages));
+    }
+
+    fn doubts(&self) -> bool {
+        self.with(|monitor| monitor.doubts()) != Some(false)
     }
 
     fn vouches_for(&self, range: Range<usize>) -> bool {
@@ -46,7 +51,7 @@ pub fn import(monitor: Arc<dyn Monitor>) -> Result<Import> {
     if current.is_some() {
         return Err(Errno::EBUSY.because("a memory monitor is imported already"));
     }
-    let loan = &*Box::leak(Box::new(Loan(RwLock::new(Some(monitor)))));
+    let loan = &*Box::leak(Box::new(Loan(ShardedLock::new(Some(monitor)))));
     lock(&EVER).push(loan);
     Ok(Import(current.insert(loan)))
 }
@@ -55,7 +60,7 @@ impl Drop for Import {
     fn drop(&mut self) {
         *lock(&CURRENT) = None;
         changes::evict(0, usize::MAX);
-        *self.0.0.write().unwrap_or_else(PoisonError::into_inner) = None;
+        *write(&self.0.0) = None;
     }
 }
 
