@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use weft_transport::{GRANT_LIMIT, Local, Ticket};
 
 use super::grant::{Joiner, Part};
-use super::region::Buffer;
+use super::region::part_of;
 use super::stripe_len;
 use crate::rails::mask::RailMask;
 use crate::rails::rail_set::RailSet;
@@ -28,19 +28,18 @@ impl Offers {
         (ticket, payload): (Ticket, Local<'_>),
         grant: &mut [u8; GRANT_LIMIT],
     ) -> Option<usize> {
-        let (payload, mut willing) = (Buffer::new(payload), subflows.reach().up);
+        let (len, mut willing) = (payload.segment.len, subflows.reach().up);
         // Whenever a rail declines or does not fit in the grant, the others share the payload anew.
         while willing.len() > 0 {
-            let stripe = stripe_len(payload.len(), willing.len());
+            let stripe = stripe_len(len, willing.len());
             let mut joiner = Joiner::new(grant, stripe)?;
             let (mut offered, mut is_whole) = (RailMask::default(), true);
-            for (rail, offset) in willing.iter().zip((0..payload.len()).step_by(stripe)) {
+            for (rail, offset) in willing.iter().zip((0..len).step_by(stripe)) {
                 let subflow = subflows.carrier(rail, None).expect("the rail is up");
-                let part = payload.lend(rail, (offset, stripe), |local| {
-                    // SAFETY: the caller's promise, for a part of the payload.
-                    Part::new(subflow.tag(), |room| unsafe {
-                        rails.plane(rail).offer(subflow.place.1, ticket, local, room)
-                    })
+                let local = part_of(payload, rail, (offset, stripe));
+                // SAFETY: the caller's promise, for a part of the payload.
+                let part = Part::new(subflow.tag(), |room| unsafe {
+                    rails.plane(rail).offer(subflow.place.1, ticket, local, room)
                 });
                 if let Some(part) = part {
                     offered = offered | RailMask::only(rail);

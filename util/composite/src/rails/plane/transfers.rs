@@ -17,10 +17,10 @@ use std::mem;
 use hashbrown::HashMap;
 use slab::Slab;
 use weft_api::{Errno, Error, Result};
-use weft_transport::{Intent, LinkId, Path, Remote, Sink, Start, Ticket, Transfer};
+use weft_transport::{Intent, LinkId, Local, Path, Remote, Sink, Start, Ticket, Transfer};
 
 use super::grant::Joined;
-use super::region::Buffer;
+use super::region::{Buffer, Handles, part_of};
 use super::stripe_len;
 use crate::rails::frame::SHORTEST_STRIPE;
 use crate::rails::mask::RailMask;
@@ -141,6 +141,7 @@ struct Posted {
 #[derive(Default)]
 pub struct Transfers {
     jobs: Slab<Job>,
+    handles: Handles,
     waiting: Vec<Stripe>,
     under_way: Slab<Posted>,
     /// Those of them that are a payload's, which keep the engine's ticket.
@@ -181,7 +182,7 @@ impl Transfers {
         let job = self.jobs.insert(Job {
             ticket,
             writes: writes && kind == Kind::Access,
-            local: Buffer::new(local),
+            local: self.handles.keep(local),
             target,
             stripe_len,
             // One more keeps it from ending before all have started.
@@ -198,7 +199,8 @@ impl Transfers {
             };
             let rail = rail.expect("there are enough rails");
             let ways = if kind == Kind::Payload { RailMask::only(rail) } else { all };
-            self.place(Stripe { job, offset, rail, rails: ways }, reach, (rails, subflows));
+            let stripe = Stripe { job, offset, rail, rails: ways };
+            self.place((stripe, Some(local)), reach, (rails, subflows));
         }
         let start = match self.jobs[job] {
             Job { stripes: 1, has_failed: true, .. } => Start::Declined,
@@ -217,10 +219,11 @@ impl Transfers {
         among.after(self.turn).inspect(|&rail| self.turn = rail)
     }
 
-    /// Gives a stripe to its rail or to another, has it wait, or fails its transfer.
+    /// Gives a stripe to its rail or to another, has it wait, or fails its transfer. `whole` is that
+    /// transfer's memory, while the engine lends its region.
     fn place(
         &mut self,
-        mut stripe: Stripe,
+        (mut stripe, whole): (Stripe, Option<Local<'_>>),
         reach: Reach,
         (rails, subflows): (&mut RailSet, &Subflows),
     ) {
@@ -234,7 +237,7 @@ impl Transfers {
                     Some(rail) => stripe.rail = rail,
                     None => self.jobs[stripe.job].has_failed = true,
                 }
-            } else if let Err(declined) = self.post(stripe, (rails, subflows)) {
+            } else if let Err(declined) = self.post((stripe, whole), (rails, subflows)) {
                 stripe = Stripe { rails: declined.rails.without(declined.rail), ..declined };
             } else {
                 return;
@@ -246,7 +249,7 @@ impl Transfers {
     /// Gives the stripe back if its rail declines it.
     fn post(
         &mut self,
-        stripe: Stripe,
+        (stripe, whole): (Stripe, Option<Local<'_>>),
         (rails, subflows): (&mut RailSet, &Subflows),
     ) -> Result<(), Stripe> {
         let (job, rail, key) = (&self.jobs[stripe.job], stripe.rail, self.under_way.vacant_key());
@@ -269,10 +272,15 @@ impl Transfers {
             return Err(stripe);
         };
         let (place, name, writes) = (subflow.place, subflow.name, job.writes);
-        let start = job.local.lend(rail, (stripe.offset, job.stripe_len), |local| {
+        let mut start = |local: Local<'_>| {
             // SAFETY: the promise of `start`, since a transfer ends only after all of its stripes.
             unsafe { rails.start(place, ticket, Transfer { writes, local, remote, more: true }) }
-        });
+        };
+        let range = (stripe.offset, job.stripe_len);
+        let start = match whole {
+            Some(whole) => start(part_of(whole, rail, range)),
+            None => job.local.lend(rail, range, start),
+        };
         match start {
             Start::Declined => return Err(stripe),
             Start::Done => self.count_off(stripe.job),
@@ -367,7 +375,7 @@ impl Transfers {
         if !self.waiting.is_empty() {
             let reach = subflows.reach();
             for stripe in mem::take(&mut self.waiting) {
-                self.place(stripe, reach, (rails, subflows));
+                self.place((stripe, None), reach, (rails, subflows));
             }
         }
     }
