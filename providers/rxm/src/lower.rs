@@ -81,7 +81,6 @@ pub struct Queues<'a> {
 pub struct Shared {
     fabric: Arc<dyn Fabric>,
     domain: Arc<LowerDomain>,
-    queue: Arc<SharedQueue>,
     /// `None` if the provider below has no RMA.
     pub registrar: Option<Arc<Registrar>>,
 }
@@ -94,10 +93,7 @@ impl Shared {
             return Err(Errno::EINVAL.because("the provider below ofi_rxm needs FI_MR_ENDPOINT"));
         }
         let domain = LowerDomain::shared(fabric.clone(), offer)?;
-        let (queue, registrar) = (domain.queue(0)?, Registrar::new(domain.clone(), upper));
-        // It is asked for now, so that asking cannot fail later.
-        queue.descriptor()?;
-        Ok(Self { fabric, domain, queue: SharedQueue::new(queue), registrar })
+        Ok(Self { fabric, registrar: Registrar::new(domain.clone(), upper), domain })
     }
 }
 
@@ -115,7 +111,11 @@ pub struct Lower {
 impl Lower {
     /// Starts to listen at `address`, or else at that of the domain's offer.
     pub fn open(shared: &Shared, address: Option<Address>) -> Result<Self> {
-        let Shared { fabric, domain, queue, registrar } = shared;
+        let Shared { fabric, domain, registrar } = shared;
+        let queue = domain.queue(0)?;
+        // It is asked for now, so that asking cannot fail later.
+        queue.descriptor()?;
+        let queue = SharedQueue::new(queue);
         let mut info = domain.info().clone();
         info.src_addr = address.or(info.src_addr);
         let limits = Limits::within(&info)?;

@@ -19,8 +19,8 @@ impl Fabric for UdpFabric {
         let addressing = Arc::new(SocketAddressing(info.addr_format));
         // Under manual progress an endpoint has no work for the service thread.
         Ok(Arc::new(UdpDomain(match info.domain.progress {
-            Progress::AUTO => Core::new(UdpEndpoints::default(), info, addressing)?,
-            _ => Core::unattended(UdpEndpoints::default(), info, addressing),
+            Progress::AUTO => Core::new(|_| UdpEndpoints::default(), info, addressing)?,
+            _ => Core::unattended(|_| UdpEndpoints::default(), info, addressing),
         })))
     }
 
@@ -33,7 +33,7 @@ struct UdpDomain(Arc<Core<UdpEndpoints>>);
 
 impl Domain for UdpDomain {
     fn endpoint(self: Arc<Self>, info: &Info, _token: Token) -> Result<Arc<dyn Endpoint>> {
-        Ok(Arc::new(UdpEndpoint::open(self.0.clone(), info)?))
+        Ok(Arc::new(UdpEndpoint::open(&self.0, info)?))
     }
 
     fn completion_queue(self: Arc<Self>, attr: &QueueAttr) -> Result<Arc<dyn CompletionQueue>> {

@@ -10,7 +10,7 @@ use weft_api::{
     Address, AddressFormat, Bind, Caps, Context, Endpoint, EndpointOption, Errno, Event, Flags,
     Group, Info, Message, PeerId, Resource, Result, Segment, Token, downcast, ip, layer_options,
 };
-use weft_domain::{Core, Events, Resources, State};
+use weft_domain::{Core, Events, Id, Resources, State, Worker};
 
 use crate::group::{self, Membership};
 use crate::send_batch::PendingSend;
@@ -27,32 +27,32 @@ const UNSUPPORTED: Flags = Flags::TAGGED
     .union(Flags::TRIGGER);
 
 pub struct UdpEndpoint {
-    core: Arc<Core<UdpEndpoints>>,
-    index: usize,
+    worker: Worker<UdpEndpoints>,
+    id: Id,
     longest: usize,
     bound: Mutex<Vec<Resource>>,
 }
 
 impl UdpEndpoint {
-    pub fn open(core: Arc<Core<UdpEndpoints>>, info: &Info) -> Result<Self> {
+    pub fn open(core: &Arc<Core<UdpEndpoints>>, info: &Info) -> Result<Self> {
         let address = match (&info.src_addr, info.addr_format) {
             (Some(address), _) => parse(address)?,
             (None, AddressFormat::SOCKADDR_IN6) => (Ipv6Addr::UNSPECIFIED, 0).into(),
             (None, _) => (Ipv4Addr::UNSPECIFIED, 0).into(),
         };
         let state = EndpointState::new(info, address)?;
-        let index = core.lock().endpoints.0.insert(state);
+        let (worker, id) = core.worker(|it| it.endpoints.0.insert(it.resources.new_id(), state))?;
         let longest = match info.endpoint.max_msg_size {
             0 => crate::longest_payload(info),
             size => size,
         };
-        Ok(Self { core, index, longest, bound: Mutex::default() })
+        Ok(Self { worker, id, longest, bound: Mutex::default() })
     }
 
     #[inline]
     fn with<T>(&self, action: impl FnOnce(&mut EndpointState, &mut Resources) -> T) -> T {
-        let State { endpoints, resources, .. } = &mut *self.core.lock();
-        action(&mut endpoints.0[self.index], resources)
+        let State { endpoints, resources, .. } = &mut *self.worker.lock();
+        action(&mut endpoints.0[self.id], resources)
     }
 
     #[inline]
@@ -70,10 +70,19 @@ impl UdpEndpoint {
 
     fn attach(&self, resource: Resource, flags: Bind) -> Result<()> {
         let (queue, counter) = match resource {
-            Resource::CompletionQueue(queue) => (Some(self.core.own_queue(queue)?.id()), None),
-            Resource::Counter(counter) => (None, Some(self.core.own_counter(counter)?.id())),
+            Resource::CompletionQueue(queue) => {
+                let queue = self.worker.core().own_queue(queue)?;
+                self.worker.join(queue.worker());
+                (Some(queue.id()), None)
+            }
+            Resource::Counter(counter) => {
+                let counter = self.worker.core().own_counter(counter)?;
+                self.worker.join(counter.worker());
+                (None, Some(counter.id()))
+            }
             Resource::AddressVector(vector) => {
-                let table = self.core.own_address_vector(vector)?.id();
+                let vector = self.worker.core().own_address_vector(vector)?;
+                let table = self.worker.bind_addresses(&vector);
                 return self.in_state(false, |state, _| match state.table {
                     Some(_) => Err(Errno::EINVAL.because("an address vector is already bound")),
                     None => {
@@ -262,8 +271,8 @@ impl Endpoint for UdpEndpoint {
 
 impl Drop for UdpEndpoint {
     fn drop(&mut self) {
-        let State { endpoints, resources, .. } = &mut *self.core.lock();
-        let mut state = endpoints.0.remove(self.index);
+        let State { endpoints, resources, .. } = &mut *self.worker.lock();
+        let mut state = endpoints.0.remove(self.id).expect("it is removed once");
         state.flush(resources);
         // Only watching can fail.
         let _ = state.set_watched(resources, false);

@@ -1,4 +1,4 @@
-//! An endpoint's state under its domain's lock: the socket, and the operations that wait.
+//! An endpoint's state under its worker's lock: the socket, and the operations that wait.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice};
@@ -13,7 +13,7 @@ use socket2::SockAddr;
 use weft_api::{
     Caps, Completion, Context, Errno, Error, Failure, Flags, Info, PeerId, Result, Segment,
 };
-use weft_domain::{AddressChange, Endpoints, Resources, TableId, Upkeep};
+use weft_domain::{AddressChange, Endpoints, IdMap, Resources, TableId, Upkeep};
 
 use crate::group::{self, Membership};
 use crate::receive_batch::ReceiveBatch;
@@ -240,7 +240,7 @@ fn destination<'a>(
     let number = table.entry(peer)?;
     Some(match known.entry(number.into()) {
         Entry::Occupied(entry) => entry.into_mut(),
-        Entry::Vacant(entry) => entry.insert(table.address(number).to_socket()?.into()),
+        Entry::Vacant(entry) => entry.insert(table.address(number)?.to_socket()?.into()),
     })
 }
 
@@ -261,11 +261,15 @@ fn report_send(
     }
 }
 
-/// A domain's endpoints.
+/// A worker's endpoints.
 #[derive(Default)]
-pub struct UdpEndpoints(pub Slab<EndpointState>);
+pub struct UdpEndpoints(pub IdMap<EndpointState>);
 
 impl Endpoints for UdpEndpoints {
+    fn absorb(&mut self, other: Self, _: &mut Resources) {
+        self.0.absorb(other.0);
+    }
+
     fn progress(&mut self, resources: &mut Resources) {
         self.0.iter_mut().for_each(|(_, endpoint)| endpoint.progress(resources));
     }

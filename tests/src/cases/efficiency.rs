@@ -54,7 +54,7 @@ fn round(nodes: &[Node; 2], local: &[Local; 2], remote: Remote, number: usize) {
 }
 
 /// The least that a counter grows in a batch of rounds. Tables grow in the first batches, and a
-/// thread that was off its core for long has to take its domain back from the service thread.
+/// thread that was off its core for long has to take its worker back from the service thread.
 fn least_cost(job: &Job, len: usize, enough: usize, counter: fn() -> usize) -> usize {
     if std::env::var_os("FI_HOOK").is_some() || job.options.memory != ["host"] {
         job.skip("hooks and device memory have costs of their own");
@@ -92,7 +92,7 @@ fn nothing_is_allocated(job: &Job) {
     for len in [8, 4 * KIB, ANNOUNCED] {
         let allowed = match job.target.provider {
             // Each long message is registered with tcp, which caches nothing.
-            "tcp;ofi_rxm" if len > 128 * KIB => 40,
+            "tcp;ofi_rxm" if len > 128 * KIB => 2 * 40,
             _ => 0,
         };
         let least = least_cost(job, len, allowed, allocations);

@@ -135,11 +135,6 @@ impl AddressLog {
     pub fn put_back(&mut self, record: Record) {
         self.pending.push_front(record);
     }
-
-    /// Whether a record was put back, and still waits.
-    pub fn is_behind(&self) -> bool {
-        !self.pending.is_empty()
-    }
 }
 
 impl Drop for AddressLog {

@@ -1,85 +1,73 @@
-//! The contents of an address vector: canonical addresses, numbered from zero.
+//! The contents of an address vector, which all the workers that use it share.
 //!
-//! An address costs its bytes without trailing zeros, an eight-byte entry and a slot of the hash
-//! index. The lowest free number is always given out next, as `FI_AV_TABLE` demands.
+//! What the data path asks is read without a lock: whether a number is in use, and its user id.
+//! Addresses are looked up under one, which a change holds only for itself. The workers are told of
+//! the change afterwards, and before the next begins.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-use std::hash::BuildHasher;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use hashbrown::{DefaultHashBuilder, HashTable};
+use crossbeam_utils::CachePadded;
 use weft_api::{Address, AvAttr, AvFlags, Errno, PeerId, Result, headroom};
 
+use crate::address_index::AddressIndex;
 use crate::address_log::{AddressLog, Record};
+use crate::{AddressChange, Segments, TableId, Users};
 
-/// How many addresses enter the main index together.
+/// How many changes to a named vector the workers are told of at a time.
 const BATCH: usize = 256;
 
-/// What happened to an entry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AddressChange {
-    /// The number now names an address.
-    Inserted(u32),
-    /// The number is free.
-    Removed(u32),
+/// The workers that use a table.
+pub(crate) trait Readers {
+    fn tell(&self, table: &AddressTable, changes: &[AddressChange]);
 }
 
-#[derive(Clone, Copy, Default)]
-struct Entry {
-    offset: u32,
-    stored: u8,
-    len: u8,
-    /// Insertions not yet removed; zero for a free number.
-    uses: u16,
-}
-
-impl Entry {
-    fn bytes(self, arena: &[u8]) -> &[u8] {
-        &arena[self.offset as usize..][..self.stored.into()]
-    }
-}
-
-fn trimmed(address: &[u8]) -> &[u8] {
-    &address[..address.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
+#[derive(Default)]
+struct UserId {
+    id: AtomicU64,
+    is_set: AtomicBool,
 }
 
 /// The contents of an address vector.
-#[derive(Default)]
 pub struct AddressTable {
-    entries: Vec<Entry>,
-    arena: Vec<u8>,
-    garbage: usize,
-    index: HashTable<u32>,
-    /// What the index holds when it has no tombstones.
-    index_room: usize,
-    /// The newest entries, with their hashes. A large index outgrows the caches, and its misses
-    /// overlap only when many entries go in back to back.
-    recent: HashTable<(u64, u32)>,
-    hasher: DefaultHashBuilder,
-    free: BinaryHeap<Reverse<u32>>,
-    user_ids: hashbrown::HashMap<u32, PeerId>,
+    rx_ctx_bits: u32,
     /// Whether entries without a user id are reported as unknown.
     hides_numbers: bool,
-    rx_ctx_bits: u32,
-    /// The file of a vector that processes share.
-    log: Option<AddressLog>,
+    /// A bit for each number.
+    in_use: Segments<AtomicU64>,
+    user_ids: Segments<UserId>,
+    id: TableId,
+    users: Users,
+    index: CachePadded<RwLock<AddressIndex>>,
+    /// Held throughout each change. It has the file of a vector that processes share.
+    editing: CachePadded<Mutex<Option<AddressLog>>>,
 }
 
 impl AddressTable {
-    /// A table with what `log` holds so far, or an empty one.
-    pub(crate) fn new(attr: &AvAttr, log: Option<AddressLog>) -> Result<Self> {
-        let hides_numbers = attr.flags.contains(AvFlags::AV_USER_ID);
-        let mut table =
-            Self { hides_numbers, rx_ctx_bits: attr.rx_ctx_bits, log, ..Self::default() };
-        table.refresh()?;
-        while table.is_behind() {
-            table.refresh()?;
+    pub(crate) fn new(id: TableId, attr: &AvAttr, log: Option<AddressLog>) -> Self {
+        Self {
+            rx_ctx_bits: attr.rx_ctx_bits,
+            hides_numbers: attr.flags.contains(AvFlags::AV_USER_ID),
+            in_use: Segments::new(),
+            user_ids: Segments::new(),
+            id,
+            users: Users::default(),
+            index: CachePadded::default(),
+            editing: Mutex::new(log).into(),
         }
-        Ok(table)
     }
 
-    pub(crate) fn log(&mut self) -> Option<&mut AddressLog> {
-        self.log.as_mut()
+    pub(crate) fn id(&self) -> TableId {
+        self.id
+    }
+
+    pub(crate) fn users(&self) -> &Users {
+        &self.users
+    }
+
+    fn index(&self) -> RwLockReadGuard<'_, AddressIndex> {
+        self.index.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// How many top bits of a peer's number choose its receive context.
@@ -88,54 +76,64 @@ impl AddressTable {
     }
 
     /// The entry that a peer's number names, if it is in use.
+    #[inline]
     pub fn entry(&self, peer: PeerId) -> Option<u32> {
         let number = u32::try_from(peer.0 & (u64::MAX >> self.rx_ctx_bits)).ok()?;
-        (self.entries.get(number as usize)?.uses > 0).then_some(number)
+        (self.in_use.get(number / 64)?.load(Relaxed) >> (number % 64) & 1 == 1).then_some(number)
     }
 
-    /// The address of an entry that is in use.
-    pub fn address(&self, number: u32) -> Address {
-        let entry = self.entries[number as usize];
-        let mut bytes = entry.bytes(&self.arena).to_vec();
-        bytes.resize(entry.len.into(), 0);
-        bytes.into()
+    /// The address of an entry, if that is in use.
+    pub fn address(&self, number: u32) -> Option<Address> {
+        self.index().address(number)
     }
 
     /// The entry of a canonical address.
     pub fn find(&self, address: &[u8]) -> Option<u32> {
-        let wanted = trimmed(address);
-        let same = |&number: &u32| self.entries[number as usize].bytes(&self.arena) == wanted;
-        let hash = self.hasher.hash_one(wanted);
-        let recent = self.recent.find(hash, |(known, number)| *known == hash && same(number));
-        recent.map(|(_, number)| number).or_else(|| self.index.find(hash, same)).copied()
+        self.index().find(address)
     }
 
     /// What completions report as the source of an entry's messages.
     #[inline]
     pub fn source(&self, number: u32) -> PeerId {
-        match self.user_ids.get(&number) {
-            Some(&id) => id,
+        match self.user_ids.get(number).filter(|user| user.is_set.load(Acquire)) {
+            Some(user) => PeerId(user.id.load(Relaxed)),
             None if self.hides_numbers => PeerId::ANY,
             None => PeerId(number.into()),
         }
     }
 
-    /// Catches up with what other processes did to a shared vector. The caller passes each change
-    /// on to its endpoints. It may stop short; the next call then goes on, or says why it cannot.
-    pub fn refresh(&mut self) -> Result<Vec<AddressChange>> {
-        let mut changes = Vec::new();
-        loop {
-            match self.replay_next(&mut changes) {
-                Ok(true) => {}
-                Err(error) if changes.is_empty() => return Err(error),
-                _ => return Ok(changes),
-            }
-        }
+    /// Waits for the change that is under way. The caller holds no worker's lock.
+    pub(crate) fn edit<'a>(&'a self, readers: &'a dyn Readers) -> Editor<'a> {
+        let log = self.editing.lock().unwrap_or_else(PoisonError::into_inner);
+        Editor { table: self, log, readers }
+    }
+}
+
+/// The sole right to change a table.
+pub(crate) struct Editor<'a> {
+    table: &'a AddressTable,
+    log: MutexGuard<'a, Option<AddressLog>>,
+    readers: &'a dyn Readers,
+}
+
+impl Editor<'_> {
+    fn index(&self) -> RwLockWriteGuard<'_, AddressIndex> {
+        self.table.index.write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Whether the last refresh stopped short.
-    pub(crate) fn is_behind(&self) -> bool {
-        self.log.as_ref().is_some_and(AddressLog::is_behind)
+    /// Catches up with what other processes did to a named vector, and says whether that was anything.
+    pub fn refresh(&mut self) -> Result<bool> {
+        let (mut changes, mut has_changed) = (Vec::new(), false);
+        loop {
+            let more = self.replay_next(&mut changes);
+            if !changes.is_empty() && (more != Ok(true) || changes.len() == BATCH) {
+                self.readers.tell(self.table, &std::mem::take(&mut changes));
+                has_changed = true;
+            }
+            if !more? {
+                return Ok(has_changed);
+            }
+        }
     }
 
     /// Returns whether there was a record. One that finds no memory is kept, since skipping it
@@ -144,9 +142,7 @@ impl AddressTable {
         let Some(record) = self.log.as_mut().map_or(Ok(None), AddressLog::take_next)? else {
             return Ok(false);
         };
-        // A few changes are left to the spare memory, so that removing works when that is short.
-        let room = if changes.len() < BATCH { Ok(()) } else { headroom::reserve(changes, 1) };
-        match room.and_then(|()| self.apply(&record)) {
+        match self.apply(&record) {
             Ok(change) => changes.extend(change),
             Err(error) if error.errno() == Errno::ENOMEM => {
                 self.log.as_mut().expect("the record came from it").put_back(record);
@@ -158,205 +154,69 @@ impl AddressTable {
         Ok(true)
     }
 
-    pub(crate) fn numbers(&self) -> impl Iterator<Item = u32> {
-        (0..).zip(&self.entries).filter(|(_, entry)| entry.uses > 0).map(|(number, _)| number)
+    fn apply(&self, record: &Record) -> Result<Option<AddressChange>> {
+        let mut index = self.index();
+        let change = match record {
+            Record::Insert(address) => {
+                self.table.in_use.make(index.end() / 64)?;
+                index.insert(address)?
+            }
+            Record::Remove(number) => index.remove(*number),
+        };
+        if let Some(AddressChange::Inserted(number) | AddressChange::Removed(number)) = change {
+            let word = self.table.in_use.get(number / 64).expect("room has been made");
+            word.store(word.load(Relaxed) ^ 1 << (number % 64), Relaxed);
+            self.table.user_ids.get(number).inspect(|user| user.is_set.store(false, Relaxed));
+        }
+        Ok(change)
     }
 
-    pub(crate) fn set_user_id(&mut self, number: u32, id: PeerId) -> Result<()> {
-        headroom::charge_doubling::<(u32, PeerId)>(self.user_ids.len(), self.user_ids.capacity())?;
-        self.user_ids.try_reserve(1).map_err(headroom::refused)?;
-        self.user_ids.insert(number, id);
+    fn record(&mut self, record: &Record) -> Result<()> {
+        if let Some(log) = &mut *self.log {
+            log.append(record)?;
+            self.refresh()?;
+        } else if let Some(change) = self.apply(record)? {
+            self.readers.tell(self.table, &[change]);
+        }
         Ok(())
     }
 
-    pub(crate) fn apply(&mut self, record: &Record) -> Result<Option<AddressChange>> {
-        match record {
-            Record::Insert(address) => self.insert(address),
-            Record::Remove(number) => Ok(self.remove(*number)),
+    pub fn insert(&mut self, address: Address) -> Result<u32> {
+        if self.log.is_some() {
+            // What is in the file cannot be taken back.
+            self.refresh()?;
+            self.table.in_use.make(self.index().end() / 64)?;
+            self.index().make_room(address.len())?;
         }
+        self.record(&Record::Insert(address.clone()))?;
+        (self.table.find(&address))
+            .ok_or_else(|| Errno::EADDRNOTAVAIL.because("another process removed the address"))
     }
 
-    fn insert(&mut self, address: &[u8]) -> Result<Option<AddressChange>> {
-        if let Some(number) = self.find(address) {
-            let uses = &mut self.entries[number as usize].uses;
-            *uses = uses.saturating_add(1);
-            return Ok(None);
-        }
-        let len = u8::try_from(address.len())
-            .map_err(|_| Errno::EINVAL.because("an address may have at most 255 bytes"))?;
-        let stored = trimmed(address);
-        self.make_room(stored.len())?;
-        let offset = u32::try_from(self.arena.len())
-            .map_err(|_| Errno::ENOSPC.because("the address vector holds 4 GiB of addresses"))?;
-        self.arena.extend_from_slice(stored);
-        let number = self.free.pop().map_or(self.entries.len() as u32, |Reverse(number)| number);
-        if number as usize == self.entries.len() {
-            self.entries.push(Entry::default());
-        }
-        self.entries[number as usize] = Entry { offset, stored: stored.len() as u8, len, uses: 1 };
-        let hash = self.hasher.hash_one(stored);
-        self.recent.insert_unique(hash, (hash, number), |&(hash, _)| hash);
-        Ok(Some(AddressChange::Inserted(number)))
-    }
-
-    /// Makes sure that a new address of `len` bytes, and its removal, need no table to grow.
-    pub(crate) fn make_room(&mut self, len: usize) -> Result<()> {
-        if self.recent.len() == BATCH {
-            self.settle_recent()?;
-        }
-        if self.free.is_empty() {
-            headroom::reserve(&mut self.entries, 1)?;
-            if self.free.capacity() <= self.entries.len() {
-                headroom::charge(self.entries.capacity() * size_of::<u32>())?;
-                self.free.try_reserve_exact(self.entries.capacity()).map_err(headroom::refused)?;
-            }
-        }
-        headroom::reserve(&mut self.arena, len).or_else(|error| {
-            // A sixteenth of garbage pays for compacting, as there is no other way.
-            if self.garbage < len.max(self.arena.len() / 16) {
-                return Err(error);
-            }
-            self.compact()
+    pub fn entry(&mut self, peer: PeerId) -> Result<u32> {
+        self.refresh()?;
+        self.table.entry(peer).ok_or_else(|| {
+            Errno::EINVAL.because(format!("the address vector has no entry {}", peer.0))
         })
     }
 
-    fn settle_recent(&mut self) -> Result<()> {
-        let Self { entries, arena, index, index_room, recent, hasher, .. } = self;
-        let hash = |&number: &u32| hasher.hash_one(entries[number as usize].bytes(arena));
-        let add = |index: &mut HashTable<u32>, batch: &[(u64, u32)]| {
-            batch.iter().for_each(|&(known, number)| _ = index.insert_unique(known, number, hash));
-        };
-        let used = index.len() + recent.len();
-        if used <= index.capacity() {
-            add(index, &recent.drain().collect::<Vec<_>>());
-            return Ok(());
-        }
-        // Left to grow by itself, the index would reread the addresses in its own random order.
-        // Its size counts free entries too, so that rebuilding costs a constant for each insertion.
-        if used * 3 / 2 > *index_room {
-            let (mut larger, wanted) = (HashTable::new(), entries.len() * 3 / 2);
-            let slots = (wanted * 8 / 7).next_power_of_two();
-            headroom::charge(slots * (size_of::<u32>() + 1))?;
-            larger.try_reserve(wanted, hash).map_err(headroom::refused)?;
-            (*index_room, *index) = (larger.capacity(), larger);
-        }
-        index.clear();
-        recent.clear();
-        let mut batch = Vec::new();
-        for (first, entries) in (0..).step_by(BATCH).zip(entries.chunks(BATCH)) {
-            let used = (first..).zip(entries).filter(|(_, entry)| entry.uses > 0);
-            batch.clear();
-            batch.extend(used.map(|(number, _)| (hash(&number), number)));
-            add(index, &batch);
-        }
+    pub fn remove(&mut self, peer: PeerId) -> Result<()> {
+        let number = self.entry(peer)?;
+        self.record(&Record::Remove(number))
+    }
+
+    pub fn set_user_id(&mut self, peer: PeerId, id: PeerId) -> Result<()> {
+        let user = self.table.user_ids.make(self.entry(peer)?)?;
+        user.id.store(id.0, Relaxed);
+        user.is_set.store(true, Release);
         Ok(())
     }
 
-    fn remove(&mut self, number: u32) -> Option<AddressChange> {
-        let entry = self.entries.get_mut(number as usize)?;
-        entry.uses = entry.uses.checked_sub(1)?;
-        if entry.uses > 0 {
-            return None;
-        }
-        let hash = self.hasher.hash_one(entry.bytes(&self.arena));
-        match self.recent.find_entry(hash, |&(_, known)| known == number) {
-            Ok(recent) => _ = recent.remove(),
-            Err(_) => _ = self.index.find_entry(hash, |&known| known == number).ok()?.remove(),
-        }
-        self.garbage += usize::from(entry.stored);
-        self.free.push(Reverse(number));
-        self.user_ids.remove(&number);
-        // Compacting visits every entry, so it waits until that much garbage pays for it.
-        if self.garbage > (self.arena.len() / 2).max(self.entries.len()) {
-            // Without memory for that, the garbage stays.
-            let _ = self.compact();
-        }
-        Some(AddressChange::Removed(number))
-    }
-
-    /// Moves the addresses in use to the start of the arena, in place.
-    fn compact(&mut self) -> Result<()> {
-        let mut order = Vec::new();
-        order.try_reserve_exact(self.entries.len() - self.free.len()).map_err(headroom::refused)?;
-        order.extend(self.numbers());
-        order.sort_unstable_by_key(|&number| self.entries[number as usize].offset);
-        let mut end = 0;
-        for number in order {
-            let entry = &mut self.entries[number as usize];
-            let (from, len) = (entry.offset as usize, usize::from(entry.stored));
-            self.arena.copy_within(from..from + len, end);
-            entry.offset = end as u32;
-            end += len;
-        }
-        self.arena.truncate(end);
-        self.garbage = 0;
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    #[test]
-    fn addresses_stay_findable_as_the_index_grows_around_removals() {
-        let mut table = AddressTable::default();
-        let mut numbers: Vec<Option<u32>> = Vec::new();
-        for host in 0..20 * BATCH {
-            let Ok(Some(AddressChange::Inserted(number))) = table.insert(&host.to_be_bytes())
-            else {
-                panic!("host {host} is not new");
-            };
-            numbers.push(Some(number));
-            // One that is still recent, or one that has long been in the main index.
-            let victim = match host % 5 {
-                1 => host - 1,
-                3 => host / 2,
-                _ => continue,
-            };
-            if let Some(number) = numbers[victim].take() {
-                assert_eq!(table.remove(number), Some(AddressChange::Removed(number)));
-            }
-        }
-        for (host, &number) in numbers.iter().enumerate() {
-            assert_eq!(table.find(&host.to_be_bytes()), number, "host {host}");
-        }
-        assert_eq!(table.index.len() + table.recent.len(), numbers.iter().flatten().count());
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn behaves_as_a_plain_list(steps in prop::collection::vec((any::<bool>(), 0u8..12), 0..200)) {
-            let mut table = AddressTable::default();
-            let mut plain: Vec<(Vec<u8>, u32)> = Vec::new();
-            for (insert, value) in steps {
-                if insert {
-                    let address = vec![7, 0, value, 0];
-                    table.insert(&address).unwrap();
-                    let known = plain.iter().position(|(known, uses)| *known == address && *uses > 0);
-                    match known.or(plain.iter().position(|(_, uses)| *uses == 0)) {
-                        Some(at) => plain[at] = (address, plain[at].1 + 1),
-                        None => plain.push((address, 1)),
-                    }
-                } else {
-                    table.remove(value.into());
-                    if let Some((_, uses)) = plain.get_mut(usize::from(value)) {
-                        *uses = uses.saturating_sub(1);
-                    }
-                }
-                for (number, (address, uses)) in (0..).zip(&plain) {
-                    prop_assert_eq!(table.entry(PeerId(number.into())).is_some(), *uses > 0);
-                    if *uses > 0 {
-                        prop_assert_eq!(&*table.address(number), &address[..]);
-                        prop_assert_eq!(table.find(address), Some(number));
-                    }
-                }
-            }
-        }
+    pub fn peers(&mut self) -> Result<Vec<PeerId>> {
+        self.refresh()?;
+        let (index, mut peers) = (self.table.index(), Vec::new());
+        headroom::reserve(&mut peers, index.numbers().count())?;
+        peers.extend(index.numbers().map(|number| PeerId(number.into())));
+        Ok(peers)
     }
 }

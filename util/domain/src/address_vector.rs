@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use weft_api::{
-    Address, AddressFormat, AddressVector, AvAttr, AvFlags, Errno, PeerId, Result, downcast,
-    headroom,
+    Address, AddressFormat, AddressVector, AvAttr, AvFlags, Errno, PeerId, Result, headroom,
 };
 
-use crate::address_log::{AddressLog, Record};
-use crate::{AddressTable, Core, Endpoints, State, TableId};
+use crate::address_log::AddressLog;
+use crate::address_table::Editor;
+use crate::{AddressTable, Core, Endpoints, TableId};
 
 /// An address vector of a [`Core`].
 pub struct AddressVectorHandle<E: Endpoints> {
     core: Arc<Core<E>>,
-    id: TableId,
+    table: Arc<AddressTable>,
 }
 
 impl<E: Endpoints> AddressVectorHandle<E> {
@@ -30,47 +30,22 @@ impl<E: Endpoints> AddressVectorHandle<E> {
             return Err(Errno::EINVAL.because("FI_READ needs the name of a shared address vector"));
         }
         let log = attr.name.as_deref().map(|name| AddressLog::open(name, read_only)).transpose()?;
-        let table = AddressTable::new(attr, log)?;
-        let resources = &mut core.lock().resources;
-        resources.charge_for_table()?;
-        let id = resources.add_table(table);
-        Ok(Arc::new(Self { core: core.clone(), id }))
+        headroom::charge(headroom::SMALL_OBJECT + size_of::<AddressTable>())?;
+        let table = Arc::new(AddressTable::new(TableId(core.new_id()), attr, log));
+        table.edit(&**core).refresh()?;
+        Ok(Arc::new(Self { core: core.clone(), table }))
     }
 
-    pub(crate) fn downcast(
-        core: &Arc<Core<E>>,
-        vector: Arc<dyn AddressVector>,
-    ) -> Result<Arc<Self>> {
-        let vector = downcast::<Self>(vector)?;
-        core.check_owns(&vector.core, "address vector").map(|()| vector)
+    pub(crate) fn core(&self) -> &Arc<Core<E>> {
+        &self.core
     }
 
-    /// Its place in the domain's resources.
-    pub fn id(&self) -> TableId {
-        self.id
+    pub(crate) fn table(&self) -> &Arc<AddressTable> {
+        &self.table
     }
 
-    fn record(&self, state: &mut State<E>, record: &Record) -> Result<()> {
-        if let Some(log) = state.resources[self.id].log() {
-            log.append(record)?;
-            self.catch_up(state)?;
-        } else if let Some(change) = state.resources[self.id].apply(record)? {
-            state.endpoints.address_changed(&mut state.resources, self.id, change);
-        }
-        Ok(())
-    }
-
-    fn catch_up(&self, state: &mut State<E>) -> Result<()> {
-        while state.refresh_addresses(self.id)? && state.resources[self.id].is_behind() {}
-        Ok(())
-    }
-
-    fn entry(&self, state: &mut State<E>, peer: PeerId) -> Result<u32> {
-        self.catch_up(state)?;
-        let entry = state.resources[self.id].entry(peer);
-        entry.ok_or_else(|| {
-            Errno::EINVAL.because(format!("the address vector has no entry {}", peer.0))
-        })
+    fn edit(&self) -> Editor<'_> {
+        self.table.edit(&*self.core)
     }
 }
 
@@ -88,17 +63,7 @@ impl<E: Endpoints> AddressVector for AddressVectorHandle<E> {
             return Err(Errno::EBADFLAGS.because("address vectors hold no authorization keys"));
         }
         let address = self.core.addressing().canonical(address)?;
-        let state = &mut *self.core.lock();
-        if state.resources[self.id].log().is_some() {
-            // What is in the file cannot be taken back.
-            self.catch_up(state)?;
-            state.resources[self.id].make_room(address.len())?;
-        }
-        self.record(state, &Record::Insert(address.clone()))?;
-        let number = state.resources[self.id].find(&address);
-        let number = number
-            .ok_or_else(|| Errno::EADDRNOTAVAIL.because("another process removed the address"))?;
-        Ok(PeerId(number.into()))
+        Ok(PeerId(self.edit().insert(address)?.into()))
     }
 
     fn insert_service(
@@ -111,30 +76,20 @@ impl<E: Endpoints> AddressVector for AddressVectorHandle<E> {
     }
 
     fn remove(&self, peer: PeerId) -> Result<()> {
-        let state = &mut *self.core.lock();
-        let number = self.entry(state, peer)?;
-        self.record(state, &Record::Remove(number))
+        self.edit().remove(peer)
     }
 
     fn lookup(&self, peer: PeerId) -> Result<Address> {
-        let state = &mut *self.core.lock();
-        let number = self.entry(state, peer)?;
-        Ok(state.resources[self.id].address(number))
+        let mut editor = self.edit();
+        Ok(self.table.address(editor.entry(peer)?).expect("nobody else can remove it"))
     }
 
     fn peers(&self) -> Result<Vec<PeerId>> {
-        let state = &mut *self.core.lock();
-        self.catch_up(state)?;
-        let (table, mut peers) = (&state.resources[self.id], Vec::new());
-        headroom::reserve(&mut peers, table.numbers().count())?;
-        peers.extend(table.numbers().map(|number| PeerId(number.into())));
-        Ok(peers)
+        self.edit().peers()
     }
 
     fn set_user_id(&self, peer: PeerId, id: PeerId) -> Result<()> {
-        let state = &mut *self.core.lock();
-        let number = self.entry(state, peer)?;
-        state.resources[self.id].set_user_id(number, id)
+        self.edit().set_user_id(peer, id)
     }
 
     fn display(&self, address: &[u8]) -> String {
@@ -144,6 +99,6 @@ impl<E: Endpoints> AddressVector for AddressVectorHandle<E> {
 
 impl<E: Endpoints> Drop for AddressVectorHandle<E> {
     fn drop(&mut self) {
-        self.core.lock().resources.remove_table(self.id);
+        self.core.visit(self.table.users(), |state| state.resources.remove_table(self.table.id()));
     }
 }

@@ -1,6 +1,6 @@
 //! What the lock needs of the platform. The loom test swaps this module for a model.
 
-pub use std::sync::atomic::{AtomicBool, AtomicUsize};
+pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::atomic::{Ordering, compiler_fence};
 pub use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
@@ -8,16 +8,20 @@ use std::time::Duration;
 use weft_runtime::membarrier;
 pub use weft_runtime::membarrier::heavy;
 
-/// How many times in a row a thread takes the mutex before it gets the bias. Together they cost
-/// about as much as revoking it.
+/// How many times in a row a thread takes the mutex, at least, before it gets the bias. Together
+/// they cost about as much as revoking it.
 pub const STREAK: u32 = 512;
+/// How many steps of [`back_off`] only spin.
+pub const SPINS: u32 = 200;
+/// How many of them the service thread waits for one worker, which is about 0.4 ms.
+pub const PATIENCE: u32 = SPINS + 5;
 
 /// Whether a thread may get the bias. ThreadSanitizer cannot see the order that `membarrier` gives.
 pub fn is_available() -> bool {
     !cfg!(thread_sanitizer) && membarrier::is_available()
 }
 
-/// A number that no other live thread has, with its low three bits clear.
+/// A number that no other live thread has.
 #[inline]
 pub fn thread_id() -> usize {
     let descriptor: usize;
@@ -27,7 +31,7 @@ pub fn thread_id() -> usize {
     unsafe {
         std::arch::asm!("mov {}, fs:0", out(reg) descriptor, options(pure, nomem, nostack));
     }
-    // SAFETY: no preconditions. The value is the address of an aligned thread descriptor.
+    // SAFETY: no preconditions. The value is the address of a thread descriptor.
     #[cfg(not(target_arch = "x86_64"))]
     unsafe {
         descriptor = libc::pthread_self() as usize;
@@ -43,7 +47,7 @@ pub fn light() {
 
 /// Waits a little for another thread, which may need this core.
 pub fn back_off(attempt: u32) {
-    if attempt < 200 {
+    if attempt < SPINS {
         std::hint::spin_loop();
     } else {
         std::thread::sleep(Duration::from_micros(20));

@@ -1,208 +1,178 @@
-//! A domain: a provider's endpoints and the shared resources, behind one lock.
+//! A domain: it opens workers, and reaches them when something changes that they share.
 
-use std::sync::{Arc, Weak};
-use std::thread;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use weft_api::{
     AddressVector, Addressing, AvAttr, CompletionQueue, Counter, CounterEvents, Errno, Info,
-    Progress, QueueAttr, Result,
+    Progress, QueueAttr, Result, downcast, headroom,
 };
-use weft_runtime::service::{self, Layer, Task, TaskHandle};
+use weft_runtime::service::{self, Layer, Task};
 
-use crate::events::Source;
-use crate::lock::{Guard, Lock};
-use crate::progress_task::ProgressTask;
+use crate::address_table::Readers;
+use crate::id::IdSource;
+use crate::lock::{Guard, LockRef};
+use crate::progress_policy::ProgressPolicy;
+use crate::progress_task::{self, ProgressTask};
+use crate::roster::{AnyDomain, Member, Roster, Signs};
+use crate::watch_list::Attendance;
 use crate::{
-    AddressChange, AddressVectorHandle, CounterHandle, Events, QueueHandle, Resources, TableId,
+    AddressChange, AddressTable, AddressVectorHandle, CounterHandle, Endpoints, Events, Id, Mark,
+    QueueHandle, Resources, State, Users, Worker,
 };
-
-/// The state of all of a domain's endpoints, and how to drive it.
-///
-/// These run under the domain's lock, so they must not drop the last handle of one of the
-/// domain's objects: keep handles in the endpoint's own handle, and ids here.
-pub trait Endpoints: Send + 'static {
-    /// Moves operations forward. This is the polling path.
-    fn progress(&mut self, resources: &mut Resources);
-
-    /// Does what cannot wait for the application, leaving its receive buffers alone.
-    fn upkeep(&mut self, _resources: &mut Resources, _now: Instant) -> Upkeep {
-        Upkeep::default()
-    }
-
-    /// Prepares to sleep on the watched descriptors. Returns false if there is work already.
-    fn arm(&mut self, resources: &mut Resources) -> bool;
-
-    /// Makes room for senders without touching the application's buffers, and prepares to sleep.
-    fn take_in(&mut self, _resources: &mut Resources) -> Intake {
-        Intake::Unneeded
-    }
-
-    /// As [`Task::part`].
-    fn part(
-        &mut self,
-        _resources: &mut Resources,
-        _layer: Layer,
-        _now: Instant,
-    ) -> Option<Duration> {
-        None
-    }
-
-    /// Whether no output is held, of endpoints that promise no delivery.
-    fn drained(&self) -> bool {
-        true
-    }
-
-    /// An address vector has gained or lost an entry.
-    fn address_changed(
-        &mut self,
-        _resources: &mut Resources,
-        _table: TableId,
-        _change: AddressChange,
-    ) {
-    }
-}
-
-/// What [`Endpoints::upkeep`] found.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Upkeep {
-    /// When the next upkeep is due.
-    pub deadline: Option<Instant>,
-    /// Output still waits for room.
-    pub blocked: bool,
-    /// Some output was sent.
-    pub moved: bool,
-    /// An operation without a completion waits for the peer, so progress is needed even though the
-    /// application asked to drive it itself.
-    pub needs_progress: bool,
-    /// Peers may access memory here, and need this side's processor for that.
-    pub is_target: bool,
-}
-
-impl Upkeep {
-    /// Adds what another endpoint's upkeep found.
-    pub fn merge(&mut self, other: Self) {
-        self.deadline = self.deadline.into_iter().chain(other.deadline).min();
-        self.blocked |= other.blocked;
-        self.moved |= other.moved;
-        self.needs_progress |= other.needs_progress;
-        self.is_target |= other.is_target;
-    }
-}
-
-/// How [`Endpoints::take_in`] has left things.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Intake {
-    /// No sender waits for these endpoints.
-    #[default]
-    Unneeded,
-    /// The watched descriptors become readable when there is more.
-    Armed,
-    /// There is more already.
-    Unfinished,
-}
-
-/// Everything under a domain's lock.
-pub struct State<E> {
-    /// The provider's part.
-    pub endpoints: E,
-    /// The shared part.
-    pub resources: Resources,
-}
-
-impl<E: Endpoints> State<E> {
-    /// Catches up with a shared address vector, and says whether it had changed.
-    pub fn refresh_addresses(&mut self, table: TableId) -> Result<bool> {
-        let changes = self.resources[table].refresh()?;
-        for &change in &changes {
-            self.endpoints.address_changed(&mut self.resources, table, change);
-        }
-        Ok(!changes.is_empty())
-    }
-}
 
 /// A domain.
 pub struct Core<E> {
-    lock: Lock<State<E>>,
-    task: ProgressTask,
+    roster: Roster<E>,
+    /// Makes the endpoints of a new worker, of which there are none yet.
+    no_endpoints: Box<dyn Fn(Mark) -> E + Send + Sync>,
+    /// The one worker, if the provider has no more.
+    sole: OnceLock<LockRef<State<E>>>,
+    joining: Mutex<()>,
+    workers_opened: AtomicU64,
+    ids: IdSource,
+    is_automatic: bool,
+    attendance: OnceLock<Arc<Attendance>>,
+    task: Mutex<ProgressTask>,
     addressing: Arc<dyn Addressing>,
+    this: Weak<Self>,
 }
 
 impl<E: Endpoints> Core<E> {
     /// A domain whose upkeep the service thread does, and its progress under `FI_PROGRESS_AUTO`.
-    pub fn new(endpoints: E, info: &Info, addressing: Arc<dyn Addressing>) -> Result<Arc<Self>> {
-        let core = Self::unattended(endpoints, info, addressing);
-        let task = service::register(Arc::downgrade(&core) as Weak<Self>)?;
-        core.lock.enter_for_service().resources.set_task(task);
+    pub fn new(
+        no_endpoints: impl Fn(Mark) -> E + Send + Sync + 'static,
+        info: &Info,
+        addressing: Arc<dyn Addressing>,
+    ) -> Result<Arc<Self>> {
+        let core = Self::unattended(no_endpoints, info, addressing);
+        let task = service::register(core.this.clone())?;
+        core.attendance.get_or_init(|| Arc::new(Attendance::new(task)));
         Ok(core)
     }
 
     /// A domain that only the application's calls drive.
-    pub fn unattended(endpoints: E, info: &Info, addressing: Arc<dyn Addressing>) -> Arc<Self> {
-        Arc::new(Self {
-            lock: Lock::new(State { endpoints, resources: Resources::default() }),
-            task: ProgressTask::new(info.domain.progress == Progress::AUTO, Instant::now()),
+    pub fn unattended(
+        no_endpoints: impl Fn(Mark) -> E + Send + Sync + 'static,
+        info: &Info,
+        addressing: Arc<dyn Addressing>,
+    ) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            roster: Roster::default(),
+            no_endpoints: Box::new(no_endpoints),
+            sole: OnceLock::new(),
+            joining: Mutex::default(),
+            workers_opened: AtomicU64::new(0),
+            ids: IdSource::default(),
+            is_automatic: info.domain.progress == Progress::AUTO,
+            attendance: OnceLock::new(),
+            task: Mutex::default(),
             addressing,
+            this: this.clone(),
         })
     }
 
-    /// Takes the lock for one of the application's calls.
+    /// A domain whose objects are all in one worker.
+    pub fn undivided(
+        endpoints: E,
+        info: &Info,
+        addressing: Arc<dyn Addressing>,
+    ) -> Result<Arc<Self>> {
+        let endpoints = Mutex::new(Some(endpoints));
+        let once =
+            move |_| endpoints.lock().ok().and_then(|mut it| it.take()).expect("it is asked once");
+        let core = Self::new(once, info, addressing)?;
+        core.sole.get_or_init(|| core.add_worker(|_| ()).0);
+        Ok(core)
+    }
+
+    /// The worker of an [`undivided`](Self::undivided) domain.
+    pub fn sole(self: &Arc<Self>) -> Worker<E> {
+        Worker::new(self.sole.get().expect("it is undivided").clone(), self.clone())
+    }
+
+    /// Takes that worker's lock.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, State<E>> {
-        match self.lock.enter_if_biased() {
-            Some(state) => state,
-            None => self.lock_slowly(),
-        }
+        let lock = self.sole.get().expect("it is undivided");
+        lock.enter_if_biased().unwrap_or_else(|| crate::worker::lock_slowly(lock))
     }
 
-    /// Takes the lock if this thread has the bias, which costs only two stores.
-    #[inline(always)]
-    pub fn lock_if_biased(&self) -> Option<Guard<'_, State<E>>> {
-        self.lock.enter_if_biased()
+    /// As [`Worker::linger`].
+    pub fn linger(self: &Arc<Self>, step: impl FnMut(&mut State<E>, Instant) -> Option<Duration>) {
+        self.sole().linger(step);
     }
 
-    /// Each visit of the service thread revokes the bias, so the first call after it comes here.
-    /// That is why the fast path need not record calls.
-    #[cold]
-    fn lock_slowly(&self) -> Guard<'_, State<E>> {
-        let mut state = self.lock.enter();
-        state.resources.record_call();
-        state
-    }
-
-    /// Drives the endpoints on the application's behalf.
-    #[inline(always)]
-    pub fn progress(&self, state: &mut State<E>) {
-        self.task.count_poll();
-        state.endpoints.progress(&mut state.resources);
-    }
-
-    /// Drives the domain for a call that must wait, as a close does. `step` says how long to pause
-    /// before its next turn, or `None` to end the wait.
-    pub fn linger(&self, mut step: impl FnMut(&mut State<E>, Instant) -> Option<Duration>) {
-        loop {
-            let mut state = self.lock();
-            // A forked child shares memory with its parent's peers, and must leave it alone.
-            if state.resources.task().is_some_and(TaskHandle::is_inherited) {
-                return;
-            }
-            let Some(pause) = step(&mut state, Instant::now()) else { return };
-            // Nothing moves in a simulation meanwhile.
-            if state.resources.task().is_none() {
-                return;
-            }
-            self.progress(&mut state);
-            drop(state);
-            thread::sleep(pause);
-        }
-    }
-
-    /// Connects an event queue that this domain reports to. Reading it then drives the domain, and
-    /// while a thread sleeps on it, the service thread does.
+    /// As [`Worker::feed`].
     pub fn feed(self: &Arc<Self>, events: &Arc<Events>) {
-        if events.add_source(Arc::downgrade(self) as Weak<Self>) {
-            self.lock().resources.add_event_queue(events);
+        self.sole().feed(events);
+    }
+
+    /// Opens a worker. `fill` puts its first object in.
+    pub fn worker<T>(
+        self: &Arc<Self>,
+        fill: impl FnOnce(&mut State<E>) -> T,
+    ) -> Result<(Worker<E>, T)> {
+        headroom::charge(headroom::SMALL_OBJECT + size_of::<State<E>>())?;
+        if self.sole.get().is_some() {
+            return Ok((self.sole(), fill(&mut self.lock())));
         }
+        let (lock, filled) = self.add_worker(fill);
+        Ok((Worker::new(lock, self.clone()), filled))
+    }
+
+    fn add_worker<T>(&self, fill: impl FnOnce(&mut State<E>) -> T) -> (LockRef<State<E>>, T) {
+        let policy = ProgressPolicy::new(self.is_automatic, Instant::now());
+        let signs = Arc::new(Signs::new(self.workers_opened.fetch_add(1, Relaxed), policy));
+        let domain = (self.ids.clone(), self.this.clone() as Weak<dyn AnyDomain>);
+        let resources = Resources::new(signs.clone(), domain, self.attendance.get().cloned());
+        let mut state = State { endpoints: self.no_endpoints(resources.mark()), resources };
+        let filled = fill(&mut state);
+        let lock = LockRef::new(state);
+        self.roster.add(&lock, signs);
+        (lock, filled)
+    }
+
+    /// Acts on each of those workers in turn. The caller holds no worker's lock.
+    pub fn visit(&self, users: &Users, mut act: impl FnMut(&mut State<E>)) {
+        for Member { lock, .. } in self.roster.users(users) {
+            let state = &mut *lock.enter_if_biased().unwrap_or_else(|| lock.visit());
+            state.resources.record_call();
+            act(state);
+        }
+    }
+
+    /// All its workers.
+    pub fn workers(self: &Arc<Self>) -> Vec<Worker<E>> {
+        let members = self.roster.select(|_| true).into_iter();
+        members.map(|member| Worker::new(member.lock, self.clone())).collect()
+    }
+
+    pub(crate) fn roster(&self) -> &Roster<E> {
+        &self.roster
+    }
+
+    pub(crate) fn no_endpoints(&self, mark: Mark) -> E {
+        (self.no_endpoints)(mark)
+    }
+
+    pub(crate) fn exclude_joins(&self) -> MutexGuard<'_, ()> {
+        self.joining.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn new_id(&self) -> Id {
+        self.ids.next()
+    }
+
+    pub(crate) fn is_attended(&self) -> bool {
+        self.attendance.get().is_some()
+    }
+
+    /// Whether it came from the parent of a forked process.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.attendance.get().is_some_and(|attendance| attendance.task().is_inherited())
     }
 
     /// How the domain's addresses are written.
@@ -233,7 +203,8 @@ impl<E: Endpoints> Core<E> {
         self: &Arc<Self>,
         queue: Arc<dyn CompletionQueue>,
     ) -> Result<Arc<QueueHandle<E>>> {
-        QueueHandle::downcast(self, queue)
+        let queue = downcast::<QueueHandle<E>>(queue)?;
+        self.check_owns(queue.worker().core(), "completion queue").map(|()| queue)
     }
 
     /// Recognises one of this domain's counters.
@@ -241,7 +212,8 @@ impl<E: Endpoints> Core<E> {
         self: &Arc<Self>,
         counter: Arc<dyn Counter>,
     ) -> Result<Arc<CounterHandle<E>>> {
-        CounterHandle::downcast(self, counter)
+        let counter = downcast::<CounterHandle<E>>(counter)?;
+        self.check_owns(counter.worker().core(), "counter").map(|()| counter)
     }
 
     /// Recognises one of this domain's address vectors.
@@ -249,10 +221,11 @@ impl<E: Endpoints> Core<E> {
         self: &Arc<Self>,
         vector: Arc<dyn AddressVector>,
     ) -> Result<Arc<AddressVectorHandle<E>>> {
-        AddressVectorHandle::downcast(self, vector)
+        let vector = downcast::<AddressVectorHandle<E>>(vector)?;
+        self.check_owns(vector.core(), "address vector").map(|()| vector)
     }
 
-    pub(crate) fn check_owns(self: &Arc<Self>, owner: &Arc<Self>, what: &str) -> Result<()> {
+    fn check_owns(self: &Arc<Self>, owner: &Arc<Self>, what: &str) -> Result<()> {
         if Arc::ptr_eq(self, owner) {
             Ok(())
         } else {
@@ -261,23 +234,54 @@ impl<E: Endpoints> Core<E> {
     }
 }
 
-impl<E: Endpoints> Task for Core<E> {
-    fn run(&self, now: Instant, prompted: bool) -> Option<Instant> {
-        self.task.run(&self.lock, now, prompted)
-    }
-
-    fn part(&self, layer: Layer, now: Instant) -> Option<Duration> {
-        let State { endpoints, resources } = &mut *self.lock.enter_for_service();
-        endpoints.part(resources, layer, now)
-    }
-
-    fn finish(&self) -> bool {
-        ProgressTask::finish(&self.lock, Instant::now())
+impl<E: Endpoints> Readers for Core<E> {
+    fn tell(&self, table: &AddressTable, changes: &[AddressChange]) {
+        self.visit(table.users(), |State { endpoints, resources }| {
+            if resources.has_table(table.id()) {
+                changes.iter().for_each(|&it| endpoints.address_changed(resources, table.id(), it));
+            }
+        });
     }
 }
 
-impl<E: Endpoints> Source for Core<E> {
-    fn poll(&self) {
-        self.progress(&mut self.lock());
+impl<E: Endpoints> Task for Core<E> {
+    fn run(&self, now: Instant, prompted: bool) -> Option<Instant> {
+        let prompts = self.attendance.get().filter(|_| prompted).map(|it| it.take_prompts());
+        let task = &mut self.task.lock().unwrap_or_else(PoisonError::into_inner);
+        task.run(&self.roster, prompts.unwrap_or_default(), now)
+    }
+
+    fn part(&self, layer: Layer, now: Instant) -> Option<Duration> {
+        let part = |member: Member<E>| {
+            let State { endpoints, resources } = &mut *member.lock.visit();
+            endpoints.part(resources, layer, now)
+        };
+        self.roster.select(|_| true).into_iter().filter_map(part).min()
+    }
+
+    fn finish(&self) -> bool {
+        let workers = self.roster.select(|_| true).into_iter();
+        workers.filter(|it| !progress_task::finish(&mut it.lock.visit(), Instant::now())).count()
+            == 0
+    }
+}
+
+impl<E: Endpoints> AnyDomain for Core<E> {
+    fn forget(&self, serial: u64) {
+        // In a forked child the roster may be locked for good.
+        if !self.is_inherited() {
+            self.roster.remove(serial);
+        }
+    }
+
+    fn poll(&self, serial: u64) -> bool {
+        let Some(member) = self.roster.get(serial) else { return false };
+        // Entering a worker that another thread polls would only slow that down.
+        if member.is_neglected() || member.signs.is_left_to_this_thread() {
+            let lock = &member.lock;
+            lock.enter_if_biased().unwrap_or_else(|| crate::worker::lock_slowly(lock)).poll();
+            member.note_polls();
+        }
+        true
     }
 }

@@ -5,11 +5,11 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weft_api::{Counter, CounterEvents, Errno, Result, Waitable, downcast};
+use weft_api::{Counter, CounterEvents, Errno, Result, Waitable};
 
 use crate::sleep::{self, Exported};
 use crate::waiters::Waiters;
-use crate::{Core, CounterId, Endpoints};
+use crate::{Core, CounterId, Endpoints, Worker};
 
 /// The contents of a counter.
 #[derive(Default)]
@@ -74,7 +74,7 @@ impl CounterState {
 
 /// A counter of a [`Core`].
 pub struct CounterHandle<E: Endpoints> {
-    core: Arc<Core<E>>,
+    worker: Worker<E>,
     id: CounterId,
     exported: Exported,
 }
@@ -86,33 +86,36 @@ impl<E: Endpoints> CounterHandle<E> {
         }
         let counts_bytes = events == CounterEvents::BYTES;
         let counter = CounterState { counts_bytes, ..CounterState::default() };
-        let resources = &mut core.lock().resources;
-        resources.charge_for_counter()?;
-        let id = resources.add_counter(counter);
-        Ok(Arc::new(Self { core: core.clone(), id, exported: Exported::default() }))
+        let (worker, id) = core.worker(|state| state.resources.add_counter(counter))?;
+        Ok(Arc::new(Self { worker, id, exported: Exported::default() }))
     }
 
-    pub(crate) fn downcast(core: &Arc<Core<E>>, counter: Arc<dyn Counter>) -> Result<Arc<Self>> {
-        let counter = downcast::<Self>(counter)?;
-        core.check_owns(&counter.core, "counter").map(|()| counter)
+    /// The worker that it is part of.
+    pub fn worker(&self) -> &Worker<E> {
+        &self.worker
     }
 
-    /// Its place in the domain's resources.
+    /// Its name in that worker's resources.
     pub fn id(&self) -> CounterId {
         self.id
     }
 
     fn progress_and_read<T>(&self, read: impl FnOnce(&mut CounterState) -> T) -> T {
-        let state = &mut *self.core.lock();
-        self.core.progress(state);
-        read(&mut state.resources[self.id])
+        let mut state = self.worker.lock();
+        state.poll();
+        let counter = &mut state.resources[self.id];
+        let (has_changed, read) = (counter.unseen, read(counter));
+        if state.resources.neighbours().count_poll(has_changed) {
+            self.worker.drive_neighbour(state);
+        }
+        read
     }
 
     fn change(&self, change: impl FnOnce(&mut CounterState)) -> Result<()> {
-        let state = &mut *self.core.lock();
+        let mut state = self.worker.lock();
         change(&mut state.resources[self.id]);
         // Work that waits for the new value starts now.
-        self.core.progress(state);
+        state.poll();
         Ok(())
     }
 
@@ -160,11 +163,11 @@ impl<E: Endpoints> Counter for CounterHandle<E> {
     fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
         // A failure that came before the call and was never reported ends the wait too: the
         // threshold may be out of reach because of it.
-        let known_errors = self.core.lock().resources[self.id].errors_reported;
+        let known_errors = self.worker.lock().resources[self.id].errors_reported;
         let start = Instant::now();
         loop {
             let outcome = sleep::wait(
-                &self.core,
+                &self.worker,
                 timeout.map(|timeout| timeout.saturating_sub(start.elapsed())),
                 |resources| &mut resources[self.id].waiters,
                 |resources| {
@@ -186,12 +189,12 @@ impl<E: Endpoints> Counter for CounterHandle<E> {
 
 impl<E: Endpoints> Waitable for CounterHandle<E> {
     fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        self.exported.descriptor(&self.core)
+        self.exported.descriptor(&self.worker)
     }
 
     fn try_wait(&self) -> Result<()> {
         self.exported.try_wait(
-            &self.core,
+            &self.worker,
             |resources| &mut resources[self.id].waiters,
             |resources| {
                 let counter = &mut resources[self.id];
@@ -203,6 +206,6 @@ impl<E: Endpoints> Waitable for CounterHandle<E> {
 
 impl<E: Endpoints> Drop for CounterHandle<E> {
     fn drop(&mut self) {
-        self.core.lock().resources.remove_counter(self.id);
+        self.worker.lock().resources.remove_counter(self.id);
     }
 }

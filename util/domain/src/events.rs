@@ -1,4 +1,4 @@
-//! Event queues. Anyone may push to one, from any thread and under any domain's lock.
+//! Event queues. Anyone may push to one, from any thread and under any worker's lock.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use weft_api::{Errno, Event, EventFailure, EventQueue, Result, Waitable, headroom};
 
+use crate::roster::AnyDomain;
 use crate::sleep::deadline_after;
 use crate::waiters::Waiters;
 use weft_runtime::{Wakeup, sleep_on};
@@ -15,12 +16,10 @@ use weft_runtime::{Wakeup, sleep_on};
 /// Peeking copies an event. Up to this length, that is left to the spare memory.
 const LONG_EVENT: usize = 64 << 10;
 
-/// A domain whose endpoints report to the queue.
-pub(crate) trait Source: Send + Sync {
-    fn poll(&self);
-}
+/// How many workers one read drives, at most. They take turns.
+const POLLED: usize = 8;
 
-/// An event queue. Its sleepers rely on the service thread to drive the domains that feed it, so
+/// An event queue. Its sleepers rely on the service thread to drive the workers that feed it, so
 /// that a thread which waits for connections is not woken by every message.
 pub struct Events {
     contents: Mutex<Contents>,
@@ -32,8 +31,8 @@ pub struct Events {
 #[derive(Default)]
 struct Contents {
     entries: VecDeque<Result<Event, EventFailure>>,
-    /// Shared, so that a read can take the list along without allocating.
-    sources: Arc<Vec<Weak<dyn Source>>>,
+    /// The workers that feed it, each by its domain and serial. The next to be driven is first.
+    sources: VecDeque<(Weak<dyn AnyDomain>, u64)>,
     waiters: Waiters,
 }
 
@@ -74,25 +73,21 @@ impl Events {
 
     /// The contents, after driving the sources if there were none.
     fn polled(&self) -> MutexGuard<'_, Contents> {
-        let contents = self.contents();
-        if !contents.entries.is_empty() || contents.sources.is_empty() {
-            return contents;
+        let mut contents = self.contents();
+        let count = if contents.entries.is_empty() { contents.sources.len() } else { 0 };
+        for _ in 0..count.min(POLLED) {
+            let Some((domain, serial)) = contents.sources.pop_front() else { break };
+            // Sources push under their own locks, so ours is not held meanwhile.
+            drop(contents);
+            let is_open = domain.upgrade().is_some_and(|domain| domain.poll(serial));
+            contents = self.contents();
+            contents.sources.extend(is_open.then_some((domain, serial)));
         }
-        let sources = contents.sources.clone();
-        // Sources push under their own locks, so ours is not held meanwhile.
-        drop(contents);
-        sources.iter().filter_map(Weak::upgrade).for_each(|source| source.poll());
-        self.contents()
+        contents
     }
 
-    /// Returns whether the source is new.
-    pub(crate) fn add_source(&self, source: Weak<dyn Source>) -> bool {
-        let mut contents = self.contents();
-        let sources = Arc::make_mut(&mut contents.sources);
-        sources.retain(|known| known.strong_count() > 0);
-        let new = !sources.iter().any(|known| known.ptr_eq(&source));
-        sources.extend(new.then_some(source));
-        new
+    pub(crate) fn add_source(&self, domain: Weak<dyn AnyDomain>, serial: u64) {
+        self.contents().sources.push_back((domain, serial));
     }
 
     pub(crate) fn has_sleepers(&self) -> bool {

@@ -6,15 +6,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weft_api::{
-    Completion, CompletionQueue, Errno, Failure, PeerId, Result, Waitable, downcast, headroom,
-};
+use weft_api::{Completion, CompletionQueue, Errno, Failure, PeerId, Result, Waitable, headroom};
 
 use crate::sleep::{self, Exported};
 use crate::waiters::Waiters;
-use crate::{Core, Endpoints, Fifo, QueueId, State};
+use crate::{Core, Endpoints, Fifo, Guard, QueueId, State, Worker};
 
-/// A read that finds entries hands them out without driving the domain, but only this often in a
+/// A read that finds entries hands them out without driving the worker, but only this often in a
 /// row: a queue that is never empty must not starve input.
 const READS_WITHOUT_PROGRESS: u8 = 16;
 
@@ -180,27 +178,23 @@ impl Queue {
 
 /// A completion queue of a [`Core`].
 pub struct QueueHandle<E: Endpoints> {
-    core: Arc<Core<E>>,
+    worker: Worker<E>,
     id: QueueId,
     exported: Exported,
 }
 
 impl<E: Endpoints> QueueHandle<E> {
     pub(crate) fn open(core: &Arc<Core<E>>) -> Result<Arc<Self>> {
-        core.lock().resources.charge_for_queue()?;
-        let id = core.lock().resources.add_queue(Queue::default());
-        Ok(Arc::new(Self { core: core.clone(), id, exported: Exported::default() }))
+        let (worker, id) = core.worker(|state| state.resources.add_queue(Queue::default()))?;
+        Ok(Arc::new(Self { worker, id, exported: Exported::default() }))
     }
 
-    pub(crate) fn downcast(
-        core: &Arc<Core<E>>,
-        queue: Arc<dyn CompletionQueue>,
-    ) -> Result<Arc<Self>> {
-        let queue = downcast::<Self>(queue)?;
-        core.check_owns(&queue.core, "completion queue").map(|()| queue)
+    /// The worker that it is part of.
+    pub fn worker(&self) -> &Worker<E> {
+        &self.worker
     }
 
-    /// Its place in the domain's resources.
+    /// Its name in that worker's resources.
     pub fn id(&self) -> QueueId {
         self.id
     }
@@ -212,13 +206,13 @@ impl<E: Endpoints> QueueHandle<E> {
         entries: &'a mut [MaybeUninit<Completion>],
         sources: &mut [PeerId],
     ) -> Result<&'a mut [Completion]> {
-        self.read_locked(&mut self.core.lock(), entries, sources)
+        self.read_locked(self.worker.lock(), entries, sources)
     }
 
     #[inline(always)]
     fn read_locked<'a>(
         &self,
-        state: &mut State<E>,
+        mut state: Guard<'_, State<E>>,
         entries: &'a mut [MaybeUninit<Completion>],
         sources: &mut [PeerId],
     ) -> Result<&'a mut [Completion]> {
@@ -228,11 +222,15 @@ impl<E: Endpoints> QueueHandle<E> {
             || queue.reads_since_progress == READS_WITHOUT_PROGRESS
         {
             queue.reads_since_progress = 0;
-            self.core.progress(state);
+            state.poll();
         } else {
             queue.reads_since_progress += 1;
         }
-        state.resources[self.id].read(entries, sources)
+        let read = state.resources[self.id].read(entries, sources);
+        if state.resources.neighbours().count_poll(!matches!(read, Ok([]))) {
+            self.worker.drive_neighbour(state);
+        }
+        read
     }
 }
 
@@ -242,19 +240,19 @@ impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
         entries: &'a mut [MaybeUninit<Completion>],
         sources: &mut [PeerId],
     ) -> Result<&'a mut [Completion]> {
-        match self.core.lock_if_biased() {
-            Some(mut state) => self.read_locked(&mut state, entries, sources),
+        match self.worker.lock_if_biased() {
+            Some(state) => self.read_locked(state, entries, sources),
             None => self.read_slowly(entries, sources),
         }
     }
 
     fn read_failure(&self) -> Option<Failure> {
-        self.core.lock().resources[self.id].failures.pop_front().map(|(_, failure)| failure)
+        self.worker.lock().resources[self.id].failures.pop_front().map(|(_, failure)| failure)
     }
 
     fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<()> {
         sleep::wait(
-            &self.core,
+            &self.worker,
             timeout,
             |resources| &mut resources[self.id].waiters,
             |resources| {
@@ -269,7 +267,7 @@ impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
     }
 
     fn signal(&self) -> Result<()> {
-        let queue = &mut self.core.lock().resources[self.id];
+        let queue = &mut self.worker.lock().resources[self.id];
         queue.signalled = true;
         queue.waiters.wake();
         Ok(())
@@ -278,12 +276,12 @@ impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
 
 impl<E: Endpoints> Waitable for QueueHandle<E> {
     fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        self.exported.descriptor(&self.core)
+        self.exported.descriptor(&self.worker)
     }
 
     fn try_wait(&self) -> Result<()> {
         self.exported.try_wait(
-            &self.core,
+            &self.worker,
             |resources| &mut resources[self.id].waiters,
             |resources| resources[self.id].holds(1) || mem::take(&mut resources[self.id].signalled),
         )
@@ -292,7 +290,7 @@ impl<E: Endpoints> Waitable for QueueHandle<E> {
 
 impl<E: Endpoints> Drop for QueueHandle<E> {
     fn drop(&mut self) {
-        self.core.lock().resources.remove_queue(self.id);
+        self.worker.lock().resources.remove_queue(self.id);
     }
 }
 

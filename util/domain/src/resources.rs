@@ -1,89 +1,166 @@
-//! What a domain's endpoints report to and look up in, and the descriptors that it sleeps on.
+//! What a worker's endpoints report to and look up in, and the descriptors that it sleeps on.
 
+use std::mem::take;
 use std::ops::{Index, IndexMut};
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 
-use slab::Slab;
-use weft_api::{Result, headroom};
-use weft_runtime::service::TaskHandle;
+use weft_api::Result;
 
+use crate::id::IdSource;
+use crate::neighbours::Neighbours;
 use crate::progress_policy::Activity;
+use crate::roster::{AnyDomain, Signs};
 use crate::waiters::Waiters;
-use crate::watch_list::WatchList;
-use crate::{AddressTable, CounterState, Events, Queue};
+use crate::watch_list::{Attendance, WatchList};
+use crate::{AddressTable, CounterState, Events, Id, IdMap, Mark, Queue};
 
-/// A domain's queues, counters and address tables, indexed by their ids.
-#[derive(Default)]
+/// A worker's queues and counters and the address tables that it uses, indexed by their ids.
 pub struct Resources {
-    queues: Slab<Queue>,
-    counters: Slab<CounterState>,
-    tables: Slab<AddressTable>,
+    queues: IdMap<Queue>,
+    counters: IdMap<CounterState>,
+    tables: IdMap<Arc<AddressTable>>,
+    neighbours: Neighbours,
+    activity: Activity,
     event_queues: Vec<Weak<Events>>,
     watch_list: WatchList,
-    activity: Activity,
+    signs: Arc<Signs>,
+    ids: IdSource,
+    domain: Weak<dyn AnyDomain>,
 }
 
 macro_rules! ids {
     ($($(#[$doc:meta])* $id:ident: $field:ident of $type:ty, $add:ident, $remove:ident;)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $id(u32);
+        pub struct $id(Id);
 
         impl Resources {
             pub(crate) fn $add(&mut self, value: $type) -> $id {
-                $id(self.$field.insert(value) as u32)
+                $id(self.$field.insert(self.ids.next(), value))
             }
 
             pub(crate) fn $remove(&mut self, id: $id) {
-                self.$field.remove(id.0 as usize);
+                self.$field.remove(id.0);
             }
         }
 
         impl Index<$id> for Resources {
             type Output = $type;
 
-            #[inline]
+            #[inline(always)]
             fn index(&self, id: $id) -> &$type {
-                &self.$field[id.0 as usize]
+                &self.$field[id.0]
             }
         }
 
         impl IndexMut<$id> for Resources {
-            #[inline]
+            #[inline(always)]
             fn index_mut(&mut self, id: $id) -> &mut $type {
-                &mut self.$field[id.0 as usize]
+                &mut self.$field[id.0]
             }
         }
     )*};
 }
 
 ids! {
-    /// A completion queue's place, for as long as its handle lives.
+    /// A completion queue's name.
     QueueId: queues of Queue, add_queue, remove_queue;
-    /// A counter's place, for as long as its handle lives.
+    /// A counter's name.
     CounterId: counters of CounterState, add_counter, remove_counter;
-    /// An address vector's place, for as long as its handle lives.
-    TableId: tables of AddressTable, add_table, remove_table;
 }
 
-/// Charges for one more object in `slab`.
-fn charge_for_one<T>(slab: &Slab<T>) -> Result<()> {
-    headroom::charge(headroom::SMALL_OBJECT)?;
-    headroom::charge_doubling::<T>(slab.len(), slab.capacity())
+/// An address vector's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TableId(pub(crate) Id);
+
+impl Index<TableId> for Resources {
+    type Output = AddressTable;
+
+    #[inline(always)]
+    fn index(&self, id: TableId) -> &AddressTable {
+        &self.tables[id.0]
+    }
 }
 
 impl Resources {
-    pub(crate) fn charge_for_queue(&self) -> Result<()> {
-        charge_for_one(&self.queues)
+    pub(crate) fn new(
+        signs: Arc<Signs>,
+        (ids, domain): (IdSource, Weak<dyn AnyDomain>),
+        attendance: Option<Arc<Attendance>>,
+    ) -> Self {
+        Self {
+            queues: IdMap::default(),
+            counters: IdMap::default(),
+            tables: IdMap::default(),
+            neighbours: Neighbours::default(),
+            activity: Activity::default(),
+            event_queues: Vec::new(),
+            watch_list: WatchList::new(attendance, signs.clone()),
+            signs,
+            ids,
+            domain,
+        }
     }
 
-    pub(crate) fn charge_for_counter(&self) -> Result<()> {
-        charge_for_one(&self.counters)
+    /// A name for a new object of the provider's.
+    pub fn new_id(&self) -> Id {
+        self.ids.next()
     }
 
-    pub(crate) fn charge_for_table(&self) -> Result<()> {
-        charge_for_one(&self.tables)
+    pub(crate) fn signs(&self) -> &Signs {
+        &self.signs
+    }
+
+    pub(crate) fn mark(&self) -> Mark {
+        Mark::of(self.signs.serial)
+    }
+
+    /// About how much there is to move if the worker joins another.
+    pub(crate) fn size(&self) -> usize {
+        self.queues.len() + self.counters.len() + self.watch_list.descriptors().len()
+    }
+
+    /// Takes over all that another worker has.
+    pub(crate) fn absorb(&mut self, other: &mut Self) {
+        let had_work = !other.watch_list.descriptors().is_empty() || other.has_sleepers();
+        self.queues.absorb(take(&mut other.queues));
+        self.counters.absorb(take(&mut other.counters));
+        self.tables.absorb(take(&mut other.tables));
+        for events in take(&mut other.event_queues).iter().filter_map(Weak::upgrade) {
+            self.add_event_queue(&events);
+        }
+        self.watch_list.absorb(&mut other.watch_list);
+        if had_work {
+            self.wake_sleepers();
+            self.record_call();
+            self.output_held();
+            self.request_upkeep();
+            // The service thread then forgets it.
+            other.request_upkeep();
+        }
+    }
+
+    pub(crate) fn add_table(&mut self, table: &Arc<AddressTable>) -> TableId {
+        table.users().add(self.mark());
+        TableId(self.tables.insert(table.id().0, table.clone()))
+    }
+
+    pub(crate) fn has_table(&self, id: TableId) -> bool {
+        self.tables.get(id.0).is_some()
+    }
+
+    pub(crate) fn shared_table(&self, id: TableId) -> Arc<AddressTable> {
+        self.tables[id.0].clone()
+    }
+
+    pub(crate) fn remove_table(&mut self, id: TableId) {
+        self.tables.remove(id.0);
+    }
+
+    #[inline(always)]
+    pub(crate) fn neighbours(&mut self) -> &mut Neighbours {
+        &mut self.neighbours
     }
 
     /// Says that output waits for a later call, which the application may never make.
@@ -97,12 +174,10 @@ impl Resources {
     /// Asks for an upkeep soon, as when a new deadline was set. This is a system call.
     #[cold]
     pub fn request_upkeep(&self) {
-        if let Some(task) = self.task() {
-            task.wake();
-        }
+        self.watch_list.wake_task();
     }
 
-    /// Adds a descriptor that is readable when an armed domain has progress to make. It must be
+    /// Adds a descriptor that is readable when an armed worker has progress to make. It must be
     /// unwatched before it is closed.
     pub fn watch(&mut self, fd: BorrowedFd<'_>) -> Result<()> {
         let watched = self.watch_list.add(fd);
@@ -115,8 +190,8 @@ impl Resources {
 
     /// Adds a descriptor that only the service thread watches, and always. It must be readable only
     /// while upkeep has work.
-    pub fn watch_for_upkeep(&self, fd: BorrowedFd<'_>) -> Result<()> {
-        self.task().map_or(Ok(()), |task| task.watch(fd))
+    pub fn watch_for_upkeep(&mut self, fd: BorrowedFd<'_>) -> Result<()> {
+        self.watch_list.add_for_upkeep(fd)
     }
 
     /// Removes a descriptor of either kind.
@@ -127,14 +202,6 @@ impl Resources {
 
     pub(crate) fn watch_list(&mut self) -> &mut WatchList {
         &mut self.watch_list
-    }
-
-    pub(crate) fn set_task(&mut self, task: TaskHandle) {
-        self.watch_list.set_task(task);
-    }
-
-    pub(crate) fn task(&self) -> Option<&TaskHandle> {
-        self.watch_list.task()
     }
 
     pub(crate) fn activity(&mut self) -> &mut Activity {
@@ -148,10 +215,13 @@ impl Resources {
         }
     }
 
-    /// Counts the sleepers of an event queue as the domain's.
+    /// Counts the sleepers of an event queue as the worker's, and has its readers drive that.
     pub(crate) fn add_event_queue(&mut self, events: &Arc<Events>) {
-        self.event_queues.retain(|queue| queue.strong_count() > 0);
-        self.event_queues.push(Arc::downgrade(events));
+        if !self.event_queues.iter().any(|known| known.as_ptr() == Arc::as_ptr(events)) {
+            self.event_queues.retain(|queue| queue.strong_count() > 0);
+            self.event_queues.push(Arc::downgrade(events));
+            events.add_source(self.domain.clone(), self.signs.serial);
+        }
     }
 
     pub(crate) fn has_sleepers(&mut self) -> bool {
@@ -160,7 +230,7 @@ impl Resources {
         on_own || event_queues.any(|events| events.has_sleepers())
     }
 
-    /// Makes sleepers arm the domain again, and pick up its present descriptors.
+    /// Makes sleepers arm the worker again, and pick up its present descriptors.
     fn wake_sleepers(&mut self) {
         self.waiters().for_each(Waiters::wake);
     }
@@ -168,5 +238,11 @@ impl Resources {
     fn waiters(&mut self) -> impl Iterator<Item = &mut Waiters> {
         let of_queues = self.queues.iter_mut().map(|(_, queue)| queue.waiters());
         of_queues.chain(self.counters.iter_mut().map(|(_, counter)| counter.waiters()))
+    }
+}
+
+impl Drop for Resources {
+    fn drop(&mut self) {
+        self.domain.upgrade().inspect(|domain| domain.forget(self.signs.serial));
     }
 }

@@ -1,4 +1,4 @@
-//! Sleeping on a queue or counter. The sleeper itself waits on the domain's descriptors, so a
+//! Sleeping on a queue or counter. The sleeper itself waits on the worker's descriptors, so a
 //! message wakes it directly.
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,12 +9,14 @@ use rustix::event::{PollFd, PollFlags, epoll};
 use weft_api::{Errno, Result};
 
 use crate::waiters::Waiters;
-use crate::{Core, Endpoints, Resources};
+use crate::{Endpoints, Resources, State, Worker};
 use weft_runtime::service::watch_readable;
 use weft_runtime::{CloseOnFork, Wakeup, sleep_on};
 
 /// A reply often comes sooner than a thread can go to sleep and wake again.
 const SPIN: Duration = Duration::from_micros(10);
+/// The shortest sleep of a thread that has other workers to drive.
+const NAP: Duration = Duration::from_micros(50);
 
 pub fn deadline_after(timeout: Option<Duration>) -> Option<Instant> {
     timeout.and_then(|timeout| Instant::now().checked_add(timeout))
@@ -36,44 +38,45 @@ impl Exported {
         Ok(self.0.get_or_init(|| (set, wakeup)))
     }
 
-    pub fn descriptor<E: Endpoints>(&self, core: &Core<E>) -> Result<BorrowedFd<'_>> {
+    pub fn descriptor<E: Endpoints>(&self, worker: &Worker<E>) -> Result<BorrowedFd<'_>> {
         match self.0.get() {
             Some((set, _)) => Ok(set.as_fd()),
-            None => Ok(self.parts(&mut core.lock().resources)?.0.as_fd()),
+            None => Ok(self.parts(&mut worker.lock().resources)?.0.as_fd()),
         }
     }
 
     pub fn try_wait<E: Endpoints>(
         &self,
-        core: &Core<E>,
+        worker: &Worker<E>,
         waiters: impl Fn(&mut Resources) -> &mut Waiters,
         is_ready: impl FnOnce(&mut Resources) -> bool,
     ) -> Result<()> {
-        let state = &mut *core.lock();
+        let mut state = worker.lock();
         let (_, wakeup) = self.parts(&mut state.resources)?;
-        core.progress(state);
-        if !state.endpoints.arm(&mut state.resources) || is_ready(&mut state.resources) {
+        state.poll();
+        let State { endpoints, resources } = &mut *state;
+        if !endpoints.arm(resources) || is_ready(resources) {
             return Err(Errno::EAGAIN.into());
         }
-        waiters(&mut state.resources).arm(wakeup);
+        waiters(resources).arm(wakeup);
         Ok(())
     }
 }
 
-/// Drives the domain, sleeping when it is idle, until `outcome` gives one or a signal comes.
+/// Drives the worker, sleeping when it is idle, until `outcome` gives one or a signal comes.
 pub fn wait<E: Endpoints>(
-    core: &Core<E>,
+    worker: &Worker<E>,
     timeout: Option<Duration>,
     waiters: impl Fn(&mut Resources) -> &mut Waiters,
     mut outcome: impl FnMut(&mut Resources) -> Option<Result<()>>,
 ) -> Result<()> {
     let deadline = deadline_after(timeout);
-    let spin_until = Instant::now() + SPIN;
+    let start = Instant::now();
     let mut descriptors = Vec::new();
     loop {
-        let mut guard = core.lock();
+        let mut guard = worker.lock();
+        guard.poll();
         let state = &mut *guard;
-        core.progress(state);
         if let Some(outcome) = outcome(&mut state.resources) {
             return outcome;
         }
@@ -81,7 +84,7 @@ pub fn wait<E: Endpoints>(
         if deadline.is_some_and(|deadline| deadline <= now) {
             return Err(Errno::ETIMEDOUT.into());
         }
-        if now < spin_until || !state.endpoints.arm(&mut state.resources) {
+        if now < start + SPIN || !state.endpoints.arm(&mut state.resources) {
             continue;
         }
         // Arming may itself have completed something.
@@ -90,7 +93,8 @@ pub fn wait<E: Endpoints>(
         }
         let wakeup = waiters(&mut state.resources).lend()?;
         state.resources.watch_list().descriptors().clone_into(&mut descriptors);
-        drop(guard);
+        // A neighbour needs this thread until the service thread has taken it over.
+        let nap = worker.drive_neighbour(guard).then(|| now + NAP.max((now - start) / 4));
 
         // SAFETY: they are only polled. One that is closed meanwhile was unwatched first, which
         // raises the wakeup, so whatever its number then names is harmless.
@@ -99,9 +103,9 @@ pub fn wait<E: Endpoints>(
             .chain([wakeup.as_fd()])
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
-        let slept = sleep_on(&mut polled, deadline);
+        let slept = sleep_on(&mut polled, deadline.into_iter().chain(nap).min());
         drop(polled);
-        waiters(&mut core.lock().resources).take_back(wakeup);
+        waiters(&mut worker.lock().resources).take_back(wakeup);
         slept?;
     }
 }

@@ -1,14 +1,17 @@
-//! The domain lock under loom, with `membarrier` modelled as a fence on both sides.
+//! A worker's lock under loom, with `membarrier` modelled as a fence on both sides.
 
 #[path = "../src/lock.rs"]
+#[expect(dead_code, reason = "the models need only a part")]
 mod lock;
 
 mod barrier {
-    pub use loom::sync::atomic::{AtomicBool, AtomicUsize};
+    pub use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
     use loom::sync::atomic::{Ordering, fence};
     pub use loom::sync::{Mutex, MutexGuard};
 
     pub const STREAK: u32 = 1;
+    pub const SPINS: u32 = 0;
+    pub const PATIENCE: u32 = 0;
 
     loom::thread_local!(static IDENTITY: Box<u64> = Box::new(0));
 
@@ -34,45 +37,84 @@ mod barrier {
 }
 
 use loom::cell::Cell;
-use loom::sync::Arc;
 
-type Counted = lock::Lock<Cell<u32>>;
+type Counted = lock::LockRef<Cell<u32>>;
 
-fn call_twice(lock: &Counted) {
-    for _ in 0..2 {
-        let count = lock.enter_if_biased().unwrap_or_else(|| lock.enter());
-        count.set(count.get() + 1);
-    }
+fn count(count: &Cell<u32>) {
+    count.set(count.get() + 1);
 }
 
-fn race(rival: fn(&Counted), expected: u32) {
-    let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(3);
-    model.check(move || {
-        let lock = Arc::new(Counted::new(Cell::new(0)));
+fn call(lock: &Counted) {
+    count(&lock.enter_if_biased().unwrap_or_else(|| lock.enter()));
+}
+
+fn call_twice(lock: &Counted) {
+    call(lock);
+    call(lock);
+}
+
+fn check(model: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(model);
+}
+
+/// `rival` says how often it has counted.
+fn race(rival: fn(&Counted) -> u32) {
+    check(move || {
+        let lock = Counted::new(Cell::new(0));
         let shared = lock.clone();
         let rival = loom::thread::spawn(move || rival(&shared));
         call_twice(&lock);
-        rival.join().unwrap();
+        let expected = 2 + rival.join().unwrap();
         assert!(!lock.seems_occupied());
-        assert_eq!(lock.enter_for_service().get(), expected);
+        assert_eq!(lock.visit().get(), expected);
     });
 }
 
 #[test]
-fn the_service_thread_never_overlaps_the_biased_thread() {
-    race(
-        |lock| {
-            let count = lock.enter_for_service();
-            count.set(count.get() + 1);
-        },
-        3,
-    );
+fn a_visit_never_overlaps_the_biased_thread() {
+    race(|lock| {
+        count(&lock.visit());
+        1
+    });
+}
+
+#[test]
+fn a_visit_that_gives_up_leaves_the_biased_thread_to_be_waited_for() {
+    race(|lock| {
+        let visits = lock.try_visit().inspect(|it| count(it)).into_iter().count();
+        call(lock);
+        1 + visits as u32
+    });
 }
 
 #[test]
 fn the_bias_passes_between_threads() {
-    race(call_twice, 4);
+    race(|lock| {
+        call_twice(lock);
+        2
+    });
+}
+
+#[test]
+fn no_call_reaches_a_lock_whose_contents_have_moved() {
+    for first_stays in [false, true] {
+        check(move || {
+            let [first, second] = [(); 2].map(|()| Counted::new(Cell::new(0)));
+            let used = second.clone();
+            let user = loom::thread::spawn(move || call_twice(&used));
+            first.join(&second, |first, second| {
+                let sum = first.take() + second.take();
+                if first_stays { first } else { second }.set(sum);
+                first_stays
+            });
+            call(&first);
+            user.join().unwrap();
+            assert!(first.is(&second));
+            assert_eq!(second.visit().get(), 3);
+        });
+    }
 }
 
 // A guard can be shared between threads only if what it guards can.

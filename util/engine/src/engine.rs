@@ -1,4 +1,4 @@
-//! All of the engine's state in one domain, as the domain's lock and service thread see it.
+//! All of the engine's state in one worker, as its lock and the service thread see it.
 
 use std::hint::cold_path;
 use std::time::{Duration, Instant};
@@ -8,10 +8,9 @@ use weft_runtime::service::Layer;
 
 use crate::collective::Groups;
 use crate::completion::{EndpointId, RxId};
-use crate::endpoint::EndpointSet;
+use crate::endpoint::{EndpointSet, WorkerState};
 use crate::trigger::TriggerQueue;
 
-#[derive(Default)]
 pub struct Engine {
     pub set: EndpointSet,
     pub triggers: TriggerQueue,
@@ -19,6 +18,11 @@ pub struct Engine {
 }
 
 impl Engine {
+    pub fn new(worker: WorkerState) -> Self {
+        let (triggers, groups) = Default::default();
+        Self { set: EndpointSet::new(worker), triggers, groups }
+    }
+
     /// Takes an endpoint out, with all the work that names it.
     pub fn remove_endpoint(&mut self, resources: &mut Resources, id: EndpointId) {
         let own = self.set[id].state.rx.all().filter(|binding| !binding.shared);
@@ -32,6 +36,12 @@ impl Engine {
 }
 
 impl Endpoints for Engine {
+    fn absorb(&mut self, Self { set, triggers, groups }: Self, resources: &mut Resources) {
+        self.set.absorb(set, resources);
+        self.triggers.absorb(triggers);
+        self.groups.absorb(groups);
+    }
+
     #[inline(always)]
     fn progress(&mut self, resources: &mut Resources) {
         self.set.poll_all(resources);

@@ -1,6 +1,7 @@
 //! Work that waits for a counter: triggered operations and the deferred work queue.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use weft_api::{
@@ -17,6 +18,11 @@ use crate::rma::{AtomicBuffers, atomic_report};
 
 /// The counter, the threshold, and the order of arrival.
 type Due = (CounterId, u64, u64);
+
+/// The places of one counter's jobs.
+fn of(trigger: CounterId) -> RangeInclusive<Due> {
+    (trigger, 0, 0)..=(trigger, u64::MAX, u64::MAX)
+}
 
 /// Room usually comes with input, which wakes a sleeper; but another call may have read that.
 const RETRY: Duration = Duration::from_millis(20);
@@ -145,7 +151,7 @@ impl Saved {
             }
             Operation::Recv(message) => {
                 let reporter =
-                    bindings.rx.map(|rx| set.domain.rx_contexts[rx].reporter()).unwrap_or_default();
+                    bindings.rx.map(|rx| set.worker.rx_contexts[rx].reporter()).unwrap_or_default();
                 (reporter.under(bindings.rules), kind(message) | Flags::RECV, message.context)
             }
             Operation::Read(rma) => (bindings.read, Flags::RMA | Flags::READ, rma.context),
@@ -165,21 +171,32 @@ impl TriggerQueue {
         self.jobs.is_empty()
     }
 
+    /// Takes over the jobs of another worker, which wait for other counters.
+    pub fn absorb(&mut self, other: Self) {
+        self.jobs.extend(other.jobs);
+        self.stalled.extend(other.stalled);
+        self.added = self.added.max(other.added);
+    }
+
     pub fn add(&mut self, trigger: CounterId, threshold: u64, job: Job) {
         self.added += 1;
         self.jobs.insert((trigger, threshold, self.added), job);
     }
 
-    pub fn take(&mut self, chosen: impl Fn(&Job) -> bool) -> Option<Job> {
-        let due = *self.jobs.iter().find(|(_, job)| chosen(job))?.0;
+    /// Takes out the first chosen job, of those that wait for one counter or of all.
+    pub fn take(
+        &mut self,
+        trigger: Option<CounterId>,
+        chosen: impl Fn(&Job) -> bool,
+    ) -> Option<Job> {
+        let mut jobs = trigger.map_or_else(|| self.jobs.range(..), |it| self.jobs.range(of(it)));
+        let due = *jobs.find(|(_, job)| chosen(job))?.0;
         self.jobs.remove(&due)
     }
 
-    /// Drops the work queue's entries, or those that wait for one counter.
-    pub fn flush(&mut self, trigger: Option<CounterId>) {
-        self.jobs.retain(|due, job| {
-            !job.from_work_queue || trigger.is_some_and(|trigger| trigger != due.0)
-        });
+    /// Drops the work queue's entries that wait for one counter.
+    pub fn flush(&mut self, trigger: CounterId) {
+        self.jobs.extract_if(of(trigger), |_, job| job.from_work_queue).for_each(drop);
     }
 
     pub fn forget(&mut self, closing: impl Fn(&Bindings) -> bool) {
@@ -252,7 +269,8 @@ impl TriggerQueue {
         context: Context,
     ) -> bool {
         let posted_here = |job: &Job| matches!(&job.action, Action::Post(own, _) if (own.endpoint, own.rx) == (bindings.endpoint, bindings.rx));
-        let job = self.take(|job| job.id == context && !job.from_work_queue && posted_here(job));
+        let job =
+            self.take(None, |job| job.id == context && !job.from_work_queue && posted_here(job));
         let Some(Job { action: Action::Post(bindings, saved), .. }) = job else { return false };
         saved.report(set, &bindings).fail(resources, Errno::ECANCELED.into());
         true

@@ -81,6 +81,10 @@ impl QueueOwner for Datagrams {
 }
 
 impl Endpoints for Datagrams {
+    fn absorb(&mut self, _: Self, _: &mut Resources) {
+        unreachable!("the domain has one worker");
+    }
+
     #[inline]
     fn progress(&mut self, resources: &mut Resources) {
         self.queues.progress(resources);
@@ -200,9 +204,15 @@ impl DatagramEndpoint {
     #[inline]
     unsafe fn post(&self, peer: PeerId, mut request: Request<'_>) -> Result<()> {
         let pair = self.base.pair()?;
-        let state = &mut *self.base.core().lock();
-        let known =
-            state.endpoints.members[self.member].routes.get(peer.0 as usize).copied().flatten();
+        let mut guard = self.base.core().lock();
+        let Member { routes, table, .. } = &guard.endpoints.members[self.member];
+        let (known, table) = (routes.get(peer.0 as usize).copied().flatten(), *table);
+        if let (None, Some(table)) = (known, table) {
+            drop(guard);
+            self.base.core().sole().refresh_addresses(table)?;
+            guard = self.base.core().lock();
+        }
+        let state = &mut *guard;
         request.target.ud = known.map_or_else(|| self.find_route(state, peer), Ok)?.0;
         // SAFETY: the caller's promise; the domain keeps the address handle.
         unsafe { state.endpoints.queues.post(&mut state.resources, pair, &request) }
@@ -211,11 +221,10 @@ impl DatagramEndpoint {
     #[cold]
     fn find_route(&self, state: &mut State<Datagrams>, peer: PeerId) -> Result<Route> {
         let table = state.endpoints.members[self.member].table.ok_or(Errno::ENOAV)?;
-        state.refresh_addresses(table)?;
         let unknown =
             || Errno::EINVAL.because(format!("the address vector has no entry {}", peer.0));
         let number = state.resources[table].entry(peer).ok_or_else(unknown)? as usize;
-        let address = state.resources[table].address(number as u32);
+        let address = state.resources[table].address(number as u32).ok_or_else(unknown)?;
         let Destination { path, pair, key } = self.domain.dialect.destination(&address)?;
 
         let Datagrams { paths, members, .. } = &mut state.endpoints;
@@ -244,11 +253,12 @@ impl Endpoint for DatagramEndpoint {
             Resource::AddressVector(vector) => {
                 let vector = self.base.core().own_address_vector(vector)?;
                 self.base.hold(vector.clone())?;
+                let id = self.base.core().sole().bind_addresses(&vector);
                 match *self.base.core().lock().endpoints.members[self.member]
                     .table
-                    .get_or_insert(vector.id())
+                    .get_or_insert(id)
                 {
-                    table if table == vector.id() => Ok(()),
+                    table if table == id => Ok(()),
                     _ => Err(Errno::EINVAL.because("the endpoint has an address vector already")),
                 }
             }

@@ -24,7 +24,7 @@ pub fn open_core<H: QueueOwner>(
     info: &Info,
     addressing: Arc<dyn Addressing>,
 ) -> Result<Arc<Core<H>>> {
-    let core = Core::new(endpoints, info, addressing)?;
+    let core = Core::undivided(endpoints, info, addressing)?;
     let mut state = core.lock();
     let State { endpoints, resources, .. } = &mut *state;
     endpoints.queues().watch(resources)?;

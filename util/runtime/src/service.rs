@@ -5,6 +5,7 @@
 //! part and finish, and ends. A forked child forgets its parent's tasks and starts a thread of its own.
 
 use std::cell::Cell;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -14,7 +15,7 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 use std::{hint, mem, ptr};
 
-use rustix::event::{PollFd, PollFlags, epoll};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use weft_api::{Error, Result};
 
 use crate::schedule::Schedule;
@@ -113,6 +114,19 @@ impl TaskHandle {
         watch_readable(self.registration.watched.as_fd(), fd)
     }
 
+    /// The same, with a number for [`readable`](Self::readable) to give.
+    pub fn watch_as(&self, fd: BorrowedFd<'_>, number: u64) -> Result<()> {
+        add_to_set(self.registration.watched.as_fd(), fd, number)
+    }
+
+    /// The numbers of some descriptors that are readable. The others come in later calls.
+    pub fn readable(&self) -> Vec<u64> {
+        let mut events = [MaybeUninit::uninit(); 64];
+        let ready =
+            epoll::wait(&self.registration.watched, &mut events, Some(&Timespec::default()));
+        ready.iter().flat_map(|(ready, _)| ready.iter()).map(|event| { event.data }.u64()).collect()
+    }
+
     /// Stops watching a descriptor.
     pub fn unwatch(&self, fd: BorrowedFd<'_>) {
         // Fails only for one that was not watched.
@@ -122,7 +136,11 @@ impl TaskHandle {
 
 /// Adds a descriptor to an epoll set, unless it is there.
 pub fn watch_readable(set: BorrowedFd<'_>, fd: BorrowedFd<'_>) -> Result<()> {
-    match epoll::add(set, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN) {
+    add_to_set(set, fd, 0)
+}
+
+fn add_to_set(set: BorrowedFd<'_>, fd: BorrowedFd<'_>, number: u64) -> Result<()> {
+    match epoll::add(set, fd, epoll::EventData::new_u64(number), epoll::EventFlags::IN) {
         Ok(()) | Err(rustix::io::Errno::EXIST) => Ok(()),
         Err(error) => Err(Error::from(error).during("watching a descriptor")),
     }

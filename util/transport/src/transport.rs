@@ -135,8 +135,7 @@ pub trait Transport: Any + Send {
     /// whose last write was cut short, and a confirmation that the sink awaits.
     fn arm(&mut self) -> bool;
 
-    /// The descriptor to sleep on, the same for the transport's life. The `FI_EP_RDM` transports of
-    /// one network may share it.
+    /// The descriptor to sleep on, the same for the transport's life.
     fn descriptor(&self) -> BorrowedFd<'_>;
 
     /// A descriptor, the same for the transport's life, that is readable only while `upkeep` has

@@ -311,6 +311,10 @@ impl QueueOwner for Connections {
 }
 
 impl Endpoints for Connections {
+    fn absorb(&mut self, _: Self, _: &mut Resources) {
+        unreachable!("the domain has one worker");
+    }
+
     #[inline]
     fn progress(&mut self, resources: &mut Resources) {
         self.queues.progress(resources);

@@ -1,9 +1,9 @@
-//! When the service thread attends to a domain, and whether it drives progress there. This reads no
+//! When the service thread attends to a worker, and whether it drives progress there. This reads no
 //! clock and makes no system call.
 //!
-//! At each *tick* the thread reads the domain's count of polls, without the lock. A *visit* takes the
+//! At each *tick* the thread reads the worker's count of polls, without the lock. A *visit* takes the
 //! lock and does the upkeep. Visits revoke the lock's bias, so they are rare while the application
-//! polls. Once it has made no call for a second, the domain is *dormant*: the ticks stop until its
+//! polls. Once it has made no call for a second, the worker is *dormant*: the ticks stop until its
 //! next call.
 //!
 //! Under `FI_PROGRESS_AUTO`, the thread *stands in* for an application whose memory peers may access,
@@ -34,7 +34,7 @@ const SHORTEST_RETRY: Duration = Duration::from_micros(250);
 /// either again costs the application a system call.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What the application's calls tell the policy. It is kept under the domain's lock.
+/// What the application's calls tell the policy. It is kept under the worker's lock.
 pub struct Activity {
     /// Whether there was a call since the last visit.
     called: bool,
@@ -79,33 +79,34 @@ impl Activity {
     }
 }
 
-/// What the service thread can see of a domain without its lock.
+/// What the service thread can see of a worker without its lock.
 #[derive(Clone, Copy)]
 pub struct Observation {
     /// How often the application has polled, wrapping around.
     pub polls: u32,
     /// Whether a thread is inside a call.
     pub in_call: bool,
-    /// Whether the domain's task was woken, or a descriptor that it watches is readable.
+    /// Whether it was woken for the worker, or a descriptor that it watches is readable.
     pub prompted: bool,
 }
 
 /// What to do after an observation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// Leave the domain alone until then.
+    /// Leave the worker alone until then.
     Wait(Instant),
     /// Take the lock, do the upkeep, and end with [`ProgressPolicy::end_visit`].
     Visit,
 }
 
-/// The service thread's policy for one domain, and what it remembers between runs.
+/// The service thread's policy for one worker, and what it remembers between runs.
 pub struct ProgressPolicy {
     /// Whether the domain has `FI_PROGRESS_AUTO`.
     automatic: bool,
     polls: u32,
+    has_new_polls: bool,
     rate: PollRate,
-    /// Whether the last visit found that peers may access the domain's memory, and nobody sleeps on it.
+    /// Whether the last visit found that peers may access the domain's memory, and nobody sleeps here.
     may_stand_in: bool,
     /// Whether `polls` changed between the last two observations, or had lately and a call is under
     /// way, and the thread does not stand in.
@@ -126,6 +127,7 @@ impl ProgressPolicy {
         Self {
             automatic,
             polls: 0,
+            has_new_polls: false,
             rate: PollRate::new(now),
             may_stand_in: false,
             polling: false,
@@ -145,6 +147,7 @@ impl ProgressPolicy {
         // A poll that moves many long payloads can last for several ticks, and so can posting them.
         let is_at_work = seen.in_call && (self.polling || !self.is_application_absent(now));
         self.polling = (polls > 0 || is_at_work) && !self.stands_in();
+        self.has_new_polls = polls > 0;
         if polls > 0 {
             self.last_polled = now;
         }
@@ -169,6 +172,17 @@ impl ProgressPolicy {
     /// Whether its input is to be taken in for it.
     pub fn is_application_absent(&self, now: Instant) -> bool {
         now - self.last_polled >= ABSENCE
+    }
+
+    /// When that will be, if the application was polling at the last observation.
+    pub fn present_until(&self) -> Option<Instant> {
+        self.has_new_polls.then(|| self.last_polled + ABSENCE)
+    }
+
+    /// A visit has found the worker in a long call. Returns when to try again.
+    pub fn postpone_visit(&mut self, now: Instant) -> Instant {
+        self.next_visit = now;
+        now + self.tick
     }
 
     /// Notes what the visit found, and returns when to run next if nothing prompts it sooner.

@@ -8,7 +8,7 @@ use weft_domain::{QueueId, Resources};
 use super::plan::Bytes;
 use super::running::{End, Next, Running};
 use crate::completion::{
-    Bindings, COLLECTIVE_CONTEXT, CompletionRules, EndpointId, RxBinding, TxId,
+    Bindings, COLLECTIVE_CONTEXT, CompletionRules, EndpointId, RxBinding, RxId, TxId,
 };
 use crate::endpoint::{EndpointSet, EndpointState};
 use crate::message::{Label, Pattern};
@@ -172,7 +172,7 @@ impl Group {
         // What has not come by now never will.
         let pattern = Pattern { label: Label { tag: self.tag, source }, ignore: 0 };
         let has_come =
-            |rx: usize| set.domain.rx_contexts[rx].find(resources, true, pattern).is_some();
+            |rx: RxId| set.worker.rx_contexts[rx].find(resources, true, pattern).is_some();
         losses.from > self.closed && !self.bindings.rx.is_some_and(has_come)
     }
 

@@ -10,9 +10,8 @@ mod plan;
 mod running;
 
 use hashbrown::HashMap;
-use slab::Slab;
 use weft_api::{Collective, Context, Errno, Flags, PeerId, Result, Token, headroom};
-use weft_domain::Resources;
+use weft_domain::{Id, IdMap, Resources};
 
 use self::group::{Group, UNAWAITED};
 use self::running::Running;
@@ -24,12 +23,12 @@ use crate::limits::QUEUED_COLLECTIVES;
 /// About the most that a group, or the plan of an operation, holds for each member.
 const BYTES_PER_MEMBER: usize = 128;
 
-/// The groups that the endpoints of a domain have joined.
+/// The groups that the endpoints of a worker have joined.
 #[derive(Default)]
 pub struct Groups {
-    groups: Slab<Group>,
+    groups: IdMap<Group>,
     /// The groups that have an operation.
-    active: Vec<usize>,
+    active: Vec<Id>,
     /// Whether a group may have news that was collected on another's turn.
     passed_over: bool,
     /// How often each endpoint has joined each list of members.
@@ -42,19 +41,27 @@ impl Groups {
         !self.active.is_empty()
     }
 
-    pub fn has_news(&self, resources: &Resources) -> bool {
-        self.is_active() && self.passed_over
-            || self.active.iter().any(|&slot| !resources[self.groups[slot].queue()].is_empty())
+    /// Takes over the groups of another worker.
+    pub fn absorb(&mut self, other: Self) {
+        self.groups.absorb(other.groups);
+        self.active.extend(other.active);
+        self.passed_over |= other.passed_over;
+        self.joins.extend(other.joins);
     }
 
-    /// Starts to join a group, and returns its slot. `own` is the endpoint's canonical address.
+    pub fn has_news(&self, resources: &Resources) -> bool {
+        self.is_active() && self.passed_over
+            || self.active.iter().any(|&id| !resources[self.groups[id].queue()].is_empty())
+    }
+
+    /// Starts to join a group, and returns its name. `own` is the endpoint's canonical address.
     pub fn join(
         &mut self,
         (set, resources): (&mut EndpointSet, &mut Resources),
         (endpoint, own): (EndpointId, &[u8]),
         members: &[PeerId],
         token: Token,
-    ) -> Result<usize> {
+    ) -> Result<Id> {
         let state = &set[endpoint].state;
         let (Some(binding), Some(table)) = (state.rx.collective(), state.rx.table()) else {
             return Err(Errno::EOPNOTSUPP.because("the endpoint was not opened with FI_COLLECTIVE"));
@@ -63,7 +70,6 @@ impl Groups {
             return Err(Errno::ENOEQ.because("joining needs an event queue"));
         }
         headroom::charge(members.len().saturating_mul(BYTES_PER_MEMBER))?;
-        headroom::charge_doubling::<Group>(self.groups.len(), self.groups.capacity())?;
         let table = &resources[table];
         let entries =
             members.iter().map(|&member| table.entry(member).ok_or_else(|| unknown_peer(member)));
@@ -75,31 +81,34 @@ impl Groups {
         // Every member derives the same tag: FNV-1a of the addresses, plus earlier such joins.
         let fold = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         let list = entries.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &entry| {
-            table.address(entry).iter().fold(hash, fold)
+            table.address(entry).unwrap_or_default().iter().fold(hash, fold)
         });
         let joins = self.joins.entry((endpoint, list)).or_default();
         *joins += 1;
         let group = Group::new((state, binding), (members, rank), list.wrapping_add(*joins));
-        let slot = self.groups.insert(group);
-        self.enqueue(set, resources, slot, Running::join(rank, members.len(), token));
-        Ok(slot)
+        let id = self.groups.insert(resources.new_id(), group);
+        self.enqueue(set, resources, id, Running::join(rank, members.len(), token));
+        Ok(id)
     }
 
-    pub fn leave(&mut self, slot: usize) {
-        self.groups[slot].leave();
-        if self.groups[slot].operations() == 0 {
-            self.groups.remove(slot);
+    pub fn leave(&mut self, id: Id) {
+        self.groups[id].leave();
+        if self.groups[id].operations() == 0 {
+            self.groups.remove(id);
         }
     }
 
     /// A transmit context is closing.
     pub fn disown(&mut self, tx: TxId) {
-        self.active.iter().for_each(|&slot| self.groups[slot].disown(tx));
+        self.active.iter().for_each(|&id| self.groups[id].disown(tx));
     }
 
     pub fn forget_endpoint(&mut self, endpoint: EndpointId) {
-        self.active.retain(|&slot| self.groups[slot].endpoint() != endpoint);
-        self.groups.retain(|_, group| group.endpoint() != endpoint);
+        self.active.retain(|&id| self.groups[id].endpoint() != endpoint);
+        let own = self.groups.iter().filter(|(_, group)| group.endpoint() == endpoint);
+        for id in own.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.groups.remove(id);
+        }
         self.joins.retain(|(joined, _), _| *joined != endpoint);
     }
 
@@ -113,20 +122,20 @@ impl Groups {
         bindings: &Bindings,
         collective: &Collective<'_>,
     ) -> Result<()> {
-        let slot = collective.group.0 as usize;
-        let group = (self.groups.get(slot))
+        let id = Id::from_bits(collective.group.0);
+        let group = (self.groups.get(id))
             .filter(|group| group.endpoint() == bindings.endpoint && !group.has_left())
             .ok_or_else(|| Errno::EINVAL.because("the endpoint has not joined that group"))?;
         let report = bindings.send.report(collective.context, Flags::COLLECTIVE, collective.flags);
-        bindings.send.admit(resources, set.domain.holds_senders_back)?;
+        bindings.send.admit(resources, set.worker.holds_senders_back)?;
         headroom::charge(group.members().0.len() * BYTES_PER_MEMBER)?;
-        let devices = set.domain.devices.as_deref();
+        let devices = set.worker.devices.as_deref();
         // SAFETY: the caller's promise.
         let running = unsafe { Running::post(collective, group.members(), report, devices) }?;
         if group.operations() >= QUEUED_COLLECTIVES {
             return Err(Errno::EAGAIN.into());
         }
-        self.enqueue(set, resources, slot, running);
+        self.enqueue(set, resources, id, running);
         Ok(())
     }
 
@@ -134,13 +143,13 @@ impl Groups {
         &mut self,
         set: &mut EndpointSet,
         resources: &mut Resources,
-        slot: usize,
+        id: Id,
         running: Running,
     ) {
-        if self.groups[slot].operations() == 0 {
-            self.active.push(slot);
+        if self.groups[id].operations() == 0 {
+            self.active.push(id);
         }
-        self.groups[slot].push(running);
+        self.groups[id].push(running);
         self.advance(set, resources);
     }
 
@@ -149,27 +158,27 @@ impl Groups {
     pub fn advance(&mut self, set: &mut EndpointSet, resources: &mut Resources) {
         self.passed_over = false;
         let mut index = 0;
-        while let Some(&slot) = self.active.get(index) {
+        while let Some(&id) = self.active.get(index) {
             loop {
-                self.collect_transfers(resources, slot);
-                if !self.groups[slot].step(set, resources, Context(slot)) {
+                self.collect_transfers(resources, id);
+                if !self.groups[id].step(set, resources, Context(id.to_bits() as usize)) {
                     break;
                 }
             }
-            if self.groups[slot].operations() > 0 {
+            if self.groups[id].operations() > 0 {
                 index += 1;
                 continue;
             }
             self.active.swap_remove(index);
-            if self.groups[slot].has_left() {
-                self.groups.remove(slot);
+            if self.groups[id].has_left() {
+                self.groups.remove(id);
             }
         }
     }
 
     /// Takes note of finished transfers. The queue is the endpoint's, so they may be any group's.
-    fn collect_transfers(&mut self, resources: &mut Resources, slot: usize) {
-        let queue = self.groups[slot].queue();
+    fn collect_transfers(&mut self, resources: &mut Resources, id: Id) {
+        let queue = self.groups[id].queue();
         while let Some(outcome) = resources[queue].pop() {
             let (context, error) = match outcome {
                 Ok(entry) if entry.flags.contains(Flags::REMOTE_CQ_DATA) => {
@@ -180,8 +189,9 @@ impl Groups {
                 Err(failure) => (failure.completion.context, Some(failure.error)),
             };
             if context != UNAWAITED {
-                self.groups[context.0].transfer_ended(error);
-                self.passed_over |= context.0 != slot;
+                let owner = Id::from_bits(context.0 as u64);
+                self.groups[owner].transfer_ended(error);
+                self.passed_over |= owner != id;
             }
         }
     }

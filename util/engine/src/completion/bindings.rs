@@ -1,17 +1,17 @@
 //! The queues, counters, receive contexts and address vector that an endpoint works with.
 
 use weft_api::{Caps, Errno, Error, PeerId};
-use weft_domain::{Resources, TableId};
+use weft_domain::{Id, Resources, TableId};
 
 use super::{CompletionRules, RemoteCounters, Reporter};
 
-/// An endpoint's slot in its domain.
-pub type EndpointId = usize;
-/// A receive context's slot in its domain.
-pub type RxId = usize;
+/// An endpoint's name in its domain.
+pub type EndpointId = Id;
+/// A receive context's name in its domain.
+pub type RxId = Id;
 
 /// In [`Bindings`], no endpoint.
-pub const NO_ENDPOINT: EndpointId = EndpointId::MAX;
+pub const NO_ENDPOINT: EndpointId = Id::NONE;
 /// A *source* is a peer's entry in the address vector. This stands for a peer without one, and in
 /// a receive for any peer.
 pub const NO_SOURCE: u32 = u32::MAX;
@@ -59,6 +59,8 @@ pub struct RxBindings {
     names_sources: bool,
     /// `FI_SOURCE_ERR`: a message from a peer that is not in the address vector is an error.
     reports_strangers: bool,
+    /// Whether its capabilities let peers access regions.
+    is_target: bool,
     /// Whether contexts that count peers' accesses may be enabled after links have opened.
     may_count_later: bool,
 }
@@ -66,6 +68,7 @@ pub struct RxBindings {
 impl RxBindings {
     pub fn new(contexts: Vec<RxBinding>, caps: Caps, connected: bool) -> Self {
         Self {
+            is_target: is_target(caps),
             may_count_later: false,
             contexts,
             collective: None,
@@ -120,6 +123,10 @@ impl RxBindings {
         self.reports_strangers
     }
 
+    pub fn is_target(&self) -> bool {
+        self.is_target
+    }
+
     /// Whether a counter of peers' accesses is bound, or may yet be.
     pub fn counts_accesses(&self) -> bool {
         let counts = |it: &RxBinding| it.counters.read.or(it.counters.write).is_some();
@@ -145,6 +152,14 @@ impl RxBindings {
             _ => PeerId::ANY,
         }
     }
+}
+
+/// Whether an endpoint with those capabilities lets peers access regions.
+pub fn is_target(caps: Caps) -> bool {
+    let only_initiates = caps.intersects(Caps::READ | Caps::WRITE);
+    caps.is_empty()
+        || caps.intersects(Caps::REMOTE_READ | Caps::REMOTE_WRITE)
+        || caps.intersects(Caps::RMA | Caps::ATOMIC) && !only_initiates
 }
 
 pub fn unknown_peer(peer: PeerId) -> Error {

@@ -5,6 +5,6 @@ mod report;
 
 pub use bindings::{
     Bindings, COLLECTIVE_CONTEXT, EndpointId, NO_ENDPOINT, NO_SOURCE, RxBinding, RxBindings, RxId,
-    unknown_peer,
+    is_target, unknown_peer,
 };
 pub use report::{Audience, CompletionRules, RemoteCounters, Report, Reporter, TxId, message_kind};

@@ -170,7 +170,7 @@ fn choose_lane(
         Frame::Message { .. } | Frame::Data { .. } | Frame::Handover { .. } | Frame::Goodbye => {}
         // Its sender holds later accesses back until it hears of it, and probes if there are any.
         Frame::ReadyToSend { send, .. } => {
-            if !endpoint.domain.regions.is_empty() && !meets_receives(endpoint, None) {
+            if !endpoint.worker.regions.is_empty() && !meets_receives(endpoint, None) {
                 endpoint.state.links.reply(id, Frame::Unexpected { send });
             }
         }
@@ -193,12 +193,12 @@ fn has_sibling_in_spool(
 /// Whether an access could reach memory that a receive waits for. One that is unknown, or is the
 /// probe before direct ones, could reach any region.
 fn meets_receives(endpoint: &mut EndpointMut<'_>, access: Option<&Remote>) -> bool {
-    let EndpointMut { state, domain, .. } = endpoint;
-    let known = state.spool.awaited_memory.take().filter(|it| it.is_current(state, domain));
-    let mut awaited = known.unwrap_or_else(|| AwaitedMemory::of(state, domain));
+    let EndpointMut { state, worker, .. } = endpoint;
+    let known = state.spool.awaited_memory.take().filter(|it| it.is_current(state, worker));
+    let mut awaited = known.unwrap_or_else(|| AwaitedMemory::of(state, worker));
     let meets = match access.filter(|remote| remote.count > 0) {
-        Some(remote) => domain.regions.addresses_of(remote).any(|range| awaited.meets(range)),
-        None => awaited.meets_regions(domain),
+        Some(remote) => worker.regions.addresses_of(remote).any(|range| awaited.meets(range)),
+        None => awaited.meets_regions(worker),
     };
     state.spool.awaited_memory = Some(awaited);
     meets

@@ -146,7 +146,7 @@ impl Arrival {
 
     /// Takes as much of `bytes` as belongs to it.
     #[inline]
-    pub fn fill(&mut self, bytes: &mut &[u8], rendezvous: &mut Rendezvous, regions: &Regions) {
+    pub fn fill(&mut self, bytes: &mut &[u8], rendezvous: &mut Rendezvous, regions: &mut Regions) {
         let (piece, offset) = (take(bytes, self.len - self.arrived), self.arrived);
         (self.arrived, self.lent) = (offset + piece.len(), 0);
         let (inflow, last) = (&mut self.inflow, self.arrived == self.len);
@@ -179,7 +179,7 @@ impl Arrival {
     pub fn shared_landing<'a>(
         &'a mut self,
         rendezvous: &'a mut Rendezvous,
-        regions: &Regions,
+        regions: &mut Regions,
     ) -> Option<SharedLanding<'a>> {
         let Destination::Access(rma::Incoming::Write(_, span)) = &self.destination else {
             return self.landing(rendezvous).map(SharedLanding::from);

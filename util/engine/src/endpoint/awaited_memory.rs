@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use weft_api::headroom;
 
-use super::{DomainState, EndpointState};
+use super::{EndpointState, WorkerState};
 use crate::memory::Buffer;
 
 pub struct AwaitedMemory {
@@ -18,14 +18,14 @@ pub struct AwaitedMemory {
 }
 
 /// It grows with each receive and each region, which an application may add without a poll.
-fn generation(state: &EndpointState, domain: &DomainState) -> u64 {
-    let posts = state.rx.all().map(|it| domain.rx_contexts[it.rx].posted.posts());
-    posts.sum::<u64>() + domain.regions.opened()
+fn generation(state: &EndpointState, worker: &WorkerState) -> u64 {
+    let posts = state.rx.all().map(|it| worker.rx_contexts[it.rx].posted.posts());
+    posts.sum::<u64>() + worker.regions.opened()
 }
 
 impl AwaitedMemory {
-    pub fn of(state: &EndpointState, domain: &DomainState) -> Self {
-        let posted = state.rx.all().flat_map(|it| domain.rx_contexts[it.rx].posted.buffers());
+    pub fn of(state: &EndpointState, worker: &WorkerState) -> Self {
+        let posted = state.rx.all().flat_map(|it| worker.rx_contexts[it.rx].posted.buffers());
         let matched = state.arrivals.receive_buffers().chain(state.rendezvous.buffers());
         let mut ranges = Vec::new();
         for range in posted.chain(matched.copied()).flat_map(|it| Buffer::addresses(&it)) {
@@ -41,11 +41,11 @@ impl AwaitedMemory {
             earlier.end = if joins { earlier.end.max(later.end) } else { earlier.end };
             joins
         });
-        Self { ranges, meets_regions: None, generation: generation(state, domain) }
+        Self { ranges, meets_regions: None, generation: generation(state, worker) }
     }
 
-    pub fn is_current(&self, state: &EndpointState, domain: &DomainState) -> bool {
-        self.generation == generation(state, domain)
+    pub fn is_current(&self, state: &EndpointState, worker: &WorkerState) -> bool {
+        self.generation == generation(state, worker)
     }
 
     pub fn meets(&self, range: Range<usize>) -> bool {
@@ -53,8 +53,8 @@ impl AwaitedMemory {
         self.ranges.get(next).is_some_and(|own| own.start < range.end)
     }
 
-    pub fn meets_regions(&mut self, domain: &DomainState) -> bool {
-        let meets = || domain.regions.addresses().any(|range| self.meets(range));
+    pub fn meets_regions(&mut self, worker: &WorkerState) -> bool {
+        let meets = || worker.regions.any_address(|range| self.meets(range));
         let meets = self.meets_regions.unwrap_or_else(meets);
         *self.meets_regions.insert(meets)
     }

@@ -43,7 +43,7 @@ pub fn close_tx(endpoint: &mut EndpointMut<'_>, tx: TxId, ends_transfers: bool) 
     for &id in &ids {
         for request in links[id].sender.cancel_all(tx) {
             rendezvous.forget(&request);
-            links.retire(id, request, &mut endpoint.domain.pool);
+            links.retire(id, request, &mut endpoint.worker.pool);
         }
         let link = &mut links[id];
         link.sender.disown_written(tx);

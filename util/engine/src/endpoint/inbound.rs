@@ -131,7 +131,7 @@ fn dispatch(
     bytes: &mut &[u8],
 ) -> Result<(), Violation> {
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
-    let (pool, resources) = (&mut endpoint.domain.pool, &mut *endpoint.resources);
+    let (pool, resources) = (&mut endpoint.worker.pool, &mut *endpoint.resources);
     let link = &mut links[id];
     if link.replies().is_overrun() {
         return Err("requests without reading the answers");
@@ -281,7 +281,7 @@ fn continue_payload(
 ) -> Result<(), Violation> {
     let EndpointState { arrivals, rendezvous, .. } = &mut *endpoint.state;
     let arrival = arrivals.get_mut(arrival);
-    arrival.fill(bytes, rendezvous, &endpoint.domain.regions);
+    arrival.fill(bytes, rendezvous, &mut endpoint.worker.regions);
     if arrival.is_whole() { finish_payload(endpoint, id) } else { Ok(()) }
 }
 

@@ -4,7 +4,7 @@ use weft_api::{Completion, Errno, Error, Event, EventFailure, Failure, Flags, Pe
 use weft_domain::AddressChange;
 use weft_transport::{LinkId, Transport};
 
-use super::{DomainState, EndpointMut, EndpointState, LOG, absence, inbound, outbound, parting};
+use super::{EndpointMut, EndpointState, LOG, WorkerState, absence, inbound, outbound, parting};
 use crate::completion::{Audience, NO_SOURCE, unknown_peer};
 use crate::limits::CONTEXTS;
 use crate::link::Link;
@@ -33,9 +33,10 @@ pub fn dial(
     let table = &endpoint.resources[table];
     let context = peer.0.checked_shr(64 - table.rx_ctx_bits()).unwrap_or(0);
     let entry = table.entry(peer).filter(|_| context < CONTEXTS as u64);
-    let entry = entry.ok_or_else(|| unknown_peer(peer))?;
+    let found = entry.and_then(|entry| Some((entry, table.address(entry)?)));
+    let (entry, address) = found.ok_or_else(|| unknown_peer(peer))?;
     let (id, dialled) =
-        state.routes.find_or_dial((&mut state.links, transport), entry, &table.address(entry))?;
+        state.routes.find_or_dial((&mut state.links, transport), entry, &address)?;
     if dialled {
         endpoint.resources.request_upkeep();
     }
@@ -106,7 +107,7 @@ pub fn claim_arrived(
     let EndpointState { links, routes, .. } = &mut *endpoint.state;
     let lost = routes.claim_arrived(links, id, claim)?;
     if lost > 0 {
-        let peer = display(endpoint.domain, links[id].address());
+        let peer = display(endpoint.worker, links[id].address());
         let loss = format!("{lost} messages or writes from {peer} were lost when a link broke");
         let source = links[id].source();
         report_loss(endpoint, Flags::RECV, source, loss);
@@ -119,7 +120,7 @@ pub fn claim_arrived(
 pub fn gap_arrived(endpoint: &mut EndpointMut<'_>, id: LinkId, lost: u64) -> Result<(), Violation> {
     let EndpointState { links, routes, .. } = &mut *endpoint.state;
     let has_hidden_loss = routes.gap_arrived(links, id)?;
-    let (peer, source) = (display(endpoint.domain, links[id].address()), links[id].source());
+    let (peer, source) = (display(endpoint.worker, links[id].address()), links[id].source());
     let loss = match lost {
         0 if !has_hidden_loss => return Ok(()),
         0 => format!("sends to {peer} may have been lost when a link broke"),
@@ -144,8 +145,8 @@ fn report_loss(endpoint: &mut EndpointMut<'_>, direction: Flags, source: u32, lo
     audience.tell(endpoint.resources, failure);
 }
 
-pub fn display(domain: &DomainState, address: &[u8]) -> String {
-    domain.addressing.as_ref().map(|addressing| addressing.display(address)).unwrap_or_default()
+pub fn display(worker: &WorkerState, address: &[u8]) -> String {
+    worker.addressing.display(address)
 }
 
 /// Fails all that depended on a link. `data` is what a rejecting listener sent.
@@ -178,7 +179,7 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
     }
     let at_risk = link.sender.confirmations.reported_at_risk();
     if at_risk > 0 && parting.is_none() && !link.peer_has_parted() {
-        let peer = display(endpoint.domain, link.address());
+        let peer = display(endpoint.worker, link.address());
         let loss = format!(
             "{peer} has not acknowledged {at_risk} bytes that were reported as sent: {cause}"
         );
@@ -200,7 +201,7 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
     // With its last link gone, a peer cannot satisfy the receives that name it.
     let contexts = if ended.was_last { rx.contexts() } else { &[] };
     for binding in collective.iter().filter(|_| ended.lost_from).chain(contexts) {
-        let context = &mut endpoint.domain.rx_contexts[binding.rx];
+        let context = &mut endpoint.worker.rx_contexts[binding.rx];
         context.fail_receives(endpoint.resources, &cause, Some(source));
     }
 }
@@ -209,7 +210,7 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
 fn disconnected(endpoint: &mut EndpointMut<'_>, cause: Error, refusal: Option<&[u8]>) {
     let cancelled = Errno::ECANCELED.because(format!("the connection has ended: {cause}"));
     for binding in endpoint.state.rx.all().filter(|binding| !binding.shared) {
-        endpoint.domain.rx_contexts[binding.rx].fail_receives(endpoint.resources, &cancelled, None);
+        endpoint.worker.rx_contexts[binding.rx].fail_receives(endpoint.resources, &cancelled, None);
     }
     endpoint.state.push_event(|source| match refusal {
         Some(data) => Err(EventFailure::new(source, cause, data.to_vec())),
@@ -235,13 +236,13 @@ pub fn address_changed(endpoint: &mut EndpointMut<'_>, change: AddressChange) {
     let EndpointState { links, routes, rx, .. } = &mut *endpoint.state;
     let Some(table) = rx.table().map(|table| &endpoint.resources[table]) else { return };
     for binding in rx.all() {
-        endpoint.domain.rx_contexts[binding.rx].unexpected.addresses_changed();
+        endpoint.worker.rx_contexts[binding.rx].unexpected.addresses_changed();
     }
     match change {
         // A shared vector reports changes in batches, so the entry may be gone again.
         AddressChange::Inserted(entry) => {
-            if routes.has_links() && table.entry(PeerId(entry.into())).is_some() {
-                routes.entry_inserted(links, entry, &table.address(entry));
+            if let Some(address) = routes.has_links().then(|| table.address(entry)).flatten() {
+                routes.entry_inserted(links, entry, &address);
             }
         }
         AddressChange::Removed(entry) => routes.entry_removed(links, entry),

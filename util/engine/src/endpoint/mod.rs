@@ -26,9 +26,8 @@ mod spool;
 use std::sync::Arc;
 use std::time::Instant;
 
-use slab::Slab;
 use weft_api::{Addressing, Event, EventFailure, PeerId, Result, Token};
-use weft_domain::{Events, Resources, Upkeep};
+use weft_domain::{Events, IdMap, Resources, Upkeep};
 use weft_runtime::service::Layer;
 use weft_transport::{LinkId, Transport};
 
@@ -36,6 +35,7 @@ use self::absence::AbsentSink;
 use self::admission::Admission;
 use self::arrivals::Arrivals;
 pub use self::inbound::{NoShortcuts, Shortcuts};
+use self::parking::Idleness;
 pub use self::parting::Occasion;
 use self::parting::Parting;
 use self::probes::Probes;
@@ -93,8 +93,7 @@ pub struct EndpointState {
     eager_limit: usize,
     /// Where it reports connections and joins.
     events: Option<(Arc<Events>, Token)>,
-    /// Polls since anything arrived.
-    idle_polls: u32,
+    idleness: Idleness,
 
     /// Where it reports the loss of sends that have completed.
     pub tx: Audience,
@@ -128,7 +127,7 @@ impl EndpointState {
             has_plane: false,
             eager_limit: 0,
             events: None,
-            idle_polls: 0,
+            idleness: Idleness::default(),
             tx: Audience::default(),
             rx,
             links: Links::new(orders),
@@ -181,10 +180,9 @@ impl EndpointState {
         self.links.has_yielded() && self.has_output()
     }
 
-    /// Counts a poll. Says whether there have now been that many without input, and starts anew.
-    fn has_idled(&mut self, polls: u32) -> bool {
-        self.idle_polls = (self.idle_polls + 1) % polls;
-        self.idle_polls == 0
+    #[inline(always)]
+    pub fn is_parked(&self) -> bool {
+        self.idleness.is_parked()
     }
 
     pub fn bind_events(&mut self, events: Option<(Arc<Events>, Token)>) {
@@ -212,10 +210,9 @@ impl EndpointState {
     }
 }
 
-/// What the endpoints of a domain share.
-#[derive(Default)]
-pub struct DomainState {
-    pub rx_contexts: Slab<RxContext>,
+/// What the endpoints of a worker share.
+pub struct WorkerState {
+    pub rx_contexts: IdMap<RxContext>,
     pub regions: Regions,
     pub registrations: Registrations,
     pub pool: Pool,
@@ -223,26 +220,26 @@ pub struct DomainState {
     /// `FI_RM_ENABLED`: transmits wait while their queue has too much that is unread.
     pub holds_senders_back: bool,
     /// For naming peers in errors.
-    pub addressing: Option<Arc<dyn Addressing>>,
+    pub addressing: Arc<dyn Addressing>,
 }
 
 /// A borrow of all that one endpoint's protocol works on.
 pub struct EndpointMut<'a> {
     pub state: &'a mut EndpointState,
-    pub domain: &'a mut DomainState,
+    pub worker: &'a mut WorkerState,
     pub resources: &'a mut Resources,
 }
 
 impl EndpointMut<'_> {
     #[inline(always)]
     pub fn reborrow(&mut self) -> EndpointMut<'_> {
-        EndpointMut { state: self.state, domain: self.domain, resources: self.resources }
+        EndpointMut { state: self.state, worker: self.worker, resources: self.resources }
     }
 
     #[inline(always)]
     pub fn matcher(&mut self) -> Matcher<'_> {
         let EndpointState { id, rx, links, budget, rendezvous, pause, .. } = &mut *self.state;
-        let DomainState { rx_contexts: contexts, pool, .. } = &mut *self.domain;
+        let WorkerState { rx_contexts: contexts, pool, .. } = &mut *self.worker;
         let (endpoint, resources) = (*id, &mut *self.resources);
         Matcher { endpoint, rx, links, budget, rendezvous, pause, contexts, pool, resources }
     }
@@ -250,14 +247,14 @@ impl EndpointMut<'_> {
     #[inline(always)]
     fn target(&mut self) -> Target<'_> {
         let EndpointState { id, rx, links, long, immediates, .. } = &mut *self.state;
-        let DomainState { regions, pool, .. } = &mut *self.domain;
+        let WorkerState { regions, pool, .. } = &mut *self.worker;
         let (endpoint, resources) = (*id, &mut *self.resources);
         Target { endpoint, rx, links, long, immediates, regions, pool, resources }
     }
 
     fn initiator(&mut self) -> Initiator<'_> {
         let EndpointState { links, rendezvous, .. } = &mut *self.state;
-        let DomainState { registrations, pool, .. } = &mut *self.domain;
+        let WorkerState { registrations, pool, .. } = &mut *self.worker;
         let peer_to_peer = rendezvous.transfers.peer_to_peer();
         Initiator { links, registrations, peer_to_peer, pool, resources: self.resources }
     }
@@ -265,7 +262,7 @@ impl EndpointMut<'_> {
     /// How many of its receive contexts need not hear of peers' reads and writes.
     fn direct_contexts(&self) -> usize {
         let EndpointState { has_plane, rx, rendezvous, .. } = &*self.state;
-        let forbids_peers = self.domain.devices.is_some() && !rendezvous.transfers.peer_to_peer();
+        let forbids_peers = self.worker.devices.is_some() && !rendezvous.transfers.peer_to_peer();
         if *has_plane && !forbids_peers && !rx.counts_accesses() { rx.contexts().len() } else { 0 }
     }
 
@@ -302,7 +299,7 @@ fn upkeep(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: In
             || state.links.has_unsent_injects()
             || state.links.has_direct_accesses(),
         moved,
-        is_target: !endpoint.domain.regions.is_empty(),
+        is_target: !endpoint.worker.regions.is_empty(),
         deadline: [transport.deadline(), probe_deadline, next_piece].into_iter().flatten().min(),
         needs_progress: state.spool.needs_reader()
             || outbound::has_stranded_inject(state, transport),

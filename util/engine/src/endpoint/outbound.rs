@@ -3,7 +3,7 @@
 use weft_api::{Context, Errno, Error, Flags, Result};
 use weft_transport::{LinkId, Transport};
 
-use super::{DomainState, EndpointMut, EndpointState};
+use super::{EndpointMut, EndpointState, WorkerState};
 use crate::completion::Report;
 use crate::link::{Kind, Outlet, Request, Step};
 
@@ -18,7 +18,7 @@ pub fn submit(
 ) -> bool {
     let mut outlet = Outlet::new(transport, id);
     let written =
-        endpoint.state.links.submit(&mut outlet, request, flags, &mut endpoint.domain.pool);
+        endpoint.state.links.submit(&mut outlet, request, flags, &mut endpoint.worker.pool);
     count_written(endpoint, &mut outlet);
     let Some(request) = written else { return true };
     frame_written(endpoint, id, request);
@@ -33,7 +33,7 @@ fn count_written(endpoint: &mut EndpointMut<'_>, outlet: &mut Outlet<'_>) {
 #[inline]
 fn frame_written(endpoint: &mut EndpointMut<'_>, id: LinkId, request: Box<Request>) {
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
-    let (pool, resources) = (&mut endpoint.domain.pool, &mut *endpoint.resources);
+    let (pool, resources) = (&mut endpoint.worker.pool, &mut *endpoint.resources);
     match request.kind() {
         Kind::ReadyToSend(send) => {
             rendezvous.announced((links, id), (send, request), pool, resources)
@@ -75,7 +75,7 @@ pub fn write_out(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) 
 fn start_transfers(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) {
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
     if rendezvous.transfers.needs_call() {
-        let DomainState { registrations, pool, .. } = &mut *endpoint.domain;
+        let WorkerState { registrations, pool, .. } = &mut *endpoint.worker;
         rendezvous.call_transport(transport, links, (registrations, pool));
     }
 }
@@ -126,7 +126,7 @@ pub(super) fn has_stranded_inject(state: &EndpointState, transport: &dyn Transpo
 /// Fails a closed link's requests, oldest first.
 pub(super) fn fail_requests(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &Error) {
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
-    let pool = &mut endpoint.domain.pool;
+    let pool = &mut endpoint.worker.pool;
     let mut fail = |report: Report| report.fail(endpoint.resources, cause.clone());
     while let Some(report) = links[id].sender.confirmations.take_oldest() {
         fail(report);
@@ -148,7 +148,7 @@ pub fn cancel(endpoint: &mut EndpointMut<'_>, context: Context) -> bool {
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
     let Some((id, request)) = links.cancel(context) else { return false };
     rendezvous.forget(&request);
-    let awaited = links.retire(id, request, &mut endpoint.domain.pool);
+    let awaited = links.retire(id, request, &mut endpoint.worker.pool);
     awaited.report.fail(endpoint.resources, Errno::ECANCELED.into());
     true
 }

@@ -1,10 +1,10 @@
-//! Keeping a poll cheap when a domain has many connected endpoints: the idle ones are armed and
-//! left in one epoll set.
+//! Keeping a poll cheap when a worker has many endpoints: the idle ones are armed and left in one
+//! epoll set. Input or a post brings one back.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
-use hashbrown::HashSet;
 use rustix::event::{Timespec, epoll};
 use weft_api::Result;
 use weft_domain::Resources;
@@ -13,31 +13,78 @@ use weft_runtime::CloseOnFork;
 use super::LOG;
 use crate::completion::EndpointId;
 
-/// While some endpoint is polled, the parked ones are looked at once in this many polls.
-const LOOK_INTERVAL: u8 = 8;
+/// Polls without input after which an endpoint is parked: at first, and at most.
+const PATIENCE: [u32; 2] = [256, 1 << 18];
+/// One that comes back sooner than this was not worth parking.
+const WORTHWHILE: Duration = Duration::from_millis(2);
+/// The parked ones are looked at once in this many polls, but not twice within that time.
+const LOOK_INTERVAL: (u8, Duration) = (8, Duration::from_micros(3));
+
+/// How long one endpoint has had no input, and how long it may before it is parked.
+pub struct Idleness {
+    polls: u32,
+    patience: u32,
+    is_parked: bool,
+    parked_at: Option<Instant>,
+}
+
+impl Default for Idleness {
+    fn default() -> Self {
+        Self { polls: 0, patience: PATIENCE[0], is_parked: false, parked_at: None }
+    }
+}
+
+impl Idleness {
+    #[inline(always)]
+    pub fn is_parked(&self) -> bool {
+        self.is_parked
+    }
+
+    #[inline(always)]
+    pub fn note_input(&mut self) {
+        self.polls = 0;
+    }
+
+    /// Counts a poll. Says whether it is time to try parking, and then starts anew.
+    pub fn count_poll(&mut self) -> bool {
+        self.polls = if self.polls < self.patience { self.polls + 1 } else { 0 };
+        self.polls == 0
+    }
+
+    fn park(&mut self, now: Instant) {
+        (self.is_parked, self.parked_at) = (true, Some(now));
+    }
+
+    fn unpark(&mut self, now: Instant) {
+        let was_worthwhile = self.parked_at.is_none_or(|at| now - at >= WORTHWHILE);
+        let patience = if was_worthwhile { self.patience / 2 } else { self.patience * 4 };
+        *self = Self { patience: patience.clamp(PATIENCE[0], PATIENCE[1]), ..Self::default() };
+    }
+}
 
 #[derive(Default)]
 pub struct Parking {
     set: Option<CloseOnFork>,
-    parked: HashSet<EndpointId>,
+    parked: usize,
     polls_until_look: u8,
+    last_look: Option<Instant>,
 }
 
 impl Parking {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.parked.is_empty()
+        self.parked == 0
     }
 
     pub fn look_next_time(&mut self) {
-        self.polls_until_look = 0;
+        (self.polls_until_look, self.last_look) = (0, None);
     }
 
     /// Takes over the watch on an armed endpoint's descriptor.
     pub fn park(
         &mut self,
         resources: &mut Resources,
-        id: EndpointId,
+        (id, idleness): (EndpointId, &mut Idleness),
         descriptor: BorrowedFd<'_>,
     ) -> Result<()> {
         let set = match &mut self.set {
@@ -48,9 +95,15 @@ impl Parking {
                 unset.insert(set.into())
             }
         };
-        epoll::add(set, descriptor, epoll::EventData::new_u64(id as u64), epoll::EventFlags::IN)?;
+        epoll::add(
+            set,
+            descriptor,
+            epoll::EventData::new_u64(id.to_bits()),
+            epoll::EventFlags::IN,
+        )?;
         resources.unwatch(descriptor);
-        self.parked.insert(id);
+        idleness.park(Instant::now());
+        self.parked += 1;
         Ok(())
     }
 
@@ -58,10 +111,12 @@ impl Parking {
     pub fn unpark(
         &mut self,
         resources: &mut Resources,
-        id: EndpointId,
+        idleness: &mut Idleness,
         descriptor: BorrowedFd<'_>,
     ) -> bool {
-        let (true, Some(set)) = (self.parked.remove(&id), &self.set) else { return false };
+        let (true, Some(set)) = (idleness.is_parked, &self.set) else { return false };
+        idleness.unpark(Instant::now());
+        self.parked -= 1;
         let deleted = epoll::delete(set, descriptor).map_err(Into::into);
         if let Err(error) = deleted.and_then(|()| resources.watch(descriptor)) {
             tracing::warn!(target: LOG, "sleepers may miss an endpoint's messages: {error}");
@@ -69,19 +124,50 @@ impl Parking {
         true
     }
 
-    /// Counts a poll, and gives the parked endpoints that have input if it is time to look.
+    /// Gives up the epoll set, once no endpoint is parked.
+    pub fn close(&mut self, resources: &mut Resources) {
+        assert!(self.is_empty());
+        self.set.take().inspect(|set| resources.unwatch(set.as_fd()));
+    }
+
+    /// Counts a poll, and says whether it is time to look.
+    #[inline(always)]
+    pub fn is_due(&mut self) -> bool {
+        let left = self.polls_until_look.checked_sub(1);
+        self.polls_until_look = left.unwrap_or(LOOK_INTERVAL.0);
+        left.is_none() && self.last_look.is_none_or(|last| last.elapsed() >= LOOK_INTERVAL.1)
+    }
+
+    /// The parked endpoints that have input.
     pub fn ready<'a>(
         &mut self,
-        others_are_polled: bool,
         events: &'a mut [MaybeUninit<epoll::Event>; 64],
     ) -> impl Iterator<Item = EndpointId> + use<'a> {
-        let left = self.polls_until_look.checked_sub(1).filter(|_| others_are_polled);
-        self.polls_until_look = left.unwrap_or(LOOK_INTERVAL);
-        let set = self.set.as_ref().filter(|_| left.is_none());
-        let ready = set.and_then(|set| epoll::wait(set, events, Some(&Timespec::default())).ok());
-        ready
-            .into_iter()
-            .flat_map(|(ready, _)| ready)
-            .map(|event| { event.data }.u64() as EndpointId)
+        let ready = self
+            .set
+            .as_ref()
+            .and_then(|set| epoll::wait(set, events, Some(&Timespec::default())).ok());
+        let ready = ready.map_or(&[][..], |(ready, _)| ready);
+        // There may be more.
+        self.last_look = (ready.len() < 64).then(Instant::now);
+        ready.iter().map(|event| EndpointId::from_bits({ event.data }.u64()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_endpoint_that_keeps_coming_back_is_parked_ever_later() {
+        let (mut idleness, now) = (Idleness::default(), Instant::now());
+        let mut cycle = |stay| {
+            let polls = (0..).find(|_| idleness.count_poll()).unwrap();
+            idleness.park(now);
+            idleness.unpark(now + stay);
+            polls
+        };
+        let polls = [0, 0, 0, 0, 0, 0, 5, 5, 5].map(|stay| cycle(Duration::from_millis(stay)) >> 8);
+        assert_eq!(polls, [1, 4, 16, 64, 256, 1024, 1024, 512, 256]);
     }
 }

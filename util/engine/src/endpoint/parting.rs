@@ -90,7 +90,7 @@ fn drop_requests(endpoint: &mut EndpointMut<'_>, occasion: Occasion) {
         let is_new = !links[id].sender.is_parting();
         for request in links.part(id) {
             rendezvous.forget(&request);
-            let report = links.retire(id, request, &mut endpoint.domain.pool).report;
+            let report = links.retire(id, request, &mut endpoint.worker.pool).report;
             if occasion == Occasion::Shutdown {
                 let cause = Errno::ESHUTDOWN.because("the connection was shut down");
                 report.fail(endpoint.resources, cause);
@@ -201,7 +201,7 @@ fn warn_of_loss(endpoint: &EndpointMut<'_>, link: &Link, cause: &Error) {
     let (injects, bytes) = link.sender.unsent_injects();
     let on_their_way = link.sender.confirmations.reported_at_risk();
     if (injects > 0 || on_their_way > 0) && !link.peer_has_parted() {
-        let peer = lifecycle::display(endpoint.domain, link.address());
+        let peer = lifecycle::display(endpoint.worker, link.address());
         tracing::warn!(
             target: LOG,
             "closing with output for {peer} lost: {injects} injects of {bytes} bytes in all, and \

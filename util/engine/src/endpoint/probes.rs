@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use weft_api::{Errno, Error, PeerId};
+use weft_api::{Errno, Error};
 use weft_domain::AddressTable;
 use weft_transport::{LinkId, Transport};
 
@@ -71,10 +71,7 @@ impl Probes {
             is_idle && !links[*id].is_abandoned()
         });
         for entry in std::mem::take(&mut self.due) {
-            let Some(address) = table.entry(PeerId(entry.into())).map(|entry| table.address(entry))
-            else {
-                continue;
-            };
+            let Some(address) = table.address(entry) else { continue };
             // The end of a peer's last link fails the receives that name it, and a call would hide that.
             let has_idle_call = self.idle_calls.iter().any(|call| links[call.id].source() == entry);
             if has_idle_call || routes.has_closing_link(links, &address) {

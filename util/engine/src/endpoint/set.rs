@@ -1,50 +1,70 @@
-//! All the endpoints of one domain, and the loop that drives them.
+//! All the endpoints of one worker, and the loop that drives them.
 
 use std::hint::cold_path;
 use std::mem::MaybeUninit;
 use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
-use slab::Slab;
 use weft_api::Result;
-use weft_domain::{AddressChange, Intake, Resources, TableId, Upkeep};
+use weft_domain::{AddressChange, IdMap, Intake, Resources, TableId, Upkeep};
 use weft_runtime::service::Layer;
 use weft_transport::Transport;
 
 use super::absence::{self, AbsentSink};
 use super::parking::Parking;
 use super::{
-    DomainState, Endpoint, EndpointMut, EndpointState, Occasion, Polled, lifecycle, outbound,
+    Endpoint, EndpointMut, EndpointState, Occasion, Polled, WorkerState, lifecycle, outbound,
     parting,
 };
 use crate::completion::{EndpointId, RxBindings};
 use crate::link::Orders;
 use crate::wire::Frame;
 
-/// Polls without input after which an endpoint is parked, if others are polled too.
-const IDLE_POLLS: u32 = 256;
+/// So many endpoints whose polls are cheap cost less to poll than to park.
+const CHEAP_ENDPOINTS: usize = 4;
+/// An endpoint is not parked with a timer that is nearer than this.
+const SETTLED: Duration = Duration::from_millis(100);
 
-#[derive(Default)]
 pub struct EndpointSet {
-    endpoints: Slab<Endpoint>,
+    endpoints: IdMap<Endpoint>,
     /// The enabled ones that are not parked.
     polled: Vec<EndpointId>,
     parking: Parking,
-    pub domain: DomainState,
+    pub worker: WorkerState,
 }
 
 impl EndpointSet {
+    pub fn new(worker: WorkerState) -> Self {
+        let (endpoints, polled, parking) = Default::default();
+        Self { endpoints, polled, parking, worker }
+    }
+
+    /// Takes over the endpoints of another worker.
+    pub fn absorb(&mut self, mut other: Self, resources: &mut Resources) {
+        let ids: Vec<EndpointId> = other.endpoints.iter().map(|(id, _)| id).collect();
+        ids.into_iter().for_each(|id| other.unpark(resources, id));
+        other.parking.close(resources);
+        self.endpoints.absorb(other.endpoints);
+        self.polled.extend(other.polled);
+        self.worker.rx_contexts.absorb(other.worker.rx_contexts);
+        self.worker.regions.absorb(other.worker.regions);
+    }
+
     /// Adds an endpoint. `incarnation` is random, and tells it from earlier ones at its address.
     pub fn open(
         &mut self,
-        transport: Polled,
+        (id, transport): (EndpointId, Polled),
         rx: RxBindings,
         (layer, orders): (Layer, Orders),
         incarnation: u64,
     ) -> EndpointId {
-        let id = self.endpoints.vacant_key();
         let state = EndpointState::new(id, rx, (layer, orders), incarnation);
-        self.endpoints.insert(Endpoint { transport, state })
+        self.endpoints.insert(id, Endpoint { transport, state })
+    }
+
+    /// Whether peers may access regions through any of its endpoints.
+    pub fn has_target(&self) -> bool {
+        self.endpoints.iter().any(|(_, endpoint)| endpoint.state.rx.is_target())
     }
 
     pub fn enable(&mut self, resources: &mut Resources, id: EndpointId) -> Result<()> {
@@ -64,21 +84,21 @@ impl EndpointSet {
     pub fn remove(&mut self, resources: &mut Resources, id: EndpointId) {
         self.unpark(resources, id);
         self.polled.retain(|&polled| polled != id);
-        let Endpoint { transport, mut state } = self.endpoints.remove(id);
+        let Endpoint { transport, mut state } =
+            self.endpoints.remove(id).expect("it is removed once");
         resources.unwatch(transport.get().descriptor());
         transport.get().upkeep_descriptor().inspect(|&rare| resources.unwatch(rare));
         // First, since a direct transfer may be writing to a buffer until then.
         drop(transport);
 
-        let domain = &mut self.domain;
-        lifecycle::transport_dropped(&mut EndpointMut { state: &mut state, domain, resources });
+        let worker = &mut self.worker;
+        lifecycle::transport_dropped(&mut EndpointMut { state: &mut state, worker, resources });
         for binding in state.rx.all() {
             match binding.shared {
-                true => domain.rx_contexts[binding.rx].unexpected.forget_endpoint(id),
-                false => drop(domain.rx_contexts.remove(binding.rx)),
+                true => worker.rx_contexts[binding.rx].unexpected.forget_endpoint(id),
+                false => drop(worker.rx_contexts.remove(binding.rx)),
             }
         }
-        domain.regions.orphan(id);
     }
 
     #[inline(always)]
@@ -99,7 +119,7 @@ impl EndpointSet {
         id: EndpointId,
     ) -> (EndpointMut<'a>, &'a mut dyn Transport) {
         let (state, transport) = self.endpoints[id].parts();
-        (EndpointMut { state, domain: &mut self.domain, resources }, transport)
+        (EndpointMut { state, worker: &mut self.worker, resources }, transport)
     }
 
     #[inline(always)]
@@ -117,7 +137,7 @@ impl EndpointSet {
     #[inline(always)]
     pub fn poll(&mut self, resources: &mut Resources, id: EndpointId) {
         let Endpoint { transport, state } = &mut self.endpoints[id];
-        let mut endpoint = EndpointMut { state, domain: &mut self.domain, resources };
+        let mut endpoint = EndpointMut { state, worker: &mut self.worker, resources };
         if !endpoint.state.spool.is_empty() {
             absence::replay(&mut endpoint);
         }
@@ -130,7 +150,9 @@ impl EndpointSet {
 
     #[inline(never)]
     fn poll_many(&mut self, resources: &mut Resources) {
-        self.unpark_ready(resources);
+        if !self.parking.is_empty() && (self.polled.is_empty() || self.parking.is_due()) {
+            self.unpark_ready(resources);
+        }
         let mut index = 0;
         while let Some(&id) = self.polled.get(index) {
             self.poll(resources, id);
@@ -142,11 +164,11 @@ impl EndpointSet {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn unpark_ready(&mut self, resources: &mut Resources) {
         if !self.parking.is_empty() {
             let mut events = [MaybeUninit::uninit(); 64];
-            for id in self.parking.ready(!self.polled.is_empty(), &mut events) {
+            for id in self.parking.ready(&mut events) {
                 self.unpark(resources, id);
             }
         }
@@ -154,13 +176,24 @@ impl EndpointSet {
 
     /// One that cannot be parked is merely polled.
     fn try_to_park(&mut self, resources: &mut Resources, id: EndpointId) -> bool {
-        let (state, transport) = self.endpoints[id].parts();
-        state.has_idled(IDLE_POLLS)
-            && state.is_connected()
-            && !state.has_output()
+        let Endpoint { transport, state } = &mut self.endpoints[id];
+        if !state.idleness.count_poll()
+            || transport.is_cheap() && self.polled.len() <= CHEAP_ENDPOINTS
+        {
+            return false;
+        }
+        let transport = transport.get_mut();
+        // The service thread comes to an endpoint's timers only now and then while others are polled.
+        let is_settled = |deadline: Instant| deadline > Instant::now() + SETTLED;
+        !state.has_output()
+            && state.spool.is_empty()
             && !transport.flush()
+            && transport.deadline().is_none_or(is_settled)
             && transport.arm()
-            && self.parking.park(resources, id, transport.descriptor()).is_ok()
+            && self
+                .parking
+                .park(resources, (id, &mut state.idleness), transport.descriptor())
+                .is_ok()
     }
 
     /// Has an endpoint polled again, if it is parked.
@@ -173,7 +206,8 @@ impl EndpointSet {
 
     #[inline(never)]
     fn unpark_among_others(&mut self, resources: &mut Resources, id: EndpointId) {
-        if self.parking.unpark(resources, id, self.endpoints[id].transport().descriptor()) {
+        let (state, transport) = self.endpoints[id].parts();
+        if self.parking.unpark(resources, &mut state.idleness, transport.descriptor()) {
             self.polled.push(id);
         }
     }
@@ -204,7 +238,7 @@ impl EndpointSet {
         let mut all = Upkeep::default();
         for (_, endpoint) in self.endpoints.iter_mut().filter(|(_, own)| own.state.is_enabled()) {
             let (state, transport) = endpoint.parts();
-            let mut endpoint = EndpointMut { state, domain: &mut self.domain, resources };
+            let mut endpoint = EndpointMut { state, worker: &mut self.worker, resources };
             all.merge(super::upkeep(&mut endpoint, transport, now));
         }
         all
@@ -212,12 +246,11 @@ impl EndpointSet {
 
     /// Serves peers for an absent application, spools their messages, and prepares to sleep.
     pub fn take_in(&mut self, resources: &mut Resources) -> Intake {
-        self.parking.look_next_time();
         self.unpark_ready(resources);
         let mut is_asleep = true;
         for &id in &self.polled {
             let (state, transport) = self.endpoints[id].parts();
-            let mut endpoint = EndpointMut { state, domain: &mut self.domain, resources };
+            let mut endpoint = EndpointMut { state, worker: &mut self.worker, resources };
             transport.progress(&mut AbsentSink(endpoint.reborrow()));
             if endpoint.state.has_output() {
                 outbound::write_out(&mut endpoint, transport);
@@ -242,7 +275,7 @@ impl EndpointSet {
         self.unpark(resources, id);
         let Endpoint { transport, state } = &mut self.endpoints[id];
         parting::advance(
-            &mut EndpointMut { state, domain: &mut self.domain, resources },
+            &mut EndpointMut { state, worker: &mut self.worker, resources },
             transport,
             occasion,
             now,
@@ -281,17 +314,17 @@ impl EndpointSet {
         table: TableId,
         change: AddressChange,
     ) {
-        for (_, Endpoint { state, .. }) in &mut self.endpoints {
+        for (_, Endpoint { state, .. }) in self.endpoints.iter_mut() {
             if state.rx.table() == Some(table) {
-                let domain = &mut self.domain;
-                lifecycle::address_changed(&mut EndpointMut { state, domain, resources }, change);
+                let worker = &mut self.worker;
+                lifecycle::address_changed(&mut EndpointMut { state, worker, resources }, change);
             }
         }
     }
 
-    /// Tells the peers that have grants for a key that these hold no more.
-    pub fn revoke_grants(&mut self, resources: &mut Resources, key: u64) {
-        for (id, link) in self.domain.regions.take_holders(key) {
+    /// A region has closed or changed. Tells the peers that have grants for it that these hold no more.
+    pub fn forget_region(&mut self, resources: &mut Resources, key: u64) {
+        for (id, link) in self.worker.regions.forget(key) {
             if let Some(Endpoint { state, .. }) = self.endpoints.get_mut(id)
                 && state.links.get(link).is_some_and(|link| link.is_usable())
                 && state.parting.is_none()

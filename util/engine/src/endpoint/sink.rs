@@ -9,7 +9,7 @@ use weft_domain::Resources;
 use weft_transport::{Cell, LinkId, SharedLanding, Sink, Ticket, Transport};
 
 use super::inbound::{self, NoShortcuts, Shortcuts};
-use super::{DomainState, EndpointMut, EndpointState, LOG, lifecycle};
+use super::{EndpointMut, EndpointState, LOG, WorkerState, lifecycle};
 
 /// How many cells are joined at a time.
 const JOINED: usize = 16;
@@ -18,7 +18,7 @@ const JOINED: usize = 16;
 #[derive(Clone, Copy)]
 pub struct Poller {
     /// It takes the parts of an [`EndpointMut`] one by one, so that they come in registers.
-    poll: unsafe fn(&mut dyn Transport, &mut EndpointState, &mut DomainState, &mut Resources),
+    poll: unsafe fn(&mut dyn Transport, &mut EndpointState, &mut WorkerState, &mut Resources),
     /// The type of transport that `poll` needs, if it needs one, and the poller for any other.
     needs: Option<(TypeId, fn() -> Self)>,
 }
@@ -26,10 +26,10 @@ pub struct Poller {
 impl Poller {
     pub fn new<S: Shortcuts>() -> Self {
         let poll =
-            |transport: &mut dyn Transport, state: &mut _, domain: &mut _, resources: &mut _| {
+            |transport: &mut dyn Transport, state: &mut _, worker: &mut _, resources: &mut _| {
                 transport.progress(&mut EndpointSink::<S>::new(EndpointMut {
                     state,
-                    domain,
+                    worker,
                     resources,
                 }));
             };
@@ -43,14 +43,14 @@ impl Poller {
         unsafe fn poll<T: Transport, S: Shortcuts>(
             transport: &mut dyn Transport,
             state: &mut EndpointState,
-            domain: &mut DomainState,
+            worker: &mut WorkerState,
             resources: &mut Resources,
         ) {
             // SAFETY: the caller's promise.
             let transport = unsafe { &mut *ptr::from_mut(transport).cast::<T>() };
             transport.progress(&mut EndpointSink::<S>::new(EndpointMut {
                 state,
-                domain,
+                worker,
                 resources,
             }));
         }
@@ -73,6 +73,11 @@ impl Polled {
         Self { transport, poller }
     }
 
+    /// Whether a poll that finds nothing is only a few loads.
+    pub(super) fn is_cheap(&self) -> bool {
+        self.poller.needs.is_some()
+    }
+
     pub fn get(&self) -> &dyn Transport {
         &*self.transport
     }
@@ -89,7 +94,7 @@ impl Polled {
             (self.poller.poll)(
                 &mut *self.transport,
                 endpoint.state,
-                endpoint.domain,
+                endpoint.worker,
                 endpoint.resources,
             )
         }
@@ -137,14 +142,14 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
 
     #[inline(always)]
     fn receive(&mut self, id: LinkId, bytes: &[u8]) {
-        self.0.state.idle_polls = 0;
+        self.0.state.idleness.note_input();
         if !S::whole_frame(&mut self.0, id, bytes, None) {
             self.receive_frames(id, bytes);
         }
     }
 
     fn receive_split(&mut self, id: LinkId, head: &[u8], body: &[u8]) {
-        self.0.state.idle_polls = 0;
+        self.0.state.idleness.note_input();
         self.0.state.pause.note_streamed();
         if !S::whole_frame(&mut self.0, id, head, Some(body)) {
             inbound::receive_split::<S>(&mut self.0, id, head, body);
@@ -152,7 +157,7 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
     }
 
     fn receive_cells(&mut self, id: LinkId, cells: &[Cell]) {
-        self.0.state.idle_polls = 0;
+        self.0.state.idleness.note_input();
         let delivered = S::cells(&mut self.0, id, cells);
         if delivered < cells.len() {
             self.receive_joined(id, &cells[delivered..]);
@@ -161,7 +166,7 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
 
     fn prefers_pause(&mut self) -> bool {
         let EndpointState { pause, links, rx, .. } = &mut *self.0.state;
-        pause.has_reason(links, (rx, &self.0.domain.rx_contexts), self.0.resources)
+        pause.has_reason(links, (rx, &self.0.worker.rx_contexts), self.0.resources)
     }
 
     fn landing(&mut self, id: LinkId) -> Option<&mut [u8]> {
@@ -173,11 +178,11 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
     fn shared_landing(&mut self, id: LinkId) -> Option<SharedLanding<'_>> {
         let arrival = inbound::arrival_of(self.0.state, id)?;
         let EndpointState { arrivals, rendezvous, .. } = &mut *self.0.state;
-        arrivals.get_mut(arrival).shared_landing(rendezvous, &self.0.domain.regions)
+        arrivals.get_mut(arrival).shared_landing(rendezvous, &mut self.0.worker.regions)
     }
 
     fn landed(&mut self, id: LinkId, len: usize) {
-        self.0.state.idle_polls = 0;
+        self.0.state.idleness.note_input();
         self.0.state.pause.note_streamed();
         inbound::landed(&mut self.0, id, len);
     }

@@ -97,7 +97,7 @@ pub fn serve(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> b
     let state = &mut *endpoint.state;
     let rights = if writes { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
     let range = RemoteSegment { key, address, len };
-    let target = endpoint.domain.regions.plain_run(range, rights, state.id());
+    let target = endpoint.worker.regions.plain_run(range, rights, state.id());
     let (Some((memory, counters)), Some(binding)) = (target, state.rx.contexts().first()) else {
         return false;
     };

@@ -86,7 +86,7 @@ fn with_batch(
         return false;
     };
     let Some(binding) = qualify::plain_context(&state.rx, bits.context()) else { return false };
-    let Some(context) = endpoint.domain.rx_contexts.get_mut(binding.rx) else { return false };
+    let Some(context) = endpoint.worker.rx_contexts.get_mut(binding.rx) else { return false };
     let (fifo, indexed) = context.posted.fifo(bits.is_tagged());
     let entry = link.source();
     let delivered = deliver(&mut Batch {
@@ -132,7 +132,7 @@ fn indexed(endpoint: &mut EndpointMut<'_>, id: LinkId, envelope: Envelope, paylo
     };
     let source = state.links[id].source();
     let label = (envelope.tagged, Label { tag: envelope.tag, source });
-    let posted = &mut endpoint.domain.rx_contexts[binding.rx].posted;
+    let posted = &mut endpoint.worker.rx_contexts[binding.rx].posted;
     let Some((room, report)) = posted.take_indexed(label, payload.len(), binding.reporter) else {
         return false;
     };

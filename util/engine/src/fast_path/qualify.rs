@@ -61,7 +61,7 @@ pub(super) fn link_for_access(
 
 #[inline(always)]
 fn idle_route(state: &mut EndpointState, peer: PeerId) -> Option<(LinkId, &mut Link)> {
-    let id = state.routes.get(peer)?;
+    let id = state.routes.get(peer).filter(|_| !state.is_parked())?;
     Some((id, state.links.get_mut(id).filter(|link| link.is_idle())?))
 }
 

@@ -18,7 +18,7 @@ pub fn post_receive(
     message: &Message<'_>,
     (room, tagged): (Run, bool),
 ) -> bool {
-    let Some(context) = bindings.rx.and_then(|rx| set.domain.rx_contexts.get_mut(rx)) else {
+    let Some(context) = bindings.rx.and_then(|rx| set.worker.rx_contexts.get_mut(rx)) else {
         return false;
     };
     let Some(pattern) = context.pattern(resources, bindings, message, tagged) else { return false };
@@ -35,7 +35,7 @@ pub fn post_receive_after_search(
 ) -> bool {
     let Some(rx) = bindings.rx else { return false };
     let (context, tagged) =
-        (&mut set.domain.rx_contexts[rx], message.flags.contains(Flags::TAGGED));
+        (&mut set.worker.rx_contexts[rx], message.flags.contains(Flags::TAGGED));
     let Some(pattern) = context.pattern(resources, bindings, message, tagged) else { return false };
     let receive = PlainReceive { room, pattern, context: message.context, flags: message.flags };
     if context.reporter().admit(resources, false).is_err() || context.make_room(resources).is_err()
@@ -58,7 +58,7 @@ fn take_unexpected(
     (rx, found): (RxId, u32),
     receive: PlainReceive,
 ) -> bool {
-    let Unexpected { envelope, origin, content } = set.domain.rx_contexts[rx].unexpected.get(found);
+    let Unexpected { envelope, origin, content } = set.worker.rx_contexts[rx].unexpected.get(found);
     let id = origin.endpoint;
     let binding = qualify::plain_context(&set[id].state.rx, envelope.context.into());
     let (Some(&binding), Content::Payload(payload)) = (binding, content) else { return false };
@@ -68,7 +68,7 @@ fn take_unexpected(
     let words = (envelope.tag, envelope.data.unwrap_or(0));
     let entry = deliver::fill(&receive, HeaderBits::of_envelope(envelope), words, payload);
     let (mut endpoint, _) = set.borrow(resources, id);
-    let message = endpoint.domain.rx_contexts[rx].unexpected.take(found);
+    let message = endpoint.worker.rx_contexts[rx].unexpected.take(found);
     let mut matcher = endpoint.matcher();
     let source = matcher.name_of(&message.origin);
     matcher.discard(message);

@@ -14,10 +14,10 @@ fn handle(endpoint: &Arc<dyn Endpoint>) -> Arc<EndpointHandle> {
     downcast(endpoint.clone()).expect("it is one of the engine's endpoints")
 }
 
-/// Visits an endpoint's domain as the service thread does under `FI_PROGRESS_MANUAL`.
+/// Visits an endpoint's worker as the service thread does under `FI_PROGRESS_MANUAL`.
 pub fn visit(endpoint: &Arc<dyn Endpoint>, now: Instant, is_application_absent: bool) {
     let handle = handle(endpoint);
-    let State { endpoints, resources, .. } = &mut *handle.setup.core().lock();
+    let State { endpoints, resources, .. } = &mut *handle.setup.worker().lock();
     let upkeep = endpoints.upkeep(resources, now);
     if is_application_absent && upkeep.needs_progress {
         endpoints.progress(resources);
@@ -30,6 +30,6 @@ pub fn visit(endpoint: &Arc<dyn Endpoint>, now: Instant, is_application_absent: 
 pub fn part(endpoint: &Arc<dyn Endpoint>, now: Instant) -> bool {
     let handle = handle(endpoint);
     let id = handle.setup.endpoint().expect("it is no shared context");
-    let State { endpoints, resources, .. } = &mut *handle.setup.core().lock();
+    let State { endpoints, resources, .. } = &mut *handle.setup.worker().lock();
     endpoints.set.part(resources, id, Occasion::Close, now).is_none()
 }

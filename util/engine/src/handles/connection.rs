@@ -17,7 +17,7 @@ pub fn accept(setup: &Setup, data: &[u8]) -> Result<()> {
     let events = setup.events();
     let _requests = events.as_ref().map(|events| events.hold_requests());
     open_link(setup, peer, data, |transport, data| transport.accept(data))?;
-    let State { endpoints: engine, resources, .. } = &mut *setup.core().lock();
+    let State { endpoints: engine, resources, .. } = &mut *setup.worker().lock();
     engine.set.poll(resources, setup.endpoint()?);
     Ok(())
 }
@@ -33,7 +33,7 @@ fn open_link(
     }
     setup.enable()?;
     let id = setup.endpoint()?;
-    let State { endpoints: Engine { set, .. }, resources, .. } = &mut *setup.core().lock();
+    let State { endpoints: Engine { set, .. }, resources, .. } = &mut *setup.worker().lock();
     set.unpark(resources, id);
     let (state, transport) = set[id].parts();
     if state.routes.has_connected() {
@@ -51,10 +51,10 @@ pub fn shutdown(setup: &Setup) -> Result<()> {
     if !setup.with_endpoint(|endpoint| endpoint.state.routes.has_connected())? {
         return Err(Errno::ENOTCONN.because("the endpoint was never connected"));
     }
-    setup.core().linger(|state, now| {
+    setup.worker().linger(|state, now| {
         state.endpoints.set.part(&mut state.resources, id, Occasion::Shutdown, now)
     });
-    let State { endpoints: Engine { set, .. }, resources, .. } = &mut *setup.core().lock();
+    let State { endpoints: Engine { set, .. }, resources, .. } = &mut *setup.worker().lock();
     let state = &mut set[id].state;
     if let Some(link) = state.routes.only() {
         state.links.abandon(link, Errno::ESHUTDOWN.because("the connection was shut down"));

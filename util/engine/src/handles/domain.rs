@@ -1,30 +1,29 @@
-//! Domains, and the deferred work that they hold.
+//! Domains, and what their workers share.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use hashbrown::HashMap;
 use weft_api::{
     AddressVector, AtomicClass, AtomicOp, AvAttr, CollectiveOp, CompletionQueue, Context, Counter,
     CounterEvents, Datatype, Deferred, DeviceCopy, Domain, Endpoint, EndpointType, Errno, Info,
     MemoryRegion, QueueAttr, Registration, ResourceManagement, Result, RxAttr, Token, TxAttr,
-    WaitObject, Work, downcast, headroom,
+    WaitObject, downcast, headroom,
 };
-use weft_domain::{CounterHandle, CounterId, State};
+use weft_domain::{IdMap, Mark};
 use weft_transport::{Network, TransportFabric};
 
+use super::deferred::DeferredWork;
 use super::endpoint::EndpointHandle;
 use super::poster::Paths;
 use super::region::RegionHandle;
 use super::setup::Setup;
-use super::{Core, locked};
-use crate::completion::{Bindings, CompletionRules};
+use super::{Core, Worker, locked};
 use crate::device::Devices;
+use crate::endpoint::WorkerState;
 use crate::engine::Engine;
 use crate::limits::ATOMIC;
-use crate::trigger::{Action, Job, Saved};
-
-type Watched = HashMap<CounterId, Arc<CounterHandle<Engine>>>;
+use crate::memory::{self, Directory, Pool, View};
+use crate::rma::{Region, Regions};
 
 pub struct DomainHandle {
     pub core: Arc<Core>,
@@ -34,8 +33,11 @@ pub struct DomainHandle {
     pub devices: Option<Arc<Devices>>,
     /// Whether a descriptor has named a registration. Until then they need not even be readable.
     pub has_registrations: Arc<AtomicBool>,
-    /// The counters that deferred work names.
-    watched: Mutex<Watched>,
+    pub regions: Arc<Directory<Region>>,
+    pub registrations: Arc<Directory<memory::Registration>>,
+    /// Once a region has had a counter: the worker of such counters, and of all targets of accesses.
+    counting: Mutex<Option<Worker>>,
+    deferred: DeferredWork,
     _fabric: Arc<dyn TransportFabric>,
 }
 
@@ -43,20 +45,30 @@ impl DomainHandle {
     pub fn new(fabric: Arc<dyn TransportFabric>, paths: Paths, info: &Info) -> Result<Self> {
         headroom::charge(headroom::LARGE_OBJECT)?;
         let network = fabric.network(info)?;
-        let core = if network.wants_service_thread() {
-            Core::new(Engine::default(), info, network.addressing())?
-        } else {
-            Core::unattended(Engine::default(), info, network.addressing())
+        let (devices, addressing) = (Devices::of(info), network.addressing());
+        let (regions, registrations) =
+            (Arc::new(Directory::default()), Arc::new(Directory::default()));
+        let holds_senders_back = info.domain.resource_mgmt != ResourceManagement::DISABLED;
+        let shared = (Arc::clone(&regions), Arc::clone(&registrations), devices.clone());
+        let no_endpoints = move |mark: Mark| {
+            Engine::new(WorkerState {
+                rx_contexts: IdMap::default(),
+                regions: Regions::new(View::new(shared.0.clone(), mark)),
+                registrations: View::new(shared.1.clone(), mark),
+                pool: Pool::default(),
+                devices: shared.2.clone(),
+                holds_senders_back,
+                addressing: addressing.clone(),
+            })
         };
-        let devices = Devices::of(info);
-        {
-            let shared = &mut core.lock().endpoints.set.domain;
-            (shared.devices, shared.addressing) = (devices.clone(), Some(network.addressing()));
-            shared.holds_senders_back = info.domain.resource_mgmt != ResourceManagement::DISABLED;
-        }
+        let core = if network.wants_service_thread() {
+            Core::new(no_endpoints, info, network.addressing())?
+        } else {
+            Core::unattended(no_endpoints, info, network.addressing())
+        };
         let mut info = info.clone();
         info.handle = None;
-        let (has_registrations, watched) = Default::default();
+        let (has_registrations, counting, deferred) = Default::default();
         Ok(Self {
             paths,
             core,
@@ -64,29 +76,40 @@ impl DomainHandle {
             network,
             devices,
             has_registrations,
-            watched,
+            regions,
+            registrations,
+            counting,
+            deferred,
             _fabric: fabric,
         })
     }
 
+    /// A counter is being bound to a region. An access through any endpoint may then count, and
+    /// reading the counter must drive that endpoint, so they all become one worker.
+    pub fn count_regions_in(&self, worker: &Worker) {
+        let counting = &mut *locked(&self.counting);
+        let counting = counting.get_or_insert_with(|| {
+            worker.lock().endpoints.set.worker.regions.start_counting();
+            for other in self.core.workers() {
+                let has_target = other.lock().endpoints.set.has_target();
+                has_target.then(|| worker.join(&other));
+            }
+            worker.clone()
+        });
+        counting.join(worker);
+    }
+
+    /// A worker has got an endpoint that peers may access regions through.
+    pub fn add_target(&self, worker: &Worker) {
+        locked(&self.counting).iter().for_each(|counting| counting.join(worker));
+    }
+
     pub fn own_endpoint(&self, endpoint: Arc<dyn Endpoint>) -> Result<Arc<EndpointHandle>> {
         let endpoint = downcast::<EndpointHandle>(endpoint)?;
-        if !Arc::ptr_eq(endpoint.setup.core(), &self.core) {
+        if !Arc::ptr_eq(&endpoint.setup.domain().core, &self.core) {
             return Err(Errno::EINVAL.because("the endpoint belongs to another domain"));
         }
         Ok(endpoint)
-    }
-
-    fn watch(&self, watched: &mut Watched, counter: &Arc<dyn Counter>) -> Result<CounterId> {
-        let counter = self.core.own_counter(counter.clone())?;
-        Ok(watched.entry(counter.id()).or_insert(counter).id())
-    }
-}
-
-impl Drop for DomainHandle {
-    fn drop(&mut self) {
-        // Before the counters that it names go.
-        self.core.lock().endpoints.triggers = Default::default();
     }
 }
 
@@ -103,11 +126,11 @@ impl Domain for DomainHandle {
     }
 
     fn shared_tx(self: Arc<Self>, _attr: &TxAttr) -> Result<Arc<dyn Endpoint>> {
-        Ok(EndpointHandle::new(Setup::shared_tx(self)))
+        Ok(EndpointHandle::new(Setup::shared_tx(self)?))
     }
 
     fn shared_rx(self: Arc<Self>, attr: &RxAttr) -> Result<Arc<dyn Endpoint>> {
-        Ok(EndpointHandle::new(Setup::shared_rx(self, attr)))
+        Ok(EndpointHandle::new(Setup::shared_rx(self, attr)?))
     }
 
     fn completion_queue(self: Arc<Self>, attr: &QueueAttr) -> Result<Arc<dyn CompletionQueue>> {
@@ -149,47 +172,8 @@ impl Domain for DomainHandle {
     }
 
     unsafe fn defer(&self, deferred: &Deferred<'_>) -> Result<()> {
-        headroom::charge(size_of::<Saved>() + 2 * size_of::<Job>())?;
-        let watched = &mut *locked(&self.watched);
-        let idle = self.core.lock().endpoints.triggers.is_empty();
-        if idle {
-            watched.clear();
-        }
-        let trigger = self.watch(watched, deferred.trigger)?;
         // SAFETY: the caller's promise.
-        let save = |operation| unsafe { Saved::new(&operation, self.devices.as_deref()) };
-        let action = match deferred.work {
-            Work::Set(counter, value) => Action::Set(self.watch(watched, counter)?, value),
-            Work::Add(counter, value) => Action::Add(self.watch(watched, counter)?, value),
-            Work::Triggered(endpoint, operation) => Action::Post(
-                *self.own_endpoint(endpoint.clone())?.setup.poster()?.bindings(),
-                save(operation)?,
-            ),
-            Work::Queued(endpoint, operation, counter) => {
-                let endpoint = self.own_endpoint(endpoint.clone())?;
-                let counter =
-                    counter.map(|counter| self.core.own_counter(counter.clone())).transpose()?;
-                let rules =
-                    CompletionRules::WorkQueue(counter.as_ref().map(|counter| counter.id()));
-                // The operation outlives its place in the queue.
-                counter.into_iter().for_each(|counter| endpoint.setup.retain(counter));
-                let bindings = *endpoint.setup.poster()?.bindings();
-                let [send, read, write] = [bindings.send, bindings.read, bindings.write]
-                    .map(|reporter| reporter.under(rules));
-                Action::Post(Bindings { send, read, write, rules, ..bindings }, save(operation)?)
-            }
-            _ => return Err(Errno::ENOSYS.into()),
-        };
-        let job = Job {
-            id: deferred.id,
-            from_work_queue: !matches!(deferred.work, Work::Triggered(..)),
-            action,
-        };
-        let State { endpoints: Engine { set, triggers, .. }, resources, .. } =
-            &mut *self.core.lock();
-        triggers.add(trigger, deferred.threshold, job);
-        triggers.start_due(set, resources);
-        Ok(())
+        unsafe { self.deferred.add(self, deferred) }
     }
 
     fn override_device_copy(&self, copy: Arc<dyn DeviceCopy>) -> Result<()> {
@@ -199,15 +183,12 @@ impl Domain for DomainHandle {
     }
 
     fn cancel_deferred(&self, id: Context) -> Result<()> {
-        let job = self.core.lock().endpoints.triggers.take(|job| job.id == id);
-        job.map(drop)
-            .ok_or_else(|| Errno::ENOENT.because("that work is not queued, or has started"))
+        self.deferred.cancel(id)
     }
 
     fn flush_deferred(&self, trigger: Option<&Arc<dyn Counter>>) -> Result<()> {
         let trigger = trigger.map(|counter| self.core.own_counter(counter.clone())).transpose()?;
-        let trigger = trigger.map(|counter| counter.id());
-        self.core.lock().endpoints.triggers.flush(trigger);
+        self.deferred.flush(trigger.map(|counter| counter.id()));
         Ok(())
     }
 }

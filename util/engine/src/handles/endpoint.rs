@@ -6,7 +6,7 @@ use weft_api::{
     Address, Atomic, Bind, Collective, Context, Endpoint, EndpointOption, Errno, Flags, Group,
     Message, PeerId, Resource, Result, Rma, RxAttr, Token, TxAttr,
 };
-use weft_domain::State;
+use weft_domain::{Id, State};
 
 use super::setup::Setup;
 use super::{connection, options};
@@ -78,9 +78,9 @@ impl Endpoint for EndpointHandle {
     fn cancel(&self, context: Context) -> Result<()> {
         let bindings = self.setup.poster()?.bindings();
         let State { endpoints: Engine { set, triggers, .. }, resources, .. } =
-            &mut *self.setup.core().lock();
+            &mut *self.setup.worker().lock();
         let mut found =
-            bindings.rx.is_some_and(|rx| set.domain.rx_contexts[rx].cancel(resources, context))
+            bindings.rx.is_some_and(|rx| set.worker.rx_contexts[rx].cancel(resources, context))
                 || triggers.cancel(set, resources, bindings, context);
         // Injects have no context, and are not the application's to cancel.
         if !found && context.0 != 0 && set.get(bindings.endpoint).is_some() {
@@ -92,10 +92,10 @@ impl Endpoint for EndpointHandle {
 
     fn room(&self) -> Result<(usize, usize)> {
         let bindings = self.setup.poster()?.bindings();
-        let set = &self.setup.core().lock().endpoints.set;
+        let set = &self.setup.worker().lock().endpoints.set;
         let requests =
             set.get(bindings.endpoint).map(|endpoint| endpoint.state.links.most_requests());
-        let receives = bindings.rx.map(|rx| set.domain.rx_contexts[rx].posted.count());
+        let receives = bindings.rx.map(|rx| set.worker.rx_contexts[rx].posted.count());
         let left =
             |limit: usize, used: Option<usize>| used.map_or(0, |used| limit.saturating_sub(used));
         Ok((left(UNANSWERED, requests), left(POSTED, receives).min(QUEUE_SIZE)))
@@ -172,13 +172,14 @@ impl Endpoint for EndpointHandle {
         token: Token,
     ) -> Result<Arc<dyn Group>> {
         self.setup.poster()?;
-        let (id, core) = (self.setup.endpoint()?, self.setup.core());
-        let own = core.addressing().canonical(&self.address()?)?;
-        let slot = {
-            let State { endpoints: Engine { set, groups, .. }, resources, .. } = &mut *core.lock();
+        let (id, worker) = (self.setup.endpoint()?, self.setup.worker());
+        let own = worker.core().addressing().canonical(&self.address()?)?;
+        let group = {
+            let State { endpoints: Engine { set, groups, .. }, resources, .. } =
+                &mut *worker.lock();
             groups.join((set, resources), (id, &own), members, token)?
         };
-        Ok(Arc::new(GroupHandle { endpoint: self, slot }))
+        Ok(Arc::new(GroupHandle { endpoint: self, group }))
     }
 
     fn tx_context(
@@ -200,17 +201,17 @@ impl Endpoint for EndpointHandle {
 
 struct GroupHandle {
     endpoint: Arc<EndpointHandle>,
-    slot: usize,
+    group: Id,
 }
 
 impl Group for GroupHandle {
     fn address(&self) -> PeerId {
-        PeerId(self.slot as u64)
+        PeerId(self.group.to_bits())
     }
 }
 
 impl Drop for GroupHandle {
     fn drop(&mut self) {
-        self.endpoint.setup.core().lock().endpoints.groups.leave(self.slot);
+        self.endpoint.setup.worker().lock().endpoints.groups.leave(self.group);
     }
 }

@@ -1,9 +1,10 @@
 //! The engine as the objects of `weft_api`. Handles hold the references that keep objects alive;
-//! the state under the domain's lock holds only ids.
+//! the state under a worker's lock holds only ids.
 
 mod bindings;
 pub mod by_hand;
 mod connection;
+mod deferred;
 mod domain;
 mod endpoint;
 mod options;
@@ -22,6 +23,7 @@ use weft_transport::{CellTransport, TransportFabric};
 use self::poster::Paths;
 
 type Core = weft_domain::Core<crate::engine::Engine>;
+type Worker = weft_domain::Worker<crate::engine::Engine>;
 
 /// A fabric whose endpoints the engine runs over a provider's transports.
 pub fn fabric(fabric: Arc<dyn TransportFabric>) -> Arc<dyn Fabric> {

@@ -1,5 +1,5 @@
 //! The data path of an enabled endpoint or context: it turns the application's pointers into
-//! buffers, takes the domain's lock, and tries a fast path before the general one.
+//! buffers, takes the worker's lock, and tries a fast path before the general one.
 
 use std::any::{Any, TypeId};
 use std::hint::cold_path;
@@ -12,10 +12,10 @@ use weft_api::{
     Atomic, AtomicClass, AtomicOp, Buffers, Collective, Context, Errno, Flags, Message, PeerId,
     Result, Rma, Segment,
 };
-use weft_domain::{Resources, State};
+use weft_domain::{Guard, Resources, State};
 use weft_transport::CellTransport;
 
-use super::Core;
+use super::Worker;
 use super::domain::DomainHandle;
 use crate::completion::Bindings;
 use crate::device::Devices;
@@ -59,7 +59,7 @@ impl Paths {
 
 pub struct Poster {
     bindings: Bindings,
-    core: Arc<Core>,
+    worker: Worker,
     devices: Option<Arc<Devices>>,
     has_registrations: Arc<AtomicBool>,
     is_fast: bool,
@@ -67,10 +67,10 @@ pub struct Poster {
 }
 
 impl Poster {
-    pub fn new(bindings: Bindings, domain: &DomainHandle) -> Self {
-        let (core, devices, paths) = (domain.core.clone(), domain.devices.clone(), domain.paths);
+    pub fn new(bindings: Bindings, worker: Worker, domain: &DomainHandle) -> Self {
+        let (devices, paths) = (domain.devices.clone(), domain.paths);
         // An endpoint that is not yet enabled may take another address, and with it another transport.
-        let transport = (core.lock().endpoints.set.get(bindings.endpoint))
+        let transport = (worker.lock().endpoints.set.get(bindings.endpoint))
             .filter(|endpoint| endpoint.state.is_enabled())
             .map(|endpoint| (endpoint.transport() as &dyn Any).type_id());
         // Without FI_MR_HMEM, an injected payload may be on a device too.
@@ -83,7 +83,7 @@ impl Poster {
             _ => Self::inject_plain,
         };
         let has_registrations = domain.has_registrations.clone();
-        Self { bindings, core, devices, has_registrations, is_fast: paths.is_fast, inject }
+        Self { bindings, worker, devices, has_registrations, is_fast: paths.is_fast, inject }
     }
 
     pub fn bindings(&self) -> &Bindings {
@@ -126,27 +126,33 @@ impl Poster {
 
     /// Takes the general path, and again if the peer turns out to be new in a shared address vector.
     #[inline(always)]
-    fn post(
-        &self,
-        state: &mut State<Engine>,
+    fn post<'a>(
+        &'a self,
+        mut state: Guard<'a, State<Engine>>,
         post: impl Fn(&mut Engine, &mut Resources, &Bindings) -> Result<()>,
     ) -> Result<()> {
         loop {
-            match post(&mut state.endpoints, &mut state.resources, &self.bindings) {
-                Err(error) if error.errno() == Errno::EINVAL && self.learn_addresses(state) => {}
+            let State { endpoints, resources } = &mut *state;
+            match post(endpoints, resources, &self.bindings) {
+                Err(error) if error.errno() == Errno::EINVAL => {
+                    state = self.learn_addresses(state).ok_or(error)?;
+                }
                 outcome => return outcome,
             }
         }
     }
 
+    /// Lets go of the lock meanwhile, and takes it again if there were any to learn.
     #[cold]
-    fn learn_addresses(&self, state: &mut State<Engine>) -> bool {
+    fn learn_addresses(&self, state: Guard<'_, State<Engine>>) -> Option<Guard<'_, State<Engine>>> {
         let set = &state.endpoints.set;
         let table = match self.bindings.rx {
-            Some(rx) => set.domain.rx_contexts[rx].table(),
+            Some(rx) => set.worker.rx_contexts[rx].table(),
             None => set.get(self.bindings.endpoint).and_then(|endpoint| endpoint.state.rx.table()),
         };
-        table.is_some_and(|table| state.refresh_addresses(table) == Ok(true))
+        drop(state);
+        let has_learnt = self.worker.refresh_addresses(table?) == Ok(true);
+        has_learnt.then(|| self.worker.lock())
     }
 
     /// # Safety
@@ -166,7 +172,8 @@ impl Poster {
     /// `message` makes the description, of which the fast path needs little.
     #[inline(always)]
     fn send_plain<'a>(&self, payload: Run, message: impl Fn() -> Message<'a>) -> Result<()> {
-        let (state, Message { peer, tag, data, flags, .. }) = (&mut *self.core.lock(), message());
+        let (mut guard, Message { peer, tag, data, flags, .. }) = (self.worker.lock(), message());
+        let state = &mut *guard;
         if qualify::has_room_for_entry(&self.bindings.send, &mut state.resources, flags)
             && fast_path::send(
                 (&mut state.endpoints.set, &mut state.resources),
@@ -178,7 +185,7 @@ impl Poster {
             return Ok(());
         }
         cold_path();
-        self.send_generally(state, &message(), &payload.into())
+        self.send_generally(guard, &message(), &payload.into())
     }
 
     /// # Safety
@@ -192,14 +199,14 @@ impl Poster {
             Some(run) if self.is_fast && qualify::is_plain_send(message.flags, run.len()) => {
                 self.send_plain(run, || *message)
             }
-            _ => self.send_generally(&mut self.core.lock(), message, &payload),
+            _ => self.send_generally(self.worker.lock(), message, &payload),
         }
     }
 
     #[inline(never)]
     fn send_generally(
         &self,
-        state: &mut State<Engine>,
+        state: Guard<'_, State<Engine>>,
         message: &Message<'_>,
         payload: &Buffer,
     ) -> Result<()> {
@@ -231,7 +238,7 @@ impl Poster {
         data: u64,
         flags: Flags,
     ) -> Result<()> {
-        if let Some(mut state) = self.core.lock_if_biased()
+        if let Some(mut state) = self.worker.lock_if_biased()
             && let Some(endpoint) = state.endpoints.set.get_mut(self.bindings.endpoint)
         {
             let (endpoint, transport) = endpoint.parts();
@@ -290,7 +297,7 @@ impl Poster {
     pub unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
         if let Some(room) = unsafe { self.plain_room(message) }
-            && let Some(mut state) = self.core.lock_if_biased()
+            && let Some(mut state) = self.worker.lock_if_biased()
             && let State { endpoints: Engine { set, .. }, resources, .. } = &mut *state
             // The arms are compiled apart, and each is then far shorter.
             && match message.flags.contains(Flags::TAGGED) {
@@ -311,7 +318,7 @@ impl Poster {
     unsafe fn recv_otherwise(&self, message: &Message<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
         let (buffer, room) = unsafe { (self.buffer(&message.buffers)?, self.plain_room(message)) };
-        self.post(&mut self.core.lock(), |Engine { set, .. }, resources, bindings| {
+        self.post(self.worker.lock(), |Engine { set, .. }, resources, bindings| {
             let post = |room| {
                 fast_path::post_receive_after_search((set, resources), bindings, message, room)
             };
@@ -330,10 +337,11 @@ impl Poster {
         let Some(local) = (unsafe { self.plain(&rma.buffers) }) else {
             // SAFETY: as above.
             let local = unsafe { self.buffer(&rma.buffers) }?;
-            return self.access_generally(&mut self.core.lock(), rma, &local, writes);
+            return self.access_generally(self.worker.lock(), rma, &local, writes);
         };
-        let state = &mut *self.core.lock();
-        let parts = (&mut state.endpoints.set, &mut state.resources);
+        let mut state = self.worker.lock();
+        let State { endpoints, resources } = &mut *state;
+        let parts = (&mut endpoints.set, resources);
         if fast_path::access(parts, &self.bindings, rma, (local, writes)) {
             return Ok(());
         }
@@ -344,7 +352,7 @@ impl Poster {
     #[inline(never)]
     fn access_generally(
         &self,
-        state: &mut State<Engine>,
+        state: Guard<'_, State<Engine>>,
         rma: &Rma<'_>,
         local: &Buffer,
         writes: bool,
@@ -368,7 +376,7 @@ impl Poster {
             self.buffer(&if used { buffers } else { Buffers::default() })
         });
         let buffers = AtomicBuffers { operand: operand?, compare: compare?, result: result? };
-        self.post(&mut self.core.lock(), |engine, resources, bindings| {
+        self.post(self.worker.lock(), |engine, resources, bindings| {
             post::atomic(&mut engine.set, resources, bindings, atomic, &buffers)
         })
     }
@@ -377,7 +385,7 @@ impl Poster {
     /// As for posting the operation.
     pub unsafe fn collective(&self, collective: &Collective<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.post(&mut self.core.lock(), |Engine { set, groups, .. }, resources, bindings| unsafe {
+        self.post(self.worker.lock(), |Engine { set, groups, .. }, resources, bindings| unsafe {
             groups.post(set, resources, bindings, collective)
         })
     }

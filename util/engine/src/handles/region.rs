@@ -1,5 +1,5 @@
 //! Memory regions. The engine knows those that peers may reach, and those that the network has
-//! registered. Registering and its end can be slow, so they happen outside the domain's lock.
+//! registered. Registering and its end can be slow, so they happen outside all locks.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -9,14 +9,14 @@ use weft_api::{
     Access, Bind, Buffers, Descriptor, Errno, MemoryKind, MemoryRegion, MrFlags, MrMode,
     Registration, Resource, Result, Segment,
 };
-use weft_domain::State;
+use weft_domain::{State, Users};
 use weft_transport::{RegionSegment, Registered};
 
 use super::domain::DomainHandle;
 use super::{Retained, locked};
 use crate::engine::Engine;
-use crate::memory::{Buffer, RegistrationId};
-use crate::rma::{Region, Regions};
+use crate::memory::{self, Buffer, RegistrationId};
+use crate::rma::Region;
 
 const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
 
@@ -97,10 +97,14 @@ impl RegionHandle {
         if let Some(Held { own, memory, .. }) = &held
             && own.serves_local_transfers()
         {
-            let shared = &mut handle.domain.core.lock().endpoints.set.domain;
-            let id = shared.registrations.insert(memory.segment, own.clone())?;
+            let registration =
+                memory::Registration { memory: memory.segment, own: Some(own.clone()) };
+            let id = registration.add_to(&handle.domain.registrations)?;
             (handle.id, handle.descriptor) = (Some(id), id.added_to(descriptor));
-            handle.domain.has_registrations.store(true, Relaxed);
+            // The data path reads it, so it is written once.
+            if !handle.domain.has_registrations.load(Relaxed) {
+                handle.domain.has_registrations.store(true, Relaxed);
+            }
         }
         let for_peers = held.as_ref().and_then(Held::for_peers).cloned();
         handle.registered = Mutex::new(held);
@@ -123,16 +127,18 @@ impl RegionHandle {
         let single_use = request.flags.contains(MrFlags::SINGLE_USE);
         let mut region = Region::new(memory.into(), base, request.access, single_use);
         region.set_registered(registered.clone());
-        {
-            let regions = &mut self.domain.core.lock().endpoints.set.domain.regions;
-            if has(MrMode::PROV_KEY) {
-                let fits = has(MrMode::VIRT_ADDR) && !(1..8).contains(&key_size);
-                let own = registered.as_ref().filter(|_| fits).and_then(|it| it.key());
-                let own = own.filter(|&key| key != u64::MAX && !regions.has(key));
-                self.key = own.map_or_else(|| unguessable_key(regions, key_size), Ok)?;
-            }
-            regions.open(self.key, region)?;
-        }
+        self.key = if has(MrMode::PROV_KEY) {
+            let fits = has(MrMode::VIRT_ADDR) && !(1..8).contains(&key_size);
+            let own = registered.as_ref().filter(|_| fits).and_then(|it| it.key());
+            let size = if key_size == 0 { 8 } else { key_size.min(8) };
+            let keys = own.into_iter().chain(unguessable_keys(size)).filter(|&key| key != u64::MAX);
+            let used_up = || Errno::ENOKEY.because(format!("the keys of {size} bytes are used up"));
+            self.domain.regions.add(keys, region)?.ok_or_else(used_up)?
+        } else {
+            let taken =
+                || Errno::ENOKEY.because(format!("another region has the key {:#x}", self.key));
+            self.domain.regions.add([self.key], region)?.ok_or_else(taken)?
+        };
         self.remote = true;
         registered.inspect(|registered| registered.publish(self.key, base));
         Ok(())
@@ -149,29 +155,45 @@ impl RegionHandle {
             // SAFETY: the promise of `open`, which lasts as long as this handle.
             *held = unsafe { Held::new(&self.domain, memory, access - REMOTE) };
         }
-        let State { endpoints: Engine { set, .. }, resources, .. } = &mut *self.domain.core.lock();
-        let region = set.domain.regions.get_mut(self.key).expect("it is open until it is dropped");
-        region.set_registered(None);
-        change(region);
+        let region = self.domain.regions.replace(self.key, |region| {
+            let mut region = region.clone();
+            region.set_registered(None);
+            change(&mut region);
+            region
+        });
+        self.withdraw_region(&region.users);
         if let Some(id) = self.id {
-            set.domain.registrations.replace(id, held.as_ref().map(|held| held.own.clone()));
+            let own = held.as_ref().map(|held| held.own.clone());
+            let change = |old: &memory::Registration| memory::Registration { own, ..*old };
+            self.withdraw_registration(
+                id,
+                &self.domain.registrations.replace(id.key(), change).users,
+            );
         }
-        set.revoke_grants(resources, self.key);
+    }
+
+    /// Has the workers that have served the region let go of what they knew of it.
+    fn withdraw_region(&self, users: &Users) {
+        self.domain.core.visit(users, |State { endpoints: Engine { set, .. }, resources }| {
+            if self.on_device {
+                set.release_device_memory();
+            }
+            set.forget_region(resources, self.key);
+        });
+    }
+
+    fn withdraw_registration(&self, id: RegistrationId, users: &Users) {
+        self.domain.core.visit(users, |it| it.endpoints.set.worker.registrations.forget(id.key()));
     }
 }
 
-fn unguessable_key(regions: &Regions, size: usize) -> Result<u64> {
-    let size = if size == 0 { 8 } else { size.min(8) };
-    // Only keys of one or two bytes can run out.
-    for _ in 0..1024 {
+/// Only keys of one or two bytes can run out.
+fn unguessable_keys(size: usize) -> impl Iterator<Item = u64> {
+    (0..1024).filter_map(move |_| {
         let mut bytes = [0; 8];
-        getrandom(&mut bytes[..size], GetRandomFlags::empty())?;
-        let key = u64::from_le_bytes(bytes);
-        if key != u64::MAX && !regions.has(key) {
-            return Ok(key);
-        }
-    }
-    Err(Errno::ENOKEY.because(format!("the keys of {size} bytes are used up")))
+        getrandom(&mut bytes[..size], GetRandomFlags::empty()).ok()?;
+        Some(u64::from_le_bytes(bytes))
+    })
 }
 
 impl MemoryRegion for RegionHandle {
@@ -191,6 +213,9 @@ impl MemoryRegion for RegionHandle {
                         .because("a region counts FI_REMOTE_WRITE or FI_REMOTE_READ"));
                 }
                 let counter = self.domain.core.own_counter(counter)?;
+                if self.remote {
+                    self.domain.count_regions_in(counter.worker());
+                }
                 self.restrict(|region| region.bind_counter(counter.id(), flags));
                 self.counters.keep(counter);
             }
@@ -211,17 +236,11 @@ impl MemoryRegion for RegionHandle {
 
 impl Drop for RegionHandle {
     fn drop(&mut self) {
-        if !self.remote && self.id.is_none() {
-            return;
+        if let Some(id) = self.id {
+            self.withdraw_registration(id, &self.domain.registrations.remove(id.key()).users);
         }
-        let State { endpoints: Engine { set, .. }, resources, .. } = &mut *self.domain.core.lock();
-        self.id.into_iter().for_each(|id| set.domain.registrations.remove(id));
         if self.remote {
-            if self.on_device {
-                set.release_device_memory();
-            }
-            set.domain.regions.close(self.key);
-            set.revoke_grants(resources, self.key);
+            self.withdraw_region(&self.domain.regions.remove(self.key).users);
         }
     }
 }

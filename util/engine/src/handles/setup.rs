@@ -17,9 +17,10 @@ use super::bindings::PendingBindings;
 use super::domain::DomainHandle;
 use super::endpoint::EndpointHandle;
 use super::poster::Poster;
-use super::{Core, Retained, locked};
+use super::{Retained, Worker, locked};
 use crate::completion::{
-    Bindings, CompletionRules, EndpointId, NO_ENDPOINT, Reporter, RxBinding, RxBindings, RxId, TxId,
+    Bindings, CompletionRules, EndpointId, NO_ENDPOINT, Reporter, RxBinding, RxBindings, RxId,
+    TxId, is_target,
 };
 use crate::endpoint::{Endpoint, EndpointSet, Occasion, Polled, contexts};
 use crate::engine::Engine;
@@ -36,6 +37,7 @@ pub struct Setup {
     caps: Caps,
     pending: Mutex<PendingBindings>,
     retained: Retained,
+    worker: Worker,
     domain: Arc<DomainHandle>,
 }
 
@@ -55,9 +57,9 @@ enum Role {
 }
 
 impl Setup {
-    fn new(domain: Arc<DomainHandle>, role: Role, caps: Caps) -> Self {
+    fn new(domain: Arc<DomainHandle>, worker: Worker, role: Role, caps: Caps) -> Self {
         let (poster, pending, retained) = Default::default();
-        Self { poster, role, caps, pending, retained, domain }
+        Self { poster, role, caps, pending, retained, worker, domain }
     }
 
     pub fn open(
@@ -94,41 +96,52 @@ impl Setup {
         info.handle = None;
         let (caps, connected) = (info.caps, info.endpoint.kind == EndpointType::MSG);
         let peer_to_peer = domain.devices.is_some() && weft_hmem::peer_to_peer_allowed();
-        let endpoint = {
-            let set = &mut domain.core.lock().endpoints.set;
-            let context = |_| {
-                RxBinding::own(
-                    set.domain.rx_contexts.insert(RxContext::default()),
-                    Reporter::default(),
-                )
-            };
-            let mut rx = RxBindings::new((0..counts[1]).map(context).collect(), caps, connected);
-            if scalable && caps.contains(Caps::RMA_EVENT) {
-                rx.expect_counters();
-            }
-            let orders = (info.tx.msg_order | domain.info.tx.msg_order).into();
-            let layer = match domain.info.endpoint.protocol {
-                _ if connected => Layer::Lower,
-                Protocol::LNX | Protocol::MRAIL => Layer::Composite,
-                _ => Layer::Upper,
-            };
-            let endpoint =
-                set.open(transport, rx, (layer, orders), u64::from_ne_bytes(incarnation));
-            set[endpoint].state.rendezvous.transfers.allow_peer_to_peer(peer_to_peer);
-            endpoint
-        };
+        let (worker, endpoint) =
+            domain.core.worker(|State { endpoints: Engine { set, .. }, resources }| {
+                let context = |_| {
+                    RxBinding::own(
+                        set.worker.rx_contexts.insert(resources.new_id(), RxContext::default()),
+                        Reporter::default(),
+                    )
+                };
+                let mut rx =
+                    RxBindings::new((0..counts[1]).map(context).collect(), caps, connected);
+                if scalable && caps.contains(Caps::RMA_EVENT) {
+                    rx.expect_counters();
+                }
+                let orders = (info.tx.msg_order | domain.info.tx.msg_order).into();
+                let layer = match domain.info.endpoint.protocol {
+                    _ if connected => Layer::Lower,
+                    Protocol::LNX | Protocol::MRAIL => Layer::Composite,
+                    _ => Layer::Upper,
+                };
+                let endpoint = set.open(
+                    (resources.new_id(), transport),
+                    rx,
+                    (layer, orders),
+                    u64::from_ne_bytes(incarnation),
+                );
+                set[endpoint].state.rendezvous.transfers.allow_peer_to_peer(peer_to_peer);
+                endpoint
+            })?;
+        if is_target(caps) {
+            domain.add_target(&worker);
+        }
         let role = Role::Endpoint { endpoint, info, token, contexts: scalable.then_some(counts) };
-        Ok(Self::new(domain, role, caps))
+        Ok(Self::new(domain, worker, role, caps))
     }
 
-    pub fn shared_tx(domain: Arc<DomainHandle>) -> Self {
-        Self::new(domain, Role::SharedTx, Caps::empty())
+    pub fn shared_tx(domain: Arc<DomainHandle>) -> Result<Self> {
+        let (worker, ()) = domain.core.worker(|_| ())?;
+        Ok(Self::new(domain, worker, Role::SharedTx, Caps::empty()))
     }
 
-    pub fn shared_rx(domain: Arc<DomainHandle>, attr: &RxAttr) -> Self {
-        let rx = domain.core.lock().endpoints.set.domain.rx_contexts.insert(RxContext::default());
+    pub fn shared_rx(domain: Arc<DomainHandle>, attr: &RxAttr) -> Result<Self> {
+        let (worker, rx) = domain.core.worker(|State { endpoints, resources }| {
+            endpoints.set.worker.rx_contexts.insert(resources.new_id(), RxContext::default())
+        })?;
         let caps = if attr.caps.is_empty() { domain.info.caps } else { attr.caps };
-        Self::new(domain, Role::SharedRx(rx), caps)
+        Ok(Self::new(domain, worker, Role::SharedRx(rx), caps))
     }
 
     /// A transmit or receive context of a scalable endpoint.
@@ -142,20 +155,21 @@ impl Setup {
             return Err(Errno::EINVAL.because(fault));
         }
         let (domain, caps) = (parent.setup.domain.clone(), parent.setup.caps);
+        let worker = parent.setup.worker.clone();
         static OPENED: AtomicU32 = AtomicU32::new(0);
         let role = match receives {
             true => Role::Rx(parent, index),
             false => Role::Tx(parent, TxId(OPENED.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1)),
         };
-        Ok(Self::new(domain, role, caps))
+        Ok(Self::new(domain, worker, role, caps))
     }
 
     pub fn domain(&self) -> &DomainHandle {
         &self.domain
     }
 
-    pub fn core(&self) -> &Arc<Core> {
-        &self.domain.core
+    pub fn worker(&self) -> &Worker {
+        &self.worker
     }
 
     /// What an endpoint was opened with. A context has none.
@@ -201,19 +215,19 @@ impl Setup {
 
     pub fn with_endpoint<T>(&self, act: impl FnOnce(&mut Endpoint) -> T) -> Result<T> {
         let id = self.endpoint()?;
-        Ok(act(&mut self.core().lock().endpoints.set[id]))
+        Ok(act(&mut self.worker.lock().endpoints.set[id]))
     }
 
     /// Acts on the receive context that its options apply to.
     pub fn with_rx<T>(&self, act: impl FnOnce(&mut RxContext) -> T) -> Option<T> {
-        let set = &mut self.core().lock().endpoints.set;
+        let set = &mut self.worker.lock().endpoints.set;
         let own = |index: usize| Some(set[self.endpoint().ok()?].state.rx.contexts()[index].rx);
         let rx = match self.role {
             Role::SharedRx(rx) => rx,
             Role::Rx(_, index) => own(index)?,
             _ => own(0)?,
         };
-        Some(act(&mut set.domain.rx_contexts[rx]))
+        Some(act(&mut set.worker.rx_contexts[rx]))
     }
 
     /// Keeps an object for as long as an operation posted here may name it.
@@ -231,31 +245,33 @@ impl Setup {
         }
         match resource {
             Resource::AddressVector(vector) => {
-                let vector = self.core().own_address_vector(vector)?;
+                let vector = self.domain.core.own_address_vector(vector)?;
                 if pending.table.is_some() {
                     return Err(Errno::EINVAL.because("the endpoint already has an address vector"));
                 }
-                pending.table = Some(vector.id());
+                let table = *pending.table.insert(self.worker.bind_addresses(&vector));
                 if let Role::Endpoint { endpoint, .. } = self.role {
                     // Contexts may be enabled, and post receives, before their endpoint is.
-                    let set = &mut self.core().lock().endpoints.set;
+                    let set = &mut self.worker.lock().endpoints.set;
                     if !set[endpoint].state.is_connected() {
-                        set[endpoint].state.rx.bind_table(vector.id());
+                        set[endpoint].state.rx.bind_table(table);
                         for binding in set[endpoint].state.rx.contexts().to_vec() {
-                            set.domain.rx_contexts[binding.rx].bind_table(vector.id());
+                            set.worker.rx_contexts[binding.rx].bind_table(table);
                         }
                     }
                 }
                 self.retain(vector);
             }
             Resource::CompletionQueue(queue) => {
-                let queue = self.core().own_queue(queue)?;
+                let queue = self.domain.core.own_queue(queue)?;
                 pending.bind_queue(queue.id(), flags)?;
+                self.worker.join(queue.worker());
                 self.retain(queue);
             }
             Resource::Counter(counter) => {
-                let counter = self.core().own_counter(counter)?;
+                let counter = self.domain.core.own_counter(counter)?;
                 pending.bind_counter(counter.id(), flags)?;
+                self.worker.join(counter.worker());
                 self.retain(counter);
             }
             Resource::EventQueue(queue) => pending.events = Some(downcast::<Events>(queue)?),
@@ -265,7 +281,8 @@ impl Setup {
                     // Every endpoint can transmit by itself, so sharing changes nothing.
                     (Role::Endpoint { .. }, Role::SharedTx) => {}
                     (Role::Endpoint { contexts: None, .. }, Role::SharedRx(_)) => {
-                        pending.shared_rx = Some(context)
+                        self.worker.join(&context.setup.worker);
+                        pending.shared_rx = Some(context);
                     }
                     _ => {
                         return Err(Errno::EINVAL
@@ -292,7 +309,7 @@ impl Setup {
             Role::Tx(parent, _) => (parent.setup.endpoint()?, None),
             Role::Rx(parent, index) => {
                 let (endpoint, engine) =
-                    (parent.setup.endpoint()?, &mut self.core().lock().endpoints);
+                    (parent.setup.endpoint()?, &mut self.worker.lock().endpoints);
                 (NO_ENDPOINT, Some(bind_rx(&mut engine.set, endpoint, *index, pending)))
             }
             Role::SharedTx => (NO_ENDPOINT, None),
@@ -310,10 +327,10 @@ impl Setup {
             [pending.send, pending.read, pending.write].map(|reporter| Reporter { tx, ..reporter });
         let rules = CompletionRules::Endpoint;
         let bindings = Bindings { endpoint, rx, send, read, write, rules, directed, context: None };
-        if let Some(endpoint) = self.core().lock().endpoints.set.get_mut(endpoint) {
+        if let Some(endpoint) = self.worker.lock().endpoints.set.get_mut(endpoint) {
             endpoint.state.tx.add(send);
         }
-        Ok(self.poster.get_or_init(|| Poster::new(bindings, &self.domain)))
+        Ok(self.poster.get_or_init(|| Poster::new(bindings, self.worker.clone(), &self.domain)))
     }
 
     /// Returns the endpoint's first receive context.
@@ -343,8 +360,11 @@ impl Setup {
         }
         let mut collective_queue = None;
         if self.caps.contains(Caps::COLLECTIVE) && !connected {
-            let queue =
-                self.core().own_queue(self.core().completion_queue(&QueueAttr::default())?)?;
+            let queue = self
+                .domain
+                .core
+                .own_queue(self.domain.core.completion_queue(&QueueAttr::default())?)?;
+            self.worker.join(queue.worker());
             collective_queue = Some(queue.id());
             self.retain(queue);
         }
@@ -356,14 +376,14 @@ impl Setup {
         if let Some(events) =
             pending.events.as_ref().filter(|_| connected || collective_queue.is_some())
         {
-            self.core().feed(events);
+            self.worker.feed(events);
         }
 
-        let State { endpoints: Engine { set, .. }, resources, .. } = &mut *self.core().lock();
+        let State { endpoints: Engine { set, .. }, resources, .. } = &mut *self.worker.lock();
         set.enable(resources, endpoint)?;
         set[endpoint].state.bind_events(pending.events.clone().map(|queue| (queue, token)));
         if let Some((rx, reporter)) = shared {
-            set.domain.rx_contexts.remove(set[endpoint].state.rx.contexts()[0].rx);
+            set.worker.rx_contexts.remove(set[endpoint].state.rx.contexts()[0].rx);
             let binding = RxBinding { rx, shared: true, reporter, counters: pending.remote };
             set[endpoint].state.rx.bind_context(0, binding);
         } else if !scalable {
@@ -374,7 +394,10 @@ impl Setup {
                 (RxContext::default(), Reporter { queue: Some(queue), ..Reporter::default() });
             context.bind_reporter(reporter);
             context.bind_table(table);
-            let binding = RxBinding::own(set.domain.rx_contexts.insert(context), reporter);
+            let binding = RxBinding::own(
+                set.worker.rx_contexts.insert(resources.new_id(), context),
+                reporter,
+            );
             set[endpoint].state.rx.bind_collective(binding);
         }
         Ok(set[endpoint].state.rx.contexts()[0].rx)
@@ -384,7 +407,7 @@ impl Setup {
     fn share_with(&self, shared: &Self, pending: &PendingBindings) -> Result<(RxId, Reporter)> {
         let id = shared.enable()?.bindings().rx.ok_or(Errno::EINVAL)?;
         let (reporter, borrows) = {
-            let context = &mut self.core().lock().endpoints.set.domain.rx_contexts[id];
+            let context = &mut self.worker.lock().endpoints.set.worker.rx_contexts[id];
             if context.table().zip(pending.table).is_some_and(|(theirs, ours)| theirs != ours) {
                 return Err(Errno::EINVAL.because(
                     "endpoints that share a receive context must share their address vector",
@@ -425,26 +448,26 @@ impl Setup {
     fn close_endpoint(&self, id: EndpointId) {
         {
             let State { endpoints: Engine { set, triggers, .. }, resources, .. } =
-                &mut *self.core().lock();
+                &mut *self.worker.lock();
             set[id].state.bind_events(None);
             for (index, binding) in (0..).zip(set[id].state.rx.contexts().to_vec()) {
                 if !binding.shared {
-                    set.domain.rx_contexts[binding.rx].discard_receives(resources);
+                    set.worker.rx_contexts[binding.rx].discard_receives(resources);
                     contexts::close_rx(&mut set[id].state, index, false);
                 }
             }
             triggers.forget(|bindings| bindings.endpoint == id);
         }
-        self.core().linger(|state, now| {
+        self.worker.linger(|state, now| {
             state.endpoints.set.part(&mut state.resources, id, Occasion::Close, now)
         });
-        let State { endpoints: engine, resources, .. } = &mut *self.core().lock();
+        let State { endpoints: engine, resources, .. } = &mut *self.worker.lock();
         engine.remove_endpoint(resources, id);
     }
 
     fn close_tx(&self, id: EndpointId, tx: TxId) {
         let mut waited = None;
-        self.core().linger(
+        self.worker.linger(
             |State { endpoints: Engine { set, triggers, groups }, resources }, now| {
                 triggers.forget(|bindings| bindings.send.tx == tx);
                 groups.disown(tx);
@@ -462,11 +485,11 @@ impl Setup {
 
     fn close_rx(&self, id: EndpointId, index: usize) {
         let mut waited = None;
-        self.core().linger(|State { endpoints: Engine { set, triggers, .. }, resources }, now| {
+        self.worker.linger(|State { endpoints: Engine { set, triggers, .. }, resources }, now| {
             if waited.is_none() {
                 let rx = set[id].state.rx.contexts()[index].rx;
                 triggers.forget(|bindings| bindings.rx == Some(rx));
-                set.domain.rx_contexts[rx].discard_receives(resources);
+                set.worker.rx_contexts[rx].discard_receives(resources);
             }
             let waited = waited.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
             let is_filling =
@@ -476,9 +499,9 @@ impl Setup {
     }
 
     fn close_shared_rx(&self, rx: RxId) {
-        let Engine { set, triggers, .. } = &mut self.core().lock().endpoints;
+        let Engine { set, triggers, .. } = &mut self.worker.lock().endpoints;
         triggers.forget(|bindings| bindings.rx == Some(rx));
-        set.domain.rx_contexts.remove(rx);
+        set.worker.rx_contexts.remove(rx);
     }
 }
 
@@ -492,7 +515,7 @@ fn bind_rx(
     let bindings = &mut set[endpoint].state.rx;
     let own = RxBinding::own(bindings.contexts()[index].rx, pending.recv);
     bindings.bind_context(index, RxBinding { counters: pending.remote, ..own });
-    set.domain.rx_contexts[own.rx].bind_reporter(pending.recv);
+    set.worker.rx_contexts[own.rx].bind_reporter(pending.recv);
     own.rx
 }
 

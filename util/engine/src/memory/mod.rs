@@ -2,6 +2,7 @@
 
 #[allow(unsafe_code)]
 mod buffer;
+mod directory;
 mod pool;
 mod registrations;
 #[allow(unsafe_code)]
@@ -10,8 +11,9 @@ mod shared;
 mod staging;
 
 pub use buffer::{Buffer, Run};
+pub use directory::{Directory, View};
 pub use pool::Pool;
-pub use registrations::{RegistrationId, Registrations};
+pub use registrations::{Registration, RegistrationId, Registrations};
 pub use shared::{RegionMemory, RegionRun, WORDWISE};
 pub use staging::{Inflow, Outflow};
 

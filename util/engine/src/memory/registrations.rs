@@ -6,11 +6,10 @@
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use slab::Slab;
-use weft_api::{Descriptor, Placement, Result, Segment, headroom};
+use weft_api::{Descriptor, Errno, Placement, Result, Segment};
 use weft_transport::{Local, Registered};
 
-use super::Buffer;
+use super::{Buffer, Directory, View};
 
 /// It is the high half of a descriptor. The low half says where the memory lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,39 +25,47 @@ impl RegistrationId {
         Descriptor(descriptor.0 | (self.0.get() as usize) << 32)
     }
 
-    fn slot(self) -> usize {
-        self.0.get() as usize - 1
+    pub fn key(self) -> u64 {
+        self.0.get().into()
     }
 }
 
-type Entry = (Segment, Option<Arc<dyn Registered>>);
+pub struct Registration {
+    pub memory: Segment,
+    pub own: Option<Arc<dyn Registered>>,
+}
 
-#[derive(Default)]
-pub struct Registrations(Slab<Entry>);
+impl Registration {
+    /// Gives it a number in the domain.
+    pub fn add_to(self, all: &Directory<Self>) -> Result<RegistrationId> {
+        let next = all.added() as u32;
+        let numbers = (1..=u32::MAX).map(|step| next.wrapping_add(step)).filter(|&it| it != 0);
+        let number = all.add(numbers.map(u64::from), self)?;
+        number
+            .and_then(|it| NonZeroU32::new(it as u32))
+            .map(RegistrationId)
+            .ok_or(Errno::ENOSPC.into())
+    }
+
+    fn covers(&self, segment: Segment) -> bool {
+        let offset = segment.base.addr().checked_sub(self.memory.base.addr());
+        offset.is_some_and(|offset| segment.len <= self.memory.len.saturating_sub(offset))
+    }
+}
+
+pub type Registrations = View<Registration>;
 
 impl Registrations {
-    pub fn insert(&mut self, memory: Segment, own: Arc<dyn Registered>) -> Result<RegistrationId> {
-        headroom::charge_doubling::<Entry>(self.0.len(), self.0.capacity())?;
-        let slot = self.0.insert((memory, Some(own)));
-        Ok(RegistrationId(NonZeroU32::MIN.saturating_add(slot as u32)))
-    }
-
-    /// Has a descriptor lead to another registration of the same memory, or to none.
-    pub fn replace(&mut self, id: RegistrationId, own: Option<Arc<dyn Registered>>) {
-        self.0[id.slot()].1 = own;
-    }
-
-    pub fn remove(&mut self, id: RegistrationId) {
-        self.0.remove(id.slot());
-    }
-
     /// A range of a buffer, as a transport is given it.
-    pub fn local(&self, buffer: &Buffer, (segment, placement): (Segment, Placement)) -> Local<'_> {
-        let covers = |(memory, _): &&Entry| {
-            let offset = segment.base.addr().checked_sub(memory.base.addr());
-            offset.is_some_and(|offset| segment.len <= memory.len.saturating_sub(offset))
-        };
-        let entry = buffer.registrations().filter_map(|id| self.0.get(id.slot())).find(covers);
-        Local { segment, placement, region: entry.and_then(|(_, own)| own.as_deref()) }
+    pub fn local(
+        &mut self,
+        buffer: &Buffer,
+        (segment, placement): (Segment, Placement),
+    ) -> Local<'_> {
+        self.trim();
+        let mut keys = buffer.registrations().map(RegistrationId::key);
+        let key = keys.find(|&key| self.get(key).is_some_and(|it| it.covers(segment)));
+        let region = key.and_then(|key| self.get(key)?.own.as_deref());
+        Local { segment, placement, region }
     }
 }

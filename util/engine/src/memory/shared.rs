@@ -154,7 +154,7 @@ impl RegionMemory {
         unsafe { SharedBytes::new(run.base, run.len) }
     }
 
-    /// The same, to copy to while the domain's lock is held, which keeps the region open.
+    /// The same, to copy to while the worker's lock is held, which keeps the region open.
     pub(super) fn first_room<'a>(&self) -> Option<SharedLanding<'a>> {
         // SAFETY: as in `first_run`.
         self.0.host_runs(0).next().map(|run| unsafe { SharedLanding::new(run.base, run.len) })

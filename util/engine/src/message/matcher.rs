@@ -1,8 +1,7 @@
 //! Bringing messages and receives together, whichever comes first, and completing the receive.
 
-use slab::Slab;
 use weft_api::{Completion, Errno, Error, Failure, Flags, PeerId, Result};
-use weft_domain::Resources;
+use weft_domain::{IdMap, Resources};
 use weft_transport::{LinkId, Ticket};
 
 use super::delivery::LongReceive;
@@ -24,7 +23,7 @@ pub struct Matcher<'a> {
     pub budget: &'a mut UnexpectedBudget,
     pub rendezvous: &'a mut Rendezvous,
     pub pause: &'a mut Pause,
-    pub contexts: &'a mut Slab<RxContext>,
+    pub contexts: &'a mut IdMap<RxContext>,
     pub pool: &'a mut Pool,
     pub resources: &'a mut Resources,
 }

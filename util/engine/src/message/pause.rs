@@ -4,9 +4,8 @@
 
 use std::mem;
 
-use slab::Slab;
 use weft_api::{Completion, Flags};
-use weft_domain::{QueueId, Resources};
+use weft_domain::{IdMap, QueueId, Resources};
 
 use super::RxContext;
 use crate::completion::{RxBinding, RxBindings};
@@ -43,7 +42,7 @@ impl Pause {
     pub fn has_reason(
         &mut self,
         links: &Links,
-        (rx, contexts): (&RxBindings, &Slab<RxContext>),
+        (rx, contexts): (&RxBindings, &IdMap<RxContext>),
         resources: &Resources,
     ) -> bool {
         // If we only read while long payloads go both ways, the peer soon has nothing to read.
@@ -60,7 +59,7 @@ impl Pause {
     fn has_filled_last_receive(
         &mut self,
         rx: &RxBindings,
-        contexts: &Slab<RxContext>,
+        contexts: &IdMap<RxContext>,
         resources: &Resources,
     ) -> bool {
         let Some(&RxBinding { rx, reporter, .. }) = rx.contexts().first() else { return false };

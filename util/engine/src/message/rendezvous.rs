@@ -81,7 +81,7 @@ impl Rendezvous {
         &mut self,
         (transport, id, link): (&mut dyn Transport, LinkId, &Link),
         envelope: Envelope,
-        (payload, registrations, lasting): (&Buffer, &Registrations, bool),
+        (payload, registrations, lasting): (&Buffer, &mut Registrations, bool),
         eager_limit: usize,
     ) -> (u32, Head, usize) {
         let mut room = [0; GRANT_LIMIT];
@@ -315,7 +315,7 @@ impl Rendezvous {
         &mut self,
         transport: &mut dyn Transport,
         links: &mut Links,
-        memory: (&Registrations, &mut Pool),
+        memory: (&mut Registrations, &mut Pool),
     ) {
         self.transfers.call_transport(transport, links, memory, |links, receive| {
             clear_to_send(&mut self.receives, links, receive);

@@ -69,7 +69,7 @@ impl<'a> Outgoing<'a> {
         self,
         (bindings, context): (&Bindings, u8),
         (transport, id, link): (&mut dyn Transport, LinkId, &Link),
-        (rendezvous, registrations): (&mut Rendezvous, &Registrations),
+        (rendezvous, registrations): (&mut Rendezvous, &mut Registrations),
     ) -> Request {
         let (Message { tag, data, flags, .. }, len) = (*self.message, self.payload.len());
         let context = bindings.context.unwrap_or(context);

@@ -88,12 +88,12 @@ impl Transfers {
     pub(super) fn expose<'a>(
         &mut self,
         (transport, link): (&mut dyn Transport, LinkId),
-        (payload, registrations): (&Buffer, &Registrations),
+        (payload, registrations): (&Buffer, &mut Registrations),
         room: &'a mut [u8; GRANT_LIMIT],
     ) -> Option<(Ticket, &'a [u8])> {
         let (ticket, memory) = (self.next_ticket()?, payload.contiguous(self.peer_to_peer)?);
         // SAFETY: the payload is valid until its send completes. The application learns of that
-        // only after the domain's lock is released, by when the revocation has been made.
+        // only after the worker's lock is released, by when the revocation has been made.
         let len = unsafe {
             match transport.remote_memory() {
                 Some(plane) => {
@@ -130,7 +130,7 @@ impl Transfers {
         &mut self,
         transport: &mut dyn Transport,
         links: &mut Links,
-        (registrations, pool): (&Registrations, &mut Pool),
+        (registrations, pool): (&mut Registrations, &mut Pool),
         mut refused: impl FnMut(&mut Links, LongReceive),
     ) {
         // Each entry is brought up to date before its call, in case the transport panics.

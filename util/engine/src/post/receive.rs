@@ -21,7 +21,7 @@ pub fn receive(
     let Some(rx) = bindings.rx else {
         return Err(Errno::EOPNOTSUPP.because("this context has no receive queue of its own"));
     };
-    let context = &mut set.domain.rx_contexts[rx];
+    let context = &mut set.worker.rx_contexts[rx];
     let (flags, tagged) = (message.flags, message.flags.contains(Flags::TAGGED));
     let pattern = context.pattern(resources, bindings, message, tagged);
     let pattern = pattern.ok_or_else(|| unknown_peer(message.peer))?;
@@ -50,7 +50,7 @@ fn serve_unexpected(
     tagged: bool,
     pattern: Pattern,
 ) {
-    while let context = &mut set.domain.rx_contexts[rx]
+    while let context = &mut set.worker.rx_contexts[rx]
         && context.posted.is_open(slot)
         && let Some(found) = context.find(resources, tagged, pattern)
     {
@@ -89,7 +89,7 @@ fn inspect(
     if !message.flags.contains(Flags::CLAIM) {
         return Err(Errno::EBADFLAGS.because("FI_DISCARD needs FI_PEEK or FI_CLAIM"));
     }
-    let claimed = set.domain.rx_contexts[rx].unexpected.take_claimed(message.context);
+    let claimed = set.worker.rx_contexts[rx].unexpected.take_claimed(message.context);
     let claimed =
         claimed.ok_or_else(|| Errno::EINVAL.because("no message was claimed with this context"))?;
     with_matcher(set, resources, claimed.origin.endpoint, |matcher| {
@@ -114,7 +114,7 @@ fn peek(
     let discards = flags.contains(Flags::DISCARD);
     let claims = flags.contains(Flags::CLAIM) && !discards;
     set.poll_all(resources);
-    let context = &mut set.domain.rx_contexts[rx];
+    let context = &mut set.worker.rx_contexts[rx];
     if claims && context.unexpected.has_claim(key) {
         return Err(Errno::EINVAL.because("this context already holds a claimed message"));
     }

@@ -33,12 +33,12 @@ pub fn send(
     let outgoing = Outgoing::new(message, payload, eager_limit)?;
     // An inject writes no entry.
     if !message.flags.contains(Flags::SILENT) {
-        bindings.send.admit(resources, set.domain.holds_senders_back)?;
+        bindings.send.admit(resources, set.worker.holds_senders_back)?;
     }
     let (id, context) =
         find_link_with_room(set, resources, bindings.endpoint, message.peer, outgoing.needs())?;
-    let (EndpointMut { state, domain, .. }, transport) = set.borrow(resources, bindings.endpoint);
-    let (link, long) = (&state.links[id], (&mut state.rendezvous, &domain.registrations));
+    let (EndpointMut { state, worker, .. }, transport) = set.borrow(resources, bindings.endpoint);
+    let (link, long) = (&state.links[id], (&mut state.rendezvous, &mut worker.registrations));
     let request = outgoing.into_request((bindings, context), (transport, id, link), long);
     if link.receiver.credits.should_piggyback() {
         state.links.repay(id);
@@ -100,7 +100,7 @@ fn access(
     set.get(endpoint).ok_or_else(no_transmit)?;
     // All transmits have the same queue.
     if !operation.flags().contains(Flags::SILENT) {
-        bindings.send.admit(resources, set.domain.holds_senders_back)?;
+        bindings.send.admit(resources, set.worker.holds_senders_back)?;
     }
     let (id, context) =
         find_link_with_room(set, resources, endpoint, operation.peer(), [operation.needs(); 2])?;
@@ -111,7 +111,7 @@ fn access(
         link.is_clear() && likely_path((transport, id, link), context, intent) == Path::Stream
     });
     let batches = !is_streamed && flags.contains(Flags::MORE) && link.sender.queued() + 1 < BATCH;
-    let request = operation.into_request(context, is_streamed, &mut set.domain.pool)?;
+    let request = operation.into_request(context, is_streamed, &mut set.worker.pool)?;
     if is_streamed {
         start(set, resources, (endpoint, id), request, flags);
         return Ok(());
@@ -140,9 +140,9 @@ fn find_link_with_room(
     peer: PeerId,
     [wanted, least]: [Needs; 2],
 ) -> Result<(LinkId, u8)> {
+    set.unpark(resources, endpoint);
     for (needs, polls) in [(wanted, false), (least, true)] {
         if polls {
-            set.unpark(resources, endpoint);
             set.poll(resources, endpoint);
         }
         let (mut endpoint, transport) = set.borrow(resources, endpoint);

@@ -30,7 +30,7 @@ use crate::wire::{Frame, Remote};
 /// owners that take part.
 pub struct Initiator<'a> {
     pub links: &'a mut Links,
-    pub registrations: &'a Registrations,
+    pub registrations: &'a mut Registrations,
     pub peer_to_peer: bool,
     pub pool: &'a mut Pool,
     pub resources: &'a mut Resources,

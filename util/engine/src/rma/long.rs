@@ -76,7 +76,7 @@ impl LongAccesses {
         &mut self,
         outlet: &mut Outlet<'_>,
         number: u32,
-        regions: &Regions,
+        regions: &mut Regions,
     ) -> Result<ReadProgress> {
         let read = &mut self.reads[number as usize];
         let end = read.len.min((read.sent / PIECE + 1) * PIECE);

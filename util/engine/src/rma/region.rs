@@ -3,27 +3,32 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use hashbrown::{HashMap, HashSet};
-use slab::Slab;
 use weft_api::{Access, Bind, Errno, RemoteSegment, Result, headroom};
 use weft_domain::{CounterId, Resources};
 use weft_transport::{GRANT_LIMIT, LinkId, Registered};
 
 use crate::completion::{EndpointId, RemoteCounters};
 use crate::limits::SEGMENTS;
-use crate::memory::{RegionMemory, RegionRun, take};
+use crate::memory::{RegionMemory, RegionRun, View, take};
 use crate::wire::{Remote, Terms};
 
 /// A link whose peer may hold a grant. The number may be another link's by now, which does no harm.
 pub type Holder = (EndpointId, LinkId);
 
+#[derive(Clone)]
 pub struct Region {
+    /// No other region ever has it.
+    serial: u64,
     memory: RegionMemory,
     /// The address that peers give for the first byte.
     base: u64,
     access: Access,
-    single_use: bool,
+    /// Under `FI_MR_SINGLE_USE`, whether it has had its access.
+    is_spent: Option<Arc<AtomicBool>>,
     /// The one endpoint that serves it, if it is bound to one.
     endpoint: Option<EndpointId>,
     counters: RemoteCounters,
@@ -34,7 +39,9 @@ pub struct Region {
 impl Region {
     pub fn new(memory: RegionMemory, base: u64, access: Access, single_use: bool) -> Self {
         let (endpoint, counters, registered) = Default::default();
-        Self { memory, base, access, single_use, endpoint, counters, registered }
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let (serial, is_spent) = (OPENED.fetch_add(1, Relaxed), single_use.then(Arc::default));
+        Self { serial, memory, base, access, is_spent, endpoint, counters, registered }
     }
 
     /// Lets peers have grants of this registration from now on, or none.
@@ -55,20 +62,22 @@ impl Region {
         }
     }
 
+    /// `counts` says whether the endpoint's worker has the counters of regions.
     #[inline(always)]
-    fn allows(&self, rights: Access, endpoint: EndpointId) -> bool {
-        self.access.contains(rights) && self.endpoint.is_none_or(|bound| bound == endpoint)
+    fn allows(&self, rights: Access, endpoint: EndpointId, counts: bool) -> bool {
+        self.access.contains(rights)
+            && self.endpoint.is_none_or(|bound| bound == endpoint)
+            && (counts || self.counters.read.or(self.counters.write).is_none())
     }
 }
 
-#[derive(Default)]
+/// The domain's regions, as one worker sees them.
 pub struct Regions {
-    by_key: HashMap<u64, usize>,
-    /// Each with a number that no other region ever has.
-    slots: Slab<(u64, Region)>,
-    opened: u64,
+    by_key: View<Region>,
     /// By key.
     holders: HashMap<u64, HashSet<Holder>>,
+    /// Whether this is the worker that the counters of regions are in.
+    counts: bool,
 }
 
 /// A checked access.
@@ -81,42 +90,36 @@ pub struct Span {
 
 #[derive(Clone, Copy, Default)]
 struct Part {
-    slot: usize,
+    key: u64,
     serial: u64,
     offset: usize,
     len: usize,
 }
 
 impl Regions {
-    pub fn has(&self, key: u64) -> bool {
-        self.by_key.contains_key(&key)
+    pub fn new(by_key: View<Region>) -> Self {
+        Self { by_key, holders: HashMap::new(), counts: false }
     }
 
-    pub fn open(&mut self, key: u64, region: Region) -> Result<()> {
-        if self.has(key) {
-            return Err(Errno::ENOKEY.because(format!("another region has the key {key:#x}")));
+    /// Takes over what another worker's endpoints have granted.
+    pub fn absorb(&mut self, other: Self) {
+        for (key, holders) in other.holders {
+            self.holders.entry(key).or_default().extend(holders);
         }
-        headroom::charge_doubling::<(u64, usize)>(self.by_key.len(), self.by_key.capacity())?;
-        self.by_key.try_reserve(1).map_err(headroom::refused)?;
-        headroom::charge_doubling::<(u64, Region)>(self.slots.len(), self.slots.capacity())?;
-        self.opened += 1;
-        self.by_key.insert(key, self.slots.insert((self.opened, region)));
-        Ok(())
+        self.counts |= other.counts;
     }
 
-    pub fn close(&mut self, key: u64) {
-        if let Some(slot) = self.by_key.remove(&key) {
-            self.slots.remove(slot);
-        }
+    pub fn start_counting(&mut self) {
+        self.counts = true;
     }
 
     /// How many have ever been opened.
     pub fn opened(&self) -> u64 {
-        self.opened
+        self.by_key.directory().added()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.slots.is_empty()
+        self.by_key.directory().is_empty()
     }
 
     /// Answers a peer that asks for direct access, if there is such a region. The grant is empty
@@ -127,7 +130,7 @@ impl Regions {
         holder: Holder,
         room: &'a mut [u8; GRANT_LIMIT],
     ) -> Option<(Terms, &'a [u8])> {
-        let (_, region) = &self.slots[*self.by_key.get(&key)?];
+        let region = self.by_key.trim().get(key)?;
         headroom::charge_doubling::<(u64, HashSet<Holder>)>(
             self.holders.len(),
             self.holders.capacity(),
@@ -140,57 +143,43 @@ impl Regions {
         Some((terms, room.get(..len.unwrap_or(0)).unwrap_or_default()))
     }
 
-    /// Takes out the links that are to be told that their grants for a key hold no more.
-    pub fn take_holders(&mut self, key: u64) -> HashSet<Holder> {
+    /// A region has closed or changed. Gives the links whose grants for it hold no more.
+    pub fn forget(&mut self, key: u64) -> HashSet<Holder> {
+        self.by_key.forget(key);
         self.holders.remove(&key).unwrap_or_default()
     }
 
     /// The addresses that an access names, as far as they are in regions.
-    pub fn addresses_of(&self, remote: &Remote) -> impl Iterator<Item = Range<usize>> {
+    pub fn addresses_of(&mut self, remote: &Remote) -> impl Iterator<Item = Range<usize>> {
         let memory = |segment: &RemoteSegment| {
-            let (_, region) = &self.slots[*self.by_key.get(&segment.key)?];
-            Some(
-                region
-                    .memory
-                    .slice(segment.address.checked_sub(region.base)? as usize, segment.len),
-            )
+            let region = self.by_key.trim().get(segment.key)?;
+            let offset = segment.address.checked_sub(region.base)?;
+            Some(region.memory.slice(offset as usize, segment.len))
         };
         remote.segments[..remote.count].iter().filter_map(memory).flat_map(|it| it.addresses())
     }
 
-    /// The addresses of all regions.
-    pub fn addresses(&self) -> impl Iterator<Item = Range<usize>> {
-        self.slots.iter().flat_map(|(_, (_, region))| region.memory.addresses())
-    }
-
-    pub fn get_mut(&mut self, key: u64) -> Option<&mut Region> {
-        Some(&mut self.slots[*self.by_key.get(&key)?].1)
-    }
-
-    /// Shuts the regions of an endpoint that is closing, whose number will be used again.
-    pub fn orphan(&mut self, endpoint: EndpointId) {
-        for (_, (_, region)) in
-            self.slots.iter_mut().filter(|(_, (_, region))| region.endpoint == Some(endpoint))
-        {
-            region.access = Access::empty();
-        }
+    /// Whether any range of any region passes the test.
+    pub fn any_address(&self, test: impl Fn(Range<usize>) -> bool) -> bool {
+        self.by_key.directory().any(|region| region.memory.addresses().any(&test))
     }
 
     /// The memory and counters of an access that is allowed, and needs nothing but a copy.
     #[inline(always)]
     pub fn plain_run(
-        &self,
+        &mut self,
         range: RemoteSegment,
         rights: Access,
         endpoint: EndpointId,
     ) -> Option<(RegionRun, RemoteCounters)> {
-        let (_, region) = self.slots.get(*self.by_key.get(&range.key)?)?;
+        let region = self.by_key.trim().get(range.key)?;
         let offset = range.address.checked_sub(region.base)? as usize;
         let memory = region.memory.run(offset, range.len)?;
-        (region.allows(rights, endpoint) && !region.single_use).then_some((memory, region.counters))
+        let is_plain = region.allows(rights, endpoint, self.counts) && region.is_spent.is_none();
+        is_plain.then_some((memory, region.counters))
     }
 
-    /// Checks key, rights and bounds of every segment.
+    /// Checks key, rights and bounds of every segment. The regions stay open for the rest of the call.
     #[inline]
     pub fn check(
         &mut self,
@@ -201,39 +190,38 @@ impl Regions {
         let mut span =
             Span { parts: [Part::default(); SEGMENTS], count: remote.count, on_device: false };
         let mut single_use = false;
+        self.by_key.trim();
         for (part, segment) in span.parts.iter_mut().zip(&remote.segments[..remote.count]) {
-            let slot = *self.by_key.get(&segment.key).ok_or(Errno::EKEYREJECTED)?;
-            let (serial, region) = &self.slots[slot];
+            let region = self.by_key.get(segment.key).ok_or(Errno::EKEYREJECTED)?;
             let offset = segment.address.checked_sub(region.base).ok_or(Errno::EACCES)? as usize;
-            if !region.allows(rights, endpoint)
+            if !region.allows(rights, endpoint, self.counts)
+                || region.is_spent.as_ref().is_some_and(|is_spent| is_spent.load(Relaxed))
                 || offset.checked_add(segment.len).is_none_or(|end| end > region.memory.len())
             {
                 return Err(Errno::EACCES);
             }
-            single_use |= region.single_use;
+            single_use |= region.is_spent.is_some();
             span.on_device |= !region.memory.is_host();
-            *part = Part { slot, serial: *serial, offset, len: segment.len };
+            *part = Part { key: segment.key, serial: region.serial, offset, len: segment.len };
         }
-        for part in span.parts().iter().filter(|_| single_use) {
-            let region = &mut self.slots[part.slot].1;
-            if region.single_use {
-                region.access = Access::empty();
+        for part in span.regions().filter(|_| single_use) {
+            // Another worker may be serving an access to it right now.
+            let is_spent = self.region(part).and_then(|region| region.is_spent.as_ref());
+            if is_spent.is_some_and(|is_spent| is_spent.swap(true, Relaxed)) {
+                return Err(Errno::EACCES);
             }
         }
         Ok(span)
     }
 
-    fn region(&self, part: &Part) -> Option<&Region> {
-        self.slots
-            .get(part.slot)
-            .filter(|(serial, _)| *serial == part.serial)
-            .map(|(_, region)| region)
+    fn region(&mut self, part: &Part) -> Option<&Region> {
+        self.by_key.get(part.key).filter(|region| region.serial == part.serial)
     }
 
     /// The memory from `offset` of the span to the end of that segment; `None` if its region has
     /// closed, or at the span's end.
     #[inline]
-    pub fn window(&self, span: &Span, mut offset: usize) -> Option<RegionMemory> {
+    pub fn window(&mut self, span: &Span, mut offset: usize) -> Option<RegionMemory> {
         for part in span.parts() {
             if offset < part.len {
                 return Some(
@@ -248,7 +236,7 @@ impl Regions {
     /// Has `write` copy bytes to `offset` of the span. Returns false if a region has closed.
     #[inline]
     pub fn write(
-        &self,
+        &mut self,
         span: &Span,
         mut offset: usize,
         mut bytes: &[u8],
@@ -264,7 +252,7 @@ impl Regions {
     }
 
     /// The memory of each segment whose region is still open.
-    pub fn windows(&self, span: &Span) -> impl Iterator<Item = RegionMemory> {
+    pub fn windows(&mut self, span: &Span) -> impl Iterator<Item = RegionMemory> {
         span.parts()
             .iter()
             .filter_map(|part| Some(self.region(part)?.memory.slice(part.offset, part.len)))
@@ -272,14 +260,12 @@ impl Regions {
 
     /// Counts a finished access once for each region that it touched.
     #[inline]
-    pub fn count(&self, span: &Span, resources: &mut Resources, wrote: bool) {
-        for (index, part) in span.parts().iter().enumerate() {
-            let same_region = |other: &&Part| other.slot == part.slot;
-            if let Some(region) = self.region(part)
-                && !span.parts[..index].iter().any(|other| same_region(&other))
-            {
-                let len = span.parts().iter().filter(same_region).map(|part| part.len).sum();
-                region.counters.count(resources, wrote, len);
+    pub fn count(&mut self, span: &Span, resources: &mut Resources, wrote: bool) {
+        // Without the counters it has let no counted access begin.
+        for part in span.regions().take(if self.counts { SEGMENTS } else { 0 }) {
+            if let Some(region) = self.region(part) {
+                let own = span.parts().iter().filter(|other| other.key == part.key);
+                region.counters.count(resources, wrote, own.map(|part| part.len).sum());
             }
         }
     }
@@ -292,5 +278,12 @@ impl Span {
 
     fn parts(&self) -> &[Part] {
         &self.parts[..self.count]
+    }
+
+    /// The first part in each region.
+    fn regions(&self) -> impl Iterator<Item = &Part> {
+        let is_first =
+            |&(at, part): &(usize, &Part)| self.parts[..at].iter().all(|it| it.key != part.key);
+        self.parts().iter().enumerate().filter(is_first).map(|(_, part)| part)
     }
 }
