@@ -50,14 +50,17 @@ pub(crate) fn current() -> Option<&'static dyn Monitor> {
 fn start() -> Option<&'static dyn Monitor> {
     let started = match MONITOR.get().as_deref() {
         Some("disabled") => return None,
-        Some("memhooks") => start_memhooks(),
-        // Hooks cannot see a system call that is made without glibc, so they are never the default.
-        _ => userfaultfd::start(),
+        Some("userfaultfd") => userfaultfd::start(),
+        Some(_) => start_memhooks(),
+        None => userfaultfd::start().or_else(|first| {
+            tracing::info!("the memory monitor is memhooks: {first}");
+            start_memhooks().map_err(|error| error.during(format_args!("{first}; memhooks")))
+        }),
     };
     if let Err(error) = &started {
         tracing::warn!(
             "registrations are not cached, since the monitor cannot start: {error}; \
-             FI_MR_CACHE_MONITOR=memhooks serves programs that unmap memory only through glibc"
+             FI_MR_CACHE_MONITOR chooses it"
         );
     }
     started.ok()

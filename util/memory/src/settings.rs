@@ -18,8 +18,9 @@ static MAX_SIZE: Setting<Option<usize>> = Setting::new(
 
 pub(crate) static MONITOR: Setting<Option<String>> = Setting::new(
     "FI_MR_CACHE_MONITOR",
-    "userfaultfd",
-    "How the registration cache learns that memory was freed; disabled turns the cache off.",
+    "",
+    "How the registration cache learns that memory was freed; disabled turns the cache off. If \
+     unset, userfaultfd where that works, and else memhooks.",
 )
 .one_of(&["userfaultfd", "memhooks", "disabled"]);
 

@@ -338,11 +338,11 @@ fn the_default_is_userfaultfd() {
 }
 
 #[test]
-fn where_userfaultfd_is_forbidden_memhooks_must_be_asked_for() {
+fn where_userfaultfd_is_forbidden_memhooks_serves_unless_it_was_named() {
     under(&["", "userfaultfd", "memhooks"], || {
         let refusal = libc::SECCOMP_RET_ERRNO | libc::EPERM as u32;
         filter_calls([libc::SYS_userfaultfd; 2], refusal, libc::SECCOMP_RET_ALLOW);
-        if env::var("FI_MR_CACHE_MONITOR").unwrap() == "memhooks" {
+        if env::var("FI_MR_CACHE_MONITOR").unwrap() != "userfaultfd" {
             return assert!(!caches_by_userfaultfd());
         }
         let (cache, at) = (Cache::with_limits(ROOMY), map(0, MIB));
