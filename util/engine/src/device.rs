@@ -1,19 +1,45 @@
 //! Device memory: which device a buffer is on, and copies to and from it.
 //!
 //! Only a domain that was opened with `FI_HMEM` has [`Devices`]. A buffer
-//! names its device by a number, so that it stays plain data.
+//! names its device by a number, so that it stays plain data. Numbers are looked up without a lock.
 
 use std::num::NonZeroU32;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
 use slab::Slab;
 use weft_api::{
     Caps, Descriptor, DeviceCopy, EndpointType, Errno, Info, MemoryKind, MrFlags, MrMode,
     Placement, Query, Registration, Result, Segment,
 };
+use weft_domain::Segments;
 
-/// Every domain's devices.
-static DEVICES: Mutex<Slab<Device>> = Mutex::new(Slab::new());
+/// Every domain's devices, by their numbers.
+static DEVICES: Segments<Slot> = Segments::new();
+/// The numbers that are in use.
+static NUMBERS: Mutex<Slab<()>> = Mutex::new(Slab::new());
+
+/// It is written only when a domain first meets the device, or overrides its copies.
+#[derive(Default)]
+struct Slot {
+    kind: AtomicU32,
+    device: AtomicU64,
+    has_copy: AtomicBool,
+    copy: RwLock<Option<Arc<dyn DeviceCopy>>>,
+}
+
+impl Slot {
+    fn placement(&self) -> Placement {
+        Placement { kind: MemoryKind(self.kind.load(Relaxed)), device: self.device.load(Relaxed) }
+    }
+
+    fn set_copy(&self, copy: Option<Arc<dyn DeviceCopy>>) {
+        let has_copy = copy.is_some();
+        *self.copy.write().unwrap_or_else(PoisonError::into_inner) = copy;
+        self.has_copy.store(has_copy, Release);
+    }
+}
 
 /// The bits of a descriptor that say where its memory lives.
 const PLACE: usize = u32::MAX as usize;
@@ -54,12 +80,17 @@ pub struct Device {
 pub struct DeviceId(NonZeroU32);
 
 impl DeviceId {
-    fn slot(self) -> usize {
-        self.0.get() as usize - 1
+    fn slot(self) -> &'static Slot {
+        DEVICES.get(self.0.get() - 1).expect("a number comes with its slot")
     }
 
     pub fn get(self) -> Device {
-        lock(&DEVICES)[self.slot()].clone()
+        let slot = self.slot();
+        let copy = || slot.copy.read().unwrap_or_else(PoisonError::into_inner).clone();
+        Device {
+            placement: slot.placement(),
+            copy: slot.has_copy.load(Acquire).then(copy).flatten(),
+        }
     }
 }
 
@@ -95,44 +126,46 @@ impl Device {
 pub struct Devices {
     /// Whether the application has promised a descriptor for every device buffer.
     pub described: bool,
-    known: Mutex<Known>,
-}
-
-#[derive(Default)]
-struct Known {
-    devices: Vec<(Placement, DeviceId)>,
-    copy: Option<Arc<dyn DeviceCopy>>,
+    /// Their numbers, and then zeros.
+    known: Segments<AtomicU32>,
+    /// Also held to add a device.
+    copy: Mutex<Option<Arc<dyn DeviceCopy>>>,
 }
 
 impl Devices {
     pub fn of(info: &Info) -> Option<Arc<Self>> {
         let described = info.domain.mr_mode.contains(MrMode::HMEM);
-        info.caps
-            .contains(Caps::HMEM)
-            .then(|| Arc::new(Self { described, known: Mutex::default() }))
+        let new = || Arc::new(Self { described, known: Segments::new(), copy: Mutex::default() });
+        info.caps.contains(Caps::HMEM).then(new)
+    }
+
+    fn known(&self) -> impl Iterator<Item = DeviceId> {
+        (0..).map_while(|at| NonZeroU32::new(self.known.get(at)?.load(Acquire)).map(DeviceId))
     }
 
     pub fn override_copies(&self, copy: Arc<dyn DeviceCopy>) {
-        let mut known = lock(&self.known);
-        for (_, id) in &known.devices {
-            lock(&DEVICES)[id.slot()].copy = Some(copy.clone());
-        }
-        known.copy = Some(copy);
+        let own = &mut *lock(&self.copy);
+        *own = Some(copy);
+        self.known().for_each(|id| id.slot().set_copy(own.clone()));
     }
 
     /// `None` for the host.
-    fn id(&self, placement: Placement) -> Option<DeviceId> {
-        if placement.is_host() {
-            return None;
+    fn id(&self, placement: Placement) -> Result<Option<DeviceId>> {
+        let find = || self.known().find(|id| id.slot().placement() == placement);
+        if placement.is_host() || find().is_some() {
+            return Ok(find());
         }
-        let mut known = lock(&self.known);
-        if let Some(&(_, id)) = known.devices.iter().find(|entry| entry.0 == placement) {
-            return Some(id);
+        let copy = lock(&self.copy);
+        if find().is_none() {
+            let (place, numbers) =
+                (self.known.make(self.known().count() as u32)?, &mut *lock(&NUMBERS));
+            let slot = DEVICES.make(numbers.vacant_key() as u32)?;
+            slot.kind.store(placement.kind.0, Relaxed);
+            slot.device.store(placement.device, Relaxed);
+            slot.set_copy(copy.clone());
+            place.store(numbers.insert(()) as u32 + 1, Release);
         }
-        let slot = lock(&DEVICES).insert(Device { placement, copy: known.copy.clone() });
-        let id = DeviceId(NonZeroU32::MIN.saturating_add(slot as u32));
-        known.devices.push((placement, id));
-        Some(id)
+        Ok(find())
     }
 
     /// The device of an operation's segment.
@@ -141,11 +174,9 @@ impl Devices {
         match descriptor {
             _ if segment.len == 0 => Ok(None),
             _ if self.means_host(descriptor) => Ok(None),
-            Descriptor(0) | MIXED => Ok(self.id(weft_hmem::locate(segment)?)),
+            Descriptor(0) | MIXED => self.id(weft_hmem::locate(segment)?),
             _ => {
-                let known = lock(&self.known);
-                let mut ids = known.devices.iter().map(|entry| entry.1);
-                let id = ids.find(|&id| describe(Some(id)) == descriptor);
+                let id = self.known().find(|&id| describe(Some(id)) == descriptor);
                 let stray =
                     || Errno::EINVAL.because("the descriptor is of no region of this domain");
                 id.map(Some).ok_or_else(stray)
@@ -161,7 +192,7 @@ impl Devices {
 
     /// A descriptor for each segment of a new region, and the one for all of them.
     pub fn register(&self, request: &Registration<'_>) -> Result<(Vec<Descriptor>, Descriptor)> {
-        let place = |&segment| Ok(describe(self.id(self.place(request, segment)?)));
+        let place = |&segment| Ok(describe(self.id(self.place(request, segment)?)?));
         let each: Vec<_> = request.segments.iter().map(place).collect::<Result<_>>()?;
         let first = each.first().copied().unwrap_or(HOST);
         let whole = if each.iter().all(|&other| other == first) { first } else { MIXED };
@@ -184,7 +215,7 @@ impl Devices {
                 false => Ok(found),
             };
         }
-        if lock(&self.known).copy.is_some() && weft_hmem::supports(kind).is_err() {
+        if lock(&self.copy).is_some() && weft_hmem::supports(kind).is_err() {
             return Ok(Placement { kind, device });
         }
         let found = weft_hmem::verify(kind, segment)?;
@@ -203,7 +234,10 @@ fn describe(device: Option<DeviceId>) -> Descriptor {
 
 impl Drop for Devices {
     fn drop(&mut self) {
-        lock(&self.known).devices.iter().for_each(|(_, id)| drop(lock(&DEVICES).remove(id.slot())));
+        for id in self.known() {
+            id.slot().set_copy(None);
+            lock(&NUMBERS).remove(id.0.get() as usize - 1);
+        }
     }
 }
 
