@@ -3,7 +3,7 @@
 
 use std::any::Any;
 
-use weft_transport::{GRANT_LIMIT, Local, Registered, Remote, Transfer};
+use weft_transport::{GRANT_LIMIT, Lease, Local, Registered, Remote, Transfer};
 
 use crate::transport::{FAR, NEAR};
 
@@ -32,10 +32,10 @@ impl Registered for LinkedRegion {
     }
 
     /// The length of the far side's grant in a byte, that grant, and the near side's if it fits.
-    fn grant(&self, grant: &mut [u8; GRANT_LIMIT]) -> Option<usize> {
+    fn grant(&self, grant: &mut [u8; GRANT_LIMIT], lease: &Lease) -> Option<usize> {
         let mut append = |side: usize, at: usize| {
             let mut part = [0; GRANT_LIMIT];
-            let len = self.0[side].as_ref()?.grant(&mut part)?;
+            let len = self.0[side].as_ref()?.grant(&mut part, lease)?;
             grant.get_mut(at..at.checked_add(len)?)?.copy_from_slice(&part[..len]);
             Some(len)
         };
@@ -84,7 +84,7 @@ mod tests {
             Some(self.0.into())
         }
 
-        fn grant(&self, grant: &mut [u8; GRANT_LIMIT]) -> Option<usize> {
+        fn grant(&self, grant: &mut [u8; GRANT_LIMIT], _: &Lease) -> Option<usize> {
             grant.fill(self.0);
             Some(self.0.into())
         }
@@ -95,7 +95,7 @@ mod tests {
         let region = LinkedRegion::of(lens.map(|len| Some(Box::new(Fake(len?)) as _))).unwrap();
         assert_eq!(region.key(), lens[FAR].map(u64::from));
         let mut room = [0; GRANT_LIMIT];
-        let len = region.grant(&mut room).unwrap();
+        let len = region.grant(&mut room, &Lease::default()).unwrap();
         let (segment, placement) = (Segment::default(), Placement::HOST);
         let local = Local { segment, placement, region: Some(&*region) };
         let remote = Remote::Region { grant: &room[..len], offset: 0 };

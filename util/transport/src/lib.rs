@@ -23,7 +23,7 @@ mod transport;
 pub use cell::{Cell, CellTransport};
 pub use copy::copy_bytes;
 pub use memory::{
-    Intent, Local, Path, RegionSegment, Registered, Remote, RemoteMemory, Start, Transfer,
+    Intent, Lease, Local, Path, RegionSegment, Registered, Remote, RemoteMemory, Start, Transfer,
 };
 pub use network::{Network, TransportFabric};
 pub use relay::{Intercept, Relay};

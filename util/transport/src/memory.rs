@@ -4,6 +4,7 @@
 //! the peer's software gives the true outcome. So a failure here must leave the link as it was.
 
 use std::any::Any;
+use std::sync::{Arc, Weak};
 
 use weft_api::{DmaBuf, Placement, Segment};
 
@@ -18,6 +19,18 @@ pub struct RegionSegment {
     pub placement: Placement,
     /// The dma-buf behind it, if the application gave one.
     pub dmabuf: Option<DmaBuf>,
+}
+
+/// The engine keeps it for as long as a peer may use a grant. That outlasts the region, until the peer
+/// says that it has heard of the closing and has no such transfer under way, or its link ends.
+#[derive(Clone, Default)]
+pub struct Lease(Arc<()>);
+
+impl Lease {
+    /// A reference whose strong count falls to zero when the lease ends.
+    pub fn watch(&self) -> Weak<()> {
+        Arc::downgrade(&self.0)
+    }
 }
 
 /// A region, as its [`Network`](crate::Network) has registered it. Once it is dropped no peer
@@ -38,7 +51,7 @@ pub trait Registered: Any + Send + Sync {
     fn publish(&self, _key: u64, _base: u64) {}
 
     /// Writes what lets a peer's transport reach the region, and returns its length.
-    fn grant(&self, _grant: &mut [u8; GRANT_LIMIT]) -> Option<usize> {
+    fn grant(&self, _grant: &mut [u8; GRANT_LIMIT], _lease: &Lease) -> Option<usize> {
         None
     }
 }

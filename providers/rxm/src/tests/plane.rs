@@ -53,7 +53,7 @@ impl Pool {
     /// The device's key.
     fn granted_key(&self) -> u64 {
         let mut grant = [0; GRANT_LIMIT];
-        self.region.grant(&mut grant).unwrap();
+        self.region.grant(&mut grant, &Default::default()).unwrap();
         u64::from_le_bytes(*grant.first_chunk().unwrap())
     }
 }
@@ -145,7 +145,10 @@ fn a_region_is_pinned_only_if_it_is_allocated() {
     let scene = Scene::new("ib", MrMode::VIRT_ADDR | MrMode::PROV_KEY);
     let before = count(|it| &it.pinned);
     let pool = scene.pool(LOCAL | REMOTE, false);
-    assert_eq!((pool.region.key(), pool.region.grant(&mut [0; GRANT_LIMIT])), (None, None));
+    assert_eq!(
+        (pool.region.key(), pool.region.grant(&mut [0; GRANT_LIMIT], &Default::default())),
+        (None, None)
+    );
     assert_eq!(count(|it| &it.pinned), before);
 }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use slab::Slab;
 use weft_api::{Access, Result};
 use weft_connect::PeerTimeout;
-use weft_transport::{GRANT_LIMIT, RegionSegment, Registered};
+use weft_transport::{GRANT_LIMIT, Lease, RegionSegment, Registered};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::canary::Canary;
@@ -126,7 +126,7 @@ impl Registered for Region {
         });
     }
 
-    fn grant(&self, room: &mut [u8; GRANT_LIMIT]) -> Option<usize> {
+    fn grant(&self, room: &mut [u8; GRANT_LIMIT], _: &Lease) -> Option<usize> {
         let (_, grant) = (*self.published.get()?)?;
         grant.write_to_prefix(room).ok().map(|()| size_of::<Grant>())
     }

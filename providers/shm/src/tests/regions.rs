@@ -128,9 +128,9 @@ fn short_accesses_move_their_bytes_unless_a_word_could_be_torn() {
 fn a_grant_leads_to_the_same_region_as_its_key() {
     let (mut memory, (mut a, link, b)) = ([0; 200], pair());
     let (region, mut room) = (b.register(memory.as_mut_slice().into()).unwrap(), [0; GRANT_LIMIT]);
-    assert_eq!(region.grant(&mut room), None);
+    assert_eq!(region.grant(&mut room, &Default::default()), None);
     region.publish(9, 4000);
-    let len = region.grant(&mut room).unwrap();
+    let len = region.grant(&mut room, &Default::default()).unwrap();
     let mut put =
         |offset| a.put(link, 0, noise(100), Remote::Region { grant: &room[..len], offset });
     assert_eq!([101, u64::MAX, 100].map(&mut put), [Start::Declined, Start::Declined, Start::Done]);
@@ -139,7 +139,7 @@ fn a_grant_leads_to_the_same_region_as_its_key() {
 
 fn grant_of(region: &impl Registered) -> Vec<u8> {
     let mut room = [0; GRANT_LIMIT];
-    let len = region.grant(&mut room).unwrap();
+    let len = region.grant(&mut room, &Default::default()).unwrap();
     room[..len].to_vec()
 }
 

@@ -123,7 +123,7 @@ impl Scene {
 
     fn try_write(&mut self, link: LinkId) -> bool {
         let mut grant = [0; GRANT_LIMIT];
-        let len = self.region.grant(&mut grant).unwrap();
+        let len = self.region.grant(&mut grant, &Default::default()).unwrap();
         let segment = b"8 bytes."[..].into();
         let local = Local { segment, placement: Placement::HOST, region: None };
         let remote = Remote::Region { grant: &grant[..len], offset: 0 };

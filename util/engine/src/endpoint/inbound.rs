@@ -180,10 +180,14 @@ fn dispatch(
             link.sender.grants.grant_arrived(key, terms, grant);
             return Ok(());
         }
-        Frame::Revoke { key } => {
+        Frame::Revoke { key, was_granted } => {
             link.sender.grants.revoke(key);
+            if was_granted {
+                endpoint.initiator().release(id);
+            }
             return Ok(());
         }
+        Frame::Release => return link.receiver.release_arrived(),
         Frame::Read(remote) => {
             endpoint.target().read_arrived(id, &remote);
             return Ok(());

@@ -324,13 +324,16 @@ impl EndpointSet {
 
     /// A region has closed or changed. Tells the peers that have grants for it that these hold no more.
     pub fn forget_region(&mut self, resources: &mut Resources, key: u64) {
-        for (id, link) in self.worker.regions.forget(key) {
+        for ((id, link), lease) in self.worker.regions.forget(key) {
             if let Some(Endpoint { state, .. }) = self.endpoints.get_mut(id)
-                && state.links.get(link).is_some_and(|link| link.is_usable())
-                && state.parting.is_none()
+                && let Some(holder) = state.links.get_mut(link).filter(|link| link.has_opened())
             {
-                state.links.reply(link, Frame::Revoke { key });
-                self.flush_output(resources, id);
+                // One that cannot be told keeps the lease until it ends.
+                holder.receiver.await_release(lease);
+                if holder.is_usable() && state.parting.is_none() {
+                    state.links.reply(link, Frame::Revoke { key, was_granted: true });
+                    self.flush_output(resources, id);
+                }
             }
         }
     }

@@ -155,20 +155,18 @@ impl RegionHandle {
             // SAFETY: the promise of `open`, which lasts as long as this handle.
             *held = unsafe { Held::new(&self.domain, memory, access - REMOTE) };
         }
-        let region = self.domain.regions.replace(self.key, |region| {
+        let restricted = |region: &Region| {
             let mut region = region.clone();
             region.set_registered(None);
             change(&mut region);
             region
-        });
-        self.withdraw_region(&region.users);
+        };
+        self.domain.regions.replace(self.key, restricted, |users| self.withdraw_region(users));
         if let Some(id) = self.id {
             let own = held.as_ref().map(|held| held.own.clone());
-            let change = |old: &memory::Registration| memory::Registration { own, ..*old };
-            self.withdraw_registration(
-                id,
-                &self.domain.registrations.replace(id.key(), change).users,
-            );
+            let renewed = |old: &memory::Registration| memory::Registration { own, ..*old };
+            let withdraw = |users: &Users| self.withdraw_registration(id, users);
+            self.domain.registrations.replace(id.key(), renewed, withdraw);
         }
     }
 
@@ -237,10 +235,12 @@ impl MemoryRegion for RegionHandle {
 impl Drop for RegionHandle {
     fn drop(&mut self) {
         if let Some(id) = self.id {
-            self.withdraw_registration(id, &self.domain.registrations.remove(id.key()).users);
+            self.domain
+                .registrations
+                .remove(id.key(), |users| self.withdraw_registration(id, users));
         }
         if self.remote {
-            self.withdraw_region(&self.domain.regions.remove(self.key).users);
+            self.domain.regions.remove(self.key, |users| self.withdraw_region(users));
         }
     }
 }

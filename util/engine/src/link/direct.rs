@@ -25,6 +25,7 @@ pub struct DirectAccesses {
     first: u32,
     writes: usize,
     failures: usize,
+    due_releases: u32,
 }
 
 struct Entry {
@@ -32,6 +33,8 @@ struct Entry {
     /// A bit for each part that is under way.
     under_way: u8,
     failure: Option<Errno>,
+    /// How many grants were revoked while it was the newest.
+    releases: u32,
 }
 
 impl DirectAccesses {
@@ -54,6 +57,16 @@ impl DirectAccesses {
         self.first.into()
     }
 
+    /// Has a `Release` wait for those that are under way. Returns false if none is.
+    pub fn owe_release(&mut self) -> bool {
+        self.entries.back_mut().map(|newest| newest.releases += 1).is_some()
+    }
+
+    /// How many of those have nothing more to wait for.
+    pub fn take_due_releases(&mut self) -> u32 {
+        std::mem::take(&mut self.due_releases)
+    }
+
     /// Whether one has failed, and has yet to be streamed.
     pub fn has_failure(&self) -> bool {
         self.failures > 0
@@ -62,7 +75,7 @@ impl DirectAccesses {
     /// Adds an access, none of whose parts has started.
     pub(super) fn push(&mut self, request: Box<Request>) {
         self.writes += usize::from(request.is_write());
-        self.entries.push_back(Entry { request, under_way: 0, failure: None });
+        self.entries.push_back(Entry { request, under_way: 0, failure: None, releases: 0 });
     }
 
     /// Notes that a part of the newest is about to start. Returns its ticket, and its request.
@@ -87,7 +100,9 @@ impl DirectAccesses {
 
     /// Takes out the oldest if it has ended, with the first failure of its parts.
     pub fn take_ended(&mut self) -> Option<(Box<Request>, Option<Errno>)> {
-        let Entry { request, failure, .. } = self.entries.pop_front_if(|it| it.under_way == 0)?;
+        let Entry { request, failure, releases, .. } =
+            self.entries.pop_front_if(|it| it.under_way == 0)?;
+        self.due_releases += releases;
         self.first = self.first.wrapping_add(1);
         self.writes -= usize::from(request.is_write());
         self.failures -= usize::from(failure.is_some());

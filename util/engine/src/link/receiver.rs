@@ -1,6 +1,9 @@
 //! What arrives on one link: where the stream stands, and the credits that its messages cost.
 
+use std::collections::VecDeque;
+
 use hashbrown::HashMap;
+use weft_transport::Lease;
 
 use super::{Credits, OwedCredits};
 use crate::limits::{ALWAYS_EAGER, HANDED_OVER, INJECT};
@@ -15,6 +18,8 @@ pub struct Receiver {
     /// The payloads that a parting peer has handed over, by its numbers for the sends.
     handed_over: HashMap<u32, Vec<u8>>,
     handed_over_bytes: usize,
+    /// Of the grants that have been revoked, and that the peer may still be using. Oldest first.
+    leases: VecDeque<Lease>,
 }
 
 /// A receiver's place in its stream, set aside while it reads other frames.
@@ -43,7 +48,16 @@ impl Receiver {
             long_receives: 0,
             handed_over: HashMap::new(),
             handed_over_bytes: 0,
+            leases: VecDeque::new(),
         }
+    }
+
+    pub fn await_release(&mut self, lease: Lease) {
+        self.leases.push_back(lease);
+    }
+
+    pub fn release_arrived(&mut self) -> Result<(), Violation> {
+        self.leases.pop_front().map(drop).ok_or("a release of no grant")
     }
 
     /// From now on drops all frames but those that tell of the peer's life, after that much of a

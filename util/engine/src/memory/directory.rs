@@ -16,12 +16,13 @@ use weft_domain::{Mark, Users};
 /// How many entries a view remembers, before it starts anew.
 const REMEMBERED: usize = 3500;
 
-pub struct Entry<T> {
-    pub value: T,
-    pub users: Users,
+struct Entry<T> {
+    value: T,
+    users: Users,
 }
 
-type Entries<T> = HashMap<u64, Arc<Entry<T>>>;
+/// The key of an entry that is being removed has `None`.
+type Entries<T> = HashMap<u64, Option<Arc<Entry<T>>>>;
 
 pub struct Directory<T> {
     entries: RwLock<Entries<T>>,
@@ -53,7 +54,7 @@ impl<T> Directory<T> {
     }
 
     pub fn any(&self, test: impl Fn(&T) -> bool) -> bool {
-        self.read().values().any(|entry| test(&entry.value))
+        self.read().values().flatten().any(|entry| test(&entry.value))
     }
 
     /// Adds an entry under the first of those keys that is free, if one is.
@@ -65,7 +66,7 @@ impl<T> Directory<T> {
             headroom::charge_doubling::<(u64, usize)>(entries.len(), entries.capacity())?;
             entries.try_reserve(1).map_err(headroom::refused)?;
             if let Vacant(place) = entries.entry(key) {
-                place.insert(entry);
+                place.insert(Some(entry));
                 self.added.fetch_add(1, Relaxed);
                 return Ok(Some(key));
             }
@@ -73,29 +74,35 @@ impl<T> Directory<T> {
         Ok(None)
     }
 
-    /// Gives an entry a new value, and returns the old entry.
-    pub fn replace(&self, key: u64, change: impl FnOnce(&T) -> T) -> Arc<Entry<T>> {
-        let entries = &mut *self.write();
-        let entry = entries.get_mut(&key).expect("its owner has not removed it");
-        let new = Entry { value: change(&entry.value), users: Users::default() };
-        new.users.extend(&entry.users);
-        std::mem::replace(entry, Arc::new(new))
+    /// Gives an entry a new value. `forget` is to have the old one's users forget it.
+    pub fn replace(&self, key: u64, change: impl FnOnce(&T) -> T, forget: impl FnOnce(&Users)) {
+        let old = {
+            let entries = &mut *self.write();
+            let entry = entries.get_mut(&key).and_then(Option::as_mut).expect("it is its owner's");
+            let new = Entry { value: change(&entry.value), users: Users::default() };
+            new.users.extend(&entry.users);
+            std::mem::replace(entry, Arc::new(new))
+        };
+        forget(&old.users);
     }
 
-    pub fn remove(&self, key: u64) -> Arc<Entry<T>> {
-        self.write().remove(&key).expect("its owner removes it once")
+    /// The same, but leaves none. The key is free only once it can lead no worker to the old entry.
+    pub fn remove(&self, key: u64, forget: impl FnOnce(&Users)) {
+        let old = self.write().get_mut(&key).and_then(Option::take).expect("it is its owner's");
+        forget(&old.users);
+        self.write().remove(&key);
     }
 }
 
 pub struct View<T> {
-    remembered: Entries<T>,
+    remembered: HashMap<u64, Arc<Entry<T>>>,
     directory: Arc<Directory<T>>,
     mark: Mark,
 }
 
 impl<T> View<T> {
     pub fn new(directory: Arc<Directory<T>>, mark: Mark) -> Self {
-        Self { remembered: Entries::new(), directory, mark }
+        Self { remembered: HashMap::new(), directory, mark }
     }
 
     pub fn directory(&self) -> &Directory<T> {
@@ -134,5 +141,5 @@ impl<T> View<T> {
 #[inline(never)]
 fn look_up<T>(directory: &Directory<T>, key: u64, mark: Mark) -> Option<Arc<Entry<T>>> {
     // The mark is left under the lock, so whoever takes the entry out sees it.
-    directory.read().get(&key).inspect(|entry| entry.users.add(mark)).cloned()
+    directory.read().get(&key)?.as_ref().inspect(|entry| entry.users.add(mark)).cloned()
 }

@@ -3,7 +3,7 @@
 //! ```text
 //! initiator                                   target
 //! Undecided ── Ask ─────────────────────────> (once for each key, unless the key tells all)
-//!     │ <───── Grant ──────────────────────── holds until its region closes: Revoke
+//!     │ <───── Grant ──────────────────────── holds until its region closes: Revoke, and Release
 //!     │ ────── an empty Read ───────────────> (the *probe*: only if a message must stay ahead)
 //!     │ <───── Reply ────────────────────────
 //! direct ═════ the transport's transfer ════> memory
@@ -237,6 +237,13 @@ impl Initiator<'_> {
         self.collect(id);
     }
 
+    /// A grant has been revoked. The peer hears when the accesses that are under way have ended.
+    pub fn release(&mut self, id: LinkId) {
+        if !self.links[id].sender.direct.owe_release() {
+            self.links.reply(id, Frame::Release);
+        }
+    }
+
     /// The transport says that a part has ended.
     pub fn accessed(&mut self, id: LinkId, ticket: Ticket, failure: Option<Errno>) {
         if let Some(link) = self.links.get_mut(id) {
@@ -248,6 +255,9 @@ impl Initiator<'_> {
     /// Completes the oldest accesses that have ended, or gives them back to the stream.
     fn collect(&mut self, id: LinkId) {
         while let Some((mut request, failure)) = self.links.take_ended(id) {
+            for _ in 0..self.links[id].sender.direct.take_due_releases() {
+                self.links.reply(id, Frame::Release);
+            }
             if let Some(errno) = failure {
                 let remote = request.remote();
                 // With the region's bounds at hand, the same mistake never reaches the device again.

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 use weft_api::{Access, Bind, Errno, RemoteSegment, Result, headroom};
 use weft_domain::{CounterId, Resources};
-use weft_transport::{GRANT_LIMIT, LinkId, Registered};
+use weft_transport::{GRANT_LIMIT, Lease, LinkId, Registered};
 
 use crate::completion::{EndpointId, RemoteCounters};
 use crate::limits::SEGMENTS;
@@ -75,7 +75,7 @@ impl Region {
 pub struct Regions {
     by_key: View<Region>,
     /// By key.
-    holders: HashMap<u64, HashSet<Holder>>,
+    holders: HashMap<u64, HashMap<Holder, Lease>>,
     /// Whether this is the worker that the counters of regions are in.
     counts: bool,
 }
@@ -131,20 +131,20 @@ impl Regions {
         room: &'a mut [u8; GRANT_LIMIT],
     ) -> Option<(Terms, &'a [u8])> {
         let region = self.by_key.trim().get(key)?;
-        headroom::charge_doubling::<(u64, HashSet<Holder>)>(
+        headroom::charge_doubling::<(u64, HashMap<Holder, Lease>)>(
             self.holders.len(),
             self.holders.capacity(),
         )
         .ok()?;
-        self.holders.entry(key).or_default().insert(holder);
-        let len = region.registered.as_ref().and_then(|registered| registered.grant(room));
+        let lease = self.holders.entry(key).or_default().entry(holder).or_default();
+        let len = region.registered.as_ref().and_then(|registered| registered.grant(room, lease));
         let terms =
             Terms { base: region.base, len: region.memory.len() as u64, rights: region.access };
         Some((terms, room.get(..len.unwrap_or(0)).unwrap_or_default()))
     }
 
     /// A region has closed or changed. Gives the links whose grants for it hold no more.
-    pub fn forget(&mut self, key: u64) -> HashSet<Holder> {
+    pub fn forget(&mut self, key: u64) -> HashMap<Holder, Lease> {
         self.by_key.forget(key);
         self.holders.remove(&key).unwrap_or_default()
     }

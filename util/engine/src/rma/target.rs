@@ -120,7 +120,7 @@ impl Target<'_> {
         let mut room = [0; GRANT_LIMIT];
         let frame = match self.regions.grant(key, (self.endpoint, id), &mut room) {
             Some((terms, grant)) => Frame::Grant { key, terms, grant },
-            None => Frame::Revoke { key },
+            None => Frame::Revoke { key, was_granted: false },
         };
         self.links.reply(id, frame);
     }

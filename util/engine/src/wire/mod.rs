@@ -44,9 +44,10 @@ const NOTICE: u8 = 23;
 const ASK: u8 = 24;
 const GRANT: u8 = 25;
 const REVOKE: u8 = 26;
+const RELEASE: u8 = 27;
 /// One more than the last kind.
 #[cfg(test)]
-const KINDS: u8 = 27;
+const KINDS: u8 = 28;
 
 const PADDING_SIZE: usize = 4 * WORD;
 /// A payload this long may get padding before its frame.
@@ -221,10 +222,13 @@ pub enum Frame<'a> {
         terms: Terms,
         grant: &'a [u8],
     },
-    /// No grant for that key holds.
+    /// No grant for that key holds. If one `was_granted`, `Release` follows.
     Revoke {
         key: u64,
+        was_granted: bool,
     },
+    /// No transfer uses the grant any more that the oldest unanswered `Revoke` has ended.
+    Release,
     /// The outcome of the oldest `count` unanswered requests.
     Ack {
         count: usize,
@@ -312,7 +316,7 @@ impl Header {
             READY_TO_SEND => 3 + data + if self.has(MARK) { GRANT_LIMIT / WORD } else { 0 },
             CLEAR_TO_SEND | UNEXPECTED | DATA | REPLY | ACK | CREDIT => 2,
             OPEN | GAP | HANDOVER | GOODBYE => 2,
-            PIECE | DEFERRED | RESULT | RESULT_END | NOTICE | ASK | REVOKE => 2,
+            PIECE | DEFERRED | RESULT | RESULT_END | NOTICE | ASK | REVOKE | RELEASE => 2,
             GRANT => 4 + GRANT_LIMIT / WORD,
             ROUTE => 5,
             PADDING => PADDING_SIZE / WORD,
@@ -498,7 +502,8 @@ impl<'a> Frame<'a> {
                 ]);
                 head.push_grant(grant);
             }
-            Self::Revoke { key } => head.push([control(REVOKE, false, 0), key]),
+            Self::Revoke { key, was_granted } => head.push([control(REVOKE, was_granted, 0), key]),
+            Self::Release => head.push([control(RELEASE, false, 0), 0]),
             Self::Ack { count, error } => {
                 head.push([control(ACK, false, count), error_code(error).into()]);
             }
@@ -587,7 +592,8 @@ impl<'a> Frame<'a> {
                 let terms = Terms { base: words.next(), len: words.next(), rights };
                 Self::Grant { key, terms, grant: words.0.get(..len).ok_or("an overlong grant")? }
             }
-            REVOKE => Self::Revoke { key: words.next() },
+            REVOKE => Self::Revoke { key: words.next(), was_granted: mark },
+            RELEASE => Self::Release,
             ACK => Self::Ack { count: len, error: error_of(words.halves().0) },
             CREDIT => Self::Credit { bytes: len, messages: words.halves().0 as usize, full: mark },
             _ => return Err("an unknown kind of frame"),

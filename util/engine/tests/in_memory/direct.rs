@@ -82,6 +82,22 @@ fn with_the_callers_keys_a_grant_serves_until_the_region_closes() {
 }
 
 #[test]
+fn a_lease_outlasts_its_region_until_the_peer_has_heard_or_is_gone() {
+    for (plane, is_gone) in PLANES.into_iter().flat_map(|plane| [(plane, false), (plane, true)]) {
+        let mut target = vec![0; LEN];
+        let (mut pair, region) = granted_pair(plane, &mut target);
+        drop(region);
+        (0..1000).for_each(|_| pair.peers[1].poll());
+        assert_eq!(pair.world.leases(), 1);
+        if is_gone {
+            pair.peers[0] = Pair::new(2, 4096).peers.into_iter().next().unwrap();
+        }
+        (0..1000).for_each(|_| pair.poll());
+        assert_eq!(pair.world.leases(), 0);
+    }
+}
+
+#[test]
 fn a_bad_access_among_good_ones_fails_alone_and_reaches_the_device_once() {
     for plane in PLANES {
         let (mut target, mut first, mut last) = (vec![0; LEN], pattern(1, LEN), pattern(2, LEN));

@@ -1,14 +1,11 @@
 //! An application's region. Transfers and windows only borrow its registration, so that dropping
 //! the region always ends the peers' access.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::Instant;
 
 use slab::Slab;
 use weft_api::{Access, Descriptor, MemoryRegion, RemoteSegment, Result, Segment, Window};
-use weft_transport::{GRANT_LIMIT, RegionSegment, Registered};
+use weft_transport::{GRANT_LIMIT, Lease, RegionSegment, Registered};
 
 use super::open_keys::Listing;
 use super::retired::Retired;
@@ -97,7 +94,8 @@ pub struct Region {
     /// Whether its key may describe itself.
     is_described: bool,
     serves_local_transfers: bool,
-    was_granted: AtomicBool,
+    /// Of the grants that peers may hold.
+    leases: Mutex<Vec<Weak<()>>>,
     retired: Arc<Retired>,
 }
 
@@ -108,7 +106,7 @@ impl Region {
         (is_described, serves_local_transfers): (bool, bool),
         retired: Arc<Retired>,
     ) -> Self {
-        let (rights, cached, was_granted) = (access & REMOTE, Mutex::default(), false.into());
+        let (rights, cached, leases) = (access & REMOTE, Mutex::default(), Mutex::default());
         Self {
             memory,
             rights,
@@ -116,7 +114,7 @@ impl Region {
             cached,
             is_described,
             serves_local_transfers,
-            was_granted,
+            leases,
             retired,
         }
     }
@@ -172,8 +170,10 @@ impl Registered for Region {
         Key::encode(self.for_peers().filter(|_| self.is_described)?.key, self.rights)
     }
 
-    fn grant(&self, grant: &mut [u8; GRANT_LIMIT]) -> Option<usize> {
-        self.was_granted.store(true, Relaxed);
+    fn grant(&self, grant: &mut [u8; GRANT_LIMIT], lease: &Lease) -> Option<usize> {
+        let (leases, lease) = (&mut *lock(&self.leases), lease.watch());
+        leases.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&lease));
+        leases.push(lease);
         Some(Grant::write(self.for_peers()?, self.rights, grant))
     }
 }
@@ -181,8 +181,8 @@ impl Registered for Region {
 impl Drop for Region {
     fn drop(&mut self) {
         // The key is retired before the device can give it out again.
-        if let Some(remote) = self.for_peers().filter(|_| *self.was_granted.get_mut()) {
-            self.retired.add(remote, Instant::now());
+        if let Some(remote) = self.for_peers() {
+            lock(&self.leases).drain(..).for_each(|lease| self.retired.add(remote, lease));
         }
         // Posts need not wait for the system call.
         let open = self.pinned.as_ref().and_then(|pinned| lock(&pinned.loan.0).take());

@@ -3,7 +3,6 @@
 
 use std::any::Any;
 use std::sync::{Arc, Once, OnceLock};
-use std::time::Instant;
 
 use weft_api::{
     Access, Caps, Errno, Info, MemoryRegion, MrFlags, MrMode, Placement, Protocol, Registration,
@@ -181,7 +180,7 @@ impl Registrar {
 
     /// Whether a peer's engine may take this registration for a region which has closed.
     pub(super) fn is_stale(&self, registration: RemoteSegment) -> bool {
-        self.retired.reaches(registration, Instant::now)
+        self.retired.reaches(registration)
     }
 
     /// The region that a buffer's descriptor names, if it is one of this domain's.

@@ -8,7 +8,7 @@ use std::any::Any;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use weft_api::{Placement, Segment};
-use weft_transport::{GRANT_LIMIT, Local, Registered};
+use weft_transport::{GRANT_LIMIT, Lease, Local, Registered};
 
 use super::grant::{Joiner, Part};
 
@@ -53,10 +53,10 @@ impl Registered for Region {
         self.registrations.iter().flatten().for_each(|it| it.publish(key, base));
     }
 
-    fn grant(&self, grant: &mut [u8; GRANT_LIMIT]) -> Option<usize> {
+    fn grant(&self, grant: &mut [u8; GRANT_LIMIT], lease: &Lease) -> Option<usize> {
         let mut joiner = Joiner::new(grant, 0)?;
         for (rail, registered) in self.registrations.iter().enumerate() {
-            if let Some(part) = Part::new(0, |room| registered.as_ref()?.grant(room)) {
+            if let Some(part) = Part::new(0, |room| registered.as_ref()?.grant(room, lease)) {
                 joiner.push(rail, part);
             }
         }

@@ -48,7 +48,7 @@ impl Mover {
             // SAFETY: see `regions`.
             unsafe { bundle.register(RegionSegment { segment, placement, dmabuf: None }, access) }
         });
-        let grant = written(|room| regions[1].as_ref()?.grant(room));
+        let grant = written(|room| regions[1].as_ref()?.grant(room, &Default::default()));
         Self { regions, at_rest: memory.clone(), memory, grant, ticket: Ticket(0), under_way: None }
     }
 

@@ -33,7 +33,7 @@ impl Region {
         let mut room = [0; GRANT_LIMIT];
         let grant_len = registered.as_ref().filter(|_| access.intersects(REMOTE)).and_then(|it| {
             it.publish(key, address);
-            it.grant(&mut room)
+            it.grant(&mut room, &Default::default())
         });
         Self { registered, bytes, key, grant: room[..grant_len.unwrap_or(0)].to_vec() }
     }

@@ -50,13 +50,14 @@ struct State {
     links: Links,
     /// The armed hosts, with their eventfds.
     sleepers: BTreeMap<HostKey, Arc<OwnedFd>>,
+    leases: Vec<std::sync::Weak<()>>,
 }
 
 impl World {
     /// An empty network.
     pub fn new(seed: u64, conditions: Conditions) -> Self {
         let links = Links::new(Medium::new(seed, conditions));
-        Self(Arc::new(Mutex::new(State { links, sleepers: BTreeMap::new() })))
+        Self(Arc::new(Mutex::new(State { links, sleepers: BTreeMap::new(), leases: Vec::new() })))
     }
 
     /// Opens an endpoint's transport, with that number or with the next.
@@ -127,6 +128,11 @@ impl World {
     /// What has happened so far.
     pub fn counts(&self) -> Counts {
         self.with(|state| state.links.medium.counts)
+    }
+
+    /// How many grants of regions have a lease that has not ended.
+    pub fn leases(&self) -> usize {
+        self.with(|state| state.leases.iter().filter(|lease| lease.strong_count() > 0).count())
     }
 
     /// How many payloads are exposed, and not yet revoked.

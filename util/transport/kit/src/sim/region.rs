@@ -1,7 +1,7 @@
 //! An application's region in a world.
 
 use weft_api::{Access, Segment};
-use weft_transport::{GRANT_LIMIT, RegionSegment, Registered};
+use weft_transport::{GRANT_LIMIT, Lease, RegionSegment, Registered};
 
 use super::accesses::key_of;
 use super::{Plane, State, World};
@@ -42,7 +42,8 @@ impl Registered for Region {
         Some(key_of(self.number))
     }
 
-    fn grant(&self, room: &mut [u8; GRANT_LIMIT]) -> Option<usize> {
+    fn grant(&self, room: &mut [u8; GRANT_LIMIT], lease: &Lease) -> Option<usize> {
+        self.world.with(|state| state.leases.push(lease.watch()));
         let grant = self.number.to_le_bytes();
         room[..grant.len()].copy_from_slice(&grant);
         Some(grant.len())
