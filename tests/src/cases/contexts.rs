@@ -148,7 +148,7 @@ fn a_closed_receive_context_gives_its_buffers_back(job: &Job) {
         let (buffer, post) = (node.payload(1, len), scalable.post(&node, 0, 2).tag(0));
         node.hear(1);
         let sends = [post.send(&buffer), post.send(&buffer)];
-        scalable.post(&node, 0, 0).tag(1).give(1, 8);
+        post.tag(1).give(1, 8);
         job.hear(1);
         let late = post.flags(Flags::DELIVERY_COMPLETE).send(buffer.part(0..8));
         sends.into_iter().chain([late]).for_each(|send| _ = node.outcome(send));
@@ -159,7 +159,7 @@ fn a_closed_receive_context_gives_its_buffers_back(job: &Job) {
         node.any().via(&scalable.receivers[2]).tag(0).recv(buffer);
     }
     job.tell(0, &[]);
-    node.any().via(&scalable.receivers[0]).tag(1).get(1, 8);
+    node.any().via(&scalable.receivers[2]).tag(1).get(1, 8);
     scalable.receivers.pop();
     buffers.iter().for_each(|buffer| buffer.fill(0..len, 2));
     job.tell(0, &[]);

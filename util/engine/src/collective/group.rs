@@ -47,7 +47,7 @@ impl Group {
             write: reporter,
             rules: CompletionRules::Endpoint,
             directed: [true; 2],
-            context: Some(COLLECTIVE_CONTEXT),
+            context: COLLECTIVE_CONTEXT,
         };
         let (members, closed) = (members.to_vec(), state.routes.closed());
         Self { bindings, members, rank, tag, closed, operations: VecDeque::new(), left: false }

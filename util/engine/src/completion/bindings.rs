@@ -30,8 +30,8 @@ pub struct Bindings {
     pub rules: CompletionRules,
     /// Whether untagged and tagged receives honour the source that they name.
     pub directed: [bool; 2],
-    /// The peer's receive context, where the address does not choose it.
-    pub context: Option<u8>,
+    /// Which of the peer's receive contexts messages go to: zero, or [`COLLECTIVE_CONTEXT`].
+    pub context: u8,
 }
 
 /// One receive context of an endpoint, and where what arrives for it is reported.
@@ -50,9 +50,11 @@ impl RxBinding {
     }
 }
 
-/// An endpoint's receive contexts, by the number that peers give, and how it names senders.
+/// An endpoint's receive contexts, and how it names senders.
 pub struct RxBindings {
-    contexts: Vec<RxBinding>,
+    /// The endpoint that regions are bound to: this one, or the first member of its family.
+    head: EndpointId,
+    own: RxBinding,
     collective: Option<RxBinding>,
     table: Option<TableId>,
     /// `FI_SOURCE`.
@@ -61,16 +63,17 @@ pub struct RxBindings {
     reports_strangers: bool,
     /// Whether its capabilities let peers access regions.
     is_target: bool,
-    /// Whether contexts that count peers' accesses may be enabled after links have opened.
+    /// Whether a context that counts peers' accesses may be enabled after links have opened.
     may_count_later: bool,
 }
 
 impl RxBindings {
-    pub fn new(contexts: Vec<RxBinding>, caps: Caps, connected: bool) -> Self {
+    pub fn new(head: EndpointId, own: RxBinding, caps: Caps, connected: bool) -> Self {
         Self {
             is_target: is_target(caps),
             may_count_later: false,
-            contexts,
+            head,
+            own,
             collective: None,
             table: None,
             names_sources: caps.contains(Caps::SOURCE),
@@ -78,10 +81,15 @@ impl RxBindings {
         }
     }
 
-    /// The application's contexts.
     #[inline(always)]
-    pub fn contexts(&self) -> &[RxBinding] {
-        &self.contexts
+    pub fn head(&self) -> EndpointId {
+        self.head
+    }
+
+    /// The application's context.
+    #[inline(always)]
+    pub fn own(&self) -> &RxBinding {
+        &self.own
     }
 
     pub fn collective(&self) -> Option<RxBinding> {
@@ -91,18 +99,19 @@ impl RxBindings {
     /// The context that a message names.
     #[inline(always)]
     pub fn get(&self, context: u8) -> Option<&RxBinding> {
-        match self.contexts.get(usize::from(context)) {
-            None if context == COLLECTIVE_CONTEXT => self.collective.as_ref(),
-            binding => binding,
+        match context {
+            0 => Some(&self.own),
+            COLLECTIVE_CONTEXT => self.collective.as_ref(),
+            _ => None,
         }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &RxBinding> {
-        self.contexts.iter().chain(&self.collective)
+        std::iter::once(&self.own).chain(&self.collective)
     }
 
-    pub fn bind_context(&mut self, index: usize, binding: RxBinding) {
-        self.contexts[index] = binding;
+    pub fn bind_own(&mut self, binding: RxBinding) {
+        self.own = binding;
     }
 
     pub fn bind_collective(&mut self, binding: RxBinding) {
@@ -129,8 +138,7 @@ impl RxBindings {
 
     /// Whether a counter of peers' accesses is bound, or may yet be.
     pub fn counts_accesses(&self) -> bool {
-        let counts = |it: &RxBinding| it.counters.read.or(it.counters.write).is_some();
-        self.may_count_later || self.contexts.iter().any(counts)
+        self.may_count_later || self.own.counters.read.or(self.own.counters.write).is_some()
     }
 
     pub fn expect_counters(&mut self) {

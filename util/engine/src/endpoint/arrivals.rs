@@ -51,12 +51,12 @@ impl Arrivals {
     }
 
     /// [Disowns](message::Delivery::disown) the receives of a context that are being filled.
-    pub fn disown_receives(&mut self, context: u8) {
+    pub fn disown_receives(&mut self) {
         for (_, arrival) in &mut self.0 {
             if let Destination::Message { incoming: message::Incoming::Receive(delivery), .. } =
                 &mut arrival.destination
             {
-                delivery.disown(context);
+                delivery.disown();
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Closing one context of a scalable endpoint.
 //!
-//! Its transfers share their links with the other contexts, so a frame that has begun must end. It
+//! Its transfers share their links with other contexts, so a frame that has begun must end. It
 //! does so without the application's memory: input is dropped, and output comes from a copy.
 
 use weft_api::Errno;
@@ -11,10 +11,10 @@ use crate::link::{Kind, Request};
 
 /// Lets go of a receive context's matched receives. Returns whether the transport is still filling
 /// some, in direct transfers. With `ends_transfers` it gives their links up, which ends those.
-pub fn close_rx(state: &mut EndpointState, context: u8, ends_transfers: bool) -> bool {
+pub fn close_rx(state: &mut EndpointState, ends_transfers: bool) -> bool {
     state.release_device_memory();
-    state.arrivals.disown_receives(context);
-    let filling = state.rendezvous.disown_receives(context);
+    state.arrivals.disown_receives();
+    let filling = state.rendezvous.disown_receives();
     for &id in filling.iter().filter(|_| ends_transfers) {
         if state.links.get(id).is_some() {
             let cause = "a receive context was closed during a transfer that did not end";

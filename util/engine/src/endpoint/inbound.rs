@@ -168,8 +168,8 @@ fn dispatch(
             let (incoming, start) = endpoint.target().piece_arrived(id, len)?;
             (Destination::Access(incoming), start + len, start)
         }
-        Frame::Notice { context, len, data } => {
-            endpoint.target().notice_arrived(id, context, len, data);
+        Frame::Notice { len, data } => {
+            endpoint.target().notice_arrived(id, len, data);
             return Ok(());
         }
         Frame::Ask { key } => {
@@ -213,8 +213,15 @@ fn dispatch(
         }
         Frame::Route(claim) => return lifecycle::claim_arrived(endpoint, id, claim),
         Frame::Gap { lost } => return lifecycle::gap_arrived(endpoint, id, lost),
-        Frame::Open { incarnation, direct_contexts } => {
-            link.sender.grants.set_contexts(direct_contexts);
+        Frame::Member { number, is_sender: false, address } => {
+            return link.member_arrived(number, address);
+        }
+        Frame::Member { number, is_sender: true, address } => {
+            lifecycle::name_arrived(endpoint, id, number, address);
+            return Ok(());
+        }
+        Frame::Open { incarnation, allows_direct } => {
+            link.sender.grants.set_allowed(allows_direct);
             link.set_peer_incarnation(incarnation);
             return Ok(());
         }

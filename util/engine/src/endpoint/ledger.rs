@@ -5,7 +5,7 @@
 
 use hashbrown::HashMap;
 
-use crate::link::Link;
+use crate::link::{Link, Peer};
 use crate::wire::{RouteClaim, Tally};
 
 /// How many senders are remembered at least. A server meets any number of clients that die.
@@ -67,23 +67,22 @@ struct Received {
 
 #[derive(Default)]
 pub struct Ledger {
-    /// By entry of the address vector.
-    sent: HashMap<u32, Account>,
+    sent: HashMap<Peer, Account>,
     /// By the incarnation and the alias in the sender's claims: the newer ones, then the older.
     received: [HashMap<(u64, u64), Received>; 2],
 }
 
 impl Ledger {
-    pub fn account(&self, entry: u32) -> Account {
-        self.sent.get(&entry).copied().unwrap_or_default()
+    pub fn account(&self, peer: Peer) -> Account {
+        self.sent.get(&peer).copied().unwrap_or_default()
     }
 
-    pub fn set_account(&mut self, entry: u32, account: Account) {
-        self.sent.insert(entry, account);
+    pub fn set_account(&mut self, peer: Peer, account: Account) {
+        self.sent.insert(peer, account);
     }
 
-    pub fn forget_account(&mut self, entry: u32) {
-        self.sent.remove(&entry);
+    pub fn forget_account(&mut self, peer: Peer) {
+        self.sent.remove(&peer);
     }
 
     fn find(&self, claim: RouteClaim) -> Option<Received> {

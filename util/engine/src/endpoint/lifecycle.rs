@@ -7,16 +7,16 @@ use weft_transport::{LinkId, Transport};
 use super::{EndpointMut, EndpointState, LOG, WorkerState, absence, inbound, outbound, parting};
 use crate::completion::{Audience, NO_SOURCE, unknown_peer};
 use crate::limits::CONTEXTS;
-use crate::link::Link;
+use crate::link::{Link, Peer};
 use crate::wire::{Frame, RouteClaim, Violation};
 
-/// The link and the receive context for a peer that has no route yet, or names a later context.
+/// The link for a peer that has no route yet, or `None` while its address is being asked for.
 #[cold]
 pub fn dial(
     endpoint: &mut EndpointMut<'_>,
     transport: &mut dyn Transport,
     peer: PeerId,
-) -> Result<(LinkId, u8)> {
+) -> Result<Option<LinkId>> {
     if endpoint.state.spool.holds_an_end() {
         absence::replay(endpoint);
     }
@@ -31,28 +31,34 @@ pub fn dial(
         return Err(Errno::EOPBADSTATE.because("the endpoint is not enabled"));
     };
     let table = &endpoint.resources[table];
-    let context = peer.0.checked_shr(64 - table.rx_ctx_bits()).unwrap_or(0);
-    let entry = table.entry(peer).filter(|_| context < CONTEXTS as u64);
+    let member = peer.0.checked_shr(64 - table.rx_ctx_bits()).unwrap_or(0);
+    let entry = table.entry(peer).filter(|_| member < CONTEXTS as u64);
     let found = entry.and_then(|entry| Some((entry, table.address(entry)?)));
-    let (entry, address) = found.ok_or_else(|| unknown_peer(peer))?;
-    let (id, dialled) =
-        state.routes.find_or_dial((&mut state.links, transport), entry, &address)?;
+    let (entry, name) = found.ok_or_else(|| unknown_peer(peer))?;
+    let peer = (Peer { entry, member: member as u8 }, table.rx_ctx_bits());
+    let (id, dialled) = state.routes.resolve((&mut state.links, transport), peer, &name)?;
     if dialled {
         endpoint.resources.request_upkeep();
     }
-    Ok((id, context as u8))
+    // A claim may wait on a link that no request follows it to.
+    if state.has_output() {
+        endpoint.resources.output_held();
+    }
+    Ok(id)
 }
 
 /// A link of ours, or one that a peer has called on, is ready. `data` is what an accepting peer sent.
 pub fn opened(endpoint: &mut EndpointMut<'_>, id: LinkId, peer: &[u8], data: &[u8]) {
     let EndpointState { links, routes, rx, .. } = &mut *endpoint.state;
     if links.get(id).is_none() {
-        if let Err(error) = routes.add(links, id, peer, rx.source_of(endpoint.resources, peer)) {
+        if let Err(error) =
+            routes.add_incoming(links, id, peer, rx.source_of(endpoint.resources, peer))
+        {
             return tracing::warn!(target: LOG, "ignoring a link: {error}");
         }
         routes.prefer_incoming(links, id);
     }
-    let direct_contexts = endpoint.direct_contexts();
+    let allows_direct = endpoint.allows_direct();
     let EndpointState { links, routes, budget, admission, probes, parting, .. } =
         &mut *endpoint.state;
     if !links[id].is_connecting() {
@@ -64,18 +70,29 @@ pub fn opened(endpoint: &mut EndpointMut<'_>, id: LinkId, peer: &[u8], data: &[u
     }
     if routes.only() == Some(id) {
         links[id].set_address(peer);
-        links[id].sender.grants.set_contexts(0);
+        links[id].sender.grants.set_allowed(false);
         return endpoint
             .state
             .push_event(|source| Ok(Event::Connected { source, data: data.to_vec() }));
     }
-    links.reply(id, Frame::Open { incarnation: routes.incarnation(), direct_contexts });
+    links.reply(id, Frame::Open { incarnation: routes.incarnation(), allows_direct });
     let is_ample = admission.admit(links, id, budget.room_for_peer(links.count()));
-    let owes_claim = routes.note_contact(links[id].source());
+    let owes_claim = routes.note_contact(links[id].peer());
     if owes_claim {
-        probes.add(links[id].source());
+        probes.add(&links[id]);
     }
     if owes_claim || !is_ample {
+        endpoint.resources.request_upkeep();
+    }
+}
+
+/// The peer is that member of the scalable endpoint with that name.
+#[cold]
+pub fn name_arrived(endpoint: &mut EndpointMut<'_>, id: LinkId, member: u8, name: &[u8]) {
+    let EndpointState { links, routes, rx, probes, .. } = &mut *endpoint.state;
+    let peer = Peer { entry: rx.source_of(endpoint.resources, name), member };
+    if routes.name_arrived(links, id, (name, peer)) && routes.note_contact(peer) {
+        probes.add(&links[id]);
         endpoint.resources.request_upkeep();
     }
 }
@@ -107,7 +124,7 @@ pub fn claim_arrived(
     let EndpointState { links, routes, .. } = &mut *endpoint.state;
     let lost = routes.claim_arrived(links, id, claim)?;
     if lost > 0 {
-        let peer = display(endpoint.worker, links[id].address());
+        let peer = display(endpoint.worker, links[id].name());
         let loss = format!("{lost} messages or writes from {peer} were lost when a link broke");
         let source = links[id].source();
         report_loss(endpoint, Flags::RECV, source, loss);
@@ -120,7 +137,7 @@ pub fn claim_arrived(
 pub fn gap_arrived(endpoint: &mut EndpointMut<'_>, id: LinkId, lost: u64) -> Result<(), Violation> {
     let EndpointState { links, routes, .. } = &mut *endpoint.state;
     let has_hidden_loss = routes.gap_arrived(links, id)?;
-    let (peer, source) = (display(endpoint.worker, links[id].address()), links[id].source());
+    let (peer, source) = (display(endpoint.worker, links[id].name()), links[id].source());
     let loss = match lost {
         0 if !has_hidden_loss => return Ok(()),
         0 => format!("sends to {peer} may have been lost when a link broke"),
@@ -138,7 +155,7 @@ fn report_loss(endpoint: &mut EndpointMut<'_>, direction: Flags, source: u32, lo
     let table = rx.table().filter(|_| source != NO_SOURCE);
     let name = table.map_or(PeerId::ANY, |table| endpoint.resources[table].source(source));
     let mut audience = Audience::default();
-    rx.contexts().iter().for_each(|binding| audience.add(binding.reporter));
+    audience.add(rx.own().reporter);
     let audience = if direction == Flags::RECV { &audience } else { tx };
     let entry = Completion { flags: Flags::MSG | direction, ..Completion::default() };
     let failure = || Failure::new(entry, Errno::ECONNRESET.because(loss.clone())).with_source(name);
@@ -172,14 +189,14 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
         (routes.remove(links, (id, &link), (&cause, writes, had_injects)), link.source());
     ended.idle_calls.iter().for_each(|&call| probes.add_idle_call(links, call, cause.clone()));
     if ended.needs_probe {
-        probes.add(source);
+        probes.add(&link);
     }
     if ended.needs_probe || !ended.idle_calls.is_empty() {
         endpoint.resources.request_upkeep();
     }
     let at_risk = link.sender.confirmations.reported_at_risk();
     if at_risk > 0 && parting.is_none() && !link.peer_has_parted() {
-        let peer = display(endpoint.worker, link.address());
+        let peer = display(endpoint.worker, link.name());
         let loss = format!(
             "{peer} has not acknowledged {at_risk} bytes that were reported as sent: {cause}"
         );
@@ -197,10 +214,11 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
     }
     let EndpointState { routes, rx, .. } = &mut *endpoint.state;
     // A collective cannot wait for a message that may have been lost, though its sender lives.
-    let collective = rx.collective().inspect(|_| routes.note_losses(source, &ended));
+    let collective = rx.collective().filter(|_| link.peer().member == 0);
+    let collective = collective.inspect(|_| routes.note_losses(source, &ended));
     // With its last link gone, a peer cannot satisfy the receives that name it.
-    let contexts = if ended.was_last { rx.contexts() } else { &[] };
-    for binding in collective.iter().filter(|_| ended.lost_from).chain(contexts) {
+    let own = ended.is_peer_gone.then(|| rx.own());
+    for binding in collective.iter().filter(|_| ended.lost_from).chain(own) {
         let context = &mut endpoint.worker.rx_contexts[binding.rx];
         context.fail_receives(endpoint.resources, &cause, Some(source));
     }
@@ -222,7 +240,7 @@ fn disconnected(endpoint: &mut EndpointMut<'_>, cause: Error, refusal: Option<&[
 /// The endpoint's transport has been dropped. Receives of a shared context that it was filling
 /// are cancelled, since the context lives on.
 pub fn transport_dropped(endpoint: &mut EndpointMut<'_>) {
-    if endpoint.state.rx.contexts().iter().any(|binding| binding.shared) {
+    if endpoint.state.rx.own().shared {
         let cause =
             Errno::ECANCELED.because("the endpoint that was receiving the message has closed");
         for id in endpoint.state.links.ids().collect::<Vec<_>>() {

@@ -16,6 +16,7 @@ pub mod outbound;
 mod parking;
 mod parting;
 mod probes;
+mod route_table;
 mod routes;
 mod set;
 mod sieve;
@@ -39,6 +40,7 @@ use self::parking::Idleness;
 pub use self::parting::Occasion;
 use self::parting::Parting;
 use self::probes::Probes;
+pub use self::routes::Kinship;
 use self::routes::Routes;
 pub use self::set::EndpointSet;
 pub use self::sink::{Polled, Poller};
@@ -259,20 +261,20 @@ impl EndpointMut<'_> {
         Initiator { links, registrations, peer_to_peer, pool, resources: self.resources }
     }
 
-    /// How many of its receive contexts need not hear of peers' reads and writes.
-    fn direct_contexts(&self) -> usize {
+    /// Whether it need not hear of peers' reads and writes.
+    fn allows_direct(&self) -> bool {
         let EndpointState { has_plane, rx, rendezvous, .. } = &*self.state;
         let forbids_peers = self.worker.devices.is_some() && !rendezvous.transfers.peer_to_peer();
-        if *has_plane && !forbids_peers && !rx.counts_accesses() { rx.contexts().len() } else { 0 }
+        *has_plane && !forbids_peers && !rx.counts_accesses()
     }
 
-    /// The link and the receive context for a peer, connecting on first use.
+    /// The link for a peer, connecting on first use. It is `None` while its address is asked for.
     #[inline]
-    pub fn route(&mut self, transport: &mut dyn Transport, peer: PeerId) -> Result<(LinkId, u8)> {
+    pub fn route(&mut self, transport: &mut dyn Transport, peer: PeerId) -> Result<Option<LinkId>> {
         let is_known =
             |&id: &LinkId| self.state.links.get(id).is_some_and(|link| !link.has_ended());
         match self.state.routes.get(peer).filter(is_known) {
-            Some(id) => Ok((id, 0)),
+            Some(id) => Ok(Some(id)),
             None => lifecycle::dial(self, transport, peer),
         }
     }

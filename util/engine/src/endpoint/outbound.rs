@@ -101,7 +101,7 @@ fn write_link(endpoint: &mut EndpointMut<'_>, outlet: &mut Outlet<'_>) -> Result
                 link.sender.announce_first(send);
             }
             Step::Undecided => is_held = !endpoint.initiator().decide(outlet),
-            Step::Probe => endpoint.initiator().send_probe(id, 0),
+            Step::Probe => endpoint.initiator().send_probe(id),
             Step::Read(_) => {}
             // What has arrived meanwhile may need an answer, which must not wait for all the rest.
             Step::Piece => {

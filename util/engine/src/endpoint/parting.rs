@@ -201,7 +201,7 @@ fn warn_of_loss(endpoint: &EndpointMut<'_>, link: &Link, cause: &Error) {
     let (injects, bytes) = link.sender.unsent_injects();
     let on_their_way = link.sender.confirmations.reported_at_risk();
     if (injects > 0 || on_their_way > 0) && !link.peer_has_parted() {
-        let peer = lifecycle::display(endpoint.worker, link.address());
+        let peer = lifecycle::display(endpoint.worker, link.name());
         tracing::warn!(
             target: LOG,
             "closing with output for {peer} lost: {injects} injects of {bytes} bytes in all, and \

@@ -5,12 +5,12 @@
 
 use std::time::{Duration, Instant};
 
-use weft_api::{Errno, Error};
+use weft_api::{Address, Errno, Error};
 use weft_domain::AddressTable;
 use weft_transport::{LinkId, Transport};
 
 use super::routes::Routes;
-use crate::link::{Links, Serial};
+use crate::link::{Link, Links, Peer, PeerAddress, Serial};
 
 /// How long a peer has to answer.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -19,8 +19,8 @@ const RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub struct Probes {
-    /// The entries of the address vector that are to be called.
-    due: Vec<u32>,
+    /// The peers that are to be called, each with the address that its last link had.
+    due: Vec<(Peer, PeerAddress)>,
     /// Oldest first, each with its deadline.
     calls: Vec<(LinkId, Serial, Instant)>,
     idle_calls: Vec<IdleCall>,
@@ -36,8 +36,8 @@ struct IdleCall {
 }
 
 impl Probes {
-    pub fn add(&mut self, entry: u32) {
-        self.due.push(entry);
+    pub fn add(&mut self, link: &Link) {
+        self.due.push((link.peer(), link.address().clone()));
     }
 
     /// Has a call given up, unless it opens at once.
@@ -70,14 +70,17 @@ impl Probes {
             }
             is_idle && !links[*id].is_abandoned()
         });
-        for entry in std::mem::take(&mut self.due) {
-            let Some(address) = table.address(entry) else { continue };
+        for (peer, address) in std::mem::take(&mut self.due) {
+            // The entry may be another peer's by now.
+            let is_same = |name: &Address| peer.member > 0 || **name == *address;
+            let Some(name) = table.address(peer.entry).filter(is_same) else { continue };
             // The end of a peer's last link fails the receives that name it, and a call would hide that.
-            let has_idle_call = self.idle_calls.iter().any(|call| links[call.id].source() == entry);
+            let has_idle_call = self.idle_calls.iter().any(|call| links[call.id].peer() == peer);
             if has_idle_call || routes.has_closing_link(links, &address) {
-                self.due.push(entry);
+                self.due.push((peer, address));
             } else if transport.is_listening(&address) != Some(false)
-                && let Ok((id, true)) = routes.find_or_dial((links, transport), entry, &address)
+                && let Ok((id, true)) =
+                    routes.find_or_dial((links, transport), peer, (&name, &address))
             {
                 self.calls.push((id, links[id].serial(), now + PATIENCE));
             }

@@ -3,6 +3,9 @@
 //! Several links may join the same two endpoints: both called at once, or one has restarted or
 //! given a link up. Each side sends its requests on one of them, its *route*, and claims that with
 //! a `Route` frame.
+//!
+//! A scalable endpoint is a *family* of endpoints with one name, which is the address of its first
+//! member, the *head*. Each member is a peer of its own here, but all are one source of messages.
 
 use std::hash::BuildHasher;
 
@@ -11,11 +14,11 @@ use weft_api::{Errno, Error, PeerId, Result, headroom};
 use weft_transport::{LinkId, Transport};
 
 use super::ledger::{Account, Ledger};
+use super::route_table::RouteTable;
 use crate::completion::NO_SOURCE;
-use crate::link::{Credits, Link, Links, PeerAddress};
+use crate::link::{Credits, Link, Links, Peer, PeerAddress};
 use crate::wire::{Frame, RouteClaim, Violation};
 
-const NO_LINK: LinkId = LinkId(u32::MAX);
 /// About what a link costs the engine and its transport.
 const LINK_BYTES: usize = 16 << 10;
 /// How many links in a row may break before a claim is answered, and still be followed by a probe.
@@ -28,12 +31,17 @@ pub struct Routes {
     only_route: Option<LinkId>,
     /// Whether that link has been asked for, even if it has closed since.
     has_connected: bool,
-    /// For each entry of the address vector, the link that our requests take.
-    by_entry: Vec<LinkId>,
+    table: RouteTable,
     /// Every other link, ours or the peer's, oldest first.
     by_address: HashMap<PeerAddress, Vec<Sibling>>,
-    /// The entries of the address vector that have a link.
+    /// The names of the entries of the address vector that have a link.
     by_source: HashMap<u32, PeerAddress>,
+    /// For each name, the addresses of its later members that have a link.
+    members: HashMap<PeerAddress, Vec<PeerAddress>>,
+    /// What each link is told first, if this endpoint is in a family.
+    kinship: Option<Kinship>,
+    /// The entries whose heads have been called to learn of their members, and why that failed.
+    inquiries: HashMap<u32, Option<Error>>,
     /// Our claim to our newest route.
     claim: RouteClaim,
     ledger: Ledger,
@@ -43,6 +51,14 @@ pub struct Routes {
     closed: u64,
     /// For collectives: what each entry of the address vector has lost.
     losses: HashMap<u32, Losses>,
+}
+
+/// An endpoint's place in its family.
+pub enum Kinship {
+    /// With the addresses of the later members that receive.
+    Head(Vec<PeerAddress>),
+    /// With its number, and the family's name.
+    Member(u8, PeerAddress),
 }
 
 /// One of the links to an address.
@@ -71,8 +87,8 @@ pub struct Losses {
 /// What the end of a link means for its peer.
 #[derive(Default)]
 pub struct Ended {
-    /// Whether the peer has no other link.
-    pub was_last: bool,
+    /// Whether no member of the peer has another link.
+    pub is_peer_gone: bool,
     /// Whether messages to the peer, and from it, may have been lost.
     pub lost_to: bool,
     pub lost_from: bool,
@@ -91,9 +107,12 @@ impl Routes {
             only: None,
             only_route: None,
             has_connected: false,
-            by_entry: Vec::new(),
+            table: RouteTable::default(),
             by_address: HashMap::new(),
             by_source: HashMap::new(),
+            members: HashMap::new(),
+            kinship: None,
+            inquiries: HashMap::new(),
             claim: RouteClaim { incarnation, ..RouteClaim::default() },
             ledger: Ledger::default(),
             departed: HashSet::new(),
@@ -102,16 +121,20 @@ impl Routes {
         }
     }
 
-    /// The route to a peer's first context. The number may be one that no link has.
+    /// The route to a peer. The number may be one that no link has.
     #[inline(always)]
     pub fn get(&self, peer: PeerId) -> Option<LinkId> {
-        self.only_route.or_else(|| self.by_entry.get(peer.0 as usize).copied())
+        self.only_route.or_else(|| self.table.find(peer))
     }
 
     /// Leaves every post without a route, so that it dials.
     pub(super) fn turn_posts_away(&mut self) {
         self.only_route = None;
-        self.by_entry.clear();
+        self.table.clear();
+    }
+
+    pub fn set_kinship(&mut self, kinship: Kinship) {
+        self.kinship = Some(kinship);
     }
 
     pub fn incarnation(&self) -> u64 {
@@ -134,18 +157,40 @@ impl Routes {
         Ok(())
     }
 
-    /// Adds a link that we are dialling, or that a peer has opened.
-    pub(super) fn add(
+    /// Adds a link that a peer has opened. `source` is the entry of its address.
+    pub(super) fn add_incoming(
         &mut self,
         links: &mut Links,
         id: LinkId,
         address: &[u8],
         source: u32,
     ) -> Result<()> {
-        let address = PeerAddress::from(address);
-        links.insert(id, (address.clone(), source), Credits::FIRST)?;
-        if source != NO_SOURCE {
-            self.by_source.insert(source, address.clone());
+        let identity = match self.siblings(address).first().map(|known| &links[known.id]) {
+            Some(known) => (known.name().clone(), known.peer()),
+            None => (address.into(), Peer::head(source)),
+        };
+        self.add(links, id, address, identity)
+    }
+
+    fn add(
+        &mut self,
+        links: &mut Links,
+        id: LinkId,
+        address: &[u8],
+        (name, peer): (PeerAddress, Peer),
+    ) -> Result<()> {
+        let address = if *name == *address { name.clone() } else { address.into() };
+        links.insert(id, (address.clone(), peer.entry), Credits::FIRST)?;
+        self.identify(&mut links[id], (name, peer));
+        let mut say = |number, is_sender, address: &[u8]| {
+            links.reply(id, Frame::Member { number, is_sender, address });
+        };
+        match &self.kinship {
+            Some(Kinship::Head(others)) => {
+                (1..).zip(others).for_each(|(at, it)| say(at, false, it))
+            }
+            Some(Kinship::Member(number, name)) => say(*number, true, name),
+            None => {}
         }
         let earlier = Account::default();
         let sibling = Sibling {
@@ -172,37 +217,109 @@ impl Routes {
         self.siblings(address).iter().any(|sibling| links[sibling.id].is_abandoned())
     }
 
-    /// The route to an entry of the address vector, and whether a new link was dialled for it.
+    fn identify(&mut self, link: &mut Link, (name, peer): (PeerAddress, Peer)) {
+        if peer.entry != NO_SOURCE {
+            self.by_source.insert(peer.entry, name.clone());
+        }
+        if peer.member > 0 {
+            let members = self.members.entry(name.clone()).or_default();
+            members.extend((!members.contains(link.address())).then(|| link.address().clone()));
+        }
+        link.set_identity(name, peer);
+    }
+
+    /// The caller on a link says which member of which family it is. Returns whether that is news.
+    pub(super) fn name_arrived(
+        &mut self,
+        links: &mut Links,
+        id: LinkId,
+        (name, peer): (&[u8], Peer),
+    ) -> bool {
+        let siblings = self.siblings(links[id].address()).to_vec();
+        // A peer that we have called keeps the name that we know it by.
+        let is_known = links[id].peer().member > 0 || siblings.iter().any(|it| it.is_route);
+        if is_known || siblings.is_empty() || peer.member == 0 {
+            return false;
+        }
+        // The address may be in the vector as that of an endpoint which has gone.
+        self.by_source.remove(&links[id].source());
+        let name = PeerAddress::from(name);
+        siblings.iter().for_each(|it| self.identify(&mut links[it.id], (name.clone(), peer)));
+        true
+    }
+
+    /// The links to all members of one endpoint.
+    fn links_named(&self, links: &Links, name: &[u8]) -> Vec<LinkId> {
+        let members = self.members.get(name).into_iter().flatten().map(|address| &**address);
+        let all = std::iter::once(name).chain(members).flat_map(|address| self.links_to(address));
+        all.filter(|&id| **links[id].name() == *name).collect()
+    }
+
+    /// The route to a peer with that name, and whether a new link was dialled for it. That of a
+    /// later member is `None` until its head has said where it is.
+    pub(super) fn resolve(
+        &mut self,
+        (links, transport): (&mut Links, &mut dyn Transport),
+        (peer, member_bits): (Peer, u32),
+        name: &[u8],
+    ) -> Result<(Option<LinkId>, bool)> {
+        self.table.set_member_bits(member_bits);
+        if peer.member > 0
+            && let Some(Some(cause)) = self.inquiries.remove(&peer.entry)
+        {
+            return Err(cause);
+        }
+        let (head, has_dialled) =
+            self.find_or_dial((links, transport), Peer::head(peer.entry), (name, name))?;
+        if peer.member == 0 {
+            return Ok((Some(head), has_dialled));
+        }
+        if links[head].sender.grants.are_allowed().is_none() || links[head].is_abandoned() {
+            self.inquiries.insert(peer.entry, None);
+            return Ok((None, has_dialled));
+        }
+        let Some(address) = links[head].member_address(peer.member).cloned() else {
+            let fault = format!("the peer has no receive context {}", peer.member);
+            return Err(Errno::EADDRNOTAVAIL.because(fault));
+        };
+        let (id, has_dialled) = self.find_or_dial((links, transport), peer, (name, &address))?;
+        Ok((Some(id), has_dialled))
+    }
+
+    /// The route to a peer whose address is known, and whether a new link was dialled for it.
     pub(super) fn find_or_dial(
         &mut self,
         (links, transport): (&mut Links, &mut dyn Transport),
-        entry: u32,
-        address: &[u8],
+        peer: Peer,
+        (name, address): (&[u8], &[u8]),
     ) -> Result<(LinkId, bool)> {
-        if let Some(missing @ 1..) = (entry as usize + 1).checked_sub(self.by_entry.len()) {
-            headroom::reserve(&mut self.by_entry, missing)?;
-            self.by_entry.resize(entry as usize + 1, NO_LINK);
-        }
-        if self.by_entry[entry as usize] != NO_LINK {
-            return Ok((self.by_entry[entry as usize], false));
+        self.table.make_room(peer)?;
+        if let Some(route) = self.table.get(peer) {
+            return Ok((route, false));
         }
         // A link that the peer opened serves both ways, even where we could not open one.
         let usable = self.siblings(address).iter().filter(|known| !links[known.id].is_abandoned());
         let known = usable.max_by_key(|known| known.is_route).map(|known| known.id);
         let id = match known {
-            Some(id) => id,
+            Some(id) if links[id].peer() == peer => id,
+            // It has yet to say which member it is, or we to hear of its entry.
+            Some(id) if links[id].source() == NO_SOURCE => {
+                self.identify(&mut links[id], (name.into(), peer));
+                id
+            }
+            Some(_) => return Err(Errno::EADDRINUSE.because("another peer has its address now")),
             None => {
                 headroom::charge(LINK_BYTES)?;
                 let id = transport.connect(address)?;
-                self.add(links, id, address, entry).map(|()| id)?
+                self.add(links, id, address, (name.into(), peer)).map(|()| id)?
             }
         };
-        self.claim_route(links, (entry, id), self.ledger.account(entry));
+        self.claim_route(links, (peer, id), self.ledger.account(peer));
         Ok((id, known.is_none()))
     }
 
-    fn claim_route(&mut self, links: &mut Links, (entry, id): (u32, LinkId), account: Account) {
-        let earlier = std::mem::replace(&mut self.by_entry[entry as usize], id);
+    fn claim_route(&mut self, links: &mut Links, (peer, id): (Peer, LinkId), account: Account) {
+        let earlier = self.table.set(peer, id);
         let address = links[id].address().clone();
         let alias = self.by_address.hasher().hash_one(&address);
         for sibling in self.by_address.get_mut(&address).into_iter().flatten() {
@@ -215,7 +332,7 @@ impl Routes {
                     // Requests on the earlier link may take effect until the peer has read the claim.
                     links[id].sender.probing.make_due();
                 }
-            } else if sibling.id == earlier {
+            } else if Some(sibling.id) == earlier {
                 sibling.is_route = false;
             }
         }
@@ -223,13 +340,11 @@ impl Routes {
 
     /// Has later posts dial anew, instead of failing with a link that is about to be given up.
     pub(super) fn withdraw(&mut self, links: &Links, id: LinkId) {
-        let route = self.by_entry.get_mut(links[id].source() as usize);
-        route.into_iter().filter(|route| **route == id).for_each(|route| *route = NO_LINK);
+        self.table.replace(links[id].peer(), id, None);
     }
 
     /// Looks again at our other links to the peer that has just opened this one.
     pub(super) fn prefer_incoming(&mut self, links: &mut Links, id: LinkId) {
-        let route = self.by_entry.get_mut(links[id].source() as usize);
         let siblings = self.by_address.get_mut(links[id].address()).expect("it has been added");
         // Our call may never get through, as to a client behind NAT. Nothing has left on it.
         if let [older @ .., newest] = &mut siblings[..]
@@ -237,7 +352,7 @@ impl Routes {
                 older.iter_mut().find(|it| it.is_route && links[it.id].is_connecting())
         {
             links.swap(call.id, id);
-            route.into_iter().filter(|route| **route == call.id).for_each(|route| *route = id);
+            self.table.replace(links[id].peer(), call.id, Some(id));
             (call.is_route, newest.is_route) = (false, true);
             newest.earlier = std::mem::take(&mut call.earlier);
         }
@@ -249,11 +364,10 @@ impl Routes {
         }
     }
 
-    /// A link to that entry has opened. Returns whether the peer has yet to hear a claim from us.
-    pub(super) fn note_contact(&mut self, entry: u32) -> bool {
-        self.departed.remove(&entry);
-        self.ledger.account(entry).is_open
-            && self.by_entry.get(entry as usize).is_none_or(|&route| route == NO_LINK)
+    /// A link to that peer has opened. Returns whether it has yet to hear a claim from us.
+    pub(super) fn note_contact(&mut self, peer: Peer) -> bool {
+        self.departed.remove(&peer.entry);
+        self.ledger.account(peer).is_open && self.table.get(peer).is_none()
     }
 
     pub(super) fn has_departed(&self, entry: u32) -> bool {
@@ -316,14 +430,14 @@ impl Routes {
             } else {
                 false
             };
-            let source = links[other].source();
-            if is_replaced && self.by_entry.get(source as usize) == Some(&other) {
+            let peer = links[other].peer();
+            if is_replaced && self.table.get(peer) == Some(other) {
                 let link = &links[other];
                 // What went to an earlier life is settled when its link has closed.
                 let is_same_life = rival.incarnation == claim.incarnation;
                 let account = is_same_life.then(|| earlier.after(link, link.sender.writes()));
                 self.sibling_mut(links, other).expect("it is listed").is_counted = is_same_life;
-                self.claim_route(links, (source, id), account.unwrap_or_default());
+                self.claim_route(links, (peer, id), account.unwrap_or_default());
             }
         }
         if !wants_answer || links[id].is_abandoned() {
@@ -353,12 +467,19 @@ impl Routes {
         if self.only.take_if(|only| *only == id).is_some() {
             self.only_route = None;
             // Both sides get an event.
-            return Ended { was_last: true, lost_to: true, lost_from: true, ..Ended::default() };
+            return Ended {
+                is_peer_gone: true,
+                lost_to: true,
+                lost_from: true,
+                ..Ended::default()
+            };
         }
-        if let Some(route) =
-            self.by_entry.get_mut(link.source() as usize).filter(|route| **route == id)
+        self.table.replace(link.peer(), id, None);
+        if let Some(inquiry) = self.inquiries.get_mut(&link.source())
+            && link.peer().member == 0
+            && link.sender.grants.are_allowed().is_none()
         {
-            *route = NO_LINK;
+            *inquiry = Some(cause.clone());
         }
         let others = self.by_address.get_mut(link.address()).expect("every link is listed");
         let place =
@@ -384,6 +505,13 @@ impl Routes {
         }
         if was_last {
             self.by_address.remove(link.address());
+            self.members.entry(link.name().clone()).and_replace_entry_with(|_, mut members| {
+                members.retain(|address| address != link.address());
+                (!members.is_empty()).then_some(members)
+            });
+        }
+        let is_peer_gone = self.links_named(links, link.name()).is_empty();
+        if is_peer_gone {
             self.by_source.remove(&link.source());
         }
         // A call that is reset had reached a peer, which must hear of the messages that failed with it.
@@ -399,9 +527,9 @@ impl Routes {
         };
         // With another link at hand, a claim costs no call.
         let needs_probe =
-            needs_probe || is_route && !was_last && self.ledger.account(link.source()).is_open;
+            needs_probe || is_route && !was_last && self.ledger.account(link.peer()).is_open;
         let lost_to = was_last || is_route;
-        Ended { was_last, lost_to, lost_from, is_unsettled, needs_probe, idle_calls }
+        Ended { is_peer_gone, lost_to, lost_from, is_unsettled, needs_probe, idle_calls }
     }
 
     /// Brings the ledger up to date with a link that reached its peer, and was our route if it has an
@@ -412,18 +540,18 @@ impl Routes {
         earlier: Option<Account>,
         (cause, writes): (&Error, u64),
     ) -> (bool, bool) {
-        let (entry, errno) = (link.source(), cause.errno());
+        let (peer, errno) = (link.peer(), cause.errno());
         if errno == Errno::ECONNRESET {
-            self.departed.insert(entry);
+            self.departed.insert(peer.entry);
         }
         // What it had not acknowledged may have been meant for its successor.
         let is_at_risk = link.sender.confirmations.reported_at_risk() > 0;
         if link.peer_has_parted() && !is_at_risk && !earlier.is_some_and(Account::is_in_doubt) {
-            earlier.inspect(|_| self.ledger.forget_account(entry));
+            earlier.inspect(|_| self.ledger.forget_account(peer));
             return (false, false);
         }
         let account = earlier.map(|earlier| earlier.after(link, writes));
-        account.inspect(|&account| self.ledger.set_account(entry, account));
+        account.inspect(|&account| self.ledger.set_account(peer, account));
         let is_hopeless = matches!(errno, Errno::EHOSTUNREACH | Errno::EPROTO)
             || account.is_some_and(|account| account.unanswered >= PROBES);
         let had_traffic = account.is_some_and(|account| account.is_open)
@@ -452,23 +580,21 @@ impl Routes {
         !self.by_address.is_empty()
     }
 
-    pub(super) fn entry_inserted(&mut self, links: &mut Links, entry: u32, address: &[u8]) {
-        if let Some((address, siblings)) = self.by_address.get_key_value(address) {
-            siblings.iter().for_each(|sibling| links[sibling.id].set_source(entry));
-            self.by_source.insert(entry, address.clone());
+    pub(super) fn entry_inserted(&mut self, links: &mut Links, entry: u32, name: &[u8]) {
+        for id in self.links_named(links, name) {
+            links[id].set_source(entry);
+            self.by_source.insert(entry, links[id].name().clone());
         }
     }
 
     pub(super) fn entry_removed(&mut self, links: &mut Links, entry: u32) {
-        if let Some(route) = self.by_entry.get_mut(entry as usize) {
-            *route = NO_LINK;
-        }
-        self.ledger.forget_account(entry);
+        self.table.remove(entry).for_each(|peer| self.ledger.forget_account(peer));
         self.departed.remove(&entry);
-        if let Some(address) = self.by_source.remove(&entry) {
-            self.siblings(&address)
-                .iter()
-                .for_each(|sibling| links[sibling.id].set_source(NO_SOURCE));
+        self.inquiries.remove(&entry);
+        for id in
+            self.by_source.remove(&entry).map_or(Vec::new(), |it| self.links_named(links, &it))
+        {
+            links[id].set_source(NO_SOURCE);
         }
     }
 }

@@ -41,7 +41,7 @@ pub fn access(
         false => (bindings.read, Flags::READ, Run::EMPTY, local),
     };
     let report = || reporter.report(rma.context, Flags::RMA | kind, rma.flags);
-    match if len > 0 { likely_path((transport, id, link), 0, intent) } else { Path::Stream } {
+    match if len > 0 { likely_path((transport, id, link), intent) } else { Path::Stream } {
         Path::Stream => {}
         Path::ByKey if link.sender.may_skip_the_queue() => {
             let is_done =
@@ -97,10 +97,8 @@ pub fn serve(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> b
     let state = &mut *endpoint.state;
     let rights = if writes { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
     let range = RemoteSegment { key, address, len };
-    let target = endpoint.worker.regions.plain_run(range, rights, state.id());
-    let (Some((memory, counters)), Some(binding)) = (target, state.rx.contexts().first()) else {
-        return false;
-    };
+    let target = endpoint.worker.regions.plain_run(range, rights, state.rx.head());
+    let Some((memory, counters)) = target else { return false };
     if writes {
         let Some((payload, rest)) = rest.split_at_checked(len) else { return false };
         memory.write(payload);
@@ -112,7 +110,7 @@ pub fn serve(endpoint: &mut EndpointMut<'_>, id: LinkId, bytes: &mut &[u8]) -> b
     } else {
         return false;
     }
-    binding.counters.count(endpoint.resources, writes, len);
+    state.rx.own().counters.count(endpoint.resources, writes, len);
     counters.count(endpoint.resources, writes, len);
     true
 }

@@ -14,7 +14,7 @@ pub struct HeaderBits(u32);
 impl HeaderBits {
     const BITS: u32 = 24;
 
-    /// That of a tagged message for the first context.
+    /// That of a tagged message for the application's context.
     #[inline(always)]
     pub fn tagged(has_data: bool) -> Self {
         Self(Header::new(MESSAGE, TAGGED | flag(HAS_DATA, has_data), 0, 0).0 as u32)
@@ -117,7 +117,7 @@ pub fn split_message(bytes: &[u8]) -> Option<(Envelope, &[u8])> {
     Some((Envelope::decode(header, &mut Words(&head[WORD..])), rest))
 }
 
-/// A read or write of one segment of the first context, with no immediate data.
+/// A read or write of one segment, with no immediate data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PlainAccess {
     pub writes: bool,
@@ -185,7 +185,7 @@ mod tests {
     fn a_plain_access_and_its_result_have_the_general_heads() {
         let mut segments = [RemoteSegment::default(); SEGMENTS];
         segments[0] = RemoteSegment { key: 7, address: 9, len: 300 };
-        let remote = Remote { context: 0, len: 300, data: None, segments, count: 1 };
+        let remote = Remote { len: 300, data: None, segments, count: 1 };
         for (writes, frame) in [(true, Frame::Write(remote)), (false, Frame::Read(remote))] {
             let access = PlainAccess { writes, key: 7, address: 9, len: 300 };
             assert_eq!(access.head().as_flattened(), &*frame.encode());

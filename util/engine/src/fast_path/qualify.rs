@@ -75,7 +75,7 @@ pub fn is_plain_receive(flags: Flags) -> bool {
 /// The context for a message, unless that is the collectives', or an unknown sender is an error.
 #[inline(always)]
 pub(super) fn plain_context(rx: &RxBindings, context: usize) -> Option<&RxBinding> {
-    rx.contexts().get(context).filter(|_| !rx.reports_strangers())
+    (context == 0 && !rx.reports_strangers()).then(|| rx.own())
 }
 
 /// Whether a plain receive takes a payload without cutting it short.

@@ -10,6 +10,7 @@ use crate::completion::{RemoteCounters, Reporter};
 
 #[derive(Default)]
 pub struct PendingBindings {
+    pub is_enabled: bool,
     pub table: Option<TableId>,
     pub events: Option<Arc<Events>>,
     pub shared_rx: Option<Arc<EndpointHandle>>,

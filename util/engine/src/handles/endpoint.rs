@@ -8,8 +8,9 @@ use weft_api::{
 };
 use weft_domain::{Id, State};
 
+use super::instance::Instance;
 use super::setup::Setup;
-use super::{connection, options};
+use super::{Worker, connection, options};
 use crate::endpoint::outbound;
 use crate::engine::Engine;
 use crate::limits::{POSTED, UNANSWERED};
@@ -56,7 +57,7 @@ impl Endpoint for EndpointHandle {
     }
 
     fn enable(&self) -> Result<()> {
-        self.setup.enable().map(drop)
+        self.setup.enable()
     }
 
     fn address(&self) -> Result<Address> {
@@ -172,14 +173,14 @@ impl Endpoint for EndpointHandle {
         token: Token,
     ) -> Result<Arc<dyn Group>> {
         self.setup.poster()?;
-        let (id, worker) = (self.setup.endpoint()?, self.setup.worker());
+        let Instance { worker, id } = self.setup.family()?.head().clone();
         let own = worker.core().addressing().canonical(&self.address()?)?;
         let group = {
             let State { endpoints: Engine { set, groups, .. }, resources, .. } =
                 &mut *worker.lock();
             groups.join((set, resources), (id, &own), members, token)?
         };
-        Ok(Arc::new(GroupHandle { endpoint: self, group }))
+        Ok(Arc::new(GroupHandle { worker, group, _endpoint: self }))
     }
 
     fn tx_context(
@@ -200,8 +201,9 @@ impl Endpoint for EndpointHandle {
 }
 
 struct GroupHandle {
-    endpoint: Arc<EndpointHandle>,
+    worker: Worker,
     group: Id,
+    _endpoint: Arc<EndpointHandle>,
 }
 
 impl Group for GroupHandle {
@@ -212,6 +214,6 @@ impl Group for GroupHandle {
 
 impl Drop for GroupHandle {
     fn drop(&mut self) {
-        self.endpoint.setup.worker().lock().endpoints.groups.leave(self.group);
+        self.worker.lock().endpoints.groups.leave(self.group);
     }
 }

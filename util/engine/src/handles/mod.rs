@@ -7,6 +7,8 @@ mod connection;
 mod deferred;
 mod domain;
 mod endpoint;
+mod family;
+mod instance;
 mod options;
 mod poster;
 mod region;

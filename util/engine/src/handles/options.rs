@@ -43,8 +43,7 @@ pub fn set(setup: &Setup, option: EndpointOption, value: usize) -> Result<()> {
         // A lower limit is the application's promise, which we need not hold it to.
         (_, Some(limit)) if value <= limit => Ok(()),
         (_, Some(limit)) => Err(Errno::EINVAL.because(format!("{option} is at most {limit}"))),
-        (_, None) => (setup.with_endpoint(|endpoint| endpoint.parts().1.set_option(option, value)))
-            .unwrap_or(Err(Errno::ENOPROTOOPT.into())),
+        (_, None) => setup.family().or(Err(Errno::ENOPROTOOPT))?.set_option(option, value),
     }
 }
 
@@ -73,7 +72,10 @@ fn set_peer_to_peer(setup: &Setup, choice: usize) -> Result<()> {
         }
     };
     let allowed = wanted && weft_hmem::peer_to_peer_allowed();
-    setup.with_endpoint(|endpoint| endpoint.state.rendezvous.transfers.allow_peer_to_peer(allowed))
+    for member in setup.family()?.members() {
+        member.with(|endpoint| endpoint.state.rendezvous.transfers.allow_peer_to_peer(allowed));
+    }
+    Ok(())
 }
 
 fn permit_cuda(setup: &Setup, permitted: bool) -> Result<()> {

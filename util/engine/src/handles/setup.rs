@@ -2,37 +2,32 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
 
-use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{
-    Bind, Caps, EndpointType, Errno, Info, Protocol, QueueAttr, Resource, Result, RxAttr,
-    SHARED_CONTEXT, Token, downcast, headroom,
+    Bind, Caps, EndpointType, Errno, Info, QueueAttr, Resource, Result, RxAttr, SHARED_CONTEXT,
+    Token, downcast,
 };
-use weft_connect::{POLLING_STEP, Stopwatch, polling_pause};
 use weft_domain::{Events, State};
-use weft_runtime::service::Layer;
 
 use super::bindings::PendingBindings;
 use super::domain::DomainHandle;
 use super::endpoint::EndpointHandle;
+use super::family::Family;
+use super::instance::Instance;
 use super::poster::Poster;
 use super::{Retained, Worker, locked};
 use crate::completion::{
-    Bindings, CompletionRules, EndpointId, NO_ENDPOINT, Reporter, RxBinding, RxBindings, RxId,
-    TxId, is_target,
+    Bindings, CompletionRules, EndpointId, NO_ENDPOINT, Reporter, RxBinding, RxId, TxId,
 };
-use crate::endpoint::{Endpoint, EndpointSet, Occasion, Polled, contexts};
+use crate::endpoint::{Endpoint, Polled};
 use crate::engine::Engine;
 use crate::limits::CONTEXTS;
 use crate::message::RxContext;
 
-/// How long a context that closes waits for a direct transfer, before it ends the link.
-const TRANSFER_GRACE: Duration = Duration::from_secs(3);
-
 pub struct Setup {
-    /// Set, with `pending` locked, when it is enabled.
+    /// Set, with `pending` locked, when it is enabled, or for some contexts at their first use.
     poster: OnceLock<Poster>,
+    /// Before what is retained, since its endpoints name that until they have closed.
     role: Role,
     caps: Caps,
     pending: Mutex<PendingBindings>,
@@ -43,14 +38,14 @@ pub struct Setup {
 
 enum Role {
     Endpoint {
-        endpoint: EndpointId,
+        family: Family,
         info: Box<Info>,
         token: Token,
         /// For a scalable endpoint, how many transmit and receive contexts it has.
         contexts: Option<[usize; 2]>,
     },
-    /// The contexts of a scalable endpoint.
-    Tx(Arc<EndpointHandle>, TxId),
+    /// The contexts of a scalable endpoint, each with its index.
+    Tx(Arc<EndpointHandle>, usize),
     Rx(Arc<EndpointHandle>, usize),
     SharedTx,
     SharedRx(RxId),
@@ -68,7 +63,6 @@ impl Setup {
         token: Token,
         scalable: bool,
     ) -> Result<Self> {
-        headroom::charge(headroom::LARGE_OBJECT)?;
         let mut info = Box::new(info.clone());
         if info.endpoint.kind == EndpointType::UNSPEC {
             info.endpoint.kind = domain.info.endpoint.kind;
@@ -89,45 +83,14 @@ impl Setup {
         if info.caps.contains(Caps::HMEM) && domain.devices.is_none() {
             return Err(Errno::EINVAL.because("the domain was opened without FI_HMEM"));
         }
-        let mut incarnation = [0; 8];
-        getrandom(&mut incarnation, GetRandomFlags::empty())?;
-        let transport = Polled::new(domain.network.open(&info)?, domain.paths.poller);
+        let family = Family::open(&domain, &info, counts[1])?;
+        if scalable && info.caps.contains(Caps::RMA_EVENT) {
+            family.receivers().iter().for_each(|it| it.with(|it| it.state.rx.expect_counters()));
+        }
         // The request now belongs to the transport.
         info.handle = None;
-        let (caps, connected) = (info.caps, info.endpoint.kind == EndpointType::MSG);
-        let peer_to_peer = domain.devices.is_some() && weft_hmem::peer_to_peer_allowed();
-        let (worker, endpoint) =
-            domain.core.worker(|State { endpoints: Engine { set, .. }, resources }| {
-                let context = |_| {
-                    RxBinding::own(
-                        set.worker.rx_contexts.insert(resources.new_id(), RxContext::default()),
-                        Reporter::default(),
-                    )
-                };
-                let mut rx =
-                    RxBindings::new((0..counts[1]).map(context).collect(), caps, connected);
-                if scalable && caps.contains(Caps::RMA_EVENT) {
-                    rx.expect_counters();
-                }
-                let orders = (info.tx.msg_order | domain.info.tx.msg_order).into();
-                let layer = match domain.info.endpoint.protocol {
-                    _ if connected => Layer::Lower,
-                    Protocol::LNX | Protocol::MRAIL => Layer::Composite,
-                    _ => Layer::Upper,
-                };
-                let endpoint = set.open(
-                    (resources.new_id(), transport),
-                    rx,
-                    (layer, orders),
-                    u64::from_ne_bytes(incarnation),
-                );
-                set[endpoint].state.rendezvous.transfers.allow_peer_to_peer(peer_to_peer);
-                endpoint
-            })?;
-        if is_target(caps) {
-            domain.add_target(&worker);
-        }
-        let role = Role::Endpoint { endpoint, info, token, contexts: scalable.then_some(counts) };
+        let (caps, worker) = (info.caps, family.head().worker.clone());
+        let role = Role::Endpoint { family, info, token, contexts: scalable.then_some(counts) };
         Ok(Self::new(domain, worker, role, caps))
     }
 
@@ -146,7 +109,7 @@ impl Setup {
 
     /// A transmit or receive context of a scalable endpoint.
     pub fn context(parent: Arc<EndpointHandle>, index: usize, receives: bool) -> Result<Self> {
-        let Role::Endpoint { contexts: Some(counts), .. } = parent.setup.role else {
+        let Role::Endpoint { contexts: Some(counts), family, .. } = &parent.setup.role else {
             return Err(Errno::ENOSYS.because("only a scalable endpoint has contexts"));
         };
         let count = counts[usize::from(receives)];
@@ -155,11 +118,9 @@ impl Setup {
             return Err(Errno::EINVAL.because(fault));
         }
         let (domain, caps) = (parent.setup.domain.clone(), parent.setup.caps);
-        let worker = parent.setup.worker.clone();
-        static OPENED: AtomicU32 = AtomicU32::new(0);
-        let role = match receives {
-            true => Role::Rx(parent, index),
-            false => Role::Tx(parent, TxId(OPENED.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1)),
+        let (worker, role) = match receives {
+            true => (family.receivers()[index].worker.clone(), Role::Rx(parent, index)),
+            false => (domain.core.worker(|_| ())?.0, Role::Tx(parent, index)),
         };
         Ok(Self::new(domain, worker, role, caps))
     }
@@ -187,7 +148,8 @@ impl Setup {
         self.poster.get()
     }
 
-    /// The same, but a shared receive context is enabled by its first use.
+    /// The same, but a shared receive context is enabled by its first use. Only then, too, does a
+    /// transmit context choose its member, when it is known which are bound to its queue.
     #[inline(always)]
     pub fn poster(&self) -> Result<&Poster> {
         self.poster.get().map_or_else(|| self.enable_on_first_use(), Ok)
@@ -196,38 +158,58 @@ impl Setup {
     #[cold]
     #[inline(never)]
     fn enable_on_first_use(&self) -> Result<&Poster> {
-        match self.role {
-            Role::SharedRx(_) => self.enable(),
-            _ => Err(Errno::EOPBADSTATE.because("the endpoint is not enabled")),
+        let pending = &mut *locked(&self.pending);
+        match &self.role {
+            _ if self.poster.get().is_some() => {}
+            Role::SharedRx(_) => self.enable_with(pending)?,
+            Role::Tx(parent, index) if pending.is_enabled && parent.setup.enabled().is_some() => {
+                let info = parent.setup.info().expect("it is an endpoint");
+                let member =
+                    self.family()?.sender_for((&self.domain, info), (*index, &self.worker))?;
+                static OPENED: AtomicU32 = AtomicU32::new(0);
+                let tx = TxId(OPENED.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1);
+                self.start_posting(pending, (member.id, tx), None);
+            }
+            _ => {}
         }
+        self.poster.get().ok_or_else(|| Errno::EOPBADSTATE.because("the endpoint is not enabled"))
     }
 
-    /// The endpoint that it is, or is a context of.
-    pub fn endpoint(&self) -> Result<EndpointId> {
+    /// That of the endpoint that it is, or is a context of.
+    pub fn family(&self) -> Result<&Family> {
         match &self.role {
-            Role::Endpoint { endpoint, .. } => Ok(*endpoint),
-            Role::Tx(parent, _) | Role::Rx(parent, _) => parent.setup.endpoint(),
+            Role::Endpoint { family, .. } => Ok(family),
+            Role::Tx(parent, _) | Role::Rx(parent, _) => parent.setup.family(),
             Role::SharedTx | Role::SharedRx(_) => {
                 Err(Errno::EINVAL.because("a shared context is not an endpoint"))
             }
         }
     }
 
-    pub fn with_endpoint<T>(&self, act: impl FnOnce(&mut Endpoint) -> T) -> Result<T> {
-        let id = self.endpoint()?;
-        Ok(act(&mut self.worker.lock().endpoints.set[id]))
+    /// That family's head.
+    pub fn endpoint(&self) -> Result<EndpointId> {
+        Ok(self.family()?.head().id)
     }
 
-    /// Acts on the receive context that its options apply to.
-    pub fn with_rx<T>(&self, act: impl FnOnce(&mut RxContext) -> T) -> Option<T> {
-        let set = &mut self.worker.lock().endpoints.set;
-        let own = |index: usize| Some(set[self.endpoint().ok()?].state.rx.contexts()[index].rx);
-        let rx = match self.role {
-            Role::SharedRx(rx) => rx,
-            Role::Rx(_, index) => own(index)?,
-            _ => own(0)?,
-        };
-        Some(act(&mut set.worker.rx_contexts[rx]))
+    pub fn with_endpoint<T>(&self, act: impl FnOnce(&mut Endpoint) -> T) -> Result<T> {
+        Ok(self.family()?.head().with(act))
+    }
+
+    /// Acts on each receive context that its options apply to, and gives the last result.
+    pub fn with_rx<T>(&self, mut act: impl FnMut(&mut RxContext) -> T) -> Option<T> {
+        match self.role {
+            Role::SharedRx(rx) => {
+                Some(act(&mut self.worker.lock().endpoints.set.worker.rx_contexts[rx]))
+            }
+            Role::Rx(_, index) => Some(self.family().ok()?.receivers()[index].with_rx(act)),
+            _ => self
+                .family()
+                .ok()?
+                .receivers()
+                .iter()
+                .rev()
+                .fold(None, |_, it| Some(it.with_rx(&mut act))),
+        }
     }
 
     /// Keeps an object for as long as an operation posted here may name it.
@@ -240,7 +222,7 @@ impl Setup {
 
     pub fn bind(&self, resource: Resource, flags: Bind) -> Result<()> {
         let pending = &mut *locked(&self.pending);
-        if self.poster.get().is_some() {
+        if pending.is_enabled {
             return Err(Errno::EOPBADSTATE.because("the endpoint is already enabled"));
         }
         match resource {
@@ -249,17 +231,11 @@ impl Setup {
                 if pending.table.is_some() {
                     return Err(Errno::EINVAL.because("the endpoint already has an address vector"));
                 }
-                let table = *pending.table.insert(self.worker.bind_addresses(&vector));
-                if let Role::Endpoint { endpoint, .. } = self.role {
+                pending.table = Some(match &self.role {
                     // Contexts may be enabled, and post receives, before their endpoint is.
-                    let set = &mut self.worker.lock().endpoints.set;
-                    if !set[endpoint].state.is_connected() {
-                        set[endpoint].state.rx.bind_table(table);
-                        for binding in set[endpoint].state.rx.contexts().to_vec() {
-                            set.worker.rx_contexts[binding.rx].bind_table(table);
-                        }
-                    }
-                }
+                    Role::Endpoint { family, .. } => family.bind_addresses(&vector),
+                    _ => self.worker.bind_addresses(&vector),
+                });
                 self.retain(vector);
             }
             Resource::CompletionQueue(queue) => {
@@ -295,48 +271,62 @@ impl Setup {
         Ok(())
     }
 
-    pub fn enable(&self) -> Result<&Poster> {
-        let pending = &*locked(&self.pending);
-        if let Some(poster) = self.poster.get() {
-            return Ok(poster);
+    pub fn enable(&self) -> Result<()> {
+        self.enable_with(&mut locked(&self.pending))
+    }
+
+    fn enable_with(&self, pending: &mut PendingBindings) -> Result<()> {
+        if pending.is_enabled {
+            return Ok(());
         }
-        let (endpoint, rx) = match &self.role {
-            Role::Endpoint { endpoint, info, token, contexts } => {
-                let rx =
-                    self.enable_endpoint(*endpoint, info, *token, pending, contexts.is_some())?;
-                if contexts.is_some() { (NO_ENDPOINT, None) } else { (*endpoint, Some(rx)) }
+        let nowhere = (NO_ENDPOINT, TxId::default());
+        match &self.role {
+            Role::Endpoint { family, info, token, contexts } => {
+                let rx = self.enable_endpoint(family, info, *token, pending, contexts.is_some())?;
+                match contexts {
+                    Some(_) => self.start_posting(pending, nowhere, None),
+                    None => self.start_posting(pending, (family.head().id, nowhere.1), Some(rx)),
+                }
             }
-            Role::Tx(parent, _) => (parent.setup.endpoint()?, None),
-            Role::Rx(parent, index) => {
-                let (endpoint, engine) =
-                    (parent.setup.endpoint()?, &mut self.worker.lock().endpoints);
-                (NO_ENDPOINT, Some(bind_rx(&mut engine.set, endpoint, *index, pending)))
+            Role::Tx(..) => {}
+            Role::Rx(_, index) => {
+                let rx = self.family()?.receivers()[*index].bind_rx(pending);
+                self.start_posting(pending, nowhere, Some(rx));
             }
-            Role::SharedTx => (NO_ENDPOINT, None),
+            Role::SharedTx => self.start_posting(pending, nowhere, None),
             Role::SharedRx(rx) => {
                 if pending.recv.queue.is_some() {
                     self.with_rx(|context| context.bind_reporter(pending.recv));
                 }
-                (NO_ENDPOINT, Some(*rx))
+                self.start_posting(pending, nowhere, Some(*rx));
             }
-        };
+        }
+        pending.is_enabled = true;
+        Ok(())
+    }
+
+    fn start_posting(
+        &self,
+        pending: &PendingBindings,
+        (endpoint, tx): (EndpointId, TxId),
+        rx: Option<RxId>,
+    ) {
         let directed = [Caps::DIRECTED_RECV, Caps::DIRECTED_RECV | Caps::TAGGED_DIRECTED_RECV]
             .map(|caps| self.caps.intersects(caps));
-        let tx = if let Role::Tx(_, tx) = self.role { tx } else { TxId::default() };
         let [send, read, write] =
             [pending.send, pending.read, pending.write].map(|reporter| Reporter { tx, ..reporter });
         let rules = CompletionRules::Endpoint;
-        let bindings = Bindings { endpoint, rx, send, read, write, rules, directed, context: None };
+        let bindings = Bindings { endpoint, rx, send, read, write, rules, directed, context: 0 };
         if let Some(endpoint) = self.worker.lock().endpoints.set.get_mut(endpoint) {
             endpoint.state.tx.add(send);
         }
-        Ok(self.poster.get_or_init(|| Poster::new(bindings, self.worker.clone(), &self.domain)))
+        self.poster.get_or_init(|| Poster::new(bindings, self.worker.clone(), &self.domain));
     }
 
-    /// Returns the endpoint's first receive context.
+    /// Returns the head's receive context.
     fn enable_endpoint(
         &self,
-        endpoint: EndpointId,
+        family: &Family,
         info: &Info,
         token: Token,
         pending: &PendingBindings,
@@ -379,15 +369,20 @@ impl Setup {
             self.worker.feed(events);
         }
 
+        if scalable {
+            family.enable_later_members(&self.domain)?;
+        } else if shared.is_none() {
+            family.head().bind_rx(pending);
+        }
+
+        let endpoint = family.head().id;
         let State { endpoints: Engine { set, .. }, resources, .. } = &mut *self.worker.lock();
         set.enable(resources, endpoint)?;
         set[endpoint].state.bind_events(pending.events.clone().map(|queue| (queue, token)));
         if let Some((rx, reporter)) = shared {
-            set.worker.rx_contexts.remove(set[endpoint].state.rx.contexts()[0].rx);
+            set.worker.rx_contexts.remove(set[endpoint].state.rx.own().rx);
             let binding = RxBinding { rx, shared: true, reporter, counters: pending.remote };
-            set[endpoint].state.rx.bind_context(0, binding);
-        } else if !scalable {
-            bind_rx(set, endpoint, 0, pending);
+            set[endpoint].state.rx.bind_own(binding);
         }
         if let (Some(queue), Some(table)) = (collective_queue, pending.table) {
             let (mut context, reporter) =
@@ -400,12 +395,12 @@ impl Setup {
             );
             set[endpoint].state.rx.bind_collective(binding);
         }
-        Ok(set[endpoint].state.rx.contexts()[0].rx)
+        Ok(set[endpoint].state.rx.own().rx)
     }
 
     /// Joins a shared receive context. Returns that, and where this endpoint's messages are reported.
     fn share_with(&self, shared: &Self, pending: &PendingBindings) -> Result<(RxId, Reporter)> {
-        let id = shared.enable()?.bindings().rx.ok_or(Errno::EINVAL)?;
+        let id = shared.poster()?.bindings().rx.ok_or(Errno::EINVAL)?;
         let (reporter, borrows) = {
             let context = &mut self.worker.lock().endpoints.set.worker.rx_contexts[id];
             if context.table().zip(pending.table).is_some_and(|(theirs, ours)| theirs != ours) {
@@ -445,59 +440,6 @@ impl Setup {
         self.with_endpoint(|endpoint| endpoint.swap_transport(&mut transport))
     }
 
-    fn close_endpoint(&self, id: EndpointId) {
-        {
-            let State { endpoints: Engine { set, triggers, .. }, resources, .. } =
-                &mut *self.worker.lock();
-            set[id].state.bind_events(None);
-            for (index, binding) in (0..).zip(set[id].state.rx.contexts().to_vec()) {
-                if !binding.shared {
-                    set.worker.rx_contexts[binding.rx].discard_receives(resources);
-                    contexts::close_rx(&mut set[id].state, index, false);
-                }
-            }
-            triggers.forget(|bindings| bindings.endpoint == id);
-        }
-        self.worker.linger(|state, now| {
-            state.endpoints.set.part(&mut state.resources, id, Occasion::Close, now)
-        });
-        let State { endpoints: engine, resources, .. } = &mut *self.worker.lock();
-        engine.remove_endpoint(resources, id);
-    }
-
-    fn close_tx(&self, id: EndpointId, tx: TxId) {
-        let mut waited = None;
-        self.worker.linger(
-            |State { endpoints: Engine { set, triggers, groups }, resources }, now| {
-                triggers.forget(|bindings| bindings.send.tx == tx);
-                groups.disown(tx);
-                let waited = waited.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
-                let endpoint = &mut set.borrow(resources, id).0;
-                let is_reached = contexts::close_tx(endpoint, tx, waited >= TRANSFER_GRACE);
-                set.flush_output(resources, id);
-                is_reached.then(|| {
-                    resources.request_upkeep();
-                    polling_pause(waited)
-                })
-            },
-        );
-    }
-
-    fn close_rx(&self, id: EndpointId, index: usize) {
-        let mut waited = None;
-        self.worker.linger(|State { endpoints: Engine { set, triggers, .. }, resources }, now| {
-            if waited.is_none() {
-                let rx = set[id].state.rx.contexts()[index].rx;
-                triggers.forget(|bindings| bindings.rx == Some(rx));
-                set.worker.rx_contexts[rx].discard_receives(resources);
-            }
-            let waited = waited.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
-            let is_filling =
-                contexts::close_rx(&mut set[id].state, index as u8, waited >= TRANSFER_GRACE);
-            is_filling.then(|| polling_pause(waited))
-        });
-    }
-
     fn close_shared_rx(&self, rx: RxId) {
         let Engine { set, triggers, .. } = &mut self.worker.lock().endpoints;
         triggers.forget(|bindings| bindings.rx == Some(rx));
@@ -505,28 +447,17 @@ impl Setup {
     }
 }
 
-/// Binds one of an endpoint's own receive contexts, and returns it.
-fn bind_rx(
-    set: &mut EndpointSet,
-    endpoint: EndpointId,
-    index: usize,
-    pending: &PendingBindings,
-) -> RxId {
-    let bindings = &mut set[endpoint].state.rx;
-    let own = RxBinding::own(bindings.contexts()[index].rx, pending.recv);
-    bindings.bind_context(index, RxBinding { counters: pending.remote, ..own });
-    set.worker.rx_contexts[own.rx].bind_reporter(pending.recv);
-    own.rx
-}
-
 impl Drop for Setup {
     fn drop(&mut self) {
-        match (&self.role, self.enabled().and_then(|_| self.endpoint().ok())) {
-            (&Role::Endpoint { endpoint, .. }, _) => self.close_endpoint(endpoint),
-            (&Role::Tx(_, tx), Some(endpoint)) => self.close_tx(endpoint, tx),
-            (&Role::Rx(_, index), Some(endpoint)) => self.close_rx(endpoint, index),
-            (&Role::SharedRx(rx), _) => self.close_shared_rx(rx),
-            (Role::Tx(..) | Role::Rx(..) | Role::SharedTx, _) => {}
+        let bindings = self.enabled().map(Poster::bindings);
+        match (&self.role, bindings, self.family()) {
+            (Role::Tx(..), Some(bindings), _) => {
+                Instance { worker: self.worker.clone(), id: bindings.endpoint }
+                    .close_tx(bindings.send.tx);
+            }
+            (&Role::Rx(_, index), Some(_), Ok(family)) => family.receivers()[index].close_rx(),
+            (&Role::SharedRx(rx), ..) => self.close_shared_rx(rx),
+            _ => {}
         }
     }
 }

@@ -8,8 +8,8 @@ use crate::wire::Terms;
 
 #[derive(Default)]
 pub struct Grants {
-    /// How many of the peer's receive contexts allow direct accesses, once it has said.
-    contexts: Option<usize>,
+    /// Whether the peer allows direct accesses, once it has said.
+    are_allowed: Option<bool>,
     /// `None` while the answer is awaited.
     by_key: HashMap<u64, Option<Grant>>,
 }
@@ -31,14 +31,13 @@ pub enum Standing<'a> {
 }
 
 impl Grants {
-    pub fn set_contexts(&mut self, count: usize) {
-        self.contexts = Some(count);
+    pub fn set_allowed(&mut self, are_allowed: bool) {
+        self.are_allowed = Some(are_allowed);
     }
 
-    /// Whether accesses to that receive context may be direct, if the peer has said.
     #[inline(always)]
-    pub fn allow(&self, context: u8) -> Option<bool> {
-        self.contexts.map(|count| usize::from(context) < count)
+    pub fn are_allowed(&self) -> Option<bool> {
+        self.are_allowed
     }
 
     pub fn standing(&self, segment: RemoteSegment, right: Access) -> Standing<'_> {

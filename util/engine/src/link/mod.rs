@@ -37,8 +37,25 @@ pub use request::{Awaited, Kind, Request, ResultRoom};
 pub use sender::{CreditStatus, Needs, Sender};
 pub use table::Links;
 
+use crate::wire::Violation;
+
 /// A peer's canonical address, shared by whatever came from it.
 pub type PeerAddress = Arc<[u8]>;
+
+/// One of the engine's endpoints in another process, as this one knows it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Peer {
+    /// Its entry in the address vector, or `NO_SOURCE`.
+    pub entry: u32,
+    /// Zero, but for the later members of a scalable endpoint.
+    pub member: u8,
+}
+
+impl Peer {
+    pub fn head(entry: u32) -> Self {
+        Self { entry, member: 0 }
+    }
+}
 
 /// Tells a link from all others that its endpoint has had, since link numbers are used again.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,7 +89,12 @@ pub struct Link {
     phase: Phase,
     serial: Serial,
     address: PeerAddress,
+    /// What the peer goes by in address vectors, and which member of that endpoint it is.
+    name: PeerAddress,
+    member: u8,
     source: u32,
+    /// If the peer is the first member of a scalable endpoint, the addresses of the next ones.
+    members: Vec<PeerAddress>,
     has_opened: bool,
     /// The peer's, or zero until it has said.
     peer_incarnation: u64,
@@ -131,6 +153,28 @@ impl Link {
         self.source
     }
 
+    pub fn name(&self) -> &PeerAddress {
+        &self.name
+    }
+
+    pub fn peer(&self) -> Peer {
+        Peer { entry: self.source, member: self.member }
+    }
+
+    pub fn set_identity(&mut self, name: PeerAddress, peer: Peer) {
+        (self.name, self.source, self.member) = (name, peer.entry, peer.member);
+    }
+
+    /// The address of one of the peer's later members, if it has that one.
+    pub fn member_address(&self, member: u8) -> Option<&PeerAddress> {
+        self.members.get(usize::from(member).checked_sub(1)?)
+    }
+
+    pub fn member_arrived(&mut self, number: u8, address: &[u8]) -> Result<(), Violation> {
+        let is_next = usize::from(number) == self.members.len() + 1;
+        is_next.then(|| self.members.push(address.into())).ok_or("its members out of order")
+    }
+
     pub fn set_source(&mut self, source: u32) {
         self.source = source;
     }
@@ -138,6 +182,7 @@ impl Link {
     /// A connected endpoint learns its peer's own address only when the link opens.
     pub fn set_address(&mut self, address: &[u8]) {
         self.address = address.into();
+        self.name = self.address.clone();
     }
 
     #[inline(always)]

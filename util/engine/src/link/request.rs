@@ -322,8 +322,8 @@ impl Request {
 
     /// A write has gone directly. Says whether it has immediate data, which is then its frame.
     pub fn leave_notice(&mut self) -> bool {
-        let Remote { context, len, data: Some(data), .. } = self.remote() else { return false };
-        self.head = Frame::Notice { context, len, data }.encode();
+        let Remote { len, data: Some(data), .. } = self.remote() else { return false };
+        self.head = Frame::Notice { len, data }.encode();
         (self.kind, self.body_len, self.payload) = (Kind::Notice, 0, Buffer::default());
         true
     }

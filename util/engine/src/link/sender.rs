@@ -360,7 +360,7 @@ impl Sender {
     /// Whether a direct access on an idle link needs no word from the peer first.
     #[inline]
     pub fn may_skip_the_queue(&self) -> bool {
-        self.grants.allow(0) == Some(true)
+        self.grants.are_allowed() == Some(true)
             && self.is_quiet()
             && !self.probing.would_probe(self.messages_posted(), self.orders.access_after_message)
     }

@@ -58,8 +58,11 @@ impl Links {
         self.slots[index] = Some(Box::new(Link {
             phase: Phase::Connecting,
             serial: Serial(self.opened),
+            name: address.clone(),
             address,
+            member: 0,
             source,
+            members: Vec::new(),
             has_opened: false,
             peer_incarnation: 0,
             peer_has_parted: false,

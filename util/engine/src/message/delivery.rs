@@ -3,7 +3,7 @@
 use weft_api::{Completion, Flags};
 use weft_transport::LinkId;
 
-use crate::completion::{EndpointId, Report, RxId};
+use crate::completion::{COLLECTIVE_CONTEXT, EndpointId, Report, RxId};
 use crate::link::{Link, Links, PeerAddress, Serial};
 use crate::memory::Buffer;
 use crate::wire::Envelope;
@@ -21,7 +21,7 @@ pub struct Origin {
 
 impl Origin {
     pub fn new(endpoint: EndpointId, id: LinkId, link: &Link) -> Self {
-        let (serial, address, source) = (link.serial(), link.address().clone(), link.source());
+        let (serial, address, source) = (link.serial(), link.name().clone(), link.source());
         Self { endpoint, link: id, serial, address, source }
     }
 
@@ -49,10 +49,10 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    /// Lets go of the buffer and the report, if the message is for that receive context, and says
+    /// Lets go of the buffer and the report, if the message is not for a collective, and says
     /// whether it is. The payload still comes, and is dropped.
-    pub fn disown(&mut self, context: u8) -> bool {
-        let is_chosen = self.envelope.context == context;
+    pub fn disown(&mut self) -> bool {
+        let is_chosen = self.envelope.context != COLLECTIVE_CONTEXT;
         if is_chosen {
             (self.buffer, self.report) = (Buffer::nowhere(self.buffer.len()), Report::default());
         }

@@ -62,7 +62,7 @@ impl Pause {
         contexts: &IdMap<RxContext>,
         resources: &Resources,
     ) -> bool {
-        let Some(&RxBinding { rx, reporter, .. }) = rx.contexts().first() else { return false };
+        let &RxBinding { rx, reporter, .. } = rx.own();
         let newest = reporter.queue.and_then(|queue| resources[queue].newest());
         let Some((&Completion { flags, .. }, number)) = newest else { return false };
         flags.contains(Flags::RECV)

@@ -371,11 +371,11 @@ impl Rendezvous {
         receives.map(|receive| receive.delivery).collect()
     }
 
-    /// [Disowns](Delivery::disown) a context's receives. Returns the links whose transport is still
+    /// [Disowns](Delivery::disown) the application's receives. Returns the links whose transport is still
     /// filling some of them.
-    pub fn disown_receives(&mut self, context: u8) -> Vec<LinkId> {
-        self.receives.iter_mut().for_each(|(_, receive)| _ = receive.delivery.disown(context));
-        self.transfers.disown_receives(context)
+    pub fn disown_receives(&mut self) -> Vec<LinkId> {
+        self.receives.iter_mut().for_each(|(_, receive)| _ = receive.delivery.disown());
+        self.transfers.disown_receives()
     }
 
     /// Whether any receive waits for its payload.

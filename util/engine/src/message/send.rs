@@ -63,17 +63,16 @@ impl<'a> Outgoing<'a> {
         [wanted, Needs { credits: Credits::ANNOUNCEMENT, is_patient, ..wanted }]
     }
 
-    /// The request for a link that has room. It goes to the peer's receive context `context`.
+    /// The request for a link that has room.
     #[inline(always)]
     pub fn into_request(
         self,
-        (bindings, context): (&Bindings, u8),
+        bindings: &Bindings,
         (transport, id, link): (&mut dyn Transport, LinkId, &Link),
         (rendezvous, registrations): (&mut Rendezvous, &mut Registrations),
     ) -> Request {
         let (Message { tag, data, flags, .. }, len) = (*self.message, self.payload.len());
-        let context = bindings.context.unwrap_or(context);
-        let envelope = Envelope { context, ..envelope(len, tag, data, flags) };
+        let envelope = Envelope { context: bindings.context, ..envelope(len, tag, data, flags) };
         let (report, ack) = (send_report(bindings, self.message), self.wants_ack());
         let request = |head| Request::message(report, head, *self.payload, flags, ack);
         let eager = Frame::Message { envelope, ack };

@@ -194,14 +194,14 @@ impl Transfers {
         taken
     }
 
-    /// [Disowns](super::Delivery::disown) a context's receives. Returns the links whose transport
+    /// [Disowns](super::Delivery::disown) the application's receives. Returns the links whose transport
     /// is still filling some of them.
-    pub(super) fn disown_receives(&mut self, context: u8) -> Vec<LinkId> {
+    pub(super) fn disown_receives(&mut self) -> Vec<LinkId> {
         let mut filling = Vec::new();
         for (_, (_, transfer)) in &mut self.slots {
             let is_fetching = matches!(transfer, Transfer::Fetching(_));
             if let Transfer::Starting(receive, _) | Transfer::Fetching(receive) = transfer
-                && receive.delivery.disown(context)
+                && receive.delivery.disown()
                 && is_fetching
             {
                 filling.push(receive.delivery.origin.link);

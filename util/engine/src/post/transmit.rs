@@ -35,11 +35,11 @@ pub fn send(
     if !message.flags.contains(Flags::SILENT) {
         bindings.send.admit(resources, set.worker.holds_senders_back)?;
     }
-    let (id, context) =
+    let id =
         find_link_with_room(set, resources, bindings.endpoint, message.peer, outgoing.needs())?;
     let (EndpointMut { state, worker, .. }, transport) = set.borrow(resources, bindings.endpoint);
     let (link, long) = (&state.links[id], (&mut state.rendezvous, &mut worker.registrations));
-    let request = outgoing.into_request((bindings, context), (transport, id, link), long);
+    let request = outgoing.into_request(bindings, (transport, id, link), long);
     if link.receiver.credits.should_piggyback() {
         state.links.repay(id);
     }
@@ -102,16 +102,16 @@ fn access(
     if !operation.flags().contains(Flags::SILENT) {
         bindings.send.admit(resources, set.worker.holds_senders_back)?;
     }
-    let (id, context) =
+    let id =
         find_link_with_room(set, resources, endpoint, operation.peer(), [operation.needs(); 2])?;
     let flags = operation.flags();
     let (state, transport) = set[endpoint].parts();
     let link = &state.links[id];
     let is_streamed = operation.intent().filter(|_| state.has_plane()).is_none_or(|intent| {
-        link.is_clear() && likely_path((transport, id, link), context, intent) == Path::Stream
+        link.is_clear() && likely_path((transport, id, link), intent) == Path::Stream
     });
     let batches = !is_streamed && flags.contains(Flags::MORE) && link.sender.queued() + 1 < BATCH;
-    let request = operation.into_request(context, is_streamed, &mut set.worker.pool)?;
+    let request = operation.into_request(is_streamed, &mut set.worker.pool)?;
     if is_streamed {
         start(set, resources, (endpoint, id), request, flags);
         return Ok(());
@@ -130,8 +130,8 @@ fn no_transmit() -> weft_api::Error {
     Errno::EOPNOTSUPP.because("this context does not transmit")
 }
 
-/// Finds the peer's link and receive context. If the link has less room than is wanted, the
-/// endpoint is polled once, after which the least will do.
+/// Finds the peer's link. If that is not yet known, or has less room than is wanted, the endpoint
+/// is polled once, after which the least will do.
 #[inline(always)]
 fn find_link_with_room(
     set: &mut EndpointSet,
@@ -139,23 +139,23 @@ fn find_link_with_room(
     endpoint: EndpointId,
     peer: PeerId,
     [wanted, least]: [Needs; 2],
-) -> Result<(LinkId, u8)> {
+) -> Result<LinkId> {
     set.unpark(resources, endpoint);
     for (needs, polls) in [(wanted, false), (least, true)] {
         if polls {
             set.poll(resources, endpoint);
         }
         let (mut endpoint, transport) = set.borrow(resources, endpoint);
-        let (id, context) = endpoint.route(transport, peer)?;
+        let Some(id) = endpoint.route(transport, peer)? else { continue };
         let links = &endpoint.state.links;
         if !links[id].sender.has_room(needs) {
             continue;
         }
         if links.has_spare_request() && (!needs.copy || links[id].is_idle()) {
-            return Ok((id, context));
+            return Ok(id);
         }
         match headroom::charge(size_of::<Request>() + if needs.copy { INJECT } else { 0 }) {
-            Ok(()) => return Ok((id, context)),
+            Ok(()) => return Ok(id),
             Err(error) if links[id].sender.requests() == 0 => return Err(error),
             // Those ahead of it free memory as they end.
             Err(_) => {}

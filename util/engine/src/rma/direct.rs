@@ -61,17 +61,16 @@ pub(super) fn intent(writes: bool, local: &Buffer, remote: &Remote) -> Intent {
     }
 }
 
-/// The way that an access to that receive context would try, if it is next on its link. The stream
+/// The way that an access would try, if it is next on its link. The stream
 /// is sure.
 #[inline(always)]
 pub fn likely_path(
     (transport, id, link): (&mut dyn Transport, LinkId, &Link),
-    context: u8,
     intent: Intent,
 ) -> Path {
     let is_quiet = !link.sender.answers.awaits_access();
     if !link.sender.is_quiet() && intent.len <= INJECT
-        || link.sender.grants.allow(context) == Some(false)
+        || link.sender.grants.are_allowed() == Some(false)
     {
         return Path::Stream;
     }
@@ -137,7 +136,7 @@ impl Initiator<'_> {
         let (request, is_quiet) = (sender.undecided(), !sender.answers.awaits_access());
         let wait_if = |waits| if waits { Choice::Wait } else { Choice::Stream };
         let until_answered = wait_if(remote.len > INJECT);
-        match sender.grants.allow(remote.context) {
+        match sender.grants.are_allowed() {
             _ if sender.is_parting() => return Choice::Stream,
             None => return wait_if(!request.is_inject()),
             Some(true) if sender.is_quiet() || remote.len > INJECT => {}
@@ -169,7 +168,7 @@ impl Initiator<'_> {
                 Standing::Unknown | Standing::Denied => return Choice::Stream,
             }
         }
-        let has_probed = self.probe(id, remote.context);
+        let has_probed = self.probe(id);
         let sender = &mut self.links[id].sender;
         if lacks_grant {
             sender.note_asked();
@@ -188,19 +187,19 @@ impl Initiator<'_> {
     }
 
     /// Sends a probe if one is needed, and says whether it was.
-    fn probe(&mut self, id: LinkId, context: u8) -> bool {
+    fn probe(&mut self, id: LinkId) -> bool {
         let is_needed = self.links[id].sender.probing.take_due();
         if is_needed {
-            self.send_probe(id, context);
+            self.send_probe(id);
         }
         is_needed
     }
 
-    /// Nobody is told of its outcome, so the context need not exist.
-    pub fn send_probe(&mut self, id: LinkId, context: u8) {
+    /// Nobody is told of its outcome.
+    pub fn send_probe(&mut self, id: LinkId) {
         let (report, result) = (Report::default(), ResultRoom::NONE);
         self.links[id].sender.answers.await_access(Awaited { report, len: 0, result });
-        self.links.reply(id, Frame::Read(Remote::nothing(context)));
+        self.links.reply(id, Frame::Read(Remote::nothing()));
     }
 
     fn start(&mut self, plane: &mut dyn RemoteMemory, id: LinkId, remote: &Remote) {

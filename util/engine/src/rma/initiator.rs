@@ -68,7 +68,7 @@ impl<'a> Operation<'a> {
         check_length(len, flags)?;
         let data = flags.contains(Flags::REMOTE_CQ_DATA).then_some(rma.data);
         let segments = trim(rma.remote, len)?;
-        let remote = Remote { context: 0, len, data, segments, count: rma.remote.len() };
+        let remote = Remote { len, data, segments, count: rma.remote.len() };
         Ok(Self { peer, flags, remote, report: reporter.report(rma.context, kind, flags), local })
     }
 
@@ -95,10 +95,10 @@ impl<'a> Operation<'a> {
         (local.len() > 0).then(|| super::direct::intent(writes, local, &self.remote))
     }
 
-    /// The request, for the peer's receive context `context`. Reading a device can fail.
+    /// The request. Reading a device can fail.
     #[inline(always)]
-    pub fn into_request(self, context: u8, is_streamed: bool, pool: &mut Pool) -> Result<Request> {
-        let (remote, len) = (Remote { context, ..self.remote }, self.remote.len);
+    pub fn into_request(self, is_streamed: bool, pool: &mut Pool) -> Result<Request> {
+        let (remote, len) = (self.remote, self.remote.len);
         let request = |frame: Frame<'_>, payload, result| {
             let awaited = Awaited { report: self.report, len, result };
             Request::access(awaited, frame.encode(), payload, self.flags)

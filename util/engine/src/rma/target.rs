@@ -53,17 +53,16 @@ impl Immediates {
 }
 
 impl Target<'_> {
-    /// Checks that the receive context exists, and has room for the immediate data.
-    fn check_context(&self, context: u8, data: Option<u64>) -> Result<(), Errno> {
-        let binding = self.rx.contexts().get(usize::from(context)).ok_or(Errno::EADDRNOTAVAIL)?;
-        let queue = data.and(binding.reporter.queue);
+    /// Checks that there is room for the immediate data.
+    fn check_room(&self, data: Option<u64>) -> Result<(), Errno> {
+        let queue = data.and(self.rx.own().reporter.queue);
         let is_full = queue.is_some_and(|queue| self.resources[queue].holds_successes(UNREAD));
         if is_full { Err(Errno::EOVERRUN) } else { Ok(()) }
     }
 
     fn check(&mut self, remote: &Remote, rights: Access) -> Result<Span, Errno> {
-        self.check_context(remote.context, remote.data)?;
-        self.regions.check(remote, rights, self.endpoint).inspect_err(|errno| {
+        self.check_room(remote.data)?;
+        self.regions.check(remote, rights, self.rx.head()).inspect_err(|errno| {
             let (len, address) = (remote.len, remote.segments[0].address);
             tracing::info!("refused a peer's access to {len} bytes at {address:#x}: {errno}");
         })
@@ -108,10 +107,10 @@ impl Target<'_> {
     }
 
     /// A write of `len` bytes has gone directly, and this is its immediate data.
-    pub fn notice_arrived(&mut self, id: LinkId, context: u8, len: usize, data: u64) {
-        let outcome = self.check_context(context, Some(data));
+    pub fn notice_arrived(&mut self, id: LinkId, len: usize, data: u64) {
+        let outcome = self.check_room(Some(data));
         if outcome.is_ok() {
-            self.report(id, context, (Flags::RMA | Flags::REMOTE_WRITE, len, data));
+            self.report(id, (Flags::RMA | Flags::REMOTE_WRITE, len, data));
         }
         self.links.replies(id).answer(outcome);
     }
@@ -198,7 +197,7 @@ impl Target<'_> {
                 self.count(id, remote, &span, (Flags::RMA, false));
             }
             Ok(span) => {
-                let counters = self.rx.contexts()[usize::from(remote.context)].counters;
+                let counters = self.rx.own().counters;
                 replies.push_read(self.long.add_read(span, counters, len), len);
             }
             Err(errno) => replies.answer(Err(errno)),
@@ -278,17 +277,16 @@ impl Target<'_> {
     /// Counts an access that has been made, and reports its immediate data.
     #[inline]
     fn count(&mut self, id: LinkId, remote: &Remote, span: &Span, (kind, wrote): (Flags, bool)) {
-        let binding = &self.rx.contexts()[usize::from(remote.context)];
-        binding.counters.count(self.resources, wrote, remote.len);
+        self.rx.own().counters.count(self.resources, wrote, remote.len);
         self.regions.count(span, self.resources, wrote);
         if let Some(data) = remote.data {
             let direction = if wrote { Flags::REMOTE_WRITE } else { Flags::REMOTE_READ };
-            self.report(id, remote.context, (kind | direction, remote.len, data));
+            self.report(id, (kind | direction, remote.len, data));
         }
     }
 
-    fn report(&mut self, id: LinkId, context: u8, (flags, len, data): (Flags, usize, u64)) {
-        let Some(queue) = self.rx.contexts()[usize::from(context)].reporter.queue else { return };
+    fn report(&mut self, id: LinkId, (flags, len, data): (Flags, usize, u64)) {
+        let Some(queue) = self.rx.own().reporter.queue else { return };
         let flags = flags | Flags::REMOTE_CQ_DATA;
         let entry = Completion { flags, len, data, ..Completion::default() };
         let source = self.rx.name_of(self.resources, self.links[id].source());

@@ -45,9 +45,10 @@ const ASK: u8 = 24;
 const GRANT: u8 = 25;
 const REVOKE: u8 = 26;
 const RELEASE: u8 = 27;
+const MEMBER: u8 = 28;
 /// One more than the last kind.
 #[cfg(test)]
-const KINDS: u8 = 28;
+const KINDS: u8 = 29;
 
 const PADDING_SIZE: usize = 4 * WORD;
 /// A payload this long may get padding before its frame.
@@ -81,7 +82,6 @@ pub struct Envelope {
 /// The memory that a remote access names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Remote {
-    pub context: u8,
     /// The sum of the segments' lengths.
     pub len: usize,
     pub data: Option<u64>,
@@ -191,7 +191,6 @@ pub enum Frame<'a> {
     },
     /// The immediate data of a write of `len` bytes that went directly, and has ended.
     Notice {
-        context: u8,
         len: usize,
         data: u64,
     },
@@ -242,11 +241,18 @@ pub enum Frame<'a> {
     },
     /// The sender's requests take this link from now on.
     Route(RouteClaim),
-    /// The first frame in each direction, between endpoints that are not connected.
+    /// A member of a scalable endpoint says first which it is, with the name of the whole. The one
+    /// that has that name gives instead the address of each other that receives.
+    Member {
+        number: u8,
+        is_sender: bool,
+        address: &'a [u8],
+    },
+    /// It follows those in each direction, between endpoints that are not connected.
     Open {
         incarnation: u64,
-        /// How many of its receive contexts need not hear of reads and writes.
-        direct_contexts: usize,
+        /// Whether it need not hear of reads and writes.
+        allows_direct: bool,
     },
     /// Answers a claim that counts earlier messages: how many of them never arrived.
     Gap {
@@ -317,6 +323,7 @@ impl Header {
             CLEAR_TO_SEND | UNEXPECTED | DATA | REPLY | ACK | CREDIT => 2,
             OPEN | GAP | HANDOVER | GOODBYE => 2,
             PIECE | DEFERRED | RESULT | RESULT_END | NOTICE | ASK | REVOKE | RELEASE => 2,
+            MEMBER => 2 + GRANT_LIMIT / WORD,
             GRANT => 4 + GRANT_LIMIT / WORD,
             ROUTE => 5,
             PADDING => PADDING_SIZE / WORD,
@@ -364,13 +371,13 @@ impl Envelope {
 
 impl Remote {
     /// An access to no region.
-    pub fn nothing(context: u8) -> Self {
-        Self { context, len: 0, data: None, segments: Default::default(), count: 0 }
+    pub fn nothing() -> Self {
+        Self { len: 0, data: None, segments: Default::default(), count: 0 }
     }
 
     fn encode(&self, kind: u8, head: &mut Head) {
         let flags = flag(HAS_DATA, self.data.is_some()) | (self.count as u8) << COUNT_SHIFT;
-        head.push([Header::new(kind, flags, self.context, self.len).0]);
+        head.push([Header::new(kind, flags, 0, self.len).0]);
         // The first segment's length is what the others leave.
         head.push([self.segments[0].key, self.segments[0].address]);
         for segment in self.segments[..self.count].iter().skip(1) {
@@ -397,7 +404,7 @@ impl Remote {
             return Err("an access without a segment");
         }
         let data = header.has(HAS_DATA).then(|| words.next());
-        Ok(Self { context: header.context(), len, data, segments, count })
+        Ok(Self { len, data, segments, count })
     }
 }
 
@@ -466,8 +473,12 @@ impl<'a> Frame<'a> {
                 head.push([control(ROUTE, false, number), incarnation, alias]);
                 head.push([earlier.incarnation, earlier.count]);
             }
-            Self::Open { incarnation, direct_contexts } => {
-                head.push([control(OPEN, false, direct_contexts), incarnation])
+            Self::Member { number, is_sender, address } => {
+                head.push([control(MEMBER, is_sender, address.len()), number.into()]);
+                head.push_grant(address);
+            }
+            Self::Open { incarnation, allows_direct } => {
+                head.push([control(OPEN, allows_direct, 0), incarnation])
             }
             Self::Gap { lost } => head.push([control(GAP, false, 0), lost]),
             Self::Handover { send, len } => head.push([control(HANDOVER, false, len), send.into()]),
@@ -482,9 +493,7 @@ impl<'a> Frame<'a> {
             }
             Self::LongWrite(remote) => remote.encode(LONG_WRITE, &mut head),
             Self::Piece { len } => head.push([control(PIECE, false, len), 0]),
-            Self::Notice { context, len, data } => {
-                head.push([Header::new(NOTICE, 0, context, len).0, data]);
-            }
+            Self::Notice { len, data } => head.push([control(NOTICE, false, len), data]),
             Self::Reply { len } => head.push([control(REPLY, false, len), 0]),
             Self::Deferred => head.push([control(DEFERRED, false, 0), 0]),
             Self::Result { len } => head.push([control(RESULT, false, len), 0]),
@@ -559,7 +568,12 @@ impl<'a> Frame<'a> {
                 alias: words.next(),
                 earlier: Tally { incarnation: words.next(), count: words.next() },
             }),
-            OPEN => Self::Open { incarnation: words.next(), direct_contexts: len },
+            MEMBER => {
+                let number = words.next() as u8;
+                let address = words.0.get(..len).ok_or("an overlong address")?;
+                Self::Member { number, is_sender: mark, address }
+            }
+            OPEN => Self::Open { incarnation: words.next(), allows_direct: mark },
             GAP => Self::Gap { lost: words.next() },
             HANDOVER => Self::Handover { send: words.halves().0, len },
             GOODBYE => Self::Goodbye,
@@ -580,7 +594,7 @@ impl<'a> Frame<'a> {
             }
             LONG_WRITE => Self::LongWrite(Remote::decode(header, &mut words)?),
             PIECE => Self::Piece { len },
-            NOTICE => Self::Notice { context: header.context(), len, data: words.next() },
+            NOTICE => Self::Notice { len, data: words.next() },
             REPLY => Self::Reply { len },
             DEFERRED => Self::Deferred,
             RESULT => Self::Result { len },

@@ -11,7 +11,7 @@ mod transport;
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use weft_api::{
@@ -44,20 +44,22 @@ fn number(address: &[u8]) -> Result<u16> {
 /// Endpoints are numbered from zero as they open, unless they ask for an [`address`]. Its domains
 /// have no service thread.
 #[derive(Clone)]
-pub struct World(Arc<Mutex<State>>);
+pub struct World(Arc<Mutex<State>>, Leases);
+
+/// They are apart from the state, since grants are made while that is locked.
+type Leases = Arc<Mutex<Vec<Weak<()>>>>;
 
 struct State {
     links: Links,
     /// The armed hosts, with their eventfds.
     sleepers: BTreeMap<HostKey, Arc<OwnedFd>>,
-    leases: Vec<std::sync::Weak<()>>,
 }
 
 impl World {
     /// An empty network.
     pub fn new(seed: u64, conditions: Conditions) -> Self {
         let links = Links::new(Medium::new(seed, conditions));
-        Self(Arc::new(Mutex::new(State { links, sleepers: BTreeMap::new(), leases: Vec::new() })))
+        Self(Arc::new(Mutex::new(State { links, sleepers: BTreeMap::new() })), Leases::default())
     }
 
     /// Opens an endpoint's transport, with that number or with the next.
@@ -132,7 +134,7 @@ impl World {
 
     /// How many grants of regions have a lease that has not ended.
     pub fn leases(&self) -> usize {
-        self.with(|state| state.leases.iter().filter(|lease| lease.strong_count() > 0).count())
+        self.1.lock().unwrap().iter().filter(|lease| lease.strong_count() > 0).count()
     }
 
     /// How many payloads are exposed, and not yet revoked.

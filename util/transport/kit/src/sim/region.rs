@@ -43,7 +43,7 @@ impl Registered for Region {
     }
 
     fn grant(&self, room: &mut [u8; GRANT_LIMIT], lease: &Lease) -> Option<usize> {
-        self.world.with(|state| state.leases.push(lease.watch()));
+        self.world.1.lock().unwrap().push(lease.watch());
         let grant = self.number.to_le_bytes();
         room[..grant.len()].copy_from_slice(&grant);
         Some(grant.len())

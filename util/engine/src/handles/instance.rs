@@ -1,0 +1,146 @@
+//! One of the engine's endpoints, as a handle reaches it: through its worker's lock.
+
+use std::time::Duration;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use weft_api::{EndpointType, Info, Protocol, Result, headroom};
+use weft_connect::{POLLING_STEP, Stopwatch, polling_pause};
+use weft_domain::{AddressVectorHandle, State, TableId};
+use weft_runtime::service::Layer;
+
+use super::Worker;
+use super::bindings::PendingBindings;
+use super::domain::DomainHandle;
+use crate::completion::{EndpointId, Reporter, RxBinding, RxBindings, RxId, TxId, is_target};
+use crate::endpoint::{Endpoint, Occasion, Polled, contexts};
+use crate::engine::Engine;
+use crate::message::RxContext;
+
+/// How long a context that closes waits for a direct transfer, before it ends the link.
+const TRANSFER_GRACE: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub struct Instance {
+    pub worker: Worker,
+    pub id: EndpointId,
+}
+
+impl Instance {
+    /// Opens one in a worker of its own. A later member of a scalable endpoint has its `head`.
+    pub fn open(domain: &DomainHandle, info: &Info, head: Option<EndpointId>) -> Result<Self> {
+        headroom::charge(headroom::LARGE_OBJECT)?;
+        let mut incarnation = [0; 8];
+        getrandom(&mut incarnation, GetRandomFlags::empty())?;
+        let transport = Polled::new(domain.network.open(info)?, domain.paths.poller);
+        let connected = info.endpoint.kind == EndpointType::MSG;
+        let peer_to_peer = domain.devices.is_some() && weft_hmem::peer_to_peer_allowed();
+        let orders = (info.tx.msg_order | domain.info.tx.msg_order).into();
+        let layer = match domain.info.endpoint.protocol {
+            _ if connected => Layer::Lower,
+            Protocol::LNX | Protocol::MRAIL => Layer::Composite,
+            _ => Layer::Upper,
+        };
+        let (worker, id) =
+            domain.core.worker(|State { endpoints: Engine { set, .. }, resources }| {
+                let rx = set.worker.rx_contexts.insert(resources.new_id(), RxContext::default());
+                let (id, own) = (resources.new_id(), RxBinding::own(rx, Reporter::default()));
+                let rx = RxBindings::new(head.unwrap_or(id), own, info.caps, connected);
+                set.open((id, transport), rx, (layer, orders), u64::from_ne_bytes(incarnation));
+                set[id].state.rendezvous.transfers.allow_peer_to_peer(peer_to_peer);
+                id
+            })?;
+        if is_target(info.caps) {
+            domain.add_target(&worker);
+        }
+        Ok(Self { worker, id })
+    }
+
+    pub fn with<T>(&self, act: impl FnOnce(&mut Endpoint) -> T) -> T {
+        act(&mut self.worker.lock().endpoints.set[self.id])
+    }
+
+    pub fn with_rx<T>(&self, act: impl FnOnce(&mut RxContext) -> T) -> T {
+        let set = &mut self.worker.lock().endpoints.set;
+        let rx = set[self.id].state.rx.own().rx;
+        act(&mut set.worker.rx_contexts[rx])
+    }
+
+    pub fn bind_addresses(&self, vector: &AddressVectorHandle<Engine>) -> TableId {
+        let table = self.worker.bind_addresses(vector);
+        if !self.with(|endpoint| endpoint.state.is_connected()) {
+            self.with(|endpoint| endpoint.state.rx.bind_table(table));
+            self.with_rx(|context| context.bind_table(table));
+        }
+        table
+    }
+
+    /// Has its own receive context report to these, and returns that.
+    pub fn bind_rx(&self, pending: &PendingBindings) -> RxId {
+        let set = &mut self.worker.lock().endpoints.set;
+        let bindings = &mut set[self.id].state.rx;
+        let own = RxBinding::own(bindings.own().rx, pending.recv);
+        bindings.bind_own(RxBinding { counters: pending.remote, ..own });
+        set.worker.rx_contexts[own.rx].bind_reporter(pending.recv);
+        own.rx
+    }
+
+    pub fn enable(&self) -> Result<()> {
+        let State { endpoints: Engine { set, .. }, resources } = &mut *self.worker.lock();
+        if set[self.id].state.is_enabled() { Ok(()) } else { set.enable(resources, self.id) }
+    }
+
+    /// Lets go of the application's operations, and begins to part.
+    pub fn begin_close(&self) {
+        self.worker.linger(|State { endpoints: Engine { set, triggers, .. }, resources }, now| {
+            set[self.id].state.bind_events(None);
+            if let RxBinding { rx, shared: false, .. } = *set[self.id].state.rx.own() {
+                set.worker.rx_contexts[rx].discard_receives(resources);
+                contexts::close_rx(&mut set[self.id].state, false);
+            }
+            triggers.forget(|bindings| bindings.endpoint == self.id);
+            set.part(resources, self.id, Occasion::Close, now);
+            None
+        });
+    }
+
+    /// Waits until it has parted, and takes it out.
+    pub fn finish_close(&self) {
+        self.worker.linger(|state, now| {
+            state.endpoints.set.part(&mut state.resources, self.id, Occasion::Close, now)
+        });
+        let State { endpoints: engine, resources } = &mut *self.worker.lock();
+        engine.remove_endpoint(resources, self.id);
+    }
+
+    pub fn close_tx(&self, tx: TxId) {
+        let mut waited = None;
+        self.worker.linger(
+            |State { endpoints: Engine { set, triggers, groups }, resources }, now| {
+                triggers.forget(|bindings| bindings.send.tx == tx);
+                groups.disown(tx);
+                let waited = waited.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
+                let endpoint = &mut set.borrow(resources, self.id).0;
+                let is_reached = contexts::close_tx(endpoint, tx, waited >= TRANSFER_GRACE);
+                set.flush_output(resources, self.id);
+                is_reached.then(|| {
+                    resources.request_upkeep();
+                    polling_pause(waited)
+                })
+            },
+        );
+    }
+
+    pub fn close_rx(&self) {
+        let mut waited = None;
+        self.worker.linger(|State { endpoints: Engine { set, triggers, .. }, resources }, now| {
+            if waited.is_none() {
+                let rx = set[self.id].state.rx.own().rx;
+                triggers.forget(|bindings| bindings.rx == Some(rx));
+                set.worker.rx_contexts[rx].discard_receives(resources);
+            }
+            let waited = waited.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
+            let is_filling = contexts::close_rx(&mut set[self.id].state, waited >= TRANSFER_GRACE);
+            is_filling.then(|| polling_pause(waited))
+        });
+    }
+}
