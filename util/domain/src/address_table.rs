@@ -2,7 +2,8 @@
 //!
 //! What the data path asks is read without a lock: whether a number is in use, and its user id.
 //! Addresses are looked up under one, which a change holds only for itself. The workers are told of
-//! the change afterwards, and before the next begins.
+//! the change afterwards, and before the next begins. An insertion concerns only those that know a peer
+//! which the table lacks.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -13,14 +14,14 @@ use weft_api::{Address, AvAttr, AvFlags, Errno, PeerId, Result, headroom};
 
 use crate::address_index::AddressIndex;
 use crate::address_log::{AddressLog, Record};
-use crate::{AddressChange, Segments, TableId, Users};
+use crate::{AddressChange, Mark, Segments, TableId, Users};
 
 /// How many changes to a named vector the workers are told of at a time.
 const BATCH: usize = 256;
 
 /// The workers that use a table.
 pub(crate) trait Readers {
-    fn tell(&self, table: &AddressTable, changes: &[AddressChange]);
+    fn tell(&self, users: &Users, table: TableId, changes: &[AddressChange]);
 }
 
 #[derive(Default)]
@@ -39,6 +40,8 @@ pub struct AddressTable {
     user_ids: Segments<UserId>,
     id: TableId,
     users: Users,
+    /// Those of them that may know a peer which it lacks.
+    askers: Users,
     index: CachePadded<RwLock<AddressIndex>>,
     /// Held throughout each change. It has the file of a vector that processes share.
     editing: CachePadded<Mutex<Option<AddressLog>>>,
@@ -53,6 +56,7 @@ impl AddressTable {
             user_ids: Segments::new(),
             id,
             users: Users::default(),
+            askers: Users::default(),
             index: CachePadded::default(),
             editing: Mutex::new(log).into(),
         }
@@ -92,6 +96,15 @@ impl AddressTable {
         self.index().find(address)
     }
 
+    /// The same for a worker that is to be told if the address is inserted later.
+    pub(crate) fn ask(&self, address: &[u8], mark: Mark) -> Option<u32> {
+        let index = self.index();
+        index.find(address).or_else(|| {
+            self.askers.add(mark);
+            None
+        })
+    }
+
     /// What completions report as the source of an entry's messages.
     #[inline]
     pub fn source(&self, number: u32) -> PeerId {
@@ -121,13 +134,21 @@ impl Editor<'_> {
         self.table.index.write().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn tell(&self, changes: &[AddressChange]) {
+        let AddressTable { users, askers, id, .. } = self.table;
+        if changes.iter().any(|change| matches!(change, AddressChange::Removed(_))) {
+            askers.extend(users);
+        }
+        self.readers.tell(askers, *id, changes);
+    }
+
     /// Catches up with what other processes did to a named vector, and says whether that was anything.
     pub fn refresh(&mut self) -> Result<bool> {
         let (mut changes, mut has_changed) = (Vec::new(), false);
         loop {
             let more = self.replay_next(&mut changes);
             if !changes.is_empty() && (more != Ok(true) || changes.len() == BATCH) {
-                self.readers.tell(self.table, &std::mem::take(&mut changes));
+                self.tell(&std::mem::take(&mut changes));
                 has_changed = true;
             }
             if !more? {
@@ -176,7 +197,7 @@ impl Editor<'_> {
             log.append(record)?;
             self.refresh()?;
         } else if let Some(change) = self.apply(record)? {
-            self.readers.tell(self.table, &[change]);
+            self.tell(&[change]);
         }
         Ok(())
     }

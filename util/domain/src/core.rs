@@ -19,8 +19,8 @@ use crate::progress_task::{self, ProgressTask};
 use crate::roster::{AnyDomain, Member, Roster, Signs};
 use crate::watch_list::Attendance;
 use crate::{
-    AddressChange, AddressTable, AddressVectorHandle, CounterHandle, Endpoints, Events, Id, Mark,
-    QueueHandle, Resources, State, Users, Worker,
+    AddressChange, AddressVectorHandle, CounterHandle, Endpoints, Events, Id, Mark, QueueHandle,
+    Resources, State, TableId, Users, Worker,
 };
 
 /// A domain.
@@ -235,10 +235,10 @@ impl<E: Endpoints> Core<E> {
 }
 
 impl<E: Endpoints> Readers for Core<E> {
-    fn tell(&self, table: &AddressTable, changes: &[AddressChange]) {
-        self.visit(table.users(), |State { endpoints, resources }| {
-            if resources.has_table(table.id()) {
-                changes.iter().for_each(|&it| endpoints.address_changed(resources, table.id(), it));
+    fn tell(&self, users: &Users, table: TableId, changes: &[AddressChange]) {
+        self.visit(users, |State { endpoints, resources }| {
+            if resources.has_table(table) {
+                changes.iter().for_each(|&it| endpoints.address_changed(resources, table, it));
             }
         });
     }
@@ -267,6 +267,12 @@ impl<E: Endpoints> Task for Core<E> {
 }
 
 impl<E: Endpoints> AnyDomain for Core<E> {
+    fn prompt(&self, serial: u64) -> bool {
+        let Some(Member { signs, .. }) = self.roster.get(serial) else { return false };
+        self.attendance.get().inspect(|attendance| attendance.wake(&signs));
+        true
+    }
+
     fn forget(&self, serial: u64) {
         // In a forked child the roster may be locked for good.
         if !self.is_inherited() {

@@ -46,7 +46,7 @@ pub trait Endpoints: Send + Sized + 'static {
         true
     }
 
-    /// An address vector has gained or lost an entry.
+    /// An address vector has lost an entry, or [gained one](Resources::entry_of).
     fn address_changed(
         &mut self,
         _resources: &mut Resources,

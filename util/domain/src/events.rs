@@ -36,6 +36,20 @@ struct Contents {
     waiters: Waiters,
 }
 
+impl Contents {
+    /// Tells the service thread of a new sleeper. For each domain, a visit to one worker does that.
+    fn announce_sleeper(&self) {
+        let mut told: Vec<&Weak<dyn AnyDomain>> = Vec::new();
+        for (domain, serial) in &self.sources {
+            if !told.iter().any(|told| told.ptr_eq(domain))
+                && domain.upgrade().is_some_and(|domain| domain.prompt(*serial))
+            {
+                told.push(domain);
+            }
+        }
+    }
+}
+
 impl Events {
     /// An empty queue.
     pub fn new() -> Result<Arc<Self>> {
@@ -138,6 +152,7 @@ impl EventQueue for Events {
                 return Err(Errno::ETIMEDOUT.into());
             }
             let wakeup = contents.waiters.lend()?;
+            contents.announce_sleeper();
             drop(contents);
             let slept = sleep_on(&mut [PollFd::new(&wakeup, PollFlags::IN)], deadline);
             self.contents().waiters.take_back(wakeup);
@@ -157,6 +172,7 @@ impl Waitable for Events {
             return Err(Errno::EAGAIN.into());
         }
         contents.waiters.arm(&self.exported);
+        contents.announce_sleeper();
         Ok(())
     }
 }

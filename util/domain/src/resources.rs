@@ -24,6 +24,8 @@ pub struct Resources {
     activity: Activity,
     event_queues: Vec<Weak<Events>>,
     watch_list: WatchList,
+    /// How many workers it has absorbed, with those that they had.
+    weight: u64,
     signs: Arc<Signs>,
     ids: IdSource,
     domain: Weak<dyn AnyDomain>,
@@ -97,6 +99,7 @@ impl Resources {
             activity: Activity::default(),
             event_queues: Vec::new(),
             watch_list: WatchList::new(attendance, signs.clone()),
+            weight: 0,
             signs,
             ids,
             domain,
@@ -116,14 +119,14 @@ impl Resources {
         Mark::of(self.signs.serial)
     }
 
-    /// About how much there is to move if the worker joins another.
-    pub(crate) fn size(&self) -> usize {
-        self.queues.len() + self.counters.len() + self.watch_list.descriptors().len()
+    pub(crate) fn weight(&self) -> u64 {
+        self.weight
     }
 
     /// Takes over all that another worker has.
     pub(crate) fn absorb(&mut self, other: &mut Self) {
-        let had_work = !other.watch_list.descriptors().is_empty() || other.has_sleepers();
+        let had_work = !other.watch_list.is_empty() || other.has_sleepers();
+        self.weight += other.weight + 1;
         self.queues.absorb(take(&mut other.queues));
         self.counters.absorb(take(&mut other.counters));
         self.tables.absorb(take(&mut other.tables));
@@ -144,6 +147,12 @@ impl Resources {
     pub(crate) fn add_table(&mut self, table: &Arc<AddressTable>) -> TableId {
         table.users().add(self.mark());
         TableId(self.tables.insert(table.id().0, table.clone()))
+    }
+
+    /// The entry of a peer's address. Only a worker that has asked for one in vain is sure to
+    /// hear of [insertions](crate::AddressChange::Inserted).
+    pub fn entry_of(&self, table: TableId, address: &[u8]) -> Option<u32> {
+        self[table].ask(address, self.mark())
     }
 
     pub(crate) fn has_table(&self, id: TableId) -> bool {
@@ -182,10 +191,18 @@ impl Resources {
     pub fn watch(&mut self, fd: BorrowedFd<'_>) -> Result<()> {
         let watched = self.watch_list.add(fd);
         match watched {
-            Ok(()) => self.wake_sleepers(),
+            Ok(()) => self.set_for_sleepers(fd, true),
             Err(_) => self.unwatch(fd),
         }
         watched
+    }
+
+    /// Says whether sleepers poll a descriptor, without a change to the epoll sets that hold it. So
+    /// a provider's own set can stand for many, and yet be nested in no other. It must be
+    /// unwatched before it is closed.
+    pub fn set_for_sleepers(&mut self, fd: BorrowedFd<'_>, is_polled: bool) {
+        self.watch_list.set_for_sleepers(fd, is_polled);
+        self.wake_sleepers();
     }
 
     /// Adds a descriptor that only the service thread watches, and always. It must be readable only

@@ -96,6 +96,9 @@ pub(crate) trait AnyDomain: Send + Sync {
     /// Drives a worker for the reader of an event queue. Returns false if it has that no more.
     fn poll(&self, serial: u64) -> bool;
 
+    /// Has the service thread visit a worker soon. Returns false if it has that no more.
+    fn prompt(&self, serial: u64) -> bool;
+
     /// A worker has closed.
     fn forget(&self, serial: u64);
 }

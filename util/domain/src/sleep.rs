@@ -92,7 +92,7 @@ pub fn wait<E: Endpoints>(
             return outcome;
         }
         let wakeup = waiters(&mut state.resources).lend()?;
-        state.resources.watch_list().descriptors().clone_into(&mut descriptors);
+        state.resources.watch_list().for_sleepers().clone_into(&mut descriptors);
         // A neighbour needs this thread until the service thread has taken it over.
         let nap = worker.drive_neighbour(guard).then(|| now + NAP.max((now - start) / 4));
 

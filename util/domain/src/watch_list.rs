@@ -27,7 +27,7 @@ impl Attendance {
         &self.task
     }
 
-    fn wake(&self, worker: &Arc<Signs>) {
+    pub fn wake(&self, worker: &Arc<Signs>) {
         // In a forked child the list may be locked for good.
         if !self.task.is_inherited() && !worker.is_woken.swap(true, AcqRel) {
             self.woken.lock().unwrap_or_else(PoisonError::into_inner).push(worker.clone());
@@ -46,6 +46,8 @@ impl Attendance {
 pub struct WatchList {
     /// Readable when there is progress to make.
     descriptors: Vec<RawFd>,
+    /// What a sleeper polls: the same, but a provider may have one set stand for many of them.
+    for_sleepers: Vec<RawFd>,
     /// Readable when upkeep has work. The service thread always watches them.
     for_upkeep: Vec<RawFd>,
     /// The epoll sets handed to the application. Each holds `descriptors` itself, because the
@@ -63,12 +65,23 @@ fn borrowed(descriptors: &[RawFd]) -> impl Iterator<Item = BorrowedFd<'_>> {
 
 impl WatchList {
     pub fn new(attendance: Option<Arc<Attendance>>, signs: Arc<Signs>) -> Self {
-        let (descriptors, for_upkeep, exported) = Default::default();
-        Self { descriptors, for_upkeep, exported, attendance, signs }
+        let (descriptors, for_sleepers, for_upkeep, exported) = Default::default();
+        Self { descriptors, for_sleepers, for_upkeep, exported, attendance, signs }
     }
 
-    pub fn descriptors(&self) -> &[RawFd] {
-        &self.descriptors
+    pub fn is_empty(&self) -> bool {
+        self.descriptors.is_empty()
+    }
+
+    pub fn for_sleepers(&self) -> &[RawFd] {
+        &self.for_sleepers
+    }
+
+    pub fn set_for_sleepers(&mut self, fd: BorrowedFd<'_>, is_polled: bool) {
+        match is_polled {
+            true => self.for_sleepers.push(fd.as_raw_fd()),
+            false => self.for_sleepers.retain(|&polled| polled != fd.as_raw_fd()),
+        }
     }
 
     /// Has the service thread attend to the worker soon, if the domain has a task there.
@@ -84,7 +97,7 @@ impl WatchList {
         self.attendance.iter().for_each(|attendance| attendance.task.unwatch(fd));
     }
 
-    /// Adds a descriptor to the list and to every set. After a failure the caller removes it.
+    /// Adds a descriptor to every set. After a failure the caller removes it.
     pub fn add(&mut self, fd: BorrowedFd<'_>) -> Result<()> {
         self.descriptors.push(fd.as_raw_fd());
         self.exported.retain(|set| set.strong_count() > 0);
@@ -101,6 +114,7 @@ impl WatchList {
     pub fn remove(&mut self, fd: BorrowedFd<'_>) {
         let is_other = |&watched: &RawFd| watched != fd.as_raw_fd();
         self.descriptors.retain(is_other);
+        self.for_sleepers.retain(is_other);
         self.for_upkeep.retain(is_other);
         for set in self.exported.iter().filter_map(Weak::upgrade) {
             // Fails only for one that was not in the set.
@@ -118,6 +132,7 @@ impl WatchList {
     /// Takes over another worker's descriptors and sets.
     pub fn absorb(&mut self, other: &mut Self) {
         other.set_task_watches(false);
+        self.for_sleepers.append(&mut other.for_sleepers);
         let mut outcome = Ok(());
         for set in take(&mut other.exported).iter().filter_map(Weak::upgrade) {
             outcome = outcome.and(self.export(&set));

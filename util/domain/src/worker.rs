@@ -58,11 +58,12 @@ impl<E: Endpoints> Worker<E> {
         self.lock.is(&other.lock)
     }
 
-    /// Makes one worker of two of the same domain. The smaller one's contents move.
+    /// Makes one worker of two of the same domain. The one that has absorbed fewer moves, so no
+    /// reference follows a long chain of retired locks.
     pub fn join(&self, other: &Self) {
         let _alone = self.core.exclude_joins();
         self.lock.join(&other.lock, |ours, theirs| {
-            let stays = ours.resources.size() >= theirs.resources.size();
+            let stays = ours.resources.weight() >= theirs.resources.weight();
             let (survivor, absorbed) = if stays { (ours, theirs) } else { (theirs, ours) };
             let State { endpoints, resources } = survivor;
             self.core.roster().merge(resources.signs(), absorbed.resources.signs());

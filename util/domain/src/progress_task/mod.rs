@@ -36,6 +36,7 @@ impl ProgressTask {
         prompts: Vec<u64>,
         now: Instant,
     ) -> Option<Instant> {
+        self.was_present &= self.is_application_present(now);
         let late = self.deadlines.range(..=(now, u64::MAX)).map(|&(_, serial)| (serial, false));
         let due: BTreeMap<_, _> = late.chain(prompts.into_iter().map(|it| (it, true))).collect();
         for (serial, prompted) in due {

@@ -147,7 +147,7 @@ impl RxBindings {
 
     /// The source of a peer with that address.
     pub fn source_of(&self, resources: &Resources, address: &[u8]) -> u32 {
-        self.table.and_then(|table| resources[table].find(address)).unwrap_or(NO_SOURCE)
+        self.table.and_then(|table| resources.entry_of(table, address)).unwrap_or(NO_SOURCE)
     }
 
     /// The name by which a completion tells the application of a source.

@@ -223,6 +223,7 @@ fn dispatch(
         Frame::Open { incarnation, allows_direct } => {
             link.sender.grants.set_allowed(allows_direct);
             link.set_peer_incarnation(incarnation);
+            lifecycle::introduced(endpoint, id);
             return Ok(());
         }
         Frame::Handover { send, len } => {

@@ -90,10 +90,29 @@ pub fn opened(endpoint: &mut EndpointMut<'_>, id: LinkId, peer: &[u8], data: &[u
 #[cold]
 pub fn name_arrived(endpoint: &mut EndpointMut<'_>, id: LinkId, member: u8, name: &[u8]) {
     let EndpointState { links, routes, rx, probes, .. } = &mut *endpoint.state;
+    links[id].note_family();
+    if member == 0 {
+        return;
+    }
     let peer = Peer { entry: rx.source_of(endpoint.resources, name), member };
     if routes.name_arrived(links, id, (name, peer)) && routes.note_contact(peer) {
         probes.add(&links[id]);
         endpoint.resources.request_upkeep();
+    }
+}
+
+/// The peer has said all about itself.
+#[cold]
+pub fn introduced(endpoint: &mut EndpointMut<'_>, id: LinkId) {
+    endpoint.state.routes.note_introduction(id);
+    fail_receives_from_families(endpoint);
+}
+
+/// Fails the receives that name a scalable peer, once it is sure that none of its links is left.
+fn fail_receives_from_families(endpoint: &mut EndpointMut<'_>) {
+    for (source, cause) in endpoint.state.routes.take_gone() {
+        let context = &mut endpoint.worker.rx_contexts[endpoint.state.rx.own().rx];
+        context.fail_receives(endpoint.resources, &cause, Some(source));
     }
 }
 
@@ -209,6 +228,10 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
     if was_only {
         return disconnected(endpoint, cause, was_connecting.then_some(data));
     }
+    if source != NO_SOURCE && !was_probe && ended.is_peer_gone && link.is_in_family() {
+        endpoint.state.routes.note_gone(source, cause.clone());
+    }
+    fail_receives_from_families(endpoint);
     if source == NO_SOURCE || was_probe {
         return;
     }
@@ -217,7 +240,7 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
     let collective = rx.collective().filter(|_| link.peer().member == 0);
     let collective = collective.inspect(|_| routes.note_losses(source, &ended));
     // With its last link gone, a peer cannot satisfy the receives that name it.
-    let own = ended.is_peer_gone.then(|| rx.own());
+    let own = (ended.is_peer_gone && !link.is_in_family()).then(|| rx.own());
     for binding in collective.iter().filter(|_| ended.lost_from).chain(own) {
         let context = &mut endpoint.worker.rx_contexts[binding.rx];
         context.fail_receives(endpoint.resources, &cause, Some(source));

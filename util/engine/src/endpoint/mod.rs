@@ -48,7 +48,7 @@ use self::spool::Spool;
 use crate::completion::{Audience, EndpointId, RxBindings};
 use crate::device::Devices;
 use crate::limits::{BYTE_WINDOW, INJECT};
-use crate::link::{Links, Orders};
+use crate::link::{Link, Links, Orders};
 use crate::memory::{Pool, Registrations};
 use crate::message::{Matcher, Pause, Rendezvous, Room, RxContext, UnexpectedBudget};
 use crate::rma::{Immediates, Initiator, LongAccesses, Regions, Target};
@@ -271,8 +271,11 @@ impl EndpointMut<'_> {
     /// The link for a peer, connecting on first use. It is `None` while its address is asked for.
     #[inline]
     pub fn route(&mut self, transport: &mut dyn Transport, peer: PeerId) -> Result<Option<LinkId>> {
+        let EndpointState { links, probes, .. } = &*self.state;
+        // A probe goes to a member's old address, which it has no more if the peer has restarted.
+        let is_doubtful = |id, link: &Link| link.peer().member > 0 && probes.is_bare(links, id);
         let is_known =
-            |&id: &LinkId| self.state.links.get(id).is_some_and(|link| !link.has_ended());
+            |&id: &LinkId| links.get(id).is_some_and(|it| !it.has_ended() && !is_doubtful(id, it));
         match self.state.routes.get(peer).filter(is_known) {
             Some(id) => Ok(Some(id)),
             None => lifecycle::dial(self, transport, peer),

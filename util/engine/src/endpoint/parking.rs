@@ -10,15 +10,14 @@ use weft_api::Result;
 use weft_domain::Resources;
 use weft_runtime::CloseOnFork;
 
-use super::LOG;
 use crate::completion::EndpointId;
 
 /// Polls without input after which an endpoint is parked: at first, and at most.
 const PATIENCE: [u32; 2] = [256, 1 << 18];
 /// One that comes back sooner than this was not worth parking.
 const WORTHWHILE: Duration = Duration::from_millis(2);
-/// The parked ones are looked at once in this many polls, but not twice within that time.
-const LOOK_INTERVAL: (u8, Duration) = (8, Duration::from_micros(3));
+/// The least time between two looks at the parked ones, each of which is a system call.
+const LOOK_INTERVAL: Duration = Duration::from_micros(3);
 
 /// How long one endpoint has had no input, and how long it may before it is parked.
 pub struct Idleness {
@@ -66,7 +65,6 @@ impl Idleness {
 pub struct Parking {
     set: Option<CloseOnFork>,
     parked: usize,
-    polls_until_look: u8,
     last_look: Option<Instant>,
 }
 
@@ -77,10 +75,10 @@ impl Parking {
     }
 
     pub fn look_next_time(&mut self) {
-        (self.polls_until_look, self.last_look) = (0, None);
+        self.last_look = None;
     }
 
-    /// Takes over the watch on an armed endpoint's descriptor.
+    /// Puts an armed endpoint's descriptor in the set.
     pub fn park(
         &mut self,
         resources: &mut Resources,
@@ -91,7 +89,7 @@ impl Parking {
             Some(set) => set,
             unset => {
                 let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-                resources.watch(set.as_fd())?;
+                resources.set_for_sleepers(set.as_fd(), true);
                 unset.insert(set.into())
             }
         };
@@ -101,13 +99,13 @@ impl Parking {
             epoll::EventData::new_u64(id.to_bits()),
             epoll::EventFlags::IN,
         )?;
-        resources.unwatch(descriptor);
+        resources.set_for_sleepers(descriptor, false);
         idleness.park(Instant::now());
         self.parked += 1;
         Ok(())
     }
 
-    /// Hands the watch back. Returns whether the endpoint was parked.
+    /// Takes it out. Returns whether the endpoint was parked.
     pub fn unpark(
         &mut self,
         resources: &mut Resources,
@@ -117,10 +115,9 @@ impl Parking {
         let (true, Some(set)) = (idleness.is_parked, &self.set) else { return false };
         idleness.unpark(Instant::now());
         self.parked -= 1;
-        let deleted = epoll::delete(set, descriptor).map_err(Into::into);
-        if let Err(error) = deleted.and_then(|()| resources.watch(descriptor)) {
-            tracing::warn!(target: LOG, "sleepers may miss an endpoint's messages: {error}");
-        }
+        // Fails only in a forked child.
+        let _ = epoll::delete(set, descriptor);
+        resources.set_for_sleepers(descriptor, true);
         true
     }
 
@@ -130,12 +127,9 @@ impl Parking {
         self.set.take().inspect(|set| resources.unwatch(set.as_fd()));
     }
 
-    /// Counts a poll, and says whether it is time to look.
-    #[inline(always)]
-    pub fn is_due(&mut self) -> bool {
-        let left = self.polls_until_look.checked_sub(1);
-        self.polls_until_look = left.unwrap_or(LOOK_INTERVAL.0);
-        left.is_none() && self.last_look.is_none_or(|last| last.elapsed() >= LOOK_INTERVAL.1)
+    /// Whether it is time to look.
+    pub fn is_due(&self) -> bool {
+        self.last_look.is_none_or(|last| last.elapsed() >= LOOK_INTERVAL)
     }
 
     /// The parked endpoints that have input.

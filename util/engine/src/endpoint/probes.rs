@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use weft_api::{Address, Errno, Error};
+use weft_api::{Errno, Error};
 use weft_domain::AddressTable;
 use weft_transport::{LinkId, Transport};
 
@@ -19,8 +19,8 @@ const RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub struct Probes {
-    /// The peers that are to be called, each with the address that its last link had.
-    due: Vec<(Peer, PeerAddress)>,
+    /// The peers that are to be called, each with the name and the address that its last link had.
+    due: Vec<(Peer, PeerAddress, PeerAddress)>,
     /// Oldest first, each with its deadline.
     calls: Vec<(LinkId, Serial, Instant)>,
     idle_calls: Vec<IdleCall>,
@@ -37,7 +37,7 @@ struct IdleCall {
 
 impl Probes {
     pub fn add(&mut self, link: &Link) {
-        self.due.push((link.peer(), link.address().clone()));
+        self.due.push((link.peer(), link.name().clone(), link.address().clone()));
     }
 
     /// Has a call given up, unless it opens at once.
@@ -70,14 +70,15 @@ impl Probes {
             }
             is_idle && !links[*id].is_abandoned()
         });
-        for (peer, address) in std::mem::take(&mut self.due) {
+        for (peer, name, address) in std::mem::take(&mut self.due) {
             // The entry may be another peer's by now.
-            let is_same = |name: &Address| peer.member > 0 || **name == *address;
-            let Some(name) = table.address(peer.entry).filter(is_same) else { continue };
+            if table.address(peer.entry).is_none_or(|known| *known != *name) {
+                continue;
+            }
             // The end of a peer's last link fails the receives that name it, and a call would hide that.
             let has_idle_call = self.idle_calls.iter().any(|call| links[call.id].peer() == peer);
             if has_idle_call || routes.has_closing_link(links, &address) {
-                self.due.push((peer, address));
+                self.due.push((peer, name, address));
             } else if transport.is_listening(&address) != Some(false)
                 && let Ok((id, true)) =
                     routes.find_or_dial((links, transport), peer, (&name, &address))

@@ -38,6 +38,10 @@ pub struct Routes {
     by_source: HashMap<u32, PeerAddress>,
     /// For each name, the addresses of its later members that have a link.
     members: HashMap<PeerAddress, Vec<PeerAddress>>,
+    /// The links that strangers have opened, and may yet say that they are members.
+    unnamed: Vec<LinkId>,
+    /// The entries whose last links have closed, and why.
+    gone: Vec<(u32, Error)>,
     /// What each link is told first, if this endpoint is in a family.
     kinship: Option<Kinship>,
     /// The entries whose heads have been called to learn of their members, and why that failed.
@@ -111,6 +115,8 @@ impl Routes {
             by_address: HashMap::new(),
             by_source: HashMap::new(),
             members: HashMap::new(),
+            unnamed: Vec::new(),
+            gone: Vec::new(),
             kinship: None,
             inquiries: HashMap::new(),
             claim: RouteClaim { incarnation, ..RouteClaim::default() },
@@ -169,7 +175,9 @@ impl Routes {
             Some(known) => (known.name().clone(), known.peer()),
             None => (address.into(), Peer::head(source)),
         };
-        self.add(links, id, address, identity)
+        self.add(links, id, address, identity)?;
+        self.unnamed.extend((links[id].source() == NO_SOURCE).then_some(id));
+        Ok(())
     }
 
     fn add(
@@ -187,6 +195,7 @@ impl Routes {
         };
         match &self.kinship {
             Some(Kinship::Head(others)) => {
+                say(0, true, &[]);
                 (1..).zip(others).for_each(|(at, it)| say(at, false, it))
             }
             Some(Kinship::Member(number, name)) => say(*number, true, name),
@@ -238,7 +247,7 @@ impl Routes {
         let siblings = self.siblings(links[id].address()).to_vec();
         // A peer that we have called keeps the name that we know it by.
         let is_known = links[id].peer().member > 0 || siblings.iter().any(|it| it.is_route);
-        if is_known || siblings.is_empty() || peer.member == 0 {
+        if is_known || siblings.is_empty() {
             return false;
         }
         // The address may be in the vector as that of an endpoint which has gone.
@@ -246,6 +255,24 @@ impl Routes {
         let name = PeerAddress::from(name);
         siblings.iter().for_each(|it| self.identify(&mut links[it.id], (name.clone(), peer)));
         true
+    }
+
+    /// A link's peer has said all about itself.
+    pub(super) fn note_introduction(&mut self, id: LinkId) {
+        self.unnamed.retain(|&unnamed| unnamed != id);
+    }
+
+    /// The entries that have lost the last link to any of their members, with the causes. That is
+    /// not known while a caller has yet to say whose member it is.
+    pub(super) fn take_gone(&mut self) -> Vec<(u32, Error)> {
+        let mut gone =
+            if self.unnamed.is_empty() { std::mem::take(&mut self.gone) } else { Vec::new() };
+        gone.retain(|(entry, _)| !self.by_source.contains_key(entry));
+        gone
+    }
+
+    pub(super) fn note_gone(&mut self, entry: u32, cause: Error) {
+        self.gone.push((entry, cause));
     }
 
     /// The links to all members of one endpoint.
@@ -282,6 +309,9 @@ impl Routes {
             let fault = format!("the peer has no receive context {}", peer.member);
             return Err(Errno::EADDRNOTAVAIL.because(fault));
         };
+        if let Some(probe) = self.table.get(peer).filter(|&id| *links[id].address() != address) {
+            self.withdraw(links, probe);
+        }
         let (id, has_dialled) = self.find_or_dial((links, transport), peer, (name, &address))?;
         Ok((Some(id), has_dialled))
     }
@@ -474,13 +504,14 @@ impl Routes {
                 ..Ended::default()
             };
         }
-        self.table.replace(link.peer(), id, None);
+        self.unnamed.retain(|&unnamed| unnamed != id);
         if let Some(inquiry) = self.inquiries.get_mut(&link.source())
-            && link.peer().member == 0
+            && self.table.get(Peer::head(link.source())) == Some(id)
             && link.sender.grants.are_allowed().is_none()
         {
             *inquiry = Some(cause.clone());
         }
+        self.table.replace(link.peer(), id, None);
         let others = self.by_address.get_mut(link.address()).expect("every link is listed");
         let place =
             others.iter().position(|sibling| sibling.id == id).expect("every link is listed");
@@ -591,6 +622,7 @@ impl Routes {
         self.table.remove(entry).for_each(|peer| self.ledger.forget_account(peer));
         self.departed.remove(&entry);
         self.inquiries.remove(&entry);
+        self.gone.retain(|gone| gone.0 != entry);
         for id in
             self.by_source.remove(&entry).map_or(Vec::new(), |it| self.links_named(links, &it))
         {

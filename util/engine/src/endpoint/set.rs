@@ -93,6 +93,9 @@ impl EndpointSet {
 
         let worker = &mut self.worker;
         lifecycle::transport_dropped(&mut EndpointMut { state: &mut state, worker, resources });
+        if state.has_plane() {
+            worker.regions.forget_endpoint(id);
+        }
         for binding in state.rx.all() {
             match binding.shared {
                 true => worker.rx_contexts[binding.rx].unexpected.forget_endpoint(id),
@@ -188,8 +191,8 @@ impl EndpointSet {
         !state.has_output()
             && state.spool.is_empty()
             && !transport.flush()
-            && transport.deadline().is_none_or(is_settled)
             && transport.arm()
+            && transport.deadline().is_none_or(is_settled)
             && self
                 .parking
                 .park(resources, (id, &mut state.idleness), transport.descriptor())

@@ -135,7 +135,7 @@ impl Family {
             state.rendezvous.transfers.allow_peer_to_peer(peer_to_peer);
             options.iter().try_for_each(|&(option, value)| transport.set_option(option, value))
         });
-        prepared.and_then(|()| member.enable()).inspect_err(|_| member.finish_close())?;
+        prepared.and_then(|()| member.enable()).inspect_err(|_| member.remove())?;
         senders.push((index, member.clone()));
         Ok(member)
     }
@@ -145,6 +145,8 @@ impl Drop for Family {
     fn drop(&mut self) {
         let members = self.members();
         members.iter().for_each(Instance::begin_close);
-        members.iter().for_each(Instance::finish_close);
+        // A peer takes the end of its last link for that of the whole, so all calls get through first.
+        members.iter().for_each(Instance::part);
+        members.iter().for_each(Instance::remove);
     }
 }

@@ -103,11 +103,14 @@ impl Instance {
         });
     }
 
-    /// Waits until it has parted, and takes it out.
-    pub fn finish_close(&self) {
+    /// Waits until it has parted.
+    pub fn part(&self) {
         self.worker.linger(|state, now| {
             state.endpoints.set.part(&mut state.resources, self.id, Occasion::Close, now)
         });
+    }
+
+    pub fn remove(&self) {
         let State { endpoints: engine, resources } = &mut *self.worker.lock();
         engine.remove_endpoint(resources, self.id);
     }

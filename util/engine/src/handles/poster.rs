@@ -124,17 +124,20 @@ impl Poster {
         is_plain.then(|| unsafe { Run::new(only) })
     }
 
-    /// Takes the general path, and again if the peer turns out to be new in a shared address vector.
+    /// Takes the general path, and again in case the peer is new in a shared address vector.
     #[inline(always)]
     fn post<'a>(
         &'a self,
         mut state: Guard<'a, State<Engine>>,
         post: impl Fn(&mut Engine, &mut Resources, &Bindings) -> Result<()>,
     ) -> Result<()> {
+        let attempt = |state: &mut State<Engine>| {
+            post(&mut state.endpoints, &mut state.resources, &self.bindings)
+        };
+        let mut is_first = true;
         loop {
-            let State { endpoints, resources } = &mut *state;
-            match post(endpoints, resources, &self.bindings) {
-                Err(error) if error.errno() == Errno::EINVAL => {
+            match attempt(&mut state) {
+                Err(error) if error.errno() == Errno::EINVAL && std::mem::take(&mut is_first) => {
                     state = self.learn_addresses(state).ok_or(error)?;
                 }
                 outcome => return outcome,
@@ -142,7 +145,7 @@ impl Poster {
         }
     }
 
-    /// Lets go of the lock meanwhile, and takes it again if there were any to learn.
+    /// Lets go of the lock meanwhile.
     #[cold]
     fn learn_addresses(&self, state: Guard<'_, State<Engine>>) -> Option<Guard<'_, State<Engine>>> {
         let set = &state.endpoints.set;
@@ -151,8 +154,7 @@ impl Poster {
             None => set.get(self.bindings.endpoint).and_then(|endpoint| endpoint.state.rx.table()),
         };
         drop(state);
-        let has_learnt = self.worker.refresh_addresses(table?) == Ok(true);
-        has_learnt.then(|| self.worker.lock())
+        self.worker.refresh_addresses(table?).ok().map(|_| self.worker.lock())
     }
 
     /// # Safety

@@ -92,6 +92,7 @@ pub struct Link {
     /// What the peer goes by in address vectors, and which member of that endpoint it is.
     name: PeerAddress,
     member: u8,
+    is_in_family: bool,
     source: u32,
     /// If the peer is the first member of a scalable endpoint, the addresses of the next ones.
     members: Vec<PeerAddress>,
@@ -163,6 +164,15 @@ impl Link {
 
     pub fn set_identity(&mut self, name: PeerAddress, peer: Peer) {
         (self.name, self.source, self.member) = (name, peer.entry, peer.member);
+    }
+
+    /// Whether the peer has said that it is a member of a scalable endpoint.
+    pub fn is_in_family(&self) -> bool {
+        self.is_in_family
+    }
+
+    pub fn note_family(&mut self) {
+        self.is_in_family = true;
     }
 
     /// The address of one of the peer's later members, if it has that one.

@@ -61,6 +61,7 @@ impl Links {
             name: address.clone(),
             address,
             member: 0,
+            is_in_family: false,
             source,
             members: Vec::new(),
             has_opened: false,

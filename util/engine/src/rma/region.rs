@@ -149,6 +149,13 @@ impl Regions {
         self.holders.remove(&key).unwrap_or_default()
     }
 
+    pub fn forget_endpoint(&mut self, endpoint: EndpointId) {
+        self.holders.retain(|_, holders| {
+            holders.retain(|holder, _| holder.0 != endpoint);
+            !holders.is_empty()
+        });
+    }
+
     /// The addresses that an access names, as far as they are in regions.
     pub fn addresses_of(&mut self, remote: &Remote) -> impl Iterator<Item = Range<usize>> {
         let memory = |segment: &RemoteSegment| {

@@ -241,8 +241,8 @@ pub enum Frame<'a> {
     },
     /// The sender's requests take this link from now on.
     Route(RouteClaim),
-    /// A member of a scalable endpoint says first which it is, with the name of the whole. The one
-    /// that has that name gives instead the address of each other that receives.
+    /// A member of a scalable endpoint says first which it is. The later ones add the name of the
+    /// whole, and the first then gives the address of each other that receives.
     Member {
         number: u8,
         is_sender: bool,
