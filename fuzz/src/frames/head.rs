@@ -4,7 +4,7 @@ use arbitrary::{Result, Unstructured};
 use weft_transport::GRANT_LIMIT;
 
 /// The kinds of frame are numbered from one.
-pub const KINDS: u8 = 26;
+pub const KINDS: u8 = 28;
 
 /// How many words follow the first, in a head of that kind with those flags.
 fn further_words(kind: u8, flags: u8) -> usize {
@@ -14,12 +14,14 @@ fn further_words(kind: u8, flags: u8) -> usize {
         1 => 1 + data,
         2 => 2 + data + if has_grant { GRANT_LIMIT / 8 } else { 0 },
         // Write, Read, Atomic and LongWrite
-        5..=7 | 18 => 3 * usize::from(segments.max(1)) - 1 + data + usize::from(kind == 7),
+        5..=7 | 18 => 3 * usize::from(segments.max(1)) - 1 + data + usize::from(kind >= 7),
         // Padding and Route
         12 => 3,
         13 => 4,
         // Grant
         25 => 3 + GRANT_LIMIT / 8,
+        // Member
+        28 => 1 + GRANT_LIMIT / 8,
         _ => 1,
     }
 }

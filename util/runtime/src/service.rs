@@ -326,7 +326,7 @@ thread_local! {
     static PAUSE: Cell<Option<MutexGuard<'static, ()>>> = const { Cell::new(None) };
 }
 
-/// Holds a fork back until no task runs. Otherwise the child could find a domain locked for good, and
+/// Holds a fork back until no task runs. Otherwise the child could find a worker locked for good, and
 /// hang when it closed it. The wait is bounded, since a task may need a lock that another fork
 /// handler has taken.
 extern "C" fn pause_for_fork() {
@@ -358,7 +358,7 @@ pub(crate) fn exit_through(stage: u8) {
     };
     service.wakeup.raise();
     let Some(thread) = thread else { return };
-    // A signal handler may call `exit` while its thread is inside a domain. The service thread then
+    // A signal handler may call `exit` while its thread is inside a worker. The service thread then
     // never gets the lock, so it is waited for only while it takes steps.
     let (mut heartbeat, mut stuck) = (0, 0);
     while service.stages_done.load(Acquire) < due && !thread.is_finished() {

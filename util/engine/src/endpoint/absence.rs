@@ -142,7 +142,7 @@ fn choose_lane(
     frame: &Frame<'_>,
 ) -> Lane {
     let access = match frame {
-        Frame::Write(remote) | Frame::LongWrite(remote) | Frame::Read(remote) => Some(remote),
+        Frame::Write(remote) | Frame::LongWrite(remote, _) | Frame::Read(remote) => Some(remote),
         Frame::Atomic(remote, _) => Some(remote),
         _ => None,
     };

@@ -163,7 +163,9 @@ fn dispatch(
             Some(incoming) => (Destination::Access(incoming), remote.len, 0),
             None => return Ok(()),
         },
-        Frame::LongWrite(remote) => return endpoint.target().long_write_arrived(id, &remote),
+        Frame::LongWrite(remote, landed) => {
+            return endpoint.target().long_write_arrived(id, &remote, landed);
+        }
         Frame::Piece { len } => {
             let (incoming, start) = endpoint.target().piece_arrived(id, len)?;
             (Destination::Access(incoming), start + len, start)

@@ -32,9 +32,19 @@ struct Entry {
     request: Box<Request>,
     /// A bit for each part that is under way.
     under_way: u8,
+    /// The same for those that have succeeded.
+    landed: u8,
+    /// Where in the access each part starts.
+    starts: [usize; 1 << PART_BITS],
     failure: Option<Errno>,
     /// How many grants were revoked while it was the newest.
     releases: u32,
+}
+
+/// The first failure among an access's parts, and how many bytes come before the first that failed.
+pub struct Shortfall {
+    pub errno: Errno,
+    pub landed: usize,
 }
 
 impl DirectAccesses {
@@ -75,14 +85,22 @@ impl DirectAccesses {
     /// Adds an access, none of whose parts has started.
     pub(super) fn push(&mut self, request: Box<Request>) {
         self.writes += usize::from(request.is_write());
-        self.entries.push_back(Entry { request, under_way: 0, failure: None, releases: 0 });
+        self.entries.push_back(Entry {
+            request,
+            under_way: 0,
+            landed: 0,
+            starts: [0; _],
+            failure: None,
+            releases: 0,
+        });
     }
 
     /// Notes that a part of the newest is about to start. Returns its ticket, and its request.
-    pub fn start_part(&mut self, part: usize) -> (Ticket, &Request) {
+    pub fn start_part(&mut self, part: usize, start: usize) -> (Ticket, &Request) {
         let number = self.first.wrapping_add(self.entries.len() as u32 - 1);
         let newest = self.entries.back_mut().expect("it has been added");
         newest.under_way |= 1 << part;
+        newest.starts[part] = start;
         (Ticket(number << PART_BITS | part as u32), &newest.request)
     }
 
@@ -93,20 +111,25 @@ impl DirectAccesses {
         let entry = self.entries.get_mut(place as usize);
         if let Some(entry) = entry.filter(|entry| entry.under_way & part != 0) {
             entry.under_way -= part;
+            entry.landed |= if failure.is_none() { part } else { 0 };
             self.failures += usize::from(entry.failure.is_none() && failure.is_some());
             entry.failure = entry.failure.or(failure);
         }
     }
 
-    /// Takes out the oldest if it has ended, with the first failure of its parts.
-    pub fn take_ended(&mut self) -> Option<(Box<Request>, Option<Errno>)> {
-        let Entry { request, failure, releases, .. } =
+    /// Takes out the oldest if it has ended, with its failure.
+    pub fn take_ended(&mut self) -> Option<(Box<Request>, Option<Shortfall>)> {
+        let Entry { request, failure, landed, starts, releases, .. } =
             self.entries.pop_front_if(|it| it.under_way == 0)?;
         self.due_releases += releases;
         self.first = self.first.wrapping_add(1);
         self.writes -= usize::from(request.is_write());
         self.failures -= usize::from(failure.is_some());
-        Some((request, failure))
+        Some((
+            request,
+            failure
+                .map(|errno| Shortfall { errno, landed: starts[landed.trailing_ones() as usize] }),
+        ))
     }
 
     /// The link has closed, which ends the transport's hold on them all.

@@ -26,7 +26,7 @@ pub use announcements::Announcements;
 pub use answers::{Answers, ResultPlace};
 pub use confirmations::Confirmations;
 pub use credits::{Credits, OwedCredits};
-pub use direct::DirectAccesses;
+pub use direct::{DirectAccesses, Shortfall};
 pub use grants::{Grants, Standing};
 pub use orders::Orders;
 pub use outlet::Outlet;

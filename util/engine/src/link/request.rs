@@ -281,9 +281,10 @@ impl Request {
         match self.kind {
             Kind::Undecided { .. } => {}
             _ if self.written > 0 => {}
-            _ if self.body_len > PIECE => {
-                let head = Frame::LongWrite(self.remote()).encode();
-                (self.kind, self.rest, self.body_len) = (Kind::Piece, self.body_len, 0);
+            _ if self.body_len > PIECE || self.offset > 0 => {
+                let head = Frame::LongWrite(self.remote(), self.offset).encode();
+                (self.kind, self.rest, self.body_len) =
+                    (Kind::Piece, self.body_len - self.offset, 0);
                 self.next_piece(head);
             }
             _ => self.head.pad_for(self.payload.address(), self.body_len),
@@ -311,6 +312,12 @@ impl Request {
     pub(super) fn note_asked(&mut self) {
         assert!(matches!(self.kind, Kind::Undecided { .. }));
         self.kind = Kind::Undecided { has_asked: true };
+    }
+
+    /// That many bytes of a write that has failed have landed, and are not to be stored again.
+    pub fn skip(&mut self, landed: usize) {
+        assert!(matches!(self.kind, Kind::Undecided { .. }) && landed < self.body_len);
+        self.offset = landed;
     }
 
     /// An undecided access takes the stream, perhaps after it has failed to go directly.

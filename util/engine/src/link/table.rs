@@ -8,7 +8,7 @@ use weft_transport::LinkId;
 
 use super::{
     Awaited, Credits, Kind, Link, Orders, Outlet, PeerAddress, Phase, Receiver, Replies, Request,
-    ResultRoom, Sender, Serial,
+    ResultRoom, Sender, Serial, Shortfall,
 };
 use crate::memory::Pool;
 use crate::wire::Frame;
@@ -212,7 +212,7 @@ impl Links {
     }
 
     /// Takes out a link's oldest direct access if it has ended, with its failure.
-    pub fn take_ended(&mut self, id: LinkId) -> Option<(Box<Request>, Option<Errno>)> {
+    pub fn take_ended(&mut self, id: LinkId) -> Option<(Box<Request>, Option<Shortfall>)> {
         let link = &mut self[id];
         let ended = link.sender.direct.take_ended()?;
         if link.phase == Phase::Direct && link.sender.direct.is_empty() {

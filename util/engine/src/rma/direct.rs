@@ -22,7 +22,7 @@ use weft_transport::{
 
 use crate::completion::Report;
 use crate::limits::INJECT;
-use crate::link::{Awaited, Kind, Link, Links, Outlet, Request, ResultRoom, Standing};
+use crate::link::{Awaited, Kind, Link, Links, Outlet, Request, ResultRoom, Shortfall, Standing};
 use crate::memory::{Buffer, Pool, Registrations, Run};
 use crate::wire::{Frame, Remote};
 
@@ -211,7 +211,7 @@ impl Initiator<'_> {
         let sender = &mut self.links[id].sender;
         let (is_last, mut offset) = (sender.queued() == 0, 0);
         for index in 0.. {
-            let (ticket, request) = sender.direct.start_part(index);
+            let (ticket, request) = sender.direct.start_part(index, offset);
             let (writes, buffer) = (request.is_write(), request.local().0);
             let part = part_at(request, remote, offset, self.peer_to_peer);
             let Part { local, remote: segment } = part.expect("its parts have been checked");
@@ -257,11 +257,14 @@ impl Initiator<'_> {
             for _ in 0..self.links[id].sender.direct.take_due_releases() {
                 self.links.reply(id, Frame::Release);
             }
-            if let Some(errno) = failure {
+            if let Some(Shortfall { errno, landed }) = failure {
                 let remote = request.remote();
                 // With the region's bounds at hand, the same mistake never reaches the device again.
                 if errno != Errno::ECANCELED {
                     remote.segments[..remote.count].iter().for_each(|it| self.ask(id, it.key));
+                }
+                if request.is_write() {
+                    request.skip(landed);
                 }
                 request.take_stream();
             } else if !request.leave_notice() {

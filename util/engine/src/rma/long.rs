@@ -105,10 +105,13 @@ impl LongAccesses {
     pub(super) fn add_write(
         &mut self,
         id: LinkId,
-        remote: Remote,
+        (remote, landed): (Remote, usize),
         span: Result<Span, Errno>,
     ) -> Result<(), Violation> {
-        let earlier = self.writes.insert(id, LongWrite { remote, span, covered: 0 });
+        if landed >= remote.len {
+            return Err("a long write without a piece");
+        }
+        let earlier = self.writes.insert(id, LongWrite { remote, span, covered: landed });
         earlier.map_or(Ok(()), |_| Err("a long write within another"))
     }
 

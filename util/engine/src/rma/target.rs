@@ -91,9 +91,14 @@ impl Target<'_> {
         }
     }
 
-    pub fn long_write_arrived(&mut self, id: LinkId, remote: &Remote) -> Result<(), Violation> {
+    pub fn long_write_arrived(
+        &mut self,
+        id: LinkId,
+        remote: &Remote,
+        landed: usize,
+    ) -> Result<(), Violation> {
         let span = self.check(remote, Access::REMOTE_WRITE);
-        self.long.add_write(id, *remote, span)
+        self.long.add_write(id, (*remote, landed), span)
     }
 
     /// The head of a piece of `len` bytes has arrived. Says where it goes, and at which offset.

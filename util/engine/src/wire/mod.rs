@@ -184,8 +184,9 @@ pub enum Frame<'a> {
     },
     /// With its payload.
     Write(Remote),
-    /// A write whose payload follows in pieces. No other access comes before the last of them.
-    LongWrite(Remote),
+    /// A write whose payload follows in pieces, but for that many bytes at its start, which went
+    /// directly. No other access comes before the last piece.
+    LongWrite(Remote, usize),
     Piece {
         len: usize,
     },
@@ -328,7 +329,9 @@ impl Header {
             ROUTE => 5,
             PADDING => PADDING_SIZE / WORD,
             WRITE | LONG_WRITE | READ | ATOMIC if self.count() <= SEGMENTS => {
-                3 * self.count().max(1) + data + usize::from(self.kind() == ATOMIC)
+                3 * self.count().max(1)
+                    + data
+                    + usize::from(matches!(self.kind(), ATOMIC | LONG_WRITE))
             }
             _ => return Err("an unknown kind of frame"),
         };
@@ -491,7 +494,10 @@ impl<'a> Frame<'a> {
                 remote.encode(ATOMIC, &mut head);
                 head.push([join(datatype.0, op.0 << 8 | class as u32)]);
             }
-            Self::LongWrite(remote) => remote.encode(LONG_WRITE, &mut head),
+            Self::LongWrite(remote, landed) => {
+                remote.encode(LONG_WRITE, &mut head);
+                head.push([landed as u64]);
+            }
             Self::Piece { len } => head.push([control(PIECE, false, len), 0]),
             Self::Notice { len, data } => head.push([control(NOTICE, false, len), data]),
             Self::Reply { len } => head.push([control(REPLY, false, len), 0]),
@@ -592,7 +598,9 @@ impl<'a> Frame<'a> {
                     Arithmetic { class, datatype: Datatype(datatype), op: AtomicOp(action >> 8) },
                 )
             }
-            LONG_WRITE => Self::LongWrite(Remote::decode(header, &mut words)?),
+            LONG_WRITE => {
+                Self::LongWrite(Remote::decode(header, &mut words)?, words.next() as usize)
+            }
             PIECE => Self::Piece { len },
             NOTICE => Self::Notice { len, data: words.next() },
             REPLY => Self::Reply { len },

@@ -98,6 +98,26 @@ fn a_lease_outlasts_its_region_until_the_peer_has_heard_or_is_gone() {
 }
 
 #[test]
+fn the_parts_of_a_write_that_have_landed_are_not_streamed_again() {
+    let (mut target, mut out) = (vec![0; LEN], vec![1; LEN]);
+    let (mut pair, _region) = granted_pair(Plane::Immediate, &mut target);
+    pair.world.set(|conditions| conditions.mishaps = 0.2);
+    let mut cut_short = 0;
+    for context in 1..40 {
+        access(&pair.peers[0], true, &mut out, context, Flags::empty());
+        let at_once = target.iter().filter(|&&byte| byte == 1).count();
+        cut_short += usize::from((1..LEN).contains(&at_once));
+        target.fill(0);
+        assert_eq!(pair.outcome(0, context).unwrap().len, LEN);
+        assert!(
+            target[..at_once].iter().all(|&byte| byte == 0) && target[at_once..] == out[at_once..]
+        );
+        target.fill(0);
+    }
+    assert!(cut_short > 5);
+}
+
+#[test]
 fn a_bad_access_among_good_ones_fails_alone_and_reaches_the_device_once() {
     for plane in PLANES {
         let (mut target, mut first, mut last) = (vec![0; LEN], pattern(1, LEN), pattern(2, LEN));
