@@ -26,7 +26,7 @@ use crate::regions::{Pass, PeerRegions};
 use crate::segment::Segment;
 use crate::socket::Socket;
 
-/// Bounds the time for which a flood of callers holds the domain's lock.
+/// Bounds the time for which a flood of callers holds the worker's lock.
 const ACCEPTS_PER_TURN: usize = 256;
 
 /// A caller whose hello is in order, and that waits for ours.
