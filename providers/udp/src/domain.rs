@@ -10,7 +10,7 @@ use weft_api::{
 use weft_domain::{Core, Events};
 
 use crate::endpoint::UdpEndpoint;
-use crate::state::UdpEndpoints;
+use crate::endpoint_set::UdpEndpoints;
 
 pub struct UdpFabric;
 

@@ -12,9 +12,10 @@ use weft_api::{
 };
 use weft_domain::{Core, Events, Id, Resources, State, Worker};
 
+use crate::endpoint_set::UdpEndpoints;
 use crate::group::{self, Membership};
 use crate::send_batch::PendingSend;
-use crate::state::{EndpointState, Posted, UdpEndpoints};
+use crate::state::{EndpointState, Posted};
 use crate::{QUEUE_SIZE, SEGMENT_LIMIT, socket};
 
 /// What a bare payload cannot carry, or an unreliable endpoint cannot know.
@@ -41,7 +42,8 @@ impl UdpEndpoint {
             (None, _) => (Ipv4Addr::UNSPECIFIED, 0).into(),
         };
         let state = EndpointState::new(info, address)?;
-        let (worker, id) = core.worker(|it| it.endpoints.0.insert(it.resources.new_id(), state))?;
+        let (worker, id) =
+            core.worker(|it| it.endpoints.all.insert(it.resources.new_id(), state))?;
         let longest = match info.endpoint.max_msg_size {
             0 => crate::longest_payload(info),
             size => size,
@@ -52,7 +54,7 @@ impl UdpEndpoint {
     #[inline]
     fn with<T>(&self, action: impl FnOnce(&mut EndpointState, &mut Resources) -> T) -> T {
         let State { endpoints, resources, .. } = &mut *self.worker.lock();
-        action(&mut endpoints.0[self.id], resources)
+        action(&mut endpoints.all[self.id], resources)
     }
 
     #[inline]
@@ -61,10 +63,8 @@ impl UdpEndpoint {
         enabled: bool,
         action: impl FnOnce(&mut EndpointState, &mut Resources) -> Result<T>,
     ) -> Result<T> {
-        self.with(|state, resources| match (state.enabled, enabled) {
-            (true, false) => Err(Errno::EOPBADSTATE.because("the endpoint is already enabled")),
-            (false, true) => Err(Errno::EOPBADSTATE.because("the endpoint is not enabled")),
-            _ => action(state, resources),
+        self.with(|state, resources| {
+            check_state(state, enabled).and_then(|()| action(state, resources))
         })
     }
 
@@ -119,6 +119,15 @@ impl UdpEndpoint {
     }
 }
 
+#[inline]
+fn check_state(state: &EndpointState, enabled: bool) -> Result<()> {
+    match (state.enabled, enabled) {
+        (true, false) => Err(Errno::EOPBADSTATE.because("the endpoint is already enabled")),
+        (false, true) => Err(Errno::EOPBADSTATE.because("the endpoint is not enabled")),
+        _ => Ok(()),
+    }
+}
+
 fn parse(address: &[u8]) -> Result<SocketAddr> {
     Address::parse_socket(address).ok_or_else(|| Errno::EINVAL.because("not an IP socket address"))
 }
@@ -164,7 +173,9 @@ impl Endpoint for UdpEndpoint {
             }
             state.enabled = true;
             Ok(())
-        })
+        })?;
+        self.worker.lock().endpoints.note_socket(self.id);
+        Ok(())
     }
 
     fn address(&self) -> Result<Address> {
@@ -231,9 +242,12 @@ impl Endpoint for UdpEndpoint {
             *part = IoSlice::new(unsafe { slice::from_raw_parts(segment.base, segment.len) });
         }
         let send = PendingSend { context: message.context, flags: message.flags, len };
-        self.in_state(true, |state, resources| {
-            state.send(resources, message.peer, &parts[..segments.len()], send)
-        })
+        let State { endpoints, resources } = &mut *self.worker.lock();
+        let state = &mut endpoints.all[self.id];
+        check_state(state, true)?;
+        let sent = state.send(resources, message.peer, &parts[..segments.len()], send);
+        endpoints.note_send(self.id);
+        sent
     }
 
     unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
@@ -264,6 +278,7 @@ impl Endpoint for UdpEndpoint {
         })?;
         let member = Arc::new(Member { endpoint: self.clone(), index });
         self.with(|state, resources| state.set_watched(resources, true))?;
+        self.worker.lock().endpoints.note_socket(self.id);
         events.push(Event::Joined { source: token });
         Ok(member)
     }
@@ -272,7 +287,7 @@ impl Endpoint for UdpEndpoint {
 impl Drop for UdpEndpoint {
     fn drop(&mut self) {
         let State { endpoints, resources, .. } = &mut *self.worker.lock();
-        let mut state = endpoints.0.remove(self.id).expect("it is removed once");
+        let mut state = endpoints.all.remove(self.id).expect("it is removed once");
         state.flush(resources);
         // Only watching can fail.
         let _ = state.set_watched(resources, false);

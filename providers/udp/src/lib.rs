@@ -2,6 +2,7 @@
 
 mod domain;
 mod endpoint;
+mod endpoint_set;
 mod group;
 mod receive_batch;
 mod report;

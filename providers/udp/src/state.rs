@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::time::Instant;
 use std::{iter, ptr};
 
 use hashbrown::HashMap;
@@ -13,7 +12,7 @@ use socket2::SockAddr;
 use weft_api::{
     Caps, Completion, Context, Errno, Error, Failure, Flags, Info, PeerId, Result, Segment,
 };
-use weft_domain::{AddressChange, Endpoints, IdMap, Resources, TableId, Upkeep};
+use weft_domain::{Resources, TableId};
 
 use crate::group::{self, Membership};
 use crate::receive_batch::ReceiveBatch;
@@ -157,7 +156,20 @@ impl EndpointState {
         Ok(())
     }
 
-    fn progress(&mut self, resources: &mut Resources) {
+    pub fn holds_output(&self) -> bool {
+        !self.send_batch.is_empty()
+    }
+
+    /// All that it receives on.
+    pub fn sockets(&self) -> impl Iterator<Item = &Socket> {
+        sockets(&self.socket, &self.groups)
+    }
+
+    pub fn forget_destination(&mut self, number: u32) {
+        self.destinations.remove(&u64::from(number));
+    }
+
+    pub fn progress(&mut self, resources: &mut Resources) {
         self.flush(resources);
         if !self.posted.is_empty() {
             // The first socket with input fills the batch, so each gets its turn to be first.
@@ -257,48 +269,6 @@ fn report_send(
         Err(error) => {
             let error = Error::from(error).during("sending a datagram");
             to.fail(resources, Failure::new(Completion { len: 0, ..entry }, error));
-        }
-    }
-}
-
-/// A worker's endpoints.
-#[derive(Default)]
-pub struct UdpEndpoints(pub IdMap<EndpointState>);
-
-impl Endpoints for UdpEndpoints {
-    fn absorb(&mut self, other: Self, _: &mut Resources) {
-        self.0.absorb(other.0);
-    }
-
-    fn progress(&mut self, resources: &mut Resources) {
-        self.0.iter_mut().for_each(|(_, endpoint)| endpoint.progress(resources));
-    }
-
-    fn upkeep(&mut self, resources: &mut Resources, _now: Instant) -> Upkeep {
-        self.0.iter_mut().for_each(|(_, endpoint)| endpoint.flush(resources));
-        Upkeep { blocked: !self.drained(), ..Upkeep::default() }
-    }
-
-    fn arm(&mut self, resources: &mut Resources) -> bool {
-        for (_, endpoint) in self.0.iter_mut().filter(|(_, endpoint)| endpoint.posted.is_empty()) {
-            // Only watching can fail.
-            let _ = endpoint.set_watched(resources, false);
-        }
-        // A full socket drains at the wire's speed, too soon to be worth a sleep.
-        self.drained()
-    }
-
-    fn drained(&self) -> bool {
-        self.0.iter().all(|(_, endpoint)| endpoint.send_batch.is_empty())
-    }
-
-    fn address_changed(&mut self, _: &mut Resources, table: TableId, change: AddressChange) {
-        if let AddressChange::Removed(number) = change {
-            for (_, endpoint) in
-                self.0.iter_mut().filter(|(_, endpoint)| endpoint.table == Some(table))
-            {
-                endpoint.destinations.remove(&u64::from(number));
-            }
         }
     }
 }

@@ -8,6 +8,7 @@ use crate::harness::prelude::*;
 pub fn cases() -> Vec<Case> {
     vec![
         case!(the_longest_message_and_no_more, Dgram),
+        case!(each_of_many_endpoints_on_one_queue_receives, Dgram),
         case!(multicast_reaches_a_member, Dgram, hosts: true),
     ]
 }
@@ -22,6 +23,22 @@ fn the_longest_message_and_no_more(job: &Job) {
     node.done(node.to(job.other()).send(out.part(0..most)));
     assert_eq!(node.done(receive).len, most);
     back.holds(1);
+}
+
+fn each_of_many_endpoints_on_one_queue_receives(job: &Job) {
+    let node = job.alone(Caps::MSG);
+    let endpoints = [(); 8].map(|()| node.sibling(&node.info, &[]));
+    let buffers = [(); 8].map(|()| node.buffer(100));
+    let receives: Vec<_> =
+        (0..8).map(|at| node.any().via(&endpoints[at]).recv(&buffers[at])).collect();
+    for (at, receive) in receives.into_iter().enumerate().rev() {
+        let (peer, out) = (node.insert(&endpoints[at].address().unwrap()), node.payload(at, 100));
+        node.all_done([
+            node.with(peer).via(&endpoints[7 - at]).flags(Flags::MORE).send(&out),
+            receive,
+        ]);
+        buffers[at].holds(at);
+    }
 }
 
 fn multicast_reaches_a_member(job: &Job) {
