@@ -22,6 +22,16 @@ pub(super) const ON_REQUEST: Caps = caps!(
     TAGGED_MULTI_RECV
 );
 
+/// What a query without hints gets of those. MPICH's two queries are the same whether or not it was
+/// told to use scalable endpoints, and it uses any that it sees. So only its setting can tell.
+pub(super) fn requested_without_hints() -> Caps {
+    let setting = std::env::var("MPIR_CVAR_CH4_OFI_ENABLE_SCALABLE_ENDPOINTS");
+    match setting.is_ok_and(|text| text.trim().parse() == Ok(1)) {
+        true => Caps::NAMED_RX_CTX,
+        false => Caps::empty(),
+    }
+}
+
 const BOTH_SIDES: Caps = caps!(MSG TAGGED RMA ATOMIC COLLECTIVE HMEM TRIGGER RMA_PMEM);
 pub(super) const TRANSMIT: Caps =
     BOTH_SIDES.union(caps!(MULTICAST SEND READ WRITE FENCE NAMED_RX_CTX));

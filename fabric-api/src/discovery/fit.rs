@@ -34,8 +34,9 @@ macro_rules! require_bits {
 pub fn fit(mut offer: Info, query: &Query<'_>) -> Result<Info, Box<Refusal>> {
     let blank = Info::default();
     let hints = query.hints.unwrap_or(&blank);
+    let extra = query.hints.map_or_else(caps::requested_without_hints, |_| Caps::empty());
     let outcome = identity(&offer, hints)
-        .and_then(|()| capabilities(&mut offer, hints))
+        .and_then(|()| capabilities(&mut offer, hints, extra))
         .and_then(|()| modes(&mut offer, query))
         .and_then(|()| limits(&offer, hints))
         .and_then(|()| contexts(&mut offer, hints))
@@ -80,7 +81,8 @@ fn identity(offer: &Info, hints: &Info) -> Check {
     Ok(())
 }
 
-fn capabilities(offer: &mut Info, hints: &Info) -> Check {
+/// `extra` is reported too, as far as it is offered.
+fn capabilities(offer: &mut Info, hints: &Info, extra: Caps) -> Check {
     let mut widest = offer.caps | (offer.domain.caps & caps::DOMAIN);
     // Once a capability, and still asked for as one by old programs.
     if offer.domain.cq_data_size > 0 {
@@ -92,7 +94,7 @@ fn capabilities(offer: &mut Info, hints: &Info) -> Check {
     require_bits!("rx_attr.caps", text::caps, asked receive, offered widest);
     require_bits!("domain_attr.caps", text::caps, asked hints.domain.caps, offered widest | offer.domain.caps);
 
-    let overall = caps::narrow(widest, hints.caps);
+    let overall = caps::narrow(widest, hints.caps) | (widest & extra);
     let side = |asked: Caps| if asked.is_empty() { overall } else { caps::narrow(widest, asked) };
     offer.tx.caps = side(transmit) & caps::TRANSMIT;
     offer.rx.caps = side(receive) & caps::RECEIVE;

@@ -13,6 +13,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(providers_are_chosen_as_people_type_them, Rdm, ranks: 1, only: TCP),
         case!(slips_draw_one_warning_each, Rdm, ranks: 1, only: TCP),
+        case!(mpich_sees_scalable_endpoints_only_when_told_to_use_them, Rdm, ranks: 1, only: TCP),
         case!(sockets_is_answered_by_tcp, Rdm, only: TCP),
         case!(a_sink_takes_the_log, Rdm, ranks: 1, only: TCP),
     ]
@@ -35,6 +36,24 @@ fn providers_are_chosen_as_people_type_them(_: &Job) {
     ] {
         set_env("FI_PROVIDER", typed);
         assert_eq!(providers(), expected, "{typed:?}");
+    }
+}
+
+fn mpich_sees_scalable_endpoints_only_when_told_to_use_them(job: &Job) {
+    let first = |hints: Option<&Info>| {
+        weft::raw::registry().offers(&Query { hints, ..Query::default() }).unwrap().remove(0)
+    };
+    let is_scalable =
+        |info: &Info| (info.caps.contains(Caps::NAMED_RX_CTX), info.domain.max_ep_tx_ctx > 1);
+    let mut again = Info::default();
+    set_env("FI_PROVIDER", job.target.provider);
+    for (typed, is_told) in [("", false), ("-1", false), ("0", false), ("1", true), (" 1", true)] {
+        set_env("MPIR_CVAR_CH4_OFI_ENABLE_SCALABLE_ENDPOINTS", typed);
+        again.caps = first(None).caps;
+        assert_eq!(is_scalable(&first(Some(&again))), (is_told, is_told), "{typed:?}");
+        // What Open MPI's btl asks for.
+        let other = job.offer(&Wish::new(Caps::RMA | Caps::ATOMIC));
+        assert_eq!(is_scalable(&other), (false, false), "{typed:?}");
     }
 }
 
