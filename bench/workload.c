@@ -5,10 +5,11 @@
 
 enum { DATA = 1, ACK, GREETING, UNMATCHED };
 
-static struct fid_ep *ep;
-static fi_addr_t next;
+/* Receives are posted on `inbox`, which is `ep` unless the two are contexts. */
+static _Thread_local struct fid_ep *ep, *inbox;
+static _Thread_local fi_addr_t next;
+static _Thread_local char *outgoing, *incoming, stamp, scrap[8];
 static size_t size, span;
-static char *outgoing, *incoming, stamp, scrap[8];
 static bool both_ways;
 static char **settings;
 
@@ -24,7 +25,7 @@ static void ping_pong(long count)
 {
     while (count--) {
         outgoing[0] = ++stamp;
-        receive(ep, incoming, size, DATA);
+        receive(inbox, incoming, size, DATA);
         if (rank == 0) transmit(ep, next, outgoing, size, DATA);
         drain();
         REQUIRE(incoming[0] == stamp);
@@ -36,16 +37,16 @@ static void ping_pong(long count)
 /* Acknowledged windows, through buffers that move on by one message within `span` bytes. */
 static void stream(long windows)
 {
-    static size_t offset;
+    static _Thread_local size_t offset;
     bool sends = rank == 0 || both_ways, receives = rank == 1 || both_ways;
     while (windows--) {
         size_t last = 0;
         stamp++;
-        if (sends) receive(ep, scrap, 1, ACK);
+        if (sends) receive(inbox, scrap, 1, ACK);
         for (int message = 0; message < WINDOW; message++) {
             last = offset;
             offset = offset + size < span ? offset + size : 0;
-            if (receives) receive(ep, incoming + last, size, DATA);
+            if (receives) receive(inbox, incoming + last, size, DATA);
             if (sends) outgoing[last] = stamp, transmit(ep, next, outgoing + last, size, DATA);
         }
         if (receives) {
@@ -125,6 +126,54 @@ static double insert_addresses(uint32_t first, uint32_t end)
     return (now() - start) * 1e9 / (end - first);
 }
 
+/* What a thread that is a rank starts with, and what it measures. */
+struct seat {
+    int rank;
+    struct fid_cq *cq;
+    struct fid_ep *ep, *inbox;
+    fi_addr_t next;
+    bool streams;
+    double each;
+};
+
+static void *be_thread(void *argument)
+{
+    struct seat *seat = argument;
+    rank = seat->rank, cq = seat->cq, ep = seat->ep, inbox = seat->inbox, next = seat->next;
+    take_core();
+    outgoing = memory(span, MAP_PRIVATE);
+    incoming = memory(span, MAP_PRIVATE);
+    seat->each = seat->streams ? time_each(stream) / WINDOW : time_each(ping_pong) / 2;
+    return NULL;
+}
+
+/* Latency or a stream between two threads of one domain, in place of two processes. */
+static double between_threads(const char *library, const char *provider, bool streams)
+{
+    struct seat seats[2];
+    pthread_t other;
+    int contexts = setting("contexts", 0);
+    shares_endpoint = setting("endpoints", 2) == 1;
+    start_processes(1);
+    find_provider(library, provider, shares_endpoint ? FI_THREAD_SAFE : FI_THREAD_COMPLETION, contexts);
+    open_domain();
+    struct fid_ep *sep = contexts ? open_scalable_endpoint(0) : NULL;
+    for (int place = 0; place < 2; place++) {
+        if (place == 1 && !shares_endpoint) open_queue();
+        if (sep) ep = open_context(sep, place, FI_TRANSMIT), inbox = open_context(sep, place, FI_RECV);
+        else if (place == 0 || !shares_endpoint) ep = inbox = open_endpoint(place);
+        seats[place] = (struct seat){ .rank = place, .cq = cq, .ep = ep, .inbox = inbox, .streams = streams };
+    }
+    fi_addr_t first = insert(0);
+    seats[0].next = sep ? fi_rx_addr(first, 1, CONTEXT_BITS) : shares_endpoint ? first : insert(1);
+    seats[1].next = first;
+    REQUIRE(pthread_create(&other, NULL, be_thread, &seats[1]) == 0);
+    be_thread(&seats[0]);
+    REQUIRE(pthread_join(other, NULL) == 0);
+    finish();
+    return seats[0].each;
+}
+
 int main(int argc, char **argv)
 {
     REQUIRE(argc >= 4);
@@ -139,10 +188,14 @@ int main(int argc, char **argv)
     long messages = setting("messages", 1);
     REQUIRE(ranks + crowd <= MOST_NAMES);
 
+    if (setting("threads", 0)) {
+        printf("%f\n", between_threads(argv[1], argv[2], !strcmp(experiment, "stream")));
+        return 0;
+    }
     start_processes(ranks + (crowd > 0));
     outgoing = memory(span, MAP_PRIVATE);
     incoming = memory(span, MAP_PRIVATE);
-    find_provider(argv[1], argv[2], setting("safe", 0) ? FI_THREAD_SAFE : FI_THREAD_DOMAIN);
+    find_provider(argv[1], argv[2], setting("safe", 0) ? FI_THREAD_SAFE : FI_THREAD_DOMAIN, 0);
     double bare = resident();
     open_domain();
     if (rank == ranks) {
@@ -151,7 +204,7 @@ int main(int argc, char **argv)
         finish();
         return 0;
     }
-    ep = open_endpoint(rank);
+    ep = inbox = open_endpoint(rank);
     barrier();
     next = insert((rank + 1) % ranks);
     if (ranks > 2) insert((rank + ranks - 1) % ranks);

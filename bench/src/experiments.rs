@@ -18,6 +18,9 @@ pub struct Figure {
 /// The unit of a figure that is itself a ratio.
 pub const TIMES: &str = "x";
 
+/// The figure of a run that prints one time.
+pub const TIME: Figure = cost("", "ns");
+
 const fn cost(label: &'static str, unit: &'static str) -> Figure {
     Figure { label, unit, limit: None }
 }
@@ -81,4 +84,49 @@ pub fn all() -> impl Iterator<Item = Experiment> {
         ON_BOTH.iter().map(move |&(arguments, figures)| Experiment { provider, arguments, figures })
     };
     on("shm").chain([MEMORY]).chain(on("tcp")).chain([CONNECTIONS, ADDRESSES])
+}
+
+/// What two threads of one process each have, as they exchange messages with each other.
+pub struct Seating {
+    pub label: &'static str,
+    pub arguments: &'static str,
+    /// The same for libfabric, which has no scalable endpoints.
+    pub arguments_of_libfabric: &'static str,
+    /// Whether they share nothing, and so must be nearly as fast as two processes.
+    pub is_independent: bool,
+}
+
+const TWO_ENDPOINTS: &str = "threads=2 endpoints=2";
+const ONE_ENDPOINT: &str = "threads=2 endpoints=1";
+
+pub const SEATINGS: [Seating; 3] = [
+    Seating {
+        label: "2 endpoints",
+        arguments: TWO_ENDPOINTS,
+        arguments_of_libfabric: TWO_ENDPOINTS,
+        is_independent: true,
+    },
+    Seating {
+        label: "2 contexts",
+        arguments: "threads=2 contexts=2",
+        arguments_of_libfabric: TWO_ENDPOINTS,
+        is_independent: true,
+    },
+    Seating {
+        label: "1 endpoint",
+        arguments: ONE_ENDPOINT,
+        arguments_of_libfabric: ONE_ENDPOINT,
+        is_independent: false,
+    },
+];
+
+/// Each row of two threads: its label, provider, experiment and seating.
+pub fn threaded() -> impl Iterator<Item = (String, &'static str, &'static str, &'static Seating)> {
+    let kinds = [("shm", "latency"), ("shm", "stream"), ("tcp", "latency"), ("tcp", "stream")];
+    kinds.into_iter().flat_map(|(provider, experiment)| {
+        SEATINGS.iter().map(move |seating| {
+            let label = format!("{provider} {experiment}, 2 threads, {}", seating.label);
+            (label, provider, experiment, seating)
+        })
+    })
 }

@@ -10,10 +10,13 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, bail};
 use clap::Parser;
 
-use crate::experiments::{Figure, TIMES};
+use crate::experiments::{Figure, TIME, TIMES};
 
 /// How much slower than C the safe API may be.
 const SAFE_API_LIMIT: f64 = 1.1;
+
+/// How much slower than a process a thread may be that has an endpoint or context of its own.
+const THREAD_LIMIT: f64 = 1.2;
 
 /// Two runs of one library differ by about this much, so a ratio above it is a tie.
 const TIE: f64 = 0.9;
@@ -24,6 +27,12 @@ struct Options {
     /// The compiled workload.c
     #[arg(long, default_value = "workload")]
     workload: PathBuf,
+    /// MPICH's launcher; without it the rows of MPICH are skipped
+    #[arg(long, requires = "vcis")]
+    mpiexec: Option<PathBuf>,
+    /// The compiled vcis.c
+    #[arg(long, requires = "mpiexec")]
+    vcis: Option<PathBuf>,
     /// Weft's libfabric.so.1
     #[arg(long, required_unless_present_any = ["lead", "follow"])]
     weft: Option<PathBuf>,
@@ -76,6 +85,36 @@ fn main() -> Result<ExitCode> {
         }
     }
 
+    for (label, provider, experiment, seating) in experiments::threaded() {
+        if options.wants(&label) {
+            let on =
+                |library, how| options.workload(library, provider, &format!("{experiment} {how}"));
+            let runs =
+                [on(&weft, seating.arguments), on(&libfabric, seating.arguments_of_libfabric)];
+            report.plotted_time(label, &options.take_turns(runs));
+        }
+    }
+    for provider in ["shm", "tcp"] {
+        let label = format!("{provider} MPICH stream, 2 threads, 2 VCIs");
+        if options.wants(&label) {
+            match [&weft, &libfabric].map(|library| options.vcis(library, provider)) {
+                [Some(ours), Some(theirs)] => {
+                    report.plotted_time(label, &options.take_turns([ours, theirs]))
+                }
+                _ => println!("{label:42}  skipped: there is no MPICH"),
+            }
+        }
+    }
+
+    Report::heading("threads", "processes");
+    for (label, provider, experiment, seating) in experiments::threaded() {
+        if seating.is_independent && options.wants(&label) {
+            let threads = format!("{experiment} {}", seating.arguments);
+            let runs = [&threads, experiment].map(|how| options.workload(&weft, provider, how));
+            report.row(&label, &TIME, &options.take_turns(runs), 0, THREAD_LIMIT.recip());
+        }
+    }
+
     Report::heading("Rust", "C");
     for experiment in ["latency", "stream"] {
         let label = format!("shm {experiment} 8 B, safe API");
@@ -83,8 +122,7 @@ fn main() -> Result<ExitCode> {
             let mut rust = Command::new(std::env::current_exe()?);
             rust.args(["--lead", experiment]);
             let rounds = options.take_turns([rust, options.workload(&weft, "shm", experiment)]);
-            let figure = Figure { label: "", unit: "ns", limit: None };
-            report.row(&label, &figure, &rounds, 0, SAFE_API_LIMIT.recip());
+            report.row(&label, &TIME, &rounds, 0, SAFE_API_LIMIT.recip());
         }
     }
     if report.rows == 0 {
@@ -109,6 +147,19 @@ impl Options {
         let mut command = Command::new(&self.workload);
         command.arg(library).arg(provider).args(arguments.split(' '));
         command
+    }
+
+    fn vcis(&self, library: &Path, provider: &str) -> Option<Command> {
+        let mut command = Command::new(self.mpiexec.as_ref()?);
+        command.args(["-n", "2"]).arg(self.vcis.as_ref()?).env("LD_PRELOAD", library).envs([
+            ("FI_PROVIDER", provider),
+            ("FI_TCP_IFACE", "lo"),
+            ("MPIEXEC_TIMEOUT", "20"),
+            ("MPIR_CVAR_CH4_NETMOD", "ofi"),
+            ("MPIR_CVAR_CH4_NUM_VCIS", "2"),
+            ("MPIR_CVAR_NOLOCAL", "1"),
+        ]);
+        Some(command)
     }
 
     /// Alternates, so that a machine that drifts treats both alike. One that fails is not run again.
@@ -154,6 +205,12 @@ struct Report {
 impl Report {
     fn heading(ours: &str, theirs: &str) {
         println!("\n{:42}{ours:>11}{theirs:>11}{:>8}  target", "", "ratio");
+    }
+
+    /// Prints the row of a time beside libfabric's, and adds it to the plot.
+    fn plotted_time(&mut self, label: String, rounds: &[Rounds; 2]) {
+        let ratio = self.row(&label, &TIME, rounds, 0, TIE);
+        self.bars.extend(ratio.map(|ratio| (label, ratio)));
     }
 
     /// Prints a row, and returns the peer's cost over ours if that means something.
