@@ -1,6 +1,6 @@
 //! Memory windows, each of which is bound or unbound before the call returns.
 //!
-//! The requests go through a pair of the domain's own. On a connection they would wait behind sends
+//! The requests go through pairs of the domain's own. On a connection they would wait behind sends
 //! to a slow peer, and one that failed would end it. That takes type 1 windows, since type 2 belongs
 //! to the pair that bound it. iWARP has none, since a pair cannot be connected to itself there.
 
@@ -32,8 +32,8 @@ pub(crate) struct Windows {
 
 #[derive(Default)]
 struct State {
-    /// It has no request outstanding. After a failure there is none, until the next bind.
-    pair: Option<QueuePair>,
+    /// Those that have no request outstanding. Threads that bind at once take one each.
+    idle_pairs: Vec<QueuePair>,
     /// Opening a window is a system call and a firmware command, so unbound ones are kept.
     unbound: Vec<MemoryWindow>,
     bound: Slab<MemoryWindow>,
@@ -64,11 +64,11 @@ impl Windows {
     /// # Safety
     /// The region is of this domain, and stays until the window is unbound.
     pub unsafe fn bind(&self, region: &Region, part: Range<usize>) -> Result<(u32, usize)> {
-        let mut state = self.state();
-        let mut window = state.unbound.pop().map_or_else(|| self.domain.window(), Ok)?;
+        let kept = self.state().unbound.pop();
+        let mut window = kept.map_or_else(|| self.domain.window(), Ok)?;
         // SAFETY: the caller's promise.
-        unsafe { self.rebind(&mut state, &mut window, region, part) }?;
-        Ok((window.remote_key(), state.bound.insert(window)))
+        unsafe { self.rebind(&mut window, region, part) }?;
+        Ok((window.remote_key(), self.state().bound.insert(window)))
     }
 
     /// Ends the access. It does so on failure too, by closing the window.
@@ -76,11 +76,10 @@ impl Windows {
     /// # Safety
     /// The window was bound to that region by [`bind`](Self::bind).
     pub unsafe fn unbind(&self, number: usize, region: &Region) -> Result<()> {
-        let mut state = self.state();
-        let mut window = state.bound.remove(number);
+        let mut window = self.state().bound.remove(number);
         // SAFETY: the caller's promise.
-        unsafe { self.rebind(&mut state, &mut window, region, 0..0) }?;
-        state.unbound.push(window);
+        unsafe { self.rebind(&mut window, region, 0..0) }?;
+        self.state().unbound.push(window);
         Ok(())
     }
 
@@ -91,16 +90,16 @@ impl Windows {
     /// A failure destroys the pair, and with it a request that might yet take effect.
     unsafe fn rebind(
         &self,
-        state: &mut State,
         window: &mut MemoryWindow,
         region: &Region,
         part: Range<usize>,
     ) -> Result<()> {
-        let pair = state.pair.take().map_or_else(|| self.open_pair(), Ok)?;
+        let idle = self.state().idle_pairs.pop();
+        let pair = idle.map_or_else(|| self.open_pair(), Ok)?;
         // SAFETY: the caller's promise.
         unsafe { window.bind(&pair, region, part) }?;
         wait_for_completion(&pair).map_err(|error| error.during("binding a memory window"))?;
-        state.pair = Some(pair);
+        self.state().idle_pairs.push(pair);
         Ok(())
     }
 

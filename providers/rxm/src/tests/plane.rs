@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use weft_api::*;
 use weft_transport::{
-    GRANT_LIMIT, Intent, LinkId, Local, Network, Path, RegionSegment, Registered, Remote, Start,
-    Ticket, Transfer,
+    GRANT_LIMIT, Intent, Lease, LinkId, Local, Network, Path, RegionSegment, Registered, Remote,
+    Start, Ticket, Transfer,
 };
 use weft_transport_kit::{Node, pattern};
 
@@ -51,9 +51,9 @@ impl Pool {
     }
 
     /// The device's key.
-    fn granted_key(&self) -> u64 {
+    fn granted_key(&self, lease: &Lease) -> u64 {
         let mut grant = [0; GRANT_LIMIT];
-        self.region.grant(&mut grant, &Default::default()).unwrap();
+        self.region.grant(&mut grant, lease).unwrap();
         u64::from_le_bytes(*grant.first_chunk().unwrap())
     }
 }
@@ -322,14 +322,14 @@ fn transfers_take_the_stream_while_no_connection_can_be_made() {
 #[test]
 fn a_key_that_a_peer_may_hold_is_not_given_to_a_new_region_at_its_addresses() {
     let scene = Scene::new("ib", PINNED);
-    let old = scene.pool(REMOTE, false);
-    let (key, Pool { bytes, region }) = (old.granted_key(), old);
+    let (old, lease) = (scene.pool(REMOTE, false), Lease::default());
+    let (key, Pool { bytes, region }) = (old.granted_key(&lease), old);
     drop(region);
     RECYCLED_KEY.set(Some(key));
     let pinned = count(|it| &it.pinned);
     let new = Pool::of(bytes, &*scene.network, REMOTE);
-    assert!(new.granted_key() != key && count(|it| &it.pinned) == pinned + LEN);
-    assert_eq!(scene.pool(REMOTE, false).granted_key(), key);
+    assert!(new.granted_key(&lease) != key && count(|it| &it.pinned) == pinned + LEN);
+    assert_eq!(scene.pool(REMOTE, false).granted_key(&lease), key);
 }
 
 #[test]

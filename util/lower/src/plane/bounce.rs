@@ -1,5 +1,5 @@
 //! Registered slots, through which short buffers are copied faster than they could be registered.
-//! A domain's transports share them, and a slot has one holder at a time.
+//! Each thread has a pool for all its transports. A slot has one holder, and any thread may return it.
 
 use std::sync::Arc;
 

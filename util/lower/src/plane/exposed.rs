@@ -85,7 +85,7 @@ impl Exposed {
         }
         if let Some(region) = self.registrar.region_of(payload)
             && let Some(pinned) = region.pinned_for(Access::empty())
-            && let Some((key, window)) = pinned.loan.window(payload.segment)
+            && let Some((key, window)) = pinned.window(payload.segment)
         {
             let within = region.memory().segment;
             return Some(Way { opening: Opening::RegionWindow(window), key, within });

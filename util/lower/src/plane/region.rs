@@ -1,13 +1,18 @@
 //! An application's region. Transfers and windows only borrow its registration, so that dropping
 //! the region always ends the peers' access.
+//!
+//! What a transfer writes to is kept for each thread, so threads that use one region share no lock.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::ptr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, Weak};
 
+use crossbeam_utils::CachePadded;
 use slab::Slab;
 use weft_api::{Access, Descriptor, MemoryRegion, RemoteSegment, Result, Segment, Window};
 use weft_transport::{GRANT_LIMIT, Lease, RegionSegment, Registered};
 
 use super::open_keys::Listing;
+use super::per_thread::PerThread;
 use super::retired::Retired;
 use super::wire::{Grant, Key, REMOTE};
 
@@ -18,45 +23,56 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 struct Open {
     /// First, so that a key which the device refuses is never listed.
     _listing: Option<Listing>,
-    windows: Slab<Window>,
+    windows: Mutex<Slab<Window>>,
     registration: Arc<dyn MemoryRegion>,
 }
 
 /// A region's own registration, for as long as the region is open.
 #[derive(Clone)]
-pub struct Loan(Arc<Mutex<Option<Open>>>);
+struct WhileOpen(Arc<RwLock<Option<Open>>>);
+
+impl WhileOpen {
+    fn with<T>(&self, action: impl FnOnce(&Open) -> Option<T>) -> Option<T> {
+        action(self.0.read().unwrap_or_else(PoisonError::into_inner).as_ref()?)
+    }
+
+    fn take(&self) -> Option<Open> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner).take()
+    }
+}
+
+/// The descriptor of that registration, for the transfers that one thread starts.
+#[derive(Clone)]
+pub struct Loan(Arc<CachePadded<Mutex<Option<Descriptor>>>>);
 
 impl Loan {
     /// Keeps the region from closing while `action` uses its descriptor.
     #[inline]
     pub fn with_descriptor<T>(&self, action: impl FnOnce(Descriptor) -> T) -> Option<T> {
-        lock(&self.0).as_ref().map(|open| action(open.registration.descriptor()))
-    }
-
-    /// Opens a window, and gives its key.
-    pub fn window(&self, part: Segment) -> Option<(u64, LentWindow)> {
-        let mut open = lock(&self.0);
-        let Open { windows, registration, .. } = open.as_mut()?;
-        let window = registration.clone().window(part).ok()?;
-        Some((window.key(), LentWindow { loan: self.clone(), number: windows.insert(window) }))
+        lock(&self.0).as_ref().map(|&descriptor| action(descriptor))
     }
 }
 
 /// A window that closes when this is dropped, or with its region.
 pub struct LentWindow {
-    loan: Loan,
+    region: WhileOpen,
     number: usize,
 }
 
 impl Drop for LentWindow {
     fn drop(&mut self) {
-        lock(&self.loan.0).as_mut().map(|open| open.windows.remove(self.number));
+        self.region.with(|open| {
+            // Closing it waits for the device, so the others are not locked meanwhile.
+            let window = lock(&open.windows).try_remove(self.number);
+            window.map(drop)
+        });
     }
 }
 
 /// A registration that lasts as long as its region.
 pub struct Pinned {
-    pub loan: Loan,
+    open: WhileOpen,
+    descriptor: Descriptor,
     /// All that it allows, which may be more than the application asked for.
     pub access: Access,
     /// The whole region, as a peer's device names it.
@@ -70,8 +86,18 @@ impl Pinned {
         remote: RemoteSegment,
         listing: Option<Listing>,
     ) -> Self {
-        let open = Open { _listing: listing, windows: Slab::new(), registration };
-        Self { loan: Loan(Arc::new(Mutex::new(Some(open)))), access, remote }
+        let descriptor = registration.descriptor();
+        let open = Open { _listing: listing, windows: Mutex::default(), registration };
+        Self { open: WhileOpen(Arc::new(Some(open).into())), descriptor, access, remote }
+    }
+
+    /// Opens a window, and gives its key.
+    pub fn window(&self, part: Segment) -> Option<(u64, LentWindow)> {
+        self.open.with(|Open { windows, registration, .. }| {
+            let window = registration.clone().window(part).ok()?;
+            let (key, number) = (window.key(), lock(windows).insert(window));
+            Some((key, LentWindow { region: self.open.clone(), number }))
+        })
     }
 }
 
@@ -85,12 +111,18 @@ struct Cached {
     losses: usize,
 }
 
+/// One thread's use of a region.
+struct Use {
+    loan: Loan,
+    cached: Mutex<Cached>,
+}
+
 pub struct Region {
     memory: RegionSegment,
     /// What the application lets peers do.
     rights: Access,
     pinned: Option<Pinned>,
-    cached: Mutex<Cached>,
+    uses: PerThread<Use>,
     /// Whether its key may describe itself.
     is_described: bool,
     serves_local_transfers: bool,
@@ -106,17 +138,8 @@ impl Region {
         (is_described, serves_local_transfers): (bool, bool),
         retired: Arc<Retired>,
     ) -> Self {
-        let (rights, cached, leases) = (access & REMOTE, Mutex::default(), Mutex::default());
-        Self {
-            memory,
-            rights,
-            pinned,
-            cached,
-            is_described,
-            serves_local_transfers,
-            leases,
-            retired,
-        }
+        let (rights, uses, leases) = (access & REMOTE, PerThread::default(), Mutex::default());
+        Self { memory, rights, pinned, uses, is_described, serves_local_transfers, leases, retired }
     }
 
     /// Whether it was registered in the domain that keeps these keys.
@@ -135,23 +158,36 @@ impl Region {
         self.pinned.as_ref().filter(|pinned| pinned.access.contains(access))
     }
 
+    /// The descriptor of that registration.
+    #[inline]
+    pub fn lend_for(&self, access: Access) -> Option<Loan> {
+        self.pinned_for(access).map(|_| self.own_use().loan.clone())
+    }
+
+    #[inline]
+    fn own_use(&self) -> &Use {
+        self.uses.get_or(|| {
+            let descriptor = Mutex::new(self.pinned.as_ref().map(|pinned| pinned.descriptor));
+            Use { loan: Loan(Arc::new(descriptor.into())), cached: Mutex::default() }
+        })
+    }
+
     /// Registers all of it through the provider's cache, so that every slice is a hit. That stops
     /// if it fails, as with unmapped pages, or if the cache turns out not to keep it.
     pub fn cache_whole(
         &self,
         register: impl FnOnce(Segment) -> Result<Arc<dyn MemoryRegion>>,
     ) -> Option<Arc<dyn MemoryRegion>> {
-        let Cached { kept, losses } = &mut *lock(&self.cached);
+        let Cached { kept, losses } = &mut *lock(&self.own_use().cached);
         if *losses >= LOSSES {
             return None;
         }
         let whole = register(self.memory.segment).inspect_err(|_| *losses = LOSSES).ok()?;
-        let weak = Arc::downgrade(&whole);
-        if kept.iter().any(|other| other.ptr_eq(&weak)) {
+        if kept.iter().any(|other| ptr::addr_eq(other.as_ptr(), &*whole)) {
             *losses = 0;
         } else {
             *losses += kept.extract_if(.., |other| other.strong_count() == 0).count();
-            kept.push(weak);
+            kept.push(Arc::downgrade(&whole));
         }
         Some(whole)
     }
@@ -184,8 +220,7 @@ impl Drop for Region {
         if let Some(remote) = self.for_peers() {
             lock(&self.leases).drain(..).for_each(|lease| self.retired.add(remote, lease));
         }
-        // Posts need not wait for the system call.
-        let open = self.pinned.as_ref().and_then(|pinned| lock(&pinned.loan.0).take());
-        drop(open);
+        self.uses.iter().for_each(|it| *lock(&it.loan.0) = None);
+        drop(self.pinned.as_ref().and_then(|pinned| pinned.open.take()));
     }
 }

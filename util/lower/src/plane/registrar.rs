@@ -2,7 +2,7 @@
 //! cache, which is asked for the whole region so that no pool is registered slice by slice.
 
 use std::any::Any;
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, Once};
 
 use weft_api::{
     Access, Caps, Errno, Info, MemoryRegion, MrFlags, MrMode, Placement, Protocol, Registration,
@@ -12,6 +12,7 @@ use weft_transport::{Intent, Local, Path, RegionSegment, Registered, Remote};
 
 use super::bounce::{Bounce, BouncePool};
 use super::open_keys::OpenKeys;
+use super::per_thread::PerThread;
 use super::region::{Pinned, Region};
 use super::retired::Retired;
 use super::wire::{Grant, Key, REMOTE};
@@ -26,7 +27,7 @@ const ATTEMPTS: usize = 4;
 
 /// The part of the memory plane that a network's transports share.
 pub struct Registrar {
-    bounces: OnceLock<Option<Arc<BouncePool>>>,
+    bounces: PerThread<Option<Arc<BouncePool>>>,
     /// Only on iWARP.
     open_keys: Option<OpenKeys>,
     domain: Arc<LowerDomain>,
@@ -56,7 +57,7 @@ impl Registrar {
             |mode| upper.domain.mr_mode == MrMode::BASIC || upper.domain.mr_mode.contains(mode);
         let described = MrMode::PROV_KEY | MrMode::VIRT_ADDR;
         Some(Arc::new(Self {
-            bounces: OnceLock::new(),
+            bounces: PerThread::default(),
             open_keys: (endpoint.protocol == Protocol::IWARP).then(OpenKeys::default),
             retired: Arc::default(),
             pins: has(MrMode::ALLOCATED) || !lower.mr_mode.contains(MrMode::ALLOCATED),
@@ -235,13 +236,13 @@ impl Registrar {
         ))
     }
 
-    /// A free bounce slot.
+    /// A free bounce slot of this thread's.
     pub(super) fn bounce(&self) -> Option<Bounce> {
         let open = || {
             let pool = BouncePool::new(&self.domain);
             pool.inspect_err(|error| tracing::debug!("no bounce slots: {error}")).ok()
         };
-        self.bounces.get_or_init(open).as_ref()?.take()
+        self.bounces.get_or(open).as_ref()?.take()
     }
 
     /// Whether no region is known to have this key of the device's. Only iWARP keeps track.

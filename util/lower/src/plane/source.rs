@@ -41,9 +41,8 @@ impl Source {
             return None;
         } else if !registrar.needs_registration(local.placement) {
             return Some(Self::Unregistered);
-        } else if let Some(pinned) = registrar.region_of(local).and_then(|it| it.pinned_for(access))
-        {
-            return Some(Self::Region(pinned.loan.clone()));
+        } else if let Some(loan) = registrar.region_of(local).and_then(|it| it.lend_for(access)) {
+            return Some(Self::Region(loan));
         }
         // An inject rings the doorbell at once, and so would break a batch up.
         let can_inject = writes && is_host && len <= inject.limit;
