@@ -58,7 +58,7 @@ impl Buffers {
             let limit = limit.min(SHARED_RECEIVES);
             Some(SharedReceives { context, count: 0, limit, unposted: Vec::new() })
         });
-        let pool = SlotPool::new(domain.clone(), limits.capacity, lower.completions());
+        let pool = SlotPool::new(domain.clone(), limits.capacity);
         Self { shared, pool, limits, connections: 0, wide_windows: 0, borrowed: 0 }
     }
 

@@ -57,7 +57,7 @@ pub struct Initiator {
 impl Initiator {
     pub fn new(link: LinkId, registrar: Arc<Registrar>, lower: &Lower) -> Self {
         let (pipeline, owner) = (lower.limits().transfers, TRANSFER_OWNER | link.0);
-        let transfers = Transfers::for_inbox(registrar, pipeline, owner, lower.completions());
+        let transfers = Transfers::new(registrar, pipeline, owner);
         let (stage, token) = (Stage::Idle, Token(0));
         Self {
             endpoint: None,

@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 
 use slab::Slab;
 use weft_connect::closed_here;
-use weft_lower::{Completed, Inbox};
+use weft_lower::{Completed, LowerQueue};
 use weft_transport::LinkId;
 
 use crate::buffers::{Buffers, SHARED_USER};
@@ -106,21 +106,19 @@ impl Links {
 
     /// Reads the queue once, and says whether it held anything.
     #[inline]
-    pub fn read_completions(&mut self, queue: &Inbox) -> bool {
+    pub fn read_completions(&mut self, queue: &LowerQueue) -> bool {
         let has_read = self.read(queue);
         self.buffers.post_shared();
         has_read
     }
 
     #[inline]
-    fn read(&mut self, queue: &Inbox) -> bool {
-        // SAFETY: the pool is dropped only after `close`, and an initiator only after that or
-        // `disconnect_initiator`.
-        unsafe { queue.read::<32>(|completed| _ = self.complete(completed)) }
+    fn read(&mut self, queue: &LowerQueue) -> bool {
+        queue.read::<32>(|completed| _ = self.complete(completed)) > 0
     }
 
     /// Empties the queue. No receive is posted meanwhile, so no peer can keep this going.
-    fn read_out(&mut self, queue: &Inbox) {
+    fn read_out(&mut self, queue: &LowerQueue) {
         while self.read(queue) {}
         self.buffers.post_shared();
     }
@@ -129,7 +127,8 @@ impl Links {
     #[inline]
     fn complete(&mut self, completed: Completed) -> Option<()> {
         self.completions = self.completions.wrapping_add(1);
-        // SAFETY: as in `read`.
+        // SAFETY: the pool is dropped only after `close`, and an initiator only after that or
+        // `disconnect_initiator`.
         let owner = unsafe { completed.owner() }?;
         if owner & TRANSFER_OWNER != 0 {
             let (link, _) = self.activate(LinkId(owner & !TRANSFER_OWNER))?;
@@ -163,28 +162,26 @@ impl Links {
     }
 
     /// Closes a link's endpoint, and takes its last completions out of the queue.
-    pub fn disconnect(&mut self, id: LinkId, queue: &Inbox) {
+    pub fn disconnect(&mut self, id: LinkId, queue: &LowerQueue) {
         self[id].disconnect();
         self.read_out(queue);
     }
 
     /// The same for its initiator, whose transfers then fail.
-    pub fn disconnect_initiator(&mut self, id: LinkId, queue: &Inbox) {
+    pub fn disconnect_initiator(&mut self, id: LinkId, queue: &LowerQueue) {
         self[id].initiator().into_iter().for_each(Initiator::disconnect);
         self.read_out(queue);
         self[id].initiator().into_iter().for_each(Initiator::abort);
     }
 
-    /// Closes every endpoint, and leaves none of their completions for other transports to read.
-    pub fn close(&mut self, queue: &Inbox) {
+    /// Closes every endpoint. The queue is not to be read again.
+    pub fn close(&mut self) {
         for (_, Entry { link, .. }) in &mut self.entries {
             link.fail(closed_here());
             link.disconnect();
             link.initiator().into_iter().for_each(Initiator::disconnect);
         }
         self.buffers.close();
-        // SAFETY: the slots and transfers are still there.
-        while unsafe { queue.read::<32>(drop) } {}
     }
 
     /// Posts what active links hold. Returns whether some of it has to stay.

@@ -6,7 +6,7 @@ use weft_api::{
     Address, EndpointOption, Errno, EventQueue, Fabric, Info, MrMode, Order, PassiveEndpoint,
     Protocol, QueueAttr, Result, SHARED_CONTEXT, Token, WaitObject,
 };
-use weft_lower::{BareEndpoint, Bindings, Inbox, LowerDomain, Pipeline, Registrar, SharedQueue};
+use weft_lower::{BareEndpoint, Bindings, LowerDomain, LowerQueue, Pipeline, Registrar};
 
 use crate::settings;
 use crate::wire::{Hello, LEAST_FRAME, LEAST_WINDOW};
@@ -99,7 +99,7 @@ impl Shared {
 
 pub struct Lower {
     listener: Arc<dyn PassiveEndpoint>,
-    completions: Inbox,
+    completions: LowerQueue,
     events: Arc<dyn EventQueue>,
     domain: Arc<LowerDomain>,
     registrar: Option<Arc<Registrar>>,
@@ -115,7 +115,6 @@ impl Lower {
         let queue = domain.queue(0)?;
         // It is asked for now, so that asking cannot fail later.
         queue.descriptor()?;
-        let queue = SharedQueue::new(queue);
         let mut info = domain.info().clone();
         info.src_addr = address.or(info.src_addr);
         let limits = Limits::within(&info)?;
@@ -127,7 +126,7 @@ impl Lower {
         events.descriptor()?;
         listener.bind(events.clone())?;
         listener.listen()?;
-        let (completions, domain, registrar) = (queue.inbox(), domain.clone(), registrar.clone());
+        let (completions, domain, registrar) = (queue, domain.clone(), registrar.clone());
         Ok(Self { listener, completions, events, domain, registrar, info, limits })
     }
 
@@ -135,9 +134,8 @@ impl Lower {
         &*self.listener
     }
 
-    /// Its share of the domain's one queue.
     #[inline]
-    pub fn completions(&self) -> &Inbox {
+    pub fn completions(&self) -> &LowerQueue {
         &self.completions
     }
 
@@ -188,8 +186,8 @@ impl Lower {
         let bindings = Bindings {
             addresses: None,
             events: Some(&self.events),
-            transmits: self.completions.queue(),
-            receives: Some(self.completions.queue()),
+            transmits: &self.completions,
+            receives: Some(&self.completions),
         };
         self.domain.endpoint_sharing(&info, token, bindings, queues.shared)
     }

@@ -72,6 +72,13 @@ impl Rxm {
         }
     }
 
+    /// Makes the descriptor readable, for news that the queue will not announce.
+    #[cold]
+    fn wake(&mut self) {
+        self.armed = false;
+        _ = self.lower.completions().signal();
+    }
+
     /// Posts what was gathered. Returns whether some of it has to stay.
     #[inline]
     fn end_burst(&mut self) -> bool {
@@ -143,9 +150,7 @@ impl Transport for Rxm {
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) {
-        if std::mem::take(&mut self.armed) {
-            self.lower.completions().disarm();
-        }
+        self.armed = false;
         self.end_burst();
         // A queue that has entries may hand them out without looking at the network.
         for _ in 0..4 {
@@ -170,7 +175,7 @@ impl Transport for Rxm {
         self.serve(sink, false);
         // The completions that would have woken a sleeper are gone from the queue.
         if self.armed && (self.links.completions() != before || self.links.have_news()) {
-            self.lower.completions().wake();
+            self.wake();
         }
     }
 
@@ -189,19 +194,12 @@ impl Transport for Rxm {
     fn arm(&mut self) -> bool {
         self.end_burst();
         let has_work = self.links.have_news() || self.links.have_confirmations();
-        self.armed = true;
-        if has_work {
-            self.lower.completions().disarm();
-        }
-        !has_work && self.lower.completions().arm()
+        self.armed = !has_work && self.lower.completions().arm();
+        self.armed
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.lower
-            .completions()
-            .queue()
-            .descriptor()
-            .expect("it was made when the queue was opened")
+        self.lower.completions().descriptor().expect("it was made when the queue was opened")
     }
 
     fn upkeep_descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -250,7 +248,7 @@ impl RemoteMemory for Rxm {
             self.connector.dial_target(link, id);
         }
         if self.armed && link.initiator().is_some_and(|it| it.has_news()) {
-            self.lower.completions().wake();
+            self.wake();
         }
         start
     }
@@ -273,6 +271,6 @@ impl RemoteMemory for Rxm {
 impl Drop for Rxm {
     fn drop(&mut self) {
         self.end_burst();
-        self.links.close(self.lower.completions());
+        self.links.close();
     }
 }

@@ -12,7 +12,7 @@ use weft_api::{
 };
 
 use crate::LowerDomain;
-use crate::contexts::{Contexts, Owner};
+use crate::contexts::Contexts;
 
 /// How many slots an endpoint has, and how long they are.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +42,7 @@ impl Arena {
         domain: &LowerDomain,
         endpoint: Option<&Arc<dyn Endpoint>>,
         layout: Layout,
-        owner: Owner,
+        owner: u32,
     ) -> Result<Self> {
         let (prefix, buffers) = (domain.prefix(), layout.receives + layout.sends);
         let stride = (prefix + layout.capacity).next_multiple_of(64);

@@ -6,33 +6,18 @@ use std::sync::atomic::AtomicUsize;
 
 use weft_api::Context;
 
-/// Whose an operation is.
-#[derive(Clone, Copy)]
-pub struct Owner {
-    /// The transport, among those that share a queue.
-    pub group: u32,
-    /// The transport's own number.
-    pub number: u32,
-}
-
-impl From<u32> for Owner {
-    fn from(number: u32) -> Self {
-        Self { group: 0, number }
-    }
-}
-
 /// What a context points to. It is apart from any buffer, whose pages may then stay untouched.
 #[repr(C)]
 struct Record {
     /// A `struct fi_context2`, for providers that ask for one.
     scratch: [AtomicUsize; 8],
-    owner: Owner,
+    owner: u32,
 }
 
 pub struct Contexts(Arc<[Record]>);
 
 impl Contexts {
-    pub fn new(count: usize, owner: Owner) -> Self {
+    pub fn new(count: usize, owner: u32) -> Self {
         Self((0..count).map(|_| Record { scratch: Default::default(), owner }).collect())
     }
 
@@ -53,7 +38,7 @@ impl Contexts {
     /// # Safety
     /// The context is zero, or came from a set that is still alive.
     #[inline]
-    pub unsafe fn owner_of(context: Context) -> Option<Owner> {
+    pub unsafe fn owner_of(context: Context) -> Option<u32> {
         // SAFETY: the caller's promise.
         unsafe { ptr::with_exposed_provenance::<Record>(context.0).as_ref() }.map(|it| it.owner)
     }

@@ -93,14 +93,14 @@ impl LowerDomain {
         if let Some(addresses) = to.addresses {
             endpoint.bind(Resource::AddressVector(addresses.clone()), Bind::empty())?;
         }
-        if let Some(events) = to.events {
-            endpoint.bind(Resource::EventQueue(events.clone()), Bind::empty())?;
-        }
         if to.receives.is_some_and(|queue| std::ptr::eq(queue, to.transmits)) {
             endpoint.bind(to.transmits.resource(), Bind::SEND | Bind::RECV)?;
         } else {
             endpoint.bind(to.transmits.resource(), Bind::SEND)?;
             to.receives.map(|queue| endpoint.bind(queue.resource(), Bind::RECV)).transpose()?;
+        }
+        if let Some(events) = to.events {
+            endpoint.bind(Resource::EventQueue(events.clone()), Bind::empty())?;
         }
         endpoint.enable()?;
         Ok(BareEndpoint::new(endpoint))

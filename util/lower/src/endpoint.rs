@@ -32,7 +32,7 @@ impl BareEndpoint {
         layout: Layout,
         owner: u32,
     ) -> Result<LowerEndpoint> {
-        let arena = Arc::new(Arena::new(domain, Some(&self.0), layout, owner.into())?);
+        let arena = Arc::new(Arena::new(domain, Some(&self.0), layout, owner)?);
         let share = || Share { endpoint: Some(self.0.clone()), arena: arena.clone() };
         let (receives, transmits) = (ReceiveSlots::new(share()), TransmitSlots::new(share()));
         Ok(LowerEndpoint { receives, transmits })

@@ -13,7 +13,6 @@ mod arena;
 mod contexts;
 mod domain;
 mod endpoint;
-mod inbox;
 mod plane;
 mod pool;
 mod queue;
@@ -27,7 +26,6 @@ use weft_api::{AddressFormat, Addressing, OpaqueAddressing, Result, SocketAddres
 pub use arena::Layout;
 pub use domain::{Bindings, LowerDomain};
 pub use endpoint::{BareEndpoint, LowerEndpoint};
-pub use inbox::{Inbox, SharedQueue};
 pub use plane::{Destination, Doubt, Exposed, Pipeline, Registrar, Transfers};
 pub use pool::{Returned, SlotPool};
 pub use queue::{Completed, LowerQueue, Report};

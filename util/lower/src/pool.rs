@@ -10,8 +10,7 @@ use std::sync::Arc;
 use weft_api::{Buffers, Endpoint, Flags, Message, PeerId, Result};
 
 use crate::arena::Arena;
-use crate::contexts::Owner;
-use crate::{Completed, Inbox, Layout, LowerDomain, Report};
+use crate::{Completed, Layout, LowerDomain, Report};
 
 /// The slots that are mapped and registered together.
 const CHUNK: usize = 32;
@@ -50,15 +49,13 @@ pub struct SlotPool {
     /// The last that was released comes first, as it is still in the processor's cache.
     free: Vec<usize>,
     capacity: usize,
-    group: u32,
     domain: Arc<LowerDomain>,
 }
 
 impl SlotPool {
     /// An empty pool, of slots for `capacity` bytes. The domain must not have `FI_MR_ENDPOINT`.
-    pub fn new(domain: Arc<LowerDomain>, capacity: usize, inbox: &Inbox) -> Self {
-        let group = inbox.group();
-        Self { chunks: Vec::new(), states: Vec::new(), free: Vec::new(), capacity, group, domain }
+    pub fn new(domain: Arc<LowerDomain>, capacity: usize) -> Self {
+        Self { chunks: Vec::new(), states: Vec::new(), free: Vec::new(), capacity, domain }
     }
 
     /// Grows until it has that many slots, free or not.
@@ -66,7 +63,7 @@ impl SlotPool {
     pub fn grow_to(&mut self, slots: usize) -> Result<()> {
         while self.states.len() < slots {
             let layout = Layout { receives: CHUNK, sends: 0, capacity: self.capacity };
-            let owner = Owner { group: self.group, number: self.chunks.len() as u32 };
+            let owner = self.chunks.len() as u32;
             self.chunks.push(Arena::new(&self.domain, None, layout, owner)?);
             let first = self.states.len();
             self.free.splice(..0, (first..first + CHUNK).rev());

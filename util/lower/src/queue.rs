@@ -39,15 +39,7 @@ impl Completed {
     #[inline]
     pub unsafe fn owner(&self) -> Option<u32> {
         // SAFETY: the caller's promise.
-        unsafe { Contexts::owner_of(self.context) }.map(|owner| owner.number)
-    }
-
-    /// # Safety
-    /// As for [`owner`](Self::owner).
-    #[inline]
-    pub(crate) unsafe fn group(&self) -> Option<u32> {
-        // SAFETY: the caller's promise.
-        unsafe { Contexts::owner_of(self.context) }.map(|owner| owner.group)
+        unsafe { Contexts::owner_of(self.context) }
     }
 
     /// How it ended.

@@ -12,6 +12,7 @@ mod strict;
 use std::time::Duration;
 
 use node::{Node, pattern, registry, until};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use weft_api::{Caps, Errno, Event, Info, MrMode, Query, QueueAttr, Token};
 
 const LOWERS: [&str; 4] = ["tcp", "strict", "ib", "iwarp"];
@@ -36,6 +37,21 @@ fn peers_that_connect_at_once_exchange_every_size() {
         }
     }
     assert!(device::count(|it| &it.read_bytes) >= 3 * (8 << 20));
+}
+
+#[test]
+fn each_of_128_endpoints_of_a_domain_wakes_its_sleeper() {
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    let mut nodes = Node::open_many("tcp", 128);
+    for (len, [sender, receiver]) in (1..).zip(nodes.as_chunks_mut().0) {
+        let peer = sender.meet(&receiver.address());
+        receiver.receive(len);
+        sender.send(peer, pattern(len));
+        receiver.queue.wait(1, Some(Duration::from_secs(20))).unwrap();
+        until(|| sender.is_done() & receiver.is_done());
+        assert_eq!(receiver.take_received(), [pattern(len)]);
+    }
 }
 
 #[test]

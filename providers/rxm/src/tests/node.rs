@@ -70,10 +70,22 @@ impl Node {
         info.src_addr = address.map(Address::from).or(info.src_addr);
         // SAFETY: the offer is for `FI_THREAD_SAFE`.
         let domain = unsafe { registry().fabric(&info.fabric).unwrap().domain(&info) }.unwrap();
+        Self::open_in(domain, &info)
+    }
+
+    /// Endpoints of one domain, with a queue each.
+    pub fn open_many(lower: &str, count: usize) -> Vec<Self> {
+        let info = offer(&format!("{lower};ofi_rxm"), EndpointType::RDM);
+        // SAFETY: the offer is for `FI_THREAD_SAFE`.
+        let domain = unsafe { registry().fabric(&info.fabric).unwrap().domain(&info) }.unwrap();
+        (0..count).map(|_| Self::open_in(domain.clone(), &info)).collect()
+    }
+
+    fn open_in(domain: Arc<dyn Domain>, info: &Info) -> Self {
         let queue =
             domain.clone().completion_queue(&QueueAttr::new(0, WaitObject::UNSPEC)).unwrap();
         let vector = domain.clone().address_vector(&AvAttr::default()).unwrap();
-        let endpoint = domain.endpoint(&info, Token(0)).unwrap();
+        let endpoint = domain.endpoint(info, Token(0)).unwrap();
         endpoint.bind(Resource::AddressVector(vector.clone()), Bind::empty()).unwrap();
         endpoint.bind(Resource::CompletionQueue(queue.clone()), Bind::SEND | Bind::RECV).unwrap();
         endpoint.enable().unwrap();

@@ -1,5 +1,6 @@
 //! Many peers on one endpoint's buffers.
 
+use std::collections::HashSet;
 use std::os::fd::AsRawFd;
 use std::time::Instant;
 
@@ -41,29 +42,26 @@ fn each_further_peer_pins_little() {
 }
 
 #[test]
-fn the_endpoints_of_a_domain_share_a_descriptor_and_each_is_woken() {
+fn each_of_many_endpoints_of_a_domain_is_woken_on_a_descriptor_of_its_own() {
     let (network, info) = network("tcp", MrMode::empty());
-    let [mut sleeper, mut poller] = [(); 2].map(|()| Node::new(network.open(&info).unwrap()));
-    let [own, other] = [&sleeper, &poller].map(|node| node.transport.descriptor().as_raw_fd());
-    assert_eq!(own, other);
-    let link = connect(&mut poller, &mut sleeper);
-    until(|| {
-        sleeper.progress();
-        sleeper.transport.arm()
-    });
-    poller.write(link, 0, 100);
-    // The poller takes the sleeper's completion out of the queue, and goes to sleep too.
-    for _ in 0..10 {
+    let mut hub = Node::new(network.open(&info).unwrap());
+    let mut sleepers: Vec<_> = (0..16).map(|_| Node::new(network.open(&info).unwrap())).collect();
+    let descriptors = sleepers.iter().map(|node| node.transport.descriptor().as_raw_fd());
+    assert_eq!(descriptors.collect::<HashSet<_>>().len(), sleepers.len());
+    let links: Vec<_> = sleepers.iter_mut().map(|sleeper| connect(&mut hub, sleeper)).collect();
+    for (sleeper, link) in sleepers.iter_mut().zip(links) {
         until(|| {
-            poller.progress();
-            poller.transport.arm()
+            sleeper.progress();
+            sleeper.transport.arm()
+        });
+        hub.write(link, 0, 100);
+        hub.transport.flush();
+        until(|| is_readable(sleeper.transport.descriptor()));
+        until(|| {
+            sleeper.progress();
+            sleeper.received(sleeper.record.links()[0].id) == 100
         });
     }
-    until(|| is_readable(sleeper.transport.descriptor()));
-    until(|| {
-        sleeper.progress();
-        sleeper.received(sleeper.record.links()[0].id) == 100
-    });
 }
 
 #[test]

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use rustix::event::epoll;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use weft_api::{Access, Caps, Errno, Info, MrMode, Placement, Query, Registry, Threading};
 use weft_transport::{
     GRANT_LIMIT, LinkId, Local, Network, RegionSegment, Registered, Remote, Start, Ticket, Transfer,
@@ -57,6 +59,28 @@ fn a_restarted_peer_resets_the_old_link_and_takes_a_new_one() {
     assert_eq!(a.cause(link).unwrap().errno(), Errno::ECONNRESET);
     connect(&mut a, &mut b);
     assert!(b.record.links().iter().all(|link| link.bytes.is_empty()));
+}
+
+#[test]
+fn each_of_128_transports_in_one_domain_below_has_its_own_descriptor() {
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    let mut builder = Registry::builder();
+    builder.provider(weft_shm::provider());
+    let registry = builder.build();
+    let mut offer: Info = registry.offers(&Query::default()).unwrap().swap_remove(0);
+    (offer.src_addr, offer.domain.threading) = (None, Threading::SAFE);
+    let fabric = registry.fabric(&offer.fabric).unwrap();
+    let network = Adapted::with_plane(fabric, &offer, &offer).unwrap();
+    let mut nodes: Vec<_> = (0..128).map(|_| Node::new(network.open(&offer).unwrap())).collect();
+    let set = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+    for node in &nodes {
+        let (data, flags) = (epoll::EventData::new_u64(0), epoll::EventFlags::IN);
+        epoll::add(&set, node.transport.descriptor(), data, flags).unwrap();
+    }
+    for [caller, callee] in nodes.as_chunks_mut().0 {
+        connect(caller, callee);
+    }
 }
 
 #[test]

@@ -23,8 +23,8 @@ use weft_transport::{LinkId, Remote, Sink, Start, Ticket, Transfer};
 use super::Registrar;
 use super::in_flight::{Fallout, InFlight};
 use super::source::{Inject, Source};
-use crate::contexts::{Contexts, Owner};
-use crate::{Completed, Inbox};
+use crate::Completed;
+use crate::contexts::Contexts;
 
 /// How transfers use their endpoint.
 #[derive(Clone, Copy, Debug)]
@@ -178,21 +178,7 @@ fn cancelled() -> Error {
 
 impl Transfers {
     /// `owner` is what [`Completed::owner`] will say of its operations.
-    pub fn new(registrar: Arc<Registrar>, pipeline: Pipeline, owner: u32) -> Self {
-        Self::owned_by(registrar, pipeline, owner.into())
-    }
-
-    /// The same, for an endpoint whose completions are read through an inbox.
-    pub fn for_inbox(
-        registrar: Arc<Registrar>,
-        pipeline: Pipeline,
-        owner: u32,
-        inbox: &Inbox,
-    ) -> Self {
-        Self::owned_by(registrar, pipeline, Owner { group: inbox.group(), number: owner })
-    }
-
-    fn owned_by(registrar: Arc<Registrar>, mut pipeline: Pipeline, owner: Owner) -> Self {
+    pub fn new(registrar: Arc<Registrar>, mut pipeline: Pipeline, owner: u32) -> Self {
         let info = registrar.domain().info();
         pipeline.piece = pipeline.piece.min(info.endpoint.max_msg_size).max(1);
         // Elsewhere `FI_INJECT` may still need a descriptor.
