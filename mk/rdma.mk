@@ -50,7 +50,7 @@ lint-rdma: rdma-packages
 	$(WITH_RDMA_SYS) clippy $(DEVICE_TESTS) -- --deny warnings
 
 test-rdma: $(STAGE)/lib/libfabric.so.1 $(addprefix $(STAGE)/rdma/,libefa.so.1 libmlx5.so.1 peer-memory.so late-flush.so mpi work) \
-		$(if $(filter device,$(RDMA_CHECKS)),$(STAGE)/rdma/device)
+		$(if $(filter device crowd,$(RDMA_CHECKS)),$(STAGE)/rdma/device)
 	tests/rdma/run $(STAGE) $(BUILT)/conformance $(RDMA_CHECKS)
 
 test-rdma-hosts: $(STAGE)/lib/libfabric.so.1 | rdma-packages
@@ -62,4 +62,4 @@ test-iwarp: $(STAGE)/lib/libfabric.so.1 $(STAGE)/rdma/device
 
 test-rdma-all:
 	RDMA_VM_SECONDS=2400 $(MAKE) test-rdma test-rdma-hosts PROFILE=quick CARGO_TARGETS="-p weft-lib -p weft-abi -p weft-tests" \
-		RDMA_CHECKS="device plain reliable costs hmem work pingpong interop mpi"
+		RDMA_CHECKS="device crowd plain reliable costs hmem work pingpong interop mpi"

@@ -31,7 +31,7 @@ enum { CAPS_RDMA_WRITE = 1 << 3 };
 enum { NOBODY = 0xFFFFF0 };
 
 /* Marks the id of a request that stands for a made-up completion. */
-#define MADE_UP (1ULL << 61)
+#define MADE_UP (1ULL << 62)
 
 struct outcome {
 	uint64_t wr_id;

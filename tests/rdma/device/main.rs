@@ -9,3 +9,4 @@ mod layouts;
 mod limits;
 mod raw_peer;
 mod windows;
+mod workers;

@@ -13,14 +13,14 @@ use weft_runtime::service::{self, Layer, Task};
 
 use crate::address_table::Readers;
 use crate::id::IdSource;
-use crate::lock::{Guard, LockRef};
+use crate::lock::LockRef;
 use crate::progress_policy::ProgressPolicy;
 use crate::progress_task::{self, ProgressTask};
 use crate::roster::{AnyDomain, Member, Roster, Signs};
 use crate::watch_list::Attendance;
 use crate::{
-    AddressChange, AddressVectorHandle, CounterHandle, Endpoints, Events, Id, Mark, QueueHandle,
-    Resources, State, TableId, Users, Worker,
+    AddressChange, AddressVectorHandle, CounterHandle, Endpoints, Id, Mark, QueueHandle, Resources,
+    State, TableId, Users, Worker,
 };
 
 /// A domain.
@@ -28,8 +28,6 @@ pub struct Core<E> {
     roster: Roster<E>,
     /// Makes the endpoints of a new worker, of which there are none yet.
     no_endpoints: Box<dyn Fn(Mark) -> E + Send + Sync>,
-    /// The one worker, if the provider has no more.
-    sole: OnceLock<LockRef<State<E>>>,
     joining: Mutex<()>,
     workers_opened: AtomicU64,
     ids: IdSource,
@@ -62,7 +60,6 @@ impl<E: Endpoints> Core<E> {
         Arc::new_cyclic(|this| Self {
             roster: Roster::default(),
             no_endpoints: Box::new(no_endpoints),
-            sole: OnceLock::new(),
             joining: Mutex::default(),
             workers_opened: AtomicU64::new(0),
             ids: IdSource::default(),
@@ -74,56 +71,12 @@ impl<E: Endpoints> Core<E> {
         })
     }
 
-    /// A domain whose objects are all in one worker.
-    pub fn undivided(
-        endpoints: E,
-        info: &Info,
-        addressing: Arc<dyn Addressing>,
-    ) -> Result<Arc<Self>> {
-        let endpoints = Mutex::new(Some(endpoints));
-        let once =
-            move |_| endpoints.lock().ok().and_then(|mut it| it.take()).expect("it is asked once");
-        let core = Self::new(once, info, addressing)?;
-        core.sole.get_or_init(|| core.add_worker(|_| ()).0);
-        Ok(core)
-    }
-
-    /// The worker of an [`undivided`](Self::undivided) domain.
-    pub fn sole(self: &Arc<Self>) -> Worker<E> {
-        Worker::new(self.sole.get().expect("it is undivided").clone(), self.clone())
-    }
-
-    /// Takes that worker's lock.
-    #[inline(always)]
-    pub fn lock(&self) -> Guard<'_, State<E>> {
-        let lock = self.sole.get().expect("it is undivided");
-        lock.enter_if_biased().unwrap_or_else(|| crate::worker::lock_slowly(lock))
-    }
-
-    /// As [`Worker::linger`].
-    pub fn linger(self: &Arc<Self>, step: impl FnMut(&mut State<E>, Instant) -> Option<Duration>) {
-        self.sole().linger(step);
-    }
-
-    /// As [`Worker::feed`].
-    pub fn feed(self: &Arc<Self>, events: &Arc<Events>) {
-        self.sole().feed(events);
-    }
-
     /// Opens a worker. `fill` puts its first object in.
     pub fn worker<T>(
         self: &Arc<Self>,
         fill: impl FnOnce(&mut State<E>) -> T,
     ) -> Result<(Worker<E>, T)> {
         headroom::charge(headroom::SMALL_OBJECT + size_of::<State<E>>())?;
-        if self.sole.get().is_some() {
-            return Ok((self.sole(), fill(&mut self.lock())));
-        }
-        let (lock, filled) = self.add_worker(fill);
-        Ok((Worker::new(lock, self.clone()), filled))
-    }
-
-    fn add_worker<T>(&self, fill: impl FnOnce(&mut State<E>) -> T) -> (LockRef<State<E>>, T) {
         let policy = ProgressPolicy::new(self.is_automatic, Instant::now());
         let signs = Arc::new(Signs::new(self.workers_opened.fetch_add(1, Relaxed), policy));
         let domain = (self.ids.clone(), self.this.clone() as Weak<dyn AnyDomain>);
@@ -132,7 +85,7 @@ impl<E: Endpoints> Core<E> {
         let filled = fill(&mut state);
         let lock = LockRef::new(state);
         self.roster.add(&lock, signs);
-        (lock, filled)
+        Ok((Worker::new(lock, self.clone()), filled))
     }
 
     /// Acts on each of those workers in turn. The caller holds no worker's lock.

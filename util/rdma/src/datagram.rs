@@ -1,24 +1,23 @@
 //! A domain of datagram endpoints, in any provider's dialect.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use slab::Slab;
 use weft_api::{
     Access, Address, AddressVector, Addressing, AvAttr, Bind, CompletionQueue, Context, Counter,
     CounterEvents, Domain, Endpoint, EndpointOption, EndpointType, Errno, Flags, Info,
     MemoryRegion, Message, PeerId, QueueAttr, Registration, Resource, Result, Rma, Token,
     WaitObject, headroom,
 };
-use weft_domain::{AddressChange, Core, Endpoints, Resources, State, TableId, Upkeep};
+use weft_domain::{AddressChange, Core, Endpoints, IdMap, Resources, State, TableId, Upkeep};
 use weft_ibverbs::sys::*;
 use weft_ibverbs::{AddressHandle, PairAttr, ProtectionDomain, QueuePair};
 use weft_runtime::service::Layer;
 
 use crate::{
-    EndpointBase, Limits, Notice, PairId, Policy, Port, QueueOwner, Queues, Registrar, Request,
-    Service, open_core,
+    EndpointBase, Limits, Notice, OpenDevice, PairId, Policy, Port, QueueOwner, Queues, Registrar,
+    Request, Service,
 };
 
 /// Where an address leads.
@@ -68,9 +67,7 @@ struct Member {
 
 struct Datagrams {
     queues: Queues,
-    members: Slab<Member>,
-    /// One for each peer port, however many endpoints are there. They go after the queues.
-    paths: HashMap<(ibv_gid, u16, u8), AddressHandle>,
+    members: IdMap<Member>,
 }
 
 impl QueueOwner for Datagrams {
@@ -81,8 +78,9 @@ impl QueueOwner for Datagrams {
 }
 
 impl Endpoints for Datagrams {
-    fn absorb(&mut self, _: Self, _: &mut Resources) {
-        unreachable!("the domain has one worker");
+    fn absorb(&mut self, other: Self, resources: &mut Resources) {
+        self.queues.absorb(other.queues, resources);
+        self.members.absorb(other.members);
     }
 
     #[inline]
@@ -105,7 +103,11 @@ impl Endpoints for Datagrams {
     }
 
     fn part(&mut self, resources: &mut Resources, layer: Layer, now: Instant) -> Option<Duration> {
-        (layer == Layer::Lower).then(|| self.queues.part(resources, now))?
+        if layer != Layer::Lower {
+            return None;
+        }
+        self.queues.fetch_events();
+        self.queues.part(resources, now)
     }
 
     fn address_changed(
@@ -128,6 +130,8 @@ pub struct DatagramDomain {
     protection: Arc<ProtectionDomain>,
     registrar: Registrar,
     dialect: Arc<dyn Dialect>,
+    /// One for each peer port, however many endpoints are here or there.
+    paths: Mutex<HashMap<(ibv_gid, u16, u8), AddressHandle>>,
 }
 
 impl DatagramDomain {
@@ -139,15 +143,34 @@ impl DatagramDomain {
         info: &Info,
     ) -> Result<Arc<Self>> {
         let protection = ProtectionDomain::new(&weft_ibverbs::Context::open(&port.device.name)?)?;
-        let queues = Queues::new(&protection, port, dialect.service())?;
-        let host = Datagrams { queues, members: Slab::new(), paths: HashMap::new() };
-        let core = open_core(host, info, dialect.clone())?;
+        let device = OpenDevice::new(&protection, port, dialect.service(), None)?;
+        let empty =
+            move |_| Datagrams { queues: Queues::new(device.clone()), members: IdMap::default() };
+        let core = Core::new(empty, info, dialect.clone())?;
         Ok(Arc::new(Self {
             core,
             registrar: Registrar::new(protection.clone(), port, policy),
             protection,
             dialect,
+            paths: Mutex::default(),
         }))
+    }
+
+    fn route(&self, address: &[u8]) -> Result<Route> {
+        let Destination { path, pair, key } = self.dialect.destination(address)?;
+        let paths = || self.paths.lock().unwrap_or_else(PoisonError::into_inner);
+        let port = (path.grh.dgid, path.dlid, path.sl);
+        let known = paths().get(&port).map(AddressHandle::as_ptr);
+        let ah = match known {
+            Some(handle) => handle,
+            None => {
+                // On RoCE this may wait for the neighbour, so the others are not locked meanwhile.
+                let handle = self.protection.address_handle(path);
+                let handle = handle.map_err(|error| error.during(self.dialect.display(address)))?;
+                paths().entry(port).or_insert(handle).as_ptr()
+            }
+        };
+        Ok(Route(ud_t { ah, remote_qpn: pair, remote_qkey: key }))
     }
 }
 
@@ -158,14 +181,11 @@ impl Domain for DatagramDomain {
             return Err(Errno::EINVAL
                 .because(format!("this domain has FI_EP_DGRAM endpoints, not {asked}")));
         }
-        let base = EndpointBase::new(
-            self.core.clone(),
-            self.dialect.service(),
-            self.dialect.limits(),
-            info,
-        );
-        let member = self.core.lock().endpoints.members.insert(Member::default());
-        Ok(Arc::new(DatagramEndpoint { base, member, address: OnceLock::new(), domain: self }))
+        let kind = (self.dialect.service(), self.dialect.limits());
+        let base = EndpointBase::new(&self.core, kind, info, |all, label| {
+            all.members.insert(label, Member::default());
+        })?;
+        Ok(Arc::new(DatagramEndpoint { base, address: OnceLock::new(), domain: self }))
     }
 
     fn completion_queue(self: Arc<Self>, attr: &QueueAttr) -> Result<Arc<dyn CompletionQueue>> {
@@ -195,7 +215,6 @@ impl Domain for DatagramDomain {
 
 struct DatagramEndpoint {
     base: EndpointBase<Datagrams>,
-    member: usize,
     address: OnceLock<Address>,
     domain: Arc<DatagramDomain>,
 }
@@ -204,13 +223,13 @@ impl DatagramEndpoint {
     #[inline]
     unsafe fn post(&self, peer: PeerId, mut request: Request<'_>) -> Result<()> {
         let pair = self.base.pair()?;
-        let mut guard = self.base.core().lock();
-        let Member { routes, table, .. } = &guard.endpoints.members[self.member];
+        let mut guard = self.base.worker().lock();
+        let Member { routes, table, .. } = &guard.endpoints.members[self.base.label()];
         let (known, table) = (routes.get(peer.0 as usize).copied().flatten(), *table);
         if let (None, Some(table)) = (known, table) {
             drop(guard);
-            self.base.core().sole().refresh_addresses(table)?;
-            guard = self.base.core().lock();
+            self.base.worker().refresh_addresses(table)?;
+            guard = self.base.worker().lock();
         }
         let state = &mut *guard;
         request.target.ud = known.map_or_else(|| self.find_route(state, peer), Ok)?.0;
@@ -220,30 +239,17 @@ impl DatagramEndpoint {
 
     #[cold]
     fn find_route(&self, state: &mut State<Datagrams>, peer: PeerId) -> Result<Route> {
-        let table = state.endpoints.members[self.member].table.ok_or(Errno::ENOAV)?;
+        let table = state.endpoints.members[self.base.label()].table.ok_or(Errno::ENOAV)?;
         let unknown =
             || Errno::EINVAL.because(format!("the address vector has no entry {}", peer.0));
         let number = state.resources[table].entry(peer).ok_or_else(unknown)? as usize;
         let address = state.resources[table].address(number as u32).ok_or_else(unknown)?;
-        let Destination { path, pair, key } = self.domain.dialect.destination(&address)?;
-
-        let Datagrams { paths, members, .. } = &mut state.endpoints;
-        let handle = match paths.entry((path.grh.dgid, path.dlid, path.sl)) {
-            hashbrown::hash_map::Entry::Occupied(known) => known.into_mut(),
-            hashbrown::hash_map::Entry::Vacant(new) => new.insert(
-                (self.domain.protection.address_handle(path))
-                    .map_err(|error| error.during(self.domain.dialect.display(&address)))?,
-            ),
-        };
-        let routes = &mut members[self.member].routes;
+        let route = self.domain.route(&address)?;
+        let routes = &mut state.endpoints.members[self.base.label()].routes;
         let missing = (number + 1).saturating_sub(routes.len());
         headroom::reserve(routes, missing)?;
         routes.resize(routes.len() + missing, None);
-        Ok(*routes[number].insert(Route(ud_t {
-            ah: handle.as_ptr(),
-            remote_qpn: pair,
-            remote_qkey: key,
-        })))
+        Ok(*routes[number].insert(route))
     }
 }
 
@@ -251,10 +257,10 @@ impl Endpoint for DatagramEndpoint {
     fn bind(&self, resource: Resource, flags: Bind) -> Result<()> {
         match resource {
             Resource::AddressVector(vector) => {
-                let vector = self.base.core().own_address_vector(vector)?;
+                let vector = self.domain.core.own_address_vector(vector)?;
                 self.base.hold(vector.clone())?;
-                let id = self.base.core().sole().bind_addresses(&vector);
-                match *self.base.core().lock().endpoints.members[self.member]
+                let id = self.base.worker().bind_addresses(&vector);
+                match *self.base.worker().lock().endpoints.members[self.base.label()]
                     .table
                     .get_or_insert(id)
                 {
@@ -268,15 +274,15 @@ impl Endpoint for DatagramEndpoint {
     }
 
     fn enable(&self) -> Result<()> {
-        if self.base.core().lock().endpoints.members[self.member].table.is_none() {
+        if self.base.worker().lock().endpoints.members[self.base.label()].table.is_none() {
             return Err(Errno::ENOAV.because("the endpoint has no address vector"));
         }
-        let pair = self.base.enable(self.member, |attr| {
+        let pair = self.base.enable(|attr| {
             let (pair, address) = self.domain.dialect.open(attr)?;
             self.address.get_or_init(|| address);
             Ok(pair)
         })?;
-        self.base.core().lock().endpoints.members[self.member].pair = Some(pair);
+        self.base.worker().lock().endpoints.members[self.base.label()].pair = Some(pair);
         Ok(())
     }
 
@@ -343,8 +349,8 @@ impl Endpoint for DatagramEndpoint {
 impl Drop for DatagramEndpoint {
     fn drop(&mut self) {
         self.base.linger();
-        let state = &mut *self.base.core().lock();
+        let state = &mut *self.base.worker().lock();
         self.base.close(state);
-        state.endpoints.members.remove(self.member);
+        state.endpoints.members.remove(self.base.label());
     }
 }

@@ -3,33 +3,17 @@
 use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use weft_api::{
-    Addressing, Bind, Caps, EndpointOption, Errno, Error, Info, Message, Resource, Result,
-};
-use weft_domain::{Core, Endpoints, State};
+use weft_api::{Bind, Caps, EndpointOption, Errno, Error, Info, Message, Resource, Result};
+use weft_domain::{Core, Endpoints, Id, State, Worker};
 use weft_ibverbs::{PairAttr, QueuePair};
 
 use crate::queues::{Linger, PairConfig, Reporter};
 use crate::{Limits, PairId, Queues, Request, Service, SharedId};
 
-/// The state of a domain whose endpoints are queue pairs.
+/// The state of a worker whose endpoints are queue pairs.
 pub trait QueueOwner: Endpoints {
     /// Those pairs.
     fn queues(&mut self) -> &mut Queues;
-}
-
-/// Opens a domain whose sleepers and service thread watch the device.
-pub fn open_core<H: QueueOwner>(
-    endpoints: H,
-    info: &Info,
-    addressing: Arc<dyn Addressing>,
-) -> Result<Arc<Core<H>>> {
-    let core = Core::undivided(endpoints, info, addressing)?;
-    let mut state = core.lock();
-    let State { endpoints, resources, .. } = &mut *state;
-    endpoints.queues().watch(resources)?;
-    drop(state);
-    Ok(core)
 }
 
 /// Why no operation can be cancelled.
@@ -48,7 +32,8 @@ struct Bindings {
 
 /// The common part of an endpoint.
 pub struct EndpointBase<H: QueueOwner> {
-    core: Arc<Core<H>>,
+    worker: Worker<H>,
+    label: Id,
     service: Service,
     limits: Limits,
     device_memory: bool,
@@ -65,23 +50,34 @@ fn fill<T>(place: &mut Option<T>, value: T) -> Result<()> {
 }
 
 impl<H: QueueOwner> EndpointBase<H> {
-    /// An endpoint that is not enabled, with what `info` asks for within those limits.
-    pub fn new(core: Arc<Core<H>>, service: Service, most: Limits, info: &Info) -> Self {
+    /// An endpoint that is not enabled, in a worker of its own, with what `info` asks for within
+    /// those limits. `add` puts the provider's part in that worker, under the endpoint's label.
+    pub fn new(
+        core: &Arc<Core<H>>,
+        (service, most): (Service, Limits),
+        info: &Info,
+        add: impl FnOnce(&mut H, Id),
+    ) -> Result<Self> {
+        let (worker, label) = core.worker(|State { endpoints, resources }| {
+            let label = endpoints.queues().new_label(resources);
+            add(endpoints, label);
+            label
+        })?;
         let (limits, device_memory) = (most.within(info), info.caps.contains(Caps::HMEM));
-        Self {
-            core,
-            service,
-            limits,
-            device_memory,
-            pair: OnceLock::new(),
-            bindings: Mutex::default(),
-        }
+        let (pair, bindings) = (OnceLock::new(), Mutex::default());
+        Ok(Self { worker, label, service, limits, device_memory, pair, bindings })
     }
 
-    /// The domain.
+    /// The worker that it is part of.
     #[inline]
-    pub fn core(&self) -> &Arc<Core<H>> {
-        &self.core
+    pub fn worker(&self) -> &Worker<H> {
+        &self.worker
+    }
+
+    /// Its name in the domain, which its notices and its connection's events carry.
+    #[inline]
+    pub fn label(&self) -> Id {
+        self.label
     }
 
     /// The queue pair, once the endpoint is enabled.
@@ -106,10 +102,17 @@ impl<H: QueueOwner> EndpointBase<H> {
         self.bindings().map(|mut bindings| bindings.held.push(object))
     }
 
-    /// Binds a shared receive queue, which `owner` keeps open.
-    pub fn bind_shared(&self, shared: SharedId, owner: Arc<dyn Any + Send + Sync>) -> Result<()> {
-        fill(&mut self.bindings()?.shared, shared)?;
-        self.hold(owner)
+    /// Binds a shared receive queue of that worker, which `owner` keeps open.
+    pub fn bind_shared(
+        &self,
+        (worker, id): (&Worker<H>, SharedId),
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Result<()> {
+        let Bindings { shared, held, .. } = &mut *self.bindings()?;
+        fill(shared, id)?;
+        self.worker.join(worker);
+        held.push(owner);
+        Ok(())
     }
 
     /// Binds a completion queue or a counter.
@@ -124,7 +127,8 @@ impl<H: QueueOwner> EndpointBase<H> {
                     return Err(Errno::EBADFLAGS
                         .because("a completion queue is bound for FI_TRANSMIT or FI_RECV"));
                 }
-                let queue = self.core.own_queue(queue)?;
+                let queue = self.worker.core().own_queue(queue)?;
+                self.worker.join(queue.worker());
                 held.push(queue.clone());
                 for (reporter, direction) in [(transmit, Bind::SEND), (receive, Bind::RECV)] {
                     if flags.contains(direction) {
@@ -139,7 +143,8 @@ impl<H: QueueOwner> EndpointBase<H> {
                         Errno::EBADFLAGS.because("the device does not report remote accesses")
                     );
                 }
-                let counter = self.core.own_counter(counter)?;
+                let counter = self.worker.core().own_counter(counter)?;
+                self.worker.join(counter.worker());
                 held.push(counter.clone());
                 let places = [
                     (&mut transmit.messages, Bind::SEND),
@@ -156,12 +161,8 @@ impl<H: QueueOwner> EndpointBase<H> {
         Ok(())
     }
 
-    /// Makes the queue pair, unless there is one. Its notices will carry `owner`.
-    pub fn enable(
-        &self,
-        owner: usize,
-        create: impl FnOnce(PairAttr) -> Result<QueuePair>,
-    ) -> Result<PairId> {
+    /// Makes the queue pair, unless there is one.
+    pub fn enable(&self, create: impl FnOnce(PairAttr) -> Result<QueuePair>) -> Result<PairId> {
         let Ok(bindings) = self.bindings() else { return self.pair() };
         let Bindings { transmit, receive, shared, .. } = *bindings;
         if bindings.transmit.is_idle() && bindings.receive.is_idle() {
@@ -175,10 +176,10 @@ impl<H: QueueOwner> EndpointBase<H> {
             transmit,
             receive,
             shared,
-            owner,
             device_memory: self.device_memory,
         };
-        let pair = self.core.lock().endpoints.queues().open(config, create)?;
+        let State { endpoints, resources } = &mut *self.worker.lock();
+        let pair = endpoints.queues().open(resources, self.label, config, create)?;
         Ok(*self.pair.get_or_init(|| pair))
     }
 
@@ -223,7 +224,7 @@ impl<H: QueueOwner> EndpointBase<H> {
 
     /// How many more sends, and how many more receives, can be posted.
     pub fn room(&self) -> Result<(usize, usize)> {
-        Ok(self.core.lock().endpoints.queues().room(self.pair()?))
+        Ok(self.worker.lock().endpoints.queues().room(self.pair()?))
     }
 
     /// Posts a transmit operation.
@@ -232,7 +233,7 @@ impl<H: QueueOwner> EndpointBase<H> {
     /// As for [`Queues::post`].
     #[inline]
     pub unsafe fn post(&self, request: &Request<'_>) -> Result<()> {
-        let State { endpoints, resources, .. } = &mut *self.core.lock();
+        let State { endpoints, resources, .. } = &mut *self.worker.lock();
         // SAFETY: the caller's promise.
         unsafe { endpoints.queues().post(resources, self.pair()?, request) }
     }
@@ -243,7 +244,7 @@ impl<H: QueueOwner> EndpointBase<H> {
     /// As for the posting calls of [`weft_api::Endpoint`].
     #[inline]
     pub unsafe fn receive(&self, message: &Message<'_>) -> Result<()> {
-        let State { endpoints, resources, .. } = &mut *self.core.lock();
+        let State { endpoints, resources, .. } = &mut *self.worker.lock();
         // SAFETY: the caller's promise.
         unsafe { endpoints.queues().receive(resources, self.pair()?, message) }
     }
@@ -252,12 +253,13 @@ impl<H: QueueOwner> EndpointBase<H> {
     pub fn linger(&self) {
         let Ok(pair) = self.pair() else { return };
         let mut linger = Linger::default();
-        self.core.linger(|state, now| {
+        self.worker.linger(|state, now| {
             let has_left = state.endpoints.queues().settle(&mut state.resources, pair);
             if has_left {
                 return None;
             }
             // A peer that has hung up ends the wait, and this may be the service thread.
+            state.endpoints.queues().fetch_events();
             state.endpoints.upkeep(&mut state.resources, now);
             linger.pause(now)
         });
@@ -268,5 +270,6 @@ impl<H: QueueOwner> EndpointBase<H> {
         if let Ok(pair) = self.pair() {
             state.endpoints.queues().close(&mut state.resources, pair);
         }
+        state.endpoints.queues().drop_label(self.label);
     }
 }

@@ -3,13 +3,16 @@
 
 mod datagram;
 mod endpoint;
+mod events;
 mod port;
 mod queues;
 mod region;
 mod window;
 
 pub use datagram::{DatagramDomain, Destination, Dialect};
-pub use endpoint::{EndpointBase, QueueOwner, cannot_cancel, open_core};
+pub use endpoint::{EndpointBase, QueueOwner, cannot_cancel};
 pub use port::{Port, ports};
-pub use queues::{Limits, Notice, PairId, Queues, Request, SEGMENT_LIMIT, Service, SharedId};
+pub use queues::{
+    Limits, Notice, OpenDevice, PairId, Queues, Request, SEGMENT_LIMIT, Service, SharedId,
+};
 pub use region::{Policy, Registrar, any_on_device};

@@ -5,10 +5,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use slab::Slab;
 use weft_api::settings::peer_timeout;
 use weft_api::{Errno, Error, Event, EventFailure, Result, Token};
-use weft_domain::{Endpoints, Events, Resources, Upkeep};
+use weft_domain::{Endpoints, Events, Id, IdMap, Resources, Upkeep};
 use weft_ibverbs::cm::{self, Terms};
 use weft_ibverbs::sys::*;
 use weft_rdma::{Notice, PairId, Port, QueueOwner, Queues};
@@ -61,15 +60,29 @@ pub(super) struct Connection {
     pub shares_receives: bool,
 }
 
-/// A domain's connections.
+/// What the device can do for a connection.
+#[derive(Clone, Copy)]
+pub(super) struct Abilities {
+    /// The most reads that it serves, and starts, at once on one pair.
+    reads: (u8, u8),
+    /// How often it sends a packet again. To Soft-RoCE, 7 means for ever.
+    retries: u8,
+}
+
+impl Abilities {
+    pub fn of(port: &Port) -> Self {
+        // 255 would ask librdmacm to choose.
+        let depth = |most: i32| most.clamp(0, 254) as u8;
+        let reads = (depth(port.limits.max_qp_rd_atom), depth(port.limits.max_qp_init_rd_atom));
+        Self { reads, retries: if port.is_soft_roce() { 6 } else { 7 } }
+    }
+}
+
+/// A worker's connections, by their labels.
 pub(super) struct Connections {
     pub queues: Queues,
-    pub all: Slab<Connection>,
-    channel: Arc<cm::Channel>,
-    /// The most reads that the device serves, and starts, at once on one pair.
-    reads: (u8, u8),
-    /// How often the device sends a packet again. To Soft-RoCE, 7 means for ever.
-    retries: u8,
+    pub all: IdMap<Connection>,
+    device: Abilities,
 }
 
 impl Connection {
@@ -92,22 +105,13 @@ fn ack_timeout(of_path: u8, retries: u8, limit: Option<Duration>) -> u8 {
 }
 
 impl Connections {
-    pub fn new(queues: Queues, channel: Arc<cm::Channel>, port: &Port) -> Self {
-        // 255 would ask librdmacm to choose.
-        let depth = |most: i32| most.clamp(0, 254) as u8;
-        let reads = (depth(port.limits.max_qp_rd_atom), depth(port.limits.max_qp_init_rd_atom));
-        Self {
-            queues,
-            all: Slab::new(),
-            channel,
-            reads,
-            retries: if port.is_soft_roce() { 6 } else { 7 },
-        }
+    pub fn new(queues: Queues, device: Abilities) -> Self {
+        Self { queues, all: IdMap::default(), device }
     }
 
     /// Lets a new pair take receives. It answers a request with the vendor's options that both
     /// sides have, which the device settles at the change of state.
-    pub fn prepare(&self, key: usize) -> Result<()> {
+    pub fn prepare(&self, key: Id) -> Result<()> {
         let (id, pair) = self.all[key].parts()?;
         let (pair, asked) = (self.queues.device(pair)?, id.peer_options()?);
         if asked.vendor_id != 0 {
@@ -118,13 +122,13 @@ impl Connections {
     }
 
     /// Moves a connection's pair through `IBV_QPS_*` states.
-    fn advance(&self, key: usize, states: &[u32]) -> Result<()> {
+    fn advance(&self, key: Id, states: &[u32]) -> Result<()> {
         let (id, pair) = self.all[key].parts()?;
         states.iter().try_for_each(|&state| {
             let (mut attr, mask) = id.pair_attributes(state)?;
-            attr.max_dest_rd_atomic = attr.max_dest_rd_atomic.min(self.reads.0);
-            attr.max_rd_atomic = attr.max_rd_atomic.min(self.reads.1);
-            attr.retry_cnt = attr.retry_cnt.min(self.retries);
+            attr.max_dest_rd_atomic = attr.max_dest_rd_atomic.min(self.device.reads.0);
+            attr.max_rd_atomic = attr.max_rd_atomic.min(self.device.reads.1);
+            attr.retry_cnt = attr.retry_cnt.min(self.device.retries);
             attr.timeout = ack_timeout(attr.timeout, attr.retry_cnt, peer_timeout());
             attr.min_rnr_timer = settings::MIN_RNR_TIMER.get() as u8;
             attr.ah_attr.sl =
@@ -133,18 +137,18 @@ impl Connections {
         })
     }
 
-    fn terms(&self, key: usize) -> Result<Terms> {
+    fn terms(&self, key: Id) -> Result<Terms> {
         let connection = &self.all[key];
         let pair = self.queues.device(connection.parts()?.1)?.number();
         Ok(Terms {
             pair,
-            reads_in: self.reads.0,
-            reads_out: self.reads.1,
+            reads_in: self.device.reads.0,
+            reads_out: self.device.reads.1,
             shared: connection.shares_receives,
         })
     }
 
-    pub fn connect(&mut self, key: usize, peer: SocketAddr, data: &[u8]) -> Result<()> {
+    pub fn connect(&mut self, key: Id, peer: SocketAddr, data: &[u8]) -> Result<()> {
         let data = wrap(data, self.queues.landmark())?;
         let connection = &mut self.all[key];
         let (id, _) = connection.parts()?;
@@ -157,7 +161,7 @@ impl Connections {
         Ok(())
     }
 
-    pub fn accept(&mut self, key: usize, data: &[u8]) -> Result<()> {
+    pub fn accept(&mut self, key: Id, data: &[u8]) -> Result<()> {
         let (own, data) = (self.terms(key)?, wrap(data, self.queues.landmark())?);
         let Stage::Requested(peer) = self.all[key].stage else {
             return Err(Errno::EOPBADSTATE.because("the endpoint has no request to accept"));
@@ -170,21 +174,21 @@ impl Connections {
         Ok(())
     }
 
-    fn establish(&mut self, key: usize, peer: Peer, data: Vec<u8>) {
+    fn establish(&mut self, key: Id, peer: Peer, data: Vec<u8>) {
         let Connection { stage, pair: Some(pair), events: Some(events), token, .. } =
             &mut self.all[key]
         else {
             return;
         };
         // iWARP's drivers do not agree on which of the two figures is whose.
-        let reads = peer.terms.reads_out.min(peer.terms.reads_in).min(self.reads.1);
+        let reads = peer.terms.reads_out.min(peer.terms.reads_in).min(self.device.reads.1);
         self.queues.set_ready(*pair, reads, peer.landmark);
         *stage = Stage::Connected;
         events.push(Event::Connected { source: *token, data });
     }
 
     /// Ends a connection without an event, and gives the stage that it was in.
-    pub fn end(&mut self, resources: &mut Resources, key: usize, cause: &Error) -> Stage {
+    pub fn end(&mut self, resources: &mut Resources, key: Id, cause: &Error) -> Stage {
         let connection = &mut self.all[key];
         if let Stage::Ended(earlier) = &connection.stage {
             return Stage::Ended(earlier.clone());
@@ -200,7 +204,7 @@ impl Connections {
     }
 
     /// Ends a connection at the application's wish. Programs wait for the event on this side too.
-    pub fn shut_down(&mut self, resources: &mut Resources, key: usize) {
+    pub fn shut_down(&mut self, resources: &mut Resources, key: Id) {
         let stage =
             self.end(resources, key, &Errno::ESHUTDOWN.because("the connection was shut down"));
         if let (Stage::Connected, Connection { events: Some(events), token, .. }) =
@@ -211,7 +215,7 @@ impl Connections {
     }
 
     #[cold]
-    fn fail(&mut self, resources: &mut Resources, key: usize, cause: Error, data: Vec<u8>) {
+    fn fail(&mut self, resources: &mut Resources, key: Id, cause: Error, data: Vec<u8>) {
         let cause = match self.all[key].peer {
             Some(peer) => cause.during(format_args!("the connection with {peer}")),
             None => cause,
@@ -230,9 +234,12 @@ impl Connections {
         }
     }
 
-    fn follow(&mut self, event: &cm::Event) -> Result<()> {
-        let key = event.label;
-        let (connection, reason) = (&self.all[key], Errno::from_raw(event.status));
+    fn follow(&mut self, key: Id, event: &cm::Event) -> Result<()> {
+        // An event may have been on its way when its connection gave up the identifier.
+        let Some(connection) = self.all.get(key).filter(|it| it.id.is_some()) else {
+            return Ok(());
+        };
+        let reason = Errno::from_raw(event.status);
         match (event.kind, &connection.stage) {
             (RDMA_CM_EVENT_ADDR_RESOLVED, Stage::Resolving(_)) => {
                 connection.parts()?.0.resolve_route()?
@@ -311,8 +318,9 @@ impl QueueOwner for Connections {
 }
 
 impl Endpoints for Connections {
-    fn absorb(&mut self, _: Self, _: &mut Resources) {
-        unreachable!("the domain has one worker");
+    fn absorb(&mut self, other: Self, resources: &mut Resources) {
+        self.queues.absorb(other.queues, resources);
+        self.all.absorb(other.all);
     }
 
     #[inline]
@@ -322,13 +330,13 @@ impl Endpoints for Connections {
     }
 
     fn upkeep(&mut self, resources: &mut Resources, _now: Instant) -> Upkeep {
-        while let Some(event) = self.channel.next_event() {
-            if let Err(cause) = self.follow(&event) {
+        while let Some((key, event)) = self.queues.next_connection_event() {
+            if let Err(cause) = self.follow(key, &event) {
                 let explained = event.kind == RDMA_CM_EVENT_REJECTED
                     && !(1..REFUSED_BY_APPLICATION).contains(&event.status);
                 self.fail(
                     resources,
-                    event.label,
+                    key,
                     cause,
                     if explained { unwrap(&event.data) } else { Vec::new() },
                 );
@@ -350,6 +358,7 @@ impl Endpoints for Connections {
             return None;
         }
         // A peer that has hung up ends the wait for it.
+        self.queues.fetch_events();
         self.upkeep(resources, now);
         self.queues.part(resources, now)
     }

@@ -21,7 +21,6 @@ use crate::device;
 
 pub(super) struct Connected {
     base: EndpointBase<Connections>,
-    key: usize,
     domain: Arc<ConnectedDomain>,
     /// Where to connect if the application gives no address.
     destination: Option<Address>,
@@ -53,24 +52,28 @@ impl Connected {
                     Some(own_address(&domain.port.device.name, info, &domain.channel)?)
             }
         }
-        let mut state = domain.core.lock();
-        if let Some(id) = &mut connection.id {
-            id.move_to(&domain.channel, state.endpoints.all.vacant_key())?;
-        }
-        let key = state.endpoints.all.insert(connection);
-        drop(state);
-        Ok(Self {
-            base: EndpointBase::new(domain.core.clone(), Service::Connected, domain.limits, info),
-            key,
+        let kind = (Service::Connected, domain.limits);
+        let base = EndpointBase::new(&domain.core, kind, info, |connections, label| {
+            connections.all.insert(label, connection);
+        })?;
+        let endpoint = Self {
+            base,
             destination: info.dest_addr.clone(),
             wants_shared: info.endpoint.rx_ctx_cnt == SHARED_CONTEXT,
             type_of_service: device::type_of_service(info),
             domain,
-        })
+        };
+        endpoint.adopt_request().map(|()| endpoint)
+    }
+
+    fn adopt_request(&self) -> Result<()> {
+        let (Connections { queues, all, .. }, label) =
+            (&mut self.base.worker().lock().endpoints, self.base.label());
+        all[label].id.iter_mut().try_for_each(|id| queues.adopt(id, label))
     }
 
     fn with<T>(&self, action: impl FnOnce(&mut Connection) -> T) -> T {
-        action(&mut self.domain.core.lock().endpoints.all[self.key])
+        action(&mut self.base.worker().lock().endpoints.all[self.base.label()])
     }
 
     /// Whether an operation with these flags carries immediate data.
@@ -90,7 +93,7 @@ impl Connected {
         else {
             return Ok(());
         };
-        let id = cm::Id::new(&self.domain.channel, self.key)?;
+        let id = cm::Id::new(&self.domain.channel, self.base.label().to_bits() as usize)?;
         self.type_of_service.map(|value| id.set_type_of_service(value)).transpose()?;
         id.bind(address)?;
         let device = &self.domain.port.device;
@@ -111,13 +114,13 @@ impl Endpoint for Connected {
         match resource {
             Resource::EventQueue(queue) => {
                 let events = downcast::<Events>(queue)?;
-                self.domain.core.feed(&events);
+                self.base.worker().feed(&events);
                 self.with(|connection| connection.events = Some(events));
                 Ok(())
             }
             Resource::Endpoint(shared) => {
                 let shared = downcast::<SharedReceives>(shared)?;
-                self.base.bind_shared(shared.id_in(&self.domain)?, shared)?;
+                self.base.bind_shared(shared.place_in(&self.domain)?, shared.clone())?;
                 self.with(|connection| connection.shares_receives = true);
                 Ok(())
             }
@@ -139,10 +142,10 @@ impl Endpoint for Connected {
             Stage::Ended(cause) => Err(cause.clone()),
             _ => self.bind_address(connection, connection.local),
         })?;
-        let pair = self.base.enable(self.key, |attr| QueuePair::new(attr, IBV_QPT_RC))?;
-        let connections = &mut self.domain.core.lock().endpoints;
-        connections.all[self.key].pair = Some(pair);
-        connections.prepare(self.key)
+        let pair = self.base.enable(|attr| QueuePair::new(attr, IBV_QPT_RC))?;
+        let connections = &mut self.base.worker().lock().endpoints;
+        connections.all[self.base.label()].pair = Some(pair);
+        connections.prepare(self.base.label())
     }
 
     fn address(&self) -> Result<Address> {
@@ -220,12 +223,12 @@ impl Endpoint for Connected {
         let address = self.destination.as_deref().filter(|_| address.is_empty()).unwrap_or(address);
         let peer = socket(address)?;
         self.enable()?;
-        self.domain.core.lock().endpoints.connect(self.key, peer, data)
+        self.base.worker().lock().endpoints.connect(self.base.label(), peer, data)
     }
 
     fn accept(&self, data: &[u8]) -> Result<()> {
         self.enable()?;
-        self.domain.core.lock().endpoints.accept(self.key, data)
+        self.base.worker().lock().endpoints.accept(self.base.label(), data)
     }
 
     fn shutdown(&self) -> Result<()> {
@@ -233,8 +236,8 @@ impl Endpoint for Connected {
             return Err(Errno::ENOTCONN.into());
         }
         self.base.linger();
-        let State { endpoints, resources, .. } = &mut *self.domain.core.lock();
-        endpoints.shut_down(resources, self.key);
+        let State { endpoints, resources, .. } = &mut *self.base.worker().lock();
+        endpoints.shut_down(resources, self.base.label());
         Ok(())
     }
 
@@ -248,10 +251,10 @@ impl Endpoint for Connected {
 impl Drop for Connected {
     fn drop(&mut self) {
         self.base.linger();
-        let state = &mut *self.domain.core.lock();
+        let state = &mut *self.base.worker().lock();
         self.base.close(state);
-        state.endpoints.all[self.key].pair = None;
-        state.endpoints.end(&mut state.resources, self.key, &Errno::ESHUTDOWN.into());
-        state.endpoints.all.remove(self.key);
+        state.endpoints.all[self.base.label()].pair = None;
+        state.endpoints.end(&mut state.resources, self.base.label(), &Errno::ESHUTDOWN.into());
+        state.endpoints.all.remove(self.base.label());
     }
 }

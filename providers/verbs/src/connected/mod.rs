@@ -8,7 +8,6 @@ pub mod private_data;
 mod shared;
 
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use weft_api::{
@@ -18,9 +17,9 @@ use weft_api::{
 };
 use weft_domain::Core;
 use weft_ibverbs::{Context, ProtectionDomain, cm};
-use weft_rdma::{Limits, Port, Queues, Registrar, Service, open_core};
+use weft_rdma::{Limits, OpenDevice, Port, Queues, Registrar, Service};
 
-use connection::Connections;
+use connection::{Abilities, Connections};
 pub use listener::Listener;
 
 use crate::device;
@@ -60,10 +59,10 @@ pub fn domain(name: &str, info: &Info) -> Result<Arc<dyn Domain>> {
     let port = device::ports_of(name)?.swap_remove(0);
     let protection = ProtectionDomain::new(&Context::open(&port.device.name)?)?;
     let channel = cm::Channel::new()?;
-    let queues = Queues::new(&protection, &port, Service::Connected)?;
-    let connections = Connections::new(queues, channel.clone(), &port);
-    let core = open_core(connections, info, Arc::new(SocketAddressing(info.addr_format)))?;
-    core.lock().resources.watch_for_upkeep(channel.as_fd())?;
+    let open = OpenDevice::new(&protection, &port, Service::Connected, Some(channel.clone()))?;
+    let abilities = Abilities::of(&port);
+    let empty = move |_| Connections::new(Queues::new(open.clone()), abilities);
+    let core = Core::new(empty, info, Arc::new(SocketAddressing(info.addr_format)))?;
     let policy = device::policy(&port, Service::Connected, info.caps.contains(Caps::ATOMIC));
     let (registrar, limits) =
         (Registrar::new(protection, &port, policy), device::limits(&port, Service::Connected)?);

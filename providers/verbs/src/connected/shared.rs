@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use weft_api::{Address, Bind, Context, Endpoint, Errno, Info, Message, Resource, Result, RxAttr};
+use weft_domain::Worker;
 use weft_rdma::{Limits, SharedId};
 
-use super::ConnectedDomain;
+use super::{ConnectedDomain, Connections};
 
 pub(super) struct SharedReceives {
     domain: Arc<ConnectedDomain>,
+    worker: Worker<Connections>,
     id: SharedId,
 }
 
@@ -29,14 +31,20 @@ impl SharedReceives {
         };
         let mut asked = Info::default();
         asked.rx = attr.clone();
-        let id = domain.core.lock().endpoints.queues.open_shared(most.within(&asked))?;
-        Ok(Self { domain, id })
+        let (worker, id) = domain.core.worker(|state| {
+            state.endpoints.queues.open_shared(&mut state.resources, most.within(&asked))
+        })?;
+        Ok(Self { domain, worker, id: id? })
     }
 
-    pub fn id_in(&self, domain: &Arc<ConnectedDomain>) -> Result<SharedId> {
+    /// Its worker and its name, for an endpoint of that domain.
+    pub fn place_in(
+        &self,
+        domain: &Arc<ConnectedDomain>,
+    ) -> Result<(&Worker<Connections>, SharedId)> {
         let foreign =
             || Errno::EINVAL.because("the shared receive context belongs to another domain");
-        Arc::ptr_eq(&self.domain, domain).then_some(self.id).ok_or_else(foreign)
+        Arc::ptr_eq(&self.domain, domain).then_some((&self.worker, self.id)).ok_or_else(foreign)
     }
 }
 
@@ -58,7 +66,7 @@ impl Endpoint for SharedReceives {
     }
 
     fn room(&self) -> Result<(usize, usize)> {
-        Ok((0, self.domain.core.lock().endpoints.queues.shared_room(self.id)))
+        Ok((0, self.worker.lock().endpoints.queues.shared_room(self.id)))
     }
 
     unsafe fn send(&self, _message: &Message<'_>) -> Result<()> {
@@ -66,7 +74,7 @@ impl Endpoint for SharedReceives {
     }
 
     unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
-        let state = &mut *self.domain.core.lock();
+        let state = &mut *self.worker.lock();
         // SAFETY: the caller's promise.
         unsafe { state.endpoints.queues.receive_shared(&mut state.resources, self.id, message) }
     }
@@ -74,7 +82,7 @@ impl Endpoint for SharedReceives {
 
 impl Drop for SharedReceives {
     fn drop(&mut self) {
-        let state = &mut *self.domain.core.lock();
+        let state = &mut *self.worker.lock();
         state.endpoints.queues.close_shared(&mut state.resources, self.id);
     }
 }

@@ -33,22 +33,32 @@ macro_rules! work {
 
 work!(ibv_send_wr, ibv_recv_wr);
 
-/// Requests for one work queue. The last place is kept for a receipt.
+/// Requests for one work queue. The last place is kept for a receipt. It has no places until
+/// [`allocate`](Self::allocate), since most workers only ever join another.
 #[derive(Default)]
 pub(super) struct Batch<W: Work> {
     /// The work queue, as the ids of its requests begin.
     queue: u64,
     len: usize,
-    requests: Box<[W; CAPACITY + 1]>,
-    segments: Box<[[ibv_sge; SEGMENT_LIMIT]; CAPACITY + 1]>,
+    requests: Box<[W]>,
+    segments: Box<[[ibv_sge; SEGMENT_LIMIT]]>,
     /// The peer's memory, for a request whose own place for that holds the peer.
-    remotes: Box<[rdma_t; CAPACITY]>,
+    remotes: Box<[rdma_t]>,
 }
 
 // SAFETY: its pointers are to its own arrays, or to address handles, which any thread may use.
 unsafe impl<W: Work> Send for Batch<W> {}
 
 impl<W: Work> Batch<W> {
+    /// Makes its places, unless it has them.
+    pub fn allocate(&mut self) {
+        if self.requests.is_empty() {
+            self.requests = (0..=CAPACITY).map(|_| W::default()).collect();
+            self.segments = vec![Default::default(); CAPACITY + 1].into();
+            self.remotes = vec![rdma_t::default(); CAPACITY].into();
+        }
+    }
+
     /// The work queue whose requests it holds, if it holds any.
     #[inline]
     pub fn queue(&self) -> Option<u64> {
@@ -70,8 +80,9 @@ impl<W: Work> Batch<W> {
     /// Adds a request, which is as the last in its place was until the caller has filled it in.
     #[inline]
     pub fn add(&mut self, queue: u64) -> &mut W {
+        let request = &mut self.requests[self.len];
         (self.queue, self.len) = (queue, self.len + 1);
-        &mut self.requests[self.len - 1]
+        request
     }
 
     /// Empties it into `post`. A refusal comes with the numbers of the requests that were not taken.

@@ -1,10 +1,11 @@
-//! A domain's queue pairs, and the record of what each has outstanding.
+//! A worker's queue pairs, and the record of what each has outstanding.
 //!
 //! The device's completion queues are not the application's. Each work queue reserves room for all
 //! its entries on one of them, so none can overrun, and polling moves entries on to the
 //! application's queues, which grow until they hold new operations back.
 
 mod batch;
+mod device;
 mod limits;
 mod linger;
 mod pair;
@@ -22,25 +23,24 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use slab::Slab;
 use weft_api::{Errno, Error, Message, Result, headroom};
-use weft_domain::Resources;
+use weft_domain::{Id, IdMap, Resources};
 use weft_ibverbs::sys::*;
-use weft_ibverbs::{PairAttr, ProtectionDomain, QueuePair, SharedReceiveQueue};
+use weft_ibverbs::{PairAttr, QueuePair, SharedReceiveQueue, cm};
 
 use batch::Batch;
+pub use device::OpenDevice;
 pub use limits::Limits;
 pub(crate) use linger::Linger;
 use pair::Pair;
 pub(crate) use pair::PairConfig;
-use pool::Pool;
+use pool::{Pool, Reservation};
 use receipts::Receipts;
 pub(crate) use report::{Reporter, error_of};
 pub use request::Request;
-use scratch::Scratch;
 use shared::Shared;
 
-use crate::Port;
+use crate::events::Mailbox;
 
 /// The most segments in one work request.
 pub const SEGMENT_LIMIT: usize = 16;
@@ -49,22 +49,20 @@ pub const SEGMENT_LIMIT: usize = 16;
 const POLL_BATCH: usize = 32;
 /// How long a broken pair is given to flush its requests, before they are failed without it.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(20);
-/// How long a device is given to say that a stopped pair has left its shared queue.
-const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_secs(1);
 const LAST_RECEIVE_STEP: Duration = Duration::from_micros(50);
 
-// A work request's id: these flags, its queue's key from bit 32, and its own number below.
+// A work request's id: these flags, its queue's label from bit 32, and its own number below.
 const RECEIVE: u64 = 1 << 63;
 const SHARED: u64 = 1 << 62;
 
 #[inline]
-fn queue_id(flags: u64, key: usize) -> u64 {
-    flags | (key as u64) << 32
+fn queue_id(flags: u64, key: Id) -> u64 {
+    flags | key.to_bits() << 32
 }
 
 #[inline]
-fn key_in(id: u64) -> usize {
-    ((id & !(RECEIVE | SHARED)) >> 32) as usize
+fn key_in(id: u64) -> Id {
+    Id::from_bits((id & !(RECEIVE | SHARED)) >> 32)
 }
 
 #[inline]
@@ -83,13 +81,13 @@ pub enum Service {
     Scalable,
 }
 
-/// A queue pair's place in its domain.
+/// A queue pair's name in its domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PairId(usize);
+pub struct PairId(Id);
 
-/// A shared receive queue's place in its domain.
+/// A shared receive queue's name in its domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SharedId(usize);
+pub struct SharedId(Id);
 
 /// What the owner of a connected pair has to act on.
 #[derive(Debug)]
@@ -108,87 +106,119 @@ enum Polled {
     Entries,
 }
 
-/// All the work queues of a domain.
+/// All the work queues of a worker.
 pub struct Queues {
-    pairs: Slab<Pair>,
-    shared: Slab<Shared>,
+    pairs: IdMap<Pair>,
+    shared: IdMap<Shared>,
     /// The pairs that take from a shared queue, by the number in their completions.
-    sharers: HashMap<u32, usize>,
+    sharers: HashMap<u32, Id>,
     held_sends: Batch<ibv_send_wr>,
     held_receives: Batch<ibv_recv_wr>,
     pool: Pool,
-    scratch: Scratch,
-    domain: Arc<ProtectionDomain>,
-    notices: Vec<(usize, Notice)>,
+    device: Arc<OpenDevice>,
+    mailbox: Mailbox,
+    notices: Vec<(Id, Notice)>,
     exit_wait: Linger,
-    is_iwarp: bool,
-    last_receive_timeout: Duration,
 }
 
 impl Queues {
-    /// No queues yet. All its pairs will be of one kind.
-    pub fn new(domain: &Arc<ProtectionDomain>, port: &Port, service: Service) -> Result<Self> {
-        Ok(Self {
-            pairs: Slab::new(),
-            shared: Slab::new(),
+    /// No queues yet, and nothing on the device.
+    pub fn new(device: Arc<OpenDevice>) -> Self {
+        Self {
+            pairs: IdMap::default(),
+            shared: IdMap::default(),
             sharers: HashMap::new(),
             held_sends: Batch::default(),
             held_receives: Batch::default(),
-            pool: Pool::new(domain.context(), port.limits.max_cqe as usize)?,
-            scratch: Scratch::new(domain, port, service)?,
-            domain: domain.clone(),
+            pool: Pool::default(),
+            device,
+            mailbox: Mailbox::default(),
             notices: Vec::new(),
             exit_wait: Linger::default(),
-            is_iwarp: port.is_iwarp(),
-            // These never say it. iWARP's flush within the change of state, and Soft-RoCE ahead of
-            // the pair's sends.
-            last_receive_timeout: match port.is_iwarp() || port.is_soft_roce() {
-                true => Duration::ZERO,
-                false => LAST_RECEIVE_TIMEOUT,
-            },
-        })
+        }
     }
 
-    /// Has the domain's sleepers and its service thread watch the device.
-    pub(crate) fn watch(&self, resources: &mut Resources) -> Result<()> {
-        use std::os::fd::AsFd;
-        resources.watch(self.pool.descriptor())?;
-        resources.watch_for_upkeep(self.domain.context().as_fd())
+    /// Takes over the queues of another worker, whose resources are now among these.
+    pub fn absorb(&mut self, mut other: Self, resources: &mut Resources) {
+        other.flush(resources);
+        if other.pool.len() > 0 {
+            self.allocate_batches();
+        }
+        self.pairs.absorb(other.pairs);
+        self.shared.absorb(other.shared);
+        self.sharers.extend(other.sharers);
+        self.pool.absorb(other.pool);
+        self.mailbox.absorb(other.mailbox, &self.device.router, resources);
+        self.notices.extend(other.notices);
+    }
+
+    fn allocate_batches(&mut self) {
+        self.held_sends.allocate();
+        self.held_receives.allocate();
+    }
+
+    /// A name for an endpoint, which its pair, its notices and its connection's events will carry.
+    pub(crate) fn new_label(&mut self, resources: &Resources) -> Id {
+        self.mailbox.new_label(&self.device.router, resources)
+    }
+
+    pub(crate) fn drop_label(&mut self, label: Id) {
+        self.mailbox.drop_label(&self.device.router, label);
+    }
+
+    /// Has the events of a request's identifier come to the endpoint with that label.
+    pub fn adopt(&self, id: &mut cm::Id, label: Id) -> Result<()> {
+        self.device.router.adopt(id, label)
+    }
+
+    /// Makes ready for a work queue with that many entries.
+    fn reserve(&mut self, resources: &mut Resources, entries: usize) -> Result<Reservation> {
+        self.allocate_batches();
+        let reservation = self.pool.reserve(&self.device, resources, entries)?;
+        self.mailbox.watch(resources).inspect_err(|_| self.release(resources, &reservation))?;
+        Ok(reservation)
+    }
+
+    fn release(&mut self, resources: &mut Resources, reservation: &Reservation) {
+        self.pool.release(resources, reservation);
+        if self.pool.len() == 0 {
+            self.mailbox.unwatch(resources);
+        }
     }
 
     pub(crate) fn open(
         &mut self,
+        resources: &mut Resources,
+        key: Id,
         config: PairConfig,
         create: impl FnOnce(PairAttr) -> Result<QueuePair>,
     ) -> Result<PairId> {
         let Limits { sends, receives, send_segments, receive_segments, inline, .. } = config.limits;
         headroom::charge(headroom::LARGE_OBJECT)?;
-        headroom::charge_doubling::<Pair>(self.pairs.len(), self.pairs.capacity())?;
-        let shared = config.shared.map(|id| &self.shared[id.0]);
-        let own = |count: usize| if shared.is_some() { 0 } else { count as u32 };
+        let own = |count: usize| if config.shared.is_some() { 0 } else { count as u32 };
         let cap = ibv_qp_cap {
-            max_send_wr: Limits::places_for(sends, self.is_iwarp) as u32,
+            max_send_wr: Limits::places_for(sends, self.device.is_iwarp) as u32,
             max_recv_wr: own(receives),
             max_send_sge: send_segments as u32,
             max_recv_sge: own(receive_segments + usize::from(config.service == Service::Datagram)),
             max_inline_data: inline as u32,
         };
-        let reservation = self.pool.reserve((cap.max_send_wr + cap.max_recv_wr) as usize)?;
+        let reservation = self.reserve(resources, (cap.max_send_wr + cap.max_recv_wr) as usize)?;
+        let shared = config.shared.map(|id| &self.shared[id.0]);
         let attr = PairAttr {
-            domain: self.domain.clone(),
+            domain: self.device.domain.clone(),
             sent: self.pool.queue(&reservation),
             received: self.pool.queue(shared.map_or(&reservation, |shared| shared.reservation())),
             shared: shared.map(|shared| shared.device().clone()),
             cap,
             device_memory: config.device_memory,
-            label: self.pairs.vacant_key(),
+            label: key.to_bits() as usize,
         };
-        let device = create(attr).inspect_err(|_| self.pool.release(&reservation))?;
-        let key = self.pairs.vacant_key();
+        let device = create(attr).inspect_err(|_| self.release(resources, &reservation))?;
         if config.shared.is_some() {
             self.sharers.insert(device.number(), key);
         }
-        Ok(PairId(self.pairs.insert(Pair::new(device, key, config, reservation))))
+        Ok(PairId(self.pairs.insert(key, Pair::new(device, key, config, reservation))))
     }
 
     /// The device's pair, unless it has been ended.
@@ -198,12 +228,13 @@ impl Queues {
 
     /// On iWARP, the byte that peers read to learn that their data has arrived.
     pub fn landmark(&self) -> Option<rdma_t> {
-        self.is_iwarp.then(|| self.scratch.landmark())
+        self.device.is_iwarp.then(|| self.device.scratch.landmark())
     }
 
     /// Lets a connected pair send, to a peer that serves that many reads at once.
     pub fn set_ready(&mut self, id: PairId, reads: u8, peers_landmark: Option<rdma_t>) {
-        self.pairs[id.0].set_ready(self.is_iwarp.then(|| Receipts::new(reads, peers_landmark)));
+        self.pairs[id.0]
+            .set_ready(self.device.is_iwarp.then(|| Receipts::new(reads, peers_landmark)));
     }
 
     /// Posts a transmit operation.
@@ -224,7 +255,7 @@ impl Queues {
             self.progress(resources);
         }
         self.pairs[id.0].config().transmit.admit(resources)?;
-        if self.pairs[id.0].add_send(&mut self.held_sends, &self.scratch, request)? {
+        if self.pairs[id.0].add_send(&mut self.held_sends, &self.device.scratch, request)? {
             resources.output_held();
         } else {
             self.flush(resources);
@@ -239,7 +270,7 @@ impl Queues {
         if let Some(queue) = self.held_sends.queue() {
             let pair = &mut self.pairs[key_in(queue)];
             // SAFETY: whoever posted each request promised it.
-            unsafe { pair.post_sends(resources, &mut self.held_sends, &self.scratch) };
+            unsafe { pair.post_sends(resources, &mut self.held_sends, &self.device.scratch) };
         }
     }
 
@@ -278,7 +309,7 @@ impl Queues {
             return unsafe { self.receive_shared(resources, shared, message) };
         }
         self.add_receive(resources, queue_id(RECEIVE, id.0), |this| {
-            this.pairs[id.0].add_receive(&mut this.held_receives, &this.scratch, message)
+            this.pairs[id.0].add_receive(&mut this.held_receives, &this.device.scratch, message)
         })
     }
 
@@ -298,7 +329,7 @@ impl Queues {
         }
         let queue = queue_id(RECEIVE | SHARED, id.0);
         self.add_receive(resources, queue, |this| {
-            let lead = this.scratch.for_empty_receive(message);
+            let lead = this.device.scratch.for_empty_receive(message);
             this.shared[id.0].add(message, lead, (&mut this.held_receives, queue))
         })
     }
@@ -330,11 +361,11 @@ impl Queues {
         // Only the device knows which of the requests that asked for no completion have finished.
         // On iWARP that says little, and siw does not flush what is posted to a broken pair.
         let spared = |pair: &Pair, is_iwarp| if is_iwarp { pair.sends().unsignalled() } else { 0 };
-        let is_iwarp = self.is_iwarp;
+        let is_iwarp = self.device.is_iwarp;
         let is_pending = |pair: &Pair| pair.sends().len() > spared(pair, is_iwarp);
         if device.enter(IBV_QPS_ERR).is_ok() {
             if !is_iwarp {
-                self.pairs[id.0].confirm_flush(&mut self.held_sends, &self.scratch);
+                self.pairs[id.0].confirm_flush(&mut self.held_sends, &self.device.scratch);
                 self.flush(resources);
             }
             let deadline = Instant::now() + FLUSH_TIMEOUT;
@@ -357,14 +388,13 @@ impl Queues {
     /// Waits until a stopped pair has flushed the shared receive that it was filling, if any. One that
     /// is destroyed sooner takes that receive along (InfiniBand specification, 10.3.1).
     fn await_last_receive(&mut self, id: PairId) {
-        let deadline = Instant::now() + self.last_receive_timeout;
+        let deadline = Instant::now() + self.device.last_receive_timeout();
         while self.pairs[id.0].may_hold_shared_receive() {
             let is_late = Instant::now() >= deadline;
+            self.fetch_events();
             self.take_events();
             if is_late {
-                // Not every driver says it, and a second for each connection would add up.
-                self.last_receive_timeout = self.last_receive_timeout.min(FLUSH_TIMEOUT);
-                return;
+                return self.device.note_last_receive(!self.pairs[id.0].may_hold_shared_receive());
             } else if self.pairs[id.0].may_hold_shared_receive() {
                 std::thread::sleep(LAST_RECEIVE_STEP);
             }
@@ -389,26 +419,29 @@ impl Queues {
         self.flush(resources);
         self.pairs[id.0].stop_reporting();
         self.end(resources, id, Errno::ESHUTDOWN.because("the endpoint was closed"));
-        let pair = self.pairs.remove(id.0);
-        for (_, shared) in &mut self.shared {
+        let pair = self.pairs.remove(id.0).expect("it is closed once");
+        for (_, shared) in self.shared.iter_mut() {
             shared.forget(id.0);
         }
-        self.notices.retain(|&(owner, _)| owner != pair.config().owner);
-        self.pool.release(pair.reservation());
+        self.notices.retain(|&(owner, _)| owner != id.0);
+        self.release(resources, pair.reservation());
     }
 
     /// Opens a shared receive queue.
-    pub fn open_shared(&mut self, limits: Limits) -> Result<SharedId> {
+    pub fn open_shared(&mut self, resources: &mut Resources, limits: Limits) -> Result<SharedId> {
         let device =
-            SharedReceiveQueue::new(&self.domain, limits.receives, limits.receive_segments)?;
-        let reservation = self.pool.reserve(limits.receives)?;
-        Ok(SharedId(self.shared.insert(Shared::new(device, limits, reservation))))
+            SharedReceiveQueue::new(&self.device.domain, limits.receives, limits.receive_segments)?;
+        let reservation = self.reserve(resources, limits.receives)?;
+        let label = self.new_label(resources);
+        Ok(SharedId(self.shared.insert(label, Shared::new(device, limits, reservation))))
     }
 
     /// Closes a shared receive queue that no pair takes from.
     pub fn close_shared(&mut self, resources: &mut Resources, id: SharedId) {
         self.flush_receives(resources);
-        self.pool.release(self.shared.remove(id.0).reservation());
+        let shared = self.shared.remove(id.0).expect("it is closed once");
+        self.release(resources, shared.reservation());
+        self.drop_label(id.0);
     }
 
     /// How many more sends, and how many more receives, a pair takes.
@@ -475,32 +508,32 @@ impl Queues {
         self.take_events();
     }
 
+    /// Reads the domain's events, for a caller that waits and may itself be the service thread.
+    pub fn fetch_events(&self) {
+        self.device.router.route();
+    }
+
     fn take_events(&mut self) {
-        while let Some(event) = self.domain.context().next_event() {
-            let notice = || match event.kind {
-                IBV_EVENT_COMM_EST => Notice::FirstData,
-                _ => Notice::Broken(
-                    Errno::ECONNABORTED.because(format!("the device reports: {}", event.text)),
-                ),
-            };
-            let all =
-                matches!(event.kind, IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR);
-            if all || event.kind == IBV_EVENT_PORT_ERR {
-                tracing::warn!("an RDMA device reports: {}", event.text);
-            }
-            if let Some(pair) = event.pair.and_then(|key| self.pairs.get_mut(key)) {
-                if event.kind == IBV_EVENT_QP_LAST_WQE_REACHED {
-                    // What stopped the pair has a completion or an event of its own.
+        while let Some((label, event)) = self.mailbox.next_of_device() {
+            let Some(pair) = self.pairs.get_mut(label) else { continue };
+            match event.kind {
+                // What stopped the pair has a completion or an event of its own.
+                IBV_EVENT_QP_LAST_WQE_REACHED => {
                     pair.note_last_receive();
-                    self.last_receive_timeout = LAST_RECEIVE_TIMEOUT;
-                    continue;
+                    self.device.note_last_receive(true);
                 }
-                self.notices.push((pair.config().owner, notice()));
-            } else if all {
-                self.notices
-                    .extend(self.pairs.iter().map(|(_, pair)| (pair.config().owner, notice())));
+                IBV_EVENT_COMM_EST => self.notices.push((label, Notice::FirstData)),
+                _ => {
+                    let reason = format!("the device reports: {}", event.text);
+                    self.notices.push((label, Notice::Broken(Errno::ECONNABORTED.because(reason))));
+                }
             }
         }
+    }
+
+    /// Takes the connection manager's oldest event, with the label of an endpoint that may have closed.
+    pub fn next_connection_event(&self) -> Option<(Id, cm::Event)> {
+        self.mailbox.next_of_connections()
     }
 
     /// The process is exiting. Takes a step towards knowing that all injected messages have left.
@@ -516,14 +549,14 @@ impl Queues {
     /// it has.
     pub(crate) fn settle(&mut self, resources: &mut Resources, id: PairId) -> bool {
         self.flush(resources);
-        self.pairs[id.0].confirm_for_close(&mut self.held_sends, &self.scratch);
+        self.pairs[id.0].confirm_for_close(&mut self.held_sends, &self.device.scratch);
         self.progress(resources);
         !self.pairs[id.0].sends().hold_close()
     }
 
-    /// Takes the oldest notice, with the number that its pair's owner chose.
+    /// Takes the oldest notice, with the label of its endpoint.
     #[inline]
-    pub fn next_notice(&mut self) -> Option<(usize, Notice)> {
+    pub fn next_notice(&mut self) -> Option<(Id, Notice)> {
         (!self.notices.is_empty()).then(|| self.notices.remove(0))
     }
 }

@@ -3,7 +3,7 @@
 use std::mem::{replace, take};
 
 use weft_api::{Errno, Error, Flags, Message, Result};
-use weft_domain::Resources;
+use weft_domain::{Id, Resources};
 use weft_ibverbs::QueuePair;
 use weft_ibverbs::sys::*;
 
@@ -26,15 +26,14 @@ pub(crate) struct PairConfig {
     pub transmit: Reporter,
     pub receive: Reporter,
     pub shared: Option<SharedId>,
-    pub owner: usize,
     pub device_memory: bool,
 }
 
 pub(super) struct Pair {
     /// The device's pair, or why there is none any more.
     device: Result<QueuePair>,
-    /// Its place among the domain's pairs.
-    key: usize,
+    /// Its endpoint's label.
+    key: Id,
     config: PairConfig,
     reservation: Reservation,
     /// Whether it can send.
@@ -49,12 +48,7 @@ pub(super) struct Pair {
 }
 
 impl Pair {
-    pub fn new(
-        device: QueuePair,
-        key: usize,
-        config: PairConfig,
-        reservation: Reservation,
-    ) -> Self {
+    pub fn new(device: QueuePair, key: Id, config: PairConfig, reservation: Reservation) -> Self {
         let ready = config.service != Service::Connected;
         let sends = Sends::new(config.service != Service::Scalable);
         let (device, receipts, receives, heard_from_peer) =
@@ -334,7 +328,7 @@ impl Pair {
         resources: &mut Resources,
         number: u32,
         entry: &ibv_wc,
-        notify: impl FnOnce(usize, Notice),
+        notify: impl FnOnce(Id, Notice),
     ) {
         if let Some(receipts) = &mut self.receipts {
             receipts.completed(entry);
@@ -358,7 +352,7 @@ impl Pair {
         resources: &mut Resources,
         Posted { mut completion, flags, .. }: Posted,
         entry: &ibv_wc,
-        notify: impl FnOnce(usize, Notice),
+        notify: impl FnOnce(Id, Notice),
     ) {
         let config = &self.config;
         if entry.status != IBV_WC_SUCCESS {
@@ -366,7 +360,7 @@ impl Pair {
             return self.handle_error(entry, notify);
         }
         if !replace(&mut self.heard_from_peer, true) {
-            notify(config.owner, Notice::FirstData);
+            notify(self.key, Notice::FirstData);
         }
         let header = if config.service == Service::Datagram { ROUTING_HEADER } else { 0 };
         completion.len = (entry.byte_len as usize).saturating_sub(header);
@@ -388,11 +382,11 @@ impl Pair {
     }
 
     #[cold]
-    fn handle_error(&mut self, entry: &ibv_wc, notify: impl FnOnce(usize, Notice)) {
+    fn handle_error(&mut self, entry: &ibv_wc, notify: impl FnOnce(Id, Notice)) {
         let Ok(device) = &self.device else { return };
         match self.config.service {
             Service::Connected if take(&mut self.ready) || entry.status != IBV_WC_WR_FLUSH_ERR => {
-                notify(self.config.owner, Notice::Broken(error_of(entry)));
+                notify(self.key, Notice::Broken(error_of(entry)));
             }
             // A bad datagram halts only the send queue, and only until it is told to go on.
             Service::Datagram if device.state() == Ok(IBV_QPS_SQE) => _ = device.enter(IBV_QPS_RTS),

@@ -1,17 +1,24 @@
-//! The device's completion queues. Each is four times the last, so a poll visits very few.
+//! A worker's completion queues on the device. Each is four times the last, so a poll visits very
+//! few. A queue lasts while some work queue has room on it, and a channel while it has a queue.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use weft_api::Result;
+use weft_domain::{Id, Resources};
 use weft_ibverbs::sys::ibv_wc;
-use weft_ibverbs::{CompletionChannel, CompletionQueue, Context};
+use weft_ibverbs::{CompletionChannel, CompletionQueue};
 
-const FIRST_SIZE: usize = 4095;
+use super::OpenDevice;
+
+const FIRST_SIZE: usize = 1023;
 
 struct Member {
     queue: Arc<CompletionQueue>,
+    channel: Arc<CompletionChannel>,
+    /// What its announcements carry.
+    id: Id,
     size: usize,
     reserved: usize,
     armed: bool,
@@ -19,14 +26,15 @@ struct Member {
 
 /// Room for a work queue's completions.
 pub(super) struct Reservation {
-    member: usize,
+    member: Id,
     entries: usize,
 }
 
+#[derive(Default)]
 pub(super) struct Pool {
-    channel: Arc<CompletionChannel>,
     members: Vec<Member>,
-    largest: usize,
+    /// More than one only after a join, since a queue cannot change its channel.
+    channels: Vec<Arc<CompletionChannel>>,
 }
 
 impl Reservation {
@@ -36,37 +44,67 @@ impl Reservation {
 }
 
 impl Pool {
-    pub fn new(context: &Arc<Context>, largest: usize) -> Result<Self> {
-        Ok(Self { channel: CompletionChannel::new(context)?, members: Vec::new(), largest })
+    pub fn absorb(&mut self, other: Self) {
+        self.members.extend(other.members);
+        self.channels.extend(other.channels);
     }
 
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.channel.as_fd()
-    }
-
-    pub fn reserve(&mut self, entries: usize) -> Result<Reservation> {
+    pub fn reserve(
+        &mut self,
+        device: &OpenDevice,
+        resources: &mut Resources,
+        entries: usize,
+    ) -> Result<Reservation> {
         let roomy = self.members.iter().position(|member| member.size - member.reserved >= entries);
-        let member = roomy.unwrap_or(self.members.len());
-        if roomy.is_none() {
-            // Drivers add one entry and round up to a power of two.
-            let size = self.members.last().map_or(FIRST_SIZE, |last| last.size * 4 + 3);
-            let size = size.min(self.largest).max(entries);
-            let queue =
-                CompletionQueue::new(self.channel.context(), size, Some((&self.channel, member)))?;
-            // A thread may be asleep already.
-            let armed = queue.arm().is_ok();
-            self.members.push(Member { queue, size, reserved: 0, armed });
-        }
-        self.members[member].reserved += entries;
-        Ok(Reservation { member, entries })
+        let index = roomy.map_or_else(|| self.add(device, resources, entries), Ok)?;
+        self.members[index].reserved += entries;
+        Ok(Reservation { member: self.members[index].id, entries })
     }
 
-    pub fn release(&mut self, reservation: &Reservation) {
-        self.members[reservation.member].reserved -= reservation.entries;
+    fn add(
+        &mut self,
+        device: &OpenDevice,
+        resources: &mut Resources,
+        entries: usize,
+    ) -> Result<usize> {
+        // Drivers add one entry and round up to a power of two.
+        let largest = self.members.iter().map(|member| member.size).max();
+        let size = largest.map_or(FIRST_SIZE, |largest| largest * 4 + 3);
+        let size = size.max((entries + 1).next_power_of_two() - 1);
+        let size = size.min(device.largest_queue).max(entries);
+        let (context, id) = (device.domain.context(), resources.new_id());
+        let channel =
+            self.channels.first().cloned().map_or_else(|| CompletionChannel::new(context), Ok)?;
+        let queue = CompletionQueue::new(context, size, Some((&channel, id.to_bits() as usize)))?;
+        if self.channels.is_empty() {
+            resources.watch(channel.as_fd())?;
+            self.channels.push(channel.clone());
+        }
+        // A thread may be asleep already.
+        let armed = queue.arm().is_ok();
+        self.members.push(Member { queue, channel, id, size, reserved: 0, armed });
+        Ok(self.members.len() - 1)
+    }
+
+    fn index_of(&self, reservation: &Reservation) -> usize {
+        let index = self.members.iter().position(|member| member.id == reservation.member);
+        index.expect("a queue outlasts its reservations")
+    }
+
+    pub fn release(&mut self, resources: &mut Resources, reservation: &Reservation) {
+        let index = self.index_of(reservation);
+        self.members[index].reserved -= reservation.entries;
+        if self.members[index].reserved == 0 {
+            let channel = self.members.remove(index).channel;
+            if !self.members.iter().any(|member| Arc::ptr_eq(&member.channel, &channel)) {
+                resources.unwatch(channel.as_fd());
+                self.channels.retain(|other| !Arc::ptr_eq(other, &channel));
+            }
+        }
     }
 
     pub fn queue(&self, reservation: &Reservation) -> Arc<CompletionQueue> {
-        self.members[reservation.member].queue.clone()
+        self.members[self.index_of(reservation)].queue.clone()
     }
 
     #[inline]
@@ -83,10 +121,13 @@ impl Pool {
         self.members[member].queue.poll(room)
     }
 
-    /// Has the next completion make the descriptor readable, and says whether it will.
+    /// Has the next completion make a channel readable, and says whether it will.
     pub fn arm(&mut self) -> bool {
-        while let Some(member) = self.channel.next_announced() {
-            self.members[member].armed = false;
+        for channel in &self.channels {
+            while let Some(label) = channel.next_announced() {
+                let id = Id::from_bits(label as u64);
+                self.members.iter_mut().for_each(|member| member.armed &= member.id != id);
+            }
         }
         self.members.iter_mut().all(|member| {
             member.armed = member.armed || member.queue.arm().is_ok();

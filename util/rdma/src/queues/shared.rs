@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use weft_api::{Message, Result};
-use weft_domain::Resources;
+use weft_domain::{Id, Resources};
 use weft_ibverbs::SharedReceiveQueue;
 use weft_ibverbs::sys::*;
 
@@ -18,7 +18,7 @@ pub(super) struct Shared {
     reservation: Reservation,
     receives: Receives,
     /// The pair that last took a receive, whose queue stands for those of all that share.
-    last_taker: Option<usize>,
+    last_taker: Option<Id>,
 }
 
 impl Shared {
@@ -35,12 +35,12 @@ impl Shared {
     }
 
     #[inline]
-    pub fn last_taker(&self) -> Option<usize> {
+    pub fn last_taker(&self) -> Option<Id> {
         self.last_taker
     }
 
     /// Forgets a pair that has closed.
-    pub fn forget(&mut self, pair: usize) {
+    pub fn forget(&mut self, pair: Id) {
         self.last_taker.take_if(|key| *key == pair);
     }
 
@@ -82,7 +82,7 @@ impl Shared {
 
     /// Takes a receive out of the record, for the pair that has used it.
     #[inline]
-    pub fn take(&mut self, number: u32, taker: Option<usize>) -> Option<Posted> {
+    pub fn take(&mut self, number: u32, taker: Option<Id>) -> Option<Posted> {
         self.last_taker = taker.or(self.last_taker);
         self.receives.take(number)
     }
