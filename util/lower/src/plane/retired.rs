@@ -10,10 +10,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
 use hashbrown::HashMap;
 use weft_api::RemoteSegment;
 
+/// What a key has covered, with the [lease](weft_transport::Lease) of that.
+type Covered = (Range<u64>, Weak<()>);
+
 #[derive(Default)]
 struct Keys {
-    /// What each has covered, with the [lease](weft_transport::Lease) of that.
-    ranges: HashMap<u64, Vec<(Range<u64>, Weak<()>)>>,
+    ranges: HashMap<u64, Vec<Covered>>,
     /// How many more are added before those whose leases have ended are swept out.
     until_sweep: usize,
 }
