@@ -24,11 +24,13 @@ mod reference;
 mod regions;
 mod resources;
 mod rma;
+mod scalable;
 mod settings;
 mod sleeping;
 mod soak;
 mod strangers;
 mod threads;
+mod workers;
 
 use crate::harness::options::Options;
 use crate::harness::runner::Case;
@@ -49,6 +51,7 @@ pub fn all(options: &Options) -> Vec<Case> {
         counters::cases(),
         sleeping::cases(),
         contexts::cases(),
+        scalable::cases(),
         collectives::cases(),
         connections::cases(),
         datagrams::cases(),
@@ -56,6 +59,7 @@ pub fn all(options: &Options) -> Vec<Case> {
         hooks::cases(options),
         settings::cases(),
         threads::cases(),
+        workers::cases(),
         efficiency::cases(),
         peers::cases(),
         parting::cases(),

@@ -1,12 +1,21 @@
-//! Eight threads on one `FI_THREAD_SAFE` endpoint, its queue and its address vector.
+//! Several threads on one `FI_THREAD_SAFE` endpoint, its queue and its address vector.
 
 use std::mem::MaybeUninit;
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use rustix::process::{WaitOptions, waitpid};
+
 use crate::harness::prelude::*;
+use crate::harness::process::fork;
 
 pub fn cases() -> Vec<Case> {
-    vec![case!(eight_pollers_lose_nothing, Rdm), case!(eight_sleepers_lose_nothing, Rdm)]
+    vec![
+        case!(eight_pollers_lose_nothing, Rdm),
+        case!(eight_sleepers_lose_nothing, Rdm),
+        case!(twenty_threads_take_turns, Rdm),
+        case!(a_forked_child_has_threads_of_its_own, Rdm, ranks: 1),
+    ]
 }
 
 const THREADS: usize = 8;
@@ -15,7 +24,7 @@ const THREADS: usize = 8;
 /// ticks it off for the thread that waits for it.
 fn hammer(job: &Job, sleeps: bool) {
     let wish = Wish::new(Caps::TAGGED).waiting(WaitObject::UNSPEC);
-    let node = job.open(wish.with(|wish| wish.hints.domain.threading = Threading::SAFE));
+    let node = job.open(wish.threaded());
     if node.info.domain.mr_mode.contains(MrMode::LOCAL) || !node.info.mode.is_empty() {
         job.skip("it posts unregistered buffers with plain contexts");
     }
@@ -94,4 +103,48 @@ fn eight_pollers_lose_nothing(job: &Job) {
 
 fn eight_sleepers_lose_nothing(job: &Job) {
     hammer(job, true);
+}
+
+/// Threads that all stay alive use a node's endpoint in turn, twice each. A turn is long enough
+/// for the lock to favour its thread, so the next one has to take that away.
+fn take_turns(node: &Node, peer: PeerId, threads: usize) {
+    let (job, seat) = (node.job, node.seat_for(node.endpoint.clone(), node.queue.clone()));
+    let change = Barrier::new(threads);
+    let work = |thread: usize| {
+        let node = Node::at(job, &seat);
+        for turn in 0..2 * threads {
+            if turn % threads == thread {
+                (0..3000).for_each(|_| node.progress());
+                let (out, back) = (node.payload(turn, 100), node.buffer(100));
+                let post = node.with(peer).tag(0);
+                node.all_done([post.recv(&back), post.send(&out)]);
+                back.holds(turn);
+            }
+            change.wait();
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..threads).for_each(|thread| _ = scope.spawn(move || work(thread)))
+    });
+}
+
+fn twenty_threads_take_turns(job: &Job) {
+    let node = job.open(Wish::new(Caps::TAGGED).threaded());
+    take_turns(&node, node.peers[job.other()], 20);
+}
+
+/// The kernel's barriers between threads need a registration, which the child must have too.
+fn a_forked_child_has_threads_of_its_own(job: &Job) {
+    let open = || job.alone(Wish::new(Caps::TAGGED).threaded());
+    let talk_to_itself = |node: &Node| take_turns(node, node.insert(&node.address()), 2);
+    let node = open();
+    talk_to_itself(&node);
+    let child = fork(|| {
+        talk_to_itself(&open());
+        0
+    });
+    let status =
+        node.until("end of the child", || waitpid(Some(child), WaitOptions::NOHANG).unwrap());
+    assert_eq!(status.1.exit_status(), Some(0));
+    talk_to_itself(&node);
 }

@@ -14,6 +14,7 @@ pub mod pattern;
 pub mod post;
 pub mod process;
 pub mod runner;
+pub mod seat;
 pub mod wish;
 
 /// What nearly every case uses.
@@ -29,6 +30,7 @@ pub mod prelude {
     pub use super::node::Node;
     pub use super::pattern::{ANNOUNCED, KIB, MIB, pattern};
     pub use super::runner::{Case, Kinds};
+    pub use super::seat::Seat;
     pub use super::wish::Wish;
     pub(crate) use crate::harness::runner::case;
 

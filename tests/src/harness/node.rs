@@ -17,9 +17,10 @@ use weft_api::{
 use super::buffer::{Buffer, LOCAL, REMOTE, Remote, Span, Window};
 use super::job::Job;
 use super::ledger::{Ledger, Op, Outcome};
-use super::memory::Memory;
+use super::memory::{Host, Memory};
 use super::pattern::{KIB, MIB};
 use super::post::Post;
+use super::seat::Seat;
 use super::wish::Wish;
 
 /// The endpoint comes first, so that it closes before what it uses.
@@ -106,6 +107,27 @@ impl<'a> Node<'a> {
         })
     }
 
+    /// The calling thread's node on a seat. Its buffers are in host memory, since a GPU's context
+    /// is one thread's.
+    pub fn at(job: &'a Job<'a>, seat: &Seat) -> Self {
+        let Seat { endpoint, queue, vector, domain, info, peers } = seat.clone();
+        Self {
+            endpoint,
+            counters: Vec::new(),
+            queue,
+            events: None,
+            vector: Some(vector),
+            domain,
+            info,
+            peers,
+            job,
+            memory: &Host,
+            lingers: false,
+            is_absent: false,
+            ledger: RefCell::default(),
+        }
+    }
+
     /// Learns the number of each rank, and stays from now on until all of them are done.
     #[track_caller]
     pub fn meet(&mut self) {
@@ -141,14 +163,40 @@ impl<'a> Node<'a> {
     /// Opens and enables another endpoint on the same queue and address vector.
     #[track_caller]
     pub fn sibling(&self, info: &Info, more: &[(Resource, Bind)]) -> Arc<dyn Endpoint> {
-        let endpoint = self.domain.clone().endpoint(info, ENDPOINT).unwrap();
         let queue = (Resource::CompletionQueue(self.queue.clone()), Bind::SEND | Bind::RECV);
+        self.endpoint_with(info, &[more, &[queue]].concat())
+    }
+
+    /// Opens and enables another endpoint, which is bound to those and to the address vector.
+    #[track_caller]
+    pub fn endpoint_with(&self, info: &Info, bound: &[(Resource, Bind)]) -> Arc<dyn Endpoint> {
+        let endpoint = self.domain.clone().endpoint(info, ENDPOINT).unwrap();
         let vector = (Resource::AddressVector(self.vector().clone()), Bind::empty());
-        for (resource, flags) in more.iter().cloned().chain([queue, vector]) {
+        for (resource, flags) in bound.iter().cloned().chain([vector]) {
             endpoint.bind(resource, flags).unwrap();
         }
         endpoint.enable().unwrap();
         endpoint
+    }
+
+    /// Another queue, which a thread can sleep on.
+    pub fn new_queue(&self) -> Arc<dyn CompletionQueue> {
+        self.domain.clone().completion_queue(&QueueAttr::new(0, WaitObject::FD)).unwrap()
+    }
+
+    /// A seat for an endpoint or context that is bound to that queue.
+    pub fn seat_for(&self, endpoint: Arc<dyn Endpoint>, queue: Arc<dyn CompletionQueue>) -> Seat {
+        let (vector, domain) = (self.vector().clone(), self.domain.clone());
+        Seat { endpoint, queue, vector, domain, info: self.info.clone(), peers: Vec::new() }
+    }
+
+    /// Opens an endpoint that shares only the address vector, as every rank does at this point.
+    #[track_caller]
+    pub fn seat(&self, more: &[(Resource, Bind)]) -> Seat {
+        let queue = self.new_queue();
+        let own = (Resource::CompletionQueue(queue.clone()), Bind::SEND | Bind::RECV);
+        let endpoint = self.endpoint_with(&self.info, &[more, &[own]].concat());
+        Seat { peers: self.introduce(&endpoint), ..self.seat_for(endpoint, queue) }
     }
 
     /// Whether transfers this long are to be tried.

@@ -57,6 +57,11 @@ impl Wish {
         self.with(|wish| wish.queue.wait = wait)
     }
 
+    /// For a case that uses several threads.
+    pub fn threaded(self) -> Self {
+        self.with(|wish| wish.hints.domain.threading = Threading::SAFE)
+    }
+
     pub fn ordered(self, order: Order) -> Self {
         self.with(|wish| (wish.hints.tx.msg_order, wish.hints.rx.msg_order) = (order, order))
     }
