@@ -8,6 +8,7 @@ mod demanding;
 mod messages;
 mod one_sided;
 mod shared_region;
+mod stress;
 mod unruly;
 mod waiting;
 
