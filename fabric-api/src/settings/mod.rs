@@ -41,6 +41,23 @@ pub fn peer_timeout() -> Option<Duration> {
     Some(PEER_TIMEOUT.get()).filter(|timeout| !timeout.is_zero())
 }
 
+/// The budget of unexpected messages; see [`unexpected_memory`].
+pub static UNEXPECTED_MEMORY: Setting<Option<usize>> = Setting::new(
+    "FI_UNEXPECTED_MEMORY",
+    "",
+    "The bytes of unexpected messages that an endpoint keeps, with one message for each 256. If \
+     unset, 1/32 of the host's memory, and at least 256m.",
+)
+.within(1 << 20, 1 << 46);
+
+/// The bytes of unexpected messages that an endpoint keeps before its senders must wait.
+pub fn unexpected_memory() -> usize {
+    UNEXPECTED_MEMORY.get().unwrap_or_else(|| {
+        let host = rustix::system::sysinfo();
+        (host.totalram as usize * host.mem_unit as usize / 32).max(256 << 20)
+    })
+}
+
 type Source = Box<dyn Fn(&str) -> Option<String> + Send + Sync>;
 
 static SOURCE: OnceLock<Source> = OnceLock::new();

@@ -10,6 +10,7 @@ pub fn cases() -> Vec<Case> {
         case!(an_unknown_sender_is_an_error_with_its_address, Unconnected),
         case!(completions_carry_user_ids, Rdm),
         case!(a_named_vector_is_shared, Rdm),
+        case!(a_peer_behind_a_firewall_is_not_called, Rdm),
         case!(padding_does_not_count, Unconnected),
         case!(a_service_is_reached_by_name, Rdm),
     ]
@@ -126,6 +127,23 @@ fn a_named_vector_is_shared(job: &Job) {
     (node.peers, node.lingers) = (vec![PeerId(0), PeerId(1)], true);
     assert_eq!(node.vector().lookup(PeerId(1)).unwrap()[..], addresses[1][..]);
     node.greet(job.other());
+}
+
+fn a_peer_behind_a_firewall_is_not_called(job: &Job) {
+    let node = job.alone(Caps::TAGGED);
+    let theirs = node.swap(&node.address()).remove(job.other());
+    if job.rank == 0 {
+        let client = node.with(node.vector().insert(&theirs, AvFlags::FIREWALL_ADDR).unwrap());
+        assert_eq!(refusal(client.tag(0).try_inject(&[])), Errno::EFIREWALLADDR);
+        job.tell(1, &[]);
+        node.get(0, 8);
+        client.tag(1).give(1, 8);
+    } else {
+        job.hear(0);
+        node.with(node.insert(&theirs)).tag(0).give(0, 8);
+        node.get(1, 8);
+    }
+    node.barrier();
 }
 
 fn padding_does_not_count(job: &Job) {

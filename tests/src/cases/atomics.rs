@@ -9,6 +9,7 @@ pub fn cases() -> Vec<Case> {
         case!(every_pair_agrees_with_the_reference, Reliable),
         case!(as_many_elements_as_are_allowed, Reliable),
         case!(injected_and_in_order, Reliable),
+        case!(a_read_does_not_see_a_later_sum, Rdm, ranks: 1),
         case!(unsupported_pairs_change_nothing, Reliable),
         case!(contended_additions_are_all_seen, Rdm, ranks: 4),
         case!(a_lock_excludes, Rdm, ranks: 3),
@@ -165,6 +166,20 @@ fn injected_and_in_order(job: &Job) {
         assert_eq!(operand.word(0), expected);
     }
     node.barrier();
+}
+
+fn a_read_does_not_see_a_later_sum(job: &Job) {
+    let node = job.open(Wish::new(CAPS).ordered(Order::RAR));
+    let (one, old) = (node.holding(&1u64.to_ne_bytes()), node.buffer(8));
+    let sum = Update::new(AtomicOp::SUM, Datatype::UINT64, &one).fetching(&old);
+    for len in [8, KIB, KIB + 8, 8 * KIB, 256 * KIB] {
+        let (window, seen) = (node.window(node.holding(&vec![0; len])), node.buffer(len));
+        for round in 0..5 {
+            let read = node.to(0).read(&seen, &[window.of[0].at(0, len)]);
+            node.all_done([node.to(0).atomic(&sum, &[window.of[0].at(len - 8, 8)]), read]);
+            assert_eq!((seen.word(len / 8 - 1), old.word(0)), (round, round), "{len} bytes");
+        }
+    }
 }
 
 fn unsupported_pairs_change_nothing(job: &Job) {

@@ -6,6 +6,7 @@ use crate::harness::prelude::*;
 pub fn cases() -> Vec<Case> {
     vec![
         case!(data_travels_with_request_and_answer, Msg),
+        case!(a_receive_may_precede_enabling, Msg),
         case!(a_rejection_carries_data, Msg),
         case!(nobody_listens, Msg, ranks: 1),
         case!(a_shutdown_follows_the_last_message, Msg),
@@ -47,6 +48,34 @@ fn data_travels_with_request_and_answer(job: &Job) {
     (node.peers, node.lingers) = (vec![PeerId::ANY; 2], true);
     assert_eq!(node.swap(&node.address())[job.other()], node.endpoint.peer_address().unwrap()[..]);
     node.greet(job.other());
+}
+
+fn a_receive_may_precede_enabling(job: &Job) {
+    let wish = Wish::new(Caps::MSG);
+    if job.rank == 0 {
+        let listener = job.listen(&wish);
+        job.tell(1, &listener.endpoint.address().unwrap());
+        let info = request(job, &listener.events).0;
+        let node = job.build(&wish, info, Some(listener.fabric)).unwrap();
+        node.endpoint.accept(&[]).unwrap();
+        node.event().unwrap();
+        node.any().give(0, 8);
+        node.hear(1);
+    } else {
+        let node = job.alone(wish);
+        let endpoint = node.domain.clone().endpoint(&node.info, ENDPOINT).unwrap();
+        endpoint
+            .bind(Resource::CompletionQueue(node.queue.clone()), Bind::SEND | Bind::RECV)
+            .unwrap();
+        endpoint.bind(Resource::EventQueue(node.events.clone().unwrap()), Bind::empty()).unwrap();
+        let room = node.buffer(8);
+        let receive = node.any().via(&endpoint).recv(&room);
+        endpoint.connect(&job.hear(0), &[]).unwrap();
+        node.event().unwrap();
+        node.done(receive);
+        room.holds(0);
+        job.tell(0, &[]);
+    }
 }
 
 fn a_rejection_carries_data(job: &Job) {

@@ -10,6 +10,8 @@ pub fn cases() -> Vec<Case> {
         case!(bytes_are_counted, Rdm),
         case!(failures_are_counted_apart, Rdm),
         case!(a_region_counts_its_accesses, Rdm),
+        case!(a_region_counts_the_atomics_that_modify_it, Rdm, ranks: 1),
+        case!(counters_may_be_bound_after_enabling, Rdm),
         case!(triggered_sends_wait_for_their_thresholds, Rdm),
         case!(triggered_work_without_room_lets_a_sleeper_sleep, Rdm, only: Some("shm")),
         case!(deferred_work_runs_in_a_chain, Rdm),
@@ -138,6 +140,50 @@ fn a_region_counts_its_accesses(job: &Job) {
         node.barrier();
     }
     assert_eq!(counter.read(), 2 * job.rank as u64);
+}
+
+fn a_region_counts_the_atomics_that_modify_it(job: &Job) {
+    let node = job.open(Caps::RMA | Caps::ATOMIC | Caps::RMA_EVENT);
+    let (counter, window) = (counter(&node, CounterEvents::COMP), node.window(node.buffer(8)));
+    let region = window.region.as_ref().unwrap();
+    region.bind(Resource::Counter(counter.clone()), Bind::REMOTE_WRITE).unwrap();
+    region.enable().unwrap();
+    let (one, old) = (node.holding(&1u64.to_ne_bytes()), node.buffer(8));
+    let update = |op| Update::new(op, Datatype::UINT64, &one);
+    let updates = [
+        (update(AtomicOp::SUM).fetching(&old), 1),
+        (update(AtomicOp::READ).fetching(&old), 1),
+        (update(AtomicOp::CSWAP).comparing(&one, &old), 2),
+    ];
+    for (update, count) in updates {
+        node.done(node.to(0).atomic(&update, &[window.of[0].at(0, 8)]));
+        assert_eq!(counter.read(), count);
+    }
+}
+
+fn counters_may_be_bound_after_enabling(job: &Job) {
+    let node = job.open(Caps::TAGGED | Caps::RMA | Caps::RMA_EVENT);
+    let (window, out) = (node.window(node.buffer(64 * KIB)), node.payload(0, 64 * KIB));
+    let exchange = || {
+        node.done(node.to(job.other()).write(&out, &[window.of[job.other()].at(0, 64 * KIB)]));
+        node.to(job.other()).tag(0).inject(&pattern(0, 8));
+        node.any().tag(0).get(0, 8);
+    };
+    exchange();
+    node.barrier();
+    let counters = [Bind::SEND, Bind::RECV, Bind::WRITE, Bind::REMOTE_WRITE].map(|kind| {
+        let counter = counter(&node, CounterEvents::COMP);
+        node.endpoint.bind(Resource::Counter(counter.clone()), kind).unwrap();
+        counter
+    });
+    node.barrier();
+    // A message follows the word that direct writes must end.
+    node.to(job.other()).tag(0).inject(&pattern(0, 8));
+    node.any().tag(0).get(0, 8);
+    exchange();
+    for (counter, count) in counters.iter().zip([2, 2, 1, 1]) {
+        reaches(job, counter, count);
+    }
 }
 
 #[track_caller]

@@ -140,7 +140,7 @@ fn the_source_is_ignored_unless_asked_for(job: &Job) {
 }
 
 fn peek_claim_and_discard(job: &Job) {
-    let node = job.open(Caps::TAGGED | Caps::SOURCE);
+    let node = job.open(Caps::TAGGED | Caps::SOURCE | Caps::DIRECTED_RECV);
     for len in node.few_sizes() {
         if job.rank == 0 {
             let buffers = [0, 1, 2, 3, 4].map(|seed| node.payload(seed, len));
@@ -168,7 +168,9 @@ fn peek_claim_and_discard(job: &Job) {
         peek(Flags::DISCARD, 2);
         wanted.get(3, len);
         node.done(wanted.flags(Flags::CLAIM | Flags::DISCARD).again(dropped).recv(()));
-        assert_eq!(wanted.flags(Flags::CLAIM).again(kept).get(0, len).0.tag, 0x71);
+        // The context alone names the message, whatever the address is.
+        let unset = node.with(PeerId(77)).tag(0x70).ignore(0xF);
+        assert_eq!(unset.flags(Flags::CLAIM).again(kept).get(0, len).0.tag, 0x71);
         wanted.get(4, len);
     }
 }
@@ -176,6 +178,7 @@ fn peek_claim_and_discard(job: &Job) {
 /// More than the receiver will store: a message that it wants still gets through, and its memory
 /// stays bounded.
 fn past_the_unexpected_budget(job: &Job) {
+    crate::harness::process::set_env("FI_UNEXPECTED_MEMORY", "64m");
     let node = job.open(Caps::TAGGED);
     let (len, count) = (120 * KIB, 1200.min(node.info.tx.size - 1));
     if !node.carries(64 * MIB) {

@@ -20,6 +20,7 @@ pub fn cases() -> Vec<Case> {
         case!(to_oneself, Rdm, ranks: 1),
         case!(truncated, Rdm),
         case!(selective_completion, Reliable),
+        case!(an_entry_vouches_for_an_earlier_silent_receive, Rdm),
         case!(completion_levels, Rdm),
         case!(a_small_queue_absorbs_overflow, Rdm),
         case!(a_full_endpoint_says_try_again, Rdm),
@@ -27,6 +28,7 @@ pub fn cases() -> Vec<Case> {
         case!(tagged_multi_receive, Rdm),
         case!(multi_receive_buffer_is_cancelled, Rdm, ranks: 1),
         case!(a_receive_is_cancelled, Rdm),
+        case!(many_receives_are_cancelled, Rdm, ranks: 1),
         case!(a_waiting_send_is_cancelled, Rdm),
         case!(bad_calls_are_refused, Rdm),
     ]
@@ -337,6 +339,60 @@ fn truncated(job: &Job) {
     }
 }
 
+fn an_entry_vouches_for_an_earlier_silent_receive(job: &Job) {
+    let wish = Wish::new(Caps::TAGGED).with(|wish| wish.bind |= Bind::SELECTIVE_COMPLETION);
+    let (node, len) = (job.open(wish.ordered(Order::SAS)), ANNOUNCED + MIB);
+    node.greet(job.other());
+    for posted_first in [true, false] {
+        if job.rank == 0 {
+            let long = node.payload(1, len);
+            node.hear(1);
+            node.forget(node.to(1).tag(0).send(&long));
+            node.to(1).tag(1).give(2, 8);
+            node.to(1).tag(2).give(2, 8);
+            node.barrier();
+            continue;
+        }
+        let (long, short) = (node.buffer(len), node.buffer(8));
+        if !posted_first {
+            job.tell(0, &[]);
+            node.any().tag(2).get(2, 8);
+        }
+        node.forget(node.any().tag(0).recv(&long));
+        let last = node.any().tag(1).flags(Flags::COMPLETION).recv(&short);
+        if posted_first {
+            job.tell(0, &[]);
+        }
+        node.done(last);
+        long.holds(1);
+        if posted_first {
+            node.any().tag(2).get(2, 8);
+        }
+        node.barrier();
+    }
+}
+
+/// Some are matched, and more are posted, between the cancels.
+fn many_receives_are_cancelled(job: &Job) {
+    let node = job.open(Caps::TAGGED);
+    let room = node.buffer(8);
+    let post = |tag: usize| node.any().tag(tag as u64).recv(&room);
+    let mut receives: Vec<_> = (0..100).map(post).collect();
+    for tag in 0..200 {
+        if tag < 100 {
+            receives.push(post(100 + tag));
+        }
+        if tag % 3 == 2 {
+            node.to(0).tag(tag as u64).inject(&[0; 8]);
+            node.done(receives[tag]);
+            assert_eq!(refusal(node.endpoint.cancel(receives[tag].0)), Errno::ENOENT);
+        } else {
+            node.endpoint.cancel(receives[tag].0).unwrap();
+            assert_eq!(node.failed(receives[tag]).error.errno(), Errno::ECANCELED);
+        }
+    }
+}
+
 fn selective_completion(job: &Job) {
     let node = job.open(Wish::new(Caps::MSG).with(|wish| wish.bind |= Bind::SELECTIVE_COMPLETION));
     for len in node.few_sizes() {
@@ -347,7 +403,7 @@ fn selective_completion(job: &Job) {
             node.to(1).give(2, len);
         } else {
             node.any().get(2, len);
-            node.until("quiet message", || (quiet.bytes() == pattern(1, len)).then_some(()));
+            quiet.holds(1);
         }
         node.barrier();
         node.greet(job.other());

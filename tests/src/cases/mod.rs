@@ -30,6 +30,7 @@ mod sleeping;
 mod soak;
 mod strangers;
 mod threads;
+mod unmatched;
 mod workers;
 
 use crate::harness::options::Options;
@@ -43,6 +44,7 @@ pub fn all(options: &Options) -> Vec<Case> {
     let modules = [
         messages::cases(),
         matching::cases(),
+        unmatched::cases(),
         addresses::cases(),
         rma::cases(),
         regions::cases(),

@@ -159,6 +159,7 @@ fn announced_injects_are_handed_over(job: &Job) {
         job.skip("transfers this long are left out");
     }
     const COUNT: usize = 100;
+    set_env("FI_UNEXPECTED_MEMORY", "64m");
     let pids = job.pids();
     let node = linked(job, Caps::TAGGED);
     if job.rank == 0 {

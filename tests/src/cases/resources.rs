@@ -21,6 +21,7 @@ fn a_flood_is_held_back(job: &Job) {
     if job.options.largest < 64 * MIB {
         job.skip("transfers this long are left out");
     }
+    crate::harness::process::set_env("FI_UNEXPECTED_MEMORY", "32m");
     let node = job.open(Caps::TAGGED);
     node.greet(job.other());
     let (before, payload) = (resident(), pattern(0, 200));
@@ -90,6 +91,7 @@ fn clients_come_and_go(job: &Job) {
 
 /// Each client brings a window of its own, and nobody receives until one is held back.
 fn what_departed_clients_leave_is_bounded(job: &Job) {
+    crate::harness::process::set_env("FI_UNEXPECTED_MEMORY", "64m");
     if job.options.largest < 64 * MIB {
         job.skip("transfers this long are left out");
     }

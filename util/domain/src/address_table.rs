@@ -24,10 +24,12 @@ pub(crate) trait Readers {
     fn tell(&self, users: &Users, table: TableId, changes: &[AddressChange]);
 }
 
+/// What this process has said of an entry.
 #[derive(Default)]
-struct UserId {
-    id: AtomicU64,
-    is_set: AtomicBool,
+struct Notes {
+    user_id: AtomicU64,
+    has_user_id: AtomicBool,
+    is_behind_firewall: AtomicBool,
 }
 
 /// The contents of an address vector.
@@ -37,7 +39,7 @@ pub struct AddressTable {
     hides_numbers: bool,
     /// A bit for each number.
     in_use: Segments<AtomicU64>,
-    user_ids: Segments<UserId>,
+    notes: Segments<Notes>,
     id: TableId,
     users: Users,
     /// Those of them that may know a peer which it lacks.
@@ -53,7 +55,7 @@ impl AddressTable {
             rx_ctx_bits: attr.rx_ctx_bits,
             hides_numbers: attr.flags.contains(AvFlags::AV_USER_ID),
             in_use: Segments::new(),
-            user_ids: Segments::new(),
+            notes: Segments::new(),
             id,
             users: Users::default(),
             askers: Users::default(),
@@ -108,11 +110,16 @@ impl AddressTable {
     /// What completions report as the source of an entry's messages.
     #[inline]
     pub fn source(&self, number: u32) -> PeerId {
-        match self.user_ids.get(number).filter(|user| user.is_set.load(Acquire)) {
-            Some(user) => PeerId(user.id.load(Relaxed)),
+        match self.notes.get(number).filter(|notes| notes.has_user_id.load(Acquire)) {
+            Some(notes) => PeerId(notes.user_id.load(Relaxed)),
             None if self.hides_numbers => PeerId::ANY,
             None => PeerId(number.into()),
         }
+    }
+
+    /// Whether it was inserted with `FI_FIREWALL_ADDR`, and so can only call us.
+    pub fn is_behind_firewall(&self, number: u32) -> bool {
+        self.notes.get(number).is_some_and(|notes| notes.is_behind_firewall.load(Relaxed))
     }
 
     /// Waits for the change that is under way. The caller holds no worker's lock.
@@ -187,7 +194,10 @@ impl Editor<'_> {
         if let Some(AddressChange::Inserted(number) | AddressChange::Removed(number)) = change {
             let word = self.table.in_use.get(number / 64).expect("room has been made");
             word.store(word.load(Relaxed) ^ 1 << (number % 64), Relaxed);
-            self.table.user_ids.get(number).inspect(|user| user.is_set.store(false, Relaxed));
+            if let Some(notes) = self.table.notes.get(number) {
+                notes.has_user_id.store(false, Relaxed);
+                notes.is_behind_firewall.store(false, Relaxed);
+            }
         }
         Ok(change)
     }
@@ -227,10 +237,14 @@ impl Editor<'_> {
     }
 
     pub fn set_user_id(&mut self, peer: PeerId, id: PeerId) -> Result<()> {
-        let user = self.table.user_ids.make(self.entry(peer)?)?;
-        user.id.store(id.0, Relaxed);
-        user.is_set.store(true, Release);
+        let notes = self.table.notes.make(self.entry(peer)?)?;
+        notes.user_id.store(id.0, Relaxed);
+        notes.has_user_id.store(true, Release);
         Ok(())
+    }
+
+    pub fn note_firewall(&mut self, number: u32) -> Result<()> {
+        self.table.notes.make(number).map(|notes| notes.is_behind_firewall.store(true, Relaxed))
     }
 
     pub fn peers(&mut self) -> Result<Vec<PeerId>> {

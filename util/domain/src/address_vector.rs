@@ -63,7 +63,12 @@ impl<E: Endpoints> AddressVector for AddressVectorHandle<E> {
             return Err(Errno::EBADFLAGS.because("address vectors hold no authorization keys"));
         }
         let address = self.core.addressing().canonical(address)?;
-        Ok(PeerId(self.edit().insert(address)?.into()))
+        let mut editor = self.edit();
+        let number = editor.insert(address)?;
+        if flags.contains(AvFlags::FIREWALL_ADDR) {
+            editor.note_firewall(number)?;
+        }
+        Ok(PeerId(number.into()))
     }
 
     fn insert_service(

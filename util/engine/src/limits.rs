@@ -1,5 +1,7 @@
 //! The engine's limits. `docs/limits.md` states them for users.
 
+use std::time::Duration;
+
 use weft_api::{Errno, Flags, Result};
 
 /// Local or remote segments in one operation, and segments in one region.
@@ -27,10 +29,11 @@ pub const MESSAGE_WINDOW: usize = 16 << 10;
 /// The part of each window that a sender has before it hears from its peer.
 pub const FIRST_BYTES: usize = 256 << 10;
 pub const FIRST_MESSAGES: usize = 1024;
-/// Unexpected payload that an endpoint accepts before it lets the windows close.
-pub const UNEXPECTED_BYTES: usize = 64 << 20;
-/// The same, in messages and announcements.
-pub const UNEXPECTED_MESSAGES: usize = 128 << 10;
+/// An endpoint accepts one unexpected message or announcement for so many bytes of its budget.
+pub const BYTES_PER_UNEXPECTED: usize = 256;
+
+/// For how long a sender is refused for lack of message credits before it warns.
+pub const HELD_BACK: Duration = Duration::from_secs(3);
 
 /// Operations that may wait to start on one link.
 pub const QUEUED: usize = 16 << 10;

@@ -4,7 +4,7 @@ use weft_api::{
     Caps, EndpointType, Flags, Info, MrMode, Order, Progress, Query, ResourceManagement, Threading,
 };
 
-use crate::limits::{CONTEXTS, INJECT, MESSAGE, SEGMENTS, UNEXPECTED_BYTES};
+use crate::limits::{CONTEXTS, INJECT, MESSAGE, SEGMENTS};
 use weft_transport::WIRE_VERSION;
 
 /// The queue depth that offers state. The real limits are for each link.
@@ -32,7 +32,7 @@ pub fn offer(kind: EndpointType) -> Info {
     };
     info.caps = tx | rx | info.domain.caps;
 
-    // A long read is copied from its region as the link has room, so what follows may overtake it.
+    // A long read is copied from its region as the link has room, so a write may overtake it.
     // Atomics take effect on arrival, and keep every order among themselves.
     let order =
         (Order::RAR | Order::RAW | Order::RAS | Order::WAW | Order::WAS | Order::SAW | Order::SAS)
@@ -50,7 +50,7 @@ pub fn offer(kind: EndpointType) -> Info {
         | Flags::MATCH_COMPLETE;
     info.rx.op_flags = Flags::COMPLETION | Flags::MULTI_RECV;
     info.tx.inject_size = INJECT;
-    info.rx.total_buffered_recv = UNEXPECTED_BYTES;
+    info.rx.total_buffered_recv = weft_api::settings::unexpected_memory();
 
     let endpoint = &mut info.endpoint;
     endpoint.kind = kind;

@@ -141,9 +141,12 @@ fn dispatch(
         Frame::Message { envelope, ack } => {
             return message_arrived(endpoint, id, envelope, ack, bytes);
         }
-        Frame::ReadyToSend { envelope, send, grant, lead } => {
-            let incoming =
-                endpoint.matcher().announcement_arrived(id, envelope, (send, grant, lead))?;
+        Frame::ReadyToSend { envelope, send, grant, lead, awaits_match } => {
+            let incoming = endpoint.matcher().announcement_arrived(
+                id,
+                (envelope, awaits_match),
+                (send, grant, lead),
+            )?;
             (Destination::Message { incoming, ack: false }, lead, 0)
         }
         Frame::Unexpected { send } => return rendezvous.unexpected_arrived(link, send),

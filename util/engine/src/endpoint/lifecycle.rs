@@ -35,6 +35,10 @@ pub fn dial(
     let entry = table.entry(peer).filter(|_| member < CONTEXTS as u64);
     let found = entry.and_then(|entry| Some((entry, table.address(entry)?)));
     let (entry, name) = found.ok_or_else(|| unknown_peer(peer))?;
+    if table.is_behind_firewall(entry) && !state.routes.has_link_to(&state.links, &name) {
+        let peer = display(endpoint.worker, &name);
+        return Err(Errno::EFIREWALLADDR.because(format!("{peer} has no link to this endpoint")));
+    }
     let peer = (Peer { entry, member: member as u8 }, table.rx_ctx_bits());
     let (id, dialled) = state.routes.resolve((&mut state.links, transport), peer, &name)?;
     if dialled {

@@ -52,6 +52,7 @@ use crate::link::{Link, Links, Orders};
 use crate::memory::{Pool, Registrations};
 use crate::message::{Matcher, Pause, Rendezvous, Room, RxContext, UnexpectedBudget};
 use crate::rma::{Immediates, Initiator, LongAccesses, Regions, Target};
+use crate::wire::Frame;
 
 /// The target of log lines. With "endpoint" in it they would count as `ep_ctrl`, and not `ep_data`.
 const LOG: &str = "weft_engine";
@@ -104,7 +105,7 @@ pub struct EndpointState {
     pub routes: Routes,
     pub rendezvous: Rendezvous,
     arrivals: Arrivals,
-    budget: UnexpectedBudget,
+    pub budget: UnexpectedBudget,
     pause: Pause,
     long: LongAccesses,
     immediates: Immediates,
@@ -120,7 +121,7 @@ impl EndpointState {
     fn new(
         id: EndpointId,
         rx: RxBindings,
-        (layer, orders): (Layer, Orders),
+        (layer, orders, budget): (Layer, Orders, UnexpectedBudget),
         incarnation: u64,
     ) -> Self {
         Self {
@@ -136,7 +137,7 @@ impl EndpointState {
             routes: Routes::new(incarnation),
             rendezvous: Rendezvous::default(),
             arrivals: Arrivals::default(),
-            budget: UnexpectedBudget::default(),
+            budget,
             pause: Pause::default(),
             long: LongAccesses::default(),
             immediates: Immediates::default(),
@@ -201,6 +202,15 @@ impl EndpointState {
         match event(*token) {
             Ok(event) => queue.push(event),
             Err(failure) => queue.fail(failure),
+        }
+    }
+
+    /// Tells the peers that their reads and writes must take the stream from now on.
+    pub fn forbid_direct(&mut self) {
+        if self.has_plane && !self.is_connected() && self.parting.is_none() {
+            let open = Frame::Open { incarnation: self.routes.incarnation(), allows_direct: false };
+            let usable = self.links.ids().filter(|&id| self.links[id].is_usable());
+            usable.collect::<Vec<_>>().into_iter().for_each(|id| self.links.reply(id, open));
         }
     }
 
@@ -295,9 +305,14 @@ fn upkeep(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: In
     let probe_deadline = probing.and_then(|table| {
         probes.advance((links, routes), (transport, &endpoint.resources[table]), now)
     });
+    let stages = endpoint.state.parting.is_none();
+    if stages {
+        endpoint.matcher().stage_waiting(now);
+    }
     let moved = endpoint.state.has_output() && outbound::write_out(endpoint, transport);
     let state = &*endpoint.state;
     let next_piece = state.has_yielded().then_some(now);
+    let staging = state.rendezvous.staging.deadline().filter(|_| stages);
     Upkeep {
         blocked: transport.flush()
             || state.has_output()
@@ -305,7 +320,10 @@ fn upkeep(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: In
             || state.links.has_direct_accesses(),
         moved,
         is_target: !endpoint.worker.regions.is_empty(),
-        deadline: [transport.deadline(), probe_deadline, next_piece].into_iter().flatten().min(),
+        deadline: [transport.deadline(), probe_deadline, next_piece, staging]
+            .into_iter()
+            .flatten()
+            .min(),
         needs_progress: state.spool.needs_reader()
             || outbound::has_stranded_inject(state, transport),
     }

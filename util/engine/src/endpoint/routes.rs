@@ -282,6 +282,10 @@ impl Routes {
         all.filter(|&id| **links[id].name() == *name).collect()
     }
 
+    pub(super) fn has_link_to(&self, links: &Links, address: &[u8]) -> bool {
+        self.siblings(address).iter().any(|known| links[known.id].is_usable())
+    }
+
     /// The route to a peer with that name, and whether a new link was dialled for it. That of a
     /// later member is `None` until its head has said where it is.
     pub(super) fn resolve(

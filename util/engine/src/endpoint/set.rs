@@ -18,6 +18,7 @@ use super::{
 };
 use crate::completion::{EndpointId, RxBindings};
 use crate::link::Orders;
+use crate::message::UnexpectedBudget;
 use crate::wire::Frame;
 
 /// So many endpoints whose polls are cheap cost less to poll than to park.
@@ -55,10 +56,10 @@ impl EndpointSet {
         &mut self,
         (id, transport): (EndpointId, Polled),
         rx: RxBindings,
-        (layer, orders): (Layer, Orders),
+        terms: (Layer, Orders, UnexpectedBudget),
         incarnation: u64,
     ) -> EndpointId {
-        let state = EndpointState::new(id, rx, (layer, orders), incarnation);
+        let state = EndpointState::new(id, rx, terms, incarnation);
         self.endpoints.insert(id, Endpoint { transport, state })
     }
 

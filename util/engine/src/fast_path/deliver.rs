@@ -85,7 +85,10 @@ fn with_batch(
     let Some(link) = state.links.get_mut(id).filter(|link| link.is_between_frames()) else {
         return false;
     };
-    let Some(binding) = qualify::plain_context(&state.rx, bits.context()) else { return false };
+    let Some(binding) = qualify::plain_context((&state.rx, &state.rendezvous), bits.context())
+    else {
+        return false;
+    };
     let Some(context) = endpoint.worker.rx_contexts.get_mut(binding.rx) else { return false };
     let (fifo, indexed) = context.posted.fifo(bits.is_tagged());
     let entry = link.source();
@@ -127,7 +130,9 @@ pub fn apart(endpoint: &mut EndpointMut<'_>, id: LinkId, head: &[u8], body: &mut
 #[inline(always)]
 fn indexed(endpoint: &mut EndpointMut<'_>, id: LinkId, envelope: Envelope, payload: &[u8]) -> bool {
     let state = &mut *endpoint.state;
-    let Some(binding) = qualify::plain_context(&state.rx, envelope.context.into()) else {
+    let Some(binding) =
+        qualify::plain_context((&state.rx, &state.rendezvous), envelope.context.into())
+    else {
         return false;
     };
     let source = state.links[id].source();

@@ -10,7 +10,7 @@ use crate::endpoint::EndpointState;
 use crate::limits::INJECT;
 use crate::link::{Credits, Link, Replies};
 use crate::memory::Run;
-use crate::message::ACKNOWLEDGED;
+use crate::message::{ACKNOWLEDGED, Rendezvous};
 use crate::wire::PADDED_FROM;
 
 /// A send that completes as soon as the transport has taken it.
@@ -72,10 +72,14 @@ pub fn is_plain_receive(flags: Flags) -> bool {
         .intersects(Flags::PEEK | Flags::CLAIM | Flags::DISCARD | Flags::MULTI_RECV | Flags::SILENT)
 }
 
-/// The context for a message, unless that is the collectives', or an unknown sender is an error.
+/// The context for a message, unless that is the collectives', an unknown sender is an error, or
+/// its entry may have to wait its turn.
 #[inline(always)]
-pub(super) fn plain_context(rx: &RxBindings, context: usize) -> Option<&RxBinding> {
-    (context == 0 && !rx.reports_strangers()).then(|| rx.own())
+pub(super) fn plain_context<'a>(
+    (rx, rendezvous): (&'a RxBindings, &Rendezvous),
+    context: usize,
+) -> Option<&'a RxBinding> {
+    (context == 0 && !rx.reports_strangers() && rendezvous.turns.is_empty()).then(|| rx.own())
 }
 
 /// Whether a plain receive takes a payload without cutting it short.

@@ -60,7 +60,8 @@ fn take_unexpected(
 ) -> bool {
     let Unexpected { envelope, origin, content } = set.worker.rx_contexts[rx].unexpected.get(found);
     let id = origin.endpoint;
-    let binding = qualify::plain_context(&set[id].state.rx, envelope.context.into());
+    let state = &set[id].state;
+    let binding = qualify::plain_context((&state.rx, &state.rendezvous), envelope.context.into());
     let (Some(&binding), Content::Payload(payload)) = (binding, content) else { return false };
     if !qualify::fits(receive.room, payload) {
         return false;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use weft_api::{
-    Address, Atomic, Bind, Collective, Context, Endpoint, EndpointOption, Errno, Flags, Group,
-    Message, PeerId, Resource, Result, Rma, RxAttr, Token, TxAttr,
+    Address, Atomic, Bind, Collective, Context, Endpoint, EndpointOption, EndpointType, Errno,
+    Flags, Group, Message, PeerId, Resource, Result, Rma, RxAttr, Token, TxAttr,
 };
 use weft_domain::{Id, State};
 
@@ -46,6 +46,10 @@ impl EndpointHandle {
     #[cold]
     #[inline(never)]
     unsafe fn recv_on_first_use(&self, message: &Message<'_>) -> Result<()> {
+        // Receives may precede the `fi_connect` or `fi_accept` that would enable it (fi_cm(3)).
+        if self.setup.info().is_some_and(|info| info.endpoint.kind == EndpointType::MSG) {
+            self.setup.enable()?;
+        }
         // SAFETY: the caller's promise.
         unsafe { self.setup.poster()?.recv(message) }
     }

@@ -14,7 +14,8 @@ use super::domain::DomainHandle;
 use crate::completion::{EndpointId, Reporter, RxBinding, RxBindings, RxId, TxId, is_target};
 use crate::endpoint::{Endpoint, Occasion, Polled, contexts};
 use crate::engine::Engine;
-use crate::message::RxContext;
+use crate::limits::BYTE_WINDOW;
+use crate::message::{RxContext, UnexpectedBudget};
 
 /// How long a context that closes waits for a direct transfer, before it ends the link.
 const TRANSFER_GRACE: Duration = Duration::from_secs(3);
@@ -35,6 +36,10 @@ impl Instance {
         let connected = info.endpoint.kind == EndpointType::MSG;
         let peer_to_peer = domain.devices.is_some() && weft_hmem::peer_to_peer_allowed();
         let orders = (info.tx.msg_order | domain.info.tx.msg_order).into();
+        let budget = UnexpectedBudget::new(match info.rx.total_buffered_recv {
+            0 => weft_api::settings::unexpected_memory(),
+            bytes => bytes.clamp(BYTE_WINDOW, usize::MAX >> 8),
+        });
         let layer = match domain.info.endpoint.protocol {
             _ if connected => Layer::Lower,
             Protocol::LNX | Protocol::MRAIL => Layer::Composite,
@@ -45,7 +50,12 @@ impl Instance {
                 let rx = set.worker.rx_contexts.insert(resources.new_id(), RxContext::default());
                 let (id, own) = (resources.new_id(), RxBinding::own(rx, Reporter::default()));
                 let rx = RxBindings::new(head.unwrap_or(id), own, info.caps, connected);
-                set.open((id, transport), rx, (layer, orders), u64::from_ne_bytes(incarnation));
+                set.open(
+                    (id, transport),
+                    rx,
+                    (layer, orders, budget),
+                    u64::from_ne_bytes(incarnation),
+                );
                 set[id].state.rendezvous.transfers.allow_peer_to_peer(peer_to_peer);
                 id
             })?;
@@ -82,6 +92,22 @@ impl Instance {
         bindings.bind_own(RxBinding { counters: pending.remote, ..own });
         set.worker.rx_contexts[own.rx].bind_reporter(pending.recv);
         own.rx
+    }
+
+    /// The same for the counters alone, when links may be open.
+    pub fn bind_rx_counters(&self, pending: &PendingBindings) {
+        let State { endpoints: Engine { set, .. }, resources } = &mut *self.worker.lock();
+        let bindings = &mut set[self.id].state.rx;
+        let (mut own, counted) = (*bindings.own(), bindings.counts_accesses());
+        own.reporter.counter = pending.recv.counter.or(own.reporter.counter);
+        bindings.bind_own(RxBinding { counters: pending.remote, ..own });
+        if bindings.counts_accesses() && !counted {
+            set[self.id].state.forbid_direct();
+            set.flush_output(resources, self.id);
+        }
+        if !own.shared {
+            set.worker.rx_contexts[own.rx].bind_reporter(own.reporter);
+        }
     }
 
     pub fn enable(&self) -> Result<()> {

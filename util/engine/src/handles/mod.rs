@@ -9,6 +9,7 @@ mod domain;
 mod endpoint;
 mod family;
 mod instance;
+mod latest;
 mod options;
 mod poster;
 mod region;

@@ -1,7 +1,7 @@
 //! The life of an endpoint or context: opening, binding, enabling and closing.
 
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use weft_api::{
     Bind, Caps, EndpointType, Errno, Info, QueueAttr, Resource, Result, RxAttr, SHARED_CONTEXT,
@@ -14,6 +14,7 @@ use super::domain::DomainHandle;
 use super::endpoint::EndpointHandle;
 use super::family::Family;
 use super::instance::Instance;
+use super::latest::Latest;
 use super::poster::Poster;
 use super::{Retained, Worker, locked};
 use crate::completion::{
@@ -26,7 +27,8 @@ use crate::message::RxContext;
 
 pub struct Setup {
     /// Set, with `pending` locked, when it is enabled, or for some contexts at their first use.
-    poster: OnceLock<Poster>,
+    /// Each counter that is bound later brings a new one.
+    poster: Latest<Poster>,
     /// Before what is retained, since its endpoints name that until they have closed.
     role: Role,
     caps: Caps,
@@ -222,7 +224,8 @@ impl Setup {
 
     pub fn bind(&self, resource: Resource, flags: Bind) -> Result<()> {
         let pending = &mut *locked(&self.pending);
-        if pending.is_enabled {
+        let is_shared = matches!(self.role, Role::SharedRx(_));
+        if pending.is_enabled && (is_shared || !matches!(resource, Resource::Counter(_))) {
             return Err(Errno::EOPBADSTATE.because("the endpoint is already enabled"));
         }
         match resource {
@@ -249,6 +252,7 @@ impl Setup {
                 pending.bind_counter(counter.id(), flags)?;
                 self.worker.join(counter.worker());
                 self.retain(counter);
+                self.start_counting(pending);
             }
             Resource::EventQueue(queue) => pending.events = Some(downcast::<Events>(queue)?),
             Resource::Endpoint(context) => {
@@ -269,6 +273,20 @@ impl Setup {
             _ => return Err(Errno::ENOSYS.into()),
         }
         Ok(())
+    }
+
+    /// Has the operations from now on report to a counter that was bound after enabling, as
+    /// Sandia OpenSHMEM does it.
+    fn start_counting(&self, pending: &PendingBindings) {
+        let Some(&Bindings { endpoint, send, rx, .. }) = self.enabled().map(Poster::bindings)
+        else {
+            return;
+        };
+        self.start_posting(pending, (endpoint, send.tx), rx);
+        if let (Some(_), Ok(family)) = (rx, self.family()) {
+            let index = if let Role::Rx(_, index) = self.role { index } else { 0 };
+            family.receivers()[index].bind_rx_counters(pending);
+        }
     }
 
     pub fn enable(&self) -> Result<()> {
@@ -320,7 +338,7 @@ impl Setup {
         if let Some(endpoint) = self.worker.lock().endpoints.set.get_mut(endpoint) {
             endpoint.state.tx.add(send);
         }
-        self.poster.get_or_init(|| Poster::new(bindings, self.worker.clone(), &self.domain));
+        self.poster.set(Poster::new(bindings, self.worker.clone(), &self.domain));
     }
 
     /// Returns the head's receive context.

@@ -5,6 +5,8 @@ use std::collections::VecDeque;
 use weft_api::{Errno, Flags};
 use weft_domain::Resources;
 
+use super::replies::COPIED_READ;
+use super::request::FETCHING_ATOMIC;
 use super::{Awaited, ResultRoom};
 use crate::completion::TxId;
 use crate::memory::Buffer;
@@ -39,6 +41,15 @@ impl Answers {
     #[inline(always)]
     pub fn awaits_access(&self) -> bool {
         self.awaited.len() > self.after_last_access || !self.deferred.is_empty()
+    }
+
+    /// Whether the peer may have yet to copy a result, which an atomic would overtake. The reads
+    /// before the last fetching atomic have ended, since that has waited for them.
+    pub(super) fn awaits_long_read(&self) -> bool {
+        let newest = self.awaited.iter().rev();
+        let mut recent = newest.take_while(|it| !it.report.kind.contains(FETCHING_ATOMIC));
+        !self.deferred.is_empty()
+            || recent.any(|it| it.report.kind.contains(Flags::READ) && it.len > COPIED_READ)
     }
 
     /// How many are to change the peer's memory.

@@ -58,7 +58,7 @@ impl Peer {
 }
 
 /// Tells a link from all others that its endpoint has had, since link numbers are used again.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Serial(u64);
 
 impl Serial {

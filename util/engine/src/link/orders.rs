@@ -6,6 +6,8 @@ use weft_api::Order;
 pub struct Orders {
     /// Some access keeps its place behind an earlier one.
     pub among_accesses: bool,
+    /// A fetching atomic keeps its place behind a read.
+    pub atomic_after_read: bool,
     /// Some access keeps its place behind a message.
     pub access_after_message: bool,
     /// A message keeps its place behind a write.
@@ -18,6 +20,7 @@ impl From<Order> for Orders {
         let among_rma = Order::RMA_RAR | Order::RMA_RAW | Order::RMA_WAR | Order::RMA_WAW;
         Self {
             among_accesses: order.intersects(among | among_rma),
+            atomic_after_read: order.contains(Order::RAR),
             access_after_message: order.intersects(Order::RAS | Order::WAS),
             message_after_write: order.contains(Order::SAW),
         }

@@ -13,7 +13,7 @@ use crate::limits::{PIECE, REPLY_BYTES};
 use crate::wire::Frame;
 
 /// A read this short is copied into its reply at once, so that many share one write to the link.
-const COPIED_READ: usize = 1024;
+pub(super) const COPIED_READ: usize = 1024;
 /// About the memory that the target holds for a longer one.
 const LONG_READ_BYTES: usize = 256;
 

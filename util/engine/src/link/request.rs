@@ -62,6 +62,9 @@ pub enum Kind {
     Notice,
 }
 
+/// The kind of such a request's report.
+pub(super) const FETCHING_ATOMIC: Flags = Flags::ATOMIC.union(Flags::READ);
+
 /// What a request waits for beyond its turn on the link, as far as the endpoint keeps that order.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Order {
@@ -218,6 +221,10 @@ impl Request {
         self.cost
     }
 
+    pub(super) fn is_access(&self) -> bool {
+        self.report().kind.intersects(Flags::RMA | Flags::ATOMIC)
+    }
+
     pub(super) fn is_answered(&self) -> bool {
         self.answered
     }
@@ -235,7 +242,8 @@ impl Request {
     /// Its byte credits are withheld, so it is announced instead.
     pub(super) fn announce_instead(&mut self, send: u32) {
         let Kind::Unfunded(envelope) = self.kind else { panic!("it has its credits") };
-        self.head = Frame::ReadyToSend { envelope, send, grant: &[], lead: 0 }.encode();
+        self.head = Frame::ReadyToSend { envelope, send, grant: &[], lead: 0, awaits_match: false }
+            .encode();
         (self.kind, self.body_len) = (Kind::ReadyToSend(send), 0);
     }
 

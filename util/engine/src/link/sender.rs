@@ -13,15 +13,16 @@
 //! ```
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use weft_api::{Context, Error, Flags};
 
-use super::request::{Awaited, Kind, Order, Request};
+use super::request::{Awaited, FETCHING_ATOMIC, Kind, Order, Request};
 use super::{
     Announcements, Answers, Confirmations, Credits, DirectAccesses, Grants, Orders, Outlet, Probing,
 };
 use crate::completion::{Report, TxId};
-use crate::limits::{COPIES, QUEUED, UNANSWERED};
+use crate::limits::{COPIES, HELD_BACK, QUEUED, UNANSWERED};
 use crate::memory::{Outflow, Pool};
 use crate::wire::{Head, Violation};
 
@@ -33,6 +34,9 @@ pub struct Sender {
     received: u64,
     /// Whether no more than the first credits have come.
     is_unheard: bool,
+    /// Since when messages are refused for lack of credits, and whether that has been said.
+    held_since: Option<Instant>,
+    has_warned: bool,
     /// Whether the endpoint is parting, and so reads nothing that a request could wait for.
     is_parting: bool,
 
@@ -56,7 +60,8 @@ pub struct Sender {
     pub confirmations: Confirmations,
     outflow: Outflow,
 
-    /// Requests that will need an answer, and are not yet among the `answers`.
+    /// Accesses that are not yet among the `answers`. A send may wait for its match for ever, so it
+    /// counts only once it is written.
     to_be_answered: usize,
     /// Queued messages that wait for byte credits.
     unfunded: usize,
@@ -117,6 +122,8 @@ impl Sender {
             peer_is_full: false,
             received: first.messages as u64,
             is_unheard: first != Credits::WINDOW,
+            held_since: None,
+            has_warned: false,
             is_parting: false,
             orders,
             probing: Probing::default(),
@@ -220,6 +227,16 @@ impl Sender {
         }
     }
 
+    /// An operation has been refused. Says, once, that message credits have long been lacking.
+    pub fn is_newly_held_back(&mut self, now: impl FnOnce() -> Instant) -> bool {
+        if self.credits.messages > 0 || self.is_unheard || self.has_warned {
+            return false;
+        }
+        let now = now();
+        self.has_warned = now - *self.held_since.get_or_insert(now) >= HELD_BACK;
+        self.has_warned
+    }
+
     /// Pays for a message that left without becoming a request.
     #[inline(always)]
     pub fn spend(&mut self, cost: Credits) {
@@ -230,13 +247,14 @@ impl Sender {
         self.credits.add(credits);
         self.received += credits.messages as u64;
         (self.peer_is_full, self.is_unheard) = (full, false);
+        self.held_since.take_if(|_| credits.messages > 0);
         if Credits::WINDOW.covers(self.credits) { Ok(()) } else { Err("more credit than it owed") }
     }
 
     /// Counts a new request, and spends its credits.
     #[inline(always)]
     pub(super) fn accept(&mut self, request: &mut Request) {
-        self.to_be_answered += usize::from(request.is_answered());
+        self.to_be_answered += usize::from(request.is_access());
         self.unfunded += usize::from(matches!(request.kind(), Kind::Unfunded(_)));
         if self.can_pay(request.cost()) {
             self.credits.subtract(request.cost());
@@ -293,7 +311,7 @@ impl Sender {
     /// Takes a request that has written its last frame, or that fails, out of the counts.
     #[inline]
     pub(super) fn retire(&mut self, request: &mut Request, pool: &mut Pool) -> Awaited {
-        self.to_be_answered -= usize::from(request.is_answered());
+        self.to_be_answered -= usize::from(request.is_access());
         self.unfunded -= usize::from(matches!(request.kind(), Kind::Unfunded(_)));
         self.unpaid -= usize::from(request.is_unpaid());
         let (awaited, injected) = request.retire(pool);
@@ -311,7 +329,12 @@ impl Sender {
             || request.is_unpaid() && self.credits.messages == 0;
         let is_early = match request.order() {
             Order::Message => false,
-            Order::Access => self.announcements.any_undecided() && self.orders.access_after_message,
+            Order::Access => {
+                self.announcements.any_undecided() && self.orders.access_after_message
+                    || request.report().kind.contains(FETCHING_ATOMIC)
+                        && self.orders.atomic_after_read
+                        && self.answers.awaits_long_read()
+            }
             Order::Fence => self.begun() > 0,
         };
         (lacks_credits || is_early) && !self.is_parting

@@ -6,7 +6,7 @@
 
 use weft_api::headroom;
 
-use crate::limits::{UNEXPECTED_BYTES, UNEXPECTED_MESSAGES};
+use crate::limits::BYTES_PER_UNEXPECTED;
 use crate::link::Credits;
 
 /// The growth between two checks: about a mebibyte of either.
@@ -24,7 +24,9 @@ pub struct UnexpectedBudget {
     held: Credits,
     /// How much may be held before the next check.
     checked: Credits,
+    /// `limit`, or less while memory is short.
     budget: Credits,
+    limit: Credits,
     /// Whether it has said that memory is short.
     warned: bool,
 }
@@ -41,15 +43,25 @@ pub enum Room {
     None,
 }
 
-const BUDGET: Credits = Credits { bytes: UNEXPECTED_BYTES, messages: UNEXPECTED_MESSAGES };
-
-impl Default for UnexpectedBudget {
-    fn default() -> Self {
-        Self { held: Credits::default(), checked: STEP, budget: BUDGET, warned: false }
-    }
-}
-
 impl UnexpectedBudget {
+    pub fn new(bytes: usize) -> Self {
+        let limit = Credits { bytes, messages: bytes / BYTES_PER_UNEXPECTED };
+        Self { held: Credits::default(), checked: STEP, budget: limit, limit, warned: false }
+    }
+
+    /// The bytes that may be held of payloads that could as well stay with their senders.
+    pub fn optional_bytes(&self) -> usize {
+        self.budget.bytes / 2
+    }
+
+    pub fn messages(&self) -> usize {
+        self.limit.messages
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.held.bytes
+    }
+
     /// Adds a message, and gives the part of its cost to withhold from the sender.
     #[inline]
     pub fn add(&mut self, cost: Credits) -> Credits {
@@ -80,7 +92,7 @@ impl UnexpectedBudget {
         };
         match exceeds(2) {
             false => Room::Ample,
-            true if self.budget == BUDGET && !exceeds(8) => Room::Scarce,
+            true if self.budget == self.limit && !exceeds(8) => Room::Scarce,
             true => Room::None,
         }
     }
@@ -88,14 +100,14 @@ impl UnexpectedBudget {
     #[cold]
     fn check(&mut self) {
         if headroom::charge(SPARE + self.held.messages * BYTES_PER_MESSAGE).is_ok() {
-            self.budget = BUDGET;
+            self.budget = self.limit;
             self.checked.bytes = self.checked.bytes.max(self.held.bytes + STEP.bytes);
             self.checked.messages = self.checked.messages.max(self.held.messages + STEP.messages);
             return;
         }
         // `checked` stays, so each further message looks again whether memory is back.
-        self.budget.bytes = self.checked.bytes.min(BUDGET.bytes);
-        self.budget.messages = self.checked.messages.min(BUDGET.messages);
+        self.budget.bytes = self.checked.bytes.min(self.limit.bytes);
+        self.budget.messages = self.checked.messages.min(self.limit.messages);
         if !std::mem::replace(&mut self.warned, true) {
             tracing::warn!(
                 "memory is running out: senders keep their messages until they are matched"

@@ -46,13 +46,34 @@ pub struct Delivery {
     pub report: Report,
     /// The multi-receive buffer that it is a part of.
     pub part_of: Option<(RxId, u32)>,
+    pub purpose: Purpose,
+}
+
+/// What the end of a delivery means.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Receive,
+    /// A receive that later ones wait for, with its number among the turns.
+    Silent(u32),
+    /// It fills the stage with this number, and no receive.
+    Stage(u32),
 }
 
 impl Delivery {
-    /// Lets go of the buffer and the report, if the message is not for a collective, and says
-    /// whether it is. The payload still comes, and is dropped.
+    pub fn unreported(
+        buffer: Buffer,
+        envelope: Envelope,
+        origin: Origin,
+        purpose: Purpose,
+    ) -> Self {
+        Self { buffer, envelope, origin, report: Report::default(), part_of: None, purpose }
+    }
+
+    /// Lets go of the buffer and the report, if they are the application's, and says
+    /// whether they are. The payload still comes, and is dropped.
     pub fn disown(&mut self) -> bool {
-        let is_chosen = self.envelope.context != COLLECTIVE_CONTEXT;
+        let is_chosen = self.envelope.context != COLLECTIVE_CONTEXT
+            && !matches!(self.purpose, Purpose::Stage(_));
         if is_chosen {
             (self.buffer, self.report) = (Buffer::nowhere(self.buffer.len()), Report::default());
         }
@@ -63,7 +84,7 @@ impl Delivery {
     pub fn take(&mut self) -> Self {
         let buffer = Buffer::nowhere(self.buffer.len());
         let (envelope, origin) = (self.envelope, self.origin.clone());
-        let rest = Self { buffer, envelope, origin, report: Report::default(), part_of: None };
+        let rest = Self::unreported(buffer, envelope, origin, Purpose::Receive);
         std::mem::replace(self, rest)
     }
 }

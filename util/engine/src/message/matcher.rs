@@ -1,11 +1,14 @@
 //! Bringing messages and receives together, whichever comes first, and completing the receive.
 
+use std::time::Instant;
+
 use weft_api::{Completion, Errno, Error, Failure, Flags, PeerId, Result};
 use weft_domain::{IdMap, Resources};
 use weft_transport::{LinkId, Ticket};
 
-use super::delivery::LongReceive;
+use super::delivery::{LongReceive, Purpose};
 use super::posted::Assignment;
+use super::staging::{Fate, Review, Stage};
 use super::{
     Content, Delivery, Label, Origin, Pause, Receive, Rendezvous, RxContext, Unexpected,
     UnexpectedBudget, entry_for,
@@ -76,7 +79,7 @@ impl Matcher<'_> {
     pub fn announcement_arrived(
         &mut self,
         id: LinkId,
-        envelope: Envelope,
+        (envelope, awaits_match): (Envelope, bool),
         (send, grant, lead): (u32, &[u8], usize),
     ) -> Result<Incoming, Violation> {
         self.links[id].receiver.credits.admit(Credits::ANNOUNCEMENT)?;
@@ -92,7 +95,10 @@ impl Matcher<'_> {
         let Some(delivery) = self.match_receive(id, binding, envelope, Credits::ANNOUNCEMENT)
         else {
             self.links.reply(id, Frame::Unexpected { send });
-            self.keep(id, binding, envelope, Content::Announcement { send, grant });
+            let slot = self.contexts[binding.rx].unexpected.next_slot();
+            let may_stage = !awaits_match && envelope.context == 0;
+            let arrival = may_stage.then(|| self.rendezvous.staging.add_candidate(slot));
+            self.keep(id, binding, envelope, Content::Announcement { send, grant, arrival });
             return Ok(Incoming::Skipped);
         };
         let kept = delivery.buffer.is_host().then(|| delivery.buffer.len().min(lead));
@@ -216,6 +222,7 @@ impl Matcher<'_> {
                 self.links.reply(id, Frame::Finish { send, error: None })
             }
             (Content::Announcement { .. }, None) => {}
+            (Content::Staged(stage), _) => self.rendezvous.staging.settle(stage, Fate::Discarded),
         }
     }
 
@@ -228,24 +235,91 @@ impl Matcher<'_> {
     }
 
     /// Fills a receive from a message that was unexpected.
-    fn deliver(&mut self, delivery: Delivery, content: Content) {
+    fn deliver(&mut self, mut delivery: Delivery, content: Content) {
         match content {
             Content::Payload(payload) => {
                 let stored = delivery.buffer.store(0, &payload);
                 self.pool.give(payload);
                 self.finish(delivery, stored);
             }
-            Content::Announcement { send, grant } => {
+            Content::Announcement { send, grant, .. } => {
                 self.receive_long(LongReceive { delivery, send, kept: None }, grant);
+            }
+            Content::Staged(stage) => {
+                self.rendezvous.turns.begin(&mut delivery);
+                self.rendezvous.staging.settle(stage, Fate::Matched(delivery));
             }
         }
     }
 
+    /// Asks for the payloads of the announcements that have waited long, as far as there is room.
+    pub fn stage_waiting(&mut self, now: Instant) {
+        let Some(mut candidates) = self.rendezvous.staging.end_period(now) else { return };
+        let mut lacks_room = false;
+        candidates.retain(|&slot| {
+            let review = self.try_stage(slot);
+            if review == Review::Over {
+                self.rendezvous.staging.unlist(slot);
+            }
+            lacks_room |= review == Review::NoRoom;
+            review != Review::Over
+        });
+        self.rendezvous.staging.start_period(candidates, lacks_room, now);
+    }
+
+    fn try_stage(&mut self, slot: u32) -> Review {
+        let (rx, most) = (self.rx.own().rx, self.budget.optional_bytes());
+        let message = self.contexts[rx].unexpected.get_mut(slot);
+        let Some(Unexpected { envelope, origin, content }) = message else { return Review::Over };
+        let &mut Content::Announcement { send, arrival: Some(arrival), .. } = content else {
+            return Review::Over;
+        };
+        if origin.endpoint != self.endpoint
+            || !(1..=most).contains(&envelope.len)
+            || origin.link_in(self.links).is_none_or(|link| !link.is_usable())
+        {
+            return Review::Over;
+        } else if !self.rendezvous.staging.is_old(arrival) {
+            return Review::Young;
+        }
+        let has_room = self.budget.held_bytes() + envelope.len <= most;
+        let begin = || self.rendezvous.staging.begin(envelope.len, send, Fate::Waiting(rx, slot));
+        let Some((stage, buffer)) = has_room.then(begin).flatten() else { return Review::NoRoom };
+        *content = Content::Staged(stage);
+        self.budget.add(staged_cost(envelope.len));
+        let delivery =
+            Delivery::unreported(buffer, *envelope, origin.clone(), Purpose::Stage(stage));
+        // It is streamed, since a transport would have to register the memory to fetch into it.
+        self.rendezvous.receive(self.links, LongReceive { delivery, send, kept: None }, Vec::new());
+        Review::Over
+    }
+
+    /// A payload is whole in its stage, or its link has ended.
+    fn stage_ended(&mut self, stage: u32, outcome: Result<()>) {
+        let Stage { payload, send, fate } = self.rendezvous.staging.end(stage);
+        if outcome.is_err() || !matches!(fate, Fate::Waiting(..)) {
+            self.budget.subtract(staged_cost(payload.len()));
+        }
+        match (fate, outcome) {
+            (Fate::Waiting(rx, slot), outcome) => {
+                let message = self.contexts[rx].unexpected.get_mut(slot).expect("it is waiting");
+                message.content = match outcome {
+                    Ok(()) => Content::Payload(payload),
+                    Err(_) => Content::Announcement { send, grant: Vec::new(), arrival: None },
+                };
+            }
+            (Fate::Matched(delivery), Ok(())) => self.deliver(delivery, Content::Payload(payload)),
+            (Fate::Matched(delivery), failure) => self.finish(delivery, failure),
+            (Fate::Discarded, _) => {}
+        }
+    }
+
     /// Returns the receive's number if its payload will be streamed.
-    fn receive_long(&mut self, receive: LongReceive, grant: Vec<u8>) -> Option<u32> {
+    fn receive_long(&mut self, mut receive: LongReceive, grant: Vec<u8>) -> Option<u32> {
         let outcome =
             match receive.delivery.origin.live_link(self.links) {
                 Some(_) if receive.delivery.buffer.len() > 0 => {
+                    self.rendezvous.turns.begin(&mut receive.delivery);
                     return self.rendezvous.receive(self.links, receive, grant);
                 }
                 Some(id) => {
@@ -307,9 +381,29 @@ impl Matcher<'_> {
         }
     }
 
-    /// Completes a receive.
+    /// Ends a delivery.
+    #[inline]
     pub fn finish(&mut self, delivery: Delivery, outcome: Result<()>) {
-        let Delivery { buffer, envelope, origin, mut report, part_of } = delivery;
+        match delivery.purpose {
+            Purpose::Stage(stage) => self.stage_ended(stage, outcome),
+            _ if self.rendezvous.turns.is_empty() => self.complete(delivery, outcome),
+            _ => self.complete_in_turn(delivery, outcome),
+        }
+    }
+
+    #[cold]
+    fn complete_in_turn(&mut self, delivery: Delivery, outcome: Result<()>) {
+        let link = delivery.origin.serial;
+        let mut own = self.rendezvous.turns.end((delivery, outcome));
+        while let Some((delivery, outcome)) =
+            own.take().or_else(|| self.rendezvous.turns.next(link))
+        {
+            self.complete(delivery, outcome);
+        }
+    }
+
+    fn complete(&mut self, delivery: Delivery, outcome: Result<()>) {
+        let Delivery { buffer, envelope, origin, mut report, part_of, .. } = delivery;
         if part_of.is_some_and(|(rx, slot)| self.contexts[rx].posted.part_filled(slot)) {
             report.kind |= Flags::MULTI_RECV;
             report.writes_entry = true;
@@ -356,5 +450,11 @@ fn delivery(
     envelope: Envelope,
     origin: Origin,
 ) -> Delivery {
-    Delivery { buffer, envelope, origin, report, part_of: is_part.then_some((binding.rx, slot)) }
+    let part_of = is_part.then_some((binding.rx, slot));
+    Delivery { buffer, envelope, origin, report, part_of, purpose: Purpose::Receive }
+}
+
+/// What a payload adds to the cost of its announcement.
+fn staged_cost(len: usize) -> Credits {
+    Credits { messages: 0, ..Credits::of(len) }
 }

@@ -13,7 +13,10 @@ mod rendezvous;
 mod rx_context;
 mod send;
 #[allow(unsafe_code)]
+mod staging;
+#[allow(unsafe_code)]
 mod transfer;
+mod turns;
 mod unexpected;
 
 pub use budget::{Room, UnexpectedBudget};

@@ -4,6 +4,9 @@
 //! receive only joins a FIFO, and is indexed when something other than its message comes first.
 //! Every indexed receive is older than all those in a FIFO.
 
+use std::collections::BTreeSet;
+use std::hint::cold_path;
+
 use slab::Slab;
 use weft_api::{Completion, Context, Error, Flags, PeerId, Result, headroom};
 use weft_domain::{Fifo, Resources};
@@ -16,6 +19,8 @@ use crate::memory::{Buffer, Run};
 const DEFAULT_MIN_MULTI_RECV: usize = 64;
 /// With this many receives posted, a FIFO grows no more.
 const FIFO_LIMIT: usize = 1 << 16;
+/// Up to this many receives, one is found for `fi_cancel` by looking at each.
+const SEARCHED: usize = 32;
 /// How many receives may be posted between two checks that there is memory for them.
 const RATION: usize = 1024;
 /// What the tables hold for each receive at most, with both indexes and its completion.
@@ -76,6 +81,9 @@ pub struct PostedQueue {
     indexes: [PostedIndex; 2],
     /// Newer receives that are not in `receives`: untagged, then tagged.
     fifos: [Fifo<PlainReceive>; 2],
+    /// The slots of the open ones by their contexts, or nothing. Only a program that cancels pays
+    /// for it, from then until none is left.
+    by_context: BTreeSet<(usize, u32)>,
     /// How many more may join a FIFO before the next check.
     ration: usize,
     /// The sum of all rations so far.
@@ -91,6 +99,7 @@ impl Default for PostedQueue {
             receives: Slab::new(),
             indexes: Default::default(),
             fifos: Default::default(),
+            by_context: BTreeSet::new(),
             ration: 0,
             rationed: 0,
             reserved: 0,
@@ -200,8 +209,12 @@ impl PostedQueue {
 
     #[inline(always)]
     fn index(&mut self, receive: Receive, pattern: Pattern) -> u32 {
-        let kind = receive.kind();
+        let (kind, context) = (receive.kind(), receive.context);
         let slot = self.receives.insert(receive) as u32;
+        if !self.by_context.is_empty() {
+            cold_path();
+            self.by_context.insert((context.0, slot));
+        }
         self.indexes[kind].push(slot, pattern);
         slot
     }
@@ -244,15 +257,14 @@ impl PostedQueue {
         len: usize,
         reporter: Reporter,
     ) -> Option<(Run, Report)> {
-        let index = &mut self.indexes[usize::from(tagged)];
-        let slot = index.first(label)?;
+        let slot = self.indexes[usize::from(tagged)].first(label)?;
         let receive = &self.receives[slot as usize];
         let room = receive.buffer.as_run().filter(|room| len <= room.len())?;
         if receive.flags.contains(Flags::MULTI_RECV) {
             return None;
         }
         let report = receive.report(reporter);
-        index.remove(slot);
+        self.close(slot);
         self.receives.remove(slot as usize);
         Some((room, report))
     }
@@ -309,6 +321,10 @@ impl PostedQueue {
         let receive = &mut self.receives[slot as usize];
         assert!(std::mem::take(&mut receive.open));
         self.indexes[receive.kind()].remove(slot);
+        if !self.by_context.is_empty() {
+            cold_path();
+            self.by_context.remove(&(receive.context.0, slot));
+        }
     }
 
     /// Ends an open receive without a message: with an error, or else by releasing it. A buffer that
@@ -340,9 +356,15 @@ impl PostedQueue {
     /// The slot of an open receive that was posted with that context.
     pub fn find(&mut self, context: Context) -> Option<u32> {
         self.index_fifos();
-        let mut receives = self.receives.iter();
-        let (slot, _) = receives.find(|(_, receive)| receive.open && receive.context == context)?;
-        Some(slot as u32)
+        let open = self.receives.iter().filter(|(_, receive)| receive.open);
+        let mut open = open.map(|(slot, receive)| (receive.context.0, slot as u32));
+        if self.by_context.is_empty() {
+            if self.receives.len() <= SEARCHED {
+                return open.find(|&(own, _)| own == context.0).map(|(_, slot)| slot);
+            }
+            self.by_context.extend(open);
+        }
+        self.by_context.range((context.0, 0)..=(context.0, u32::MAX)).next().map(|&(_, slot)| slot)
     }
 
     /// The slots of the open receives: all of them, or those that name one source.

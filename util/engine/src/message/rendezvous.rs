@@ -4,7 +4,7 @@
 //! sender                                           receiver
 //! Announcing ── ReadyToSend, grant or lead ──────> has a receive?
 //! Announced                                        │ no
-//! Unexpected <─ Unexpected ────────────────────────┤ (keeps the announcement until one is posted)
+//! Unexpected <─ Unexpected ────────────────────────┤ (keeps it until one is posted, or stages it)
 //!     │                                            │ yes
 //!     │                                            ├─ with a grant: its transport fetches
 //! completes <── Finish ────────────────────────────┤    completes
@@ -31,7 +31,9 @@ use weft_transport::{GRANT_LIMIT, LinkId, Ticket, Transport};
 
 use super::Incoming;
 use super::delivery::{Delivery, LongReceive};
+use super::staging::Staging;
 use super::transfer::Transfers;
+use super::turns::Turns;
 use crate::link::{Kind, Link, Links, Request, Serial};
 use crate::memory::{Buffer, Pool, Registrations};
 use crate::wire::{Envelope, Frame, Head, Violation, refusal};
@@ -47,6 +49,8 @@ pub struct Rendezvous {
     /// The receives that have sent `ClearToSend`, likewise. `transfers` holds those that fetch.
     receives: Slab<LongReceive>,
     pub transfers: Transfers,
+    pub staging: Staging,
+    pub turns: Turns,
 }
 
 struct LongSend {
@@ -80,7 +84,7 @@ impl Rendezvous {
     pub(super) fn announce(
         &mut self,
         (transport, id, link): (&mut dyn Transport, LinkId, &Link),
-        envelope: Envelope,
+        (envelope, awaits_match): (Envelope, bool),
         (payload, registrations, lasting): (&Buffer, &mut Registrations, bool),
         eager_limit: usize,
     ) -> (u32, Head, usize) {
@@ -100,7 +104,7 @@ impl Rendezvous {
         let send = self.number(link, payload.len());
         self.sends[send as usize].exposed = ticket;
         let grant = grant.unwrap_or_default();
-        (send, Frame::ReadyToSend { envelope, send, grant, lead }.encode(), lead)
+        (send, Frame::ReadyToSend { envelope, send, grant, lead, awaits_match }.encode(), lead)
     }
 
     /// Numbers a send of `len` bytes that is about to be announced.
@@ -285,7 +289,8 @@ impl Rendezvous {
     /// The buffers of the receives that wait for their payloads.
     pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
         let streamed = self.receives.iter().map(|(_, receive)| receive);
-        streamed.chain(self.transfers.receives()).map(|receive| &receive.delivery.buffer)
+        let receives = streamed.chain(self.transfers.receives());
+        receives.map(|receive| &receive.delivery.buffer).chain(self.staging.buffers())
     }
 
     /// The head of a piece of `len` bytes has arrived. Says where it goes, and at which offset.
@@ -375,6 +380,8 @@ impl Rendezvous {
     /// filling some of them.
     pub fn disown_receives(&mut self) -> Vec<LinkId> {
         self.receives.iter_mut().for_each(|(_, receive)| _ = receive.delivery.disown());
+        self.staging.disown_receives();
+        self.turns.disown_receives();
         self.transfers.disown_receives()
     }
 

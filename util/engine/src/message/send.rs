@@ -83,8 +83,9 @@ impl<'a> Outgoing<'a> {
                 let is_lasting = !flags.contains(Flags::INJECT)
                     && (bindings.send.tx == TxId::default() || transport.can_revoke(id));
                 let payload = (self.payload, registrations, is_lasting);
+                let message = (envelope, flags.contains(Flags::MATCH_COMPLETE));
                 let (send, head, lead) =
-                    rendezvous.announce((transport, id, link), envelope, payload, self.eager_limit);
+                    rendezvous.announce((transport, id, link), message, payload, self.eager_limit);
                 request(head).announcing(send, lead)
             }
         }

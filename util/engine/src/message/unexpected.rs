@@ -6,6 +6,7 @@ use weft_api::Context;
 
 use super::Origin;
 use super::matching::{Label, Pattern, UnexpectedIndex};
+use super::staging::Period;
 use crate::completion::{EndpointId, NO_SOURCE};
 use crate::link::Credits;
 use crate::wire::Envelope;
@@ -19,15 +20,18 @@ pub struct Unexpected {
 pub enum Content {
     /// That of an eager message.
     Payload(Vec<u8>),
-    /// The sender's number for a long message, and its grant, which may be empty.
-    Announcement { send: u32, grant: Vec<u8> },
+    /// The sender's number for a long message, its grant, which may be empty, and when it came,
+    /// unless it is not to be staged.
+    Announcement { send: u32, grant: Vec<u8>, arrival: Option<Period> },
+    /// The stage that its payload is coming into.
+    Staged(u32),
 }
 
 impl Unexpected {
     pub fn cost(&self) -> Credits {
         match self.content {
             Content::Payload(_) => Credits::of(self.envelope.len),
-            Content::Announcement { .. } => Credits::ANNOUNCEMENT,
+            Content::Announcement { .. } | Content::Staged(_) => Credits::ANNOUNCEMENT,
         }
     }
 }
@@ -52,6 +56,15 @@ impl UnexpectedQueue {
 
     pub fn get(&self, slot: u32) -> &Unexpected {
         &self.messages[slot as usize]
+    }
+
+    pub(super) fn get_mut(&mut self, slot: u32) -> Option<&mut Unexpected> {
+        self.messages.get_mut(slot as usize)
+    }
+
+    /// The slot that the next message will get.
+    pub(super) fn next_slot(&self) -> u32 {
+        self.messages.vacant_key() as u32
     }
 
     /// All of them, to change their contents.

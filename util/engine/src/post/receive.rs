@@ -1,6 +1,6 @@
 //! Posting a receive, and peeking at, claiming and discarding unexpected messages.
 
-use weft_api::{Completion, Errno, Failure, Flags, Message, Result};
+use weft_api::{Completion, Errno, Failure, Flags, Message, PeerId, Result};
 use weft_domain::Resources;
 
 use crate::completion::{Bindings, EndpointId, RxId, unknown_peer};
@@ -23,7 +23,10 @@ pub fn receive(
     };
     let context = &mut set.worker.rx_contexts[rx];
     let (flags, tagged) = (message.flags, message.flags.contains(Flags::TAGGED));
-    let pattern = context.pattern(resources, bindings, message, tagged);
+    // The context alone names a claimed message.
+    let takes_claimed = flags & (Flags::PEEK | Flags::CLAIM) == Flags::CLAIM;
+    let peer = if takes_claimed { PeerId::ANY } else { message.peer };
+    let pattern = context.pattern(resources, bindings, &Message { peer, ..*message }, tagged);
     let pattern = pattern.ok_or_else(|| unknown_peer(message.peer))?;
     let receive = |flags| Receive::new(buffer, message.context, flags, bindings.rules);
     context.reporter().admit(resources, false)?;

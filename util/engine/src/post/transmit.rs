@@ -1,5 +1,7 @@
 //! Posting sends, reads, writes and atomics: finding a link with room, and giving it the request.
 
+use std::time::Instant;
+
 use weft_api::{Atomic, Errno, Flags, Message, PeerId, Result, Rma, headroom};
 use weft_domain::Resources;
 use weft_transport::LinkId;
@@ -7,7 +9,7 @@ use weft_transport::Path;
 
 use crate::completion::{Bindings, EndpointId};
 use crate::endpoint::{EndpointMut, EndpointSet, outbound};
-use crate::limits::INJECT;
+use crate::limits::{HELD_BACK, INJECT};
 use crate::link::{Needs, Request};
 use crate::memory::Buffer;
 use crate::message::Outgoing;
@@ -149,6 +151,9 @@ fn find_link_with_room(
         let Some(id) = endpoint.route(transport, peer)? else { continue };
         let links = &endpoint.state.links;
         if !links[id].sender.has_room(needs) {
+            if polls {
+                note_refusal(&mut endpoint, id);
+            }
             continue;
         }
         if links.has_spare_request() && (!needs.copy || links[id].is_idle()) {
@@ -162,6 +167,21 @@ fn find_link_with_room(
         }
     }
     Err(Errno::EAGAIN.into())
+}
+
+/// Warns once about a peer that has given no message credits for seconds.
+#[cold]
+fn note_refusal(endpoint: &mut EndpointMut<'_>, id: LinkId) {
+    let link = &mut endpoint.state.links[id];
+    if link.sender.is_newly_held_back(Instant::now) {
+        tracing::warn!(
+            "{} has taken no message for {} s. It is out of the library, or holds all the \
+             unexpected messages that FI_UNEXPECTED_MEMORY allows it ({} here)",
+            endpoint.worker.addressing.display(link.name()),
+            HELD_BACK.as_secs(),
+            endpoint.state.budget.messages(),
+        );
+    }
 }
 
 /// Gives a link that has room a request that was posted with `flags`.

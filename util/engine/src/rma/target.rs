@@ -185,7 +185,7 @@ impl Target<'_> {
     #[inline]
     fn write_ended(&mut self, id: LinkId, remote: &Remote, span: &Span, stored: Result<(), Errno>) {
         if stored.is_ok() {
-            self.count(id, remote, span, (Flags::RMA, true));
+            self.count(id, remote, span, Flags::RMA | Flags::REMOTE_WRITE, true);
         }
         self.links.replies(id).answer(stored);
     }
@@ -199,7 +199,7 @@ impl Target<'_> {
             Ok(span) if replies.may_copy(len) && !span.is_on_device() || len == 0 => {
                 let bytes = replies.push(Frame::Reply { len });
                 self.regions.windows(&span).for_each(|window| window.append_to(bytes));
-                self.count(id, remote, &span, (Flags::RMA, false));
+                self.count(id, remote, &span, Flags::RMA | Flags::REMOTE_READ, false);
             }
             Ok(span) => {
                 let counters = self.rx.own().counters;
@@ -245,8 +245,14 @@ impl Target<'_> {
                     true => replies.push(Frame::Reply { len }).extend_from_slice(&old),
                     false => replies.answer(Ok(())),
                 }
-                // As at the initiator, whatever fetches counts as a read.
-                self.count(id, remote, &span, (Flags::ATOMIC, !fetches));
+                let kind = if fetches { Flags::REMOTE_READ } else { Flags::REMOTE_WRITE };
+                self.count(
+                    id,
+                    remote,
+                    &span,
+                    Flags::ATOMIC | kind,
+                    arithmetic.op != AtomicOp::READ,
+                );
             }
             Err(errno) => self.links.replies(id).answer(Err(errno)),
         }
@@ -279,14 +285,15 @@ impl Target<'_> {
         Ok(span)
     }
 
-    /// Counts an access that has been made, and reports its immediate data.
+    /// Counts an access that has been made, and reports its immediate data. A fetching atomic is a
+    /// read to the endpoint (fi_endpoint(3)), but a write to a region that it `modifies` (fi_mr(3)).
     #[inline]
-    fn count(&mut self, id: LinkId, remote: &Remote, span: &Span, (kind, wrote): (Flags, bool)) {
-        self.rx.own().counters.count(self.resources, wrote, remote.len);
-        self.regions.count(span, self.resources, wrote);
+    fn count(&mut self, id: LinkId, remote: &Remote, span: &Span, kind: Flags, modifies: bool) {
+        let is_write = kind.contains(Flags::REMOTE_WRITE);
+        self.rx.own().counters.count(self.resources, is_write, remote.len);
+        self.regions.count(span, self.resources, modifies);
         if let Some(data) = remote.data {
-            let direction = if wrote { Flags::REMOTE_WRITE } else { Flags::REMOTE_READ };
-            self.report(id, (kind | direction, remote.len, data));
+            self.report(id, (kind, remote.len, data));
         }
     }
 

@@ -18,6 +18,9 @@ pub const WORD: usize = 8;
 /// The size of the longest head.
 pub const HEAD_LIMIT: usize = 4 * WORD + GRANT_LIMIT;
 
+/// In an announcement, beside the length of its grant or lead.
+const AWAITS_MATCH: u32 = 1 << 31;
+
 pub const MESSAGE: u8 = 1;
 const READY_TO_SEND: u8 = 2;
 const CLEAR_TO_SEND: u8 = 3;
@@ -159,6 +162,8 @@ pub enum Frame<'a> {
         send: u32,
         grant: &'a [u8],
         lead: usize,
+        /// Whether the sender must not hear before a receive has matched.
+        awaits_match: bool,
     },
     /// Asks for the start of an announced payload. With `kept_lead`, the lead was kept.
     ClearToSend {
@@ -452,10 +457,11 @@ impl<'a> Frame<'a> {
                 head.push([envelope.header(MESSAGE, ack).0, envelope.tag]);
                 head.push(envelope.data);
             }
-            Self::ReadyToSend { envelope, send, grant, lead } => {
+            Self::ReadyToSend { envelope, send, grant, lead, awaits_match } => {
                 head.push([envelope.header(READY_TO_SEND, !grant.is_empty()).0, envelope.tag]);
                 head.push(envelope.data);
-                head.push([join(send, grant.len().max(lead) as u32)]);
+                let size = grant.len().max(lead) as u32;
+                head.push([join(send, if awaits_match { size | AWAITS_MATCH } else { size })]);
                 if !grant.is_empty() {
                     head.push_grant(grant);
                 }
@@ -553,12 +559,13 @@ impl<'a> Frame<'a> {
             READY_TO_SEND => {
                 let envelope = Envelope::decode(header, &mut words);
                 let (send, size) = words.halves();
+                let (size, awaits_match) = (size & !AWAITS_MATCH, size & AWAITS_MATCH != 0);
                 let (grant_len, lead) = if mark { (size as usize, 0) } else { (0, size as usize) };
                 let grant = words.0.get(..grant_len).ok_or("an overlong grant")?;
                 if lead > len {
                     return Err("a lead longer than its message");
                 }
-                Self::ReadyToSend { envelope, send, grant, lead }
+                Self::ReadyToSend { envelope, send, grant, lead, awaits_match }
             }
             CLEAR_TO_SEND if mark => {
                 let (send, code) = words.halves();

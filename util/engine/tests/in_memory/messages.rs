@@ -1,6 +1,7 @@
 //! Messages, and the credits that bound them.
 
 use weft_api::{Context, Flags};
+use weft_transport_kit::sim::Conditions;
 
 use crate::pair::{Memory, OTHER, Pair, message, pattern};
 
@@ -76,7 +77,8 @@ fn a_flood_stays_with_its_sender_and_does_not_block_a_wanted_message() {
     const SIZE: usize = 128 << 10;
     const COUNT: usize = 600;
     let (mut flood, mut wanted, mut got) = (pattern(1, SIZE), pattern(2, 1000), vec![0; SIZE]);
-    let mut pair = Pair::new(1, 1 << 20);
+    let conditions = Conditions { capacity: 1 << 20, cuts: 0.7, ..Conditions::default() };
+    let mut pair = Pair::described(1, conditions, |info| info.rx.total_buffered_recv = 64 << 20);
     for context in 1..=COUNT {
         message(&pair.peers[0], true, &mut flood, 1, context, Flags::empty()).unwrap();
     }
@@ -122,8 +124,9 @@ fn inject(pair: &mut Pair, tag: u64) -> bool {
 
 #[test]
 fn too_many_unmatched_messages_stop_the_sender_until_one_is_received() {
+    let conditions = Conditions { capacity: 1 << 20, cuts: 0.7, ..Conditions::default() };
     let mut got = vec![0; 8];
-    let mut pair = Pair::new(1, 1 << 20);
+    let mut pair = Pair::described(1, conditions, |info| info.rx.total_buffered_recv = 32 << 20);
     let accepted = (0..1 << 18).take_while(|_| inject(&mut pair, 1)).count();
     assert_eq!(accepted, (128 + 16) << 10);
     message(&pair.peers[1], false, &mut got, 1, 1, Flags::empty()).unwrap();
