@@ -80,8 +80,8 @@ impl Traffic {
         let (job, traffic) =
             (node.job, &Self { rounds: Default::default(), is_over: false.into() });
         std::thread::scope(|scope| {
-            for at in 0..MANNERS.len() {
-                scope.spawn(move || traffic.rally(&Node::at(job, &seats[at]), at));
+            for (at, seat) in seats[..MANNERS.len()].iter().enumerate() {
+                scope.spawn(move || traffic.rally(&Node::at(job, seat), at));
             }
             traffic.goes_on(job);
             act(traffic);
