@@ -28,7 +28,7 @@ pub use domain::{Bindings, LowerDomain};
 pub use endpoint::{BareEndpoint, LowerEndpoint};
 pub use plane::{Destination, Doubt, Exposed, Pipeline, Registrar, Transfers};
 pub use pool::{Returned, SlotPool};
-pub use queue::{Completed, LowerQueue, Report};
+pub use queue::{Completed, Fault, LowerQueue, Report};
 pub use receive::ReceiveSlots;
 pub use transmit::TransmitSlots;
 

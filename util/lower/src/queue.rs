@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use weft_api::{CompletionQueue, Context, Failure, PeerId, Resource, Result};
+use weft_api::{CompletionQueue, Context, Error, Failure, Flags, PeerId, Resource, Result};
 
 use crate::contexts::Contexts;
 
@@ -22,7 +22,19 @@ pub struct Completed {
 #[derive(Debug)]
 pub struct Report {
     source: PeerId,
-    failure: Option<Box<Failure>>,
+    failure: Option<Fault>,
+}
+
+/// What a layer needs of a [`Failure`]. It is small enough not to be boxed, since on EFA a send that
+/// fails is everyday flow control.
+#[derive(Debug)]
+pub struct Fault {
+    /// Why the operation failed.
+    pub error: Error,
+    /// Whether it was a receive.
+    pub is_receive: bool,
+    /// As [`Failure::data`].
+    pub data: Box<[u8]>,
 }
 
 impl Completed {
@@ -69,8 +81,8 @@ impl Report {
 
     /// What the provider reported, if it failed.
     #[inline]
-    pub fn failure(&self) -> Option<&Failure> {
-        self.failure.as_deref()
+    pub fn failure(&self) -> Option<&Fault> {
+        self.failure.as_ref()
     }
 
     /// Whether it succeeded.
@@ -125,9 +137,11 @@ impl LowerQueue {
     #[cold]
     fn read_failures(&self, each: &mut dyn FnMut(Completed)) -> usize {
         let mut count = 0;
-        while let Some(failure) = self.0.read_failure() {
-            let (context, len) = (failure.completion.context, failure.completion.len);
-            let report = Report { source: PeerId::ANY, failure: Some(failure.into()) };
+        while let Some(Failure { completion, error, data, .. }) = self.0.read_failure() {
+            let (context, len) = (completion.context, completion.len);
+            let is_receive = completion.flags.contains(Flags::RECV);
+            let failure = Some(Fault { error, is_receive, data: data.into() });
+            let report = Report { source: PeerId::ANY, failure };
             each(Completed { context, len, report });
             count += 1;
         }

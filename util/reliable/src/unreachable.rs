@@ -3,7 +3,7 @@
 //! A socket gives its errors first. But a peer that has just ended may have sent its last bytes and
 //! acknowledgements before, and those count only while its link lives.
 
-use weft_api::{Errno, Flags};
+use weft_api::Errno;
 use weft_lower::Report;
 
 /// The most reports held. One that is dropped comes again with its link's next probe.
@@ -28,10 +28,9 @@ impl HeldQuotes {
 
     /// Takes the report of an operation that nobody posted, if it is about a closed port.
     pub fn hold(&mut self, report: &Report) -> bool {
-        let failure = report.failure().filter(|failure| {
-            failure.error.errno() == Errno::ECONNREFUSED
-                && failure.completion.flags.contains(Flags::RECV)
-        });
+        let failure = report
+            .failure()
+            .filter(|failure| failure.error.errno() == Errno::ECONNREFUSED && failure.is_receive);
         if let Some(failure) = failure.filter(|_| self.quotes.len() < LIMIT) {
             self.quotes.push(failure.data.to_vec());
         }
