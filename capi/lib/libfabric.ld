@@ -22,4 +22,5 @@ VERSION {
 	FABRIC_1.7 { global: fi_getinfo; fi_dupinfo; fi_freeinfo; } FABRIC_1.6;
 	FABRIC_1.8 { global: fi_getinfo; fi_dupinfo; fi_freeinfo; fi_fabric2; } FABRIC_1.7;
 	FABRIC_1.9 { global: fi_getinfo; fi_dupinfo; fi_freeinfo; } FABRIC_1.8;
+	FABRIC_1.10 { global: fi_getinfo; fi_dupinfo; fi_freeinfo; } FABRIC_1.9;
 }

@@ -54,7 +54,8 @@ INFO_CALLS(2, "@");
 INFO_CALLS(3, "@");
 INFO_CALLS(7, "@");
 INFO_CALLS(8, "@");
-INFO_CALLS(9, "@@");
+INFO_CALLS(9, "@");
+INFO_CALLS(10, "@@");
 FABRIC_CALL(0, "@");
 FABRIC_CALL(1, "@@");
 

@@ -51,7 +51,7 @@ CASE(choices_are_echoed_and_unknown_registration_modes_are_harmless)
 	EQUAL(info->domain_attr->av_type, FI_AV_MAP);
 	EQUAL(info->domain_attr->mr_mode & (FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_RAW | ~0xFFF), 0);
 	EQUAL(info->fabric_attr->api_version, FI_VERSION(1, 18));
-	EQUAL(info->fabric_attr->prov_version, FI_VERSION(206, 0));
+	EQUAL(info->fabric_attr->prov_version, FI_VERSION(207, 0));
 	EQUAL(info->ep_attr->protocol, strcmp(provider, "tcp") ? FI_PROTO_SHM : FI_PROTO_XNET);
 	/* More would send Open MPI and OpenSHMEM down paths that they did not ask for. */
 	EQUAL(info->domain_attr->max_ep_tx_ctx, 1);
@@ -113,6 +113,65 @@ CASE(the_first_symbol_version_reads_only_the_first_structures)
 	EQUAL(info->domain_attr->threading, FI_THREAD_SAFE);
 	freeinfo_1_0(info);
 	freeinfo_1_0(hints);
+}
+
+int getinfo_1_9(uint32_t, const char *, const char *, uint64_t, const void *, struct fi_info **);
+void freeinfo_1_9(void *);
+__asm__(".symver getinfo_1_9, fi_getinfo@FABRIC_1.9");
+__asm__(".symver freeinfo_1_9, fi_freeinfo@FABRIC_1.9");
+
+CASE(a_program_built_for_2_6_has_no_xpu_fields)
+{
+	struct fi_ep_attr endpoint = { .type = FI_EP_RDM };
+	struct fi_domain_attr attr = { 0 };
+	struct fi_info *hints = hints_for(FI_EP_RDM, FI_MSG), *info;
+	struct fid_fabric *fabric;
+	struct fid_domain *domain;
+	struct fid_cntr *counter;
+	struct fid_cq *cq;
+
+	free(hints->ep_attr), free(hints->domain_attr);
+	hints->ep_attr = cut(&endpoint, offsetof(struct fi_ep_attr, xpu_ctx));
+	hints->domain_attr = cut(&attr, offsetof(struct fi_domain_attr, max_xpu_ctx_cnt));
+	void *queue = calloc(1, offsetof(struct fi_cq_attr, xpu_ctx));
+	void *count = calloc(1, offsetof(struct fi_cntr_attr, xpu_ctx));
+	HOLDS(fi_tostr(hints, FI_TYPE_INFO) && fi_tostr(hints->domain_attr, FI_TYPE_DOMAIN_ATTR));
+	OK(getinfo_1_9(FI_VERSION(2, 6), NULL, NULL, 0, hints, &info));
+	OK(fi_fabric(info->fabric_attr, &fabric, NULL));
+	OK(fi_domain(fabric, info, &domain, NULL));
+	OK(fi_cq_open(domain, queue, &cq, NULL));
+	OK(fi_cntr_open(domain, count, &counter, NULL));
+	CLOSE(counter);
+	CLOSE(cq);
+	CLOSE(domain);
+	CLOSE(fabric);
+	free(queue), free(count), freeinfo_1_9(info), freeinfo_1_9(hints);
+}
+
+CASE(xpu_is_not_offered)
+{
+	struct pair pair = open_pair((struct wishes){ 0 });
+	struct fi_info *hints = hints_for(FI_EP_RDM, FI_MSG | FI_XPU), *info;
+	struct side *side = &pair.a;
+	struct fid_xpu_ctx *context;
+	struct fid_mr *region;
+	char room[64];
+	size_t len = sizeof room;
+
+	EQUAL(fi_getinfo(CURRENT, NULL, NULL, 0, hints, &info), -FI_ENODATA);
+	hints->caps = FI_MSG;
+	hints->domain_attr->max_xpu_ctx_cnt = 1;
+	EQUAL(fi_getinfo(CURRENT, NULL, NULL, 0, hints, &info), -FI_ENODATA);
+	fi_freeinfo(hints);
+	EQUAL(fi_xpu_ctx(side->domain, &(struct fi_xpu_attr){ 0 }, &context, NULL), -FI_ENOSYS);
+	EQUAL(fi_ep_export_xpu(side->ep, 0, &(struct fid_xpu_ep){ 0 }), -FI_ENOSYS);
+	EQUAL(fi_cq_export_xpu(side->cq, 0, &(struct fid_xpu_cq){ 0 }), -FI_ENOSYS);
+	EQUAL(fi_cntr_export_xpu(side->transmitted, 0, &(struct fid_xpu_cntr){ 0 }), -FI_ENOSYS);
+	EQUAL(fi_av_lookup2(side->av, side->peer, room, &len, FI_XPU, NULL), -FI_ENOSYS);
+	OK(fi_mr_reg(side->domain, room, len, FI_SEND, 0, 0, 0, &region, NULL));
+	EQUAL(fi_mr_get_xpu_desc(region, room, &len, 0, NULL), -FI_ENOSYS);
+	CLOSE(region);
+	close_pair(&pair);
 }
 
 CASE(an_offer_is_freed_whole_under_any_symbol_version)

@@ -9,6 +9,7 @@
 #include <rdma/fi_collective.h>
 #include <rdma/fi_ext.h>
 #include <rdma/fi_trigger.h>
+#include <rdma/fi_xpu.h>
 
 #define CURRENT FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)
 #define COUNT(array) (sizeof(array) / sizeof *(array))

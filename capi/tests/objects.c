@@ -128,6 +128,8 @@ CASE(names_have_one_short_length_and_can_be_inserted_together)
 	EQUAL(numbers[1], 1);
 	OK(fi_av_lookup(av, 1, found, &other));
 	OK(memcmp(found, names + len, len));
+	OK(fi_av_lookup2(av, 0, found, &other, 0, NULL));
+	OK(memcmp(found, names, len));
 	EQUAL(fi_av_straddr(av, found, text, &room), text);
 	EQUAL(strlen(text), sizeof text - 1);
 	HOLDS(room > sizeof text);

@@ -53,6 +53,8 @@ bit_sets! {
         AV_USER_ID = 41;
         /// Objects shared with a peer provider.
         PEER = 43;
+        /// Accelerators post operations themselves.
+        XPU = 44;
         /// Tagged receives can name their source.
         TAGGED_DIRECTED_RECV = 45;
         /// One tagged receive buffer takes several messages.
@@ -223,6 +225,8 @@ bit_sets! {
         HMEM = 10;
         /// Buffers of collectives are registered.
         COLLECTIVE = 11;
+        /// Accelerators use descriptors of their own.
+        XPU_DESC = 12;
     }
 
     /// Options of one registration.

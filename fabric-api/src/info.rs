@@ -188,6 +188,8 @@ pub struct DomainAttr {
     pub max_cntr_value: u64,
     /// The highest error count of a counter.
     pub max_err_cntr_value: u64,
+    /// The most contexts through which accelerators post operations. Only a plug-in may have any.
+    pub max_xpu_ctx_cnt: usize,
 }
 
 /// A fabric: a network, and the provider that reaches it.
@@ -306,10 +308,10 @@ pub struct Version(pub u32);
 
 impl Version {
     /// The libfabric API that Weft implements.
-    pub const API: Self = Self::new(2, 6);
-    /// The version that our providers report: libfabric 2.6.0's, since clients compare it.
+    pub const API: Self = Self::new(2, 7);
+    /// The version that our providers report: libfabric 2.7.0's, since clients compare it.
     #[doc(hidden)]
-    pub const PROVIDER: Self = Self::new(206, 0);
+    pub const PROVIDER: Self = Self::new(207, 0);
 
     /// The version `major.minor`.
     pub const fn new(major: u16, minor: u16) -> Self {

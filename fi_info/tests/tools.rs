@@ -23,7 +23,7 @@ fn the_summary_has_libfabrics_form_however_the_query_is_typed() {
     );
     assert!(clean.1.starts_with("provider: shm\n") && clean.1.contains("type: FI_EP_RDM\n"));
     assert_eq!(fi_info(&["--prov", " SHM\r\n", "--ep_type=rdm", "-c", " msg, fi_rma "]), clean);
-    assert!(fi_info(&["-l"]).1.contains("shm:\n    version: 206.0\n"));
+    assert!(fi_info(&["-l"]).1.contains("shm:\n    version: 207.0\n"));
     assert!(fi_info(&["-p", "shm", "-v"]).1.starts_with("---\nfi_info:\n    caps: [ FI_MSG"));
     assert_eq!(fi_info(&["-p", "shm", "-i", "no such text"]).1, "");
 }

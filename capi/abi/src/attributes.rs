@@ -44,6 +44,7 @@ declare! { ATTRIBUTES:
         rx_ctx_cnt: usize,
         auth_key_size: usize,
         auth_key: *mut u8,
+        xpu_ctx: *mut fid_xpu_ctx,
     }
 
     /// One interface, and the objects opened on it.
@@ -79,6 +80,7 @@ declare! { ATTRIBUTES:
         max_group_id: u32,
         max_cntr_value: u64,
         max_err_cntr_value: u64,
+        max_xpu_ctx_cnt: usize,
     }
 
     /// A network, and the provider that reaches it.

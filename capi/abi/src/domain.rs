@@ -79,6 +79,8 @@ declare! { DOMAIN:
             auth_key_size: *mut usize) -> c_int as fi_av_lookup_auth_key if_present;
         set_user_id(av: *mut fid_av, fi_addr: PeerId, user_id: PeerId,
             flags: AvFlags) -> c_int as fi_av_set_user_id if_present;
+        lookup2(av: *mut fid_av, fi_addr: PeerId, buf: *mut c_void, len: *mut usize, flags: u64,
+            ctx: *mut fid_xpu_ctx) -> c_int as fi_av_lookup2 if_present;
     }
 
     /// An address vector.
@@ -156,6 +158,8 @@ declare! { DOMAIN:
         query_collective(domain: *mut fid_domain, coll: CollectiveOp,
             attr: *mut fi_collective_attr, flags: u64) -> c_int as fi_query_collective if_present;
         endpoint2(domain: *mut fid_domain, info: *mut fi_info, ep: *mut *mut fid_ep, flags: u64,
+            context: Context) -> c_int;
+        xpu_ctx(domain: *mut fid_domain, attr: *mut fi_xpu_attr, ctx: *mut *mut fid_xpu_ctx,
             context: Context) -> c_int;
     }
 

@@ -37,6 +37,8 @@ declare! { ENDPOINT:
             context: Context) -> c_int as fi_rx_context;
         rx_size_left(ep: *mut fid_ep) -> isize as fi_rx_size_left;
         tx_size_left(ep: *mut fid_ep) -> isize as fi_tx_size_left;
+        export_xpu(ep: *mut fid_ep, flags: u64,
+            xpu_ep: *mut fid_xpu_ep) -> c_int as fi_ep_export_xpu if_present;
     }
 
     /// Untagged messages.

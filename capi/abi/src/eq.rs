@@ -138,7 +138,7 @@ declare! { EQ:
     /// What the cond argument of fi_cq_sread means.
     enum fi_cq_wait_cond { FI_CQ_COND_NONE = 0, FI_CQ_COND_THRESHOLD = 1, }
 
-    /// How to open a completion queue.
+    /// How to open a completion queue. API versions before 2.7 end at wait_set.
     struct fi_cq_attr {
         size: usize,
         flags: u64,
@@ -147,6 +147,7 @@ declare! { EQ:
         signaling_vector: c_int,
         wait_cond: fi_cq_wait_cond,
         wait_set: *mut fid_wait,
+        xpu_ctx: *mut fid_xpu_ctx,
     }
 
     /// The operations of a completion queue.
@@ -162,17 +163,20 @@ declare! { EQ:
         signal(cq: *mut fid_cq) -> c_int as fi_cq_signal;
         strerror(cq: *mut fid_cq, prov_errno: c_int, err_data: *const c_void, buf: *mut c_char,
             len: usize) -> *const c_char as fi_cq_strerror;
+        export_xpu(cq: *mut fid_cq, flags: u64,
+            xpu_cq: *mut fid_xpu_cq) -> c_int as fi_cq_export_xpu if_present;
     }
 
     /// A completion queue.
     struct fid_cq { fid: fid, ops: *mut fi_ops_cq, }
 
-    /// How to open a counter.
+    /// How to open a counter. API versions before 2.7 end at flags.
     struct fi_cntr_attr {
         events: CounterEvents,
         wait_obj: WaitObject,
         wait_set: *mut fid_wait,
         flags: u64,
+        xpu_ctx: *mut fid_xpu_ctx,
     }
 
     /// The operations of a counter.
@@ -184,6 +188,8 @@ declare! { EQ:
         wait(cntr: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int as fi_cntr_wait;
         adderr(cntr: *mut fid_cntr, value: u64) -> c_int as fi_cntr_adderr if_present;
         seterr(cntr: *mut fid_cntr, value: u64) -> c_int as fi_cntr_seterr if_present;
+        export_xpu(cntr: *mut fid_cntr, flags: u64,
+            xpu_cntr: *mut fid_xpu_cntr) -> c_int as fi_cntr_export_xpu if_present;
     }
 
     /// A counter.
@@ -191,3 +197,20 @@ declare! { EQ:
 }
 
 const _: () = assert!(size_of::<fi_cq_tagged_entry>() == size_of::<Completion>());
+
+macro_rules! before_xpu {
+    ($($type:ident)*) => {$(
+        impl $type {
+            /// A copy of the fields that programs of every version have; `None` for a null pointer.
+            ///
+            /// # Safety
+            /// `attr` is null, or valid up to `xpu_ctx`.
+            pub unsafe fn before_xpu(attr: *const Self) -> Option<Self> {
+                // SAFETY: the caller's promise.
+                unsafe { heap::prefix(attr, std::mem::offset_of!(Self, xpu_ctx)) }
+            }
+        }
+    )*};
+}
+
+before_xpu!(fi_cq_attr fi_cntr_attr);

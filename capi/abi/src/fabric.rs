@@ -69,6 +69,7 @@ declare! { FABRIC:
         FI_CLASS_PEER_AV_SET = 28,
         FI_CLASS_PEER_CNTR = 29,
         FI_CLASS_PROFILE = 30,
+        FI_CLASS_XPU_CTX = 31,
     }
 
     /// The commands of fi_control.
@@ -94,6 +95,7 @@ declare! { FABRIC:
         FI_SET_VAL = 18,
         FI_EXPORT_FID = 19,
         FI_GET_FD = 20,
+        FI_GET_MR_XPU_DESC = 21,
     }
 
     /// What fi_tostr can print.
@@ -210,6 +212,9 @@ declare! { FABRIC:
         key_size: usize,
         key: *mut u64,
     }
+
+    /// The argument of FI_GET_MR_XPU_DESC.
+    struct fi_mr_xpu_desc { buf: *mut c_void, len: *mut usize, flags: u64, ctx: *mut fid_xpu_ctx, }
 
     /// An operation's context under FI_CONTEXT.
     struct fi_context { internal: [*mut c_void; 4], }

@@ -16,8 +16,10 @@ use crate::prelude::*;
 pub struct Layout(pub u32);
 
 impl Layout {
-    /// `FABRIC_1.9`, which our headers have.
-    pub const CURRENT: Self = Self(9);
+    /// `FABRIC_1.10`, which our headers have.
+    pub const CURRENT: Self = Self(10);
+    /// `FABRIC_1.9`: as far as a call may read that has no symbol version to go by.
+    pub const BEFORE_XPU: Self = Self(9);
     /// `FABRIC_1.2`, in which `fi_info` gained `nic`.
     pub const WITH_NIC: Self = Self(2);
 
@@ -46,14 +48,17 @@ impl Parts {
     pub unsafe fn of(info: *const fi_info, layout: Layout) -> Option<Self> {
         let info_size = layout.size::<fi_info>(&[(Layout::WITH_NIC.0, offset_of!(fi_info, nic))]);
         let tx_size = layout.size::<fi_tx_attr>(&[(3, offset_of!(fi_tx_attr, tclass))]);
-        let endpoint_size =
-            layout.size::<fi_ep_attr>(&[(1, offset_of!(fi_ep_attr, auth_key_size))]);
+        let endpoint_size = layout.size::<fi_ep_attr>(&[
+            (1, offset_of!(fi_ep_attr, auth_key_size)),
+            (10, offset_of!(fi_ep_attr, xpu_ctx)),
+        ]);
         let domain_size = layout.size::<fi_domain_attr>(&[
             (1, offset_of!(fi_domain_attr, cntr_cnt)),
             (3, offset_of!(fi_domain_attr, tclass)),
             (7, offset_of!(fi_domain_attr, max_ep_auth_key)),
             (8, offset_of!(fi_domain_attr, max_group_id)),
             (9, offset_of!(fi_domain_attr, max_cntr_value)),
+            (10, offset_of!(fi_domain_attr, max_xpu_ctx_cnt)),
         ]);
         // SAFETY: the caller's promise.
         unsafe {
@@ -285,7 +290,7 @@ conversions! {
         threading control_progress progress resource_mgmt av_type mr_mode mr_key_size cq_data_size
         cq_cnt ep_cnt tx_ctx_cnt rx_ctx_cnt max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx
         max_ep_srx_ctx cntr_cnt mr_iov_limit caps mode max_err_data mr_cnt tclass max_ep_auth_key
-        max_group_id max_cntr_value max_err_cntr_value; name; auth_key
+        max_group_id max_cntr_value max_err_cntr_value max_xpu_ctx_cnt; name; auth_key
     }
     fi_fabric_attr FabricAttr { prov_version api_version; name prov_name; }
 }

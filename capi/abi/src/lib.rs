@@ -1,4 +1,4 @@
-//! libfabric 2.6's C types, under their C names. The program `weft-headers` writes the headers
+//! libfabric 2.7's C types, under their C names. The program `weft-headers` writes the headers
 //! from the same declarations, so the two cannot drift apart.
 //!
 //! Where `weft_api` has a type of the same layout, a field or a parameter has that type, and
@@ -28,6 +28,7 @@ mod provider;
 mod refusing;
 mod rma;
 mod trigger;
+mod xpu;
 
 pub use atomic::*;
 pub use attributes::*;
@@ -44,6 +45,7 @@ pub use provider::*;
 pub use refusing::REFUSING;
 pub use rma::*;
 pub use trigger::*;
+pub use xpu::*;
 
 /// The names that declarations may use.
 mod prelude {

@@ -103,6 +103,14 @@ static inline int fi_mr_unmap_key(struct fid_domain *domain, uint64_t key)
 	return fi_control(&domain->fid, FI_UNMAP_KEY, &key);
 }
 
+static inline int
+fi_mr_get_xpu_desc(struct fid_mr *mr, void *buf, size_t *len, uint64_t flags,
+		struct fid_xpu_ctx *ctx)
+{
+	struct fi_mr_xpu_desc request = { buf, len, flags, ctx };
+	return fi_control(&mr->fid, FI_GET_MR_XPU_DESC, &request);
+}
+
 static inline int fi_hmem_ze_device(int driver_index, int device_index)
 {
 	return device_index | (driver_index << 16);

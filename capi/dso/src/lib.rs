@@ -100,6 +100,7 @@ impl Plugin {
             ..Default::default()
         }) as usize;
         let core = Core::loaded();
+        core.inspect(|core| weft_export::set_core_layout(core.layout()));
         services::connect(core, description, &settings);
         Self { content, description, core }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use weft_abi::{fi_ops_mem_monitor, fi_ops_mem_notify, fid_mem_monitor};
-use weft_api::{Context, Errno, Result, Version};
+use weft_api::{Context, Errno, Result};
 use weft_import::Core;
 use weft_memory::Monitor;
 
@@ -21,7 +21,7 @@ pub fn share(core: &Core) {
     let (attr, mut theirs) = ((&raw mut ours).cast(), std::ptr::null_mut());
     // SAFETY: the service takes this table, and gives a monitor that lasts as long as the process.
     let shared = unsafe {
-        if open(Version::API, c"weft_monitor".as_ptr(), attr, ours.size, 0, &mut theirs, Context(0))
+        if open(core.version, c"weft_monitor".as_ptr(), attr, ours.size, 0, &mut theirs, Context(0))
             != 0
         {
             return;

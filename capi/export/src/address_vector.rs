@@ -146,6 +146,13 @@ static OPERATIONS: fi_ops_av = table!(fi_ops_av {
     lookup: |av, peer, address, len| {
         deliver(&Vector::at(av).inner.lookup(peer)?, address, len).map(|_| ())
     },
+    lookup2: |av, peer, address, len, flags, _xpu| {
+        if flags & api::Caps::XPU.bits() != 0 {
+            return no_xpu();
+        }
+        no_flags(flags)?;
+        deliver(&Vector::at(av).inner.lookup(peer)?, address, len).map(|_| ())
+    },
     straddr: |av, address, buffer, len| {
         let (av, len) = (Vector::at(av), required_mut(len, "len")?);
         let text = av.inner.display(av.measure(address)?);

@@ -40,7 +40,8 @@ pub(crate) unsafe fn open(
     context: Context,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    let (attr, out) = unsafe { (required(attr, "attr")?, required_mut(out, "cq")?) };
+    let (attr, out) = unsafe { (fi_cq_attr::before_xpu(attr), required_mut(out, "cq")?) };
+    let attr = attr.ok_or_else(|| missing("attr"))?;
     no_flags(attr.flags & !FI_AFFINITY)?;
     let operations = match attr.format {
         FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => &const { operations::<fi_cq_entry>() },
@@ -87,6 +88,7 @@ const fn operations<Entry: Copy>() -> fi_ops_cq {
             Queue::at(cq).wait_and_read::<Entry>(buf.cast(), count, sources, condition, timeout)
         },
         readerr: |cq, entry, _flags| Queue::at(cq).read_failure(entry),
+        export_xpu: |_cq, _flags, _out| no_xpu(),
         signal: |cq| Queue::at(cq).inner.signal(),
         strerror: |cq, code, _data, buffer, len| {
             Ok(locked(&Queue::at(cq).last_error).describe(code, buffer, len))

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::domain::Domain;
+use crate::entry::missing;
 use crate::kind;
 use crate::object::pointer;
 use crate::prelude::*;
@@ -29,7 +30,8 @@ pub(crate) unsafe fn open(
     context: Context,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    let (attr, out) = unsafe { (required(attr, "attr")?, required_mut(out, "cntr")?) };
+    let (attr, out) = unsafe { (fi_cntr_attr::before_xpu(attr), required_mut(out, "cntr")?) };
+    let attr = attr.ok_or_else(|| missing("attr"))?;
     no_flags(attr.flags)?;
     let open = |wait| {
         let counter = domain.inner.clone().counter(attr.events, wait)?;
@@ -50,6 +52,7 @@ static OPERATIONS: fi_ops_cntr = table!(fi_ops_cntr {
     set: |counter, value| Object::<Counter>::at(counter).inner.set(value),
     adderr: |counter, value| Object::<Counter>::at(counter).inner.add_errors(value),
     seterr: |counter, value| Object::<Counter>::at(counter).inner.set_errors(value),
+    export_xpu: |_counter, _flags, _out| no_xpu(),
     wait: |counter, threshold, timeout| {
         let timeout = u64::try_from(timeout).ok().map(Duration::from_millis);
         Object::<Counter>::at(counter).inner.wait(threshold, timeout)

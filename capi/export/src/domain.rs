@@ -136,6 +136,7 @@ static OPERATIONS: fi_ops_domain = table!(fi_ops_domain {
     srx_ctx: |domain, attr, out, context| {
         endpoint::open_shared_rx(Object::at(domain), attr, out, context)
     },
+    xpu_ctx: |_domain, _attr, _out, _context| no_xpu(),
     query_atomic: |domain, datatype, op, attr, flags| {
         if flags & Flags::TAGGED.bits() != 0 {
             return lacks("atomics on tagged buffers are not offered");

@@ -305,4 +305,5 @@ static OPERATIONS: fi_ops_ep = table!(fi_ops_ep {
     },
     tx_size_left: |ep| Ok(Endpoint::at(ep).inner.room()?.0),
     rx_size_left: |ep| Ok(Endpoint::at(ep).inner.room()?.1),
+    export_xpu: |_ep, _flags, _out| no_xpu(),
 });

@@ -223,3 +223,8 @@ mod tests {
         assert_eq!(status, -Errno::EOTHER.raw());
     }
 }
+
+/// The answer of every XPU call.
+pub(crate) fn no_xpu() -> Result<()> {
+    lacks("FI_XPU is not offered")
+}

@@ -1,5 +1,7 @@
 //! `fid_fabric`.
 
+use std::sync::OnceLock;
+
 use weft_abi::info::Layout;
 use weft_api::{FabricAttr, Info, Version};
 
@@ -33,13 +35,21 @@ pub fn fabric(inner: Arc<dyn api::Fabric>, attr: &FabricAttr, context: Context) 
     object.map_or(std::ptr::null_mut(), Object::as_ptr)
 }
 
+static CORE_LAYOUT: OnceLock<Layout> = OnceLock::new();
+
+/// Tells a plug-in how large the structures are that its core's `fi_dupinfo` makes.
+pub fn set_core_layout(layout: Layout) {
+    CORE_LAYOUT.get_or_init(|| layout);
+}
+
 /// The description of an object to open, under the API version of its fabric.
 pub(crate) unsafe fn description(info: *const fi_info, version: Version) -> Result<Info> {
-    // SAFETY: an `fi_info` that opens an object comes from the library, at its newest size.
+    let layout = Layout::BEFORE_XPU.min(*CORE_LAYOUT.get().unwrap_or(&Layout::CURRENT));
+    // SAFETY: an `fi_info` that opens an object comes from the core, at its newest size.
     let (ours, handle) = unsafe {
         let handle = required(info, "info")?.handle;
-        info::charge_for_copy(info, Layout::CURRENT)?;
-        (info::read(info, Layout::CURRENT), handle)
+        info::charge_for_copy(info, layout)?;
+        (info::read(info, layout), handle)
     };
     let mut ours = ours.unwrap_or_default();
     ours.fabric.api_version = version;

@@ -40,7 +40,7 @@ mod wait;
 
 pub use discovery::getinfo;
 pub use entry::{Answer, Status, guard, no_flags, required, required_mut};
-pub use fabric::fabric;
+pub use fabric::{fabric, set_core_layout};
 pub use object::{Kind, Object};
 
 /// What nearly every module needs.
@@ -51,6 +51,6 @@ mod prelude {
     pub use weft_abi::*;
     pub use weft_api::{self as api, Context, Errno, Flags, PeerId, Result, Shared, headroom};
 
-    pub(crate) use crate::entry::{array, lacks, locked, no_flags, required, required_mut};
+    pub(crate) use crate::entry::{array, lacks, locked, no_flags, no_xpu, required, required_mut};
     pub(crate) use crate::object::{Hold, Kind, Object};
 }

@@ -100,6 +100,7 @@ static OPERATIONS: fi_ops_ep = table!(fi_ops_ep {
     rx_ctx: |_pep, _index, _attr, _out, _context| only_listens(),
     tx_size_left: |_pep| only_listens(),
     rx_size_left: |_pep| only_listens(),
+    export_xpu: |_pep, _flags, _out| only_listens(),
 });
 
 static CONNECTIONS: fi_ops_cm = table!(fi_ops_cm {

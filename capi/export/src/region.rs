@@ -126,6 +126,7 @@ impl Kind for Region {
                     Ok(())
                 }
                 FI_GET_RAW_MR => this.raw_key(required(argument.cast(), "arg")?),
+                FI_GET_MR_XPU_DESC => no_xpu(),
                 FI_REFRESH => {
                     let attr = &raw const (*argument.cast::<fi_mr_modify>()).attr;
                     this.inner.refresh(array((*attr).mr_iov, (*attr).iov_count, "iov")?)

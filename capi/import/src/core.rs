@@ -85,6 +85,8 @@ impl Core {
 
     /// `fi_getinfo`.
     pub fn offers(&self, query: &Query<'_>) -> Result<Vec<Info>> {
+        // An older core refuses a version that it does not know.
+        let query = &Query { version: query.version.min(self.version), ..*query };
         // SAFETY: the function is `fi_getinfo`, in its newest version.
         unsafe { ask(self.getinfo, self.layout(), query) }
     }

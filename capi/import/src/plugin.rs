@@ -49,7 +49,7 @@ unsafe impl Sync for Plugin {}
 
 /// The newest structures that code written for an API version knows.
 pub fn layout_of(api: Version) -> Layout {
-    let growth = [(2, 5, 9), (2, 0, 8), (1, 20, 7), (1, 9, 3), (1, 7, 2), (1, 5, 1)];
+    let growth = [(2, 7, 10), (2, 5, 9), (2, 0, 8), (1, 20, 7), (1, 9, 3), (1, 7, 2), (1, 5, 1)];
     Layout(growth.iter().find(|step| api >= Version::new(step.0, step.1)).map_or(0, |step| step.2))
 }
 

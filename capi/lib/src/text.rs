@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::fmt::Display;
+use std::mem::offset_of;
 use std::ptr::null_mut;
 
 use weft_abi::declare::{Item, Shape};
@@ -102,17 +103,25 @@ unsafe fn describe(data: *const c_void, kind: fi_type) -> Result<String> {
             (&*data.cast::<$type>())
         };
     }
+    // A program that was built before 2.7 has shorter structures.
+    macro_rules! up_to {
+        ($type:ty, $field:ident) => {
+            heap::prefix(data.cast::<$type>(), offset_of!($type, $field)).unwrap_or_default()
+        };
+    }
     let known = |name: Option<&str>| name.unwrap_or(UNKNOWN).to_owned();
     // SAFETY: `kind` says what `data` points to.
     Ok(unsafe {
         match kind {
             FI_TYPE_INFO => {
-                text::info(&info::read(data.cast(), Layout::CURRENT).unwrap_or_default())
+                text::info(&info::read(data.cast(), Layout::BEFORE_XPU).unwrap_or_default())
             }
             FI_TYPE_TX_ATTR => text::tx_attr(&value!(fi_tx_attr).read()),
             FI_TYPE_RX_ATTR => text::rx_attr(&value!(fi_rx_attr).read()),
-            FI_TYPE_EP_ATTR => text::endpoint_attr(&value!(fi_ep_attr).read()),
-            FI_TYPE_DOMAIN_ATTR => text::domain_attr(&value!(fi_domain_attr).read()),
+            FI_TYPE_EP_ATTR => text::endpoint_attr(&up_to!(fi_ep_attr, xpu_ctx).read()),
+            FI_TYPE_DOMAIN_ATTR => {
+                text::domain_attr(&up_to!(fi_domain_attr, max_xpu_ctx_cnt).read())
+            }
             FI_TYPE_FABRIC_ATTR => text::fabric_attr(&value!(fi_fabric_attr).read()),
             FI_TYPE_CAPS => text::caps(*value!(Caps)),
             FI_TYPE_MODE => text::mode(*value!(Mode)),
@@ -140,9 +149,9 @@ unsafe fn describe(data: *const c_void, kind: fi_type) -> Result<String> {
             FI_TYPE_VERSION => format!("{}.{FI_REVISION_VERSION}", Version::API),
             FI_TYPE_FID => object(value!(fid)),
             FI_TYPE_AV_ATTR => av_attr(value!(fi_av_attr)),
-            FI_TYPE_CQ_ATTR => cq_attr(value!(fi_cq_attr)),
+            FI_TYPE_CQ_ATTR => cq_attr(&up_to!(fi_cq_attr, xpu_ctx)),
             FI_TYPE_MR_ATTR => mr_attr(value!(fi_mr_attr)),
-            FI_TYPE_CNTR_ATTR => counter_attr(value!(fi_cntr_attr)),
+            FI_TYPE_CNTR_ATTR => counter_attr(&up_to!(fi_cntr_attr, xpu_ctx)),
             FI_TYPE_CQ_ERR_ENTRY => error_entry(value!(fi_cq_err_entry)),
             _ => "Unknown type".into(),
         }

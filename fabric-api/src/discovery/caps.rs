@@ -19,7 +19,7 @@ const FREE: Caps = caps!(MULTI_RECV FENCE TRIGGER LOCAL_COMM REMOTE_COMM);
 /// these changes what calls mean, loads libraries, or sends a client down another path.
 pub(super) const ON_REQUEST: Caps = caps!(
     HMEM SOURCE_ERR AV_USER_ID PEER NAMED_RX_CTX EXACT_DIRECTED_RECV TAGGED_DIRECTED_RECV
-    TAGGED_MULTI_RECV
+    TAGGED_MULTI_RECV XPU
 );
 
 /// What a query without hints gets of those. MPICH's two queries are the same whether or not it was

@@ -143,7 +143,7 @@ fn limits(offer: &Info, hints: &Info) -> Check {
         endpoint "ep_attr": protocol_version max_msg_size;
         domain "domain_attr": mr_key_size cq_data_size cq_cnt ep_cnt tx_ctx_cnt rx_ctx_cnt
             max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx cntr_cnt mr_iov_limit mr_cnt
-            max_ep_auth_key max_group_id max_cntr_value max_err_cntr_value;
+            max_ep_auth_key max_group_id max_cntr_value max_err_cntr_value max_xpu_ctx_cnt;
     }
     if offer.caps.intersects(Caps::RMA | Caps::ATOMIC) {
         at_most! {

@@ -135,7 +135,7 @@ fn every_version_up_to_ours_is_answered() {
     assert_eq!(ask(0, 0).unwrap()[0].domain.mr_mode, MrMode::SCALABLE);
     assert_eq!(ask(1, 5).unwrap()[0].domain.mr_mode, MrMode::empty());
     assert_eq!(ask(1, 22).unwrap()[0].fabric.api_version, Version::new(1, 22));
-    assert_eq!(ask(2, 7).unwrap_err().errno(), Errno::ENOSYS);
+    assert_eq!(ask(2, 8).unwrap_err().errno(), Errno::ENOSYS);
 }
 
 #[test]
@@ -170,7 +170,7 @@ fn an_old_plug_in_answers_only_old_queries() {
     let registry = builder.build();
     assert!(registry.offers(&Query { version: Version::new(1, 18), ..Query::default() }).is_ok());
     let refusal = registry.explain(&Query::default()).unwrap().refusals.remove(0);
-    assert_eq!(refusal.to_string(), "psm3: API version: asked for 2.6, offered 1.18");
+    assert_eq!(refusal.to_string(), "psm3: API version: asked for 2.7, offered 1.18");
 }
 
 #[test]

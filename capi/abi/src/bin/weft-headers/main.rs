@@ -65,6 +65,7 @@ fn write(directory: PathBuf) -> io::Result<()> {
         "fi_atomic.h": String::new(), [ATOMIC];
         "fi_collective.h": String::new(), [COLLECTIVE];
         "fi_trigger.h": String::new(), [TRIGGER];
+        "fi_xpu.h": String::new(), [XPU];
         "fi_ext.h": String::new(), [EXT];
         "fi_profile.h": String::new(), [PROFILE];
         "providers/fi_prov.h": String::new(), [PROVIDER];
