@@ -59,6 +59,21 @@ CASE(choices_are_echoed_and_unknown_registration_modes_are_harmless)
 	fi_freeinfo(info);
 }
 
+CASE(a_setting_chooses_the_format_of_address)
+{
+	struct fi_info *all, *hints = hints_for(FI_EP_RDM, FI_MSG);
+
+	setenv("FI_ADDR_FORMAT", " fi_sockaddr_in ", 1);
+	OK(fi_getinfo(CURRENT, NULL, NULL, 0, NULL, &all));
+	for (struct fi_info *info = all; info; info = info->next)
+		EQUAL(info->addr_format, FI_SOCKADDR_IN);
+	fi_freeinfo(all);
+	setenv("FI_ADDR_FORMAT", "FI_ADDR_EFA", 1);
+	EQUAL(fi_getinfo(CURRENT, NULL, NULL, 0, hints, &all), -FI_ENODATA);
+	unsetenv("FI_ADDR_FORMAT");
+	fi_freeinfo(hints);
+}
+
 CASE(an_application_may_free_and_replace_any_field)
 {
 	struct fi_info *list = offer_for(CURRENT, hints_for(FI_EP_RDM, FI_MSG));

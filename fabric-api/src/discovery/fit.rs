@@ -54,22 +54,25 @@ pub fn fit(mut offer: Info, query: &Query<'_>) -> Result<Info, Box<Refusal>> {
     }
 }
 
+pub(super) fn format_admits(asked: AddressFormat, offered: AddressFormat) -> bool {
+    use AddressFormat as F;
+    let is_ip = matches!(offered, F::SOCKADDR_IN | F::SOCKADDR_IN6 | F::SOCKADDR_IP);
+    match asked {
+        F::UNSPEC => true,
+        F::SOCKADDR => is_ip || matches!(offered, F::SOCKADDR | F::SOCKADDR_IB),
+        F::SOCKADDR_IP => is_ip,
+        _ => asked == offered,
+    }
+}
+
 fn identity(offer: &Info, hints: &Info) -> Check {
     let (asked, offered) = (hints.endpoint.kind, offer.endpoint.kind);
     require(asked == EndpointType::UNSPEC || asked == offered, "ep_attr.type", asked, offered)?;
     let (asked, offered) = (hints.endpoint.protocol, offer.endpoint.protocol);
     require(asked.0 == 0 || asked == offered, "ep_attr.protocol", asked, offered)?;
 
-    use AddressFormat as F;
     let (asked, offered) = (hints.addr_format, offer.addr_format);
-    let is_ip = matches!(offered, F::SOCKADDR_IN | F::SOCKADDR_IN6 | F::SOCKADDR_IP);
-    let fits = match asked {
-        F::UNSPEC => true,
-        F::SOCKADDR => is_ip || matches!(offered, F::SOCKADDR | F::SOCKADDR_IB),
-        F::SOCKADDR_IP => is_ip,
-        _ => asked == offered,
-    };
-    require(fits, "addr_format", asked, offered)?;
+    require(format_admits(asked, offered), "addr_format", asked, offered)?;
 
     for (name, asked, offered) in [
         ("fabric_attr.name", &hints.fabric.name, &offer.fabric.name),

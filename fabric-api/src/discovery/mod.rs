@@ -15,8 +15,8 @@ pub use fit::fit;
 use selection::{Selection, same_name};
 
 use crate::{
-    EndpointType, Errno, Fabric, FabricAttr, Hook, Info, Lookup, Provider, Query, QueryFlags,
-    Result, Role, Version, settings,
+    AddressFormat, EndpointType, Errno, Fabric, FabricAttr, Hook, Info, Lookup, Provider, Query,
+    QueryFlags, Result, Role, Version, settings,
 };
 
 /// Why a provider, or one of its offers, does not answer a query.
@@ -62,6 +62,18 @@ pub struct Answer {
 }
 
 impl Answer {
+    fn keep_format(&mut self, format: AddressFormat) {
+        let others = self.offers.extract_if(.., |it| !fit::format_admits(format, it.addr_format));
+        self.refusals.extend(others.map(|offer| Refusal {
+            provider: offer.fabric.prov_name.unwrap_or_default(),
+            domain: Some(offer.domain.name.unwrap_or_default()),
+            endpoint: offer.endpoint.kind,
+            attribute: settings::ADDR_FORMAT.name(),
+            asked: format.to_string(),
+            offered: offer.addr_format.to_string(),
+        }));
+    }
+
     fn into_offers(self) -> Result<Vec<Info>> {
         if !self.offers.is_empty() {
             return Ok(self.offers);
@@ -178,7 +190,11 @@ impl Registry {
             flags if flags.contains(CORES_ONLY) => self.scope(&[Role::Core], Vec::new()),
             _ => self.scope(&[Role::Core, Role::Layer, Role::Composite], vec![chosen]),
         };
-        Ok(scope.ask(query))
+        let mut answer = scope.ask(query);
+        if let Some(format) = settings::ADDR_FORMAT.get() {
+            answer.keep_format(format);
+        }
+        Ok(answer)
     }
 
     /// A bare description of each provider and hook, usable or not.

@@ -2,7 +2,9 @@
 
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use super::{HOOK, Kind, PEER_TIMEOUT, PROVIDER, UNEXPECTED_MEMORY, Value, ignored, text_of};
+use super::{
+    ADDR_FORMAT, HOOK, Kind, PEER_TIMEOUT, PROVIDER, UNEXPECTED_MEMORY, Value, ignored, text_of,
+};
 use crate::{Errno, Result, logging};
 
 /// What there is to know about a setting.
@@ -47,7 +49,7 @@ pub enum Reading {
 
 fn catalog() -> MutexGuard<'static, Vec<Definition>> {
     static CATALOG: LazyLock<Mutex<Vec<Definition>>> = LazyLock::new(|| {
-        let discovery = [PROVIDER.definition(), HOOK.definition()];
+        let discovery = [PROVIDER.definition(), ADDR_FORMAT.definition(), HOOK.definition()];
         let transfers = [PEER_TIMEOUT.definition(), UNEXPECTED_MEMORY.definition()];
         Mutex::new(discovery.into_iter().chain(transfers).chain(logging::settings()).collect())
     });

@@ -16,13 +16,20 @@ pub use catalog::{Definition, Reading, all, declare, define, read, variable, war
 pub use ignored::ignored;
 pub use value::{Kind, Value};
 
-use crate::{Errno, Error, Result};
+use crate::{AddressFormat, Errno, Error, Result};
 
 /// Which providers discovery may use.
 pub static PROVIDER: Setting<Vec<String>> = Setting::new(
     "FI_PROVIDER",
     "",
     "The providers to use, such as tcp,shm or tcp;ofi_rxm. After a leading ^, those not to use.",
+);
+
+/// Which format of address an application's offers must have.
+pub static ADDR_FORMAT: Setting<Option<AddressFormat>> = Setting::new(
+    "FI_ADDR_FORMAT",
+    "",
+    "Keep only the offers with this format of address, such as FI_SOCKADDR_IN or FI_SOCKADDR_IN6.",
 );
 
 /// Which hooks wrap each fabric.

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::AddressFormat;
+
 /// A setting's type as C sees it: `enum fi_param_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub enum Kind {
@@ -29,6 +31,15 @@ pub trait Value: Sized {
     /// The number to hold against a setting's bounds.
     fn magnitude(&self) -> Option<i128> {
         None
+    }
+}
+
+impl Value for AddressFormat {
+    const KIND: Kind = Kind::String;
+    const EXPECTED: &'static str = "a format of address, such as FI_SOCKADDR_IN";
+
+    fn parse(text: &str) -> Option<Self> {
+        Self::from_name(text)
     }
 }
 
