@@ -17,6 +17,8 @@ test-headers: $(STAGE)/include/rdma/fabric.h
 		$(CC) -x $$language -fsyntax-only -Wall -Wextra -Werror -I$(STAGE)/include \
 			$(STAGE)/include/rdma/*.h $(STAGE)/include/rdma/providers/*.h || exit; \
 	done
+	@# As Mercury's build reads them.
+	test "$$(grep -Ec '^#define FI_(MAJOR|MINOR)_VERSION [0-9]+$$' $<)" = 2
 
 test-c: $(STAGE)/c-tests
 	for provider in shm tcp; do \

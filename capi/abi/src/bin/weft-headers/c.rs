@@ -63,15 +63,16 @@ pub fn enumeration<'a>(name: &str, values: impl Iterator<Item = (&'a str, i128)>
     format!("{} {{\n{body}}};\n\n", format!("enum {name}").trim_end())
 }
 
-/// A `#define`, of type `unsigned long long` if `wide` and else `int`.
+/// A `#define`, of type `unsigned long long` if `wide` and else `int`. Mercury's build reads
+/// the version with a pattern that allows one space.
 pub fn define(name: &str, value: i128, wide: bool) -> String {
     let suffix = if wide { "ULL" } else { "" };
     if wide && value.count_ones() == 1 {
-        format!("#define {name:<32} (1{suffix} << {})\n", value.trailing_zeros())
+        format!("#define {name} (1{suffix} << {})\n", value.trailing_zeros())
     } else if value < 256 {
-        format!("#define {name:<32} {value}{suffix}\n")
+        format!("#define {name} {value}{suffix}\n")
     } else {
-        format!("#define {name:<32} {value:#x}{suffix}\n")
+        format!("#define {name} {value:#x}{suffix}\n")
     }
 }
 
