@@ -67,6 +67,21 @@ CASE(an_object_in_use_stays_open)
 	close_pair(&pair);
 }
 
+CASE(a_shared_transmit_context_may_outlive_its_domain)
+{
+	struct pair pair = open_pair((struct wishes){ 0 });
+	struct fid_domain *domain;
+	struct fid_stx *shared;
+	struct fid *alias;
+
+	OK(fi_domain(pair.fabric, pair.info, &domain, NULL));
+	OK(fi_stx_context(domain, NULL, &shared, NULL));
+	CLOSE(domain);
+	EQUAL(fi_alias(&shared->fid, &alias, FI_TRANSMIT), -FI_ENOSYS);
+	CLOSE(shared);
+	close_pair(&pair);
+}
+
 CASE(bad_arguments_get_their_codes)
 {
 	struct pair pair = open_pair((struct wishes){ 0 });

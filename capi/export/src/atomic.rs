@@ -163,7 +163,7 @@ unsafe fn limit(
     (datatype, op): (Datatype, AtomicOp),
     out: *mut usize,
 ) -> Result<()> {
-    let count = ep.domain().inner.atomic_limit(class, datatype, op)?;
+    let count = ep.domain()?.inner.atomic_limit(class, datatype, op)?;
     // SAFETY: the caller's promise.
     if let Some(out) = unsafe { out.as_mut() } {
         *out = count;

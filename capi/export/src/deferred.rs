@@ -38,7 +38,7 @@ pub(crate) unsafe fn trigger(
             return lacks("only FI_TRIGGER_THRESHOLD can trigger an operation");
         }
         let fi_trigger_threshold { cntr, threshold } = condition.trigger.threshold;
-        ep.domain().inner.defer(&Deferred {
+        ep.domain()?.inner.defer(&Deferred {
             id: context,
             trigger: counter(cntr, "the trigger's cntr")?,
             threshold: threshold as u64,

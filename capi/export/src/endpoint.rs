@@ -59,6 +59,7 @@ pub(crate) struct Endpoint {
     pub tx: Defaults,
     pub rx: Defaults,
     pub profile: Profile,
+    /// Null for a shared transmit context, which MPICH closes after its domain.
     domain: *const Object<Domain>,
     has_events: AtomicBool,
     _listed: Registration,
@@ -81,19 +82,20 @@ fn create<'a>(
         atomic: pointer(&atomic::OPERATIONS),
         collective: pointer(&collective::OPERATIONS),
     };
+    let holds_domain = class != FI_CLASS_STX_CTX;
     let endpoint = Object::open_named(context, |listed| {
         let endpoint = Endpoint {
             inner: Shared::new(open(listed.token())?),
             tx: Defaults::new(profile.tx),
             rx: Defaults::new(profile.rx),
             profile,
-            domain,
+            domain: if holds_domain { domain } else { std::ptr::null() },
             has_events: AtomicBool::new(class != FI_CLASS_EP),
             _listed: listed,
         };
         Ok((fid, endpoint))
     })?;
-    Ok(endpoint.using(domain))
+    Ok(if holds_domain { endpoint.using(domain) } else { endpoint })
 }
 
 pub(crate) unsafe fn open(
@@ -170,14 +172,16 @@ impl Endpoint {
         unsafe { Object::at(ep) }
     }
 
-    pub fn domain(&self) -> &Object<Domain> {
-        // SAFETY: the endpoint keeps its domain open.
-        unsafe { &*self.domain }
+    pub fn domain(&self) -> Result<&Object<Domain>> {
+        // SAFETY: an endpoint that knows its domain keeps it open.
+        unsafe { self.domain.as_ref() }.ok_or_else(|| {
+            Errno::ENOSYS.because("a shared transmit context is only for endpoints to bind")
+        })
     }
 
     /// Binds the domain's event queue, if the endpoint has none of its own.
     pub fn inherit_events(&self) -> Result<()> {
-        let events = locked(&self.domain().events).clone();
+        let events = self.domain().ok().and_then(|domain| locked(&domain.events).clone());
         match events {
             Some(queue) if !self.has_events.swap(true, Relaxed) => {
                 self.inner.bind(Resource::EventQueue(queue), Bind::empty())
@@ -259,7 +263,7 @@ impl Kind for Endpoint {
                     this.direction(flags)?;
                     let identity = ((*this.as_ptr()).fid.fclass, this.context());
                     let same = |_| Ok(this.inner.arc().clone());
-                    let alias = create(this.domain(), identity, this.inheritance(), same)?;
+                    let alias = create(this.domain()?, identity, this.inheritance(), same)?;
                     alias.has_events.store(true, Relaxed);
                     *out = alias.using(this).as_ptr().cast();
                     alias.set_defaults(flags)
@@ -289,10 +293,11 @@ static OPERATIONS: fi_ops_ep = table!(fi_ops_ep {
     },
     tx_ctx: |sep, index, attr, out, context| {
         let (sep, out) = (Endpoint::at(sep), required_mut(out, "tx_ep")?);
-        let (attr, mut profile) = (tx_attr(attr, sep.domain().version), sep.inheritance());
+        let (attr, mut profile) = (tx_attr(attr, sep.domain()?.version), sep.inheritance());
         profile.tx = attr.as_ref().map_or(profile.tx, |attr| attr.op_flags);
         let open = |_| sep.inner.arc().clone().tx_context(context_index(index)?, attr.as_ref());
-        *out = create(sep.domain(), (FI_CLASS_TX_CTX, context), profile, open)?.using(sep).as_ptr();
+        *out =
+            create(sep.domain()?, (FI_CLASS_TX_CTX, context), profile, open)?.using(sep).as_ptr();
         Ok(())
     },
     rx_ctx: |sep, index, attr, out, context| {
@@ -300,7 +305,8 @@ static OPERATIONS: fi_ops_ep = table!(fi_ops_ep {
         let (attr, mut profile) = (attr.as_ref().map(|attr| attr.read()), sep.inheritance());
         profile.rx = attr.as_ref().map_or(profile.rx, |attr| attr.op_flags);
         let open = |_| sep.inner.arc().clone().rx_context(context_index(index)?, attr.as_ref());
-        *out = create(sep.domain(), (FI_CLASS_RX_CTX, context), profile, open)?.using(sep).as_ptr();
+        *out =
+            create(sep.domain()?, (FI_CLASS_RX_CTX, context), profile, open)?.using(sep).as_ptr();
         Ok(())
     },
     tx_size_left: |ep| Ok(Endpoint::at(ep).inner.room()?.0),
