@@ -154,6 +154,23 @@ CASE(names_have_one_short_length_and_can_be_inserted_together)
 	close_pair(&pair);
 }
 
+CASE(an_address_is_inserted_by_its_text)
+{
+	struct pair pair = open_pair((struct wishes){ 0 });
+	char name[FI_NAME_MAX], found[FI_NAME_MAX], text[128];
+	size_t len = sizeof name;
+	fi_addr_t number;
+
+	OK(fi_getname(&pair.b.ep->fid, name, &len));
+	fi_av_straddr(pair.a.av, name, text, &(size_t){ sizeof text });
+	EQUAL(fi_av_insertsvc(pair.a.av, text, NULL, &number, 0, NULL), 1);
+	OK(fi_av_lookup(pair.a.av, number, found, &len));
+	OK(memcmp(found, name, len));
+	if (!strcmp(provider, "tcp"))
+		EQUAL(fi_av_insertsvc(pair.a.av, "fi_addr_efa://7", NULL, &number, 0, NULL), 0);
+	close_pair(&pair);
+}
+
 CASE_ON("tcp", ranges_are_inserted_in_order_and_failures_reported_singly)
 {
 	struct pair pair = open_pair((struct wishes){ 0 });

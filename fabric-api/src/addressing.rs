@@ -1,8 +1,8 @@
 //! What an address vector must know about a provider's addresses.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 
-use crate::{Address, AddressFormat, Errno, Result};
+use crate::{Address, AddressFormat, Errno, Result, ip};
 
 /// A way of writing addresses.
 pub trait Addressing: Send + Sync + 'static {
@@ -60,17 +60,10 @@ impl Addressing for SocketAddressing {
     }
 
     fn resolve(&self, node: Option<&str>, service: Option<&str>) -> Result<Address> {
-        let node = node.unwrap_or("localhost").trim();
-        let service = service.unwrap_or("0").trim();
-        let port: u16 = service
-            .parse()
-            .map_err(|_| Errno::EINVAL.because(format!("{service:?} is not a port number")))?;
-        let unknown = |cause: &dyn std::fmt::Display| {
-            Errno::EADDRNOTAVAIL.because(format!("cannot resolve {node:?}: {cause}"))
-        };
-        let mut found = (node, port).to_socket_addrs().map_err(|error| unknown(&error))?;
-        let socket = found.find(|socket| self.admits(socket));
-        socket.map(Address::from).ok_or_else(|| unknown(&format_args!("it has no {}", self.0)))
+        let found = ip::resolve(node, service, self.0, false).map_err(|error| {
+            Errno::EADDRNOTAVAIL.because(error.reason().unwrap_or_default().to_owned())
+        })?;
+        Ok(found[0].into())
     }
 
     fn display(&self, address: &[u8]) -> String {
