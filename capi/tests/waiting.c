@@ -1,7 +1,9 @@
 /* Sleeping on queues, counters, descriptors and sets. */
 
+#define _GNU_SOURCE
 #include "harness.h"
 
+#include <glob.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -49,6 +51,52 @@ CASE(a_blocking_read_ends_at_its_threshold_its_timeout_or_a_signal)
 	}
 	EQUAL(fi_cq_sread(pair.b.cq, entries, 3, (void *) 3, -1), 3);
 	OK(fi_cntr_wait(pair.a.transmitted, 3, -1));
+	close_pair(&pair);
+}
+
+static void *sleep_on(void *queue)
+{
+	struct fi_cq_tagged_entry entry;
+
+	EQUAL(fi_cq_sread(queue, &entry, 1, NULL, -1), -FI_EAGAIN);
+	return NULL;
+}
+
+/* How many of this process's threads sleep under that name. */
+static int sleeping(const char *wanted)
+{
+	char name[32], state;
+	glob_t threads;
+	int count = 0;
+
+	OK(glob("/proc/self/task/*/stat", 0, NULL, &threads));
+	for (size_t i = 0; i < threads.gl_pathc; i++) {
+		FILE *stat = fopen(threads.gl_pathv[i], "r");
+		if (!stat)
+			continue;
+		if (fscanf(stat, "%*d (%31[^)]) %c", name, &state) == 2)
+			count += state == 'S' && !strcmp(name, wanted);
+		fclose(stat);
+	}
+	globfree(&threads);
+	return count;
+}
+
+CASE(one_signal_wakes_every_sleeper_of_a_queue)
+{
+	struct pair pair = open_pair((struct wishes){ .cq.wait_obj = FI_WAIT_UNSPEC });
+	pthread_t threads[3];
+
+	for (size_t i = 0; i < COUNT(threads); i++) {
+		OK(pthread_create(&threads[i], NULL, sleep_on, pair.a.cq));
+		OK(pthread_setname_np(threads[i], "sleeper"));
+	}
+	/* A thread also sleeps on its way there, for a lock or under valgrind for its turn. */
+	for (int seen = 0; seen < 30; usleep(10000))
+		seen += sleeping("sleeper") == COUNT(threads);
+	OK(fi_cq_signal(pair.a.cq));
+	for (size_t i = 0; i < COUNT(threads); i++)
+		OK(pthread_join(threads[i], NULL));
 	close_pair(&pair);
 }
 

@@ -30,7 +30,10 @@ pub struct Queue {
     failures: VecDeque<(u64, Failure)>,
     entries_read: u64,
     reads_since_progress: u8,
+    /// Whether a signal has yet to end a wait.
     signalled: bool,
+    /// How many signals there have been: each ends all the waits that are under way.
+    signals: u64,
     waiters: Waiters,
 }
 
@@ -251,6 +254,7 @@ impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
     }
 
     fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<()> {
+        let mut signals_before = None;
         sleep::wait(
             &self.worker,
             timeout,
@@ -260,7 +264,9 @@ impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
                 if queue.holds(threshold.max(1)) {
                     Some(Ok(()))
                 } else {
-                    mem::take(&mut queue.signalled).then(|| Err(Errno::ECANCELED.into()))
+                    let is_new = *signals_before.get_or_insert(queue.signals) != queue.signals;
+                    (mem::take(&mut queue.signalled) || is_new)
+                        .then(|| Err(Errno::ECANCELED.into()))
                 }
             },
         )
@@ -269,6 +275,7 @@ impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
     fn signal(&self) -> Result<()> {
         let queue = &mut self.worker.lock().resources[self.id];
         queue.signalled = true;
+        queue.signals += 1;
         queue.waiters.wake();
         Ok(())
     }
