@@ -38,7 +38,7 @@ pub fn fit(mut offer: Info, query: &Query<'_>) -> Result<Info, Box<Refusal>> {
     let outcome = identity(&offer, hints)
         .and_then(|()| capabilities(&mut offer, hints, extra))
         .and_then(|()| modes(&mut offer, query))
-        .and_then(|()| limits(&offer, hints))
+        .and_then(|()| limits(&mut offer, hints))
         .and_then(|()| contexts(&mut offer, hints))
         .and_then(|()| behaviour(&mut offer, hints));
     match outcome {
@@ -133,7 +133,10 @@ fn modes(offer: &mut Info, query: &Query<'_>) -> Check {
     Ok(())
 }
 
-fn limits(offer: &Info, hints: &Info) -> Check {
+/// A provider that moves messages of this size grants a hint of -1, which asks for any size.
+const ANY_MESSAGE: usize = (1 << 40) - 1;
+
+fn limits(offer: &mut Info, hints: &Info) -> Check {
     macro_rules! at_most {
         ($($part:ident $c_name:literal: $($field:ident)*;)*) => {$($(
             let (asked, offered) = (hints.$part.$field, offer.$part.$field);
@@ -143,12 +146,27 @@ fn limits(offer: &Info, hints: &Info) -> Check {
     at_most! {
         tx "tx_attr": inject_size size iov_limit;
         rx "rx_attr": size iov_limit;
-        endpoint "ep_attr": protocol_version max_msg_size;
+        endpoint "ep_attr": protocol_version;
         domain "domain_attr": mr_key_size cq_data_size cq_cnt ep_cnt tx_ctx_cnt rx_ctx_cnt
             max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx cntr_cnt mr_iov_limit mr_cnt
             max_ep_auth_key max_group_id max_cntr_value max_err_cntr_value max_xpu_ctx_cnt;
     }
+    let longest = offer.endpoint.max_msg_size;
+    if hints.endpoint.max_msg_size != usize::MAX || longest < ANY_MESSAGE {
+        at_most! { endpoint "ep_attr": max_msg_size; }
+    }
     if offer.caps.intersects(Caps::RMA | Caps::ATOMIC) {
+        let (asked, endpoint) = (&hints.endpoint, &mut offer.endpoint);
+        for (asked, offered) in [
+            (asked.max_order_raw_size, &mut endpoint.max_order_raw_size),
+            (asked.max_order_war_size, &mut endpoint.max_order_war_size),
+            (asked.max_order_waw_size, &mut endpoint.max_order_waw_size),
+        ] {
+            // An order that holds for the longest transfer holds at any size.
+            if *offered >= longest.max(1) {
+                *offered = asked.max(*offered);
+            }
+        }
         at_most! {
             tx "tx_attr": rma_iov_limit;
             endpoint "ep_attr": max_order_raw_size max_order_war_size max_order_waw_size;

@@ -199,6 +199,24 @@ fn what_changes_a_clients_path_shows_only_on_request() {
 }
 
 #[test]
+fn any_size_is_granted_where_no_transfer_is_too_long() {
+    let mut offer = widest(EndpointType::RDM);
+    let longest = 1 << 40;
+    (offer.endpoint.max_msg_size, offer.endpoint.max_order_raw_size) = (longest, longest);
+    offer.endpoint.max_order_war_size = 1024;
+    let mut hints = Info::default();
+    (hints.endpoint.max_msg_size, hints.endpoint.max_order_raw_size) = (usize::MAX, usize::MAX);
+    let answer = fitted(offer.clone(), &hints, Version::API).unwrap().endpoint;
+    assert_eq!((answer.max_msg_size, answer.max_order_raw_size), (longest, usize::MAX));
+
+    hints.endpoint.max_order_war_size = usize::MAX;
+    let refused = |offer| fitted(offer, &hints, Version::API).unwrap_err().attribute;
+    assert_eq!(refused(offer.clone()), "ep_attr.max_order_war_size");
+    offer.endpoint.max_msg_size = 1472;
+    assert_eq!(refused(offer), "ep_attr.max_msg_size");
+}
+
+#[test]
 fn registration_modes_are_agreed_in_both_generations() {
     use MrMode as M;
     let verbs = M::LOCAL | M::VIRT_ADDR | M::ALLOCATED | M::PROV_KEY;
