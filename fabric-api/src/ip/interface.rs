@@ -71,6 +71,9 @@ impl Interface {
 enum Reach {
     Routed,
     Subnet,
+    /// Hosts that route for themselves keep their one address on `lo`. Others keep an address
+    /// there that several hosts share, so any port's own is better.
+    RoutableOnLoopback,
     BridgeOrTunnel,
     Loopback,
     /// Such an address means nothing without this host's interface number.
@@ -86,7 +89,8 @@ fn reach(raw: &if_addrs::Interface, has_gateway: bool) -> Reach {
     match () {
         () if !raw.is_oper_up() => Reach::Down,
         () if raw.is_link_local() => Reach::LinkLocal,
-        () if raw.is_loopback() || raw.name == "lo" => Reach::Loopback,
+        () if raw.is_loopback() => Reach::Loopback,
+        () if raw.name == "lo" || raw.name.starts_with("lo:") => Reach::RoutableOnLoopback,
         () if raw.is_p2p() || named(TUNNELS) => Reach::BridgeOrTunnel,
         () if has_gateway => Reach::Routed,
         () if named(BRIDGES)
@@ -199,8 +203,9 @@ pub(super) fn forget() {
     *RANKED.lock().unwrap_or_else(PoisonError::into_inner) = Default::default();
 }
 
-/// Every address of this host: routed interfaces first, then other subnets, then container bridges
-/// and tunnels, then loopback. Among equals IPv4 comes first, and then the faster link.
+/// Every address of this host: routed interfaces first, then other subnets, then routable addresses
+/// on `lo`, then container bridges and tunnels, then loopback.
+/// Among equals IPv4 comes first, and then the faster link.
 pub fn interfaces() -> Result<Vec<Interface>> {
     let listed = if_addrs::get_if_addrs()
         .map_err(|error| Error::from(error).during("listing the network interfaces"))?;
@@ -270,6 +275,25 @@ mod tests {
         assert_eq!(chosen("10.1.2.3"), ["eth0"]);
         assert_eq!(chosen("^ib*"), ["eth0"]);
         assert!(chosen("eth").is_empty());
+    }
+
+    #[test]
+    fn a_routable_address_on_lo_comes_after_ports_and_before_bridges() {
+        let listed = if_addrs::get_if_addrs().unwrap();
+        let loopback = listed.iter().find(|raw| raw.ip() == Ipv4Addr::LOCALHOST).unwrap();
+        let best_first = [
+            ("port7", "192.0.2.1"),
+            ("lo", "198.51.100.1"),
+            ("docker7", "172.17.0.1"),
+            ("lo", "127.0.0.1"),
+        ];
+        let reaches = best_first.map(|(name, ip)| {
+            let mut raw = loopback.clone();
+            let IfAddr::V4(address) = &mut raw.addr else { unreachable!() };
+            (raw.name, address.ip) = (name.into(), ip.parse().unwrap());
+            reach(&raw, false)
+        });
+        assert!(reaches.is_sorted_by(|better, worse| better < worse), "{reaches:?}");
     }
 
     #[test]
