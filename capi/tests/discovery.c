@@ -74,6 +74,35 @@ CASE(a_setting_chooses_the_format_of_address)
 	fi_freeinfo(hints);
 }
 
+CASE_ON("tcp", sockets_has_its_own_protocol_and_interfaces)
+{
+	struct fi_info *hints = hints_for(FI_EP_RDM, FI_MSG), *info;
+	struct fid_fabric *fabric;
+	struct fid_domain *domain;
+	struct fid_ep *ep;
+
+	free(hints->fabric_attr->prov_name);
+	hints->fabric_attr->prov_name = strdup("sockets");
+	hints->ep_attr->protocol = FI_PROTO_SOCK_TCP;
+	setenv("FI_SOCKETS_IFACE", "nowhere0", 1);
+	EQUAL(fi_getinfo(CURRENT, NULL, NULL, 0, hints, &info), -FI_ENODATA);
+	OK(fi_getinfo(CURRENT, "127.0.0.1", NULL, FI_SOURCE, hints, &info));
+	fi_freeinfo(info);
+	setenv("FI_SOCKETS_IFACE", "127.0.0.1", 1);
+	info = offer_for(CURRENT, hints);
+	unsetenv("FI_SOCKETS_IFACE");
+	EQUAL(info->ep_attr->protocol, FI_PROTO_SOCK_TCP);
+	EQUAL(info->addr_format, FI_SOCKADDR_IN);
+	EQUAL(info->next, NULL);
+	OK(fi_fabric(info->fabric_attr, &fabric, NULL));
+	OK(fi_domain(fabric, info, &domain, NULL));
+	OK(fi_endpoint(domain, info, &ep, NULL));
+	CLOSE(ep);
+	CLOSE(domain);
+	CLOSE(fabric);
+	fi_freeinfo(info);
+}
+
 CASE(an_application_may_free_and_replace_any_field)
 {
 	struct fi_info *list = offer_for(CURRENT, hints_for(FI_EP_RDM, FI_MSG));

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::selection::{Selection, same_name};
-use super::{Entry, Registry, hook_name, rank};
+use super::{Entry, Registry, hook_name, rank, sockets};
 use crate::{Errno, Hook, Provider, Result, Version, settings};
 
 /// How a plug-in came to be loaded, which decides between providers of one name.
@@ -73,6 +73,7 @@ impl RegistryBuilder {
         if let (Some(tcp), None) = (named("tcp"), named("sockets")) {
             let provider = tcp.provider.clone();
             entries.push(Entry { name: "sockets".to_owned(), provider, is_alias: true });
+            settings::declare([sockets::IFACE.definition()]);
         }
         // Among layers over one core, the connected one is the better.
         entries.sort_by_key(|entry| (rank(&entry.name), entry.name != "ofi_rxm"));

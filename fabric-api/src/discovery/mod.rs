@@ -4,6 +4,7 @@ mod builder;
 mod caps;
 mod fit;
 mod selection;
+mod sockets;
 #[cfg(test)]
 mod tests;
 
@@ -329,7 +330,12 @@ impl Scope {
             return refuse("API version", query.version.to_string(), version.to_string());
         }
         let query = &Query { version, ..*query };
-        let offers = match provider.offers(query, &self.below(entry, chosen)) {
+        let below = self.below(entry, chosen);
+        let offers = match entry.is_alias {
+            true => sockets::offers(&**provider, query, &below),
+            false => provider.offers(query, &below),
+        };
+        let offers = match offers {
             Ok(offers) if offers.is_empty() => Err(Errno::ENODATA.into()),
             outcome => outcome,
         };
