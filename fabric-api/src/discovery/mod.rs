@@ -63,6 +63,22 @@ pub struct Answer {
 }
 
 impl Answer {
+    /// Hints with a provider's name and the whole of its capabilities mean it, and no layer over it.
+    /// MPICH asks so for the provider that it has picked, and may take the last offer.
+    fn drop_layers_over_the_chosen(&mut self, hints: &Info) {
+        let Some(chosen) = hints.fabric.prov_name.as_deref() else { return };
+        let is_chosen = |offer: &Info| offer.fabric.prov_name.as_deref() == Some(chosen);
+        let has_all_caps = |offer: &Info| hints.caps.contains(offer.caps);
+        let kind = hints.endpoint.kind;
+        if self
+            .offers
+            .iter()
+            .any(|it| is_chosen(it) && has_all_caps(it) && it.endpoint.kind == kind)
+        {
+            self.offers.retain(is_chosen);
+        }
+    }
+
     fn keep_format(&mut self, format: AddressFormat) {
         let others = self.offers.extract_if(.., |it| !fit::format_admits(format, it.addr_format));
         self.refusals.extend(others.map(|offer| Refusal {
@@ -192,6 +208,7 @@ impl Registry {
             _ => self.scope(&[Role::Core, Role::Layer, Role::Composite], vec![chosen]),
         };
         let mut answer = scope.ask(query);
+        query.hints.inspect(|hints| answer.drop_layers_over_the_chosen(hints));
         if let Some(format) = settings::ADDR_FORMAT.get() {
             answer.keep_format(format);
         }

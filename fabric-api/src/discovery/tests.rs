@@ -116,6 +116,18 @@ fn names_choose_and_rank_stacks_of_providers() {
 }
 
 #[test]
+fn an_answer_handed_back_brings_no_layer_over_its_provider() {
+    let names = |hints: &Info| -> Vec<_> {
+        let offers = registry().offers(&Query { hints: Some(hints), ..Query::default() }).unwrap();
+        offers.into_iter().filter_map(|offer| offer.fabric.prov_name).collect()
+    };
+    let mut hints = registry().offers(&Query::default()).unwrap().remove(0);
+    assert_eq!(names(&hints), ["tcp"]);
+    hints.caps = Caps::TAGGED;
+    assert_eq!(names(&hints), ["tcp", "tcp;ofi_rxm"]);
+}
+
+#[test]
 fn a_layered_name_opens_each_provider_in_turn() {
     let open = |name: &str| {
         let attr = FabricAttr { prov_name: Some(name.into()), ..FabricAttr::default() };
