@@ -202,7 +202,9 @@ impl Devices {
     fn place(&self, request: &Registration<'_>, segment: Segment) -> Result<Placement> {
         let Registration { kind, device, flags, .. } = *request;
         let wrong = |what: String| Errno::EINVAL.because(format!("{:p} {what}", segment.base));
-        if flags.contains(MrFlags::DMABUF) && segment.base.is_null() {
+        // The segment starts that far after `base_addr`.
+        let offset = request.dmabuf.map_or(0, |dmabuf| dmabuf.offset);
+        if flags.contains(MrFlags::DMABUF) && segment.base as u64 == offset {
             return Err(Errno::EINVAL.because("this provider reaches a dma-buf by its base_addr"));
         }
         if segment.len == 0 || flags.contains(MrFlags::HMEM_HOST_ALLOC) {
