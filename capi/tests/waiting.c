@@ -34,11 +34,11 @@ CASE(a_descriptor_wakes_a_receiver_that_makes_no_call)
 	close_pair(&pair);
 }
 
-CASE(a_blocking_read_ends_at_its_threshold_its_timeout_or_a_signal)
+CASE(a_blocking_read_ends_below_its_threshold_or_at_its_timeout_or_a_signal)
 {
 	struct fi_cq_attr attr = { .wait_obj = FI_WAIT_UNSPEC, .wait_cond = FI_CQ_COND_THRESHOLD };
 	struct pair pair = open_pair((struct wishes){ .progress = FI_PROGRESS_AUTO, .cq = attr });
-	struct fi_cq_tagged_entry entries[3];
+	struct fi_cq_tagged_entry entries[4];
 
 	EQUAL(fi_cq_sread(pair.b.cq, entries, 1, NULL, 5), -FI_EAGAIN);
 	OK(fi_cq_signal(pair.b.cq));
@@ -49,7 +49,9 @@ CASE(a_blocking_read_ends_at_its_threshold_its_timeout_or_a_signal)
 		OK(fi_recv(pair.b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL));
 		POST(&pair, fi_inject(pair.a.ep, NULL, 0, pair.a.peer));
 	}
-	EQUAL(fi_cq_sread(pair.b.cq, entries, 3, (void *) 3, -1), 3);
+	/* The threshold is never reached. */
+	for (ssize_t taken = 0, count; taken < 3; taken += count)
+		HOLDS((count = fi_cq_sread(pair.b.cq, entries, 4, (void *) 4, -1)) > 0);
 	OK(fi_cntr_wait(pair.a.transmitted, 3, -1));
 	close_pair(&pair);
 }

@@ -2,6 +2,7 @@
 
 use std::mem::MaybeUninit;
 use std::slice;
+use std::time::Duration;
 
 use weft_api::{Completion, QueueAttr, Version};
 
@@ -15,6 +16,10 @@ use crate::wait::{Deadline, Waiting};
 
 /// The most entries that one read gives in a format shorter than the provider's.
 const BATCH: usize = 64;
+
+/// How long a first entry waits for a threshold's worth. libfabric's tcp and shm ignore the
+/// threshold, so their programs may ask for entries that never come.
+const LINGER: Duration = Duration::from_millis(10);
 
 pub(crate) struct CompletionQueue {
     pub inner: Shared<dyn api::CompletionQueue>,
@@ -152,11 +157,15 @@ impl CompletionQueue {
         }
         let deadline = Deadline::after(timeout);
         loop {
-            match self
-                .inner
-                .wait(threshold, deadline.left())
-                .map_err(|error| (error.errno(), error))
-            {
+            let mut waited = self.inner.wait(1, deadline.left());
+            if waited.is_ok() && threshold > 1 {
+                let linger = deadline.left().map_or(LINGER, |left| left.min(LINGER));
+                waited = match self.inner.wait(threshold, Some(linger)) {
+                    Err(error) if error.errno() == Errno::ETIMEDOUT => Ok(()),
+                    other => other,
+                };
+            }
+            match waited.map_err(|error| (error.errno(), error)) {
                 Ok(()) if count == 0 => return read().map(|_| 0),
                 Ok(()) => {}
                 Err((Errno::ETIMEDOUT | Errno::ECANCELED | Errno::EINTR, _)) => {
