@@ -108,6 +108,28 @@ CASE(bad_arguments_get_their_codes)
 	close_pair(&pair);
 }
 
+CASE(peer_objects_are_refused_as_invalid)
+{
+	struct pair pair = open_pair((struct wishes){ 0 });
+	struct fid_domain *domain = pair.a.domain;
+	struct fid_cntr *counter;
+	struct fid_av *av;
+	struct fid_cq *cq;
+	struct fid_eq *eq;
+	struct fid_ep *ep;
+
+	EQUAL(fi_cq_open(domain, &(struct fi_cq_attr){ .flags = FI_PEER }, &cq, NULL), -FI_EINVAL);
+	EQUAL(fi_av_open(domain, &(struct fi_av_attr){ .flags = FI_PEER }, &av, NULL), -FI_EINVAL);
+	EQUAL(fi_cntr_open(domain, &(struct fi_cntr_attr){ .flags = FI_PEER }, &counter, NULL),
+			-FI_EINVAL);
+	EQUAL(fi_srx_context(domain, &(struct fi_rx_attr){ .op_flags = FI_PEER }, &ep, NULL),
+			-FI_EINVAL);
+	EQUAL(fi_eq_open(pair.fabric, &(struct fi_eq_attr){ .flags = FI_PEER }, &eq, NULL),
+			-FI_EINVAL);
+	EQUAL(fi_domain2(pair.fabric, pair.info, &domain, FI_PEER, NULL), -FI_EINVAL);
+	close_pair(&pair);
+}
+
 CASE(options_have_their_sizes_and_unknown_ones_their_code)
 {
 	struct pair pair = open_pair((struct wishes){ .caps = FI_MSG | FI_MULTI_RECV });

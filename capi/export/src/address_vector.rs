@@ -77,6 +77,7 @@ pub(crate) unsafe fn open(
     let (attr, out) = unsafe { (required_mut(attr, "attr")?, required_mut(out, "av")?) };
     // SAFETY: as above.
     let name = unsafe { heap::text(attr.name) }.map(String::from);
+    no_peer(attr.flags.bits())?;
     let kinds = [attr.r#type, domain.info.domain.av_type];
     let kind = kinds.into_iter().find(|&kind| kind != AvType::UNSPEC).unwrap_or(AvType::TABLE);
     let (rx_ctx_bits, count, flags) = (attr.rx_ctx_bits as u32, attr.count, attr.flags);

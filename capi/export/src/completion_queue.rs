@@ -47,6 +47,7 @@ pub(crate) unsafe fn open(
     // SAFETY: the caller's promise.
     let (attr, out) = unsafe { (fi_cq_attr::before_xpu(attr), required_mut(out, "cq")?) };
     let attr = attr.ok_or_else(|| missing("attr"))?;
+    no_peer(attr.flags)?;
     no_flags(attr.flags & !FI_AFFINITY)?;
     let operations = match attr.format {
         FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => &const { operations::<fi_cq_entry>() },

@@ -32,6 +32,7 @@ pub(crate) unsafe fn open(
     // SAFETY: the caller's promise.
     let (attr, out) = unsafe { (fi_cntr_attr::before_xpu(attr), required_mut(out, "cntr")?) };
     let attr = attr.ok_or_else(|| missing("attr"))?;
+    no_peer(attr.flags)?;
     no_flags(attr.flags)?;
     let open = |wait| {
         let counter = domain.inner.clone().counter(attr.events, wait)?;

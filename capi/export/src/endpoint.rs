@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use weft_api::{AddressFormat, Bind, Caps, EndpointType, Handle, Info, Resource, Token};
+use weft_api::{AddressFormat, Bind, EndpointType, Handle, Info, Resource, Token};
 
 use crate::address_vector::AddressVector;
 use crate::completion_queue::CompletionQueue;
@@ -157,7 +157,7 @@ pub(crate) unsafe fn open_shared_rx(
     // SAFETY: the caller's promise.
     let (attr, out) = unsafe { (attr.as_ref().map(|it| it.read()), required_mut(out, "rx_ep")?) };
     let attr = attr.unwrap_or_else(|| domain.info.rx.clone());
-    no_flags(attr.op_flags.bits() & Caps::PEER.bits())?;
+    no_peer(attr.op_flags.bits())?;
     let profile = Profile { rx: attr.op_flags, ..Profile::of(&domain.info) };
     let open = |_| domain.inner.clone().shared_rx(&attr);
     *out = create(domain, (FI_CLASS_SRX_CTX, context), profile, open)?.as_ptr();

@@ -228,3 +228,11 @@ mod tests {
 pub(crate) fn no_xpu() -> Result<()> {
     lacks("FI_XPU is not offered")
 }
+
+/// fi_peer(3) gives this flag's refusal a code of its own, by which owners fall back.
+pub(crate) fn no_peer(flags: u64) -> Result<()> {
+    match flags & api::Caps::PEER.bits() {
+        0 => Ok(()),
+        _ => Err(Errno::EINVAL.because("objects cannot be opened with FI_PEER")),
+    }
+}

@@ -42,6 +42,7 @@ pub(crate) unsafe fn open(
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     let (attr, out) = unsafe { (required(attr, "attr")?, required_mut(out, "eq")?) };
+    no_peer(attr.flags)?;
     no_flags(attr.flags & !(FI_AFFINITY | Flags::WRITE.bits()))?;
     let open = |wait| {
         let queue = fabric.inner.clone().event_queue(&QueueAttr::new(attr.size, wait))?;

@@ -60,6 +60,7 @@ pub(crate) unsafe fn description(info: *const fi_info, version: Version) -> Resu
 static OPERATIONS: fi_ops_fabric = table!(fi_ops_fabric {
     domain: |fabric, info, out, context| domain::open(Object::at(fabric), info, out, context),
     domain2: |fabric, info, out, flags, context| {
+        no_peer(flags)?;
         no_flags(flags)?;
         domain::open(Object::at(fabric), info, out, context)
     },

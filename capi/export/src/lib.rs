@@ -51,6 +51,8 @@ mod prelude {
     pub use weft_abi::*;
     pub use weft_api::{self as api, Context, Errno, Flags, PeerId, Result, Shared, headroom};
 
-    pub(crate) use crate::entry::{array, lacks, locked, no_flags, no_xpu, required, required_mut};
+    pub(crate) use crate::entry::{
+        array, lacks, locked, no_flags, no_peer, no_xpu, required, required_mut,
+    };
     pub(crate) use crate::object::{Hold, Kind, Object};
 }
