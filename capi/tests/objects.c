@@ -130,6 +130,19 @@ CASE(peer_objects_are_refused_as_invalid)
 	close_pair(&pair);
 }
 
+CASE(a_counter_has_no_default_flags)
+{
+	struct pair pair = open_pair((struct wishes){ 0 });
+	struct fid *counter = &pair.a.transmitted->fid;
+	uint64_t flags = FI_INJECT;
+
+	EQUAL(fi_control(counter, FI_SETOPSFLAG, &flags), -FI_EBADFLAGS);
+	OK(fi_control(counter, FI_GETOPSFLAG, &flags));
+	EQUAL(flags, 0);
+	OK(fi_control(counter, FI_SETOPSFLAG, &flags));
+	close_pair(&pair);
+}
+
 CASE(options_have_their_sizes_and_unknown_ones_their_code)
 {
 	struct pair pair = open_pair((struct wishes){ .caps = FI_MSG | FI_MULTI_RECV });

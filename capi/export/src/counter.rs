@@ -19,7 +19,16 @@ impl Kind for Counter {
 
     unsafe fn control(this: &Object<Self>, command: c_int, argument: *mut c_void) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { this.waiting.control::<Self>(command, argument) }
+        unsafe {
+            match command {
+                // No flag is defined for a counter.
+                FI_GETOPSFLAG => {
+                    required_mut(argument.cast::<u64>(), "arg").map(|flags| *flags = 0)
+                }
+                FI_SETOPSFLAG => no_flags(*required(argument.cast(), "arg")?),
+                _ => this.waiting.control::<Self>(command, argument),
+            }
+        }
     }
 }
 
