@@ -258,3 +258,27 @@ CASE(a_dmabuf_without_an_address_is_refused_at_any_offset)
 		EQUAL(fi_mr_regattr(pair.a.domain, &attr, FI_MR_DMABUF, &region), -FI_EINVAL);
 	close_pair(&pair);
 }
+
+CASE(a_sub_region_lies_in_its_base_and_keeps_it_open)
+{
+	struct pair pair = open_pair((struct wishes){ .caps = FI_RMA });
+	static char memory[64];
+	struct iovec part = { memory + 16, 17 };
+	struct fi_mr_attr attr = { .mr_iov = &part, .iov_count = 1, .access = FI_REMOTE_READ };
+	struct fid_mr *base, *region;
+
+	OK(fi_mr_reg(pair.a.domain, memory, 32, FI_REMOTE_WRITE, 0, 1, 0, &base, NULL));
+	attr.base_mr = base;
+	EQUAL(fi_mr_regattr(pair.a.domain, &attr, 0, &region), -FI_EINVAL);
+	part.iov_len = 16;
+	OK(fi_mr_regattr(pair.a.domain, &attr, 0, &region));
+	EQUAL(fi_close(&base->fid), -FI_EBUSY);
+	CLOSE(region);
+	CLOSE(base);
+
+	/* As in a program that never sets the field. */
+	attr.base_mr = (struct fid_mr *) 8;
+	OK(fi_mr_regattr(pair.a.domain, &attr, 0, &region));
+	CLOSE(region);
+	close_pair(&pair);
+}

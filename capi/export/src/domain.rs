@@ -4,6 +4,7 @@ use weft_api::{
     AtomicClass, AuthKey, Bind, Caps, Datatype, Info, MemoryKind, MrMode, Segment, Version,
 };
 
+use crate::base_region::Bases;
 use crate::directory::Registration;
 use crate::event_queue::EventQueue;
 use crate::fabric::{Fabric, description};
@@ -19,6 +20,8 @@ pub(crate) struct Domain {
     pub info: Info,
     /// For endpoints that bind no event queue of their own.
     pub events: Mutex<Option<Arc<dyn api::EventQueue>>>,
+    /// From API 2.0 on, which has sub-regions.
+    pub bases: Option<Bases>,
     _listed: Registration,
 }
 
@@ -59,7 +62,8 @@ pub(crate) unsafe fn open(
     };
     let domain = Object::open_named(context, |listed| {
         listed.describe(&fabric.attr, Some(info.domain.name.clone().unwrap_or_default()));
-        Ok((fid, Domain { inner, version, info, events: Mutex::default(), _listed: listed }))
+        let bases = (version >= Version::new(2, 0)).then(Bases::default);
+        Ok((fid, Domain { inner, version, info, events: Mutex::default(), bases, _listed: listed }))
     })?;
     *out = domain.using(fabric).as_ptr();
     Ok(())

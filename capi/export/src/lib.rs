@@ -17,6 +17,7 @@ mod entry;
 mod address_set;
 mod address_vector;
 mod atomic;
+mod base_region;
 mod collective;
 mod completion_queue;
 mod connection;

@@ -1,9 +1,11 @@
 //! `fid_mr`: registration, and keys in raw form, which are the eight bytes of the plain key.
 
 use std::mem::offset_of;
+use std::sync::{Once, OnceLock};
 
 use weft_api::{Bind, DmaBuf, MemoryKind, MrFlags, Registration, Resource, Segment, Version};
 
+use crate::base_region::{Base, Listed};
 use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
@@ -15,6 +17,7 @@ pub(crate) struct Region {
     inner: Arc<dyn api::MemoryRegion>,
     /// The address that peers give for the first byte.
     base: u64,
+    listed: OnceLock<Listed>,
 }
 
 pub(crate) static REGISTRATION: fi_ops_mr = table!(fi_ops_mr {
@@ -39,8 +42,11 @@ pub(crate) static REGISTRATION: fi_ops_mr = table!(fi_ops_mr {
         } else {
             offset_of!(fi_mr_attr, hmem_data)
         };
-        let attr = heap::prefix(attr, size).ok_or_else(|| crate::entry::missing("attr"))?;
-        register(domain, &attr, flags, out)
+        let mut ours = heap::prefix(attr, size).ok_or_else(|| crate::entry::missing("attr"))?;
+        if domain.bases.is_some() {
+            ours.base_mr = (*attr).base_mr;
+        }
+        register(domain, &ours, flags, out)
     },
 });
 
@@ -71,11 +77,20 @@ unsafe fn register(
             (array(attr.mr_iov, attr.iov_count, "iov")?, None)
         };
         let device = if attr.iface == MemoryKind::SYSTEM { 0 } else { attr.device.cuda as u64 };
+        let whole = base_of(domain, attr.base_mr);
+        let (kind, device) = match &whole {
+            None => (attr.iface, device),
+            Some(_) if dmabuf.is_some() => {
+                Err(Errno::EINVAL.because("FI_MR_DMABUF excludes base_mr"))?
+            }
+            Some(whole) if whole.contains(segments) => (whole.kind, whole.device),
+            Some(_) => Err(Errno::EINVAL.because("the sub-region reaches outside its base_mr"))?,
+        };
         let mut request = Registration::new(segments, attr.access)
             .with_offset(attr.offset)
             .with_key(attr.requested_key)
             .with_flags(flags - MrFlags::RETAIN)
-            .on_device(attr.iface, device);
+            .on_device(kind, device);
         request.dmabuf = dmabuf;
         headroom::charge(size_of::<Object<Region>>())?;
         let inner = domain.inner.clone().register(&request)?;
@@ -88,9 +103,26 @@ unsafe fn register(
             mem_desc: inner.descriptor(),
             key: inner.key(),
         };
-        *out = Object::open(fid, Region { inner, base }).using(domain).as_ptr();
+        let region = Object::open(fid, Region { inner, base, listed: OnceLock::new() });
+        *out = region.using(domain).as_ptr();
+        if let Some(bases) = &domain.bases {
+            region.listed.get_or_init(|| bases.list(*out, Base::new(segments, kind, device)));
+        }
+        if whole.is_some() {
+            region.using(Object::<Region>::at(attr.base_mr));
+        }
     }
     Ok(())
+}
+
+fn base_of(domain: &Domain, base_mr: *const fid_mr) -> Option<Base> {
+    let found = domain.bases.as_ref().filter(|_| !base_mr.is_null())?.find(base_mr);
+    if found.is_none() {
+        static WARNED: Once = Once::new();
+        WARNED
+            .call_once(|| tracing::warn!("base_mr is no region of this domain; it counts as NULL"));
+    }
+    found
 }
 
 impl Kind for Region {
