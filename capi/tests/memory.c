@@ -247,18 +247,6 @@ CASE(a_set_of_addresses_becomes_a_group)
 	close_pair(&pair);
 }
 
-CASE(a_dmabuf_without_an_address_is_refused_at_any_offset)
-{
-	struct pair pair = open_pair((struct wishes){ .caps = FI_RMA | FI_HMEM });
-	struct fi_mr_dmabuf buffer = { .fd = 0, .len = 4096 };
-	struct fi_mr_attr attr = { .dmabuf = &buffer, .iov_count = 1, .access = FI_REMOTE_WRITE };
-	struct fid_mr *region;
-
-	for (; buffer.offset <= 4096; buffer.offset += 4096)
-		EQUAL(fi_mr_regattr(pair.a.domain, &attr, FI_MR_DMABUF, &region), -FI_EINVAL);
-	close_pair(&pair);
-}
-
 CASE(a_sub_region_lies_in_its_base_and_keeps_it_open)
 {
 	struct pair pair = open_pair((struct wishes){ .caps = FI_RMA });

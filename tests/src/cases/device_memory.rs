@@ -386,6 +386,13 @@ fn a_dmabuf_shows_the_buffer(job: &Job) {
     }
     let mut request = node.request(&segments, REMOTE).with_flags(MrFlags::DMABUF);
     request.dmabuf = Some(dmabuf);
+    // With a null `base_addr`, the segment starts at the offset.
+    let unmapped = [weft_api::Segment { base: 4096 as *mut u8, len: 8 }];
+    let mut blind = node.request(&unmapped, REMOTE).with_flags(MrFlags::DMABUF);
+    blind.dmabuf = Some(weft_api::DmaBuf { offset: 4096, ..dmabuf });
+    // SAFETY: no peer learns of the region.
+    let refusal = unsafe { node.domain.clone().register(&blind) }.err().unwrap();
+    assert!(refusal.to_string().contains("base_addr"), "{refusal}");
     let (region, back) = (node.register(&request), node.buffer(5000));
     let remote = node.share(bare(segments[0]), &region)[job.other()].at(0, 5000);
     node.done(node.to(job.other()).read(&back, &[remote]));
