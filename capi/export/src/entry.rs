@@ -213,17 +213,6 @@ pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_panic_becomes_an_error_code() {
-        let status: c_int = guard("fi_test", || -> Result<()> { panic!("on purpose") });
-        assert_eq!(status, -Errno::EOTHER.raw());
-    }
-}
-
 /// The answer of every XPU call.
 pub(crate) fn no_xpu() -> Result<()> {
     lacks("FI_XPU is not offered")
@@ -234,5 +223,16 @@ pub(crate) fn no_peer(flags: u64) -> Result<()> {
     match flags & api::Caps::PEER.bits() {
         0 => Ok(()),
         _ => Err(Errno::EINVAL.because("objects cannot be opened with FI_PEER")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_error_code() {
+        let status: c_int = guard("fi_test", || -> Result<()> { panic!("on purpose") });
+        assert_eq!(status, -Errno::EOTHER.raw());
     }
 }
