@@ -12,6 +12,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::process::{Resource, getrlimit};
 
 use crate::{Errno, Error, Result};
 
@@ -52,6 +53,15 @@ pub fn charge_doubling<T>(len: usize, capacity: usize) -> Result<()> {
     // A slab adds a word to each item. A hash table adds a byte, and leaves one slot in eight free.
     let item = size_of::<T>() + size_of::<T>() / 7 + 8;
     if len < capacity { Ok(()) } else { charge(capacity.saturating_mul(2 * item)) }
+}
+
+/// Checks that a file may grow to `len` bytes. Past `ulimit -f` the kernel would end the process.
+pub fn check_file_size(len: u64) -> Result<()> {
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if len > limit => Err(Errno::ENOSPC
+            .because(format!("it needs a file of {len} bytes, and `ulimit -f` allows {limit}"))),
+        _ => Ok(()),
+    }
 }
 
 /// Makes room in a vector for `additional` more items.

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
-use weft_api::{Errno, Error, Result};
+use weft_api::{Errno, Error, Result, headroom};
 use weft_transport::{SharedBytes, copy_bytes};
 
 use crate::memory::Memory;
@@ -40,6 +40,8 @@ impl Segment {
 
     fn create_with(len: usize, seals: SealFlags) -> Result<(Arc<Self>, OwnedFd)> {
         let creating = |error| Error::from(error).during("creating shared memory");
+        headroom::check_file_size(len as u64)
+            .map_err(|error| error.during("creating shared memory"))?;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = fs::memfd_create("weft-shm", flags).map_err(creating)?;
         fs::ftruncate(&file, len as u64).map_err(creating)?;

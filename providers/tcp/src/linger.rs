@@ -47,7 +47,8 @@ fn drain(link: &mut Link, timeout: PeerTimeout) -> bool {
     if !link.is_open() {
         return true;
     }
-    let mut discarded = [0; 16 << 10];
+    // The caller may be on a user-level thread, whose whole stack is no larger.
+    let mut discarded = vec![0; 16 << 10];
     for _ in 0..64 {
         match link.socket().receive(&mut discarded) {
             Ok(0) => break,

@@ -13,6 +13,7 @@ pub fn cases() -> Vec<Case> {
         case!(closing_gives_everything_back, Reliable, ranks: 1),
         case!(descriptors_run_out_and_come_back, Rdm, waits: true),
         case!(memory_runs_out_and_comes_back, Rdm),
+        case!(a_limit_on_file_sizes_is_an_error, Rdm, ranks: 1, only: Some("shm")),
     ]
 }
 
@@ -54,6 +55,17 @@ fn a_flood_is_held_back(job: &Job) {
             node.barrier();
         }
     }
+}
+
+fn a_limit_on_file_sizes_is_an_error(job: &Job) {
+    let (wish, before) = (Wish::new(Caps::TAGGED), getrlimit(Limit::Fsize));
+    let info = job.offer(&wish);
+    setrlimit(Limit::Fsize, Rlimit { current: Some(MIB as u64), ..before }).unwrap();
+    let error = job.build(&wish, info.clone(), None).err().expect("its pool is larger");
+    assert_eq!(error.errno(), Errno::ENOSPC);
+    assert!(error.to_string().contains("`ulimit -f` allows 1048576"), "{error}");
+    setrlimit(Limit::Fsize, before).unwrap();
+    job.build(&wish, info, None).unwrap();
 }
 
 fn clients_come_and_go(job: &Job) {

@@ -10,7 +10,7 @@ use std::io::{Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
-use weft_api::{Address, Errno, Error, Result};
+use weft_api::{Address, Errno, Error, Result, headroom};
 
 const FORMAT_VERSION: u8 = 1;
 const INSERT: u8 = 1;
@@ -117,8 +117,10 @@ impl AddressLog {
         let writer = self.writer.as_mut();
         let writer = writer
             .ok_or_else(|| Errno::EACCES.because("the address vector is open for reading"))?;
+        let bytes = record.encode()?;
+        headroom::check_file_size(writer.metadata()?.len() + bytes.len() as u64)?;
         // One write, so that records of different processes do not interleave.
-        Ok(writer.write_all(&record.encode()?)?)
+        Ok(writer.write_all(&bytes)?)
     }
 
     /// The oldest record that has not been taken.
