@@ -176,14 +176,9 @@ fn counters_may_be_bound_after_enabling(job: &Job) {
         node.endpoint.bind(Resource::Counter(counter.clone()), kind).unwrap();
         counter
     });
-    node.barrier();
-    // A message follows the word that direct writes must end.
-    node.to(job.other()).tag(0).inject(&pattern(0, 8));
-    node.any().tag(0).get(0, 8);
+    job.barrier();
     exchange();
-    for (counter, count) in counters.iter().zip([2, 2, 1, 1]) {
-        reaches(job, counter, count);
-    }
+    counters.iter().for_each(|counter| reaches(job, counter, 1));
 }
 
 #[track_caller]

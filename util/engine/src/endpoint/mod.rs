@@ -30,7 +30,7 @@ use std::time::Instant;
 use weft_api::{Addressing, Event, EventFailure, PeerId, Result, Token};
 use weft_domain::{Events, IdMap, Resources, Upkeep};
 use weft_runtime::service::Layer;
-use weft_transport::{LinkId, Transport};
+use weft_transport::{Lease, LinkId, Transport};
 
 use self::absence::AbsentSink;
 use self::admission::Admission;
@@ -205,12 +205,18 @@ impl EndpointState {
         }
     }
 
-    /// Tells the peers that their reads and writes must take the stream from now on.
-    pub fn forbid_direct(&mut self) {
-        if self.has_plane && !self.is_connected() && self.parting.is_none() {
-            let open = Frame::Open { incarnation: self.routes.incarnation(), allows_direct: false };
-            let usable = self.links.ids().filter(|&id| self.links[id].is_usable());
-            usable.collect::<Vec<_>>().into_iter().for_each(|id| self.links.reply(id, open));
+    /// Tells the peers that their reads and writes must take the stream from now on. Each link keeps
+    /// the lease until its peer has heard that, and has no direct access under way.
+    pub fn forbid_direct(&mut self, lease: Lease) {
+        if !self.has_plane || self.is_connected() || self.parting.is_some() {
+            return;
+        }
+        let open = Frame::Open { incarnation: self.routes.incarnation(), allows_direct: false };
+        let usable = self.links.ids().filter(|&id| self.links[id].is_usable());
+        for id in usable.collect::<Vec<_>>() {
+            self.links[id].receiver.await_release(lease.clone());
+            self.links.reply(id, open);
+            self.links.reply(id, Frame::Revoke { key: 0, was_granted: true });
         }
     }
 

@@ -7,6 +7,7 @@ use weft_api::{EndpointType, Info, Protocol, Result, headroom};
 use weft_connect::{POLLING_STEP, Stopwatch, polling_pause};
 use weft_domain::{AddressVectorHandle, State, TableId};
 use weft_runtime::service::Layer;
+use weft_transport::Lease;
 
 use super::Worker;
 use super::bindings::PendingBindings;
@@ -17,7 +18,8 @@ use crate::engine::Engine;
 use crate::limits::BYTE_WINDOW;
 use crate::message::{RxContext, UnexpectedBudget};
 
-/// How long a context that closes waits for a direct transfer, before it ends the link.
+/// How long direct transfers are waited for: by a context that closes, which then ends the link,
+/// and by a counter that is bound late.
 const TRANSFER_GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
@@ -94,20 +96,32 @@ impl Instance {
         own.rx
     }
 
-    /// The same for the counters alone, when links may be open.
+    /// The same for the counters alone, when links may be open. A peer that has yet to hear of a
+    /// counter of accesses would bypass it, so this waits for the peers.
     pub fn bind_rx_counters(&self, pending: &PendingBindings) {
-        let State { endpoints: Engine { set, .. }, resources } = &mut *self.worker.lock();
-        let bindings = &mut set[self.id].state.rx;
-        let (mut own, counted) = (*bindings.own(), bindings.counts_accesses());
-        own.reporter.counter = pending.recv.counter.or(own.reporter.counter);
-        bindings.bind_own(RxBinding { counters: pending.remote, ..own });
-        if bindings.counts_accesses() && !counted {
-            set[self.id].state.forbid_direct();
+        let lease = Lease::default();
+        let unheard = lease.watch();
+        {
+            let State { endpoints: Engine { set, .. }, resources } = &mut *self.worker.lock();
+            let bindings = &mut set[self.id].state.rx;
+            let (mut own, counted) = (*bindings.own(), bindings.counts_accesses());
+            own.reporter.counter = pending.recv.counter.or(own.reporter.counter);
+            bindings.bind_own(RxBinding { counters: pending.remote, ..own });
+            let is_news = bindings.counts_accesses() && !counted;
+            if !own.shared {
+                set.worker.rx_contexts[own.rx].bind_reporter(own.reporter);
+            }
+            if !is_news {
+                return;
+            }
+            set[self.id].state.forbid_direct(lease);
             set.flush_output(resources, self.id);
         }
-        if !own.shared {
-            set.worker.rx_contexts[own.rx].bind_reporter(own.reporter);
-        }
+        let mut waited = None;
+        self.worker.linger(|_, now| {
+            let waited = waited.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
+            (unheard.strong_count() > 0 && waited < TRANSFER_GRACE).then(|| polling_pause(waited))
+        });
     }
 
     pub fn enable(&self) -> Result<()> {

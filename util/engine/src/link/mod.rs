@@ -62,6 +62,9 @@ impl Peer {
 pub struct Serial(u64);
 
 impl Serial {
+    /// No link has it.
+    pub const NONE: Self = Self(0);
+
     pub fn is_before(self, other: Self) -> bool {
         self.0 < other.0
     }

@@ -31,10 +31,31 @@ impl Pool {
     #[inline]
     pub fn give(&mut self, mut bytes: Vec<u8>) {
         let capacity = bytes.capacity();
-        if capacity >= SMALLEST && self.kept + capacity <= KEPT_BYTES {
+        if capacity >= SMALLEST && (self.kept + capacity <= KEPT_BYTES || self.evict(capacity)) {
             bytes.clear();
             self.kept += capacity;
             self.spare[capacity.ilog2() as usize].push(bytes);
         }
+    }
+
+    /// Drops a larger vector, which may never be asked for again. Says whether there was one.
+    #[cold]
+    fn evict(&mut self, capacity: usize) -> bool {
+        let mut larger = self.spare.iter_mut().skip(capacity.ilog2() as usize + 1).rev();
+        larger.find_map(Vec::pop).inspect(|dropped| self.kept -= dropped.capacity()).is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_vectors_make_way_for_short_ones() {
+        let mut pool = Pool::default();
+        (0..3).for_each(|_| pool.give(Vec::with_capacity(1 << 20)));
+        assert_eq!(pool.kept, KEPT_BYTES);
+        pool.give(Vec::with_capacity(64));
+        assert_eq!(pool.kept, (1 << 20) + 64);
     }
 }

@@ -14,7 +14,7 @@ use super::{
     UnexpectedBudget, entry_for,
 };
 use crate::completion::{EndpointId, NO_SOURCE, RxBinding, RxBindings};
-use crate::link::{Credits, Links};
+use crate::link::{Credits, Links, Serial};
 use crate::memory::{Pool, take};
 use crate::wire::{Envelope, Frame, Violation};
 
@@ -303,6 +303,10 @@ impl Matcher<'_> {
         match (fate, outcome) {
             (Fate::Waiting(rx, slot), outcome) => {
                 let message = self.contexts[rx].unexpected.get_mut(slot).expect("it is waiting");
+                if outcome.is_err() {
+                    // Its sender has had a verdict, and must get no second one.
+                    message.origin.serial = Serial::NONE;
+                }
                 message.content = match outcome {
                     Ok(()) => Content::Payload(payload),
                     Err(_) => Content::Announcement { send, grant: Vec::new(), arrival: None },
