@@ -13,7 +13,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(eight_pollers_lose_nothing, Rdm),
         case!(eight_sleepers_lose_nothing, Rdm),
-        case!(twenty_threads_take_turns, Rdm),
+        case!(twenty_threads_take_turns, Rdm, waits: true),
         case!(a_forked_child_has_threads_of_its_own, Rdm, ranks: 1),
     ]
 }
@@ -105,8 +105,9 @@ fn eight_sleepers_lose_nothing(job: &Job) {
     hammer(job, true);
 }
 
-/// Threads that all stay alive use a node's endpoint in turn, twice each. A turn is long enough
-/// for the lock to favour its thread, so the next one has to take that away.
+/// Threads that all stay alive use a node's endpoint in turn, twice each. In the first lap there is
+/// a pause after each, in which the service thread takes the lock's bias back, so that each thread
+/// earns it. In the second they take it from each other, which soon makes it hard to earn.
 fn take_turns(node: &Node, peer: PeerId, threads: usize) {
     let (job, seat) = (node.job, node.seat_for(node.endpoint.clone(), node.queue.clone()));
     let change = Barrier::new(threads);
@@ -114,11 +115,12 @@ fn take_turns(node: &Node, peer: PeerId, threads: usize) {
         let node = Node::at(job, &seat);
         for turn in 0..2 * threads {
             if turn % threads == thread {
-                (0..3000).for_each(|_| node.progress());
+                (0..600).for_each(|_| node.progress());
                 let (out, back) = (node.payload(turn, 100), node.buffer(100));
                 let post = node.with(peer).tag(0);
                 node.all_done([post.recv(&back), post.send(&out)]);
                 back.holds(turn);
+                std::thread::sleep(millis(if turn < threads { 50 } else { 0 }));
             }
             change.wait();
         }

@@ -36,7 +36,7 @@ fn each_of_many_idle_endpoints_answers_and_posts(job: &Job) {
     let crowd = [(); CROWD].map(|()| node.sibling(&node.info, &[]));
     let members = crowd.each_ref().map(|member| node.introduce(member)[1]);
     let waiters = [Manner::Polls, Manner::Sleeps].map(|manner| Waiter::new(&node, manner));
-    let idle = || (0..1500).for_each(|_| node.progress());
+    let idle = || (0..600).for_each(|_| node.progress());
     // The first round makes the links, which the second finds idle.
     for (seed, at) in (0..CROWD).chain(0..CROWD).enumerate() {
         let len = if seed % 5 == 4 { ANNOUNCED.min(job.options.largest) } else { 8 };
