@@ -37,7 +37,9 @@ impl Attendance {
 
     /// The serials of the workers that were woken, or have a watched descriptor that is readable.
     pub fn take_prompts(&self) -> Vec<u64> {
-        let woken = take(&mut *self.woken.lock().unwrap_or_else(PoisonError::into_inner));
+        // The list keeps its memory, so that an application's call need allocate none.
+        let woken: Vec<_> =
+            self.woken.lock().unwrap_or_else(PoisonError::into_inner).drain(..).collect();
         let woken = woken.iter().filter(|worker| worker.is_woken.swap(false, AcqRel));
         woken.map(|worker| worker.serial).chain(self.task.readable()).collect()
     }

@@ -4,9 +4,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crossbeam_utils::CachePadded;
 use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
-use thread_local::ThreadLocal;
+use weft_runtime::PerThread;
 
 use crate::backend::Placement;
 
@@ -27,7 +26,7 @@ impl<T> ReadMostly<T> {
 /// Things of devices that are lent and never destroyed. Each thread has a free list, and looks in
 /// the others only before it makes a new thing. So there are about as many as were ever in use at once.
 pub struct Pool<T: Send> {
-    lists: ThreadLocal<CachePadded<FreeList<T>>>,
+    lists: PerThread<FreeList<T>>,
     made: AtomicUsize,
 }
 
@@ -40,7 +39,7 @@ pub struct FreeList<T> {
 
 impl<T: Send> Pool<T> {
     pub const fn new() -> Self {
-        Self { lists: ThreadLocal::new(), made: AtomicUsize::new(0) }
+        Self { lists: PerThread::new(), made: AtomicUsize::new(0) }
     }
 
     /// Gives a thing, and the list to return it to.
@@ -49,9 +48,9 @@ impl<T: Send> Pool<T> {
         placement: Placement,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<(T, &FreeList<T>), E> {
-        let empty = || FreeList { idle: Mutex::default(), lent: AtomicUsize::new(0) }.into();
+        let empty = || FreeList { idle: Mutex::default(), lent: AtomicUsize::new(0) };
         let own = self.lists.get_or(empty);
-        let idle = [own].into_iter().chain(&self.lists).find_map(|list| list.take(placement));
+        let idle = [own].into_iter().chain(self.lists.iter()).find_map(|list| list.take(placement));
         let thing =
             idle.map_or_else(|| make().inspect(|_| _ = self.made.fetch_add(1, Relaxed)), Ok)?;
         own.lent.fetch_add(1, Relaxed);

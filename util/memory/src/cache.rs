@@ -8,11 +8,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use crossbeam_utils::CachePadded;
 use crossbeam_utils::sync::ShardedLock;
 use hashbrown::HashMap;
-use thread_local::ThreadLocal;
 use weft_api::{Errno, MemoryKind, Result, headroom};
+use weft_runtime::PerThread;
 use weft_runtime::service::{self, Task, TaskHandle};
 
 use crate::changes::{self, Audience, Discarded};
@@ -113,7 +112,7 @@ struct State<T> {
 pub struct Cache<T> {
     limits: Limits,
     state: ShardedLock<State<T>>,
-    hits: ThreadLocal<CachePadded<AtomicU64>>,
+    hits: PerThread<AtomicU64>,
     allocations: Allocations,
     this: Weak<Self>,
     /// Made with the first entry for device memory.
@@ -137,7 +136,7 @@ impl<T: Send + Sync + 'static> Cache<T> {
         let cache = Arc::new_cyclic(|this| Self {
             limits,
             state: ShardedLock::new(state),
-            hits: ThreadLocal::new(),
+            hits: PerThread::new(),
             allocations,
             this: this.clone(),
             sweeper: OnceLock::new(),
@@ -186,7 +185,7 @@ impl<T: Send + Sync + 'static> Cache<T> {
     fn find(&self, request: &Request) -> Option<Arc<T>> {
         let suits =
             |entry: &Entry<T>| entry.rights == request.rights && entry.origin == request.origin;
-        let (hits, mut vouched) = (self.hits.get_or_default(), false);
+        let (hits, mut vouched) = (self.hits.get_or(AtomicU64::default), false);
         loop {
             monitor::settle();
             changes::apply();

@@ -9,13 +9,11 @@
 //! | `registrar` | Registers the application's regions, and finds a registration for any buffer |
 //! | `region`, `bounce` | A region as the device has it; slots for short buffers that have none |
 //! | `wire`, `retired`, `open_keys` | Keys and grants; the device's keys that peers may still hold; those in use |
-//! | `per_thread` | Keeps the threads that share a region or a domain apart |
 
 mod bounce;
 mod exposed;
 mod in_flight;
 mod open_keys;
-mod per_thread;
 mod region;
 mod registrar;
 mod retired;

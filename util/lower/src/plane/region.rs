@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, Weak};
 use crossbeam_utils::CachePadded;
 use slab::Slab;
 use weft_api::{Access, Descriptor, MemoryRegion, RemoteSegment, Result, Segment, Window};
+use weft_runtime::PerThread;
 use weft_transport::{GRANT_LIMIT, Lease, RegionSegment, Registered};
 
 use super::open_keys::Listing;
-use super::per_thread::PerThread;
 use super::retired::Retired;
 use super::wire::{Grant, Key, REMOTE};
 

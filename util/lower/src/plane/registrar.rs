@@ -8,11 +8,11 @@ use weft_api::{
     Access, Caps, Errno, Info, MemoryRegion, MrFlags, MrMode, Placement, Protocol, Registration,
     RemoteSegment, Result, Segment, Threading,
 };
+use weft_runtime::PerThread;
 use weft_transport::{Intent, Local, Path, RegionSegment, Registered, Remote};
 
 use super::bounce::{Bounce, BouncePool};
 use super::open_keys::OpenKeys;
-use super::per_thread::PerThread;
 use super::region::{Pinned, Region};
 use super::retired::Retired;
 use super::wire::{Grant, Key, REMOTE};

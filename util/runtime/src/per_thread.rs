@@ -39,15 +39,21 @@ thread_local! {
     static PLACE: Place = Place::take();
 }
 
+/// A value for each thread, which several may come to share.
 pub struct PerThread<T>([OnceLock<Box<CachePadded<T>>>; PLACES]);
 
 impl<T> Default for PerThread<T> {
     fn default() -> Self {
-        Self([const { OnceLock::new() }; PLACES])
+        Self::new()
     }
 }
 
 impl<T> PerThread<T> {
+    /// With no value yet.
+    pub const fn new() -> Self {
+        Self([const { OnceLock::new() }; PLACES])
+    }
+
     /// This thread's, which is made at its first use.
     #[inline]
     pub fn get_or(&self, make: impl FnOnce() -> T) -> &T {
