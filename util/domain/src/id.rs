@@ -1,6 +1,7 @@
 //! The names of a domain's objects. None is given out twice, so an object keeps its name when its
 //! worker joins another, and a stale name leads nowhere.
 
+use std::hint::cold_path;
 use std::num::NonZeroU64;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
@@ -43,6 +44,8 @@ impl IdSource {
 /// A worker's objects of one kind. A lookup costs about as much as indexing a vector, and no two
 /// objects share a cache line, though one thread may have opened those of many workers.
 pub struct IdMap<T> {
+    /// Most workers have one of a kind, which is found here with two loads fewer.
+    first: Slot<T>,
     /// Open addressing. Their number is zero or a power of two, and at least half are empty.
     slots: Box<[Slot<T>]>,
     len: usize,
@@ -52,7 +55,7 @@ type Slot<T> = Option<(Id, Box<CachePadded<T>>)>;
 
 impl<T> Default for IdMap<T> {
     fn default() -> Self {
-        Self { slots: Box::default(), len: 0 }
+        Self { first: None, slots: Box::default(), len: 0 }
     }
 }
 
@@ -68,6 +71,11 @@ impl<T> IdMap<T> {
     }
 
     #[inline(always)]
+    fn is_first(&self, id: Id) -> bool {
+        matches!(self.first, Some((known, _)) if known == id)
+    }
+
+    #[inline(always)]
     fn wrap(&self, place: usize) -> usize {
         place & self.slots.len().wrapping_sub(1)
     }
@@ -75,32 +83,39 @@ impl<T> IdMap<T> {
     /// The slot that has the id, or else the empty one where it would go.
     #[inline(always)]
     fn place(&self, id: Id) -> usize {
-        let home = self.wrap(id.to_bits() as usize);
-        match self.slots.get(home) {
-            Some(Some((known, _))) if *known == id => home,
-            _ => self.search(id, home),
-        }
+        self.find(id).unwrap_or_else(|empty| empty)
     }
 
-    #[cold]
-    #[inline(never)]
-    fn search(&self, id: Id, mut place: usize) -> usize {
-        while matches!(self.slots.get(place), Some(Some((known, _))) if *known != id) {
+    /// The same, saying which. It makes no call, so that a fast path need save no registers.
+    #[inline(always)]
+    fn find(&self, id: Id) -> Result<usize, usize> {
+        let mut place = self.wrap(id.to_bits() as usize);
+        while let Some(Some((known, _))) = self.slots.get(place) {
+            if *known == id {
+                return Ok(place);
+            }
+            cold_path();
             place = self.wrap(place + 1);
         }
-        place
+        Err(place)
     }
 
     /// The object with that name, if it is here.
     #[inline(always)]
     pub fn get(&self, id: Id) -> Option<&T> {
-        Some(&self.slots.get(self.place(id))?.as_ref()?.1)
+        match &self.first {
+            Some((known, value)) if *known == id => Some(value),
+            _ => Some(&self.slots.get(self.find(id).ok()?)?.as_ref()?.1),
+        }
     }
 
     /// The same, to change it.
     #[inline(always)]
     pub fn get_mut(&mut self, id: Id) -> Option<&mut T> {
-        let place = self.place(id);
+        if self.is_first(id) {
+            return Some(&mut self.first.as_mut()?.1);
+        }
+        let place = self.find(id).ok()?;
         Some(&mut self.slots.get_mut(place)?.as_mut()?.1)
     }
 
@@ -111,24 +126,40 @@ impl<T> IdMap<T> {
     }
 
     fn put(&mut self, id: Id, value: Box<CachePadded<T>>) {
-        if 2 * self.len >= self.slots.len() {
+        if self.get(id).is_some() {
+            return;
+        }
+        self.len += 1;
+        if self.first.is_none() {
+            self.first = Some((id, value));
+            return;
+        }
+        if 2 * self.len > self.slots.len() {
             let larger = (0..(2 * self.slots.len()).max(8)).map(|_| None).collect();
-            let old = std::mem::replace(self, Self { slots: larger, len: 0 });
-            self.absorb(old);
+            for entry in std::mem::replace(&mut self.slots, larger).into_iter().flatten() {
+                self.settle(entry);
+            }
         }
-        let place = self.place(id);
-        if self.slots[place].is_none() {
-            (self.slots[place], self.len) = (Some((id, value)), self.len + 1);
-        }
+        self.settle((id, value));
+    }
+
+    fn settle(&mut self, entry: (Id, Box<CachePadded<T>>)) {
+        let place = self.place(entry.0);
+        self.slots[place] = Some(entry);
     }
 
     /// Takes over all that another has.
     pub fn absorb(&mut self, other: Self) {
-        other.slots.into_iter().flatten().for_each(|(id, value)| self.put(id, value));
+        let entries = other.first.into_iter().chain(other.slots.into_iter().flatten());
+        entries.for_each(|(id, value)| self.put(id, value));
     }
 
     /// Takes an object out.
     pub fn remove(&mut self, id: Id) -> Option<T> {
+        if let Some((_, value)) = self.first.take_if(|first| first.0 == id) {
+            self.len -= 1;
+            return Some(value.into_inner());
+        }
         let mut place = self.place(id);
         let (_, value) = self.slots.get_mut(place)?.take()?;
         self.len -= 1;
@@ -136,19 +167,21 @@ impl<T> IdMap<T> {
         loop {
             place = self.wrap(place + 1);
             let Some(later) = self.slots[place].take() else { return Some(value.into_inner()) };
-            let better = self.place(later.0);
-            self.slots[better] = Some(later);
+            self.settle(later);
         }
     }
 
     /// All of them, in no order.
     pub fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
-        self.slots.iter().flatten().map(|(id, value)| (*id, &***value))
+        self.first.iter().chain(self.slots.iter().flatten()).map(|(id, value)| (*id, &***value))
     }
 
     /// The same, to change them.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (Id, &mut T)> {
-        self.slots.iter_mut().flatten().map(|(id, value)| (*id, &mut ***value))
+        self.first
+            .iter_mut()
+            .chain(self.slots.iter_mut().flatten())
+            .map(|(id, value)| (*id, &mut ***value))
     }
 }
 

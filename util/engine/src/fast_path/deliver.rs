@@ -227,21 +227,28 @@ fn consecutive(
 pub fn cells(endpoint: &mut EndpointMut<'_>, id: LinkId, cells: &[Cell]) -> usize {
     let Some(bits) = cells.first().and_then(HeaderBits::of_cell) else { return 0 };
     let mut messages = 0;
-    with_batch(endpoint, id, bits, |batch| {
-        let Some(queue) = qualify::only_queue(batch.reporter) else {
-            return false;
-        };
-        if !batch.indexed.is_empty() {
-            return false;
-        }
-        let implied = if batch.reporter.selective { Flags::empty() } else { Flags::COMPLETION };
-        let fill = if bits.has_data() { fill_from_cells::<true> } else { fill_from_cells::<false> };
-        let queue = &mut batch.resources[queue];
-        messages = fill(cells, batch.fifo.items(), queue, &(bits, batch.sender, implied));
-        batch.fifo.discard(messages);
-        batch.credits.owe(Credits { bytes: 0, messages });
-        messages > 0
-    });
+    with_batch(
+        endpoint,
+        id,
+        bits,
+        #[inline(always)]
+        |batch| {
+            let Some(queue) = qualify::only_queue(batch.reporter) else {
+                return false;
+            };
+            if !batch.indexed.is_empty() {
+                return false;
+            }
+            let implied = if batch.reporter.selective { Flags::empty() } else { Flags::COMPLETION };
+            let fill =
+                if bits.has_data() { fill_from_cells::<true> } else { fill_from_cells::<false> };
+            let queue = &mut batch.resources[queue];
+            messages = fill(cells, batch.fifo.items(), queue, &(bits, batch.sender, implied));
+            batch.fifo.discard(messages);
+            batch.credits.owe(Credits { bytes: 0, messages });
+            messages > 0
+        },
+    );
     messages
 }
 

@@ -1,35 +1,42 @@
-//! A value that is replaced now and then, and read without a lock.
+//! A value that is seldom replaced, and read without a lock.
 
-use std::ptr;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex};
-
-use super::locked;
+use std::hint::cold_path;
+use std::sync::OnceLock;
 
 /// Earlier values stay until it is dropped, since a reader may still be using one.
 pub struct Latest<T> {
-    /// Null, or one of `all`.
-    newest: AtomicPtr<T>,
-    all: Mutex<Vec<Arc<T>>>,
+    value: OnceLock<T>,
+    successor: OnceLock<Box<Self>>,
 }
 
 impl<T> Default for Latest<T> {
     fn default() -> Self {
-        Self { newest: AtomicPtr::new(ptr::null_mut()), all: Mutex::default() }
+        Self { value: OnceLock::new(), successor: OnceLock::new() }
     }
 }
 
 impl<T> Latest<T> {
     #[inline(always)]
-    pub fn get(&self) -> Option<&T> {
-        // SAFETY: `all` keeps the value for as long as `self`, and lends it only shared.
-        unsafe { self.newest.load(Acquire).as_ref() }
+    fn last(&self) -> &Self {
+        let mut last = self;
+        while let Some(next) = last.successor.get() {
+            cold_path();
+            last = next;
+        }
+        last
     }
 
+    #[inline(always)]
+    pub fn get(&self) -> Option<&T> {
+        self.last().value.get()
+    }
+
+    /// Calls must not overlap.
     pub fn set(&self, value: T) {
-        let (mut all, value) = (locked(&self.all), Arc::new(value));
-        all.push(value.clone());
-        self.newest.store(Arc::as_ptr(&value).cast_mut(), Release);
+        let last = self.last();
+        if let Err(value) = last.value.set(value) {
+            let next = Box::new(Self { value: value.into(), successor: OnceLock::new() });
+            assert!(last.successor.set(next).is_ok(), "two values were set at once");
+        }
     }
 }
