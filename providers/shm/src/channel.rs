@@ -3,10 +3,14 @@
 //! A record holds bytes of the stream, or names a piece of the sender's pool and holds the bytes
 //! that come before it. Long bodies go in pieces, so the receiver copies one out while the sender
 //! copies the next in.
+//!
+//! A burst that fills the ring of a peer which is not running goes on in the pool, in an *overflow*.
+//! The peer then gets all of it in one turn on its core.
 
 #![forbid(unsafe_code)]
 
 use std::hint::cold_path;
+use std::ops::Range;
 use std::sync::Arc;
 
 use weft_transport::{Cell, LinkId, SharedBytes, Sink};
@@ -32,6 +36,8 @@ pub const SEGMENT_LEN: usize = 2 * RING;
 /// Longer runs of bytes go through the pool.
 const INLINE_LIMIT: usize = 1024 + ring::SHORT;
 const PIECE_LIMIT: usize = 16 << 10;
+/// With the ring, an overflow holds 1,500 messages of 8 bytes.
+const OVERFLOW_LIMIT: usize = 32 << 10;
 /// How much of the pool a sender prefetches for its next write.
 const WRITE_PREFETCH: usize = 4 << 10;
 /// How much of a piece its receiver prefetches before it knows where the bytes go.
@@ -49,6 +55,8 @@ const BYTES: u16 = 0;
 const PIECE: u16 = 1;
 /// A piece that was written past the cache.
 const COLD_PIECE: u16 = 2;
+/// An open record, whose count is the length of its piece.
+const OVERFLOW: u16 = 3;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -147,6 +155,8 @@ pub struct Channel {
     next_timing: u64,
     /// How much we had written when the peer was last heard.
     written_when_heard: u64,
+    /// Where in the pool the last overflow starts, and its part that is still free.
+    overflow: (usize, Range<usize>),
 }
 
 impl Channel {
@@ -161,6 +171,7 @@ impl Channel {
             speeds: Speeds::default(),
             leases: Leases::new(link),
             written_when_heard: 0,
+            overflow: (0, 0..0),
         }
     }
 
@@ -252,7 +263,7 @@ impl Channel {
     #[inline]
     pub fn write_whole(&mut self, head: &[u8], body: SharedBytes<'_>) -> bool {
         let len = head.len() + body.len();
-        let fits = len <= INLINE_LIMIT && self.outgoing.fits(len);
+        let fits = len <= INLINE_LIMIT && self.outgoing.has_line() && self.outgoing.fits(len);
         if fits {
             self.outgoing.push(BYTES, head, body);
         }
@@ -271,6 +282,9 @@ impl Channel {
     ) -> usize {
         if !self.outgoing.has_line() {
             self.time_line_transfer();
+            if self.write_overflow(own, pool, head, body) {
+                return head.len() + body.len();
+            }
         }
         let (head, body) =
             if head.len() > HEAD_LIMIT { (&[][..], head.into()) } else { (head, body) };
@@ -299,6 +313,41 @@ impl Channel {
             self.outgoing.push(BYTES, head, body.take(taken - head.len()));
         }
         taken
+    }
+
+    /// Writes all of a short frame to the overflow, or nothing. One begins only for a peer that has
+    /// read nothing since it last spoke: one that is reading is better left to set the pace.
+    fn write_overflow(
+        &mut self,
+        own: &EndpointSegment,
+        pool: &mut Pool,
+        head: &[u8],
+        body: SharedBytes<'_>,
+    ) -> bool {
+        let (len, is_open) = (head.len() + body.len(), self.outgoing.is_open());
+        if len > ring::SHORT {
+            return false;
+        }
+        if !is_open {
+            self.reclaim(pool);
+            let is_idle = self.outgoing.consumed() == self.written_when_heard;
+            let has_last_line = !self.outgoing.has_line() && self.outgoing.fits(len);
+            let begins = is_idle && has_last_line && pool.is_half_free();
+            let room = begins.then(|| self.reserve(pool, OVERFLOW_LIMIT));
+            let Some((start, room)) = room.flatten() else { return false };
+            self.overflow = (start, start..start + room);
+        }
+        let (start, free) = &mut self.overflow;
+        if len > free.len() {
+            return false;
+        }
+        own.pool.copy_in(free.start, head.into());
+        own.pool.copy_in(free.start + head.len(), body);
+        free.start += len;
+        if !is_open {
+            self.outgoing.push_open(OVERFLOW, (*start as u64).to_ne_bytes(), len);
+        }
+        !is_open || self.outgoing.raise(free.start - *start)
     }
 
     /// Reads the peer's position and times that, unless little has been written since.
@@ -385,6 +434,16 @@ impl Channel {
         self.incoming.pop(|kind, content| unpack(pool, speeds, kind, content, sink))
     }
 
+    #[cold]
+    fn read_overflow(&mut self, sink: &mut impl Reader) -> Result<(), Malformed> {
+        self.incoming.pop_open(|start, len| {
+            let start = u64::from_ne_bytes(start);
+            start.checked_add(len).filter(|&end| end <= pool::LEN as u64).ok_or(Malformed)?;
+            self.peer.pool.lend(start as usize, len as usize, |bytes| sink.take(None, bytes));
+            Ok(())
+        })
+    }
+
     /// Reads on after the first `records`. Short ones go together, which costs the sink far less.
     #[inline(never)]
     fn read_more(
@@ -401,6 +460,8 @@ impl Channel {
                 |lines: &[u8]| sink.take_cells(<[Cell]>::ref_from_bytes(lines).unwrap_or_default());
             records += if next.is_line(BYTES) {
                 self.incoming.pop_lines(BYTES, RUN_LIMIT, together).max(1)
+            } else if next.is_line(OVERFLOW) {
+                self.read_overflow(&mut sink).map(|()| 1)?
             } else {
                 self.read_one(&mut sink).map(|_| 1)?
             };

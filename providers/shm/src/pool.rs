@@ -34,7 +34,7 @@ impl Pool {
         Self { free: (0..CHUNKS).rev().collect(), holders: [0; CHUNKS], scarce_leases: 0 }
     }
 
-    fn is_half_free(&self) -> bool {
+    pub fn is_half_free(&self) -> bool {
         self.free.len() > CHUNKS / 2
     }
 

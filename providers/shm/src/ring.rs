@@ -5,6 +5,9 @@
 //! consumer knows that it is new. The consumer never writes to records, and the producer reads
 //! the consumer's position only when it seems to be out of room.
 //!
+//! The exception is an *open* record. It has a count after its content, which the producer raises
+//! until the consumer closes it.
+//!
 //! | Offset | Content | Writer |
 //! |---|---|---|
 //! | 0 | Lines consumed so far | consumer |
@@ -31,6 +34,10 @@ const WAKEUP_REQUESTED: usize = APART + 8;
 pub const SPARE: usize = APART + LINE;
 const RECORDS: usize = 2 * APART;
 const HEADER: usize = 8;
+
+/// Where in its line an open record has its count, and the bit that closes that.
+const COUNT: usize = LINE - 8;
+const CLOSED: u64 = 1 << 63;
 
 /// In a burst the writer prefetches the lines this far ahead, so that several move between the cores
 /// at once. There are two distances, since a reader that has caught up takes the nearest lines back.
@@ -107,11 +114,13 @@ pub struct Producer<M, const LINES: usize> {
     consumed: u64,
     /// Lines before this position may still start with content from the lap before.
     content_until: u64,
+    /// The last open record.
+    open: Option<Cursor<LINES>>,
 }
 
 impl<M: Memory, const LINES: usize> Producer<M, LINES> {
     pub fn new(memory: M) -> Self {
-        Self { memory, next: Cursor::default(), consumed: 0, content_until: 0 }
+        Self { memory, next: Cursor::default(), consumed: 0, content_until: 0, open: None }
     }
 
     /// How many lines have been written.
@@ -138,10 +147,33 @@ impl<M: Memory, const LINES: usize> Producer<M, LINES> {
         LINES - (self.next.position - self.consumed) as usize
     }
 
-    /// Whether a record of one line is known to fit.
+    /// Whether a record of one line is known to fit, and to leave a line for an open one.
     #[inline(always)]
     pub fn has_line(&self) -> bool {
-        self.free_lines() > 0 && self.next.index < LINES
+        self.free_lines() > 1 && self.next.index < LINES
+    }
+
+    /// Appends an open record, for which a line is free.
+    pub fn push_open(&mut self, kind: u16, content: [u8; 8], count: usize) {
+        self.open = Some(self.next);
+        self.memory.store(self.next.offset() + COUNT, count as u64, Relaxed);
+        self.push(kind, &content, [][..].into());
+    }
+
+    /// Whether the newest record is an open one that is not known to be consumed.
+    pub fn is_open(&self) -> bool {
+        let is_newest = |open: Cursor<LINES>| open.position + 1 == self.next.position;
+        self.open.is_some_and(is_newest) && self.consumed < self.next.position
+    }
+
+    /// Raises that record's count. Returns false if the consumer has closed it with the old one.
+    pub fn raise(&mut self, count: usize) -> bool {
+        // Pairs with the acquire in `Consumer::pop_open`.
+        let is_closed = |open: &mut Cursor<LINES>| {
+            self.memory.swap(open.offset() + COUNT, count as u64, Release) & CLOSED != 0
+        };
+        self.open.take_if(is_closed);
+        self.open.is_some()
     }
 
     /// Whether a record of that much content is known to fit.
@@ -290,6 +322,17 @@ impl<M: Memory, const LINES: usize> Consumer<M, LINES> {
         )?;
         self.consume(lines);
         Ok(true)
+    }
+
+    /// Closes the next record, which is an open one, and hands `reader` its content and count.
+    pub fn pop_open(
+        &mut self,
+        reader: impl FnOnce([u8; 8], u64) -> Result<(), Malformed>,
+    ) -> Result<(), Malformed> {
+        let count = self.memory.fetch_or(self.next.offset() + COUNT, CLOSED, Acquire);
+        reader(self.memory.load(self.next.offset() + HEADER, Relaxed).to_ne_bytes(), count)?;
+        self.consume(1);
+        Ok(())
     }
 
     /// Shows `reader` the next record, if it is of one line and of that kind, and leaves it there.

@@ -53,6 +53,21 @@ fn bytes_of_every_size_arrive_in_order_both_ways() {
 }
 
 #[test]
+fn a_burst_to_a_peer_that_is_not_running_goes_on_past_the_ring() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let ((ab, ba), bytes) = (a.link_to(&mut b), noise(2000 * 24));
+    for (round, frames) in [2000, 200, 1000].into_iter().enumerate() {
+        let taken = bytes.chunks(24).take(frames).take_while(|frame| a.write(ab, frame) == 24);
+        let taken = taken.count();
+        assert_eq!(taken, frames.min(187 + (32 << 10) / 24));
+        b.poll_until(|log| log.received.get(&ba).is_some_and(|it| it.len() == 24 * taken));
+        assert!(b.log.received.insert(ba, Vec::new()).unwrap() == bytes[..24 * taken]);
+        assert_eq!(b.write(ba, &[0]), 1);
+        a.poll_until(|log| log.received.get(&ab).is_some_and(|it| it.len() > round));
+    }
+}
+
+#[test]
 fn peers_that_never_read_cannot_stop_another() {
     let mut hub = Node::new();
     let mut stalled: Vec<_> = (0..10).map(|_| Node::new()).collect();

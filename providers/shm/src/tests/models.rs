@@ -135,6 +135,30 @@ fn records_that_are_read_where_they_lie_are_whole_and_not_yet_overwritten() {
 }
 
 #[test]
+fn what_an_open_record_accepts_is_read_once_and_whole() {
+    explore(|| {
+        let ((mut producer, mut consumer), pool) = (ring::<2>(), Modelled::new(32));
+        let written = pool.clone();
+        written.store(0, 1, Relaxed);
+        producer.push_open(0, [0; 8], 1);
+        let sender = thread::spawn(move || {
+            let appends = |&count: &usize| {
+                written.store(8 * (count - 1), count as u64, Relaxed);
+                producer.is_open() && producer.raise(count)
+            };
+            (2..=3).filter(appends).last().unwrap_or(1) as u64
+        });
+        let mut words = Vec::new();
+        let read = |_, count| {
+            words.extend((0..count as usize).map(|at| pool.load(8 * at, Relaxed)));
+            Ok(())
+        };
+        consumer.pop_open(read).unwrap();
+        assert_eq!(words, Vec::from_iter(1..=sender.join().unwrap()));
+    });
+}
+
+#[test]
 fn old_content_never_passes_for_a_header() {
     explore(|| {
         let (mut producer, mut consumer) = ring::<2>();
