@@ -10,6 +10,9 @@ use weft_transport::SharedBytes;
 
 use super::direct::{self, DirectTransfers};
 
+/// What the provider is asked to keep of packets that have no receive. Only it holds senders back.
+const UNREAD_BYTES: usize = 64 << 20;
+
 /// The most bytes in a packet.
 pub const PACKET_LIMIT: usize = 16 << 10;
 pub const RECEIVES: usize = 64;
@@ -59,7 +62,9 @@ impl ForeignEndpoint {
         let (addresses, receives) = (Some(&peers), Some(&*queue));
         let bindings = Bindings { addresses, events: None, transmits: &queue, receives };
         let layout = Layout { receives: RECEIVES, sends: SENDS, capacity: PACKET_LIMIT };
-        let slots = domain.endpoint(info, Token(0), bindings)?.with_slots(domain, layout, 0)?;
+        let mut info = info.clone();
+        info.rx.total_buffered_recv = info.rx.total_buffered_recv.min(UNREAD_BYTES);
+        let slots = domain.endpoint(&info, Token(0), bindings)?.with_slots(domain, layout, 0)?;
         let posted = VecDeque::with_capacity(RECEIVES);
         let mut endpoint =
             Self { direct: None, slots, queue, peers, posted, arrived: 0, keys: [0; SENDS] };

@@ -181,6 +181,15 @@ impl RegionMemory {
         self.0.host_runs(0).for_each(|run| RegionRun(run).append_to(bytes));
     }
 
+    /// The same for memory of any kind.
+    pub fn load(&self, bytes: &mut Vec<u8>) -> Result<()> {
+        if !self.is_host() {
+            return self.0.load(bytes);
+        }
+        self.append_to(bytes);
+        Ok(())
+    }
+
     /// Whether no element of that size would straddle two segments.
     pub fn holds_whole_elements(&self, size: usize) -> bool {
         self.0.runs(0).all(|(run, _)| run.len.is_multiple_of(size))

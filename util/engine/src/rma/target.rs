@@ -201,12 +201,32 @@ impl Target<'_> {
                 self.regions.windows(&span).for_each(|window| window.append_to(bytes));
                 self.count(id, remote, &span, Flags::RMA | Flags::REMOTE_READ, false);
             }
+            Ok(span) if replies.may_copy(len) => self.read_device(id, remote, &span),
             Ok(span) => {
                 let counters = self.rx.own().counters;
                 replies.push_read(self.long.add_read(span, counters, len), len);
             }
             Err(errno) => replies.answer(Err(errno)),
         }
+    }
+
+    /// Answers a short read at once, since its initiator holds no atomic back for it.
+    #[cold]
+    fn read_device(&mut self, id: LinkId, remote: &Remote, span: &Span) {
+        let mut result = self.pool.take(remote.len);
+        let loaded = self.regions.windows(span).try_for_each(|window| window.load(&mut result));
+        let replies = self.links.replies(id);
+        match loaded {
+            Ok(()) => {
+                replies.push(Frame::Reply { len: remote.len }).extend_from_slice(&result);
+                self.count(id, remote, span, Flags::RMA | Flags::REMOTE_READ, false);
+            }
+            Err(error) => {
+                tracing::warn!("a peer's read has failed: {error}");
+                replies.answer(Err(Errno::EIO));
+            }
+        }
+        self.pool.give(result);
     }
 
     /// Writes the next run of a long read, and says why to stop, if so. After an error half a frame
