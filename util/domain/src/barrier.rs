@@ -3,7 +3,7 @@
 pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::atomic::{Ordering, compiler_fence};
 pub use std::sync::{Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use weft_runtime::membarrier;
 pub use weft_runtime::membarrier::heavy;
@@ -15,6 +15,22 @@ pub const STREAK: u32 = 512;
 pub const SPINS: u32 = 200;
 /// How many of them the service thread waits for one worker, which is about 0.4 ms.
 pub const PATIENCE: u32 = SPINS + 5;
+
+/// A bias that has lasted this long was worth the fence that ends it, which takes microseconds.
+const WORTHWHILE: Duration = Duration::from_micros(200);
+
+#[derive(Clone, Copy)]
+pub struct Moment(Instant);
+
+impl Moment {
+    pub fn now() -> Self {
+        Self(Instant::now())
+    }
+
+    pub fn is_long_ago(self) -> bool {
+        self.0.elapsed() >= WORTHWHILE
+    }
+}
 
 /// Whether a thread may get the bias. ThreadSanitizer cannot see the order that `membarrier` gives.
 pub fn is_available() -> bool {

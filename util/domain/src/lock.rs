@@ -22,7 +22,7 @@ use std::sync::{Arc, PoisonError, TryLockError, Weak};
 use crossbeam_utils::CachePadded;
 
 use crate::barrier::{
-    self, AtomicBool, AtomicPtr, AtomicU32, Mutex, MutexGuard, PATIENCE, SPINS, STREAK,
+    self, AtomicBool, AtomicPtr, AtomicU32, Moment, Mutex, MutexGuard, PATIENCE, SPINS, STREAK,
 };
 
 /// The most that [`STREAK`] grows to. So many entries take about 20 ms.
@@ -55,10 +55,12 @@ struct History<T> {
     flags: Vec<Arc<CachePadded<Flag>>>,
     /// Whether the last one's owner may be inside.
     is_lent: bool,
+    /// When the lock was last lent.
+    lent_at: Moment,
     /// The thread that last took the mutex, and how many times in a row it has.
     latest: Option<usize>,
     streak: u32,
-    /// How long a streak earns the bias. It grows while threads take turns.
+    /// How long a streak earns the bias. It grows while threads take short turns.
     needed: u32,
     successor: Option<Arc<Lock<T>>>,
 }
@@ -75,7 +77,7 @@ impl<T> History<T> {
             Some(place) => self.flags.remove(place),
             None => Arc::new(Flag { owner, is_set: AtomicBool::new(false) }.into()),
         };
-        self.is_lent = true;
+        (self.is_lent, self.lent_at) = (true, Moment::now());
         ptr::from_ref::<Flag>(self.flags.push_mut(flag)).cast_mut()
     }
 }
@@ -150,8 +152,10 @@ impl<T> Lock<T> {
     /// Enters for a call of the application, which gets the bias after enough of them in a row.
     fn enter<'a>(&'a self, mut history: MutexGuard<'a, History<T>>) -> Guard<'a, T> {
         let me = barrier::thread_id();
+        let has_paid = !self.bias.load(Relaxed).is_null() && history.lent_at.is_long_ago();
         if self.revoke_bias(&history) {
-            history.needed = LONGEST_STREAK.min(history.needed * 8);
+            let needed = if has_paid { history.needed / 2 } else { history.needed * 8 };
+            history.needed = needed.clamp(STREAK, LONGEST_STREAK);
         }
         let is_unbroken = history.latest.replace(me).is_none_or(|latest| latest == me);
         history.streak = if is_unbroken { history.streak.saturating_add(1) } else { 1 };
@@ -194,6 +198,7 @@ impl<T> LockRef<T> {
         let history = History {
             flags: Vec::new(),
             is_lent: false,
+            lent_at: Moment::now(),
             latest: None,
             streak: STREAK,
             needed: STREAK,

@@ -19,6 +19,18 @@ mod barrier {
         IDENTITY.with(|identity| &raw const **identity as usize)
     }
 
+    pub struct Moment;
+
+    impl Moment {
+        pub fn now() -> Self {
+            Self
+        }
+
+        pub fn is_long_ago(&self) -> bool {
+            false
+        }
+    }
+
     pub fn is_available() -> bool {
         true
     }
