@@ -39,12 +39,13 @@ struct Contents {
 impl Contents {
     /// Tells the service thread of a new sleeper. For each domain, a visit to one worker does that.
     fn announce_sleeper(&self) {
-        let mut told: Vec<&Weak<dyn AnyDomain>> = Vec::new();
+        // The first stands apart, so that a queue of one domain allocates nothing.
+        let (mut first, mut others) = (None::<&Weak<dyn AnyDomain>>, Vec::new());
         for (domain, serial) in &self.sources {
-            if !told.iter().any(|told| told.ptr_eq(domain))
+            if !first.iter().chain(&others).any(|told| told.ptr_eq(domain))
                 && domain.upgrade().is_some_and(|domain| domain.prompt(*serial))
             {
-                told.push(domain);
+                others.extend(first.replace(domain));
             }
         }
     }
