@@ -127,6 +127,8 @@ static void it_ends(const char *name)
 
 void play_role(const char *name)
 {
+	if (!strcmp(name, "interrupted"))
+		poll_under_signals();
 	if (!strncmp(name, FACING, strlen(FACING))) {
 		name += strlen(FACING);
 		(strcmp(name, "signal") ? nothing_is_lost : it_ends)(name);
@@ -149,7 +151,7 @@ void play_role(const char *name)
 }
 
 /* The peer is started afresh too, since valgrind would take seconds over its messages. */
-static void run(const char *name)
+void run_role(const char *name)
 {
 	pid_t child = fork();
 
@@ -160,15 +162,15 @@ static void run(const char *name)
 
 CASE(an_exit_handler_can_receive_send_and_close)
 {
-	run(FACING "handler");
+	run_role(FACING "handler");
 }
 
 CASE(a_destructor_can_receive_send_and_close)
 {
-	run(FACING "destructor");
+	run_role(FACING "destructor");
 }
 
 CASE_ON("shm", exit_from_a_signal_handler_ends_the_process)
 {
-	run(FACING "signal");
+	run_role(FACING "signal");
 }

@@ -22,6 +22,10 @@ extern const char *provider, *program_path;
 /* What the program does when a case has started it with PROVIDER --role NAME, if any case does. */
 _Noreturn void play_role(const char *name) __attribute__((weak));
 
+/* Starts the program afresh in that role, and waits for it to succeed. */
+void run_role(const char *name);
+_Noreturn void poll_under_signals(void);
+
 void add_case(const char *name, const char *only, void (*run)(void));
 
 /* A case that runs on one provider, or with NULL on each. */

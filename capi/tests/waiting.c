@@ -34,6 +34,27 @@ CASE(a_descriptor_wakes_a_receiver_that_makes_no_call)
 	close_pair(&pair);
 }
 
+CASE(an_event_queue_is_readable_while_it_has_entries_without_trywait)
+{
+	struct pair pair = open_pair((struct wishes){ 0 });
+	struct fi_eq_attr attr = { .flags = FI_WRITE, .wait_obj = FI_WAIT_FD };
+	struct pollfd sleeper = { .events = POLLIN };
+	struct fi_eq_entry entry = { 0 };
+	struct fid_eq *eq;
+
+	OK(fi_eq_open(pair.fabric, &attr, &eq, NULL));
+	OK(fi_control(&eq->fid, FI_GETWAIT, &sleeper.fd));
+	for (int count = 0; count < 2; count++)
+		EQUAL(fi_eq_write(eq, FI_NOTIFY, &entry, sizeof entry, 0), sizeof entry);
+	for (int count = 0; count < 2; count++) {
+		EQUAL(poll(&sleeper, 1, 0), 1);
+		EQUAL(fi_eq_read(eq, &(uint32_t){ 0 }, &entry, sizeof entry, 0), sizeof entry);
+	}
+	EQUAL(poll(&sleeper, 1, 0), 0);
+	CLOSE(eq);
+	close_pair(&pair);
+}
+
 CASE(a_blocking_read_ends_below_its_threshold_or_at_its_timeout_or_a_signal)
 {
 	struct fi_cq_attr attr = { .wait_obj = FI_WAIT_UNSPEC, .wait_cond = FI_CQ_COND_THRESHOLD };

@@ -8,6 +8,8 @@ pub mod ip;
 pub mod layer_options;
 pub mod logging;
 pub mod settings;
+#[doc(hidden)]
+pub mod stack;
 pub mod text;
 
 mod address;

@@ -184,7 +184,7 @@ impl Single {
     }
 }
 
-pub(crate) static OPERATIONS: fi_ops_atomic = table!(fi_ops_atomic {
+pub(crate) static OPERATIONS: fi_ops_atomic = table!(data path: fi_ops_atomic {
     write: |ep, buf, count, desc, peer, addr, key, datatype, op, context| {
         let (ep, operands) = (Endpoint::at(ep), Single::new(buf, count, desc));
         let lists = (operands.list(), Extras::BASE);

@@ -82,7 +82,7 @@ pub(crate) unsafe fn open(
 const fn operations<Entry: Copy>() -> fi_ops_cq {
     type Queue = Object<CompletionQueue>;
     const NOWHERE: *mut PeerId = std::ptr::null_mut();
-    table!(fi_ops_cq {
+    table!(data path: fi_ops_cq {
         read: |cq, buf, count| Queue::at(cq).read::<Entry>(buf.cast(), count, NOWHERE).map(status),
         readfrom: |cq, buf, count, sources| {
             Queue::at(cq).read::<Entry>(buf.cast(), count, sources).map(status)

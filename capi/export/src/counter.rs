@@ -55,7 +55,7 @@ pub(crate) unsafe fn open(
     Ok(())
 }
 
-static OPERATIONS: fi_ops_cntr = table!(fi_ops_cntr {
+static OPERATIONS: fi_ops_cntr = table!(data path: fi_ops_cntr {
     read: |counter| Ok(Object::<Counter>::at(counter).inner.read()),
     readerr: |counter| Ok(Object::<Counter>::at(counter).inner.read_errors()),
     add: |counter, value| Object::<Counter>::at(counter).inner.add(value),

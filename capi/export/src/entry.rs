@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{MutexGuard, PoisonError};
 
-use weft_api::Error;
+use weft_api::{Error, stack};
 
 use crate::prelude::*;
 
@@ -74,9 +74,17 @@ impl<T> Status for *mut T {
     }
 }
 
-/// Runs the body of the C function `call`.
-#[inline(always)]
+/// Runs the body of the C function `call`, on a stack of its own.
 pub fn guard<R: Status, T: Answer<R>>(call: &'static str, body: impl FnOnce() -> Result<T>) -> R {
+    stack::switched(|| guard_in_place(call, body))
+}
+
+/// The same on the caller's stack, for the data path.
+#[inline(always)]
+pub(crate) fn guard_in_place<R: Status, T: Answer<R>>(
+    call: &'static str,
+    body: impl FnOnce() -> Result<T>,
+) -> R {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(answer)) => answer.into_c(),
         Ok(Err(error)) => R::failure(report(call, error)),
@@ -104,6 +112,10 @@ fn report(call: &str, error: Error) -> Errno {
 #[cold]
 #[inline(never)]
 fn report_panic(call: &str, panic: Box<dyn std::any::Any + Send>) -> Errno {
+    // A call from a signal handler has found that it must not go on.
+    if let Some(&errno) = panic.downcast_ref::<Errno>() {
+        return errno;
+    }
     let text = panic.downcast_ref::<String>().map(String::as_str);
     let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
     tracing::error!("{call} hit a bug in Weft: {text}");
@@ -113,7 +125,9 @@ fn report_panic(call: &str, panic: Box<dyn std::any::Any + Send>) -> Errno {
 /// A table of operations with every slot filled. Each closure takes its slot's parameters, with
 /// the types that `weft_abi` declares, and becomes a guarded C function.
 macro_rules! table {
-    ($table:ident { $($slot:ident: |$($parameter:ident),*| $body:expr),* $(,)? }) => {
+    ($table:ident $slots:tt) => { table!(guard, $table $slots) };
+    (data path: $table:ident $slots:tt) => { table!(guard_in_place, $table $slots) };
+    ($guard:ident, $table:ident { $($slot:ident: |$($parameter:ident),*| $body:expr),* $(,)? }) => {
         $table {
             size: size_of::<$table>(),
             $($slot: {
@@ -129,7 +143,7 @@ macro_rules! table {
                     const { assert!(size_of::<F>() == 0) };
                     // SAFETY: the closure captures nothing, and `fill` was given one.
                     let body: F = unsafe { std::mem::zeroed() };
-                    $crate::guard($table::$slot, move || body($($parameter),*))
+                    $crate::entry::$guard($table::$slot, move || body($($parameter),*))
                 }
 
                 /// The first argument only fixes the closure's parameter types.

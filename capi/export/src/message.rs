@@ -153,7 +153,7 @@ pub(crate) fn implied(tag: Option<u64>, data: Option<u64>) -> Flags {
     when(tag.is_some(), Flags::TAGGED) | when(data.is_some(), Flags::REMOTE_CQ_DATA)
 }
 
-pub(crate) static UNTAGGED: fi_ops_msg = table!(fi_ops_msg {
+pub(crate) static UNTAGGED: fi_ops_msg = table!(data path: fi_ops_msg {
     recv: |ep, buf, len, desc, peer, context| {
         recv_untagged(Endpoint::at(ep), Single::room(buf, len, desc).buffers(), peer, context)
     },
@@ -179,7 +179,7 @@ pub(crate) static UNTAGGED: fi_ops_msg = table!(fi_ops_msg {
     },
 });
 
-pub(crate) static TAGGED: fi_ops_tagged = table!(fi_ops_tagged {
+pub(crate) static TAGGED: fi_ops_tagged = table!(data path: fi_ops_tagged {
     recv: |ep, buf, len, desc, peer, tag, ignore, context| {
         let single = Single::room(buf, len, desc);
         recv_tagged(Endpoint::at(ep), single.buffers(), peer, (tag, ignore), context)

@@ -106,7 +106,7 @@ unsafe fn inject_write(
     single((source.buffers(), len), to, how, Context(0), |rma| unsafe { ep.inner.write(rma) })
 }
 
-pub(crate) static OPERATIONS: fi_ops_rma = table!(fi_ops_rma {
+pub(crate) static OPERATIONS: fi_ops_rma = table!(data path: fi_ops_rma {
     read: |ep, buf, len, desc, peer, address, key, context| {
         let single = Single::new(buf, len, desc)?;
         read_plain(Endpoint::at(ep), single.buffers(), (peer, address, key), context)

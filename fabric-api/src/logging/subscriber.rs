@@ -94,14 +94,16 @@ impl Subscriber for Lines {
         let (metadata, mut text) = (event.metadata(), Text::default());
         event.record(&mut text);
         let target = metadata.target();
-        emit(&Record {
+        let record = Record {
             provider: provider_of(target),
             level: level_of(metadata),
             subsystem: subsystem_of(target),
             function: target.rsplit("::").next().unwrap_or(target),
             line: metadata.line().unwrap_or(0),
             message: &(text.message + &text.fields),
-        });
+        };
+        // An application's logger may need more than the data path has.
+        crate::stack::switched(|| emit(&record));
     }
 
     // Spans are never enabled.

@@ -3,7 +3,8 @@
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use super::{
-    ADDR_FORMAT, HOOK, Kind, PEER_TIMEOUT, PROVIDER, UNEXPECTED_MEMORY, Value, ignored, text_of,
+    ADDR_FORMAT, AV_REMOVE_CLEANUP, HOOK, Kind, PEER_TIMEOUT, PROVIDER, UNEXPECTED_MEMORY, Value,
+    ignored, text_of,
 };
 use crate::{Errno, Result, logging};
 
@@ -50,7 +51,11 @@ pub enum Reading {
 fn catalog() -> MutexGuard<'static, Vec<Definition>> {
     static CATALOG: LazyLock<Mutex<Vec<Definition>>> = LazyLock::new(|| {
         let discovery = [PROVIDER.definition(), ADDR_FORMAT.definition(), HOOK.definition()];
-        let transfers = [PEER_TIMEOUT.definition(), UNEXPECTED_MEMORY.definition()];
+        let transfers = [
+            PEER_TIMEOUT.definition(),
+            UNEXPECTED_MEMORY.definition(),
+            AV_REMOVE_CLEANUP.definition(),
+        ];
         Mutex::new(discovery.into_iter().chain(transfers).chain(logging::settings()).collect())
     });
     CATALOG.lock().unwrap_or_else(PoisonError::into_inner)

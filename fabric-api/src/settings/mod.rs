@@ -5,10 +5,12 @@
 
 mod catalog;
 mod ignored;
+mod memory;
 mod value;
 
 use std::collections::BTreeSet;
 use std::marker::PhantomData;
+use std::sync::LazyLock;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -53,17 +55,22 @@ pub static UNEXPECTED_MEMORY: Setting<Option<usize>> = Setting::new(
     "FI_UNEXPECTED_MEMORY",
     "",
     "The bytes of unexpected messages that an endpoint keeps, with one message for each 256. If \
-     unset, 1/32 of the host's memory, and at least 256m.",
+     unset, 1/32 of the memory of the host or the control group, and at least 256m.",
 )
 .within(1 << 20, 1 << 46);
 
 /// The bytes of unexpected messages that an endpoint keeps before its senders must wait.
 pub fn unexpected_memory() -> usize {
-    UNEXPECTED_MEMORY.get().unwrap_or_else(|| {
-        let host = rustix::system::sysinfo();
-        (host.totalram as usize * host.mem_unit as usize / 32).max(256 << 20)
-    })
+    static DEFAULT: LazyLock<usize> = LazyLock::new(|| (memory::available() / 32).max(256 << 20));
+    UNEXPECTED_MEMORY.get().unwrap_or_else(|| *DEFAULT)
 }
+
+/// Whether removing an address ends the links to it.
+pub static AV_REMOVE_CLEANUP: Setting<bool> = Setting::new(
+    "FI_AV_REMOVE_CLEANUP",
+    "no",
+    "Whether fi_av_remove closes the connections to that peer, once their operations have ended.",
+);
 
 type Source = Box<dyn Fn(&str) -> Option<String> + Send + Sync>;
 

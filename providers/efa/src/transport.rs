@@ -9,7 +9,7 @@ use weft_lower::{Exposed, Registrar};
 use weft_reliable::Datagrams;
 use weft_transport::{
     GRANT_LIMIT, Intent, Intercept, LinkId, Local, Path, Relay, Remote, RemoteMemory, SharedBytes,
-    Sink, Start, Ticket, Transfer, Transport, Written,
+    SharedSets, Sink, Start, Ticket, Transfer, Transport, Written,
 };
 
 use crate::lanes::{Lanes, Links};
@@ -285,6 +285,10 @@ impl Transport for EfaTransport {
             }
             _ => options::set(option, value),
         }
+    }
+
+    fn share_sets(&mut self, sets: &SharedSets, token: u64) -> bool {
+        self.links.share_sets(sets, token)
     }
 
     fn connection_data_limit(&self) -> usize {

@@ -7,7 +7,7 @@ use weft_api::{Address, EndpointOption, Errno, Placement, Result, Segment, ip};
 use weft_composite::{Descriptors, options};
 use weft_transport::{
     GRANT_LIMIT, Intent, Intercept, LinkId, Local, Path, Relay, Remote, RemoteMemory, SharedBytes,
-    Sink, Start, Ticket, Transfer, Transport, Written,
+    SharedSets, Sink, Start, Ticket, Transfer, Transport, Written,
 };
 
 use crate::local::LocalNames;
@@ -216,6 +216,10 @@ impl Transport for Linked {
     }
 
     // lnx has only `FI_EP_RDM` endpoints.
+
+    fn share_sets(&mut self, _sets: &SharedSets, _token: u64) -> bool {
+        false
+    }
 
     fn connection_data_limit(&self) -> usize {
         0

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hashbrown::HashSet;
-use weft_api::{Address, Errno, Error, Event, Handle, Info, Token};
+use weft_api::{Address, Errno, Error, Event, Handle, Info, Token, stack};
 use weft_connect::{Admission, Crossings, Interval, Policy, Provider, Redial, RefusalLog, Timer};
 use weft_connect::{HALF_OPEN_LIMIT, Refusal, handshake_timed_out, peer_left};
 use weft_transport::{LinkId, Sink};
@@ -108,7 +108,7 @@ impl Connector {
     /// Has a link's initiator call the peer's target.
     #[cold]
     pub fn dial_target(&mut self, link: &mut Link, id: LinkId) {
-        link.dial_target(self.next_token(id), &self.lower, &self.identity);
+        stack::switched(|| link.dial_target(self.next_token(id), &self.lower, &self.identity));
         self.dialling.leave(&id.0);
         self.dialling.enter(id.0, Instant::now());
         self.timer.expire_by(self.dialling.deadline());
@@ -165,7 +165,12 @@ impl Connector {
         }
     }
 
+    /// Opening a connection takes more stack than the data path has.
     pub fn read_events(&mut self, links: &mut Links) {
+        stack::switched(|| self.handle_events(links));
+    }
+
+    fn handle_events(&mut self, links: &mut Links) {
         loop {
             match self.lower.events().read(false) {
                 Ok(None) => return,

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use weft_api::{Address, Result};
+use weft_api::{Address, Result, stack};
 use weft_lower::Exposed;
 use weft_transport::{
     GRANT_LIMIT, Intent, LinkId, Local, Path, RemoteMemory, SharedBytes, Sink, Start, Ticket,
@@ -59,7 +59,9 @@ impl Rxm {
         self.links.serve_active(|links, id| {
             let (link, buffers) = links.with_buffers(id);
             let has_more = link.serve(id, (sink, deliver), buffers);
-            has_more.unwrap_or_else(|| self.connector.serve(links, id, sink, deliver))
+            has_more.unwrap_or_else(|| {
+                stack::switched(|| self.connector.serve(links, id, sink, deliver))
+            })
         });
     }
 
@@ -68,7 +70,7 @@ impl Rxm {
         if self.connector.take_due(now) {
             // A greeting that has arrived must not be taken for one that is late.
             self.serve(sink, deliver);
-            self.connector.run_timers(&mut self.links, now);
+            stack::switched(|| self.connector.run_timers(&mut self.links, now));
         }
     }
 

@@ -9,11 +9,10 @@ use weft_runtime::CloseOnFork;
 
 use crate::poller::Poller;
 
-/// A timer that makes the progress set readable. It takes a descriptor only once it is used.
+/// A timer that makes the progress set readable. It has a descriptor only while it is set.
 #[derive(Debug, Default)]
 pub struct Alarm {
     timer: Option<CloseOnFork>,
-    is_set: bool,
     /// Whether somebody may be asleep.
     is_armed: bool,
 }
@@ -36,37 +35,26 @@ impl Alarm {
 
     /// The sleep is over. Returns whether the timer was set.
     #[inline]
-    pub fn disarm(&mut self) -> bool {
+    pub fn disarm(&mut self, poller: &Poller) -> bool {
         self.is_armed = false;
-        let was_set = self.is_set;
-        if was_set {
-            self.start(Duration::ZERO);
-        }
-        was_set
+        self.timer.take().inspect(|timer| poller.progress.forget(timer)).is_some()
     }
 
     #[cold]
     fn set(&mut self, after: Duration, poller: &Poller) {
         // While descriptors are lacking, the service thread's visits stand in for it.
         self.timer = self.timer.take().or_else(|| Self::create(poller).ok());
-        self.start(after);
-    }
-
-    fn create(poller: &Poller) -> Result<CloseOnFork> {
-        let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        poller.watch_alarm(&timer)?;
-        Ok(timer.into())
-    }
-
-    /// This also clears an earlier expiry.
-    #[cold]
-    fn start(&mut self, after: Duration) {
         let Some(timer) = &self.timer else { return };
         let it_value =
             Timespec { tv_sec: after.as_secs() as _, tv_nsec: after.subsec_nanos() as _ };
         let once = Itimerspec { it_interval: Timespec::default(), it_value };
         // Fails only in a forked child, which has no timer.
         let _ = time::timerfd_settime(timer, TimerfdTimerFlags::empty(), &once);
-        self.is_set = !after.is_zero();
+    }
+
+    fn create(poller: &Poller) -> Result<CloseOnFork> {
+        let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        poller.watch_alarm(&timer)?;
+        Ok(timer.into())
     }
 }

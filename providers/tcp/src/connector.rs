@@ -133,6 +133,11 @@ impl Connector {
         }
     }
 
+    /// Drops all calls without a report.
+    pub fn abandon_calls(&mut self, poller: &Poller) {
+        self.calls.drain().for_each(|(_, call)| call.abandon(poller));
+    }
+
     /// Gives up the call with that number, if there is one.
     pub fn cancel(&mut self, id: LinkId, links: &mut Links) {
         self.end_call(id, Outcome::Failed(closed_here()), links);

@@ -37,7 +37,7 @@ impl Input {
 
     /// Takes what is left on a connection that is given up. The peer has been told that it arrived.
     pub fn salvage(&mut self, socket: &Socket) -> Result<()> {
-        let mut room = [0; 16 << 10];
+        let mut room = vec![0; 16 << 10];
         while let Ok(len @ 1..) = socket.receive(&mut room) {
             if self.salvaged.len() >= SALVAGE_LIMIT {
                 return Err(Errno::ENOBUFS.because("it was reset with too much input unread"));

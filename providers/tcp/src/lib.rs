@@ -56,6 +56,12 @@ static IFACE: Setting<Vec<String>> = Setting::new(
     "The interfaces to offer, by name or subnet, best first. After a leading ^, those not to offer.",
 );
 
+static FIREWALL_ADDR: Setting<bool> = Setting::new(
+    "FI_TCP_FIREWALL_ADDR",
+    "no",
+    "What FI_OPT_FIREWALL_ADDR says, by which a program tells its peers that they cannot call it.",
+);
+
 /// The provider `tcp`.
 pub fn provider() -> Arc<dyn Provider> {
     Arc::new(TcpProvider)
@@ -71,6 +77,7 @@ impl Provider for TcpProvider {
     fn settings(&self) -> Vec<Definition> {
         vec![
             IFACE.definition(),
+            FIREWALL_ADDR.definition(),
             binding::PORT_LOW.definition(),
             binding::PORT_HIGH.definition(),
             weft_auth::KEY_FILE.definition(),

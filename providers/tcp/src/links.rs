@@ -75,6 +75,12 @@ impl Links {
         &self.poller
     }
 
+    /// Replaces sets that are still empty.
+    pub fn set_poller(&mut self, poller: Poller) {
+        assert!(self.table.is_empty());
+        self.poller = poller;
+    }
+
     /// A number for a new link. It is free again once the link's end has been reported.
     pub fn reserve(&mut self) -> LinkId {
         LinkId(self.table.insert(None) as u32)
@@ -184,7 +190,7 @@ impl Links {
     }
 
     pub fn take_all(&mut self) -> Vec<Link> {
-        self.table.drain().flatten().collect()
+        self.table.drain().flatten().inspect(|link| self.poller.forget(link.socket())).collect()
     }
 
     pub fn has_reports(&self) -> bool {

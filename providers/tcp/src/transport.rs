@@ -6,9 +6,9 @@ use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
-use weft_api::{Address, Errno, Error, Result};
+use weft_api::{Address, EndpointOption, Errno, Error, Result};
 use weft_connect::{PeerTimeout, closed_here};
-use weft_transport::{LinkId, SharedBytes, Sink, Transport, Written};
+use weft_transport::{LinkId, SharedBytes, SharedSets, Sink, Transport, Written};
 
 use crate::alarm::Alarm;
 use crate::call::Identity;
@@ -18,7 +18,7 @@ use crate::linger::{AtExit, Linger};
 use crate::link::Link;
 use crate::links::Links;
 use crate::outbox::Outbox;
-use crate::poller::{EMPTY_BATCH, Source};
+use crate::poller::{EMPTY_BATCH, Poller, Source};
 use crate::wire::DATA_LIMIT;
 
 /// How often the epoll set is polled while a link is busy-polled.
@@ -83,7 +83,7 @@ impl Tcp {
     /// Acts on an event that is not an open link's.
     fn handle(&mut self, source: Source) {
         if source != Source::Alarm {
-            self.connector.handle(source, &mut self.links);
+            weft_api::stack::switched(|| self.connector.handle(source, &mut self.links));
             self.restart_resumed();
         }
     }
@@ -194,7 +194,7 @@ impl Transport for Tcp {
         self.links.report(sink);
         self.outbox.end_burst(&mut self.links);
         // Before reading, so that the question overlaps the peer's work on its reply.
-        self.confirmations.poll(self.alarm.disarm(), &mut self.links, sink);
+        self.confirmations.poll(self.alarm.disarm(self.links.poller()), &mut self.links, sink);
         while let Some(id) = self.links.next_salvaged() {
             self.read(id, sink);
             self.links.report(sink);
@@ -271,8 +271,20 @@ impl Transport for Tcp {
         Some(self.links.poller().upkeep.as_fd())
     }
 
+    fn option(&self, option: EndpointOption) -> Result<usize> {
+        match option {
+            EndpointOption::FIREWALL_ADDR => Ok(crate::FIREWALL_ADDR.get().into()),
+            _ => Err(Errno::ENOPROTOOPT.into()),
+        }
+    }
+
     fn connection_data_limit(&self) -> usize {
         DATA_LIMIT
+    }
+
+    fn share_sets(&mut self, sets: &SharedSets, token: u64) -> bool {
+        self.links.set_poller(Poller::shared(sets, token));
+        true
     }
 
     fn request(&mut self, listener: &[u8], data: &[u8]) -> Result<LinkId> {
@@ -286,6 +298,9 @@ impl Transport for Tcp {
 
 impl Drop for Tcp {
     fn drop(&mut self) {
+        // Shared sets outlive it.
+        self.alarm.disarm(self.links.poller());
+        self.connector.abandon_calls(self.links.poller());
         let at_exit = if self.confirmations.is_parting() { AtExit::Leave } else { AtExit::Wait };
         Linger::close(self.links.take_all(), self.timeout, at_exit);
     }

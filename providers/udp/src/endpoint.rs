@@ -286,7 +286,8 @@ impl Endpoint for UdpEndpoint {
 
 impl Drop for UdpEndpoint {
     fn drop(&mut self) {
-        let State { endpoints, resources, .. } = &mut *self.worker.lock();
+        let Some(mut worker) = self.worker.lock_to_close() else { return };
+        let State { endpoints, resources, .. } = &mut *worker;
         let mut state = endpoints.all.remove(self.id).expect("it is removed once");
         state.flush(resources);
         // Only watching can fail.

@@ -1,5 +1,6 @@
 //! Counters, and the work that they trigger.
 
+use crate::harness::faults;
 use crate::harness::post::{Local, Update};
 use crate::harness::prelude::*;
 use crate::harness::process::processor_time;
@@ -12,6 +13,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_region_counts_its_accesses, Rdm),
         case!(a_region_counts_the_atomics_that_modify_it, Rdm, ranks: 1),
         case!(counters_may_be_bound_after_enabling, Rdm),
+        case!(a_late_counter_counts_a_peer_that_was_stopped, Rdm, only: Some("shm"), waits: true),
         case!(triggered_sends_wait_for_their_thresholds, Rdm),
         case!(triggered_work_without_room_lets_a_sleeper_sleep, Rdm, only: Some("shm")),
         case!(deferred_work_runs_in_a_chain, Rdm),
@@ -179,6 +181,30 @@ fn counters_may_be_bound_after_enabling(job: &Job) {
     job.barrier();
     exchange();
     counters.iter().for_each(|counter| reaches(job, counter, 1));
+}
+
+/// The peer resumes only after the binding has begun, and writes as soon as that has returned.
+fn a_late_counter_counts_a_peer_that_was_stopped(job: &Job) {
+    let (node, pids) = (job.open(Caps::RMA | Caps::RMA_EVENT), job.pids());
+    let (window, out) = (node.window(node.buffer(64 * KIB)), node.payload(0, 64 * KIB));
+    let write = || node.done(node.to(0).write(&out, &[window.of[0].at(0, 64 * KIB)]));
+    if job.rank == 1 {
+        write();
+        job.tell(0, &[]);
+        job.hear(0);
+        write();
+        return node.barrier();
+    }
+    node.hear(1);
+    let counter = counter(&node, CounterEvents::COMP);
+    faults::stop(job, pids[1]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| (std::thread::sleep(millis(3500)), faults::resume(pids[1])));
+        node.endpoint.bind(Resource::Counter(counter.clone()), Bind::REMOTE_WRITE).unwrap();
+        job.tell(1, &[]);
+    });
+    node.barrier();
+    reaches(job, &counter, 1);
 }
 
 #[track_caller]

@@ -19,6 +19,7 @@ pub fn cases() -> Vec<Case> {
         case!(all_to_all, Rdm, ranks: 4),
         case!(to_oneself, Rdm, ranks: 1),
         case!(truncated, Rdm),
+        case!(an_entry_vouches_for_an_earlier_silent_send, Reliable),
         case!(selective_completion, Reliable),
         case!(an_entry_vouches_for_an_earlier_silent_receive, Rdm),
         case!(completion_levels, Rdm),
@@ -30,6 +31,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_receive_is_cancelled, Rdm),
         case!(many_receives_are_cancelled, Rdm, ranks: 1),
         case!(a_waiting_send_is_cancelled, Rdm),
+        case!(many_waiting_sends_are_cancelled, Rdm),
         case!(bad_calls_are_refused, Rdm),
     ]
 }
@@ -372,6 +374,33 @@ fn an_entry_vouches_for_an_earlier_silent_receive(job: &Job) {
     }
 }
 
+/// The receiver takes the later messages first, and the sender reuses its buffer at their entry.
+fn an_entry_vouches_for_an_earlier_silent_send(job: &Job) {
+    let wish = Wish::new(Caps::TAGGED).with(|wish| wish.bind |= Bind::SELECTIVE_COMPLETION);
+    let node = job.open(wish.ordered(Order::SAS));
+    node.greet(job.other());
+    let levels = [Flags::empty(), Flags::DELIVERY_COMPLETE];
+    for (len, level) in [8, ANNOUNCED].into_iter().flat_map(|len| levels.map(|it| (len, it))) {
+        if job.rank == 0 {
+            let (silent, later) = (node.payload(1, ANNOUNCED), node.payload(2, len));
+            node.forget(node.to(1).tag(0).flags(Flags::MATCH_COMPLETE).send(&silent));
+            let last = node.to(1).tag(1).flags(level | Flags::COMPLETION).send(&later);
+            node.hear(1);
+            node.linger(millis(20));
+            assert!(node.pending(last), "{level:?} of {len} bytes");
+            job.tell(1, &[]);
+            assert_eq!(node.done(last).len, len);
+            silent.fill(0..ANNOUNCED, 3);
+        } else {
+            node.any().tag(1).get(2, len);
+            job.tell(0, &[]);
+            node.hear(0);
+            node.any().tag(0).get(1, ANNOUNCED);
+        }
+        node.barrier();
+    }
+}
+
 /// Some are matched, and more are posted, between the cancels.
 fn many_receives_are_cancelled(job: &Job) {
     let node = job.open(Caps::TAGGED);
@@ -609,6 +638,32 @@ fn a_waiting_send_is_cancelled(job: &Job) {
         node.any().tag(0).get(1, 8);
         node.any().tag(0).get(3, 8);
     }
+}
+
+/// Two of each three are cancelled, between later posts and in no order.
+fn many_waiting_sends_are_cancelled(job: &Job) {
+    const COUNT: usize = 300;
+    let node = job.open(Caps::TAGGED | Caps::FENCE);
+    node.greet(job.other());
+    if job.rank == 1 {
+        node.hear(0);
+        return (0..COUNT).step_by(3).for_each(|seed| _ = node.any().tag(0).get(seed, 8));
+    }
+    let buffers: Vec<_> = (0..COUNT).map(|seed| node.payload(seed, 8)).collect();
+    let mut sends = Vec::new();
+    for (seed, buffer) in buffers.iter().enumerate() {
+        let flags = if seed == 0 { Flags::MATCH_COMPLETE } else { Flags::FENCE };
+        sends.push(node.to(1).tag(0).flags(flags).send(buffer));
+        for step in (0..30).filter(|_| seed % 30 == 29) {
+            let chosen = seed - step * 7 % 30;
+            if chosen % 3 != 0 {
+                node.endpoint.cancel(sends[chosen].0).unwrap();
+                assert_eq!(node.failed(sends[chosen]).error.errno(), Errno::ECANCELED);
+            }
+        }
+    }
+    job.tell(1, &[]);
+    node.all_done(sends.into_iter().step_by(3));
 }
 
 fn bad_calls_are_refused(job: &Job) {

@@ -9,12 +9,59 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(a_flood_is_held_back, Reliable),
         case!(clients_come_and_go, Rdm),
+        case!(a_peer_costs_one_descriptor_until_it_is_removed, Rdm),
         case!(what_departed_clients_leave_is_bounded, Rdm, only: Some("shm")),
         case!(closing_gives_everything_back, Reliable, ranks: 1),
         case!(descriptors_run_out_and_come_back, Rdm, waits: true),
         case!(memory_runs_out_and_comes_back, Rdm),
         case!(a_limit_on_file_sizes_is_an_error, Rdm, ranks: 1, only: Some("shm")),
     ]
+}
+
+/// The peers live on, and nothing that either side sends around a removal is lost.
+fn a_peer_costs_one_descriptor_until_it_is_removed(job: &Job) {
+    const PEERS: usize = 8;
+    crate::harness::process::set_env("FI_AV_REMOVE_CLEANUP", "1");
+    let mut node = job.alone(Caps::TAGGED | Caps::DIRECTED_RECV);
+    node.lingers = true;
+    if job.rank == 1 {
+        let server = node.insert(&node.swap(&node.address())[0]);
+        let endpoints: Vec<_> = (0..=PEERS).map(|_| node.sibling(&node.info, &[])).collect();
+        endpoints.iter().for_each(|endpoint| job.tell(0, &endpoint.address().unwrap()));
+        for round in 0..3 {
+            let rooms = endpoints.iter().map(|_| node.buffer(8)).collect::<Vec<_>>();
+            let post = |(it, room)| node.with(server).via(it).tag(round).recv(room);
+            node.all_done(endpoints.iter().zip(&rooms).map(post).collect::<Vec<_>>());
+            rooms.iter().for_each(|room| room.holds(round as usize));
+        }
+        return node.barrier();
+    }
+    node.swap(&node.address());
+    let addresses: Vec<_> = (0..=PEERS).map(|_| node.hear(1)).collect();
+    let send = |address: &Vec<u8>, round: usize| {
+        let peer = node.insert(address);
+        node.with(peer).tag(round as u64).flags(Flags::DELIVERY_COMPLETE).give(round, 8);
+        peer
+    };
+    let first = send(&addresses[0], 0);
+    // What the first peer makes, and a parked endpoint, come to stay.
+    let base = descriptors().len() + 3;
+    let peers: Vec<_> = addresses[1..].iter().map(|address| send(address, 0)).collect();
+    let rails = if job.target.provider.contains("mrail") { 2 } else { 1 };
+    node.until("one descriptor each", || {
+        (descriptors().len() <= base + PEERS * rails).then_some(())
+    });
+    peers.iter().for_each(|&peer| node.vector().remove(peer).unwrap());
+    node.until("return of the descriptors", || (descriptors().len() <= base).then_some(()));
+    node.vector().remove(first).unwrap();
+    for round in [1, 2] {
+        for address in &addresses {
+            let peer = node.insert(address);
+            node.with(peer).tag(round as u64).inject(&pattern(round, 8));
+            node.vector().remove(peer).unwrap();
+        }
+    }
+    node.barrier();
 }
 
 /// Short messages that nobody receives, until the sender can post no more for a while.

@@ -183,6 +183,9 @@ fn fate(node: &Node, peer: PeerId) -> Result<()> {
 fn a_context_that_the_peer_lacks_is_an_error(job: &Job) {
     let (node, scalable) = Scalable::open(job, 2, 2);
     let (peer, nodes) = (scalable.meet(&node), scalable.nodes(job));
+    // No transmit context has called the peer yet.
+    nodes[0].with(context(peer, 1)).tag(0).try_inject(&pattern(1, 8)).unwrap();
+    nodes[1].any().via(&scalable.receivers[1]).tag(0).get(1, 8);
     for sender in nodes.iter().chain([&node]) {
         for lacking in [context(peer, 2), context(peer, 3), context(node.peers[job.other()], 1)] {
             assert_eq!(refusal(fate(sender, lacking)), Errno::EADDRNOTAVAIL, "{lacking:?}");

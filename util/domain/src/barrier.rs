@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use weft_runtime::membarrier;
 pub use weft_runtime::membarrier::heavy;
 
+pub use crate::claims::Claim;
+
 /// How many times in a row a thread takes the mutex, at least, before it gets the bias. Together
 /// they cost about as much as revoking it.
 pub const STREAK: u32 = 512;

@@ -88,12 +88,14 @@ impl<E: Endpoints> Core<E> {
         Ok((Worker::new(lock, self.clone()), filled))
     }
 
-    /// Acts on each of those workers in turn. The caller holds no worker's lock.
+    /// Acts on each of those workers in turn. The caller holds no worker's lock, unless it is a
+    /// signal handler, and that worker is then left out.
     pub fn visit(&self, users: &Users, mut act: impl FnMut(&mut State<E>)) {
         for Member { lock, .. } in self.roster.users(users) {
-            let state = &mut *lock.enter_if_biased().unwrap_or_else(|| lock.visit());
-            state.resources.record_call();
-            act(state);
+            if let Some(mut state) = lock.enter_if_biased().or_else(|| lock.visit()) {
+                state.resources.record_call();
+                act(&mut state);
+            }
         }
     }
 
@@ -204,18 +206,26 @@ impl<E: Endpoints> Task for Core<E> {
         task.run(&self.roster, prompts.unwrap_or_default(), now)
     }
 
+    fn exit_begins(&self) {
+        let workers = self.roster.select(|_| true).into_iter();
+        let interrupted = workers.filter(|it| it.lock.is_held_by_this_thread());
+        interrupted.for_each(|it| self.roster.remove(it.signs.serial));
+    }
+
     fn part(&self, layer: Layer, now: Instant) -> Option<Duration> {
         let part = |member: Member<E>| {
-            let State { endpoints, resources } = &mut *member.lock.visit();
+            let State { endpoints, resources } = &mut *member.lock.visit()?;
             endpoints.part(resources, layer, now)
         };
         self.roster.select(|_| true).into_iter().filter_map(part).min()
     }
 
     fn finish(&self) -> bool {
-        let workers = self.roster.select(|_| true).into_iter();
-        workers.filter(|it| !progress_task::finish(&mut it.lock.visit(), Instant::now())).count()
-            == 0
+        let is_unfinished = |member: &Member<E>| {
+            let state = member.lock.visit();
+            state.is_some_and(|mut state| !progress_task::finish(&mut state, Instant::now()))
+        };
+        self.roster.select(|_| true).into_iter().filter(is_unfinished).count() == 0
     }
 }
 
@@ -238,7 +248,8 @@ impl<E: Endpoints> AnyDomain for Core<E> {
         // Entering a worker that another thread polls would only slow that down.
         if member.is_neglected() || member.signs.is_left_to_this_thread() {
             let lock = &member.lock;
-            lock.enter_if_biased().unwrap_or_else(|| crate::worker::lock_slowly(lock)).poll();
+            let state = lock.enter_if_biased().or_else(|| crate::worker::enter_slowly(lock));
+            state.into_iter().for_each(|mut state| state.poll());
             member.note_polls();
         }
         true

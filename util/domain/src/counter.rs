@@ -206,6 +206,8 @@ impl<E: Endpoints> Waitable for CounterHandle<E> {
 
 impl<E: Endpoints> Drop for CounterHandle<E> {
     fn drop(&mut self) {
-        self.worker.lock().resources.remove_counter(self.id);
+        if let Some(mut state) = self.worker.lock_to_close() {
+            state.resources.remove_counter(self.id);
+        }
     }
 }

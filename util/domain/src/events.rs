@@ -23,6 +23,7 @@ const POLLED: usize = 8;
 /// that a thread which waits for connections is not woken by every message.
 pub struct Events {
     contents: Mutex<Contents>,
+    /// Readable while there are entries, also for programs that do not call `fi_trywait`.
     exported: Arc<Wakeup>,
     /// Taken to report a request; see [`hold_requests`](Self::hold_requests).
     requests: Mutex<()>,
@@ -77,9 +78,20 @@ impl Events {
     }
 
     fn append(&self, entry: Result<Event, EventFailure>) {
-        let mut contents = self.contents();
+        self.add(&mut self.contents(), entry);
+    }
+
+    fn add(&self, contents: &mut Contents, entry: Result<Event, EventFailure>) {
         contents.entries.push_back(entry);
         contents.waiters.wake();
+        self.exported.raise();
+    }
+
+    fn remove(&self, contents: &mut Contents, index: usize) -> Option<Result<Event, EventFailure>> {
+        if contents.entries.len() == 1 {
+            self.exported.lower();
+        }
+        contents.entries.remove(index)
     }
 
     fn contents(&self) -> MutexGuard<'_, Contents> {
@@ -112,33 +124,37 @@ impl Events {
 
 impl EventQueue for Events {
     fn read(&self, peek: bool) -> Result<Option<Event>> {
-        let entries = &mut self.polled().entries;
-        match entries.front() {
+        let contents = &mut *self.polled();
+        match contents.entries.front() {
             None => Ok(None),
             Some(Err(_)) => Err(Errno::EAVAIL.into()),
             Some(Ok(event @ Event::Other { bytes, .. })) if peek && bytes.len() > LONG_EVENT => {
                 headroom::charge(bytes.len()).map(|()| Some(event.clone()))
             }
             Some(Ok(event)) if peek => Ok(Some(event.clone())),
-            Some(Ok(_)) => Ok(entries.pop_front().and_then(Result::ok)),
+            Some(Ok(_)) => Ok(self.remove(contents, 0).and_then(Result::ok)),
         }
     }
 
     fn read_failure(&self, peek: bool) -> Option<EventFailure> {
-        let entries = &mut self.contents().entries;
-        let index = entries.iter().position(Result::is_err)?;
-        if peek { entries[index].clone().err() } else { entries.remove(index)?.err() }
+        let contents = &mut *self.contents();
+        let index = contents.entries.iter().position(Result::is_err)?;
+        if peek {
+            contents.entries[index].clone().err()
+        } else {
+            self.remove(contents, index)?.err()
+        }
     }
 
     fn write(&self, kind: u32, bytes: &[u8]) -> Result<()> {
         let mut copy = Vec::new();
         headroom::reserve(&mut copy, bytes.len().max(1))?;
         copy.extend_from_slice(bytes);
-        let Contents { entries, waiters, .. } = &mut *self.contents();
+        let contents = &mut *self.contents();
         // Providers' events cannot be refused, so some room is left for them.
-        headroom::reserve_deque(entries, 1 + entries.len() / 8)?;
-        entries.push_back(Ok(Event::Other { kind, bytes: copy }));
-        waiters.wake();
+        let room = 1 + contents.entries.len() / 8;
+        headroom::reserve_deque(&mut contents.entries, room)?;
+        self.add(contents, Ok(Event::Other { kind, bytes: copy }));
         Ok(())
     }
 

@@ -11,6 +11,7 @@ mod address_log;
 mod address_table;
 mod address_vector;
 mod barrier;
+mod claims;
 mod core;
 mod counter;
 mod endpoints;

@@ -11,6 +11,8 @@
 //!
 //! A lock whose contents have moved is *retired*. Nobody has its bias, so all who come take the
 //! mutex, and there they find its successor.
+//!
+//! A signal handler can ask whether its own thread is inside, and must then stay out.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
@@ -22,7 +24,8 @@ use std::sync::{Arc, PoisonError, TryLockError, Weak};
 use crossbeam_utils::CachePadded;
 
 use crate::barrier::{
-    self, AtomicBool, AtomicPtr, AtomicU32, Moment, Mutex, MutexGuard, PATIENCE, SPINS, STREAK,
+    self, AtomicBool, AtomicPtr, AtomicU32, Claim, Moment, Mutex, MutexGuard, PATIENCE, SPINS,
+    STREAK,
 };
 
 /// The most that [`STREAK`] grows to. So many entries take about 20 ms.
@@ -32,6 +35,8 @@ const LONGEST_STREAK: u32 = 1 << 20;
 pub struct Lock<T> {
     /// Null, or the flag of the thread that has the bias.
     bias: AtomicPtr<Flag>,
+    /// Null, or that of the last thread to have had it.
+    last_lent: AtomicPtr<Flag>,
     /// Counts the application's polls, so that others can see them without entering.
     polls: AtomicU32,
     /// How many threads wait for the mutex.
@@ -82,6 +87,26 @@ impl<T> History<T> {
     }
 }
 
+/// The mutex, taken.
+struct Held<'a, T> {
+    history: MutexGuard<'a, History<T>>,
+    _claim: Claim,
+}
+
+impl<T> Deref for Held<'_, T> {
+    type Target = History<T>;
+
+    fn deref(&self) -> &History<T> {
+        &self.history
+    }
+}
+
+impl<T> DerefMut for Held<'_, T> {
+    fn deref_mut(&mut self) -> &mut History<T> {
+        &mut self.history
+    }
+}
+
 impl<T> Lock<T> {
     #[inline(always)]
     fn guard<'a>(&'a self, hold: Hold<'a, T>) -> Guard<'a, T> {
@@ -93,7 +118,9 @@ impl<T> Lock<T> {
         let bias = self.bias.load(Acquire);
         // SAFETY: flags live as long as their lock.
         let flag = unsafe { bias.as_ref() }.filter(|flag| flag.owner == barrier::thread_id())?;
-        assert!(!flag.is_set.load(Relaxed), "a worker was entered from one of its own calls");
+        if flag.is_set.load(Relaxed) {
+            return None;
+        }
         flag.is_set.store(true, Relaxed);
         barrier::light();
         if self.bias.load(Relaxed) != bias {
@@ -103,23 +130,37 @@ impl<T> Lock<T> {
         Some(self.guard(Hold::Flag(&flag.is_set)))
     }
 
-    fn try_mutex(&self) -> Option<MutexGuard<'_, History<T>>> {
+    fn is_held_by_this_thread(&self) -> bool {
+        // SAFETY: flags live as long as their lock.
+        let flag = unsafe { self.last_lent.load(Acquire).as_ref() };
+        flag.is_some_and(|flag| flag.owner == barrier::thread_id() && flag.is_set.load(Relaxed))
+            || Claim::exists(ptr::from_ref(self).addr())
+    }
+
+    fn try_mutex(&self) -> Option<Held<'_, T>> {
+        let _claim = Claim::new(ptr::from_ref(self).addr());
         match self.history.try_lock() {
-            Ok(history) => Some(history),
-            Err(TryLockError::Poisoned(error)) => Some(error.into_inner()),
+            Ok(history) => Some(Held { history, _claim }),
+            Err(TryLockError::Poisoned(error)) => {
+                Some(Held { history: error.into_inner(), _claim })
+            }
             Err(TryLockError::WouldBlock) => None,
         }
     }
 
+    fn wait_for_mutex(&self) -> Held<'_, T> {
+        let _claim = Claim::new(ptr::from_ref(self).addr());
+        Held { history: self.history.lock().unwrap_or_else(PoisonError::into_inner), _claim }
+    }
+
     /// A thread that polls would take the mutex again before any other could, so it gives way to
     /// those that wait. Calls are short, so they spin before they sleep.
-    fn take_mutex(&self) -> MutexGuard<'_, History<T>> {
+    fn take_mutex(&self) -> Held<'_, T> {
         (0..SPINS).take_while(|_| self.waiting.load(Relaxed) > 0).for_each(barrier::back_off);
         self.try_mutex().unwrap_or_else(|| {
             self.waiting.fetch_add(1, Relaxed);
             let spun = (0..SPINS).map(barrier::back_off).find_map(|()| self.try_mutex());
-            let history =
-                spun.unwrap_or_else(|| self.history.lock().unwrap_or_else(PoisonError::into_inner));
+            let history = spun.unwrap_or_else(|| self.wait_for_mutex());
             self.waiting.fetch_sub(1, Relaxed);
             history
         })
@@ -139,7 +180,7 @@ impl<T> Lock<T> {
     }
 
     /// Enters with the mutex, once the thread that had the bias has left.
-    fn enter_with<'a>(&'a self, mut history: MutexGuard<'a, History<T>>) -> Guard<'a, T> {
+    fn enter_with<'a>(&'a self, mut history: Held<'a, T>) -> Guard<'a, T> {
         let mut attempt = 0u32;
         while history.is_occupied() {
             barrier::back_off(attempt);
@@ -150,7 +191,7 @@ impl<T> Lock<T> {
     }
 
     /// Enters for a call of the application, which gets the bias after enough of them in a row.
-    fn enter<'a>(&'a self, mut history: MutexGuard<'a, History<T>>) -> Guard<'a, T> {
+    fn enter<'a>(&'a self, mut history: Held<'a, T>) -> Guard<'a, T> {
         let me = barrier::thread_id();
         let has_paid = !self.bias.load(Relaxed).is_null() && history.lent_at.is_long_ago();
         if self.revoke_bias(&history) {
@@ -165,6 +206,7 @@ impl<T> Lock<T> {
             let bias = history.lend(me);
             // SAFETY: flags live as long as their lock.
             let flag = unsafe { &(*bias).is_set };
+            self.last_lent.store(bias, Release);
             // The mutex publishes this to whoever comes next.
             flag.store(true, Relaxed);
             self.bias.store(bias, Release);
@@ -206,6 +248,7 @@ impl<T> LockRef<T> {
         };
         Self::from(Arc::new(Lock {
             bias: AtomicPtr::new(ptr::null_mut()),
+            last_lent: AtomicPtr::new(ptr::null_mut()),
             polls: AtomicU32::new(0),
             waiting: AtomicU32::new(0),
             history: Mutex::new(history),
@@ -224,13 +267,13 @@ impl<T> LockRef<T> {
         unsafe { &*self.current.load(Acquire) }
     }
 
-    /// Takes the mutex of the lock that is not retired.
+    /// Takes the mutex of the lock that is not retired, unless this thread is inside that.
     fn follow<'a>(
         &'a self,
-        take: impl Fn(&'a Lock<T>) -> Option<MutexGuard<'a, History<T>>>,
-    ) -> Option<(&'a Lock<T>, MutexGuard<'a, History<T>>)> {
+        take: impl Fn(&'a Lock<T>) -> Option<Held<'a, T>>,
+    ) -> Option<(&'a Lock<T>, Held<'a, T>)> {
         loop {
-            let lock = self.lock();
+            let lock = Some(self.lock()).filter(|lock| !lock.is_held_by_this_thread())?;
             let history = take(lock)?;
             match &history.successor {
                 Some(next) => self.current.store(Arc::as_ptr(next).cast_mut(), Release),
@@ -239,8 +282,8 @@ impl<T> LockRef<T> {
         }
     }
 
-    fn take_mutex(&self) -> (&Lock<T>, MutexGuard<'_, History<T>>) {
-        self.follow(|lock| Some(lock.take_mutex())).expect("it waits for each mutex")
+    fn take_mutex(&self) -> Option<(&Lock<T>, Held<'_, T>)> {
+        self.follow(|lock| Some(lock.take_mutex()))
     }
 
     /// Enters if this thread has the bias.
@@ -249,18 +292,18 @@ impl<T> LockRef<T> {
         self.lock().enter_if_biased()
     }
 
-    /// Enters for a call of the application, through the mutex.
-    pub fn enter(&self) -> Guard<'_, T> {
-        let (lock, history) = self.take_mutex();
-        lock.enter(history)
+    /// Enters for a call of the application, through the mutex. Like all that follow, it fails if
+    /// this thread is inside already.
+    pub fn enter(&self) -> Option<Guard<'_, T>> {
+        self.take_mutex().map(|(lock, history)| lock.enter(history))
     }
 
     /// Enters without ending any thread's streak. The bias is revoked, so the application's next
     /// call goes through [`enter`](Self::enter), which gives it back at once.
-    pub fn visit(&self) -> Guard<'_, T> {
-        let (lock, history) = self.take_mutex();
+    pub fn visit(&self) -> Option<Guard<'_, T>> {
+        let (lock, history) = self.take_mutex()?;
         lock.revoke_bias(&history);
-        lock.enter_with(history)
+        Some(lock.enter_with(history))
     }
 
     /// The same, unless a call goes on for long. The bias may be revoked even then.
@@ -275,27 +318,37 @@ impl<T> LockRef<T> {
 
     /// Enters two locks, unless they are one. `merge` moves the contents of one to the other, and
     /// says whether the first is the one that stays. Joins of related locks must not overlap.
-    pub fn join(&self, other: &Self, merge: impl FnOnce(&mut T, &mut T) -> bool) {
-        let (first, second) = (self.resolve(), other.resolve());
+    pub fn join(&self, other: &Self, merge: impl FnOnce(&mut T, &mut T) -> bool) -> Option<()> {
+        let (first, second) = (self.resolve()?, other.resolve()?);
         if Arc::ptr_eq(&first, &second) {
-            return;
+            return Some(());
         }
-        let (mut ours, mut theirs) = (self.visit(), other.visit());
+        let (mut ours, mut theirs) = (self.visit()?, other.visit()?);
         let (retired, successor) =
             if merge(&mut ours, &mut theirs) { (&mut theirs, first) } else { (&mut ours, second) };
         let Hold::Mutex(history) = &mut retired.hold else { unreachable!("a visit has the mutex") };
         history.successor = Some(successor);
+        Some(())
     }
 
     /// Whether they lead to one lock.
-    pub fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.resolve(), &other.resolve())
+    pub fn is(&self, other: &Self) -> Option<bool> {
+        Some(Arc::ptr_eq(&self.resolve()?, &other.resolve()?))
     }
 
     /// The lock that is not retired.
-    fn resolve(&self) -> Arc<Lock<T>> {
-        let successor = |lock: &Arc<Lock<T>>| lock.take_mutex().successor.clone();
-        std::iter::successors(Some(self.first.clone()), successor).last().expect("there is a first")
+    fn resolve(&self) -> Option<Arc<Lock<T>>> {
+        let mut lock = self.first.clone();
+        while !lock.is_held_by_this_thread() {
+            let Some(next) = lock.take_mutex().successor.clone() else { return Some(lock) };
+            lock = next;
+        }
+        None
+    }
+
+    /// Whether a signal handler has interrupted this thread inside.
+    pub fn is_held_by_this_thread(&self) -> bool {
+        self.lock().is_held_by_this_thread()
     }
 
     /// How often the application has polled, wrapping around.
@@ -319,7 +372,7 @@ pub struct Guard<'a, T> {
 
 enum Hold<'a, T> {
     Flag(&'a AtomicBool),
-    Mutex(MutexGuard<'a, History<T>>),
+    Mutex(Held<'a, T>),
 }
 
 impl<T> Guard<'_, T> {

@@ -297,7 +297,9 @@ impl<E: Endpoints> Waitable for QueueHandle<E> {
 
 impl<E: Endpoints> Drop for QueueHandle<E> {
     fn drop(&mut self) {
-        self.worker.lock().resources.remove_queue(self.id);
+        if let Some(mut state) = self.worker.lock_to_close() {
+            state.resources.remove_queue(self.id);
+        }
     }
 }
 

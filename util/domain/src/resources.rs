@@ -211,6 +211,12 @@ impl Resources {
         self.watch_list.add_for_upkeep(fd)
     }
 
+    /// Adds one of each kind, or after a failure neither.
+    pub fn watch_both(&mut self, fd: BorrowedFd<'_>, rare: Option<BorrowedFd<'_>>) -> Result<()> {
+        self.watch(fd)?;
+        rare.map_or(Ok(()), |rare| self.watch_for_upkeep(rare)).inspect_err(|_| self.unwatch(fd))
+    }
+
     /// Removes a descriptor of either kind.
     pub fn unwatch(&mut self, fd: BorrowedFd<'_>) {
         self.watch_list.remove(fd);
@@ -248,7 +254,7 @@ impl Resources {
     }
 
     /// Makes sleepers arm the worker again, and pick up its present descriptors.
-    fn wake_sleepers(&mut self) {
+    pub fn wake_sleepers(&mut self) {
         self.waiters().for_each(Waiters::wake);
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use weft_api::Result;
+use weft_api::{Errno, Result};
 
 use crate::lock::{Guard, LockRef};
 use crate::{AddressVectorHandle, Core, Endpoints, Events, State, TableId};
@@ -47,6 +47,16 @@ impl<E: Endpoints> Worker<E> {
         }
     }
 
+    /// Takes the lock to close an object. If a signal handler has interrupted a call here, the
+    /// object must stay instead, and the worker then lasts until the process ends.
+    pub fn lock_to_close(&self) -> Option<Guard<'_, State<E>>> {
+        let state = self.lock.enter_if_biased().or_else(|| enter_slowly(&self.lock));
+        if state.is_none() {
+            mem::forget(self.clone());
+        }
+        state
+    }
+
     /// Takes the lock if this thread has the bias, which costs only two stores.
     #[inline(always)]
     pub fn lock_if_biased(&self) -> Option<Guard<'_, State<E>>> {
@@ -55,14 +65,14 @@ impl<E: Endpoints> Worker<E> {
 
     /// Whether the two are one worker now.
     pub fn is(&self, other: &Self) -> bool {
-        self.lock.is(&other.lock)
+        self.lock.is(&other.lock).unwrap_or_else(|| back_out())
     }
 
     /// Makes one worker of two of the same domain. The one that has absorbed fewer moves, so no
     /// reference follows a long chain of retired locks.
     pub fn join(&self, other: &Self) {
         let _alone = self.core.exclude_joins();
-        self.lock.join(&other.lock, |ours, theirs| {
+        let joined = self.lock.join(&other.lock, |ours, theirs| {
             let stays = ours.resources.weight() >= theirs.resources.weight();
             let (survivor, absorbed) = if stays { (ours, theirs) } else { (theirs, ours) };
             let State { endpoints, resources } = survivor;
@@ -72,6 +82,7 @@ impl<E: Endpoints> Worker<E> {
             endpoints.absorb(mem::replace(&mut absorbed.endpoints, none), resources);
             stays
         });
+        joined.unwrap_or_else(|| back_out());
     }
 
     /// Lets its endpoints use an address vector, for as long as that is open.
@@ -95,8 +106,7 @@ impl<E: Endpoints> Worker<E> {
     /// Drives it for a call that must wait, as a close does. `step` says how long to pause before
     /// its next turn, or `None` to end the wait.
     pub fn linger(&self, mut step: impl FnMut(&mut State<E>, Instant) -> Option<Duration>) {
-        loop {
-            let mut state = self.lock();
+        while let Some(mut state) = self.lock_to_close() {
             // A forked child shares memory with its parent's peers, and must leave it alone.
             if self.core.is_inherited() {
                 return;
@@ -137,11 +147,21 @@ impl<E: Endpoints> Worker<E> {
     }
 }
 
+/// Ends a call from a signal handler that has interrupted another on the same worker. It unwinds,
+/// so that no other call need check for that, and the C library returns the code.
+fn back_out() -> ! {
+    std::panic::resume_unwind(Box::new(Errno::EAGAIN))
+}
+
+#[cold]
+fn lock_slowly<E: Endpoints>(lock: &LockRef<State<E>>) -> Guard<'_, State<E>> {
+    enter_slowly(lock).unwrap_or_else(|| back_out())
+}
+
 /// Each visit of the service thread revokes the bias, so the first call after it comes here. That is
 /// why the fast path need not record calls.
-#[cold]
-pub(crate) fn lock_slowly<E: Endpoints>(lock: &LockRef<State<E>>) -> Guard<'_, State<E>> {
-    let mut state = lock.enter();
+pub(crate) fn enter_slowly<E: Endpoints>(lock: &LockRef<State<E>>) -> Option<Guard<'_, State<E>>> {
+    let mut state = lock.enter()?;
     let State { endpoints, resources } = &mut *state;
     resources.signs().note_caller();
     resources.record_call();
@@ -149,5 +169,5 @@ pub(crate) fn lock_slowly<E: Endpoints>(lock: &LockRef<State<E>>) -> Guard<'_, S
         resources.signs().owes_upkeep.store(false, Relaxed);
         endpoints.upkeep(resources, Instant::now());
     }
-    state
+    Some(state)
 }

@@ -19,6 +19,19 @@ mod barrier {
         IDENTITY.with(|identity| &raw const **identity as usize)
     }
 
+    /// The models have no signals.
+    pub struct Claim;
+
+    impl Claim {
+        pub fn new(_mutex: usize) -> Self {
+            Self
+        }
+
+        pub fn exists(_mutex: usize) -> bool {
+            false
+        }
+    }
+
     pub struct Moment;
 
     impl Moment {
@@ -57,7 +70,7 @@ fn count(count: &Cell<u32>) {
 }
 
 fn call(lock: &Counted) {
-    count(&lock.enter_if_biased().unwrap_or_else(|| lock.enter()));
+    count(&lock.enter_if_biased().or_else(|| lock.enter()).unwrap());
 }
 
 fn call_twice(lock: &Counted) {
@@ -80,14 +93,14 @@ fn race(rival: fn(&Counted) -> u32) {
         call_twice(&lock);
         let expected = 2 + rival.join().unwrap();
         assert!(!lock.seems_occupied());
-        assert_eq!(lock.visit().get(), expected);
+        assert_eq!(lock.visit().unwrap().get(), expected);
     });
 }
 
 #[test]
 fn a_visit_never_overlaps_the_biased_thread() {
     race(|lock| {
-        count(&lock.visit());
+        count(&lock.visit().unwrap());
         1
     });
 }
@@ -123,8 +136,8 @@ fn no_call_reaches_a_lock_whose_contents_have_moved() {
             });
             call(&first);
             user.join().unwrap();
-            assert!(first.is(&second));
-            assert_eq!(second.visit().get(), 3);
+            assert_eq!(first.is(&second), Some(true));
+            assert_eq!(second.visit().unwrap().get(), 3);
         });
     }
 }

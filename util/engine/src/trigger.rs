@@ -1,7 +1,7 @@
 //! Work that waits for a counter: triggered operations and the deferred work queue.
 
-use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{RangeBounds, RangeInclusive};
 use std::time::{Duration, Instant};
 
 use weft_api::{
@@ -30,6 +30,8 @@ const RETRY: Duration = Duration::from_millis(20);
 #[derive(Default)]
 pub struct TriggerQueue {
     jobs: BTreeMap<Due, Job>,
+    /// For cancelling: the context of each, and its place.
+    by_id: BTreeSet<(usize, Option<Due>)>,
     /// The jobs that found no room when they were last tried.
     stalled: Vec<Due>,
     added: u64,
@@ -174,35 +176,45 @@ impl TriggerQueue {
     /// Takes over the jobs of another worker, which wait for other counters.
     pub fn absorb(&mut self, other: Self) {
         self.jobs.extend(other.jobs);
+        self.by_id.extend(other.by_id);
         self.stalled.extend(other.stalled);
         self.added = self.added.max(other.added);
     }
 
     pub fn add(&mut self, trigger: CounterId, threshold: u64, job: Job) {
         self.added += 1;
-        self.jobs.insert((trigger, threshold, self.added), job);
+        self.insert((trigger, threshold, self.added), job);
     }
 
-    /// Takes out the first chosen job, of those that wait for one counter or of all.
-    pub fn take(
-        &mut self,
-        trigger: Option<CounterId>,
-        chosen: impl Fn(&Job) -> bool,
-    ) -> Option<Job> {
-        let mut jobs = trigger.map_or_else(|| self.jobs.range(..), |it| self.jobs.range(of(it)));
-        let due = *jobs.find(|(_, job)| chosen(job))?.0;
-        self.jobs.remove(&due)
+    fn insert(&mut self, due: Due, job: Job) {
+        self.by_id.insert((job.id.0, Some(due)));
+        self.jobs.insert(due, job);
+    }
+
+    fn remove(&mut self, due: Due) -> Option<Job> {
+        self.jobs.remove(&due).inspect(|job| _ = self.by_id.remove(&(job.id.0, Some(due))))
+    }
+
+    /// Takes out the first chosen job with that context.
+    pub fn take(&mut self, id: Context, chosen: impl Fn(&Job) -> bool) -> Option<Job> {
+        let own = self.by_id.range((id.0, None)..).take_while(|(other, _)| *other == id.0);
+        let due = own.filter_map(|&(_, due)| due).find(|due| chosen(&self.jobs[due]))?;
+        self.remove(due)
+    }
+
+    fn discard(&mut self, places: impl RangeBounds<Due>, chosen: impl Fn(&Job) -> bool) {
+        for (due, job) in self.jobs.extract_if(places, |_, job| chosen(job)) {
+            self.by_id.remove(&(job.id.0, Some(due)));
+        }
     }
 
     /// Drops the work queue's entries that wait for one counter.
     pub fn flush(&mut self, trigger: CounterId) {
-        self.jobs.extract_if(of(trigger), |_, job| job.from_work_queue).for_each(drop);
+        self.discard(of(trigger), |job| job.from_work_queue);
     }
 
     pub fn forget(&mut self, closing: impl Fn(&Bindings) -> bool) {
-        self.jobs.retain(
-            |_, job| !matches!(&job.action, Action::Post(bindings, _) if closing(bindings)),
-        );
+        self.discard(.., |job| matches!(&job.action, Action::Post(own, _) if closing(own)));
     }
 
     /// The first job after `after` that leads its counter's list and has reached its threshold.
@@ -242,7 +254,7 @@ impl TriggerQueue {
         let mut blocked = None;
         self.stalled.clear();
         while let Some(due) = self.next_due(resources, blocked) {
-            let Some(job) = self.jobs.remove(&due) else { return };
+            let Some(job) = self.remove(due) else { return };
             match &job.action {
                 Action::Set(counter, value) => resources[*counter].set(*value),
                 Action::Add(counter, value) => resources[*counter].add(*value),
@@ -250,7 +262,7 @@ impl TriggerQueue {
                     Ok(()) => {}
                     Err(error) if error.errno() == Errno::EAGAIN => {
                         // It keeps its place, so that this counter's work starts in order.
-                        self.jobs.insert(due, job);
+                        self.insert(due, job);
                         self.stalled.push(due);
                         blocked = Some(due.0);
                     }
@@ -269,8 +281,7 @@ impl TriggerQueue {
         context: Context,
     ) -> bool {
         let posted_here = |job: &Job| matches!(&job.action, Action::Post(own, _) if (own.endpoint, own.rx) == (bindings.endpoint, bindings.rx));
-        let job =
-            self.take(None, |job| job.id == context && !job.from_work_queue && posted_here(job));
+        let job = self.take(context, |job| !job.from_work_queue && posted_here(job));
         let Some(Job { action: Action::Post(bindings, saved), .. }) = job else { return false };
         saved.report(set, &bindings).fail(resources, Errno::ECANCELED.into());
         true

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use weft_api::{CompletionQueue, Context, Error, Failure, Flags, PeerId, Resource, Result};
+use weft_api::{CompletionQueue, Context, Error, Failure, Flags, PeerId, Resource, Result, stack};
 
 use crate::contexts::Contexts;
 
@@ -107,13 +107,13 @@ impl LowerQueue {
     /// Hands over up to `BATCH` completions, or else the failures that are next. Returns how many.
     #[inline]
     pub fn read<const BATCH: usize>(&self, each: impl FnMut(Completed)) -> usize {
-        self.read_batch::<BATCH>(&mut [], each)
+        stack::switched(|| self.read_batch::<BATCH>(&mut [], each))
     }
 
     /// The same, with the [`source`](Report::source) of each message.
     #[inline]
     pub fn read_with_sources<const BATCH: usize>(&self, each: impl FnMut(Completed)) -> usize {
-        self.read_batch::<BATCH>(&mut [PeerId::ANY; BATCH], each)
+        stack::switched(|| self.read_batch::<BATCH>(&mut [PeerId::ANY; BATCH], each))
     }
 
     #[inline]

@@ -4,7 +4,7 @@
 //! Free --claim--> Claimed --post--> Posted --complete--> Free
 //! ```
 
-use weft_api::{Buffers, Endpoint, Errno, Flags, Message, PeerId, Result};
+use weft_api::{Buffers, Endpoint, Errno, Flags, Message, PeerId, Result, stack};
 use weft_transport::SharedBytes;
 
 use crate::endpoint::Share;
@@ -86,7 +86,7 @@ impl TransmitSlots {
         let mut message = Message::new(buffers, to, arena.context(self.first + slot));
         message.flags = flags | Flags::COMPLETION;
         // SAFETY: a posted slot is left alone until it completes, and outlives the endpoint.
-        unsafe { self.share.endpoint()?.send(&message) }?;
+        stack::switched(|| unsafe { self.share.endpoint()?.send(&message) })?;
         self.sends[slot] = State::Posted;
         Ok(())
     }

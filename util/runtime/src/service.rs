@@ -47,6 +47,10 @@ pub trait Task: Send + Sync + 'static {
     /// that a watched descriptor is readable or that the task was woken.
     fn run(&self, now: Instant, prompted: bool) -> Option<Instant>;
 
+    /// Called by the thread that exits. It may be in a signal handler, and what that has
+    /// interrupted must be left alone from now on.
+    fn exit_begins(&self) {}
+
     /// The process is about to exit: sees that what this layer and those before it have reported as
     /// sent arrives. Returns how long to pause before the next call, or `None` when it has done so
     /// or has given up. It is called until all tasks have.
@@ -350,6 +354,8 @@ extern "C" fn forget_parent() {
 pub(crate) fn exit_through(stage: u8) {
     let Some(service) = Service::running() else { return };
     let due = stage.min(LAST_STAGE) + 1;
+    let tasks = service.registry().tasks.clone();
+    tasks.into_iter().filter_map(|it| it.task.upgrade()).for_each(|task| task.exit_begins());
     let thread = {
         let mut registry = service.registry();
         (registry.stages_due, registry.exiting) =
@@ -358,8 +364,8 @@ pub(crate) fn exit_through(stage: u8) {
     };
     service.wakeup.raise();
     let Some(thread) = thread else { return };
-    // A signal handler may call `exit` while its thread is inside a worker. The service thread then
-    // never gets the lock, so it is waited for only while it takes steps.
+    // A signal handler may call `exit` while its thread holds some other lock. The service thread then
+    // never gets that, so it is waited for only while it takes steps.
     let (mut heartbeat, mut stuck) = (0, 0);
     while service.stages_done.load(Acquire) < due && !thread.is_finished() {
         thread::park_timeout(STEP);

@@ -1,7 +1,8 @@
 //! The trait that moves one endpoint's bytes.
 
 use std::any::Any;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Instant;
 
 use weft_api::{Address, EndpointOption, Errno, Placement, Result, Segment};
@@ -37,6 +38,16 @@ pub struct Written {
 /// from earlier transfers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(pub u32);
+
+/// Two epoll sets that a worker's connected endpoints share, so that each costs only its socket.
+#[doc(hidden)]
+#[derive(Clone)]
+pub struct SharedSets {
+    /// It stands for each one's [`descriptor`](Transport::descriptor).
+    pub progress: Arc<dyn AsFd + Send + Sync>,
+    /// The same for [`upkeep_descriptor`](Transport::upkeep_descriptor).
+    pub upkeep: Arc<dyn AsFd + Send + Sync>,
+}
 
 /// Moves one endpoint's bytes. Calls never overlap and never block, but come from any thread.
 ///
@@ -85,18 +96,20 @@ pub trait Transport: Any + Send {
         mut body: SharedBytes<'_>,
         more: bool,
     ) -> Written {
-        let (mut room, mut total) = ([0; 16 << 10], Written::default());
-        loop {
-            let len = body.copy_to(&mut room);
-            body = body.skip(len);
-            let written = self.write(link, head, &room[..len], more || !body.is_empty());
-            let offered = std::mem::take(&mut head).len() + len;
-            total.taken += written.taken.min(offered);
-            total.held |= written.held;
-            if written.taken < offered || body.is_empty() {
-                return total;
+        weft_api::stack::switched(|| {
+            let (mut room, mut total) = ([0; 16 << 10], Written::default());
+            loop {
+                let len = body.copy_to(&mut room);
+                body = body.skip(len);
+                let written = self.write(link, head, &room[..len], more || !body.is_empty());
+                let offered = std::mem::take(&mut head).len() + len;
+                total.taken += written.taken.min(offered);
+                total.held |= written.held;
+                if written.taken < offered || body.is_empty() {
+                    return total;
+                }
             }
-        }
+        })
     }
 
     /// Sends what is held. Returns whether some of it has to stay.
@@ -205,6 +218,13 @@ pub trait Transport: Any + Send {
     #[doc(hidden)]
     fn connection_data_limit(&self) -> usize {
         0
+    }
+
+    /// `FI_EP_MSG`, before it connects: has it put its descriptors in these sets, under `token`,
+    /// for as long as it lives. Returns whether it does. It never takes events from them.
+    #[doc(hidden)]
+    fn share_sets(&mut self, _sets: &SharedSets, _token: u64) -> bool {
+        false
     }
 
     /// `FI_EP_MSG`: asks a listener for the endpoint's one link. [`Sink::opened`],

@@ -9,8 +9,8 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{Address, Addressing, EndpointOption, Errno, Placement, Result, Segment};
 use weft_connect::closed_here;
 use weft_transport::{
-    GRANT_LIMIT, Intent, LinkId, Local, Path, RemoteMemory, SharedBytes, Sink, Start, Ticket,
-    Transfer, Transport, Written,
+    GRANT_LIMIT, Intent, LinkId, Local, Path, RemoteMemory, SharedBytes, SharedSets, Sink, Start,
+    Ticket, Transfer, Transport, Written,
 };
 
 use super::link::StripedLink;
@@ -240,6 +240,10 @@ impl Transport for Rails {
     }
 
     // Rails have only `FI_EP_RDM` endpoints.
+
+    fn share_sets(&mut self, _sets: &SharedSets, _token: u64) -> bool {
+        false
+    }
 
     fn connection_data_limit(&self) -> usize {
         0

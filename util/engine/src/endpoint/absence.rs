@@ -167,7 +167,10 @@ fn choose_lane(
     }
     match *frame {
         Frame::Message { ack: true, .. } | Frame::Data { ack: true, .. } => sieve.note_unanswered(),
-        Frame::Message { .. } | Frame::Data { .. } | Frame::Handover { .. } | Frame::Goodbye => {}
+        Frame::Message { .. }
+        | Frame::Data { .. }
+        | Frame::Handover { .. }
+        | Frame::Goodbye { .. } => {}
         // Its sender holds later accesses back until it hears of it, and probes if there are any.
         Frame::ReadyToSend { send, .. } => {
             if !endpoint.worker.regions.is_empty() && !meets_receives(endpoint, None) {

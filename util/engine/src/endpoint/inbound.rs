@@ -226,9 +226,13 @@ fn dispatch(
             return Ok(());
         }
         Frame::Open { incarnation, allows_direct } => {
+            let is_first = link.sender.grants.are_allowed().is_none();
             link.sender.grants.set_allowed(allows_direct);
             link.set_peer_incarnation(incarnation);
-            lifecycle::introduced(endpoint, id);
+            match is_first {
+                true => lifecycle::introduced(endpoint, id),
+                false => endpoint.initiator().release(id),
+            }
             return Ok(());
         }
         Frame::Handover { send, len } => {
@@ -239,8 +243,8 @@ fn dispatch(
                 .map(|()| Destination::Handover { send, payload: pool.take(len) });
             (kept.unwrap_or(skipped), len, 0)
         }
-        Frame::Goodbye => {
-            link.goodbye_arrived();
+        Frame::Goodbye { stays } => {
+            link.goodbye_arrived(stays);
             endpoint.matcher().settle_handovers(id);
             return Ok(());
         }

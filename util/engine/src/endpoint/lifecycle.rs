@@ -1,6 +1,10 @@
 //! What happens when a link is dialled, opens and closes, and when the address vector changes.
 
-use weft_api::{Completion, Errno, Error, Event, EventFailure, Failure, Flags, PeerId, Result};
+use std::time::Instant;
+
+use weft_api::{
+    Completion, Errno, Error, Event, EventFailure, Failure, Flags, PeerId, Result, settings,
+};
 use weft_domain::AddressChange;
 use weft_transport::{LinkId, Transport};
 
@@ -278,7 +282,7 @@ pub fn transport_dropped(endpoint: &mut EndpointMut<'_>) {
 }
 
 pub fn address_changed(endpoint: &mut EndpointMut<'_>, change: AddressChange) {
-    let EndpointState { links, routes, rx, .. } = &mut *endpoint.state;
+    let EndpointState { links, routes, rx, dismissals, .. } = &mut *endpoint.state;
     let Some(table) = rx.table().map(|table| &endpoint.resources[table]) else { return };
     for binding in rx.all() {
         endpoint.worker.rx_contexts[binding.rx].unexpected.addresses_changed();
@@ -288,8 +292,15 @@ pub fn address_changed(endpoint: &mut EndpointMut<'_>, change: AddressChange) {
         AddressChange::Inserted(entry) => {
             if let Some(address) = routes.has_links().then(|| table.address(entry)).flatten() {
                 routes.entry_inserted(links, entry, &address);
+                dismissals.review(links);
             }
         }
-        AddressChange::Removed(entry) => routes.entry_removed(links, entry),
+        AddressChange::Removed(entry) => {
+            let ids = routes.entry_removed(links, entry);
+            if !ids.is_empty() && settings::AV_REMOVE_CLEANUP.get() {
+                ids.into_iter().for_each(|id| dismissals.add(links, id, Instant::now()));
+                endpoint.resources.request_upkeep();
+            }
+        }
     }
 }

@@ -9,6 +9,7 @@ mod admission;
 mod arrivals;
 mod awaited_memory;
 pub mod contexts;
+mod dismissals;
 mod inbound;
 mod ledger;
 mod lifecycle;
@@ -27,7 +28,7 @@ mod spool;
 use std::sync::Arc;
 use std::time::Instant;
 
-use weft_api::{Addressing, Event, EventFailure, PeerId, Result, Token};
+use weft_api::{Addressing, Errno, Event, EventFailure, PeerId, Result, Token, stack};
 use weft_domain::{Events, IdMap, Resources, Upkeep};
 use weft_runtime::service::Layer;
 use weft_transport::{Lease, LinkId, Transport};
@@ -35,6 +36,7 @@ use weft_transport::{Lease, LinkId, Transport};
 use self::absence::AbsentSink;
 use self::admission::Admission;
 use self::arrivals::Arrivals;
+use self::dismissals::Dismissals;
 pub use self::inbound::{NoShortcuts, Shortcuts};
 use self::parking::Idleness;
 pub use self::parting::Occasion;
@@ -59,6 +61,8 @@ const LOG: &str = "weft_engine";
 
 pub struct Endpoint {
     transport: Polled,
+    /// Whether the worker's shared sets stand for the transport's descriptors.
+    shares_sets: bool,
     /// Apart from the transport, so that the transport can call into it.
     pub state: EndpointState,
 }
@@ -112,6 +116,7 @@ pub struct EndpointState {
     spool: Spool,
     admission: Admission,
     probes: Probes,
+    dismissals: Dismissals,
     /// Set from when it begins to close.
     parting: Option<Parting>,
 }
@@ -144,6 +149,7 @@ impl EndpointState {
             spool: Spool::default(),
             admission: Admission::default(),
             probes: Probes::default(),
+            dismissals: Dismissals::default(),
             parting: None,
         }
     }
@@ -216,7 +222,15 @@ impl EndpointState {
         for id in usable.collect::<Vec<_>>() {
             self.links[id].receiver.await_release(lease.clone());
             self.links.reply(id, open);
-            self.links.reply(id, Frame::Revoke { key: 0, was_granted: true });
+        }
+    }
+
+    /// Gives up the links whose peers have not answered that.
+    pub fn abandon_unreleased(&mut self) {
+        let late = self.links.ids().filter(|&id| self.links[id].receiver.awaits_release());
+        for id in late.collect::<Vec<_>>() {
+            let cause = "the peer did not hear in time of a new counter of its accesses";
+            self.links.abandon(id, Errno::EHOSTUNREACH.because(cause));
         }
     }
 
@@ -294,7 +308,7 @@ impl EndpointMut<'_> {
             |&id: &LinkId| links.get(id).is_some_and(|it| !it.has_ended() && !is_doubtful(id, it));
         match self.state.routes.get(peer).filter(is_known) {
             Some(id) => Ok(Some(id)),
-            None => lifecycle::dial(self, transport, peer),
+            None => stack::switched(|| lifecycle::dial(self, transport, peer)),
         }
     }
 }
@@ -314,8 +328,11 @@ fn upkeep(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: In
     let stages = endpoint.state.parting.is_none();
     if stages {
         endpoint.matcher().stage_waiting(now);
+        let EndpointState { links, dismissals, spool, .. } = &mut *endpoint.state;
+        dismissals.advance(links, |id| spool.has_track(id));
     }
     let moved = endpoint.state.has_output() && outbound::write_out(endpoint, transport);
+    let dismissal = endpoint.state.dismissals.close(&mut endpoint.state.links, now);
     let state = &*endpoint.state;
     let next_piece = state.has_yielded().then_some(now);
     let staging = state.rendezvous.staging.deadline().filter(|_| stages);
@@ -326,7 +343,7 @@ fn upkeep(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: In
             || state.links.has_direct_accesses(),
         moved,
         is_target: !endpoint.worker.regions.is_empty(),
-        deadline: [transport.deadline(), probe_deadline, next_piece, staging]
+        deadline: [transport.deadline(), probe_deadline, next_piece, staging, dismissal]
             .into_iter()
             .flatten()
             .min(),

@@ -101,7 +101,7 @@ fn write_link(endpoint: &mut EndpointMut<'_>, outlet: &mut Outlet<'_>) -> Result
                 link.sender.announce_first(send);
             }
             Step::Undecided => is_held = !endpoint.initiator().decide(outlet),
-            Step::Probe => endpoint.initiator().send_probe(id),
+            Step::Probe => endpoint.state.links.probe(id),
             Step::Read(_) => {}
             // What has arrived meanwhile may need an answer, which must not wait for all the rest.
             Step::Piece => {
@@ -140,6 +140,9 @@ pub(super) fn fail_requests(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &
     while let Some(request) = links[id].sender.take_unwritten() {
         rendezvous.forget(&request);
         fail(links.retire(id, request, pool).report);
+    }
+    while let Some(held) = links[id].sender.turns.next() {
+        fail(held.awaited.report);
     }
 }
 

@@ -1,14 +1,18 @@
 //! Keeping a poll cheap when a worker has many endpoints: the idle ones are armed and left in one
 //! epoll set. Input or a post brings one back.
+//!
+//! Connected endpoints are in a set that they share all the time, and have no descriptor of their own.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
 use weft_api::Result;
 use weft_domain::Resources;
 use weft_runtime::CloseOnFork;
+use weft_transport::SharedSets;
 
 use crate::completion::EndpointId;
 
@@ -64,6 +68,8 @@ impl Idleness {
 #[derive(Default)]
 pub struct Parking {
     set: Option<CloseOnFork>,
+    /// One pair, and those of the workers that were absorbed.
+    shared: Vec<SharedSets>,
     parked: usize,
     last_look: Option<Instant>,
 }
@@ -78,28 +84,36 @@ impl Parking {
         self.last_look = None;
     }
 
-    /// Puts an armed endpoint's descriptor in the set.
+    /// The sets for a connected endpoint to share.
+    pub fn shared_sets(&mut self, resources: &mut Resources) -> Result<&SharedSets> {
+        if self.shared.is_empty() {
+            let (progress, upkeep) = (Arc::new(new_set()?), Arc::new(new_set()?));
+            resources.watch_both(progress.as_fd(), Some(upkeep.as_fd()))?;
+            self.shared.push(SharedSets { progress, upkeep });
+        }
+        Ok(&self.shared[0])
+    }
+
+    /// Parks an armed endpoint. It has no descriptor if it shares sets.
     pub fn park(
         &mut self,
         resources: &mut Resources,
         (id, idleness): (EndpointId, &mut Idleness),
-        descriptor: BorrowedFd<'_>,
+        descriptor: Option<BorrowedFd<'_>>,
     ) -> Result<()> {
-        let set = match &mut self.set {
-            Some(set) => set,
-            unset => {
-                let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-                resources.set_for_sleepers(set.as_fd(), true);
-                unset.insert(set.into())
-            }
-        };
-        epoll::add(
-            set,
-            descriptor,
-            epoll::EventData::new_u64(id.to_bits()),
-            epoll::EventFlags::IN,
-        )?;
-        resources.set_for_sleepers(descriptor, false);
+        if let Some(descriptor) = descriptor {
+            let set = match &mut self.set {
+                Some(set) => set,
+                unset => {
+                    let set = new_set()?;
+                    resources.set_for_sleepers(set.as_fd(), true);
+                    unset.insert(set)
+                }
+            };
+            let token = epoll::EventData::new_u64(id.to_bits());
+            epoll::add(set, descriptor, token, epoll::EventFlags::IN)?;
+            resources.set_for_sleepers(descriptor, false);
+        }
         idleness.park(Instant::now());
         self.parked += 1;
         Ok(())
@@ -110,21 +124,29 @@ impl Parking {
         &mut self,
         resources: &mut Resources,
         idleness: &mut Idleness,
-        descriptor: BorrowedFd<'_>,
+        descriptor: Option<BorrowedFd<'_>>,
     ) -> bool {
-        let (true, Some(set)) = (idleness.is_parked, &self.set) else { return false };
+        if !idleness.is_parked {
+            return false;
+        }
         idleness.unpark(Instant::now());
         self.parked -= 1;
-        // Fails only in a forked child.
-        let _ = epoll::delete(set, descriptor);
-        resources.set_for_sleepers(descriptor, true);
+        match self.set.as_ref().zip(descriptor) {
+            Some((set, descriptor)) => {
+                // Fails only in a forked child.
+                let _ = epoll::delete(set, descriptor);
+                resources.set_for_sleepers(descriptor, true);
+            }
+            None => resources.wake_sleepers(),
+        }
         true
     }
 
-    /// Gives up the epoll set, once no endpoint is parked.
-    pub fn close(&mut self, resources: &mut Resources) {
-        assert!(self.is_empty());
-        self.set.take().inspect(|set| resources.unwatch(set.as_fd()));
+    /// Takes over from a worker in which no endpoint is parked.
+    pub fn absorb(&mut self, other: Self, resources: &mut Resources) {
+        assert!(other.is_empty());
+        other.set.inspect(|set| resources.unwatch(set.as_fd()));
+        self.shared.extend(other.shared);
     }
 
     /// Whether it is time to look.
@@ -132,20 +154,26 @@ impl Parking {
         self.last_look.is_none_or(|last| last.elapsed() >= LOOK_INTERVAL)
     }
 
-    /// The parked endpoints that have input.
-    pub fn ready<'a>(
-        &mut self,
-        events: &'a mut [MaybeUninit<epoll::Event>; 64],
-    ) -> impl Iterator<Item = EndpointId> + use<'a> {
-        let ready = self
-            .set
-            .as_ref()
-            .and_then(|set| epoll::wait(set, events, Some(&Timespec::default())).ok());
-        let ready = ready.map_or(&[][..], |(ready, _)| ready);
-        // There may be more.
-        self.last_look = (ready.len() < 64).then(Instant::now);
-        ready.iter().map(|event| EndpointId::from_bits({ event.data }.u64()))
+    /// Calls `each` for the parked endpoints that have input, and perhaps for some that are polled.
+    pub fn look(&mut self, mut each: impl FnMut(&mut Self, EndpointId)) {
+        let (mut events, mut is_all) = ([MaybeUninit::uninit(); 64], true);
+        for place in 0..=self.shared.len() {
+            let set = match self.shared.get(place) {
+                Some(sets) => sets.progress.as_fd(),
+                None if let Some(set) = &self.set => set.as_fd(),
+                None => break,
+            };
+            let ready = epoll::wait(set, &mut events, Some(&Timespec::default()));
+            let ready = ready.map_or(&[][..], |(ready, _)| ready);
+            is_all &= ready.len() < 64;
+            ready.iter().for_each(|it| each(self, EndpointId::from_bits({ it.data }.u64())));
+        }
+        self.last_look = is_all.then(Instant::now);
     }
+}
+
+fn new_set() -> Result<CloseOnFork> {
+    Ok(epoll::create(epoll::CreateFlags::CLOEXEC)?.into())
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@
 //! member, the *head*. Each member is a peer of its own here, but all are one source of messages.
 
 use std::hash::BuildHasher;
+use std::time::Instant;
 
 use hashbrown::{HashMap, HashSet};
 use weft_api::{Errno, Error, PeerId, Result, headroom};
@@ -44,8 +45,11 @@ pub struct Routes {
     gone: Vec<(u32, Error)>,
     /// What each link is told first, if this endpoint is in a family.
     kinship: Option<Kinship>,
-    /// The entries whose heads have been called to learn of their members, and why that failed.
-    inquiries: HashMap<u32, Option<Error>>,
+    /// The entries whose heads have been called to learn of their members, and when, or why that
+    /// failed.
+    inquiries: HashMap<u32, Result<Instant>>,
+    /// When the one began that the last post has found unanswered.
+    awaited: Option<Instant>,
     /// Our claim to our newest route.
     claim: RouteClaim,
     ledger: Ledger,
@@ -119,6 +123,7 @@ impl Routes {
             gone: Vec::new(),
             kinship: None,
             inquiries: HashMap::new(),
+            awaited: None,
             claim: RouteClaim { incarnation, ..RouteClaim::default() },
             ledger: Ledger::default(),
             departed: HashSet::new(),
@@ -295,18 +300,16 @@ impl Routes {
         name: &[u8],
     ) -> Result<(Option<LinkId>, bool)> {
         self.table.set_member_bits(member_bits);
-        if peer.member > 0
-            && let Some(Some(cause)) = self.inquiries.remove(&peer.entry)
-        {
-            return Err(cause);
-        }
+        let inquiry = (peer.member > 0).then(|| self.inquiries.remove(&peer.entry));
+        let since = inquiry.flatten().transpose()?;
         let (head, has_dialled) =
             self.find_or_dial((links, transport), Peer::head(peer.entry), (name, name))?;
         if peer.member == 0 {
             return Ok((Some(head), has_dialled));
         }
         if links[head].sender.grants.are_allowed().is_none() || links[head].is_abandoned() {
-            self.inquiries.insert(peer.entry, None);
+            self.inquiries
+                .insert(peer.entry, Ok(*self.awaited.insert(since.unwrap_or_else(Instant::now))));
             return Ok((None, has_dialled));
         }
         let Some(address) = links[head].member_address(peer.member).cloned() else {
@@ -318,6 +321,11 @@ impl Routes {
         }
         let (id, has_dialled) = self.find_or_dial((links, transport), peer, (name, &address))?;
         Ok((Some(id), has_dialled))
+    }
+
+    /// If a post has just been refused for want of a member's address, since when that is asked for.
+    pub fn take_awaited(&mut self) -> Option<Instant> {
+        self.awaited.take()
     }
 
     /// The route to a peer whose address is known, and whether a new link was dialled for it.
@@ -513,7 +521,7 @@ impl Routes {
             && self.table.get(Peer::head(link.source())) == Some(id)
             && link.sender.grants.are_allowed().is_none()
         {
-            *inquiry = Some(cause.clone());
+            *inquiry = Err(cause.clone());
         }
         self.table.replace(link.peer(), id, None);
         let others = self.by_address.get_mut(link.address()).expect("every link is listed");
@@ -563,7 +571,7 @@ impl Routes {
         // With another link at hand, a claim costs no call.
         let needs_probe =
             needs_probe || is_route && !was_last && self.ledger.account(link.peer()).is_open;
-        let lost_to = was_last || is_route;
+        let (lost_to, is_peer_gone) = (was_last || is_route, is_peer_gone && !link.peer_stays());
         Ended { is_peer_gone, lost_to, lost_from, is_unsettled, needs_probe, idle_calls }
     }
 
@@ -576,7 +584,7 @@ impl Routes {
         (cause, writes): (&Error, u64),
     ) -> (bool, bool) {
         let (peer, errno) = (link.peer(), cause.errno());
-        if errno == Errno::ECONNRESET {
+        if errno == Errno::ECONNRESET && !link.peer_stays() {
             self.departed.insert(peer.entry);
         }
         // What it had not acknowledged may have been meant for its successor.
@@ -622,16 +630,16 @@ impl Routes {
         }
     }
 
-    pub(super) fn entry_removed(&mut self, links: &mut Links, entry: u32) {
+    /// Returns the links that the entry had.
+    pub(super) fn entry_removed(&mut self, links: &mut Links, entry: u32) -> Vec<LinkId> {
         self.table.remove(entry).for_each(|peer| self.ledger.forget_account(peer));
         self.departed.remove(&entry);
         self.inquiries.remove(&entry);
         self.gone.retain(|gone| gone.0 != entry);
-        for id in
-            self.by_source.remove(&entry).map_or(Vec::new(), |it| self.links_named(links, &it))
-        {
-            links[id].set_source(NO_SOURCE);
-        }
+        let ids =
+            self.by_source.remove(&entry).map_or(Vec::new(), |it| self.links_named(links, &it));
+        ids.iter().for_each(|&id| links[id].set_source(NO_SOURCE));
+        ids
     }
 }
 

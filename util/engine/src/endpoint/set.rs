@@ -1,7 +1,6 @@
 //! All the endpoints of one worker, and the loop that drives them.
 
 use std::hint::cold_path;
-use std::mem::MaybeUninit;
 use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
@@ -44,7 +43,7 @@ impl EndpointSet {
     pub fn absorb(&mut self, mut other: Self, resources: &mut Resources) {
         let ids: Vec<EndpointId> = other.endpoints.iter().map(|(id, _)| id).collect();
         ids.into_iter().for_each(|id| other.unpark(resources, id));
-        other.parking.close(resources);
+        self.parking.absorb(other.parking, resources);
         self.endpoints.absorb(other.endpoints);
         self.polled.extend(other.polled);
         self.worker.rx_contexts.absorb(other.worker.rx_contexts);
@@ -60,7 +59,7 @@ impl EndpointSet {
         incarnation: u64,
     ) -> EndpointId {
         let state = EndpointState::new(id, rx, terms, incarnation);
-        self.endpoints.insert(id, Endpoint { transport, state })
+        self.endpoints.insert(id, Endpoint { transport, shares_sets: false, state })
     }
 
     /// Whether peers may access regions through any of its endpoints.
@@ -69,12 +68,13 @@ impl EndpointSet {
     }
 
     pub fn enable(&mut self, resources: &mut Resources, id: EndpointId) -> Result<()> {
-        let transport = self.endpoints[id].transport();
-        resources.watch(transport.descriptor())?;
-        if let Some(rare) = transport.upkeep_descriptor() {
-            resources
-                .watch_for_upkeep(rare)
-                .inspect_err(|_| resources.unwatch(transport.descriptor()))?;
+        let Endpoint { transport, shares_sets, state } = &mut self.endpoints[id];
+        let transport = transport.get_mut();
+        *shares_sets = state.is_connected()
+            && transport.share_sets(self.parking.shared_sets(resources)?, id.to_bits());
+        match shares_sets {
+            true => resources.wake_sleepers(),
+            false => resources.watch_both(transport.descriptor(), transport.upkeep_descriptor())?,
         }
         self.endpoints[id].enable();
         self.polled.push(id);
@@ -85,10 +85,12 @@ impl EndpointSet {
     pub fn remove(&mut self, resources: &mut Resources, id: EndpointId) {
         self.unpark(resources, id);
         self.polled.retain(|&polled| polled != id);
-        let Endpoint { transport, mut state } =
+        let Endpoint { transport, shares_sets, mut state } =
             self.endpoints.remove(id).expect("it is removed once");
-        resources.unwatch(transport.get().descriptor());
-        transport.get().upkeep_descriptor().inspect(|&rare| resources.unwatch(rare));
+        if !shares_sets {
+            resources.unwatch(transport.get().descriptor());
+            transport.get().upkeep_descriptor().inspect(|&rare| resources.unwatch(rare));
+        }
         // First, since a direct transfer may be writing to a buffer until then.
         drop(transport);
 
@@ -140,7 +142,7 @@ impl EndpointSet {
     /// Takes in what has arrived for one endpoint, and writes what that leaves to write.
     #[inline(always)]
     pub fn poll(&mut self, resources: &mut Resources, id: EndpointId) {
-        let Endpoint { transport, state } = &mut self.endpoints[id];
+        let Endpoint { transport, state, .. } = &mut self.endpoints[id];
         let mut endpoint = EndpointMut { state, worker: &mut self.worker, resources };
         if !endpoint.state.spool.is_empty() {
             absence::replay(&mut endpoint);
@@ -171,16 +173,17 @@ impl EndpointSet {
     #[inline(never)]
     fn unpark_ready(&mut self, resources: &mut Resources) {
         if !self.parking.is_empty() {
-            let mut events = [MaybeUninit::uninit(); 64];
-            for id in self.parking.ready(&mut events) {
-                self.unpark(resources, id);
-            }
+            self.parking.look(|parking, id| {
+                if self.endpoints.get_mut(id).is_some_and(|it| unpark(it, parking, resources)) {
+                    self.polled.push(id);
+                }
+            });
         }
     }
 
     /// One that cannot be parked is merely polled.
     fn try_to_park(&mut self, resources: &mut Resources, id: EndpointId) -> bool {
-        let Endpoint { transport, state } = &mut self.endpoints[id];
+        let Endpoint { transport, shares_sets, state } = &mut self.endpoints[id];
         if !state.idleness.count_poll()
             || transport.is_cheap() && self.polled.len() <= CHEAP_ENDPOINTS
         {
@@ -196,7 +199,11 @@ impl EndpointSet {
             && transport.deadline().is_none_or(is_settled)
             && self
                 .parking
-                .park(resources, (id, &mut state.idleness), transport.descriptor())
+                .park(
+                    resources,
+                    (id, &mut state.idleness),
+                    (!*shares_sets).then(|| transport.descriptor()),
+                )
                 .is_ok()
     }
 
@@ -210,8 +217,7 @@ impl EndpointSet {
 
     #[inline(never)]
     fn unpark_among_others(&mut self, resources: &mut Resources, id: EndpointId) {
-        let (state, transport) = self.endpoints[id].parts();
-        if self.parking.unpark(resources, &mut state.idleness, transport.descriptor()) {
+        if unpark(&mut self.endpoints[id], &mut self.parking, resources) {
             self.polled.push(id);
         }
     }
@@ -277,7 +283,7 @@ impl EndpointSet {
             return None;
         }
         self.unpark(resources, id);
-        let Endpoint { transport, state } = &mut self.endpoints[id];
+        let Endpoint { transport, state, .. } = &mut self.endpoints[id];
         parting::advance(
             &mut EndpointMut { state, worker: &mut self.worker, resources },
             transport,
@@ -346,6 +352,13 @@ impl EndpointSet {
     pub fn release_device_memory(&mut self) {
         self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.state.release_device_memory());
     }
+}
+
+/// Returns whether it was parked.
+fn unpark(endpoint: &mut Endpoint, parking: &mut Parking, resources: &mut Resources) -> bool {
+    let Endpoint { transport, shares_sets, state } = endpoint;
+    let descriptor = (!*shares_sets).then(|| transport.get().descriptor());
+    parking.unpark(resources, &mut state.idleness, descriptor)
 }
 
 /// Writes out for the application. A direct transfer that this starts may have ended at once, and

@@ -27,6 +27,9 @@ pub fn send(
         return false;
     };
     let Some((id, link)) = qualify::link_for_send(state, peer, len) else { return false };
+    if !link.sender.turns.is_clear() {
+        return false;
+    }
     let head = PlainHead::new(&envelope(len, words.0, words.1, flags));
     let written = transport.write(id, head.bytes(), payload.bytes(), flags.contains(Flags::MORE));
     if written.taken < head.bytes().len() + len {

@@ -87,7 +87,7 @@ impl DeferredWork {
 
     pub fn cancel(&self, id: Context) -> Result<()> {
         let take = |it: &Arc<CounterHandle<Engine>>| {
-            it.worker().lock().endpoints.triggers.take(Some(it.id()), |job| job.id == id)
+            it.worker().lock().endpoints.triggers.take(id, |_| true)
         };
         let job = locked(&self.0).counters.values().find_map(take);
         job.map(drop)
@@ -107,7 +107,9 @@ impl Drop for DeferredWork {
     fn drop(&mut self) {
         // Before the counters that they name go.
         for counter in locked(&self.0).counters.values() {
-            counter.worker().lock().endpoints.triggers = Default::default();
+            if let Some(mut state) = counter.worker().lock_to_close() {
+                state.endpoints.triggers = Default::default();
+            }
         }
     }
 }

@@ -218,6 +218,8 @@ impl Group for GroupHandle {
 
 impl Drop for GroupHandle {
     fn drop(&mut self) {
-        self.worker.lock().endpoints.groups.leave(self.group);
+        if let Some(mut state) = self.worker.lock_to_close() {
+            state.endpoints.groups.leave(self.group);
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use weft_api::{EndpointType, Info, Protocol, Result, headroom};
+use weft_api::{EndpointType, Info, Protocol, Result, headroom, settings};
 use weft_connect::{POLLING_STEP, Stopwatch, polling_pause};
 use weft_domain::{AddressVectorHandle, State, TableId};
 use weft_runtime::service::Layer;
@@ -18,8 +18,7 @@ use crate::engine::Engine;
 use crate::limits::BYTE_WINDOW;
 use crate::message::{RxContext, UnexpectedBudget};
 
-/// How long direct transfers are waited for: by a context that closes, which then ends the link,
-/// and by a counter that is bound late.
+/// How long a context that closes waits for its direct transfers, before it ends their links.
 const TRANSFER_GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
@@ -39,7 +38,7 @@ impl Instance {
         let peer_to_peer = domain.devices.is_some() && weft_hmem::peer_to_peer_allowed();
         let orders = (info.tx.msg_order | domain.info.tx.msg_order).into();
         let budget = UnexpectedBudget::new(match info.rx.total_buffered_recv {
-            0 => weft_api::settings::unexpected_memory(),
+            0 => settings::unexpected_memory(),
             bytes => bytes.clamp(BYTE_WINDOW, usize::MAX >> 8),
         });
         let layer = match domain.info.endpoint.protocol {
@@ -117,10 +116,26 @@ impl Instance {
             set[self.id].state.forbid_direct(lease);
             set.flush_output(resources, self.id);
         }
-        let mut waited = None;
-        self.worker.linger(|_, now| {
-            let waited = waited.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
-            (unheard.strong_count() > 0 && waited < TRANSFER_GRACE).then(|| polling_pause(waited))
+        self.wait_while(settings::peer_timeout(), |state, is_late| {
+            let is_unheard = unheard.strong_count() > 0;
+            if is_unheard && is_late {
+                state.endpoints.set[self.id].state.abandon_unreleased();
+            }
+            is_unheard
+        });
+    }
+
+    /// Drives the worker while `is_busy`, which is told when `patience` has run out.
+    fn wait_while(
+        &self,
+        patience: Option<Duration>,
+        mut is_busy: impl FnMut(&mut State<Engine>, bool) -> bool,
+    ) {
+        let mut stopwatch = None;
+        self.worker.linger(|state, now| {
+            let waited = stopwatch.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
+            let is_late = patience.is_some_and(|patience| waited >= patience);
+            is_busy(state, is_late).then(|| polling_pause(waited))
         });
     }
 
@@ -151,39 +166,32 @@ impl Instance {
     }
 
     pub fn remove(&self) {
-        let State { endpoints: engine, resources } = &mut *self.worker.lock();
+        let Some(mut state) = self.worker.lock_to_close() else { return };
+        let State { endpoints: engine, resources } = &mut *state;
         engine.remove_endpoint(resources, self.id);
     }
 
     pub fn close_tx(&self, tx: TxId) {
-        let mut waited = None;
-        self.worker.linger(
-            |State { endpoints: Engine { set, triggers, groups }, resources }, now| {
-                triggers.forget(|bindings| bindings.send.tx == tx);
-                groups.disown(tx);
-                let waited = waited.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
-                let endpoint = &mut set.borrow(resources, self.id).0;
-                let is_reached = contexts::close_tx(endpoint, tx, waited >= TRANSFER_GRACE);
-                set.flush_output(resources, self.id);
-                is_reached.then(|| {
-                    resources.request_upkeep();
-                    polling_pause(waited)
-                })
-            },
-        );
+        self.wait_while(Some(TRANSFER_GRACE), |State { endpoints, resources }, is_late| {
+            let Engine { set, triggers, groups } = endpoints;
+            triggers.forget(|bindings| bindings.send.tx == tx);
+            groups.disown(tx);
+            let is_reached = contexts::close_tx(&mut set.borrow(resources, self.id).0, tx, is_late);
+            set.flush_output(resources, self.id);
+            if is_reached {
+                resources.request_upkeep();
+            }
+            is_reached
+        });
     }
 
     pub fn close_rx(&self) {
-        let mut waited = None;
-        self.worker.linger(|State { endpoints: Engine { set, triggers, .. }, resources }, now| {
-            if waited.is_none() {
-                let rx = set[self.id].state.rx.own().rx;
-                triggers.forget(|bindings| bindings.rx == Some(rx));
-                set.worker.rx_contexts[rx].discard_receives(resources);
-            }
-            let waited = waited.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
-            let is_filling = contexts::close_rx(&mut set[self.id].state, waited >= TRANSFER_GRACE);
-            is_filling.then(|| polling_pause(waited))
+        self.wait_while(Some(TRANSFER_GRACE), |State { endpoints, resources }, is_late| {
+            let Engine { set, triggers, .. } = endpoints;
+            let rx = set[self.id].state.rx.own().rx;
+            triggers.forget(|bindings| bindings.rx == Some(rx));
+            set.worker.rx_contexts[rx].discard_receives(resources);
+            contexts::close_rx(&mut set[self.id].state, is_late)
         });
     }
 }

@@ -3,15 +3,17 @@
 
 use std::any::{Any, TypeId};
 use std::hint::cold_path;
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+use std::{ptr, thread};
 
 use weft_api::{
     Atomic, AtomicClass, AtomicOp, Buffers, Collective, Context, Errno, Flags, Message, PeerId,
     Result, Rma, Segment,
 };
+use weft_connect::polling_pause;
 use weft_domain::{Guard, Resources, State};
 use weft_transport::CellTransport;
 
@@ -27,6 +29,9 @@ use crate::memory::{Buffer, Run};
 use crate::message::send_report;
 use crate::post;
 use crate::rma::AtomicBuffers;
+
+/// How long posts wait for a scalable peer's first answer, before they get `EAGAIN`.
+const INQUIRY: Duration = Duration::from_millis(500);
 
 /// A way to inject, which may take the endpoint's transport to be of a certain type.
 type Inject = unsafe fn(&Poster, &[u8], PeerId, u64, u64, Flags) -> Result<()>;
@@ -140,9 +145,26 @@ impl Poster {
                 Err(error) if error.errno() == Errno::EINVAL && std::mem::take(&mut is_first) => {
                     state = self.learn_addresses(state).ok_or(error)?;
                 }
+                Err(error) if error.errno() == Errno::EAGAIN => {
+                    state = self.await_member(state).ok_or(error)?;
+                }
                 outcome => return outcome,
             }
         }
+    }
+
+    /// Pauses without the lock while a scalable peer's head is about to say where a context is.
+    /// Programs do not expect their first post to be refused.
+    #[cold]
+    fn await_member(
+        &self,
+        mut state: Guard<'_, State<Engine>>,
+    ) -> Option<Guard<'_, State<Engine>>> {
+        let routes = &mut state.endpoints.set.get_mut(self.bindings.endpoint)?.state.routes;
+        let waited = routes.take_awaited()?.elapsed();
+        drop(state);
+        (waited < INQUIRY).then(|| thread::sleep(polling_pause(waited)))?;
+        Some(self.worker.lock())
     }
 
     /// Lets go of the lock meanwhile.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use weft_api::{
     Bind, Caps, EndpointType, Errno, Info, QueueAttr, Resource, Result, RxAttr, SHARED_CONTEXT,
-    Token, downcast,
+    Token, downcast, stack,
 };
 use weft_domain::{Events, State};
 
@@ -166,8 +166,8 @@ impl Setup {
             Role::SharedRx(_) => self.enable_with(pending)?,
             Role::Tx(parent, index) if pending.is_enabled && parent.setup.enabled().is_some() => {
                 let info = parent.setup.info().expect("it is an endpoint");
-                let member =
-                    self.family()?.sender_for((&self.domain, info), (*index, &self.worker))?;
+                let (family, own) = (self.family()?, (*index, &self.worker));
+                let member = stack::switched(|| family.sender_for((&self.domain, info), own))?;
                 static OPENED: AtomicU32 = AtomicU32::new(0);
                 let tx = TxId(OPENED.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1);
                 self.start_posting(pending, (member.id, tx), None);
@@ -459,7 +459,8 @@ impl Setup {
     }
 
     fn close_shared_rx(&self, rx: RxId) {
-        let Engine { set, triggers, .. } = &mut self.worker.lock().endpoints;
+        let Some(mut state) = self.worker.lock_to_close() else { return };
+        let Engine { set, triggers, .. } = &mut state.endpoints;
         triggers.forget(|bindings| bindings.rx == Some(rx));
         set.worker.rx_contexts.remove(rx);
     }

@@ -7,8 +7,9 @@ use weft_domain::Resources;
 
 use super::replies::COPIED_READ;
 use super::request::FETCHING_ATOMIC;
+use super::turns::StandIn;
 use super::{Awaited, ResultRoom};
-use crate::completion::TxId;
+use crate::completion::{Report, TxId};
 use crate::memory::Buffer;
 use crate::wire::{Violation, refusal};
 
@@ -16,6 +17,8 @@ use crate::wire::{Violation, refusal};
 pub struct Answers {
     /// Oldest first.
     awaited: VecDeque<Awaited>,
+    /// How many there have been.
+    added: u64,
     /// How many at the end of those are not accesses.
     after_last_access: usize,
     /// The reads whose results come in pieces, each with the bytes that pieces have covered.
@@ -61,13 +64,27 @@ impl Answers {
     #[inline(always)]
     pub fn await_access(&mut self, awaited: Awaited) {
         self.awaited.push_back(awaited);
+        self.added += 1;
         self.after_last_access = 0;
     }
 
     /// Adds a message or a notice, which no direct access need wait for.
     pub(super) fn await_other(&mut self, awaited: Awaited) {
         self.awaited.push_back(awaited);
+        self.added += 1;
         self.after_last_access = self.awaited.len().min(self.after_last_access + 1);
+    }
+
+    /// Adds a send that cannot be reported yet.
+    pub(super) fn stand_in(&mut self, send: &Awaited) -> StandIn {
+        self.await_other(send.for_late_failure());
+        StandIn::Unanswered(self.added - 1)
+    }
+
+    /// The report and length of the unanswered request with that number.
+    pub(super) fn find(&mut self, number: u64) -> Option<(&mut Report, &mut usize)> {
+        let place = self.awaited.len().checked_sub((self.added - number) as usize)?;
+        self.awaited.get_mut(place).map(|it| (&mut it.report, &mut it.len))
     }
 
     /// Completes the oldest request with its whole result, if that has one range of host memory to

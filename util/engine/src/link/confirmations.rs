@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 
 use weft_domain::Resources;
 
+use super::turns::StandIn;
 use crate::completion::Report;
 
 #[derive(Default)]
@@ -67,6 +68,20 @@ impl Confirmations {
         } else {
             self.inject_written();
         }
+    }
+
+    /// The frame just written ends a send that cannot be reported yet.
+    pub(super) fn stand_in(&mut self) -> StandIn {
+        let end = self.written;
+        let stand_in = Unconfirmed { end, report: Report::default(), len: 0 };
+        self.sends.extend(self.are_made.then_some(stand_in));
+        StandIn::Unconfirmed(end)
+    }
+
+    /// The report and length of the unconfirmed send that ends there.
+    pub(super) fn find(&mut self, end: u64) -> Option<(&mut Report, &mut usize)> {
+        let place = self.sends.binary_search_by_key(&end, |send| send.end).ok()?;
+        self.sends.get_mut(place).map(|send| (&mut send.report, &mut send.len))
     }
 
     /// The transport says that all but the last `len` bytes are confirmed.

@@ -5,6 +5,7 @@
 
 mod announcements;
 mod answers;
+mod cancel_index;
 mod confirmations;
 mod credits;
 mod direct;
@@ -17,6 +18,7 @@ mod replies;
 mod request;
 mod sender;
 mod table;
+mod turns;
 
 use std::sync::Arc;
 
@@ -36,6 +38,7 @@ pub use replies::Replies;
 pub use request::{Awaited, Kind, Request, ResultRoom};
 pub use sender::{CreditStatus, Needs, Sender};
 pub use table::Links;
+pub use turns::SendTurns;
 
 use crate::wire::Violation;
 
@@ -104,6 +107,8 @@ pub struct Link {
     peer_incarnation: u64,
     /// Whether the peer has said goodbye.
     peer_has_parted: bool,
+    /// Whether that was only to this link.
+    peer_stays: bool,
     /// Where in the stream our own goodbye starts.
     goodbye_at: Option<u64>,
     /// Whether it writes nothing more.
@@ -219,8 +224,12 @@ impl Link {
         self.peer_has_parted
     }
 
-    pub fn goodbye_arrived(&mut self) {
-        self.peer_has_parted = true;
+    pub fn peer_stays(&self) -> bool {
+        self.peer_stays
+    }
+
+    pub fn goodbye_arrived(&mut self, stays: bool) {
+        (self.peer_has_parted, self.peer_stays) = (true, stays);
     }
 
     pub fn goodbye_at(&self) -> Option<u64> {

@@ -2,6 +2,7 @@
 //! all that is ahead of it on the stream. Messages get no answer of their own.
 
 use std::mem::{replace, take};
+use std::ops::Range;
 
 #[derive(Default)]
 pub struct Probing {
@@ -9,6 +10,8 @@ pub struct Probing {
     covered: u64,
     /// Whether a fence has been posted since the last access that may go directly.
     follows_fence: bool,
+    /// The numbers of the requests that each need one, since one before them was cancelled.
+    in_doubt: Range<u64>,
     is_due: bool,
     /// Whether one has left since the last direct access started.
     is_under_way: bool,
@@ -31,9 +34,16 @@ impl Probing {
         self.is_due || (self.follows_fence || keeps_behind) && self.covered != messages
     }
 
-    /// A request was cancelled, so the count of messages tells nothing.
-    pub(super) fn forget_count(&mut self) {
-        (self.covered, self.follows_fence) = (u64::MAX, true);
+    /// A request was cancelled, when that many had been accepted. It may have been the one to probe
+    /// for those behind it, and the count of messages tells nothing.
+    pub(super) fn request_cancelled(&mut self, accepted: u64) {
+        (self.covered, self.follows_fence, self.in_doubt) = (u64::MAX, true, 0..accepted + 1);
+    }
+
+    /// The access with this number is first in the queue, and may have been told to probe.
+    pub(super) fn turn_has_come(&mut self, number: u64, was_told: bool) {
+        self.is_due |= was_told || self.in_doubt.contains(&number);
+        self.in_doubt.start = number + 1;
     }
 
     pub fn make_due(&mut self) {

@@ -56,6 +56,10 @@ impl Receiver {
         self.leases.push_back(lease);
     }
 
+    pub fn awaits_release(&self) -> bool {
+        !self.leases.is_empty()
+    }
+
     pub fn release_arrived(&mut self) -> Result<(), Violation> {
         self.leases.pop_front().map(drop).ok_or("a release of no grant")
     }
@@ -123,7 +127,7 @@ impl Receiver {
                 let Some(whole) = head.complete(bytes)? else { return Ok(None) };
                 let frame = whole.decode()?;
                 (*left, *head) = (frame.payload_len(), Head::default());
-                Ok(matches!(frame, Frame::Open { .. } | Frame::Goodbye).then_some(whole))
+                Ok(matches!(frame, Frame::Open { .. } | Frame::Goodbye { .. }).then_some(whole))
             }
         }
     }

@@ -10,6 +10,8 @@ use crate::wire::{Envelope, Frame, Head, Remote};
 
 pub struct Request {
     awaited: Awaited,
+    /// Its link counts what it accepts, from one.
+    number: u64,
     kind: Kind,
     order: Order,
     /// The credits that it has spent.
@@ -85,6 +87,16 @@ pub struct Awaited {
 }
 
 impl Awaited {
+    /// Nobody is told of its end.
+    pub fn nothing() -> Self {
+        Self { report: Report::default(), len: 0, result: ResultRoom::NONE }
+    }
+
+    /// For the answer to a request that is reported apart from it. Only a failure shows.
+    pub(super) fn for_late_failure(&self) -> Self {
+        Self { report: self.report.for_late_failure(), ..Self::nothing() }
+    }
+
     /// Lets go of the report, and of the room for the result.
     pub(super) fn disown(&mut self) {
         let len = self.result.buffer().len();
@@ -124,6 +136,7 @@ impl Request {
     pub fn access(awaited: Awaited, head: Head, payload: Buffer, flags: Flags) -> Self {
         Self {
             awaited,
+            number: 0,
             kind: Kind::Whole,
             order: if flags.contains(Flags::FENCE) { Order::Fence } else { Order::Access },
             cost: Credits::default(),
@@ -187,6 +200,14 @@ impl Request {
 
     pub fn kind(&self) -> Kind {
         self.kind
+    }
+
+    pub(super) fn number(&self) -> u64 {
+        self.number
+    }
+
+    pub(super) fn set_number(&mut self, number: u64) {
+        self.number = number;
     }
 
     pub fn report(&self) -> &Report {
@@ -383,8 +404,7 @@ impl Request {
     pub(super) fn retire(&mut self, pool: &mut Pool) -> (Awaited, Option<usize>) {
         let injected = std::mem::take(&mut self.unsent_inject).then_some(self.copy.len());
         pool.give(std::mem::take(&mut self.copy));
-        let spent = Awaited { report: Report::default(), len: 0, result: ResultRoom::NONE };
-        (std::mem::replace(&mut self.awaited, spent), injected)
+        (std::mem::replace(&mut self.awaited, Awaited::nothing()), injected)
     }
 
     /// Writes what the link takes of the frame, and says whether that was all of it.

@@ -16,10 +16,14 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use weft_api::{Context, Error, Flags};
+use weft_domain::Resources;
 
+use super::cancel_index::CancelIndex;
 use super::request::{Awaited, FETCHING_ATOMIC, Kind, Order, Request};
+use super::turns::{Held, StandIn};
 use super::{
-    Announcements, Answers, Confirmations, Credits, DirectAccesses, Grants, Orders, Outlet, Probing,
+    Announcements, Answers, Confirmations, Credits, DirectAccesses, Grants, Orders, Outlet,
+    Probing, SendTurns,
 };
 use crate::completion::{Report, TxId};
 use crate::limits::{COPIES, HELD_BACK, QUEUED, UNANSWERED};
@@ -52,6 +56,10 @@ pub struct Sender {
     resumed: VecDeque<Box<Request>>,
     /// Requests that have not begun.
     queued: VecDeque<Box<Request>>,
+    cancel_index: CancelIndex,
+    /// How many requests it has had.
+    accepted: u64,
+    pub turns: SendTurns,
     pub answers: Answers,
     pub direct: DirectAccesses,
     pub grants: Grants,
@@ -133,6 +141,9 @@ impl Sender {
             long_write: None,
             resumed: VecDeque::new(),
             queued: VecDeque::new(),
+            cancel_index: CancelIndex::default(),
+            accepted: 0,
+            turns: SendTurns::default(),
             answers: Answers::default(),
             direct: DirectAccesses::default(),
             grants: Grants::default(),
@@ -161,6 +172,7 @@ impl Sender {
             + self.direct.count()
             + self.announcements.outstanding()
             + self.confirmations.sends()
+            + self.turns.held()
     }
 
     /// How many messages have been posted, and not cancelled.
@@ -254,6 +266,8 @@ impl Sender {
     /// Counts a new request, and spends its credits.
     #[inline(always)]
     pub(super) fn accept(&mut self, request: &mut Request) {
+        self.accepted += 1;
+        request.set_number(self.accepted);
         self.to_be_answered += usize::from(request.is_access());
         self.unfunded += usize::from(matches!(request.kind(), Kind::Unfunded(_)));
         if self.can_pay(request.cost()) {
@@ -311,6 +325,7 @@ impl Sender {
     /// Takes a request that has written its last frame, or that fails, out of the counts.
     #[inline]
     pub(super) fn retire(&mut self, request: &mut Request, pool: &mut Pool) -> Awaited {
+        self.turns.ended(request);
         self.to_be_answered -= usize::from(request.is_access());
         self.unfunded -= usize::from(matches!(request.kind(), Kind::Unfunded(_)));
         self.unpaid -= usize::from(request.is_unpaid());
@@ -318,6 +333,22 @@ impl Sender {
         self.unsent_injects -= usize::from(injected.is_some());
         self.copied -= injected.unwrap_or(0);
         awaited
+    }
+
+    /// Lets the sends whose turn has come complete, now or at their usual end.
+    pub(super) fn report_in_turn(&mut self, resources: &mut Resources) {
+        while let Some(Held { awaited: Awaited { report, len, .. }, stand_in }) = self.turns.next()
+        {
+            let place = match stand_in {
+                StandIn::None => None,
+                StandIn::Unconfirmed(end) => self.confirmations.find(end),
+                StandIn::Unanswered(number) => self.answers.find(number),
+            };
+            match place {
+                Some(place) => (*place.0, *place.1) = (report, len),
+                None => report.succeed(resources, len),
+            }
+        }
     }
 
     /// Whether a request must wait for the peer, though none is queued ahead of it.
@@ -463,9 +494,7 @@ impl Sender {
         }
         let first = &mut self.queued[0];
         if let Kind::Undecided { .. } = first.kind() {
-            if std::mem::take(first.needs_probe()) {
-                self.probing.make_due();
-            }
+            self.probing.turn_has_come(first.number(), std::mem::take(first.needs_probe()));
             return Next::Undecided;
         }
         if first.is_unpaid() {
@@ -527,8 +556,8 @@ impl Sender {
 
     /// Takes out a request that has not begun, and gets its credits back.
     pub(super) fn cancel(&mut self, context: Context) -> Option<Box<Request>> {
-        let place = self.queued.iter().position(|request| request.report().context == context)?;
-        self.review_probes();
+        let place = self.cancel_index.take(&self.queued, context)?;
+        self.probing.request_cancelled(self.accepted);
         self.queued.remove(place).inspect(|request| self.refund(request))
     }
 
@@ -536,12 +565,6 @@ impl Sender {
         if !request.is_unpaid() {
             self.credits.add(request.cost());
         }
-    }
-
-    /// A cancelled access may have been the one that was to probe for those behind it.
-    fn review_probes(&mut self) {
-        self.probing.forget_count();
-        self.queued.iter_mut().for_each(|request| *request.needs_probe() = true);
     }
 
     /// Takes out a context's requests that have not begun, and that none of its injects follows.
@@ -554,7 +577,7 @@ impl Sender {
         self.queued.extend(kept);
         cancelled.iter().for_each(|request| self.refund(request));
         if !cancelled.is_empty() {
-            self.review_probes();
+            self.probing.request_cancelled(self.accepted);
         }
         cancelled
     }
@@ -569,6 +592,7 @@ impl Sender {
     /// Lets go of the reports and the results of a context's requests that have been written.
     pub fn disown_written(&mut self, tx: TxId) {
         self.answers.disown(tx);
+        self.turns.held_mut().filter(|it| it.report.tx == tx).for_each(Awaited::disown);
         let reports = self.confirmations.reports_mut().filter(|report| report.tx == tx);
         reports.for_each(Report::disown);
     }

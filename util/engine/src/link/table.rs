@@ -2,16 +2,18 @@
 
 use std::ops::{Index, IndexMut};
 
+use hashbrown::HashSet;
 use weft_api::{Context, Errno, Error, Flags, Result};
 use weft_domain::Resources;
 use weft_transport::LinkId;
 
+use super::turns::{Held, StandIn};
 use super::{
     Awaited, Credits, Kind, Link, Orders, Outlet, PeerAddress, Phase, Receiver, Replies, Request,
-    ResultRoom, Sender, Serial, Shortfall,
+    Sender, Serial, Shortfall,
 };
 use crate::memory::Pool;
-use crate::wire::Frame;
+use crate::wire::{Frame, Remote};
 
 pub struct Links {
     orders: Orders,
@@ -20,7 +22,9 @@ pub struct Links {
     opened: u64,
     /// The links that are busy or closing.
     pending: Vec<LinkId>,
-    /// Whether one of them has stopped writing with room left, to let input be read.
+    /// With those, the links that may have requests which have not begun.
+    connecting: HashSet<LinkId>,
+    /// Whether a link has stopped writing with room left, to let input be read.
     has_yielded: bool,
     /// The direct accesses of all links.
     direct: usize,
@@ -33,9 +37,20 @@ pub struct Links {
 
 impl Links {
     pub fn new(orders: Orders) -> Self {
-        let (slots, count, opened, pending, has_yielded, direct, unsent_injects, spare) =
+        let (slots, count, opened, pending, connecting, has_yielded, direct, unsent_injects, spare) =
             Default::default();
-        Self { orders, slots, count, opened, pending, has_yielded, direct, unsent_injects, spare }
+        Self {
+            orders,
+            slots,
+            count,
+            opened,
+            pending,
+            connecting,
+            has_yielded,
+            direct,
+            unsent_injects,
+            spare,
+        }
     }
 
     /// Adds a link that is connecting. The number comes from the transport, and so is checked.
@@ -55,6 +70,7 @@ impl Links {
             self.slots.resize_with(index + 1, || None);
         }
         (self.count, self.opened) = (self.count + 1, self.opened + 1);
+        self.connecting.insert(id);
         self.slots[index] = Some(Box::new(Link {
             phase: Phase::Connecting,
             serial: Serial(self.opened),
@@ -67,6 +83,7 @@ impl Links {
             has_opened: false,
             peer_incarnation: 0,
             peer_has_parted: false,
+            peer_stays: false,
             goodbye_at: None,
             is_muted: false,
             cause: None,
@@ -88,6 +105,7 @@ impl Links {
     /// A link that was connecting is ready for what has been queued on it.
     pub fn open(&mut self, id: LinkId) {
         assert!(self[id].is_connecting());
+        self.connecting.remove(&id);
         (self[id].phase, self[id].has_opened) = (Phase::Idle, true);
         self.mark_busy(id);
     }
@@ -122,7 +140,7 @@ impl Links {
         let link = &mut self[id];
         assert!(link.is_idle());
         link.goodbye_at = Some(link.sender.confirmations.written());
-        self.reply(id, Frame::Goodbye);
+        self.reply(id, Frame::Goodbye { stays: false });
     }
 
     /// The transport has closed a link. Returns our own cause, if we had given it up.
@@ -143,6 +161,7 @@ impl Links {
         let link = self.slots[id.0 as usize].take().expect("a link is removed once");
         assert!(link.phase == Phase::Closed && link.sender.requests() == 0);
         self.count -= 1;
+        self.connecting.remove(&id);
         link
     }
 
@@ -332,6 +351,7 @@ impl Links {
         let is_inject = request.is_inject() && !(answered && request.report().writes_entry);
         let is_notice = request.kind() == Kind::Notice;
         let is_reported_early = is_notice && !request.awaits_delivery();
+        let turn = self[id].sender.turns.must_hold(&request).then(|| request.number());
         let awaited = self.retire(id, request, pool);
         let sender = &mut self[id].sender;
         if is_inject {
@@ -339,16 +359,47 @@ impl Links {
         }
         if is_reported_early {
             // Its write has landed, and need not wait for the peer's processor.
-            let report = awaited.report.for_late_failure();
-            sender.answers.await_other(Awaited { report, len: 0, result: ResultRoom::NONE });
+            sender.answers.await_other(awaited.for_late_failure());
         }
-        if !answered || is_reported_early {
+        if let Some(number) = turn {
+            let stand_in = match answered {
+                true => sender.answers.stand_in(&awaited),
+                false => sender.confirmations.stand_in(),
+            };
+            sender.turns.hold(number, Held { awaited, stand_in });
+        } else if !answered || is_reported_early {
             sender.confirmations.send_written(resources, awaited.report, awaited.len);
         } else if awaited.report.kind.intersects(Flags::RMA | Flags::ATOMIC) && !is_notice {
             sender.answers.await_access(awaited);
         } else {
             sender.answers.await_other(awaited);
         }
+        if sender.turns.held() > 0 {
+            sender.report_in_turn(resources);
+        }
+    }
+
+    /// The peer needs no more of a long send.
+    pub fn finish(
+        &mut self,
+        (id, request): (LinkId, Box<Request>),
+        outcome: Result<()>,
+        pool: &mut Pool,
+        resources: &mut Resources,
+    ) {
+        let must_hold = outcome.is_ok() && self[id].sender.turns.must_hold(&request);
+        let (number, awaited) = (request.number(), self.retire(id, request, pool));
+        match must_hold {
+            true => self[id].sender.turns.hold(number, Held { awaited, stand_in: StandIn::None }),
+            false => awaited.report.finish(resources, awaited.len, outcome),
+        }
+        self[id].sender.report_in_turn(resources);
+    }
+
+    /// Sends an empty read between two requests. Its answer shows that the peer has read all before it.
+    pub fn probe(&mut self, id: LinkId) {
+        self[id].sender.answers.await_access(Awaited::nothing());
+        self.reply(id, Frame::Read(Remote::nothing()));
     }
 
     /// Ends a request that is in none of its sender's queues. The caller reports it.
@@ -362,8 +413,10 @@ impl Links {
 
     /// Takes out a request that has not begun.
     pub fn cancel(&mut self, context: Context) -> Option<(LinkId, Box<Request>)> {
-        let mut links = (0..).map(LinkId).zip(&mut self.slots);
-        links.find_map(|(id, link)| Some((id, link.as_mut()?.sender.cancel(context)?)))
+        self.pending
+            .iter()
+            .chain(&self.connecting)
+            .find_map(|&id| Some((id, self.slots[id.0 as usize].as_mut()?.sender.cancel(context)?)))
     }
 }
 

@@ -123,6 +123,7 @@ impl Rendezvous {
         resources: &mut Resources,
     ) {
         let long = &mut self.sends[send as usize];
+        links[id].sender.turns.announced(&request);
         assert!(long.request.replace(request).is_none());
         links[id].sender.announcements.sent(long.heard != Heard::Nothing);
         if let Heard::Verdict(verdict) = long.heard {
@@ -187,9 +188,8 @@ impl Rendezvous {
                 links.send_data(id, request);
             }
             Verdict::Finish(error) => {
-                let awaited = links.retire(id, request, pool);
                 let outcome = error.map_or(Ok(()), |errno| Err(refusal(errno)));
-                awaited.report.finish(resources, awaited.len, outcome);
+                links.finish((id, request), outcome, pool, resources);
             }
         }
     }

@@ -20,9 +20,8 @@ use weft_transport::{
     Intent, LinkId, Local, Path, Remote as Place, RemoteMemory, Start, Ticket, Transfer, Transport,
 };
 
-use crate::completion::Report;
 use crate::limits::INJECT;
-use crate::link::{Awaited, Kind, Link, Links, Outlet, Request, ResultRoom, Shortfall, Standing};
+use crate::link::{Awaited, Kind, Link, Links, Outlet, Request, Shortfall, Standing};
 use crate::memory::{Buffer, Pool, Registrations, Run};
 use crate::wire::{Frame, Remote};
 
@@ -190,16 +189,9 @@ impl Initiator<'_> {
     fn probe(&mut self, id: LinkId) -> bool {
         let is_needed = self.links[id].sender.probing.take_due();
         if is_needed {
-            self.send_probe(id);
+            self.links.probe(id);
         }
         is_needed
-    }
-
-    /// Nobody is told of its outcome.
-    pub fn send_probe(&mut self, id: LinkId) {
-        let (report, result) = (Report::default(), ResultRoom::NONE);
-        self.links[id].sender.answers.await_access(Awaited { report, len: 0, result });
-        self.links.reply(id, Frame::Read(Remote::nothing()));
     }
 
     fn start(&mut self, plane: &mut dyn RemoteMemory, id: LinkId, remote: &Remote) {

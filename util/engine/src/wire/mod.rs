@@ -269,8 +269,10 @@ pub enum Frame<'a> {
         send: u32,
         len: usize,
     },
-    /// The last frame of a sender that has parted.
-    Goodbye,
+    /// The last frame of a sender that has parted, or that `stays` and only ends this link.
+    Goodbye {
+        stays: bool,
+    },
     /// See [`Head::pad_for`].
     Padding,
 }
@@ -491,7 +493,7 @@ impl<'a> Frame<'a> {
             }
             Self::Gap { lost } => head.push([control(GAP, false, 0), lost]),
             Self::Handover { send, len } => head.push([control(HANDOVER, false, len), send.into()]),
-            Self::Goodbye => head.push([control(GOODBYE, false, 0), 0]),
+            Self::Goodbye { stays } => head.push([control(GOODBYE, stays, 0), 0]),
             Self::Padding => head.push([control(PADDING, false, 0), 0, 0, 0]),
             Self::Unexpected { send } => head.push([control(UNEXPECTED, false, 0), send.into()]),
             Self::Write(remote) => remote.encode(WRITE, &mut head),
@@ -589,7 +591,7 @@ impl<'a> Frame<'a> {
             OPEN => Self::Open { incarnation: words.next(), allows_direct: mark },
             GAP => Self::Gap { lost: words.next() },
             HANDOVER => Self::Handover { send: words.halves().0, len },
-            GOODBYE => Self::Goodbye,
+            GOODBYE => Self::Goodbye { stays: mark },
             PADDING => Self::Padding,
             UNEXPECTED => Self::Unexpected { send: words.halves().0 },
             DATA => Self::Data { receive: words.halves().0, len, ack: mark },

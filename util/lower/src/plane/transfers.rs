@@ -16,7 +16,7 @@ use std::sync::Arc;
 use slab::Slab;
 use weft_api::{
     Buffers, Context, Descriptor, Endpoint, Errno, Error, Flags, PeerId, Protocol, RemoteSegment,
-    Result, Rma, Segment,
+    Result, Rma, Segment, stack,
 };
 use weft_transport::{LinkId, Remote, Sink, Start, Ticket, Transfer};
 
@@ -118,7 +118,13 @@ impl Job {
             let rma = Rma { buffers, peer: self.to.peer, remote, data: 0, context, flags };
             // SAFETY: the caller's promise; the job keeps its registration and its slot.
             unsafe {
-                if self.kind == Kind::Write { endpoint.write(&rma) } else { endpoint.read(&rma) }
+                stack::switched(|| {
+                    if self.kind == Kind::Write {
+                        endpoint.write(&rma)
+                    } else {
+                        endpoint.read(&rma)
+                    }
+                })
             }
         };
         let base = self.local.base;

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use weft_api::{Address, EndpointOption, Placement, Result, Segment};
 use weft_transport::{
-    GRANT_LIMIT, LinkId, RemoteMemory, SharedBytes, Sink, Ticket, Transport, Written,
+    GRANT_LIMIT, LinkId, RemoteMemory, SharedBytes, SharedSets, Sink, Ticket, Transport, Written,
 };
 
 use super::reports::{PAST_THE_LIMIT, Reports, Truth};
@@ -196,6 +196,10 @@ impl Transport for Lying {
 
     fn set_option(&mut self, option: EndpointOption, value: usize) -> Result<()> {
         self.below_mut("set_option").set_option(option, value)
+    }
+
+    fn share_sets(&mut self, sets: &SharedSets, token: u64) -> bool {
+        self.below_mut("share_sets").share_sets(sets, token)
     }
 
     fn connection_data_limit(&self) -> usize {
