@@ -48,10 +48,8 @@ static int open_context(int node)
 	if (readlink(link, path, sizeof path - 1) < 0 || sscanf(path, "/dev/infiniband/uverbs%lu", &call.context) != 1)
 		return ENOTTY;
 
-	int memory = open("/proc/self/mem", O_RDWR | O_CLOEXEC);
-	int error = memory < 0 ? errno : ask(&call, memory, &answer, &file);
+	int error = ask(&call, -1, &answer, &file);
 
-	close(memory);
 	if (error)
 		return error;
 	error = dup3(file, node, O_CLOEXEC) < 0 ? EMFILE : 0;
@@ -105,7 +103,7 @@ static void pin(int device, struct pin place, struct iovec range)
 	struct io_uring_rsrc_update2 update = { .offset = place.slot, .data = (uintptr_t)&range, .nr = 1 };
 	int ring = syscall(SYS_pidfd_getfd, device, place.ring, 0);
 
-	/* What io_uring refuses, the device reaches by address instead. */
+	/* What is refused, here or to a user other than root, the device reaches by address instead. */
 	syscall(SYS_io_uring_register, ring, IORING_REGISTER_BUFFERS_UPDATE, &update, sizeof update);
 	close(ring);
 }

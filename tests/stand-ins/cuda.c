@@ -1,6 +1,7 @@
 /* A stand-in for libcuda.so.1. NVIDIA's header gives each function its versioned name. */
 #include <cuda.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -270,8 +271,12 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr address, size_t
 	REQUIRE(type == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && flags == 0);
 	if (!it || it->kind != KIND_DEVICE || address % page || len % page)
 		return CUDA_ERROR_INVALID_VALUE;
-	/* A file cannot start in the middle of another, so this one is right for the first page only. */
-	*(int *)handle = fcntl(export(it).fd, F_DUPFD_CLOEXEC, 0);
+	/* A file cannot start in the middle of another, so the descriptor's position says where this one does. */
+	char path[32];
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", export(it).fd);
+	*(int *)handle = open(path, O_RDWR | O_CLOEXEC);
+	REQUIRE(lseek(*(int *)handle, address - it->base, SEEK_SET) >= 0);
 	return CUDA_SUCCESS;
 }
 

@@ -94,6 +94,7 @@ void adapters_read_controls(void)
 
 		scan(it, "emulator/silent", "%d", &is_silent);
 		scan(it, "emulator/silent_pair", "%d", &it->silent_pair);
+		scan(it, "emulator/timeout_ms", "%u", &it->timeout_ms);
 		it->is_silent = is_silent;
 	}
 }
@@ -113,6 +114,7 @@ void adapters_open(char **homes, unsigned count, int watcher)
 			show_counter(it, counter);
 		MUST(inotify_add_watch(watcher, file_of(it, "emulator/silent"), IN_CLOSE_WRITE) >= 0);
 		MUST(inotify_add_watch(watcher, file_of(it, "emulator/silent_pair"), IN_CLOSE_WRITE) >= 0);
+		MUST(inotify_add_watch(watcher, file_of(it, "emulator/timeout_ms"), IN_CLOSE_WRITE) >= 0);
 	}
 	adapters_read_controls();
 }

@@ -162,7 +162,8 @@ static int create_cq(struct command *it)
 	if (is_full(it, CQ, MAX_CQS))
 		return ENOMEM;
 
-	struct cq *made = cq_create(it->context, in->cqe, it->given, in->user_handle, wishes->flags & EFA_CREATE_CQ_WITH_SGID);
+	bool shows_source = wishes->flags & EFA_CREATE_CQ_WITH_SGID;
+	struct cq *made = cq_create(it->context, in->cqe, it->given, in->user_handle, shows_source);
 	uint64_t stretch = stretch_of(made->object.handle);
 
 	ANSWER(it->out, struct ib_uverbs_ex_create_cq_resp, { made->object.handle, made->depth },
@@ -307,10 +308,10 @@ static int dispatch(struct command *it, uint64_t number)
 	}
 }
 
-int command_run(const struct call *call, int given, struct answer *answer)
+int command_run(const struct call *call, pid_t caller, int given, struct answer *answer)
 {
 	if (call->command == CALL_OPEN && call->context < adapter_count)
-		return context_open(&adapters[call->context], given);
+		return context_open(&adapters[call->context], caller);
 
 	struct command it = { context_find(call->context), call->core, call->driver, answer->core, answer->driver,
 			      &answer->pin, given, -1 };

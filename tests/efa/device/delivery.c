@@ -98,7 +98,7 @@ static void put_message(const struct request *request, const struct pair *to)
 		wire_put(region_for(request->from->domain, *it, 0), it->address, it->len);
 }
 
-/* What a receive that is too short or has a bad key does to its own pair, and the sender's status for the latter, are guesses. */
+/* What a short receive or one with a bad key does to its own pair is a guess, as is RECEIVER_FAILED. */
 static int deliver_message(const struct request *request, struct pair *to)
 {
 	if (!pair_has_receive(to))
@@ -169,8 +169,8 @@ static int move_piece(struct request *request, struct pair *to)
 /* That a wrong queue key looks like a missing pair is a guess. */
 static bool accepts(const struct pair *to, const struct request *request)
 {
-	return to && to->state >= IBV_QPS_RTR && to->state != IBV_QPS_ERR && to->is_reliable == request->from->is_reliable &&
-	       to->queue_key == request->entry.queue_key;
+	return to && to->state >= IBV_QPS_RTR && to->state != IBV_QPS_ERR &&
+	       to->is_reliable == request->from->is_reliable && to->queue_key == request->entry.queue_key;
 }
 
 static bool is_silent(const struct adapter *adapter, int pair)

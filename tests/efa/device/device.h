@@ -47,7 +47,6 @@ enum {
 extern struct settings {
 	bool reads, writes, unsolicited, interrupts, dmabufs;
 	uint32_t seed, longest_rdma;
-	uint64_t timeout;
 } settings;
 
 /* adapter.c: what an adapter shows and takes in sysfs. */
@@ -66,6 +65,7 @@ struct adapter {
 	uint32_t number, part;
 	bool is_silent;
 	int silent_pair;
+	unsigned timeout_ms; /* of its own requests */
 	uint64_t counts[COUNTERS];
 	char *shown[COUNTERS];
 	struct pair *pairs[MAX_PAIRS];
@@ -106,7 +106,7 @@ struct object {
 };
 
 void contexts_watch(int watcher);
-int context_open(struct adapter *adapter, int memory);
+int context_open(struct adapter *adapter, pid_t caller);
 struct context *context_find(uint64_t inode);
 void context_closed(const char *name);
 void object_add(struct object *object, struct context *context, enum kind kind, size_t stretch_len);
@@ -243,6 +243,6 @@ void network_cancel(struct pair *from, bool reports);
 
 /* commands.c: the uverbs commands. Gives a descriptor for the caller, or -1. */
 
-int command_run(const struct call *call, int given, struct answer *answer);
+int command_run(const struct call *call, pid_t caller, int given, struct answer *answer);
 
 #endif

@@ -4,6 +4,7 @@
 #include <sys/inotify.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -45,7 +46,6 @@ static void read_settings(void)
 		.dmabufs = !strstr(lacks, "dmabuf"),
 		.seed = atol(setting("EFA_SEED")),
 		.longest_rdma = atol(setting("EFA_LONGEST_RDMA")),
-		.timeout = atol(setting("EFA_TIMEOUT_MS")) * MILLISECOND,
 	};
 	srandom(settings.seed);
 }
@@ -77,12 +77,14 @@ static void serve(int line)
 {
 	struct call call;
 	struct answer answer = { 0 };
+	struct ucred caller;
 	int given, taken = -1;
 
 	if (receive_with(line, &call, sizeof call, &given)) {
 		/* What the caller closed before it called is gone by now. */
 		notice_closed_files();
-		taken = command_run(&call, given, &answer);
+		MUST(!getsockopt(line, SOL_SOCKET, SO_PEERCRED, &caller, &(socklen_t){ sizeof caller }));
+		taken = command_run(&call, caller.pid, given, &answer);
 		send_with(line, &answer, sizeof answer, taken);
 	}
 	if (given >= 0)
@@ -125,6 +127,7 @@ int main(int argc, char **argv)
 	struct rlimit files;
 
 	read_settings();
+	umask(0);
 	MUST(!getrlimit(RLIMIT_NOFILE, &files));
 	MUST(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){ files.rlim_max, files.rlim_max }));
 	MUST((poller = epoll_create1(0)) >= 0 && (watcher = inotify_init1(IN_NONBLOCK)) >= 0);

@@ -5,8 +5,9 @@
  * So they stay the region's through mprotect, munmap and fork, as they do under a real driver. Bytes
  * go from one region to another through a pipe, the wire.
  *
- * io_uring pins no read-only or file-backed page, and at most 1 GiB at once. Such a region, and the
- * stand-in GPU's, is reached by address through its process's /proc/PID/mem. A dma-buf is any file.
+ * io_uring pins no read-only or file-backed page, and at most 1 GiB at once. Such a region, one of
+ * a user other than root, and the stand-in GPU's are reached by address, through /proc/PID/mem.
+ * A dma-buf is any file.
  */
 #include <fcntl.h>
 #include <liburing.h>

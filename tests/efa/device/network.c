@@ -115,7 +115,7 @@ static bool step(struct request *request, uint64_t now)
 
 	if (outcome == UNANSWERED) {
 		request->unanswered_since = request->unanswered_since ?: now;
-		if (now - request->unanswered_since < settings.timeout) {
+		if (now - request->unanswered_since < request->from->object.context->adapter->timeout_ms * MILLISECOND) {
 			schedule(request, now + SILENCE_PAUSE);
 			return false;
 		}

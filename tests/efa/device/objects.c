@@ -25,13 +25,15 @@ void contexts_watch(int watcher)
 }
 
 /* The caller's descriptor is opened apart, so that inotify tells when its last copy and mapping are gone. */
-int context_open(struct adapter *adapter, int memory)
+int context_open(struct adapter *adapter, pid_t caller)
 {
 	static unsigned serial;
-	struct context *made = NEW(struct context, .adapter = adapter, .serial = ++serial, .memory = dup(memory));
+	struct context *made = NEW(struct context, .adapter = adapter, .serial = ++serial);
 	struct stat status;
-	char name[16];
+	char name[32];
 
+	snprintf(name, sizeof name, "/proc/%d/mem", caller);
+	made->memory = open(name, O_RDWR);
 	snprintf(name, sizeof name, "%u", serial);
 	made->file = openat(directory, name, O_RDWR | O_CREAT | O_EXCL, 0600);
 	MUST(made->file >= 0 && !ftruncate(made->file, stretch_of(HANDLES)) && !fstat(made->file, &status));

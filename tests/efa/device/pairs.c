@@ -89,7 +89,8 @@ static bool may_change(const struct pair *pair, enum ibv_qp_state to, uint32_t g
 	if (to == IBV_QPS_RESET || to == IBV_QPS_ERR)
 		return !given && (from != IBV_QPS_RESET || to == from);
 	if (to == IBV_QPS_INIT)
-		return from == IBV_QPS_RESET ? given == (keys | IBV_QP_PORT) : from == to && !(given & ~(keys | IBV_QP_PORT));
+		return from == IBV_QPS_RESET ? given == (keys | IBV_QP_PORT)
+					     : from == to && !(given & ~(keys | IBV_QP_PORT));
 	if (to == IBV_QPS_RTR)
 		return from == IBV_QPS_INIT && !(given & ~keys);
 	if (to == IBV_QPS_SQD)
@@ -110,7 +111,7 @@ int pair_modify(struct pair *pair, const struct ib_uverbs_modify_qp *wanted)
 		return EOPNOTSUPP;
 	if (!may_change(pair, to, given) || (given & IBV_QP_PORT && wanted->port_num != 1))
 		return EINVAL;
-	/* The kernel keeps keys with the top bit for processes that may use raw sockets. Tests run as root; users do not. */
+	/* The kernel refuses an ordinary user a key with the top bit. Here root is refused too. */
 	if (given & IBV_QP_QKEY && wanted->qkey >> 31)
 		return EPERM;
 	if (given & IBV_QP_QKEY)
