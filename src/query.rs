@@ -139,9 +139,13 @@ impl Query {
             hints.domain.progress = Progress::AUTO;
         }
         let (node, service) = (self.node.as_deref(), self.service.as_deref());
-        let find = |hints: &Info| {
+        let find = |hints: &Info| -> weft_api::Result<Vec<Info>> {
             let (version, flags, hints) = (raw::common_version(), self.flags, Some(hints));
-            raw::registry().offers(&raw::Query { version, node, service, flags, hints })
+            let mut offers =
+                raw::registry().offers(&raw::Query { version, node, service, flags, hints })?;
+            // Its messages are short and keep no order, so it is for those who ask for it.
+            offers.sort_by_key(|offer| offer.fabric.name.as_deref() == Some("efa-direct"));
+            Ok(offers)
         };
         // A provider that is faster without these orders keeps them only if it is asked to.
         let mut ordered = hints.clone();

@@ -8,7 +8,7 @@ use weft_api::{FabricAttr, Info, Version};
 use crate::directory::{self, Registration};
 use crate::object::pointer;
 use crate::prelude::*;
-use crate::{domain, event_queue, kind, listener, wait};
+use crate::{domain, efa, event_queue, kind, listener, wait};
 
 pub(crate) struct Fabric {
     pub inner: Arc<dyn api::Fabric>,
@@ -18,6 +18,10 @@ pub(crate) struct Fabric {
 
 impl Kind for Fabric {
     kind!(Fabric, fid_fabric, "fabric");
+
+    fn open_operations(this: &Object<Self>, name: &str) -> Option<*mut c_void> {
+        efa::operations(&this.attr, name)
+    }
 }
 
 /// A fabric as a C object, which the application closes. `attr.api_version` chooses the sizes of

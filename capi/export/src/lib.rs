@@ -26,6 +26,7 @@ mod deferred;
 mod directory;
 mod discovery;
 mod domain;
+mod efa;
 mod endpoint;
 mod event_queue;
 mod fabric;

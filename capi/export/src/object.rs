@@ -33,6 +33,11 @@ pub trait Kind: Sized + 'static {
         unknown_command::<Self>(command)
     }
 
+    /// The table that `fi_open_ops` gives for a name, if there is one.
+    fn open_operations(_this: &Object<Self>, _name: &str) -> Option<*mut c_void> {
+        None
+    }
+
     /// `fi_set_ops`.
     ///
     /// # Safety
@@ -179,9 +184,13 @@ impl<T: Kind> Object<T> {
             close: |fid| Self::close(fid),
             bind: |fid, other, flags| T::bind(Self::at(fid.cast()), other, flags),
             control: |fid, command, argument| T::control(Self::at(fid.cast()), command, argument),
-            ops_open: |_fid, name, _flags, _ops, _context| {
+            ops_open: |fid, name, _flags, ops, _context| {
                 let name = heap::text(name).unwrap_or_default();
-                lacks(&format!("a {} has no operations named {name:?}", T::NAME))
+                let Some(table) = T::open_operations(Self::at(fid.cast()), &name) else {
+                    return lacks(&format!("a {} has no operations named {name:?}", T::NAME));
+                };
+                *required_mut(ops, "ops")? = table;
+                Ok(())
             },
             tostr: |_fid, buffer, len| {
                 heap::print(T::NAME, buffer, len);

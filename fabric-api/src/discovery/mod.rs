@@ -377,6 +377,13 @@ impl Scope {
             if provider.role() == Role::Layer && !chosen.iter().all(|each| each.admits(&chain)) {
                 continue;
             }
+            // efa is reliable itself, and NIXL takes the last offer for a device as its domain.
+            if provider.role() == Role::Layer
+                && chain[0] == "efa"
+                && !chosen.iter().any(|it| it.names(name))
+            {
+                continue;
+            }
             match if provider.fits_hints() { Ok(offer) } else { fit(offer, query) } {
                 Ok(offer) => answer.offers.push(offer),
                 Err(refusal) if answer.refusals.contains(&refusal) => {}

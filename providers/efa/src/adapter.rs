@@ -1,21 +1,22 @@
 //! The host's EFA devices, and their datagrams.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use weft_api::{Access, Address, AddressFormat, Addressing, Domain, Errno, Info, Result};
+use weft_api::{
+    Access, Address, AddressFormat, Addressing, Domain, EndpointOption, Errno, Info, Result,
+};
 use weft_ibverbs::sys::*;
-use weft_ibverbs::{Context, PairAttr, QueuePair, efa};
+use weft_ibverbs::{Context, PairAttr, ProtectionDomain, QueuePair, efa};
 use weft_rdma::{
-    DatagramDomain, Destination, Dialect, Limits, Policy, Port, SEGMENT_LIMIT, Service,
+    DatagramDomain, Destination, Dialect, Limits, Policy, Port, SEGMENT_LIMIT, Service, Tuning,
 };
 
 use crate::address::Name;
-use crate::settings;
+use crate::{options, settings};
 
-/// How often the device retries a peer that has no receive posted. After that the send fails, and
-/// the window backs off, which unlike the device's retries does not hold up other peers.
-const RNR_RETRIES: u8 = 3;
+/// The service level that `FI_TC_LOW_LATENCY` asks for.
+const LOW_LATENCY: u8 = 8;
 
 /// An EFA device, which has one port.
 pub struct Adapter {
@@ -23,7 +24,8 @@ pub struct Adapter {
     source: ibv_gid_entry,
     limits: Limits,
     rma: Access,
-    retries: Option<u8>,
+    /// Its `EFADV_DEVICE_ATTR_CAPS_*`.
+    abilities: u32,
 }
 
 impl Adapter {
@@ -46,20 +48,18 @@ impl Adapter {
             ..most
         };
         let source = *port.gids.first().ok_or_else(|| Errno::ENODATA.because("it has no GID"))?;
-        Ok(Arc::new(Self {
-            port,
-            source,
-            limits,
-            rma,
-            retries: has(EFADV_DEVICE_ATTR_CAPS_RNR_RETRY).then_some(RNR_RETRIES),
-        }))
+        Ok(Arc::new(Self { port, source, limits, rma, abilities: attr.device_caps }))
     }
 
     /// The adapters that the user allows, at least one.
     pub fn all(rescan: bool) -> Result<Vec<Arc<Self>>> {
         type Found = Vec<(String, Result<Arc<Adapter>>)>;
         static FOUND: Mutex<Found> = Mutex::new(Vec::new());
+        static IS_FORK_SAFE: OnceLock<Result<()>> = OnceLock::new();
         let ports = weft_rdma::ports(rescan)?;
+        if settings::FORK_SAFE.get() {
+            IS_FORK_SAFE.get_or_init(weft_ibverbs::prepare_for_fork).clone()?;
+        }
         let mut found = FOUND.lock().unwrap_or_else(PoisonError::into_inner);
         if rescan || found.is_empty() {
             *found = ports.iter().map(|port| (port.device.name.clone(), Self::new(port))).collect();
@@ -102,7 +102,30 @@ impl Adapter {
         self.source.gid.raw
     }
 
-    /// Opens a domain of datagram endpoints.
+    /// Whether it can be told how often to retry a peer that has no receive posted.
+    pub fn retries(&self) -> bool {
+        self.abilities & EFADV_DEVICE_ATTR_CAPS_RNR_RETRY != 0
+    }
+
+    /// Whether a write's immediate data can arrive without a receive, and may.
+    pub fn has_unsolicited_writes(&self) -> bool {
+        self.abilities & EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV != 0
+            && settings::USE_UNSOLICITED_WRITE_RECV.get()
+    }
+
+    /// Whether it moves device memory, and may.
+    pub fn reaches_device_memory(&self) -> bool {
+        self.port.reaches_device_memory() && weft_hmem::peer_to_peer_allowed()
+    }
+
+    /// Whether the data of an `IBV_WR_*` operation lands in order within each aligned 128 bytes.
+    pub fn keeps_lines_in_order(&self, opcode: u32) -> Result<bool> {
+        // Only a pair can be asked.
+        let domain = ProtectionDomain::new(&Context::open(&self.port.device.name)?)?;
+        Ok(efa::queue_pair(PairAttr::minimal(&domain)?, 0, 0, 0)?.keeps_lines_in_order(opcode))
+    }
+
+    /// Opens a domain whose endpoints are bare queue pairs.
     pub fn domain(self: Arc<Self>, info: &Info) -> Result<Arc<dyn Domain>> {
         let policy = Policy { dmabuf: self.port.takes_dmabufs, ..Policy::default() };
         Ok(DatagramDomain::open(&self.port, self.clone(), policy, info)?)
@@ -146,13 +169,38 @@ impl Dialect for Adapter {
         self.rma
     }
 
-    fn open(&self, attr: PairAttr) -> Result<(QueuePair, Address)> {
+    fn tuning(&self, info: &Info) -> Tuning {
+        options::tuning(self, info)
+    }
+
+    fn option(&self, tuning: &Tuning, option: EndpointOption) -> Result<usize> {
+        options::of_pair(self, tuning, option)
+    }
+
+    fn set_option(
+        &self,
+        endpoint: (&Info, &mut Tuning),
+        option: EndpointOption,
+        value: usize,
+    ) -> Result<()> {
+        options::set_of_pair(self, endpoint, option, value)
+    }
+
+    fn open(&self, attr: PairAttr, tuning: Tuning) -> Result<(QueuePair, Address)> {
         let flag = |access, flag| if self.rma.contains(access) { flag } else { 0 };
-        let reads = flag(Access::READ, IBV_QP_EX_WITH_RDMA_READ);
-        let pair = efa::queue_pair(attr, reads | flag(Access::WRITE, IBV_QP_EX_WITH_RDMA_WRITE))?;
+        let rma = flag(Access::READ, IBV_QP_EX_WITH_RDMA_READ)
+            | flag(Access::WRITE, IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM);
+        let flags = if tuning.is_unsolicited { EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV } else { 0 };
+        let open = |level| efa::queue_pair(attr.clone(), rma, flags, level);
+        // Only newer devices have service levels, and none says so.
+        let pair = if tuning.wants_low_latency {
+            open(LOW_LATENCY).or_else(|_| open(0))
+        } else {
+            open(0)
+        }?;
         // Keys with the top bit set need privilege.
         let key = RandomState::new().hash_one(pair.number()) as u32 >> 1;
-        pair.ready_for_datagrams(self.port.number, key, self.retries)?;
+        pair.ready_for_datagrams(self.port.number, key, self.retries().then_some(tuning.retries))?;
         let number = u16::try_from(pair.number())
             .map_err(|_| Errno::EOVERFLOW.because("an EFA queue pair's number has 16 bits"))?;
         Ok((pair, Name::new(self.gid(), number, key).into()))

@@ -1,7 +1,8 @@
 //! The efa provider, on the Elastic Fabric Adapter's scalable reliable datagrams (SRD).
 //!
-//! `FI_EP_DGRAM` is an SRD queue pair. `FI_EP_RDM` is the engine on `weft_reliable`'s window,
-//! which puts those datagrams back in order, beside the device's reads and writes.
+//! An endpoint of the fabric `efa-direct`, and an `FI_EP_DGRAM` one, is a bare SRD queue pair.
+//! `FI_EP_RDM` of the fabric `efa` is the engine on `weft_reliable`, which puts those datagrams
+//! back in order, beside the device's reads and writes.
 
 mod adapter;
 mod address;
@@ -37,7 +38,7 @@ pub fn network(info: &Info) -> Result<Arc<dyn Network>> {
     network::Reliable(Adapter::of_domain(info)?).network(info)
 }
 
-/// Both the provider and its one fabric, which has no state.
+/// Both the provider and its fabrics, which have no state.
 struct Efa;
 
 impl Provider for Efa {
@@ -50,7 +51,7 @@ impl Provider for Efa {
     }
 
     fn offers(&self, query: &Query<'_>, _below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
-        weft_engine::with_device_memory(offers::all(query)?, query)
+        offers::all(query)
     }
 
     fn fabric(&self, _attr: &FabricAttr, _below: &Arc<dyn Lookup>) -> Result<Arc<dyn Fabric>> {
@@ -61,7 +62,9 @@ impl Provider for Efa {
 impl Fabric for Efa {
     unsafe fn domain(self: Arc<Self>, info: &Info) -> Result<Arc<dyn Domain>> {
         let adapter = Adapter::of_domain(info)?;
-        if info.endpoint.kind == EndpointType::DGRAM {
+        let fabric = info.fabric.name.as_deref().unwrap_or_default().trim();
+        if info.endpoint.kind == EndpointType::DGRAM || fabric.eq_ignore_ascii_case(offers::DIRECT)
+        {
             return adapter.domain(info);
         }
         // SAFETY: the caller's promise.

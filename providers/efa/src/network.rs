@@ -34,7 +34,7 @@ impl TransportFabric for Reliable {
         if adapter.rma().contains(Access::READ) && settings::USE_DEVICE_RDMA.get() {
             lower.caps |= Caps::RMA;
             lower.endpoint.max_msg_size = adapter.limits().rma;
-            if adapter.port.reaches_device_memory() && weft_hmem::peer_to_peer_allowed() {
+            if adapter.reaches_device_memory() {
                 lower.caps |= info.caps & Caps::HMEM;
             }
         }

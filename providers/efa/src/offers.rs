@@ -1,7 +1,8 @@
-//! Discovery: a reliable and a datagram offer for each adapter.
+//! Discovery: the engine, the bare device and datagrams, for each adapter.
 
 use weft_api::{
-    AddressFormat, Caps, EndpointType, Errno, Info, Progress, Protocol, Query, QueryFlags, Result,
+    Access, AddressFormat, Caps, EndpointType, Errno, Info, Mode, MrMode, Progress, Protocol,
+    Query, QueryFlags, Result,
 };
 use weft_engine::Plane;
 use weft_rdma::Dialect;
@@ -9,6 +10,9 @@ use weft_rdma::Dialect;
 use crate::adapter::Adapter;
 use crate::address::Name;
 use crate::settings;
+
+/// The fabric whose endpoints are bare queue pairs.
+pub const DIRECT: &str = "efa-direct";
 
 pub fn all(query: &Query<'_>) -> Result<Vec<Info>> {
     let mut adapters = Adapter::all(query.flags.contains(QueryFlags::RESCAN))?;
@@ -28,9 +32,13 @@ pub fn all(query: &Query<'_>) -> Result<Vec<Info>> {
             return Err(Errno::ENODATA.because(format!("no device has the address {source}")));
         }
     }
-    let reliable = adapters.iter().map(|adapter| reliable(adapter, query));
-    let mut offers: Vec<_> =
-        reliable.chain(adapters.iter().map(|adapter| datagrams(adapter, hints))).collect();
+    let reliable = adapters.iter().map(|adapter| reliable(adapter, query)).collect();
+    let reliable = weft_engine::with_device_memory(reliable, query)?;
+    let direct = adapters.iter().map(|adapter| direct(adapter, query)).collect();
+    // Hints that the bare device fits get it first, since it is the faster.
+    let mut offers: Vec<Info> =
+        if query.hints.is_some() { [direct, reliable] } else { [reliable, direct] }.concat();
+    offers.extend(adapters.iter().map(|adapter| datagrams(adapter, hints)));
     offers.iter_mut().for_each(|offer| offer.dest_addr.clone_from(&hints.dest_addr));
     Ok(offers)
 }
@@ -53,13 +61,47 @@ fn reliable(adapter: &Adapter, query: &Query<'_>) -> Info {
     place(info, adapter, "rdm")
 }
 
-pub fn datagrams(adapter: &Adapter, hints: &Info) -> Info {
+fn bare(adapter: &Adapter, kind: EndpointType, hints: &Info, suffix: &str) -> Info {
     let mut info = adapter.port.offer();
-    info.endpoint.kind = EndpointType::DGRAM;
+    info.endpoint.kind = kind;
     info.tx.size = hints.tx.size.max(settings::TX_SIZE.get());
     info.rx.size = hints.rx.size.max(settings::RX_SIZE.get());
     (info.tx.iov_limit, info.rx.iov_limit, info.tx.inject_size) =
         (usize::MAX, usize::MAX, usize::MAX);
     adapter.limits().within(&info).describe(&mut info);
-    place(info, adapter, "dgrm")
+    place(info, adapter, suffix)
+}
+
+pub fn datagrams(adapter: &Adapter, hints: &Info) -> Info {
+    bare(adapter, EndpointType::DGRAM, hints, "dgrm")
+}
+
+fn direct(adapter: &Adapter, query: &Query<'_>) -> Info {
+    let blank = Info::default();
+    let hints = query.hints.unwrap_or(&blank);
+    let asked = hints.caps | hints.tx.caps | hints.rx.caps;
+    let mut info = bare(adapter, EndpointType::RDM, hints, "rdm");
+    info.fabric.name = Some(DIRECT.to_owned());
+    info.caps |= Caps::SOURCE;
+    // Nothing needs the room, but clients choose between the fabrics by this mode.
+    info.mode = Mode::CONTEXT2;
+    let wants_rma = asked.is_empty() || asked.contains(Caps::RMA);
+    if wants_rma
+        && adapter.rma().contains(Access::READ | Access::WRITE)
+        && settings::USE_DEVICE_RDMA.get()
+    {
+        info.caps |= Caps::RMA | Caps::READ | Caps::WRITE | Caps::REMOTE_READ | Caps::REMOTE_WRITE;
+        (info.tx.rma_iov_limit, info.endpoint.max_msg_size) = (1, adapter.limits().rma);
+        if !adapter.has_unsolicited_writes() || hints.mode.contains(Mode::RX_CQ_DATA) {
+            info.mode |= Mode::RX_CQ_DATA;
+        }
+    }
+    (info.tx.mode, info.rx.mode) = (Mode::CONTEXT2, info.mode);
+    if asked.contains(Caps::HMEM) && adapter.reaches_device_memory() {
+        info.caps |= Caps::HMEM;
+        info.domain.mr_mode |= MrMode::HMEM;
+        // An injected buffer comes without a descriptor to say where it lives.
+        info.tx.inject_size = 0;
+    }
+    info
 }

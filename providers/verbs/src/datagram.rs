@@ -6,7 +6,7 @@ use std::sync::Arc;
 use weft_api::{Address, AddressFormat, Addressing, Domain, Errno, Info, Result};
 use weft_ibverbs::sys::*;
 use weft_ibverbs::{PairAttr, QueuePair};
-use weft_rdma::{DatagramDomain, Destination, Dialect, Limits, Port, Service};
+use weft_rdma::{DatagramDomain, Destination, Dialect, Limits, Port, Service, Tuning};
 
 use crate::{device, settings};
 
@@ -134,7 +134,7 @@ impl Dialect for Unreliable {
         self.limits
     }
 
-    fn open(&self, attr: PairAttr) -> Result<(QueuePair, Address)> {
+    fn open(&self, attr: PairAttr, _tuning: Tuning) -> Result<(QueuePair, Address)> {
         let pair = QueuePair::new(attr, IBV_QPT_UD)?;
         pair.ready_for_datagrams(self.port.number, QUEUE_KEY, None)?;
         let address = Name::of(&self.port, self.source.gid, pair.number()).into();

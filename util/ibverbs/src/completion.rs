@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use weft_api::{Errno, Result};
+use weft_api::Result;
 
 use crate::Context;
 use crate::library::{self, checked, created, destroyed, driver, owned_text, thread_safe};
@@ -72,7 +72,7 @@ impl AsFd for CompletionChannel {
 
 impl CompletionQueue {
     /// Opens a queue of at least that many entries. One more than it holds breaks it. If it is to be
-    /// armed, `announced` gives the channel and the label.
+    /// armed, `announced` gives the channel and the label; a device without events gives `EOPNOTSUPP`.
     pub fn new(
         context: &Arc<Context>,
         entries: usize,
@@ -91,14 +91,7 @@ impl CompletionQueue {
                 0,
             )
         };
-        let raw = created(raw, &format!("opening a completion queue of {entries} entries"))
-            .map_err(|error| match error.errno() {
-                // libefa's answer on an adapter without completion events.
-                Errno::EOPNOTSUPP => {
-                    error.during("the device or its driver has no completion events")
-                }
-                _ => error,
-            })?;
+        let raw = created(raw, &format!("opening a completion queue of {entries} entries"))?;
         Ok(Arc::new(Self { context: context.clone(), _channel: channel.cloned(), raw }))
     }
 

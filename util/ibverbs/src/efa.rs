@@ -6,7 +6,7 @@ use weft_api::Result;
 
 use crate::library::{self, checked};
 use crate::sys::*;
-use crate::{Context, PairAttr, QueuePair};
+use crate::{AddressHandle, Context, PairAttr, QueuePair};
 
 /// The most segments that one inline request gathers.
 const INLINE_SEGMENTS: usize = 16;
@@ -21,15 +21,23 @@ pub fn attributes(context: &Context) -> Result<efadv_device_attr> {
     checked(code, "asking libefa about the device").map(|()| attr)
 }
 
-/// Opens a pair that can send, and do the `IBV_QP_EX_WITH_RDMA_*` operations in `rma`. Post to it
-/// with [`send`].
-pub fn queue_pair(attr: PairAttr, rma: u64) -> Result<QueuePair> {
+/// The number by which completions name the port that a handle leads to.
+pub fn handle_number(handle: &AddressHandle) -> Result<u16> {
+    let (efa, mut attr) = (library::efa()?, efadv_ah_attr::default());
+    // SAFETY: the handle is open, and the structure is as long as we say.
+    let code = unsafe { efa.efadv_query_ah(handle.as_ptr(), &mut attr, size_of_val(&attr) as u32) };
+    checked(code, "asking libefa about an address handle").map(|()| attr.ahn)
+}
+
+/// Opens a pair that can send, and do the `IBV_QP_EX_WITH_RDMA_*` operations in `rma`, with those
+/// `EFADV_QP_FLAGS_*` and that service level. Post to it with [`send`].
+pub fn queue_pair(attr: PairAttr, rma: u64, flags: u16, sl: u8) -> Result<QueuePair> {
     let efa = library::efa()?;
     let mut init = attr.to_extended(IBV_QPT_DRIVER);
     init.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     init.send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM | rma;
-    let mut srd =
-        efadv_qp_init_attr { driver_qp_type: EFADV_QP_DRIVER_TYPE_SRD, ..Default::default() };
+    let driver_qp_type = EFADV_QP_DRIVER_TYPE_SRD;
+    let mut srd = efadv_qp_init_attr { driver_qp_type, flags, sl, ..Default::default() };
     let (context, len) = (attr.domain.context.raw.as_ptr(), size_of_val(&srd) as u32);
     QueuePair::adopt(attr, || {
         // SAFETY: everything that `init` points to is open, and `srd` is as long as we say.
@@ -58,6 +66,9 @@ pub unsafe fn send(pair: &QueuePair, requests: &[ibv_send_wr], remotes: &[rdma_t
             match request.opcode {
                 IBV_WR_RDMA_READ => call!(wr_rdma_read, remote.rkey, remote.remote_addr),
                 IBV_WR_RDMA_WRITE => call!(wr_rdma_write, remote.rkey, remote.remote_addr),
+                IBV_WR_RDMA_WRITE_WITH_IMM => {
+                    call!(wr_rdma_write_imm, remote.rkey, remote.remote_addr, request.imm_data)
+                }
                 IBV_WR_SEND_WITH_IMM => call!(wr_send_imm, request.imm_data),
                 _ => call!(wr_send),
             }

@@ -13,5 +13,6 @@ pub mod sys;
 
 pub use completion::{CompletionChannel, CompletionQueue, describe_status};
 pub use device::{AsyncEvent, Context, Device, devices};
+pub use library::prepare_for_fork;
 pub use memory::{AddressHandle, MemoryWindow, ProtectionDomain, Region};
 pub use pair::{PairAttr, QueuePair, Refusal, SharedReceiveQueue};

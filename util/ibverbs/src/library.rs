@@ -100,6 +100,9 @@ pub(crate) struct Verbs {
         mask: u32,
         init: *mut ibv_qp_init_attr,
     ) -> c_int,
+    ibv_query_qp_data_in_order:
+        Option<unsafe extern "C" fn(qp: *mut ibv_qp, opcode: u32, flags: u32) -> c_int>,
+    ibv_fork_init: unsafe extern "C" fn() -> c_int,
     ibv_query_ece: unsafe extern "C" fn(qp: *mut ibv_qp, ece: *mut ibv_ece) -> c_int,
     ibv_set_ece: unsafe extern "C" fn(qp: *mut ibv_qp, ece: *mut ibv_ece) -> c_int,
     ibv_destroy_qp: unsafe extern "C" fn(qp: *mut ibv_qp) -> c_int,
@@ -158,6 +161,8 @@ pub(crate) struct Efa {
         attr: *mut efadv_device_attr,
         len: u32,
     ) -> c_int,
+    efadv_query_ah:
+        unsafe extern "C" fn(ah: *mut ibv_ah, attr: *mut efadv_ah_attr, len: u32) -> c_int,
     efadv_create_qp_ex: unsafe extern "C" fn(
         context: *mut ibv_context,
         attr: *mut ibv_qp_init_attr_ex,
@@ -197,6 +202,13 @@ libraries! {
     cm: Cm = "librdmacm.so.1";
     efa: Efa = "libefa.so.1";
     mlx5: Mlx5 = "libmlx5.so.1";
+}
+
+/// Keeps the pages of later registrations out of forked children, where the kernel would let a
+/// child take them from the device.
+pub fn prepare_for_fork() -> Result<()> {
+    // SAFETY: it takes nothing, and fails if it comes too late.
+    checked(unsafe { verbs()?.ibv_fork_init() }, "preparing libibverbs for fork")
 }
 
 /// An error of a library call. Queues and regions all count against the limit on locked memory.

@@ -219,6 +219,15 @@ impl QueuePair {
         checked(code, "querying a queue pair").map(|()| attr.qp_state)
     }
 
+    /// Whether the data of an `IBV_WR_*` operation lands in order within each aligned 128 bytes.
+    pub fn keeps_lines_in_order(&self, opcode: u32) -> bool {
+        let (verbs, flags) =
+            (self.attr.domain.context.verbs, IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS);
+        // SAFETY: the pair is open.
+        let orders = unsafe { verbs.ibv_query_qp_data_in_order(self.raw.as_ptr(), opcode, flags) };
+        orders.is_some_and(|bits| bits as u32 & IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES != 0)
+    }
+
     /// The vendor's options for enhanced connection establishment (ECE), if the driver has any.
     pub fn vendor_options(&self) -> Option<ibv_ece> {
         let (verbs, mut ece) = (self.attr.domain.context.verbs, ibv_ece::default());

@@ -1,61 +1,25 @@
 //! A domain of datagram endpoints, in any provider's dialect.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use hashbrown::HashMap;
 use weft_api::{
-    Access, Address, AddressVector, Addressing, AvAttr, Bind, CompletionQueue, Context, Counter,
+    Access, Address, AddressVector, AvAttr, Bind, Caps, CompletionQueue, Context, Counter,
     CounterEvents, Domain, Endpoint, EndpointOption, EndpointType, Errno, Flags, Info,
     MemoryRegion, Message, PeerId, QueueAttr, Registration, Resource, Result, Rma, Token,
     WaitObject, headroom,
 };
 use weft_domain::{AddressChange, Core, Endpoints, IdMap, Resources, State, TableId, Upkeep};
+use weft_ibverbs::ProtectionDomain;
 use weft_ibverbs::sys::*;
-use weft_ibverbs::{AddressHandle, PairAttr, ProtectionDomain, QueuePair};
 use weft_runtime::service::Layer;
 
+use crate::paths::{Paths, Route};
+use crate::queues::Arrivals;
 use crate::{
-    EndpointBase, Limits, Notice, OpenDevice, PairId, Policy, Port, QueueOwner, Queues, Registrar,
-    Request, Service,
+    Dialect, EndpointBase, Notice, OpenDevice, PairId, Policy, Port, QueueOwner, Queues, Registrar,
+    Request, Service, Tuning,
 };
-
-/// Where an address leads.
-pub struct Destination {
-    /// The path to the peer's port.
-    pub path: ibv_ah_attr,
-    /// The number of its queue pair.
-    pub pair: u32,
-    /// That pair's key.
-    pub key: u32,
-}
-
-/// What tells one provider's datagrams from another's.
-pub trait Dialect: Addressing {
-    /// The kind of its queue pairs.
-    fn service(&self) -> Service;
-
-    /// The most that an endpoint can have.
-    fn limits(&self) -> Limits;
-
-    /// Which of reading and writing its pairs can do.
-    fn rma(&self) -> Access {
-        Access::empty()
-    }
-
-    /// Opens a queue pair that is ready to send, and gives its address.
-    fn open(&self, attr: PairAttr) -> Result<(QueuePair, Address)>;
-
-    /// Reads a canonical address.
-    fn destination(&self, address: &[u8]) -> Result<Destination>;
-}
-
-/// The address handle, which the domain keeps, the pair and the key of one peer.
-#[derive(Clone, Copy)]
-struct Route(ud_t);
-
-// SAFETY: any thread may use an address handle.
-unsafe impl Send for Route {}
 
 #[derive(Default)]
 struct Member {
@@ -127,11 +91,11 @@ impl Endpoints for Datagrams {
 /// A domain of datagram endpoints on one port.
 pub struct DatagramDomain {
     core: Arc<Core<Datagrams>>,
-    protection: Arc<ProtectionDomain>,
     registrar: Registrar,
     dialect: Arc<dyn Dialect>,
-    /// One for each peer port, however many endpoints are here or there.
-    paths: Mutex<HashMap<(ibv_gid, u16, u8), AddressHandle>>,
+    paths: Arc<Paths>,
+    /// What its endpoints are called: reliable datagrams may be offered as `FI_EP_RDM`.
+    kind: EndpointType,
 }
 
 impl DatagramDomain {
@@ -146,46 +110,27 @@ impl DatagramDomain {
         let device = OpenDevice::new(&protection, port, dialect.service(), None)?;
         let empty =
             move |_| Datagrams { queues: Queues::new(device.clone()), members: IdMap::default() };
-        let core = Core::new(empty, info, dialect.clone())?;
-        Ok(Arc::new(Self {
-            core,
-            registrar: Registrar::new(protection.clone(), port, policy),
-            protection,
-            dialect,
-            paths: Mutex::default(),
-        }))
-    }
-
-    fn route(&self, address: &[u8]) -> Result<Route> {
-        let Destination { path, pair, key } = self.dialect.destination(address)?;
-        let paths = || self.paths.lock().unwrap_or_else(PoisonError::into_inner);
-        let port = (path.grh.dgid, path.dlid, path.sl);
-        let known = paths().get(&port).map(AddressHandle::as_ptr);
-        let ah = match known {
-            Some(handle) => handle,
-            None => {
-                // On RoCE this may wait for the neighbour, so the others are not locked meanwhile.
-                let handle = self.protection.address_handle(path);
-                let handle = handle.map_err(|error| error.during(self.dialect.display(address)))?;
-                paths().entry(port).or_insert(handle).as_ptr()
-            }
-        };
-        Ok(Route(ud_t { ah, remote_qpn: pair, remote_qkey: key }))
+        let paths = Paths::new(protection.clone(), dialect.clone());
+        let core = Core::new(empty, info, paths.clone())?;
+        let registrar = Registrar::new(protection, port, policy);
+        Ok(Arc::new(Self { core, registrar, dialect, paths, kind: info.endpoint.kind }))
     }
 }
 
 impl Domain for DatagramDomain {
     fn endpoint(self: Arc<Self>, info: &Info, _token: Token) -> Result<Arc<dyn Endpoint>> {
-        if info.endpoint.kind != EndpointType::DGRAM {
-            let asked = info.endpoint.kind;
-            return Err(Errno::EINVAL
-                .because(format!("this domain has FI_EP_DGRAM endpoints, not {asked}")));
+        let (kind, asked) = (self.kind, info.endpoint.kind);
+        if asked != kind {
+            return Err(
+                Errno::EINVAL.because(format!("this domain has {kind} endpoints, not {asked}"))
+            );
         }
         let kind = (self.dialect.service(), self.dialect.limits());
         let base = EndpointBase::new(&self.core, kind, info, |all, label| {
             all.members.insert(label, Member::default());
         })?;
-        Ok(Arc::new(DatagramEndpoint { base, address: OnceLock::new(), domain: self }))
+        let (tuning, address) = (Mutex::new(self.dialect.tuning(info)), OnceLock::new());
+        Ok(Arc::new(DatagramEndpoint { base, info: info.clone(), tuning, address, domain: self }))
     }
 
     fn completion_queue(self: Arc<Self>, attr: &QueueAttr) -> Result<Arc<dyn CompletionQueue>> {
@@ -200,8 +145,18 @@ impl Domain for DatagramDomain {
         self: Arc<Self>,
         request: &Registration<'_>,
     ) -> Result<Arc<dyn MemoryRegion>> {
+        let mut request = *request;
+        // EFA's driver refuses a right that the device cannot serve.
+        if self.dialect.service() == Service::Scalable {
+            let served = self.dialect.rma();
+            for (own, peers) in
+                [(Access::READ, Access::REMOTE_READ), (Access::WRITE, Access::REMOTE_WRITE)]
+            {
+                request.access.set(peers, request.access.contains(peers) && served.contains(own));
+            }
+        }
         // SAFETY: the caller's promise.
-        unsafe { self.registrar.register(request) }
+        unsafe { self.registrar.register(&request) }
     }
 
     fn counter(
@@ -215,13 +170,26 @@ impl Domain for DatagramDomain {
 
 struct DatagramEndpoint {
     base: EndpointBase<Datagrams>,
+    info: Info,
+    tuning: Mutex<Tuning>,
     address: OnceLock<Address>,
     domain: Arc<DatagramDomain>,
 }
 
 impl DatagramEndpoint {
+    fn tuning(&self) -> MutexGuard<'_, Tuning> {
+        self.tuning.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     #[inline]
     unsafe fn post(&self, peer: PeerId, mut request: Request<'_>) -> Result<()> {
+        if request.flags.contains(Flags::FENCE)
+            && self.domain.dialect.service() == Service::Scalable
+        {
+            return Err(
+                Errno::EOPNOTSUPP.because("EFA keeps no order, so this endpoint has no FI_FENCE")
+            );
+        }
         let pair = self.base.pair()?;
         let mut guard = self.base.worker().lock();
         let Member { routes, table, .. } = &guard.endpoints.members[self.base.label()];
@@ -244,7 +212,7 @@ impl DatagramEndpoint {
             || Errno::EINVAL.because(format!("the address vector has no entry {}", peer.0));
         let number = state.resources[table].entry(peer).ok_or_else(unknown)? as usize;
         let address = state.resources[table].address(number as u32).ok_or_else(unknown)?;
-        let route = self.domain.route(&address)?;
+        let route = self.domain.paths.route(&address)?;
         let routes = &mut state.endpoints.members[self.base.label()].routes;
         let missing = (number + 1).saturating_sub(routes.len());
         headroom::reserve(routes, missing)?;
@@ -274,11 +242,17 @@ impl Endpoint for DatagramEndpoint {
     }
 
     fn enable(&self) -> Result<()> {
-        if self.base.worker().lock().endpoints.members[self.base.label()].table.is_none() {
-            return Err(Errno::ENOAV.because("the endpoint has no address vector"));
-        }
-        let pair = self.base.enable(|attr| {
-            let (pair, address) = self.domain.dialect.open(attr)?;
+        let table = self.base.worker().lock().endpoints.members[self.base.label()].table;
+        let table =
+            table.ok_or_else(|| Errno::ENOAV.because("the endpoint has no address vector"))?;
+        let tuning = *self.tuning();
+        let arrivals = Arrivals {
+            is_unsolicited: tuning.is_unsolicited,
+            sources: (self.info.caps.contains(Caps::SOURCE))
+                .then(|| (self.domain.paths.clone(), table)),
+        };
+        let pair = self.base.enable_with(arrivals, |attr| {
+            let (pair, address) = self.domain.dialect.open(attr, tuning)?;
             self.address.get_or_init(|| address);
             Ok(pair)
         })?;
@@ -295,11 +269,27 @@ impl Endpoint for DatagramEndpoint {
     }
 
     fn option(&self, option: EndpointOption) -> Result<usize> {
-        self.base.option(option)
+        match self.base.option(option) {
+            Err(error) if error.errno() == Errno::ENOPROTOOPT => {
+                self.domain.dialect.option(&self.tuning(), option)
+            }
+            answer => answer,
+        }
     }
 
     fn set_option(&self, option: EndpointOption, value: usize) -> Result<()> {
-        self.base.set_option(option, value)
+        match self.base.set_option(option, value) {
+            Err(error) if error.errno() == Errno::ENOPROTOOPT => {}
+            outcome => return outcome,
+        }
+        let mut tuning = self.tuning();
+        let mut wanted = *tuning;
+        self.domain.dialect.set_option((&self.info, &mut wanted), option, value)?;
+        if wanted != *tuning && self.base.pair().is_ok() {
+            return Err(Errno::EOPBADSTATE.because("the endpoint is enabled already"));
+        }
+        *tuning = wanted;
+        Ok(())
     }
 
     fn cancel(&self, _context: Context) -> Result<()> {
@@ -334,15 +324,10 @@ impl Endpoint for DatagramEndpoint {
         if !self.domain.dialect.rma().contains(Access::WRITE) {
             return Err(Errno::ENOSYS.because("the device cannot write to a datagram peer"));
         }
-        if rma.flags.contains(Flags::REMOTE_CQ_DATA) {
-            return Err(
-                Errno::EOPNOTSUPP.because("a write to a datagram peer has no immediate data")
-            );
-        }
+        let with_data = rma.flags.contains(Flags::REMOTE_CQ_DATA);
+        let opcode = if with_data { IBV_WR_RDMA_WRITE_WITH_IMM } else { IBV_WR_RDMA_WRITE };
         // SAFETY: the caller's promise.
-        unsafe {
-            self.post(rma.peer, Request::rma(IBV_WR_RDMA_WRITE, Flags::RMA | Flags::WRITE, rma)?)
-        }
+        unsafe { self.post(rma.peer, Request::rma(opcode, Flags::RMA | Flags::WRITE, rma)?) }
     }
 }
 

@@ -7,7 +7,7 @@ use weft_api::{Bind, Caps, EndpointOption, Errno, Error, Info, Message, Resource
 use weft_domain::{Core, Endpoints, Id, State, Worker};
 use weft_ibverbs::{PairAttr, QueuePair};
 
-use crate::queues::{Linger, PairConfig, Reporter};
+use crate::queues::{Arrivals, Linger, PairConfig, Reporter};
 use crate::{Limits, PairId, Queues, Request, Service, SharedId};
 
 /// The state of a worker whose endpoints are queue pairs.
@@ -163,6 +163,14 @@ impl<H: QueueOwner> EndpointBase<H> {
 
     /// Makes the queue pair, unless there is one.
     pub fn enable(&self, create: impl FnOnce(PairAttr) -> Result<QueuePair>) -> Result<PairId> {
+        self.enable_with(Arrivals::default(), create)
+    }
+
+    pub(crate) fn enable_with(
+        &self,
+        arrivals: Arrivals,
+        create: impl FnOnce(PairAttr) -> Result<QueuePair>,
+    ) -> Result<PairId> {
         let Ok(bindings) = self.bindings() else { return self.pair() };
         let Bindings { transmit, receive, shared, .. } = *bindings;
         if bindings.transmit.is_idle() && bindings.receive.is_idle() {
@@ -176,6 +184,7 @@ impl<H: QueueOwner> EndpointBase<H> {
             transmit,
             receive,
             shared,
+            arrivals,
             device_memory: self.device_memory,
         };
         let State { endpoints, resources } = &mut *self.worker.lock();
@@ -192,6 +201,7 @@ impl<H: QueueOwner> EndpointBase<H> {
             EndpointOption::MAX_MSG_SIZE => message,
             EndpointOption::MAX_RMA_SIZE => rma,
             EndpointOption::INJECT_MSG_SIZE => inject,
+            EndpointOption::INJECT_RMA_SIZE if self.service == Service::Scalable => 0,
             EndpointOption::INJECT_RMA_SIZE => inject.min(rma),
             EndpointOption::MAX_TAGGED_SIZE | EndpointOption::INJECT_TAGGED_SIZE => 0,
             _ => return Err(Errno::ENOPROTOOPT.into()),

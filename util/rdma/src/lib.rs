@@ -2,14 +2,17 @@
 //! datagram domain.
 
 mod datagram;
+mod dialect;
 mod endpoint;
 mod events;
+mod paths;
 mod port;
 mod queues;
 mod region;
 mod window;
 
-pub use datagram::{DatagramDomain, Destination, Dialect};
+pub use datagram::DatagramDomain;
+pub use dialect::{Destination, Dialect, Tuning};
 pub use endpoint::{EndpointBase, QueueOwner, cannot_cancel};
 pub use port::{Port, ports};
 pub use queues::{

@@ -5,7 +5,9 @@ constants!(u32:
     EFADV_DEVICE_ATTR_CAPS_RDMA_READ = 1,
     EFADV_DEVICE_ATTR_CAPS_RNR_RETRY = 1 << 1,
     EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE = 1 << 3,
+    EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV = 1 << 4,
 );
+constants!(u16: EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV = 1);
 
 structures! {
     efadv_device_attr {
@@ -20,5 +22,7 @@ structures! {
         max_rdma_size: u32,
     }
 
-    efadv_qp_init_attr { comp_mask: u64, driver_qp_type: u32, reserved: [u8; 4] }
+    efadv_qp_init_attr { comp_mask: u64, driver_qp_type: u32, flags: u16, sl: u8, reserved: u8 }
+
+    efadv_ah_attr { comp_mask: u64, ahn: u16, reserved: [u8; 6] }
 }

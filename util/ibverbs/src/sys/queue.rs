@@ -27,6 +27,7 @@ constants!(u32:
 constants!(u32: IBV_QP_INIT_ATTR_PD = 1, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6);
 constants!(u64:
     IBV_QP_EX_WITH_RDMA_WRITE = 1,
+    IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM = 1 << 1,
     IBV_QP_EX_WITH_SEND = 1 << 2,
     IBV_QP_EX_WITH_SEND_WITH_IMM = 1 << 3,
     IBV_QP_EX_WITH_RDMA_READ = 1 << 4,
@@ -55,6 +56,10 @@ constants!(u32:
     IBV_WC_REM_INV_RD_REQ_ERR = 15,
     IBV_WC_REM_ABORT_ERR = 16,
     IBV_WC_RESP_TIMEOUT_ERR = 20,
+);
+constants!(u32:
+    IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS = 1,
+    IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES = 1 << 1,
 );
 constants!(u32: IBV_WC_RDMA_READ = 2, IBV_WC_RECV_RDMA_WITH_IMM = (1 << 7) + 1, IBV_WC_WITH_IMM = 1 << 1);
 
@@ -184,7 +189,7 @@ structures! {
         _before_wr_rdma_read: [Unused; 4],
         wr_rdma_read: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)>,
         wr_rdma_write: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)>,
-        _before_wr_send: Unused,
+        wr_rdma_write_imm: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u32)>,
         wr_send: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>,
         wr_send_imm: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32)>,
         _before_wr_set_ud_addr: [Unused; 2],

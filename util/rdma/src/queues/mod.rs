@@ -1,10 +1,11 @@
 //! A worker's queue pairs, and the record of what each has outstanding.
 //!
 //! The device's completion queues are not the application's. Each work queue reserves room for all
-//! its entries on one of them, so none can overrun, and polling moves entries on to the
+//! its entries on one of them, so only unsolicited writes could overrun one, and polling moves entries on to the
 //! application's queues, which grow until they hold new operations back.
 
 mod batch;
+mod bell;
 mod device;
 mod limits;
 mod linger;
@@ -33,9 +34,10 @@ pub use device::OpenDevice;
 pub use limits::Limits;
 pub(crate) use linger::Linger;
 use pair::Pair;
-pub(crate) use pair::PairConfig;
+pub(crate) use pair::{Arrivals, PairConfig};
 use pool::{Pool, Reservation};
 use receipts::Receipts;
+use receive::Posted;
 pub(crate) use report::{Reporter, error_of};
 pub use request::Request;
 use shared::Shared;
@@ -47,6 +49,8 @@ pub const SEGMENT_LIMIT: usize = 16;
 
 /// The most completions that one poll takes from one queue.
 const POLL_BATCH: usize = 32;
+/// The unsolicited writes that may arrive at a pair between two polls. Nothing holds more back.
+const UNSOLICITED_ROOM: usize = 16 << 10;
 /// How long a broken pair is given to flush its requests, before they are failed without it.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(20);
 const LAST_RECEIVE_STEP: Duration = Duration::from_micros(50);
@@ -110,8 +114,9 @@ enum Polled {
 pub struct Queues {
     pairs: IdMap<Pair>,
     shared: IdMap<Shared>,
-    /// The pairs that take from a shared queue, by the number in their completions.
-    sharers: HashMap<u32, Id>,
+    /// The pairs that take from a shared queue, or take unsolicited writes, by the number in their
+    /// completions.
+    by_number: HashMap<u32, Id>,
     held_sends: Batch<ibv_send_wr>,
     held_receives: Batch<ibv_recv_wr>,
     pool: Pool,
@@ -127,7 +132,7 @@ impl Queues {
         Self {
             pairs: IdMap::default(),
             shared: IdMap::default(),
-            sharers: HashMap::new(),
+            by_number: HashMap::new(),
             held_sends: Batch::default(),
             held_receives: Batch::default(),
             pool: Pool::default(),
@@ -146,7 +151,7 @@ impl Queues {
         }
         self.pairs.absorb(other.pairs);
         self.shared.absorb(other.shared);
-        self.sharers.extend(other.sharers);
+        self.by_number.extend(other.by_number);
         self.pool.absorb(other.pool);
         self.mailbox.absorb(other.mailbox, &self.device.router, resources);
         self.notices.extend(other.notices);
@@ -203,7 +208,10 @@ impl Queues {
             max_recv_sge: own(receive_segments + usize::from(config.service == Service::Datagram)),
             max_inline_data: inline as u32,
         };
-        let reservation = self.reserve(resources, (cap.max_send_wr + cap.max_recv_wr) as usize)?;
+        let own = (cap.max_send_wr + cap.max_recv_wr) as usize;
+        let spare = if config.arrivals.is_unsolicited { UNSOLICITED_ROOM } else { 0 };
+        let entries = (own + spare).min(self.device.largest_queue).max(own);
+        let reservation = self.reserve(resources, entries)?;
         let shared = config.shared.map(|id| &self.shared[id.0]);
         let attr = PairAttr {
             domain: self.device.domain.clone(),
@@ -215,8 +223,8 @@ impl Queues {
             label: key.to_bits() as usize,
         };
         let device = create(attr).inspect_err(|_| self.release(resources, &reservation))?;
-        if config.shared.is_some() {
-            self.sharers.insert(device.number(), key);
+        if config.shared.is_some() || config.arrivals.is_unsolicited {
+            self.by_number.insert(device.number(), key);
         }
         Ok(PairId(self.pairs.insert(key, Pair::new(device, key, config, reservation))))
     }
@@ -380,7 +388,7 @@ impl Queues {
             Errno::ECANCELED.because(cause.reason().unwrap_or("the connection has ended"));
         self.pairs[id.0].destroy(cause);
         self.drain(resources, id);
-        self.sharers.remove(&number);
+        self.by_number.remove(&number);
         let pair = &mut self.pairs[id.0];
         pair.fail_all(spared(pair, is_iwarp), resources, &cancelled);
     }
@@ -477,12 +485,21 @@ impl Queues {
                 let (key, number) = (key_in(entry.wr_id), number_in(entry.wr_id));
                 let notify = |owner, notice| self.notices.push((owner, notice));
                 if entry.wr_id & SHARED != 0 {
-                    let taker = self.sharers.get(&entry.qp_num).copied();
+                    let taker = self.by_number.get(&entry.qp_num).copied();
                     if let Some(shared) = self.shared.get_mut(key)
                         && let Some(posted) = shared.take(number, taker)
                         && let Some(taker) = taker
                     {
                         self.pairs[taker].complete_receive(resources, posted, entry, notify);
+                    }
+                } else if entry.wr_id == 0 && entry.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
+                    if let Some(&taker) = self.by_number.get(&entry.qp_num) {
+                        self.pairs[taker].complete_receive(
+                            resources,
+                            Posted::none(),
+                            entry,
+                            notify,
+                        );
                     }
                 } else if let Some(pair) = self.pairs.get_mut(key) {
                     if entry.wr_id & RECEIVE == 0 {

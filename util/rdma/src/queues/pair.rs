@@ -1,9 +1,10 @@
 //! One queue pair: what it may post, and what its completions mean.
 
 use std::mem::{replace, take};
+use std::sync::Arc;
 
-use weft_api::{Errno, Error, Flags, Message, Result};
-use weft_domain::{Id, Resources};
+use weft_api::{Errno, Error, Flags, Message, PeerId, Result};
+use weft_domain::{Id, Resources, TableId};
 use weft_ibverbs::QueuePair;
 use weft_ibverbs::sys::*;
 
@@ -11,13 +12,23 @@ use super::batch::Batch;
 use super::pool::Reservation;
 use super::receipts::Receipts;
 use super::receive::{Posted, Receives};
-use super::report::error_of;
+use super::report::{error_of, is_local};
 use super::scratch::{ROUTING_HEADER, Scratch};
 use super::send::{Proof, Sends, Sent, UNSUPPORTED_FLAGS, gather, refusal, unregistered};
 use super::{
     Limits, Notice, RECEIVE, Reporter, Request, SEGMENT_LIMIT, Service, SharedId, queue_id,
 };
+use crate::paths::Paths;
 use crate::region::{ON_DEVICE, REGISTERED};
+
+/// How a datagram pair reports what arrives.
+#[derive(Default)]
+pub(crate) struct Arrivals {
+    /// Whether a write's immediate data takes no receive.
+    pub is_unsolicited: bool,
+    /// Where senders are looked up, if completions name them.
+    pub sources: Option<(Arc<Paths>, TableId)>,
+}
 
 /// What [`Queues::open`](super::Queues::open) makes a pair from.
 pub(crate) struct PairConfig {
@@ -26,6 +37,7 @@ pub(crate) struct PairConfig {
     pub transmit: Reporter,
     pub receive: Reporter,
     pub shared: Option<SharedId>,
+    pub arrivals: Arrivals,
     pub device_memory: bool,
 }
 
@@ -163,6 +175,8 @@ impl Pair {
         }
         if kind.contains(Flags::ATOMIC) && buffers.segments.is_empty() {
             (segments[0], count) = (scratch.segment(8), 1);
+        } else if is_plain && count == 0 {
+            (segments[0], count) = (scratch.segment(0), 1);
         }
 
         let wants_entry = config.transmit.wants_entry(flags);
@@ -373,9 +387,11 @@ impl Pair {
             completion.flags |= Flags::REMOTE_CQ_DATA;
             completion.data = u32::from_be(entry.imm_data).into();
         }
+        let source = (config.arrivals.sources.as_ref())
+            .map_or(PeerId::ANY, |(paths, table)| paths.source(&resources[*table], entry));
         config.receive.succeed(
             resources,
-            completion,
+            (completion, source),
             completion.len,
             with_data || config.receive.wants_entry(flags),
         );
@@ -390,6 +406,9 @@ impl Pair {
             }
             // A bad datagram halts only the send queue, and only until it is told to go on.
             Service::Datagram if device.state() == Ok(IBV_QPS_SQE) => _ = device.enter(IBV_QPS_RTS),
+            Service::Scalable if is_local(entry) && device.state() == Ok(IBV_QPS_SQE) => {
+                _ = device.enter(IBV_QPS_RTS);
+            }
             _ => {}
         }
     }

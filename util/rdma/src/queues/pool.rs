@@ -1,22 +1,22 @@
 //! A worker's completion queues on the device. Each is four times the last, so a poll visits very
-//! few. A queue lasts while some work queue has room on it, and a channel while it has a queue.
+//! few. A queue lasts while some work queue has room on it, and a bell while it has a queue.
 
 use std::mem::MaybeUninit;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use weft_api::Result;
 use weft_domain::{Id, Resources};
+use weft_ibverbs::CompletionQueue;
 use weft_ibverbs::sys::ibv_wc;
-use weft_ibverbs::{CompletionChannel, CompletionQueue};
 
 use super::OpenDevice;
+use super::bell::Bell;
 
 const FIRST_SIZE: usize = 1023;
 
 struct Member {
     queue: Arc<CompletionQueue>,
-    channel: Arc<CompletionChannel>,
+    bell: Bell,
     /// What its announcements carry.
     id: Id,
     size: usize,
@@ -33,8 +33,8 @@ pub(super) struct Reservation {
 #[derive(Default)]
 pub(super) struct Pool {
     members: Vec<Member>,
-    /// More than one only after a join, since a queue cannot change its channel.
-    channels: Vec<Arc<CompletionChannel>>,
+    /// More than one only after a join, since a queue cannot change its own.
+    bells: Vec<Bell>,
 }
 
 impl Reservation {
@@ -46,7 +46,7 @@ impl Reservation {
 impl Pool {
     pub fn absorb(&mut self, other: Self) {
         self.members.extend(other.members);
-        self.channels.extend(other.channels);
+        self.bells.extend(other.bells);
     }
 
     pub fn reserve(
@@ -73,16 +73,14 @@ impl Pool {
         let size = size.max((entries + 1).next_power_of_two() - 1);
         let size = size.min(device.largest_queue).max(entries);
         let (context, id) = (device.domain.context(), resources.new_id());
-        let channel =
-            self.channels.first().cloned().map_or_else(|| CompletionChannel::new(context), Ok)?;
-        let queue = CompletionQueue::new(context, size, Some((&channel, id.to_bits() as usize)))?;
-        if self.channels.is_empty() {
-            resources.watch(channel.as_fd())?;
-            self.channels.push(channel.clone());
+        let (queue, bell) = Bell::open_queue(self.bells.first(), context, size, id)?;
+        if self.bells.is_empty() {
+            resources.watch(bell.descriptor())?;
+            self.bells.push(bell.clone());
         }
         // A thread may be asleep already.
-        let armed = queue.arm().is_ok();
-        self.members.push(Member { queue, channel, id, size, reserved: 0, armed });
+        let armed = bell.arm(&queue);
+        self.members.push(Member { queue, bell, id, size, reserved: 0, armed });
         Ok(self.members.len() - 1)
     }
 
@@ -95,10 +93,10 @@ impl Pool {
         let index = self.index_of(reservation);
         self.members[index].reserved -= reservation.entries;
         if self.members[index].reserved == 0 {
-            let channel = self.members.remove(index).channel;
-            if !self.members.iter().any(|member| Arc::ptr_eq(&member.channel, &channel)) {
-                resources.unwatch(channel.as_fd());
-                self.channels.retain(|other| !Arc::ptr_eq(other, &channel));
+            let bell = self.members.remove(index).bell;
+            if !self.members.iter().any(|member| member.bell.is(&bell)) {
+                resources.unwatch(bell.descriptor());
+                self.bells.retain(|other| !other.is(&bell));
             }
         }
     }
@@ -121,16 +119,16 @@ impl Pool {
         self.members[member].queue.poll(room)
     }
 
-    /// Has the next completion make a channel readable, and says whether it will.
+    /// Has the next completion ring a bell, and says whether it will.
     pub fn arm(&mut self) -> bool {
-        for channel in &self.channels {
-            while let Some(label) = channel.next_announced() {
-                let id = Id::from_bits(label as u64);
-                self.members.iter_mut().for_each(|member| member.armed &= member.id != id);
-            }
+        for bell in &self.bells {
+            bell.take_rings(|rung| {
+                let own = self.members.iter_mut().filter(|member| member.bell.is(bell));
+                own.for_each(|member| member.armed &= rung.is_some_and(|id| id != member.id));
+            });
         }
         self.members.iter_mut().all(|member| {
-            member.armed = member.armed || member.queue.arm().is_ok();
+            member.armed = member.armed || member.bell.arm(&member.queue);
             member.armed
         })
     }

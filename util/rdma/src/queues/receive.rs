@@ -17,6 +17,13 @@ pub(super) struct Posted {
     serial: u64,
 }
 
+impl Posted {
+    /// Stands for the receive that an unsolicited write did not take.
+    pub fn none() -> Self {
+        Self { completion: Completion::default(), flags: Flags::empty(), serial: 0 }
+    }
+}
+
 /// A queue's posted receives.
 #[derive(Default)]
 pub(super) struct Receives {

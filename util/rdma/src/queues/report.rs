@@ -50,12 +50,12 @@ impl Reporter {
     pub fn succeed(
         &self,
         resources: &mut Resources,
-        completion: Completion,
+        (completion, source): (Completion, PeerId),
         len: usize,
         entry: bool,
     ) {
         if let Some(queue) = self.queue.filter(|_| entry) {
-            resources[queue].push(completion, PeerId::ANY);
+            resources[queue].push(completion, source);
         }
         if let Some(counter) = self.counter(completion.flags) {
             resources[counter].count(len);
@@ -108,4 +108,27 @@ pub(crate) fn error_of(entry: &ibv_wc) -> Error {
         describe_status(entry.status),
         entry.vendor_err
     ))
+}
+
+/// Whether the request itself was at fault, or one before it.
+pub(super) fn is_local(entry: &ibv_wc) -> bool {
+    entry.status <= IBV_WC_WR_FLUSH_ERR
+}
+
+/// The same for a request on EFA, whose own statuses (`efa_io_defs.h`) say more.
+#[cold]
+pub(super) fn scalable_error_of(entry: &ibv_wc) -> Error {
+    let (errno, meaning) = match entry.vendor_err {
+        9 => (Errno::ECONNRESET, "the peer's endpoint has closed, or its process has ended"),
+        11 => (Errno::EMSGSIZE, "the message is longer than the peer's receive"),
+        13 => (Errno::EHOSTUNREACH, "the peer's device has stopped answering"),
+        14 => (Errno::ENOTCONN, "the peer does not have this side in its address vector"),
+        15 => (
+            Errno::EHOSTUNREACH,
+            "the peer's device has never answered; its security group must allow all traffic to and from itself",
+        ),
+        18 => (Errno::EOPNOTSUPP, "the two sides differ in FI_OPT_EFA_USE_UNSOLICITED_WRITE_RECV"),
+        _ => return error_of(entry),
+    };
+    errno.because(format!("{meaning} (EFA status {})", entry.vendor_err))
 }

@@ -7,11 +7,11 @@
 use std::collections::VecDeque;
 
 use slab::Slab;
-use weft_api::{Buffers, Completion, Context, Errno, Error, Flags};
+use weft_api::{Buffers, Completion, Context, Errno, Error, Flags, PeerId};
 use weft_domain::Resources;
 use weft_ibverbs::sys::*;
 
-use super::report::error_of;
+use super::report::{error_of, scalable_error_of};
 use super::{Reporter, Request};
 
 /// Flags that no device can honour.
@@ -69,7 +69,8 @@ impl Sent {
     #[inline]
     fn succeed(self, resources: &mut Resources, reporter: &Reporter) {
         if !self.kind.is_empty() {
-            reporter.succeed(resources, self.completion(), self.len as usize, self.wants_entry);
+            let entry = (self.completion(), PeerId::ANY);
+            reporter.succeed(resources, entry, self.len as usize, self.wants_entry);
         }
     }
 
@@ -201,8 +202,12 @@ impl Sends {
         let (ring, first) = match self {
             Self::InOrder { ring, first, .. } => (ring, first),
             Self::AnyOrder(all) => {
-                let sent = all.try_remove(number as usize);
-                return sent.map(|sent| sent.end(resources, reporter, entry)).is_some();
+                let Some(sent) = all.try_remove(number as usize) else { return false };
+                match entry.status {
+                    IBV_WC_SUCCESS => sent.succeed(resources, reporter),
+                    status => sent.fail(resources, reporter, scalable_error_of(entry), status),
+                }
+                return true;
             }
         };
         let place = number.wrapping_sub(*first) as usize;

@@ -67,6 +67,7 @@ fn write(directory: PathBuf) -> io::Result<()> {
         "fi_trigger.h": String::new(), [TRIGGER];
         "fi_xpu.h": String::new(), [XPU];
         "fi_ext.h": String::new(), [EXT];
+        "fi_ext_efa.h": String::new(), [EFA];
         "fi_profile.h": String::new(), [PROFILE];
         "providers/fi_prov.h": String::new(), [PROVIDER];
         "providers/fi_log.h": String::new(), [LOG];
