@@ -109,9 +109,7 @@ pub fn read(variable: &str) -> Result<Reading> {
         Kind::String => Value::parse(&text).map(Reading::String),
         Kind::Int => Value::parse(&text).map(Reading::Int),
         Kind::Bool => Value::parse(&text).map(Reading::Bool),
-        // C programs write -1 for "no limit".
-        Kind::Size if text == "-1" => Some(Reading::Size(usize::MAX)),
-        Kind::Size => Value::parse(&text).map(Reading::Size),
+        Kind::Size => super::value::parse_variable(&text).map(Reading::Size),
     };
     reading.ok_or_else(|| {
         let reason = format!("{variable}={text:?} is not {}", known.expected);

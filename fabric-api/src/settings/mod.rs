@@ -168,7 +168,7 @@ impl<T: Value> Setting<T> {
             (Some((least, most)), Some(number)) => (least.into()..=most.into()).contains(&number),
             _ => true,
         };
-        spelled.and_then(T::parse).filter(in_bounds).ok_or_else(|| {
+        spelled.and_then(value::parse_variable).filter(in_bounds).ok_or_else(|| {
             Errno::EINVAL.because(format!("{}={text:?} is not {}", self.name, self.expected()))
         })
     }
@@ -210,5 +210,13 @@ mod tests {
         assert_eq!(format.parse("'JSON'").as_deref(), Ok("json"));
         assert!(format.parse("xml").unwrap_err().to_string().contains("one of table, json"));
         assert_eq!(format.get(), "table");
+    }
+
+    #[test]
+    fn a_size_of_minus_one_is_no_limit() {
+        let size = || Setting::<Option<usize>>::new("FI_X_SIZE", "", "");
+        assert_eq!(size().parse(" -1\n"), Ok(Some(usize::MAX)));
+        assert!(size().parse("-2").is_err() && size().within(1, 99).parse("-1").is_err());
+        assert_eq!(Setting::<i32>::new("FI_X_INDEX", "0", "").parse("-1"), Ok(-1));
     }
 }

@@ -50,6 +50,14 @@ pub(super) fn tidy(text: &str) -> &str {
     unquoted('"').or_else(|| unquoted('\'')).map_or(text, str::trim)
 }
 
+/// Reads a variable's text. C programs, GASNet among them, write -1 for a size with no limit.
+pub(super) fn parse_variable<T: Value>(text: &str) -> Option<T> {
+    match (T::KIND, text) {
+        (Kind::Size, "-1") => T::parse(&usize::MAX.to_string()),
+        _ => T::parse(text),
+    }
+}
+
 /// Splits `64 KiB` into `64` and `kib`.
 fn split_unit(text: &str) -> (&str, String) {
     let (number, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
