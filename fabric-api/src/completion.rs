@@ -1,6 +1,6 @@
 //! What queues report.
 
-use crate::{Context, Error, Flags, Info, PeerId};
+use crate::{Context, Errno, Error, Flags, Info, PeerId};
 
 /// A finished operation, laid out as `struct fi_cq_tagged_entry`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,6 +50,27 @@ impl Failure {
             provider_errno: 0,
             data: Vec::new(),
         }
+    }
+
+    /// The same for an operation that the application has tried to cancel. If its peer was lost,
+    /// it counts as cancelled: Mercury waits for ever after any other error.
+    #[doc(hidden)]
+    pub fn after_cancel(mut self) -> Self {
+        const LOST: [Errno; 9] = [
+            Errno::ECONNABORTED,
+            Errno::ECONNREFUSED,
+            Errno::ECONNRESET,
+            Errno::EHOSTDOWN,
+            Errno::EHOSTUNREACH,
+            Errno::ENETDOWN,
+            Errno::ENETUNREACH,
+            Errno::ENOTCONN,
+            Errno::ETIMEDOUT,
+        ];
+        if LOST.contains(&self.error.errno()) {
+            self.error = Errno::ECANCELED.because(self.error.to_string());
+        }
+        self
     }
 
     #[doc(hidden)]

@@ -11,6 +11,8 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(a_killed_peer_fails_its_operations_alone, Rdm, ranks: 3, mortal: true),
         case!(a_closed_peer_fails_its_operations_alone, Rdm, ranks: 3),
+        case!(what_was_cancelled_ends_as_cancelled_when_its_peer_dies, Rdm, mortal: true),
+        case!(a_loss_that_is_unread_can_be_cancelled, Rdm, mortal: true),
         case!(a_sender_dies_in_mid_message, Rdm, mortal: true),
         case!(what_was_sent_before_closing_arrives, Rdm),
         case!(a_late_server_is_reached, Rdm, waits: true),
@@ -113,6 +115,65 @@ fn a_killed_peer_fails_its_operations_alone(job: &Job) {
 
 fn a_closed_peer_fails_its_operations_alone(job: &Job) {
     peer_ends(job, false);
+}
+
+/// Mercury cancels what has timed out, and takes only success or `ECANCELED` for its end.
+fn what_was_cancelled_ends_as_cancelled_when_its_peer_dies(job: &Job) {
+    give_up_quickly(job);
+    let pids = job.pids();
+    let mut node = job.open(CAPS);
+    node.lingers = false;
+    let len = job.options.largest.min(4 * MIB);
+    let window = node.window(node.buffer(len));
+    node.greet(job.other());
+    if job.rank == 1 {
+        job.tell(0, &[]);
+        job.hear(0);
+        return;
+    }
+    node.hear(1);
+    stop(job, pids[1]);
+    let (peer, remote, buffer) = (node.to(1).tag(0), window.of[1], &window.buffer);
+    let kept = peer.flags(Flags::MATCH_COMPLETE).send(buffer.part(0..8));
+    let cancelled = [
+        peer.flags(DELIVERED).send(buffer.part(0..8)),
+        peer.send(buffer),
+        node.to(1).read(buffer.part(8..16), &[remote.at(0, 8)]),
+        node.to(1).flags(DELIVERED).write(buffer, &[remote.at(0, len)]),
+    ];
+    node.linger(millis(20));
+    cancelled.iter().for_each(|op| _ = node.endpoint.cancel(op.0));
+    kill_process(pids[1], Signal::KILL).unwrap();
+    for (number, op) in cancelled.into_iter().enumerate() {
+        match node.outcome(op) {
+            Ok(_) => assert!(number >= 2 && job.target.spares_the_target(), "{number} succeeded"),
+            Err(failure) => assert_eq!(failure.error.errno(), Errno::ECANCELED, "{number}"),
+        }
+    }
+    assert_ne!(node.failed(kept).error.errno(), Errno::ECANCELED);
+}
+
+fn a_loss_that_is_unread_can_be_cancelled(job: &Job) {
+    give_up_quickly(job);
+    let mut node = job.open(CAPS);
+    node.lingers = false;
+    node.greet(job.other());
+    if job.rank == 1 {
+        node.hear(0);
+        job.die();
+    }
+    let (peer, buffer) = (node.to(1).tag(0), node.buffer(24));
+    let send = || peer.flags(Flags::MATCH_COMPLETE).send(buffer.part(16..24));
+    let [kept, cancelled] = [0, 8].map(|at| [peer.recv(buffer.part(at..at + 8)), send()]);
+    job.tell(1, &[]);
+    job.until("a failure", || node.queue.read(&mut [], &mut []).err());
+    cancelled.iter().for_each(|op| _ = node.endpoint.cancel(op.0));
+    let errors = cancelled.map(|op| node.failed(op).error);
+    assert!(errors.iter().all(|error| error.errno() == Errno::ECANCELED), "{errors:?}");
+    assert!(errors[1].reason().is_some(), "the cause is lost");
+    for op in kept {
+        assert_ne!(node.failed(op).error.errno(), Errno::ECANCELED);
+    }
 }
 
 fn a_sender_dies_in_mid_message(job: &Job) {

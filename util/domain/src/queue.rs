@@ -6,7 +6,10 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weft_api::{Completion, CompletionQueue, Errno, Failure, PeerId, Result, Waitable, headroom};
+use hashbrown::HashMap;
+use weft_api::{
+    Completion, CompletionQueue, Context, Errno, Failure, PeerId, Result, Waitable, headroom,
+};
 
 use crate::sleep::{self, Exported};
 use crate::waiters::Waiters;
@@ -29,6 +32,9 @@ pub struct Queue {
     /// Each failure, with how many successes had been reported in all before it.
     failures: VecDeque<(u64, Failure)>,
     entries_read: u64,
+    failures_read: u64,
+    /// The contexts that were cancelled while failures waited, each with how many there had been.
+    cancelled: HashMap<usize, u64>,
     reads_since_progress: u8,
     /// Whether a signal has yet to end a wait.
     signalled: bool,
@@ -64,6 +70,24 @@ impl Queue {
     pub fn fail(&mut self, failure: Failure) {
         self.failures.push_back((self.entries_read + self.entries.items().len() as u64, failure));
         self.waiters.wake();
+    }
+
+    /// Has an unread failure with that context read as [`Failure::after_cancel`].
+    pub fn cancel(&mut self, context: Context) {
+        if !self.failures.is_empty() {
+            self.cancelled.insert(context.0, self.failures_read + self.failures.len() as u64);
+        }
+    }
+
+    fn take_failure(&mut self) -> Option<Failure> {
+        let (_, failure) = self.failures.pop_front()?;
+        let before = self.cancelled.remove(&failure.completion.context.0);
+        let is_cancelled = before.is_some_and(|before| self.failures_read < before);
+        self.failures_read += 1;
+        if self.failures.is_empty() {
+            self.cancelled = HashMap::new();
+        }
+        Some(if is_cancelled { failure.after_cancel() } else { failure })
     }
 
     /// Whether there is nothing to read.
@@ -116,7 +140,7 @@ impl Queue {
     pub fn pop(&mut self) -> Option<Result<Completion, Failure>> {
         let success = self.entries.front().map(|&(completion, _)| Ok(completion));
         self.entries.discard(1);
-        success.or_else(|| self.failures.pop_front().map(|(_, failure)| Err(failure)))
+        success.or_else(|| self.take_failure().map(Err))
     }
 
     /// The newest unread success, and how many successes have been reported in all.
@@ -250,7 +274,7 @@ impl<E: Endpoints> CompletionQueue for QueueHandle<E> {
     }
 
     fn read_failure(&self) -> Option<Failure> {
-        self.worker.lock().resources[self.id].failures.pop_front().map(|(_, failure)| failure)
+        self.worker.lock().resources[self.id].take_failure()
     }
 
     fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<()> {
@@ -316,5 +340,21 @@ mod tests {
         assert_eq!((queue.admit(), queue.unread()), (Err(Errno::EAGAIN.into()), MOST_UNREAD));
         queue.pop().unwrap().unwrap();
         assert_eq!(queue.admit(), Ok(()));
+    }
+
+    #[test]
+    fn a_cancel_changes_only_a_loss_that_was_already_waiting() {
+        let mut queue = Queue::default();
+        let fail = |queue: &mut Queue, context, errno: Errno| {
+            let completion = Completion { context: Context(context), ..Completion::default() };
+            queue.fail(Failure::new(completion, errno));
+        };
+        fail(&mut queue, 1, Errno::ECONNRESET);
+        fail(&mut queue, 2, Errno::ECONNRESET);
+        fail(&mut queue, 3, Errno::ETRUNC);
+        (2..=4).for_each(|context| queue.cancel(Context(context)));
+        fail(&mut queue, 4, Errno::ECONNRESET);
+        let read = std::iter::from_fn(|| queue.take_failure()).map(|it| it.error.errno());
+        assert!(read.eq([Errno::ECONNRESET, Errno::ECANCELED, Errno::ETRUNC, Errno::ECONNRESET]));
     }
 }

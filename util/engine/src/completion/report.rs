@@ -42,6 +42,7 @@ impl Reporter {
             queue: self.queue,
             counter: self.counter,
             writes_entry,
+            is_cancelled: false,
             context,
             kind,
             tx: self.tx,
@@ -66,6 +67,8 @@ pub struct Report {
     pub queue: Option<QueueId>,
     pub counter: Option<CounterId>,
     pub writes_entry: bool,
+    /// Whether the application has tried to cancel it, after it had begun.
+    pub is_cancelled: bool,
     pub context: Context,
     pub kind: Flags,
     pub tx: TxId,
@@ -126,7 +129,7 @@ impl Report {
     #[cold]
     pub fn fail_with(self, resources: &mut Resources, failure: Failure) {
         if let Some(queue) = self.queue {
-            resources[queue].fail(failure);
+            resources[queue].fail(if self.is_cancelled { failure.after_cancel() } else { failure });
         }
         if let Some(counter) = self.counter {
             resources[counter].count_error();

@@ -5,6 +5,7 @@ use weft_transport::{LinkId, Transport};
 
 use super::{EndpointMut, EndpointState, WorkerState};
 use crate::completion::Report;
+use crate::limits::UNANSWERED;
 use crate::link::{Kind, Outlet, Request, Step};
 
 /// Writes a request that was posted with `flags`, or queues it. Returns whether output is left for
@@ -146,10 +147,17 @@ pub(super) fn fail_requests(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: &
     }
 }
 
-/// Cancels a request that has not begun, and says whether there was one.
+/// Cancels a request that has not begun, and says whether there was one. One that has begun goes
+/// on, and is marked for the case that it fails.
 pub fn cancel(endpoint: &mut EndpointMut<'_>, context: Context) -> bool {
     let EndpointState { links, rendezvous, .. } = &mut *endpoint.state;
-    let Some((id, request)) = links.cancel(context) else { return false };
+    let Some((id, request)) = links.cancel(context) else {
+        // Any number of sends may wait for their match, and a cancel must not cost as much.
+        let announced = rendezvous.requests_mut().take(UNANSWERED).map(|(_, it)| it.report_mut());
+        let begun = links.begun_reports().chain(announced).find(|it| it.context == context);
+        begun.into_iter().for_each(|report| report.is_cancelled = true);
+        return false;
+    };
     rendezvous.forget(&request);
     let awaited = links.retire(id, request, &mut endpoint.worker.pool);
     awaited.report.fail(endpoint.resources, Errno::ECANCELED.into());

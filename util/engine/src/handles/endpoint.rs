@@ -92,6 +92,12 @@ impl Endpoint for EndpointHandle {
             found = outbound::cancel(&mut set.borrow(resources, bindings.endpoint).0, context);
             set.flush_output(resources, bindings.endpoint);
         }
+        if !found && context.0 != 0 {
+            let receives = bindings.rx.map(|rx| set.worker.rx_contexts[rx].reporter());
+            let reporters =
+                receives.into_iter().chain([bindings.send, bindings.read, bindings.write]);
+            reporters.filter_map(|it| it.queue).for_each(|queue| resources[queue].cancel(context));
+        }
         if found { Ok(()) } else { Err(Errno::ENOENT.into()) }
     }
 

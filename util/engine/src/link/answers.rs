@@ -176,8 +176,11 @@ impl Answers {
 
     /// Lets go of the reports and the results of a context's requests.
     pub(super) fn disown(&mut self, tx: TxId) {
-        let all = self.awaited.iter_mut().chain(self.deferred.iter_mut().map(|(read, _)| read));
-        all.filter(|it| it.report.tx == tx).for_each(Awaited::disown);
+        self.all_mut().filter(|it| it.report.tx == tx).for_each(Awaited::disown);
+    }
+
+    pub(super) fn all_mut(&mut self) -> impl Iterator<Item = &mut Awaited> {
+        self.awaited.iter_mut().chain(self.deferred.iter_mut().map(|(read, _)| read))
     }
 }
 

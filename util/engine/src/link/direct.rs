@@ -10,7 +10,7 @@ use weft_api::Errno;
 use weft_transport::Ticket;
 
 use super::Request;
-use crate::completion::TxId;
+use crate::completion::{Report, TxId};
 use crate::limits::SEGMENTS;
 
 /// The low bits of a ticket, which number the parts of one access.
@@ -146,6 +146,10 @@ impl DirectAccesses {
             *under_way != 0 && request.report().tx == tx && !request.is_unsent_inject()
         };
         self.entries.iter().any(reaches)
+    }
+
+    pub(super) fn reports_mut(&mut self) -> impl Iterator<Item = &mut Report> {
+        self.entries.iter_mut().map(|entry| entry.request.report_mut())
     }
 
     /// The requests whose memory the transport cannot reach, or is a copy.

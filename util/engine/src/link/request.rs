@@ -214,6 +214,10 @@ impl Request {
         &self.awaited.report
     }
 
+    pub fn report_mut(&mut self) -> &mut Report {
+        &mut self.awaited.report
+    }
+
     pub fn is_unsent_inject(&self) -> bool {
         self.unsent_inject
     }

@@ -589,6 +589,16 @@ impl Sender {
         begun.chain(direct).chain(&mut self.queued).map(|it| &mut **it)
     }
 
+    /// The reports of the requests that have begun, but for those that wait for a match.
+    pub(super) fn begun_reports(&mut self) -> impl Iterator<Item = &mut Report> {
+        let unwritten =
+            self.writing.iter_mut().chain(&mut self.cleared).chain(&mut self.long_write);
+        (unwritten.chain(&mut self.resumed).map(|it| it.report_mut()))
+            .chain(self.direct.reports_mut())
+            .chain(self.answers.all_mut().map(|it| &mut it.report))
+            .chain(self.confirmations.reports_mut())
+    }
+
     /// Lets go of the reports and the results of a context's requests that have been written.
     pub fn disown_written(&mut self, tx: TxId) {
         self.answers.disown(tx);

@@ -12,6 +12,7 @@ use super::{
     Awaited, Credits, Kind, Link, Orders, Outlet, PeerAddress, Phase, Receiver, Replies, Request,
     Sender, Serial, Shortfall,
 };
+use crate::completion::Report;
 use crate::memory::Pool;
 use crate::wire::{Frame, Remote};
 
@@ -409,6 +410,11 @@ impl Links {
         let awaited = self[id].sender.retire(&mut request, pool);
         self.spare.push(request);
         awaited
+    }
+
+    /// The reports of all links' requests that have begun, but for those that wait for a match.
+    pub fn begun_reports(&mut self) -> impl Iterator<Item = &mut Report> {
+        self.slots.iter_mut().flatten().flat_map(|link| link.sender.begun_reports())
     }
 
     /// Takes out a request that has not begun.
