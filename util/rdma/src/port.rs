@@ -114,6 +114,11 @@ impl Port {
         self.limits.vendor_id == 0xff_ffff
     }
 
+    /// Whether it is the kernel's software iWARP.
+    pub fn is_siw(&self) -> bool {
+        self.limits.vendor_id == 0x62_6d74
+    }
+
     /// The longest datagram.
     pub fn mtu(&self) -> usize {
         128 << self.attr.active_mtu.min(8)

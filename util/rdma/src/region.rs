@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use rustix::thread::{MembarrierCommand, membarrier};
 use weft_api::{
     Access, Buffers, Descriptor, DmaBuf, Errno, MemoryKind, MemoryRegion, MrFlags, Registration,
     Result, Segment, Window,
@@ -84,6 +85,20 @@ struct Handle {
     marks: usize,
     /// If windows can be bound to it, what binds them and its addresses.
     windows: Option<(Arc<Windows>, Range<usize>)>,
+    /// Last, so that it passes after the registration has ended.
+    _grace: Option<GracePeriod>,
+}
+
+/// siw ends a registration without waiting for a write that it is placing. It places those with
+/// preemption off, so they have ended after an RCU grace period, which dropping this waits for.
+struct GracePeriod;
+
+impl Drop for GracePeriod {
+    fn drop(&mut self) {
+        if let Err(error) = membarrier(MembarrierCommand::Global) {
+            tracing::debug!("not waiting for siw's writes to a closed region: {error}");
+        }
+    }
 }
 
 impl Registrar {
@@ -134,6 +149,7 @@ impl Registrar {
                 sink: None,
                 marks: REGISTERED,
                 windows: None,
+                _grace: None,
             }));
         }
 
@@ -169,12 +185,15 @@ impl Registrar {
                 && let Ok(region) = register(rights | IBV_ACCESS_MW_BIND)
             {
                 let windows = Some((windows.clone(), range.clone()));
-                return Ok(Handle { region: Some(region), sink: None, marks, windows });
+                return Ok(Handle { region: Some(region), sink: None, marks, windows, _grace: None });
             }
             let region = Some(register(rights & !READ_SINK)?);
             let sink = (rights & READ_SINK != 0)
                 .then(|| register(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE));
-            Ok(Handle { region, sink: sink.transpose()?, marks, windows: None })
+            let sink = sink.transpose()?;
+            let is_written_late = self.port.is_siw() && rights & IBV_ACCESS_REMOTE_WRITE != 0;
+            let _grace = is_written_late.then(|| GracePeriod);
+            Ok(Handle { region, sink, marks, windows: None, _grace })
         };
         let rights = rights | windows.map_or(0, |_| IBV_ACCESS_MW_BIND);
         let for_a_layer = request.flags.contains(MrFlags::RETAIN);

@@ -12,7 +12,7 @@ use super::strict::{Kind, Strict};
 pub fn registry() -> Registry {
     let mut builder = Registry::builder();
     builder.provider(weft_tcp::provider()).provider(crate::provider());
-    for kind in [Kind::Meagre, Kind::InfiniBand, Kind::Iwarp] {
+    for kind in [Kind::Meagre, Kind::InfiniBand, Kind::Iwarp, Kind::Siw] {
         builder.provider(Arc::new(Strict(weft_tcp::provider(), kind)));
     }
     builder.build()

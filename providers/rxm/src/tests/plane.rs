@@ -374,3 +374,19 @@ fn only_a_window_or_software_can_revoke() {
         assert_eq!(scene.initiator.transport.can_revoke(scene.link), can_revoke, "{lower}");
     }
 }
+
+#[test]
+fn siw_is_given_no_right_to_answer_reads() {
+    let mut scene = Scene::new("siw", PINNED);
+    let (ours, theirs) = (scene.pool(LOCAL, true), scene.pool(LOCAL | REMOTE, false));
+    let key = theirs.region.key().unwrap();
+    assert_eq!([false, true].map(|writes| scene.path(writes, key)), [Path::Stream, Path::ByGrant]);
+    let key = theirs.granted_key(&Lease::default());
+    let start = RemoteSegment { address: theirs.bytes.as_ptr().addr() as u64, len: 8, key };
+    let allows = |right| super::device::reach(start, right, drop).is_ok();
+    assert_eq!([Access::REMOTE_READ, Access::REMOTE_WRITE].map(allows), [false, true]);
+    let (link, payload) = (scene.link, ours.local(0..LEN));
+    let plane = scene.initiator.transport.remote_memory().unwrap();
+    // SAFETY: pools are never freed.
+    assert_eq!(unsafe { plane.offer(link, Ticket(0), payload, &mut [0; GRANT_LIMIT]) }, None);
+}

@@ -36,6 +36,8 @@ pub enum Kind {
     InfiniBand,
     /// It has neither, and a refusal cancels a whole batch.
     Iwarp,
+    /// The same, from siw's vendor.
+    Siw,
 }
 
 impl Kind {
@@ -53,7 +55,7 @@ pub struct Strict(pub Arc<dyn Provider>, pub Kind);
 
 impl Provider for Strict {
     fn name(&self) -> &str {
-        ["strict", "ib", "iwarp"][self.1 as usize]
+        ["strict", "ib", "iwarp", "siw"][self.1 as usize]
     }
 
     fn offers(&self, query: &Query<'_>, below: &Arc<dyn Lookup>) -> Result<Vec<Info>> {
@@ -66,8 +68,13 @@ impl Provider for Strict {
             (offer.domain.mr_key_size, offer.endpoint.max_msg_size) = (4, self.1.longest());
             (offer.tx.size, offer.rx.size) = self.1.depths();
             offer.tx.inject_size = 64;
-            offer.endpoint.protocol =
-                [Protocol::UNSPEC, Protocol::RDMA_CM_IB_RC, Protocol::IWARP][self.1 as usize];
+            offer.endpoint.protocol = match self.1 {
+                Kind::Meagre => Protocol::UNSPEC,
+                Kind::InfiniBand => Protocol::RDMA_CM_IB_RC,
+                Kind::Iwarp | Kind::Siw => Protocol::IWARP,
+            };
+            offer.nic.get_or_insert_default().vendor_id =
+                (self.1 == Kind::Siw).then(|| "0x626d74".into());
         }
         Ok(offers)
     }

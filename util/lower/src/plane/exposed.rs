@@ -61,7 +61,7 @@ impl Exposed {
         payload: Local<'_>,
         grant: &mut [u8; GRANT_LIMIT],
     ) -> Option<usize> {
-        if !self.registrar.reaches(payload.placement) {
+        if !self.registrar.reaches(payload.placement) || !self.registrar.serves_reads() {
             return None;
         }
         // SAFETY: the caller keeps the memory until the opening is dropped.

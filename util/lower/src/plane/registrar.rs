@@ -24,6 +24,9 @@ const LONG: usize = 64 << 10;
 const LONGEST_CACHED: usize = 1 << 30;
 /// How many times a region is registered, to get a key that no peer holds.
 const ATTEMPTS: usize = 4;
+/// The vendor of the kernel's siw. It finishes any read that it has begun to answer, and hands TCP
+/// the pages themselves, so neither closing a region nor its connection ends that read.
+const SIW: &str = "0x626d74";
 
 /// The part of the memory plane that a network's transports share.
 pub struct Registrar {
@@ -34,6 +37,8 @@ pub struct Registrar {
     retired: Arc<Retired>,
     /// Whether regions get a registration of their own.
     pins: bool,
+    /// The rights that peers may be given on the device.
+    grantable: Access,
     /// Whether keys describe themselves.
     describes_keys: bool,
     /// The longest access whose whole range the device checks before it moves a byte.
@@ -56,11 +61,13 @@ impl Registrar {
         let has =
             |mode| upper.domain.mr_mode == MrMode::BASIC || upper.domain.mr_mode.contains(mode);
         let described = MrMode::PROV_KEY | MrMode::VIRT_ADDR;
+        let vendor = domain.info().nic.as_ref().and_then(|nic| nic.vendor_id.as_deref());
         Some(Arc::new(Self {
             bounces: PerThread::default(),
             open_keys: (endpoint.protocol == Protocol::IWARP).then(OpenKeys::default),
             retired: Arc::default(),
             pins: has(MrMode::ALLOCATED) || !lower.mr_mode.contains(MrMode::ALLOCATED),
+            grantable: if vendor == Some(SIW) { Access::REMOTE_WRITE } else { REMOTE },
             describes_keys: has(described)
                 && matches!(upper.domain.mr_key_size, 0 | 8..)
                 && lower.mr_mode.contains(described)
@@ -83,6 +90,11 @@ impl Registrar {
     /// Whether a device stands below, whose registrations are slow to make and are cached.
     pub fn is_device(&self) -> bool {
         self.domain.info().domain.mr_mode.contains(MrMode::PROV_KEY)
+    }
+
+    /// Whether the device may answer peers' reads, of regions and of long messages.
+    pub(super) fn serves_reads(&self) -> bool {
+        self.grantable.contains(Access::REMOTE_READ)
     }
 
     /// Carries out [`weft_transport::RemoteMemory::path`].
@@ -111,6 +123,7 @@ impl Registrar {
         memory: RegionSegment,
         access: Access,
     ) -> Option<Box<dyn Registered>> {
+        let access = access - (REMOTE - self.grantable);
         let is_local = self.needs_registration(memory.placement) || self.is_device();
         let is_useful = is_local || access.intersects(REMOTE);
         if memory.segment.len == 0 || !is_useful || !self.reaches(memory.placement) {
@@ -132,7 +145,7 @@ impl Registrar {
     unsafe fn pin(&self, memory: &RegionSegment, asked: Access) -> Result<Pinned> {
         let RegionSegment { segment, placement, dmabuf } = *memory;
         let is_long = segment.len >= LONG && self.is_device();
-        let sends = is_long && asked.contains(Access::SEND);
+        let sends = is_long && asked.contains(Access::SEND) && self.serves_reads();
         let windows = sends && placement.is_host() && dmabuf.is_none() && self.domain.has_windows();
         // Being the source of a write takes no right of the device's.
         let mut access = asked & (REMOTE | Access::READ) | Access::WRITE;
