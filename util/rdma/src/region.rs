@@ -185,7 +185,13 @@ impl Registrar {
                 && let Ok(region) = register(rights | IBV_ACCESS_MW_BIND)
             {
                 let windows = Some((windows.clone(), range.clone()));
-                return Ok(Handle { region: Some(region), sink: None, marks, windows, _grace: None });
+                return Ok(Handle {
+                    region: Some(region),
+                    sink: None,
+                    marks,
+                    windows,
+                    _grace: None,
+                });
             }
             let region = Some(register(rights & !READ_SINK)?);
             let sink = (rights & READ_SINK != 0)

@@ -87,6 +87,10 @@ impl<I: Intercept> Sink for Relay<'_, I> {
         self.sink.accessed(self.intercept.rename(link), ticket, outcome);
     }
 
+    fn interrupted(&mut self, link: LinkId, ticket: Ticket, stored: usize, cause: Error) {
+        self.sink.interrupted(self.intercept.rename(link), ticket, stored, cause);
+    }
+
     fn closed(&mut self, link: LinkId, cause: Error) {
         self.intercept.closing(self.sink, link);
         self.sink.closed(self.intercept.rename(link), cause);

@@ -70,6 +70,13 @@ pub trait Sink {
     /// engine has it streamed. A ticket that names none under way on that link is ignored.
     fn accessed(&mut self, _link: LinkId, _ticket: Ticket, _outcome: Result<()>) {}
 
+    /// In place of [`accessed`](Self::accessed), for a write that failed after it had found its
+    /// region. Its first `stored` bytes have landed, and the engine streams only the others. With
+    /// `EKEYREJECTED` that region has closed, and the write fails: its key may be another's by now.
+    fn interrupted(&mut self, link: LinkId, ticket: Ticket, _stored: usize, cause: Error) {
+        self.accessed(link, ticket, Err(cause));
+    }
+
     /// A link has ended, after all that arrived on it was delivered, or it never opened.
     fn closed(&mut self, link: LinkId, cause: Error);
 

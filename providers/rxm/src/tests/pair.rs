@@ -13,6 +13,8 @@ use super::strict::Kind;
 thread_local! {
     /// Whether the next batch takes effect, and its connection is lost before it has completed.
     pub static ANSWERS_ARE_LOST: Cell<bool> = const { Cell::new(false) };
+    /// How many more bytes are written, before a write is refused as if its region had closed.
+    pub static ROOM: Cell<usize> = const { Cell::new(usize::MAX) };
 }
 
 enum Work {
@@ -29,9 +31,11 @@ pub struct Pair {
 }
 
 fn land(to: RemoteSegment, bytes: &[u8]) -> Result<()> {
+    let len = bytes.len().min(ROOM.get());
+    ROOM.set(ROOM.get() - len);
     // SAFETY: the region is open, and covers the bytes.
-    let copy = |to| unsafe { ptr::copy(bytes.as_ptr(), to, bytes.len()) };
-    reach(to, Access::REMOTE_WRITE, copy)
+    reach(to, Access::REMOTE_WRITE, |to| unsafe { ptr::copy(bytes.as_ptr(), to, len) })?;
+    if len == bytes.len() { Ok(()) } else { Err(Errno::EACCES.into()) }
 }
 
 impl Pair {

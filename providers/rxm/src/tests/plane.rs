@@ -13,7 +13,7 @@ use weft_transport_kit::{Node, pattern};
 
 use super::device::{RECYCLED_KEY, count};
 use super::node::{connect, network, until};
-use super::pair::ANSWERS_ARE_LOST;
+use super::pair::{ANSWERS_ARE_LOST, ROOM};
 use super::strict::CALLS_FAIL;
 
 const LEN: usize = 1 << 20;
@@ -330,6 +330,50 @@ fn a_key_that_a_peer_may_hold_is_not_given_to_a_new_region_at_its_addresses() {
     let new = Pool::of(bytes, &*scene.network, REMOTE);
     assert!(new.granted_key(&lease) != key && count(|it| &it.pinned) == pinned + LEN);
     assert_eq!(scene.pool(REMOTE, false).granted_key(&lease), key);
+}
+
+#[test]
+fn a_new_region_has_a_new_key_even_if_the_device_gives_it_the_old_one() {
+    let scene = Scene::new("ib", PINNED);
+    RECYCLED_KEY.set(Some(u32::MAX.into()));
+    let [old, new] = [(); 2].map(|()| scene.pool(REMOTE, false).region.key().unwrap());
+    assert_ne!(old, new);
+}
+
+/// The application may have given the key to a new region by the time that the stream has the write.
+#[test]
+fn with_the_callers_keys_a_refused_write_is_left_to_the_stream_only_if_none_of_it_has_landed() {
+    const PART: usize = 4096;
+    for (lower, room) in ["ib", "iwarp", "strict"]
+        .into_iter()
+        .flat_map(|lower| [0, 256, 1024, PART, PART + 256, PART + 1024].map(|room| (lower, room)))
+    {
+        let mut scene = Scene::new(lower, MrMode::ALLOCATED);
+        let (ours, theirs) = (scene.pool(LOCAL, false), scene.pool(REMOTE, false));
+        ours.bytes.fill(1);
+        let mut grant = [0; GRANT_LIMIT];
+        let len = theirs.region.grant(&mut grant, &Lease::default()).unwrap();
+        let at =
+            |part: usize| Remote::Region { grant: &grant[..len], offset: (part * PART) as u64 };
+        ROOM.set(room);
+        (0..3).for_each(|part| scene.start(true, ours.local(0..PART), at(part), true));
+        scene.initiator.transport.flush();
+        until(|| {
+            scene.target.upkeep(Instant::now());
+            scene.initiator.upkeep(Instant::now());
+            ROOM.get() == 0
+        });
+        let Pool { bytes, region } = theirs;
+        drop(region);
+        let outcomes = scene.finish(3);
+        let interrupted = &scene.initiator.record.link(scene.link).interrupted;
+        for (part, outcome) in outcomes.iter().enumerate() {
+            let is_streamed = outcome.is_err() && !interrupted.contains(&Ticket(part as u32 + 1));
+            let has_landed = bytes[part * PART] == 1;
+            assert!(!(is_streamed && has_landed), "{lower}, {room}: {outcomes:?}");
+            assert!(is_streamed || room > 0, "{lower}: a stale grant has failed a write");
+        }
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@
 //!
 //! The engine streams all of a write of which one part is declined. So the parts of a scattered
 //! write are *held* until the last has been accepted, or some would be stored twice.
+//! For the same reason a write that has stored a byte is never declined, but reported as interrupted.
 
 use std::collections::VecDeque;
 
@@ -12,7 +13,7 @@ use hashbrown::HashMap;
 use weft_api::{Errno, Result};
 use weft_transport::{Intent, LinkId, Path, Remote, Sink, Start, Ticket, Transfer};
 
-use super::peer::Span;
+use super::peer::{Short, Span};
 use crate::endpoint_segment::EndpointSegment;
 use crate::link::Link;
 use crate::links::Links;
@@ -24,10 +25,17 @@ const CALL: usize = 16 << 10;
 /// From this length on, one copy in the kernel can be faster than two through the pool.
 const LONG: usize = 128 << 10;
 
+struct Queued {
+    link: LinkId,
+    ticket: Ticket,
+    /// What is left of it. Without that it is to fail.
+    rest: Option<Span>,
+    copied: usize,
+}
+
 #[derive(Default)]
 pub struct Accesses {
-    /// One without a span is to fail.
-    queue: VecDeque<(LinkId, Ticket, Option<Span>)>,
+    queue: VecDeque<Queued>,
     /// How many of the newest are held. They are of one link, and none has begun.
     held: usize,
     /// How many of them each link has, if any.
@@ -85,26 +93,33 @@ impl Accesses {
         // A scattered access goes by grants, and nothing comes between its parts.
         let may_be_part = transfer.writes && matches!(transfer.remote, Remote::Region { .. });
         let held = std::mem::take(&mut self.held);
-        let previous = self.queue.back().filter(|it| held > 0 && may_be_part && it.0 == id);
-        let previous = previous.and_then(|it| it.2);
+        let previous = self.queue.back().filter(|it| held > 0 && may_be_part && it.link == id);
+        let previous = previous.and_then(|it| it.rest);
         let held = previous.map_or(0, |_| held);
         let span = locate(link, transfer).filter(|span| {
             previous.is_none_or(|it| it.shares_region_with(span) || link.regions().0.reaches(*span))
         });
-        let Some(span) = span else {
-            self.queue.iter_mut().rev().take(held).for_each(|it| it.2 = None);
+        let Some(mut span) = span else {
+            self.queue.iter_mut().rev().take(held).for_each(|it| it.rest = None);
             return Start::Declined;
         };
         if may_be_part && transfer.more {
             self.held = held + 1;
         }
-        if self.held > 0 || self.must_queue(id, span) {
-            self.queue.push_back((id, ticket, Some(span)));
-            *self.counts.entry(id).or_default() += 1;
-            return Start::UnderWay;
+        let mut copied = 0;
+        if self.held == 0 && !self.must_queue(id, span) {
+            // SAFETY: the caller's promise.
+            match unsafe { make(link, span) } {
+                Ok(()) => return Start::Done,
+                Err(short) if span.writes() && short.copied > 0 => {
+                    copied = span.split_off(short.copied).len();
+                }
+                Err(_) => return Start::Declined,
+            }
         }
-        // SAFETY: the caller's promise.
-        unsafe { make(link, span) }.map_or(Start::Declined, |()| Start::Done)
+        self.queue.push_back(Queued { link: id, ticket, rest: Some(span), copied });
+        *self.counts.entry(id).or_default() += 1;
+        Start::UnderWay
     }
 
     /// # Safety
@@ -114,7 +129,8 @@ impl Accesses {
         (id, link): (LinkId, &mut Link),
         transfer: Transfer<'_>,
     ) -> bool {
-        let span = locate(link, transfer).filter(|&span| !self.must_queue(id, span));
+        let span = locate(link, transfer)
+            .filter(|&span| !self.must_queue(id, span) && !span.could_end_midway());
         // SAFETY: the caller's promise.
         span.is_some_and(|span| unsafe { make(link, span) }.is_ok())
     }
@@ -128,32 +144,43 @@ impl Accesses {
         self.held = 0;
         let mut spent = 0;
         while spent < PIECE
-            && let Some(&mut (id, ticket, ref mut rest)) = self.queue.front_mut()
+            && let Some(Queued { link, ticket, rest, copied }) = self.queue.front_mut()
         {
+            let (id, ticket) = (*link, *ticket);
             let piece = rest.as_mut().map(|rest| rest.split_off(PIECE));
             spent += piece.map_or(0, |piece| piece.len()).max(CALL);
-            let link = links.get(id.0 as usize).filter(|link| link.end().is_none());
-            let outcome = match link.zip(piece) {
+            let mut link = links.get(id.0 as usize).filter(|link| link.end().is_none());
+            let outcome = match link.as_deref_mut().zip(piece) {
                 // SAFETY: `start` was promised the memory until the report.
                 Some((link, piece)) => unsafe { make(link, piece) },
-                None => Err(Errno::ECANCELED.into()),
+                None => Err(Short::cancelled(0)),
             };
             if outcome.is_ok() && rest.is_some_and(|rest| rest.len() > 0) {
+                *copied += PIECE;
                 continue;
             }
+            let earlier = *copied;
             self.pop(id);
-            let has_failed = outcome.is_err();
-            sink.accessed(id, ticket, outcome);
-            if has_failed {
-                self.cancel(id, sink);
+            let Err(Short { copied, cause }) = outcome else {
+                sink.accessed(id, ticket, Ok(()));
+                continue;
+            };
+            match link.zip(piece.filter(Span::writes)) {
+                Some((link, piece)) => {
+                    let has_closed = link.regions().0.has_closed(piece);
+                    let cause = if has_closed { Errno::EKEYREJECTED.into() } else { cause };
+                    sink.interrupted(id, ticket, earlier + copied, cause);
+                }
+                None => sink.accessed(id, ticket, Err(cause)),
             }
+            self.cancel(id, sink);
         }
     }
 
     /// Fails all that a link has queued.
     pub fn cancel(&mut self, link: LinkId, sink: &mut dyn Sink) {
         if self.counts.remove(&link).is_some() {
-            self.queue.retain(|&(id, ticket, _)| {
+            self.queue.retain(|&Queued { link: id, ticket, .. }| {
                 if id == link {
                     sink.accessed(id, ticket, Err(Errno::ECANCELED.into()));
                 }
@@ -181,7 +208,7 @@ fn locate(link: &mut Link, Transfer { writes, local, remote, .. }: Transfer<'_>)
 ///
 /// # Safety
 /// Its local memory is valid for it.
-unsafe fn make(link: &mut Link, span: Span) -> Result<()> {
+unsafe fn make(link: &mut Link, span: Span) -> Result<(), Short> {
     let (regions, channel) = link.regions();
     // SAFETY: the caller's promise.
     let mut call = || unsafe { regions.copy(span) };

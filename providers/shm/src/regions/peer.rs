@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use weft_api::{Access, Errno, Result, Segment};
+use weft_api::{Access, Errno, Error, Result, Segment};
 use weft_transport::Remote;
 use zerocopy::FromBytes;
 
@@ -23,6 +23,8 @@ use crate::name::Name;
 use crate::segment::{self, Window};
 
 const WORD: usize = 8;
+/// The smallest page of any processor. The kernel ends a copy early only where one starts.
+const PAGE: usize = 4096;
 /// Up to this length the stream stores aligned words whole.
 const WHOLE_WORDS: usize = 64;
 /// Far less than it takes to tear down a process's memory and put another's under its id. A read
@@ -62,6 +64,13 @@ impl Span {
         first
     }
 
+    /// Whether it is a write that could be made in part.
+    pub fn could_end_midway(&self) -> bool {
+        let leaves_page = |address: usize| address % PAGE + self.len() > PAGE;
+        self.writes
+            && (leaves_page(self.local.base.addr()) || leaves_page(self.remote.address as usize))
+    }
+
     /// How far it starts from an aligned word of the peer's.
     fn skew(&self) -> usize {
         self.remote.address as usize % WORD
@@ -74,6 +83,19 @@ impl Span {
         let is_short_word = matches!(len, 2 | 4) && skew.is_multiple_of(len);
         let covers_word = skew > 0 && (2 * WORD - skew..=WHOLE_WORDS).contains(&len);
         self.writes && (is_short_word || covers_word)
+    }
+}
+
+/// A copy that was not made in full.
+pub struct Short {
+    /// How far a write has got.
+    pub copied: usize,
+    pub cause: Error,
+}
+
+impl Short {
+    pub fn cancelled(copied: usize) -> Self {
+        Self { copied, cause: Errno::ECANCELED.into() }
     }
 }
 
@@ -141,6 +163,11 @@ impl PeerRegions {
         (!span.could_tear()).then_some(span)
     }
 
+    /// Whether the region that a span was found in has closed since.
+    pub fn has_closed(&self, span: Span) -> bool {
+        !self.table.lists(span.remote.region)
+    }
+
     /// Whether the kernel reaches the peer's memory at a span's start. It cannot if that is a device's.
     pub fn reaches(&mut self, span: Span) -> bool {
         let mut byte = [0];
@@ -149,11 +176,11 @@ impl PeerRegions {
         unsafe { self.guarded(Span { writes: false, local, remote }) }.is_ok()
     }
 
-    /// Makes a copy with one system call. After an error, a part of it may have been made.
+    /// Makes a copy with one system call.
     ///
     /// # Safety
     /// Its local memory is valid for it.
-    pub unsafe fn copy(&mut self, span: Span) -> Result<()> {
+    pub unsafe fn copy(&mut self, span: Span) -> Result<(), Short> {
         let (skew, len) = (span.skew(), span.len());
         if span.writes || len == WORD || skew + len > WORD {
             // SAFETY: the caller's promise.
@@ -175,7 +202,7 @@ impl PeerRegions {
     ///
     /// # Safety
     /// As for `copy`.
-    unsafe fn guarded(&mut self, span: Span) -> Result<()> {
+    unsafe fn guarded(&mut self, span: Span) -> Result<(), Short> {
         if span.writes || span.len() > LONGEST_UNGUARDED {
             // SAFETY: the caller's promise.
             return unsafe { self.call(span, true) };
@@ -196,9 +223,9 @@ impl PeerRegions {
 
     /// # Safety
     /// As for `copy`.
-    unsafe fn call(&mut self, span: Span, has_canary: bool) -> Result<()> {
+    unsafe fn call(&mut self, span: Span, has_canary: bool) -> Result<(), Short> {
         let Span { writes, local, remote } = span;
-        let process = self.process.ok_or(Errno::ECANCELED)?;
+        let process = self.process.ok_or(Short::cancelled(0))?;
         let mut canary = 0u8;
         let ours = [
             libc::iovec { iov_base: (&raw mut canary).cast(), iov_len: 1 },
@@ -218,8 +245,9 @@ impl PeerRegions {
         match self.slot.visit_until_copied(peer, remote, self.owner.thread(), call) {
             Some(Ok(copied)) if copied == local.len => Ok(()),
             // The region has closed, or a part of it or of our buffer is no ordinary memory.
-            Some(Ok(_)) | None => Err(Errno::ECANCELED.into()),
-            Some(Err(_)) if !has_canary => Err(Errno::ECANCELED.into()),
+            Some(Ok(copied)) => Err(Short::cancelled(copied)),
+            None => Err(Short::cancelled(0)),
+            Some(Err(_)) if !has_canary => Err(Short::cancelled(0)),
             Some(Err(error)) => {
                 if error.kind() != io::ErrorKind::OutOfMemory {
                     let peer = &self.name;
@@ -228,7 +256,7 @@ impl PeerRegions {
                     );
                     self.process = None;
                 }
-                Err(error.into())
+                Err(Short { copied: 0, cause: error.into() })
             }
         }
     }

@@ -5,10 +5,11 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
-use weft_api::{Access, Errno};
+use weft_api::{Access, Errno, Placement};
 use weft_connect::PeerTimeout;
 use weft_transport::{
-    GRANT_LIMIT, Intent, LinkId, Path, Registered, Remote, RemoteMemory, Start, Ticket, Transport,
+    GRANT_LIMIT, Intent, LinkId, Local, Path, Registered, Remote, RemoteMemory, Start, Ticket,
+    Transfer, Transport,
 };
 
 use super::rig::{Node, REMOTE, eventually, noise};
@@ -224,11 +225,51 @@ fn whatever_closes_during_a_long_write_ends_it_and_those_behind_it() {
             _ => a.transport.close(link),
         }
         a.poll();
-        let cancelled = [0, 1].map(|ticket| (Ticket(ticket), Err(Errno::ECANCELED)));
-        assert_eq!(a.log.accessed, cancelled, "{closing}");
+        let errno = if closing == "region" { Errno::EKEYREJECTED } else { Errno::ECANCELED };
+        let ended = [(Ticket(0), Err(errno)), (Ticket(1), Err(Errno::ECANCELED))];
+        assert_eq!(a.log.accessed, ended, "{closing}");
+        assert!(closing != "region" || a.log.interrupted == [(Ticket(0), MIB)]);
         assert_eq!(a.put(link, 2, &[1; 8], at(1, MIB)), Start::Declined, "{closing}");
         assert!(is_zero(&memory[MIB..]) && is_zero(&other), "{closing}");
     }
+}
+
+#[test]
+fn a_write_that_the_kernel_ends_midway_says_how_far_it_got() {
+    use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
+    let (rights, (mut a, link, b)) = (ProtFlags::READ | ProtFlags::WRITE, pair());
+    // SAFETY: a new mapping, of which nothing past the second mebibyte is touched.
+    let base = unsafe {
+        let base =
+            mmap_anonymous(std::ptr::null_mut(), 3 * MIB, rights, MapFlags::PRIVATE).unwrap();
+        mprotect(base.byte_add(2 * MIB), MIB, MprotectFlags::READ).unwrap();
+        base
+    };
+    let region = b.register(weft_api::Segment { base: base.cast(), len: 3 * MIB }).unwrap();
+    region.publish(1, 0);
+    // SAFETY: as above. No copy is under way while the slice is.
+    let take = || unsafe {
+        let memory = std::slice::from_raw_parts_mut(base.cast::<u8>(), 2 * MIB);
+        memory.iter_mut().map(|byte| usize::from(std::mem::take(byte))).sum::<usize>()
+    };
+    for (ticket, stored) in (0..).zip([104, MIB / 2, MIB + 8]) {
+        let (out, to) = (vec![1; stored + 200], at(1, 2 * MIB - stored));
+        let local = Local { segment: out[..].into(), placement: Placement::HOST, region: None };
+        let transfer = Transfer { writes: true, local, remote: to, more: false };
+        // SAFETY: `out` outlives the call.
+        assert!(!unsafe { a.transport.finish_at_once(link, transfer) } && take() == 0);
+        assert_eq!(a.put(link, ticket, &out, to), Start::UnderWay);
+        let at_once = take();
+        a.poll_until(|log| !log.interrupted.is_empty());
+        assert_eq!(
+            (a.log.interrupted.remove(0), at_once + take()),
+            ((Ticket(ticket), stored), stored)
+        );
+        assert_eq!(a.log.accessed.pop(), Some((Ticket(ticket), Err(Errno::ECANCELED))));
+    }
+    drop(region);
+    // SAFETY: nothing refers to it any more.
+    unsafe { munmap(base, 3 * MIB) }.unwrap();
 }
 
 #[test]

@@ -28,6 +28,8 @@ pub struct Log {
     pub fetched: Vec<Ticket>,
     pub failed_fetches: Vec<Ticket>,
     pub accessed: Vec<(Ticket, Result<(), Errno>)>,
+    /// Those of them that were interrupted, with the bytes that they had stored.
+    pub interrupted: Vec<(Ticket, usize)>,
     pub closed: Vec<(LinkId, Error)>,
     /// Offered for every long run of bytes.
     pub landing: Vec<u8>,
@@ -61,6 +63,11 @@ impl Sink for Log {
 
     fn accessed(&mut self, _link: LinkId, ticket: Ticket, outcome: Result<()>) {
         self.accessed.push((ticket, outcome.map_err(|error| error.errno())));
+    }
+
+    fn interrupted(&mut self, link: LinkId, ticket: Ticket, stored: usize, cause: Error) {
+        self.interrupted.push((ticket, stored));
+        self.accessed(link, ticket, Err(cause));
     }
 
     fn closed(&mut self, link: LinkId, cause: Error) {

@@ -15,6 +15,7 @@ pub fn cases() -> Vec<Case> {
         case!(closing_ends_writes_at_once, Rdm, waits: true),
         case!(closing_ends_reads_at_once, Rdm, waits: true),
         case!(a_key_leads_to_its_newest_region, Rdm, waits: true),
+        case!(a_write_reaches_one_region_with_its_key, Rdm, waits: true),
         case!(a_killed_target_fails_its_accesses, Rdm, mortal: true),
     ]
 }
@@ -185,6 +186,45 @@ fn a_key_leads_to_its_newest_region(job: &Job) {
             node.barrier();
         }
         buffers.iter().enumerate().for_each(|(seed, buffer)| buffer.holds(seed));
+    });
+}
+
+/// The key goes to a new region as soon as the first of several writes shows in the old one.
+fn a_write_reaches_one_region_with_its_key(job: &Job) {
+    const KEY: u64 = 7;
+    const WRITES: usize = 4;
+    polling_and_absent(job, Wish::new(CAPS).by_offset(), |node| {
+        for len in sizes(node).repeat(2) {
+            let (out, buffers) =
+                (node.payload(1, len), [(); 2].map(|()| node.buffer(WRITES * len)));
+            let open =
+                |it: &Buffer| node.register(&node.request(&[it.all().0], REMOTE).with_key(KEY));
+            let at = |slot: usize| [RemoteSegment { address: (slot * len) as u64, len, key: KEY }];
+            let (blank, mut region) = (buffers[0].read(0..len), open(&buffers[0]));
+            node.barrier();
+            if job.rank == 0 {
+                // The first accesses ask for the region, and the later ones connect.
+                let peer = node.to(1).flags(DELIVERED);
+                (0..3).for_each(|_| _ = node.done(peer.write(buffers[0].part(0..len), &at(0))));
+                let writes: Vec<_> = (0..WRITES).map(|slot| peer.write(&out, &at(slot))).collect();
+                let errors = writes.into_iter().map(|write| node.outcome(write).err());
+                let errors: Vec<_> = errors.map(|it| it.map(|it| it.error.errno())).collect();
+                assert!(errors.iter().flatten().all(|&it| it == Errno::EKEYREJECTED), "{errors:?}");
+                job.tell(1, &errors.iter().map(|it| it.is_none().into()).collect::<Vec<_>>());
+            } else {
+                let shows = || (buffers[0].read(0..8) != blank[..8]).then_some(());
+                if node.is_absent { job.until("write", shows) } else { node.until("write", shows) }
+                drop(region);
+                region = open(&buffers[1]);
+                for (slot, has_succeeded) in node.hear(0).into_iter().enumerate() {
+                    let found = buffers.each_ref().map(|it| it.read(slot * len..(slot + 1) * len));
+                    assert!(found.contains(&blank), "write {slot} of {len} bytes reached both");
+                    assert!(has_succeeded == 0 || found.contains(&out.bytes()));
+                }
+            }
+            node.barrier();
+            drop(region);
+        }
     });
 }
 

@@ -277,6 +277,10 @@ impl StripedLink {
     }
 
     /// A rail has reported the end of a direct transfer.
+    pub fn stripe_began(&mut self, place: Place, ticket: Ticket) {
+        self.transfers.stripe_began(place, ticket);
+    }
+
     pub fn stripe_ended(&mut self, place: Place, ticket: (Kind, Ticket), outcome: Result<()>) {
         if let Some(index) = self.subflows.find(place).filter(|_| outcome.is_ok()) {
             self.subflows.get(index).silence.moved();

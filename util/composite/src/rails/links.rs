@@ -252,6 +252,12 @@ impl Links {
         unsafe { link.start(rails, ticket, transfer) }
     }
 
+    pub fn stripe_began(&mut self, place: Place, ticket: Ticket) {
+        if let Owner::Link(key) = self.owners.get(place) {
+            self.touch(key).stripe_began(place, ticket);
+        }
+    }
+
     pub fn stripe_ended(&mut self, place: Place, ticket: (Kind, Ticket), outcome: Result<()>) {
         if let Owner::Link(key) = self.owners.get(place) {
             self.touch(key).stripe_ended(place, ticket, outcome);

@@ -78,6 +78,11 @@ impl Sink for RailSink<'_> {
         self.links.stripe_ended((self.rail, id), (Kind::Access, ticket), outcome);
     }
 
+    fn interrupted(&mut self, id: LinkId, ticket: Ticket, _stored: usize, cause: Error) {
+        self.links.stripe_began((self.rail, id), ticket);
+        self.accessed(id, ticket, Err(cause));
+    }
+
     fn fetched(&mut self, id: LinkId, ticket: Ticket, outcome: Result<()>) {
         self.links.stripe_ended((self.rail, id), (Kind::Payload, ticket), outcome);
     }

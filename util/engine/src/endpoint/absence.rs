@@ -288,6 +288,10 @@ impl Sink for AbsentSink<'_> {
         self.direct().accessed(id, ticket, outcome);
     }
 
+    fn interrupted(&mut self, id: LinkId, ticket: Ticket, stored: usize, cause: Error) {
+        self.direct().interrupted(id, ticket, stored, cause);
+    }
+
     fn closed(&mut self, id: LinkId, cause: Error) {
         self.end(id, cause, &[]);
     }

@@ -203,6 +203,11 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
         self.0.initiator().accessed(id, ticket, failure.map(|error| error.errno()));
     }
 
+    fn interrupted(&mut self, id: LinkId, ticket: Ticket, stored: usize, cause: Error) {
+        tracing::debug!(target: LOG, "a write was interrupted after {stored} bytes: {cause}");
+        self.0.initiator().interrupted(id, ticket, stored, cause.errno());
+    }
+
     fn fetched(&mut self, id: LinkId, ticket: Ticket, outcome: Result<()>) {
         self.0.matcher().fetched(id, ticket, outcome);
     }

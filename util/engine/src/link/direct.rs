@@ -34,9 +34,10 @@ struct Entry {
     under_way: u8,
     /// The same for those that have succeeded.
     landed: u8,
-    /// Where in the access each part starts.
+    /// Where in the access the bytes of each part start that have yet to land.
     starts: [usize; 1 << PART_BITS],
     failure: Option<Errno>,
+    is_final: bool,
     /// How many grants were revoked while it was the newest.
     releases: u32,
 }
@@ -45,6 +46,8 @@ struct Entry {
 pub struct Shortfall {
     pub errno: Errno,
     pub landed: usize,
+    /// Whether a write's region has closed under it, so that it is not to be streamed.
+    pub is_final: bool,
 }
 
 impl DirectAccesses {
@@ -91,6 +94,7 @@ impl DirectAccesses {
             landed: 0,
             starts: [0; _],
             failure: None,
+            is_final: false,
             releases: 0,
         });
     }
@@ -104,32 +108,46 @@ impl DirectAccesses {
         (Ticket(number << PART_BITS | part as u32), &newest.request)
     }
 
-    /// Notes the end of a part, if the ticket names one that is under way.
-    pub fn end_part(&mut self, Ticket(ticket): Ticket, failure: Option<Errno>) {
+    /// The part that a ticket names, if it is under way.
+    #[inline(always)]
+    fn find(&mut self, Ticket(ticket): Ticket) -> Option<(&mut Entry, usize)> {
         let place = ticket.wrapping_sub(self.first << PART_BITS) >> PART_BITS;
-        let part = 1 << (ticket % (1 << PART_BITS));
-        let entry = self.entries.get_mut(place as usize);
-        if let Some(entry) = entry.filter(|entry| entry.under_way & part != 0) {
-            entry.under_way -= part;
-            entry.landed |= if failure.is_none() { part } else { 0 };
-            self.failures += usize::from(entry.failure.is_none() && failure.is_some());
+        let part = ticket as usize % (1 << PART_BITS);
+        let entry = self.entries.get_mut(place as usize)?;
+        (entry.under_way & 1 << part != 0).then_some((entry, part))
+    }
+
+    /// Notes the end of a part.
+    pub fn end_part(&mut self, ticket: Ticket, failure: Option<Errno>) {
+        if let Some((entry, part)) = self.find(ticket) {
+            entry.under_way -= 1 << part;
+            entry.landed |= u8::from(failure.is_none()) << part;
+            let is_first_failure = entry.failure.is_none() && failure.is_some();
             entry.failure = entry.failure.or(failure);
+            self.failures += usize::from(is_first_failure);
         }
+    }
+
+    /// The same for a part of a write, whose first `stored` bytes have landed.
+    pub fn interrupt_part(&mut self, ticket: Ticket, stored: usize, errno: Errno) {
+        if let Some((entry, part)) = self.find(ticket).filter(|it| it.0.request.is_write()) {
+            let last = entry.request.remote().len - 1;
+            entry.starts[part] = entry.starts[part].saturating_add(stored).min(last);
+            entry.is_final |= errno == Errno::EKEYREJECTED;
+        }
+        self.end_part(ticket, Some(errno));
     }
 
     /// Takes out the oldest if it has ended, with its failure.
     pub fn take_ended(&mut self) -> Option<(Box<Request>, Option<Shortfall>)> {
-        let Entry { request, failure, landed, starts, releases, .. } =
+        let Entry { request, failure, is_final, landed, starts, releases, .. } =
             self.entries.pop_front_if(|it| it.under_way == 0)?;
         self.due_releases += releases;
         self.first = self.first.wrapping_add(1);
         self.writes -= usize::from(request.is_write());
         self.failures -= usize::from(failure.is_some());
-        Some((
-            request,
-            failure
-                .map(|errno| Shortfall { errno, landed: starts[landed.trailing_ones() as usize] }),
-        ))
+        let landed = || starts[landed.trailing_ones() as usize];
+        Some((request, failure.map(|errno| Shortfall { errno, landed: landed(), is_final })))
     }
 
     /// The link has closed, which ends the transport's hold on them all.

@@ -13,6 +13,7 @@
 //!
 //! A short access never waits for the target: it takes the stream while the answers are on their
 //! way. So does any that the transport declines or fails, and the target then gives the true outcome.
+//! Only a write whose region has closed under it fails here, since its key may lead to another by then.
 
 use weft_api::{Access, Errno, Placement, RemoteSegment, Segment};
 use weft_domain::Resources;
@@ -243,13 +244,25 @@ impl Initiator<'_> {
         }
     }
 
+    /// The transport says that a part of a write has failed, after `stored` bytes.
+    pub fn interrupted(&mut self, id: LinkId, ticket: Ticket, stored: usize, errno: Errno) {
+        if let Some(link) = self.links.get_mut(id) {
+            link.sender.direct.interrupt_part(ticket, stored, errno);
+            self.collect(id);
+        }
+    }
+
     /// Completes the oldest accesses that have ended, or gives them back to the stream.
     fn collect(&mut self, id: LinkId) {
         while let Some((mut request, failure)) = self.links.take_ended(id) {
             for _ in 0..self.links[id].sender.direct.take_due_releases() {
                 self.links.reply(id, Frame::Release);
             }
-            if let Some(Shortfall { errno, landed }) = failure {
+            if let Some(Shortfall { is_final: true, .. }) = failure {
+                let error = Errno::EKEYREJECTED.because("the peer closed the region in mid-write");
+                self.links.retire(id, request, self.pool).report.fail(self.resources, error);
+                continue;
+            } else if let Some(Shortfall { errno, landed, .. }) = failure {
                 let remote = request.remote();
                 // With the region's bounds at hand, the same mistake never reaches the device again.
                 if errno != Errno::ECANCELED {

@@ -82,6 +82,32 @@ fn with_the_callers_keys_a_grant_serves_until_the_region_closes() {
 }
 
 #[test]
+fn a_write_that_has_begun_in_a_region_does_not_reach_the_next_with_its_key() {
+    let mut cut_off = 0;
+    for plane in [Plane::Ordered, Plane::Unordered] {
+        let (mut memory, mut out) = ([vec![0; LEN], vec![0; LEN]], vec![1; LEN]);
+        let (mut pair, mut region) = granted_pair(plane, &mut memory[0]);
+        for context in 1..20 {
+            let (old, new) = ((context + 1) % 2, context % 2);
+            plain_access(&pair.peers[0], true, &mut out, 0, context);
+            while memory[old][0] == 0 {
+                pair.poll();
+            }
+            drop(region);
+            region = expose_whole(&pair.peers[1], &mut memory[new]);
+            let is_whole = memory[old] == out;
+            let expected = (!is_whole).then_some(Errno::EKEYREJECTED);
+            assert_eq!(pair.outcome(0, context).err(), expected);
+            assert!(memory[new] == [0; LEN]);
+            memory[old].fill(0);
+            cut_off += usize::from(!is_whole);
+            (0..100).for_each(|_| pair.poll());
+        }
+    }
+    assert!(cut_off > 5);
+}
+
+#[test]
 fn a_lease_outlasts_its_region_until_the_peer_has_heard_or_is_gone() {
     for (plane, is_gone) in PLANES.into_iter().flat_map(|plane| [(plane, false), (plane, true)]) {
         let mut target = vec![0; LEN];

@@ -2,7 +2,7 @@
 //!
 //! A refusal ends the connection, and what it cancels is carried out again by the stream. So no write
 //! that may have landed is on it together with an access that could be refused alone. Accesses under
-//! one key are refused alike, since a region that has closed turns the stream's copy away too.
+//! one key are refused alike, since no write is streamed that has landed in a region which has closed.
 
 /// The reads, or the writes, that the provider has.
 #[derive(Clone, Copy, Default)]
@@ -59,6 +59,12 @@ impl InFlight {
             Fallout::Later => follows_reads,
             Fallout::All => follows_reads && written.is_all_under(key),
         }
+    }
+
+    /// Whether a write could land although an access before it is refused.
+    #[inline]
+    pub fn may_be_overtaken(&self) -> bool {
+        self.fallout != Fallout::None && self.groups[0].count > 0
     }
 
     #[inline]

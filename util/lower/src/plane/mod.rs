@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `transfers` | Queues reads and writes, cuts them into pieces, and posts those in batches |
 //! | `in_flight` | Which accesses may be on a connection together |
+//! | `sightings` | Whether a refused write is older than the closing of its region |
 //! | `source` | Chooses how the provider gets at a transfer's local memory |
 //! | `exposed` | Lets a peer read the payload of one long message |
 //! | `registrar` | Registers the application's regions, and finds a registration for any buffer |
@@ -17,6 +18,7 @@ mod open_keys;
 mod region;
 mod registrar;
 mod retired;
+mod sightings;
 mod source;
 mod transfers;
 mod wire;

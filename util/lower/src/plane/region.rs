@@ -123,8 +123,8 @@ pub struct Region {
     rights: Access,
     pinned: Option<Pinned>,
     uses: PerThread<Use>,
-    /// Whether its key may describe itself.
-    is_described: bool,
+    /// That of its key, if the key may describe itself.
+    generation: Option<u8>,
     serves_local_transfers: bool,
     /// Of the grants that peers may hold.
     leases: Mutex<Vec<Weak<()>>>,
@@ -135,11 +135,11 @@ impl Region {
     pub fn new(
         (memory, access): (RegionSegment, Access),
         pinned: Option<Pinned>,
-        (is_described, serves_local_transfers): (bool, bool),
+        (generation, serves_local_transfers): (Option<u8>, bool),
         retired: Arc<Retired>,
     ) -> Self {
         let (rights, uses, leases) = (access & REMOTE, PerThread::default(), Mutex::default());
-        Self { memory, rights, pinned, uses, is_described, serves_local_transfers, leases, retired }
+        Self { memory, rights, pinned, uses, generation, serves_local_transfers, leases, retired }
     }
 
     /// Whether it was registered in the domain that keeps these keys.
@@ -203,7 +203,7 @@ impl Registered for Region {
     }
 
     fn key(&self) -> Option<u64> {
-        Key::encode(self.for_peers().filter(|_| self.is_described)?.key, self.rights)
+        Key::encode(self.for_peers()?.key, self.rights, self.generation?)
     }
 
     fn grant(&self, grant: &mut [u8; GRANT_LIMIT], lease: &Lease) -> Option<usize> {

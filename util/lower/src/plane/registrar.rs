@@ -2,6 +2,7 @@
 //! cache, which is asked for the whole region so that no pool is registered slice by slice.
 
 use std::any::Any;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 
 use weft_api::{
@@ -41,6 +42,10 @@ pub struct Registrar {
     grantable: Access,
     /// Whether keys describe themselves.
     describes_keys: bool,
+    /// That of the next such key.
+    generation: AtomicU8,
+    /// Whether the application chooses keys, and so may give that of a closed region to a new one.
+    pub(super) reuses_keys: bool,
     /// The longest access whose whole range the device checks before it moves a byte.
     longest_by_key: usize,
     warning: Once,
@@ -72,6 +77,8 @@ impl Registrar {
                 && matches!(upper.domain.mr_key_size, 0 | 8..)
                 && lower.mr_mode.contains(described)
                 && (1..=4).contains(&lower.mr_key_size),
+            generation: AtomicU8::new(0),
+            reuses_keys: !has(MrMode::PROV_KEY),
             longest_by_key: match endpoint.protocol {
                 // It checks segment by segment, and a refusal leaves earlier writes in doubt.
                 Protocol::IWARP => 0,
@@ -136,7 +143,8 @@ impl Registrar {
             self.warning.call_once(warn);
             None
         });
-        let (uses, retired) = ((self.describes_keys, is_local), self.retired.clone());
+        let generation = self.describes_keys.then(|| self.generation.fetch_add(1, Relaxed));
+        let (uses, retired) = ((generation, is_local), self.retired.clone());
         Some(Box::new(Region::new((memory, access), pinned, uses, retired)))
     }
 

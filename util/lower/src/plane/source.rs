@@ -27,6 +27,11 @@ pub enum Source {
 }
 
 impl Source {
+    /// Whether its region has closed, which the device reports as it does a peer's refusal.
+    pub fn has_closed(&self) -> bool {
+        matches!(self, Self::Region(loan) if loan.with_descriptor(drop).is_none())
+    }
+
     /// # Safety
     /// The local memory stays valid for the transfer until the result is dropped.
     #[inline]

@@ -7,11 +7,12 @@
 //! A transfer ends only when the provider has none of its pieces, or the endpoint is closed.
 //!
 //! The engine streams a transfer that is reported as failed. So a write that may have landed is not
-//! reported: it becomes a [`Doubt`], for the transport to settle.
+//! reported: it becomes a [`Doubt`], for the transport to settle. If its region has closed, either
+//! the stream turns it away, or [`Sightings`] show that it may fail.
 
 use std::collections::VecDeque;
-use std::ptr;
 use std::sync::Arc;
+use std::{mem, ptr};
 
 use slab::Slab;
 use weft_api::{
@@ -22,6 +23,7 @@ use weft_transport::{LinkId, Remote, Sink, Start, Ticket, Transfer};
 
 use super::Registrar;
 use super::in_flight::{Fallout, InFlight};
+use super::sightings::{HEAD, Sightings};
 use super::source::{Inject, Source};
 use crate::Completed;
 use crate::contexts::Contexts;
@@ -57,6 +59,8 @@ pub struct Doubt {
     /// The provider's error.
     pub cause: Error,
     ticket: Ticket,
+    /// Whether it is to fail if its region has closed.
+    is_sighted: bool,
 }
 
 impl Doubt {
@@ -74,6 +78,14 @@ enum Kind {
     Payload,
 }
 
+/// Whether a write's region has been seen open since the write started.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sighting {
+    Unneeded,
+    Lacking,
+    Made,
+}
+
 struct Job {
     to: Destination,
     ticket: Ticket,
@@ -89,10 +101,31 @@ struct Job {
     unsettled: usize,
     /// Whether the provider has taken a piece, and is not known to have left the peer's memory alone.
     may_have_landed: bool,
+    is_refused: bool,
+    sighting: Sighting,
+    /// The times of its start and of its first piece, as [`Sightings`] count them.
+    started_at: u64,
+    posted_at: u64,
     outcome: Result<()>,
 }
 
 impl Job {
+    #[inline]
+    fn is_sighted(&self, sightings: &Sightings) -> bool {
+        match self.sighting {
+            Sighting::Lacking => {
+                sightings.has_seen((self.to.link, self.remote.key), self.started_at)
+            }
+            sighting => sighting == Sighting::Made,
+        }
+    }
+
+    /// Whether its next piece is a head.
+    #[inline]
+    fn owes_head(&self, sightings: &Sightings) -> bool {
+        self.sighting == Sighting::Lacking && self.posted == 0 && !self.is_sighted(sightings)
+    }
+
     #[inline]
     fn writes(&self) -> bool {
         self.kind == Kind::Write
@@ -149,7 +182,8 @@ enum State {
     Aborted,
 }
 
-type Ended = (LinkId, Ticket, Result<()>);
+/// Without an outcome it is a write whose region has closed under it.
+type Ended = (LinkId, Ticket, Option<Result<()>>);
 
 /// One endpoint's transfers. The endpoint must be closed before this is dropped.
 pub struct Transfers {
@@ -164,12 +198,17 @@ pub struct Transfers {
     state: State,
     /// Whether an empty read is to go first, and alone.
     is_greeting: bool,
-    /// Whether the peer has refused an access, and so carried out none behind it.
-    was_refused: bool,
+    /// The key of an access that the peer has refused. It has carried out none behind that.
+    refused: Option<u64>,
+    /// How many transfers have started.
+    now: u64,
+    sightings: Sightings,
+    /// The job whose head must end before anything else is posted.
+    awaited: Option<usize>,
     doubts: Vec<Doubt>,
     provider_has_failed: bool,
     accessed: Vec<Ended>,
-    fetched: Vec<Ended>,
+    fetched: Vec<(LinkId, Ticket, Result<()>)>,
     pipeline: Pipeline,
     /// The provider's longest operation.
     longest: usize,
@@ -180,6 +219,10 @@ pub struct Transfers {
 
 fn cancelled() -> Error {
     Errno::ECANCELED.because("the endpoint below stopped during the transfer")
+}
+
+fn closed() -> Error {
+    Errno::EKEYREJECTED.because("the peer's region has closed")
 }
 
 impl Transfers {
@@ -201,7 +244,10 @@ impl Transfers {
             contexts: Contexts::new(pipeline.depth, owner),
             in_flight: InFlight::new(fallout),
             is_greeting: false,
-            was_refused: false,
+            refused: None,
+            now: 0,
+            sightings: Sightings::default(),
+            awaited: None,
             doubts: Vec::new(),
             provider_has_failed: false,
             state: State::Sound,
@@ -265,6 +311,7 @@ impl Transfers {
             return Start::Declined;
         };
         let (local, outcome) = (local.segment, Ok(()));
+        let needs_sighting = kind == Kind::Write && !is_unchecked && self.registrar.reuses_keys;
         let job = Job {
             to,
             ticket,
@@ -276,8 +323,13 @@ impl Transfers {
             posted: 0,
             unsettled: 0,
             may_have_landed: false,
+            is_refused: false,
+            sighting: if needs_sighting { Sighting::Lacking } else { Sighting::Unneeded },
+            started_at: self.now,
+            posted_at: u64::MAX,
             outcome,
         };
+        self.now += 1;
         let job = self.jobs.insert(job);
         match self.state {
             State::Aborted => self.end(job, Err(cancelled())),
@@ -290,14 +342,16 @@ impl Transfers {
     #[inline]
     fn admits(&self, number: usize, others: InFlight, count: usize) -> bool {
         let job = &self.jobs[number];
-        count < self.pipeline.depth && others.admits(job.writes(), job.remote.key)
+        count < self.pipeline.depth
+            && others.admits(job.writes(), job.remote.key)
+            && !(others.may_be_overtaken() && job.owes_head(&self.sightings))
     }
 
     /// The job that has the next piece to post, if that may leave.
     #[inline]
     fn next_job(&self) -> Option<usize> {
         let is_open = self.state == State::Sound && !self.is_greeting && self.doubts.is_empty();
-        let number = *self.waiting.front().filter(|_| is_open)?;
+        let number = *self.waiting.front().filter(|_| is_open && self.awaited.is_none())?;
         self.admits(number, self.in_flight, self.pieces.len()).then_some(number)
     }
 
@@ -327,9 +381,18 @@ impl Transfers {
         while let Some(number) = self.next_job() {
             let job = &self.jobs[number];
             let (left, writes) = (job.local.len - job.posted, job.writes());
-            let (len, in_flight) =
-                (left.min(job.piece), self.in_flight.with(writes, job.remote.key));
-            let next = self.waiting.get(usize::from(len == left));
+            let (is_head, is_sighted) =
+                (job.owes_head(&self.sightings), job.is_sighted(&self.sightings));
+            let len = left.min(job.piece).min(if is_head { HEAD } else { usize::MAX });
+            let in_flight = self.in_flight.with(writes, job.remote.key);
+            let is_awaited = match in_flight.fallout {
+                // The rest could land before it.
+                Fallout::None => is_head && len < left,
+                Fallout::Later => false,
+                // A later refusal would leave it in doubt.
+                Fallout::All => is_head,
+            };
+            let next = self.waiting.get(usize::from(len == left)).filter(|_| !is_awaited);
             let has_next =
                 next.is_some_and(|&it| self.admits(it, in_flight, self.pieces.len() + 1));
             let mut flags = Flags::COMPLETION;
@@ -346,6 +409,11 @@ impl Transfers {
                         self.waiting.pop_front();
                     }
                     (job.may_have_landed, self.in_flight) = (writes, in_flight);
+                    job.posted_at = job.posted_at.min(self.now);
+                    self.awaited = is_awaited.then_some(number);
+                    if is_sighted {
+                        job.sighting = Sighting::Made;
+                    }
                     self.pieces.insert(Some(number));
                 }
                 Err(error) if error.errno() == Errno::EAGAIN => break,
@@ -393,8 +461,11 @@ impl Transfers {
             }
             return Ok(());
         };
-        if let Err(error) = outcome {
-            self.note_failure(number, error);
+        self.awaited.take_if(|awaited| *awaited == number);
+        match outcome {
+            Ok(()) if self.registrar.reuses_keys => self.note_sighting(number),
+            Ok(()) => {}
+            Err(error) => self.note_failure(number, error),
         }
         let job = &mut self.jobs[number];
         self.in_flight.remove(job.writes());
@@ -403,13 +474,22 @@ impl Transfers {
         Ok(())
     }
 
+    #[inline]
+    fn note_sighting(&mut self, number: usize) {
+        let job = &mut self.jobs[number];
+        if job.sighting == Sighting::Lacking {
+            job.sighting = Sighting::Made;
+        }
+        self.sightings.note((job.to.link, job.remote.key), job.posted_at);
+    }
+
     #[cold]
     fn note_failure(&mut self, number: usize, error: Error) {
         let is_refusal = matches!(error.errno(), Errno::EACCES | Errno::EKEYREJECTED);
+        let job = &mut self.jobs[number];
         match self.in_flight.fallout {
-            // The stream will refuse it too.
-            Fallout::None => self.jobs[number].may_have_landed &= !is_refusal,
-            Fallout::Later => self.was_refused |= is_refusal,
+            Fallout::None => job.is_refused |= is_refusal,
+            Fallout::Later => self.refused = self.refused.or(is_refusal.then_some(job.remote.key)),
             Fallout::All => {}
         }
         self.provider_has_failed = true;
@@ -443,22 +523,35 @@ impl Transfers {
     /// Ends a job with its own error, or else with `outcome`.
     #[inline]
     fn end(&mut self, number: usize, outcome: Result<()>) {
-        let Job { to, ticket, kind, local, source, remote, may_have_landed, outcome: own, .. } =
-            self.jobs.remove(number);
-        let outcome = match own.and(outcome) {
-            Err(cause) if may_have_landed && !self.was_refused => {
-                return self.doubts.push(Doubt { link: to.link, key: remote.key, cause, ticket });
-            }
-            outcome => outcome,
-        };
+        let mut job = self.jobs.remove(number);
+        let outcome = mem::replace(&mut job.outcome, Ok(())).and(outcome);
+        if let (Kind::Write, Err(cause)) = (job.kind, &outcome) {
+            return self.end_failed_write(&job, cause.clone());
+        }
+        let Job { to, ticket, kind, local, source, .. } = job;
         if let (Source::Bounce(slot), Kind::Read | Kind::Payload, Ok(())) =
             (&source, kind, &outcome)
         {
             // SAFETY: the end is not reported yet, and the provider has given the slot back.
             unsafe { ptr::copy_nonoverlapping(slot.base(), local.base, local.len) };
         }
-        let ended = if kind == Kind::Payload { &mut self.fetched } else { &mut self.accessed };
-        ended.push((to.link, ticket, outcome));
+        match kind {
+            Kind::Payload => self.fetched.push((to.link, ticket, outcome)),
+            _ => self.accessed.push((to.link, ticket, Some(outcome))),
+        }
+    }
+
+    #[cold]
+    fn end_failed_write(&mut self, job: &Job, cause: Error) {
+        let (link, ticket, key) = (job.to.link, job.ticket, job.remote.key);
+        let is_sighted = job.is_sighted(&self.sightings) && !job.source.has_closed();
+        if job.is_refused || self.refused == Some(key) {
+            self.accessed.push((link, ticket, (!is_sighted).then_some(Err(cause))));
+        } else if job.may_have_landed && self.refused.is_none() {
+            self.doubts.push(Doubt { link, key, cause, ticket, is_sighted });
+        } else {
+            self.accessed.push((link, ticket, Some(Err(cause))));
+        }
     }
 
     /// Whether an ordered endpoint has failed and given back all its pieces. It is then to be
@@ -478,7 +571,7 @@ impl Transfers {
         left.into_iter().for_each(|number| self.end(number, Err(cancelled())));
         self.pieces.clear();
         self.in_flight = InFlight::new(self.in_flight.fallout);
-        (self.is_greeting, self.was_refused) = (false, false);
+        (self.is_greeting, self.refused, self.awaited) = (false, None, None);
         self.cancel_until_reported();
     }
 
@@ -490,7 +583,7 @@ impl Transfers {
     /// Whether the provider has failed an operation since this was last asked.
     #[inline]
     pub fn take_provider_failure(&mut self) -> bool {
-        std::mem::take(&mut self.provider_has_failed)
+        mem::take(&mut self.provider_has_failed)
     }
 
     /// The oldest write in doubt. No transfer starts or is posted while there is one.
@@ -505,9 +598,11 @@ impl Transfers {
         self.doubts.pop()
     }
 
-    /// Their region has closed, so the stream may have them. It will turn them away.
+    /// Their region has closed, which settles them as a refusal does.
     pub fn dismiss_doubts(&mut self) {
-        let ended = |Doubt { link, ticket, cause, .. }| (link, ticket, Err(cause));
+        let ended = |Doubt { link, ticket, is_sighted, .. }| {
+            (link, ticket, (!is_sighted).then(|| Err(closed())))
+        };
         self.accessed.extend(self.doubts.drain(..).map(ended));
         self.cancel_until_reported();
     }
@@ -515,7 +610,7 @@ impl Transfers {
     /// Posts no more for a link, whose transfers end with `ECANCELED`. Says whether the provider
     /// still has pieces of them, which only their completions or [`abort`](Self::abort) give back.
     pub fn withdraw(&mut self, link: LinkId) -> bool {
-        let waiting = std::mem::take(&mut self.waiting).into_iter();
+        let waiting = mem::take(&mut self.waiting).into_iter();
         let (withdrawn, others) = waiting.partition(|&number| self.jobs[number].to.link == link);
         self.waiting = others;
         withdrawn.into_iter().for_each(|number| self.fail(number, cancelled()));
@@ -567,7 +662,10 @@ impl Transfers {
     #[inline]
     pub fn report(&mut self, sink: &mut dyn Sink, payloads: bool) {
         for (link, ticket, outcome) in self.accessed.drain(..) {
-            sink.accessed(link, ticket, outcome);
+            match outcome {
+                Some(outcome) => sink.accessed(link, ticket, outcome),
+                None => sink.interrupted(link, ticket, 0, closed()),
+            }
         }
         if self.state == State::Aborted {
             self.state = State::Sound;

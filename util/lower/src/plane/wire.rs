@@ -17,14 +17,15 @@ fn allows(rights: u8, writes: bool) -> bool {
     rights & pack(if writes { Access::REMOTE_WRITE } else { Access::REMOTE_READ }) != 0
 }
 
-/// A region's key that describes itself: 32 bits of the device's key, 2 of rights and 30 that are
-/// fixed, scrambled. A change to any bit upsets the fixed ones, so they serve as a checksum.
+/// A region's key that describes itself: 32 bits of the device's key, 2 of rights, 8 of a generation
+/// and 22 that are fixed, scrambled. A change to any bit upsets the fixed ones, so they serve as a
+/// checksum. The generation tells a new region from a closed one whose key the device has given it.
 pub struct Key {
     device: u32,
     rights: u8,
 }
 
-const FIXED: u64 = 0x2b7e_1516;
+const FIXED: u64 = 0x2b_7e15;
 /// An odd factor, and its inverse modulo 2^64.
 const FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
 const INVERSE: u64 = 0xf1de_83e1_9937_733d;
@@ -38,15 +39,16 @@ fn scramble(word: u64, factor: u64) -> u64 {
 
 impl Key {
     /// `None` if the device's key is too long, or the result would be `FI_KEY_NOTAVAIL`.
-    pub fn encode(device: u64, access: Access) -> Option<u64> {
-        let plain = FIXED << 34 | u64::from(pack(access)) << 32 | device;
+    pub fn encode(device: u64, access: Access, generation: u8) -> Option<u64> {
+        let plain =
+            FIXED << 42 | u64::from(generation) << 34 | u64::from(pack(access)) << 32 | device;
         Some(scramble(plain, FACTOR)).filter(|&key| device >> 32 == 0 && key != u64::MAX)
     }
 
     #[inline]
     pub fn decode(key: u64) -> Option<Self> {
         let plain = scramble(key, INVERSE);
-        (plain >> 34 == FIXED)
+        (plain >> 42 == FIXED)
             .then_some(Self { device: plain as u32, rights: (plain >> 32) as u8 & 3 })
     }
 
@@ -93,15 +95,15 @@ mod tests {
     #[test]
     fn a_key_gives_back_the_devices_key_for_its_rights_only() {
         for device in [0, 1, 0x1234_5678, u32::MAX.into()] {
-            let key = Key::decode(Key::encode(device, Access::REMOTE_READ).unwrap()).unwrap();
+            let key = Key::decode(Key::encode(device, Access::REMOTE_READ, 255).unwrap()).unwrap();
             assert_eq!((key.for_access(false), key.for_access(true)), (Some(device), None));
         }
-        assert_eq!(Key::encode(1 << 32, REMOTE), None);
+        assert_eq!(Key::encode(1 << 32, REMOTE, 0), None);
     }
 
     #[test]
     fn a_garbled_key_is_caught() {
-        for key in (0..2000).map(|device| Key::encode(device, REMOTE).unwrap()) {
+        for key in (0..2000).map(|device| Key::encode(device, REMOTE, 0).unwrap()) {
             let flipped = (0..64).map(|bit| key ^ 1 << bit);
             let near = (1..50).flat_map(|step| [key.wrapping_add(step), key.wrapping_sub(step)]);
             let others = [0, !key, key >> 32, key & 0xffff_ffff, key.swap_bytes()];

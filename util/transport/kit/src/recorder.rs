@@ -24,6 +24,8 @@ pub struct LinkRecord {
     pub fetched: Vec<(Ticket, Result<()>)>,
     /// The direct reads and writes that have ended.
     pub accessed: Vec<(Ticket, Result<()>)>,
+    /// Those of them that were interrupted.
+    pub interrupted: Vec<Ticket>,
     /// The last figure of unconfirmed bytes, on a link that has one. `Node` adds what it writes.
     pub unconfirmed: Option<usize>,
     /// Why it ended.
@@ -133,6 +135,7 @@ impl Recorder {
             closed: None,
             fetching: Vec::new(),
             accessed: Vec::new(),
+            interrupted: Vec::new(),
             accessing: Vec::new(),
             closing: false,
         });
@@ -228,6 +231,11 @@ impl Sink for Recorder {
         };
         link.accessing.swap_remove(index);
         link.accessed.push((ticket, outcome));
+    }
+
+    fn interrupted(&mut self, id: LinkId, ticket: Ticket, _stored: usize, cause: Error) {
+        self.live(id, "interrupted").interrupted.push(ticket);
+        self.accessed(id, ticket, Err(cause));
     }
 
     fn closed(&mut self, id: LinkId, cause: Error) {

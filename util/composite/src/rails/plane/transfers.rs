@@ -11,6 +11,9 @@
 //! A transfer ends only when no rail has a stripe of it. A write that was on a lost subflow may still
 //! be in the network, so it is *in doubt* until the peer says that its end of that subflow is gone.
 //! Only then is it made again, or reported. So nothing lands after a later write.
+//!
+//! A write that one rail has let in and another refuses has had its region closed. It is reported as
+//! interrupted, so that it is not streamed into a region that has the key next.
 
 use std::mem;
 
@@ -117,6 +120,10 @@ struct Job {
     stripes: usize,
     /// Whether one of them has found no way. The others are then given up.
     has_failed: bool,
+    /// Whether a stripe has found the region open.
+    has_begun: bool,
+    /// Whether one was refused.
+    was_refused: bool,
     /// The first failure on any rail, other than `ECANCELED`.
     error: Option<Error>,
 }
@@ -150,7 +157,8 @@ pub struct Transfers {
     in_doubt: Vec<(u64, Stripe)>,
     /// Whether the peer was asked about those since the last tick.
     has_asked: bool,
-    ended: Vec<(Kind, Ticket, Result<()>)>,
+    /// One without an outcome is a write whose region has closed under it.
+    ended: Vec<(Kind, Ticket, Option<Result<()>>)>,
     /// The rail that had the last stripe, and how many were posted.
     turn: usize,
     serial: u32,
@@ -188,6 +196,8 @@ impl Transfers {
             // One more keeps it from ending before all have started.
             stripes: len.div_ceil(stripe_len) + 1,
             has_failed: false,
+            has_begun: false,
+            was_refused: false,
             error: None,
         });
         let mut in_order = all.iter();
@@ -283,7 +293,7 @@ impl Transfers {
         };
         match start {
             Start::Declined => return Err(stripe),
-            Start::Done => self.count_off(stripe.job),
+            Start::Done => self.count_done(stripe.job),
             Start::UnderWay => {
                 self.under_way.insert(Posted { stripe, place, name, ticket });
                 self.payloads.extend(tag.map(|_| ((place, ticket), key)));
@@ -292,14 +302,40 @@ impl Transfers {
         Ok(())
     }
 
+    fn count_done(&mut self, job: usize) {
+        self.jobs[job].has_begun = true;
+        self.count_off(job);
+    }
+
     /// One of a transfer's stripes is done, or given up.
     fn count_off(&mut self, job: usize) {
         self.jobs[job].stripes -= 1;
         if self.jobs[job].stripes == 0 {
-            let Job { ticket, target, has_failed, error, .. } = self.jobs.remove(job);
+            let Job { ticket, writes, target, has_failed, has_begun, was_refused, error, .. } =
+                self.jobs.remove(job);
+            let is_cut_off = writes && has_failed && has_begun && was_refused;
             let no_way = || Errno::ECANCELED.because("no rail can carry it");
             let outcome = if has_failed { Err(error.unwrap_or_else(no_way)) } else { Ok(()) };
-            self.ended.push((target.kind(), ticket, outcome));
+            self.ended.push((target.kind(), ticket, (!is_cut_off).then_some(outcome)));
+        }
+    }
+
+    /// The key among those under way of the stripe that a rail's ticket names.
+    fn find(&self, place: Place, (kind, ticket): (Kind, Ticket)) -> Option<usize> {
+        let key = match kind {
+            Kind::Access => (ticket.0 & !(u32::MAX << KEY_BITS)) as usize,
+            Kind::Payload => *self.payloads.get(&(place, ticket))?,
+        };
+        let posted = self.under_way.get(key)?;
+        let is_named = (posted.place, posted.ticket) == (place, ticket)
+            && self.jobs[posted.stripe.job].target.kind() == kind;
+        is_named.then_some(key)
+    }
+
+    /// A rail is about to report the failure of a write's stripe that had found its region.
+    pub fn stripe_began(&mut self, place: Place, ticket: Ticket) {
+        if let Some(key) = self.find(place, (Kind::Access, ticket)) {
+            self.jobs[self.under_way[key].stripe.job].has_begun = true;
         }
     }
 
@@ -310,21 +346,18 @@ impl Transfers {
         (kind, ticket): (Kind, Ticket),
         outcome: Result<()>,
     ) {
-        let key = match kind {
-            Kind::Access => Some((ticket.0 & !(u32::MAX << KEY_BITS)) as usize),
-            Kind::Payload => self.payloads.remove(&(place, ticket)),
-        };
-        let is_named = |it: &Posted| {
-            (it.place, it.ticket) == (place, ticket)
-                && self.jobs[it.stripe.job].target.kind() == kind
-        };
-        let Some(key) = key.filter(|&key| self.under_way.get(key).is_some_and(is_named)) else {
-            return;
-        };
+        let Some(key) = self.find(place, (kind, ticket)) else { return };
+        if kind == Kind::Payload {
+            self.payloads.remove(&(place, ticket));
+        }
         let Posted { mut stripe, name, .. } = self.under_way.remove(key);
-        let Err(error) = outcome else { return self.count_off(stripe.job) };
+        let Err(error) = outcome else { return self.count_done(stripe.job) };
+        let job = &mut self.jobs[stripe.job];
+        job.was_refused |= matches!(error.errno(), Errno::EACCES | Errno::EKEYREJECTED);
+        // The rails deregister in turn, and a later one must not store the stripe again.
+        job.has_failed |= job.has_begun && error.errno() == Errno::EKEYREJECTED;
         if error.errno() != Errno::ECANCELED {
-            self.jobs[stripe.job].error.get_or_insert(error);
+            job.error.get_or_insert(error);
         }
         stripe.rails = stripe.rails.without(stripe.rail);
         self.take_back(name, stripe);
@@ -411,9 +444,10 @@ impl Transfers {
     #[inline]
     pub fn report(&mut self, link: LinkId, sink: &mut dyn Sink) {
         for (kind, ticket, outcome) in self.ended.drain(..) {
-            match kind {
-                Kind::Access => sink.accessed(link, ticket, outcome),
-                Kind::Payload => sink.fetched(link, ticket, outcome),
+            match (kind, outcome) {
+                (Kind::Access, Some(outcome)) => sink.accessed(link, ticket, outcome),
+                (Kind::Payload, Some(outcome)) => sink.fetched(link, ticket, outcome),
+                (_, None) => sink.interrupted(link, ticket, 0, Errno::EKEYREJECTED.into()),
             }
         }
     }

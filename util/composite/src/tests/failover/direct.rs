@@ -171,6 +171,19 @@ fn a_transfer_outlives_its_own_region_but_not_the_peers() {
 }
 
 #[test]
+fn a_write_whose_region_closes_is_left_to_the_stream_only_if_it_had_not_begun() {
+    for has_begun in [false, true] {
+        let mut scene = Scene::fresh(&[Plane::Immediate, Plane::Ordered]);
+        assert_eq!(scene.transfer(Way::Write, LONG, SECOND), Some(true));
+        scene.mover.regions[1].take_if(|_| !has_begun);
+        scene.mover.start(&mut scene.net, Way::Write, LONG);
+        scene.mover.regions[1] = None;
+        assert_eq!(scene.wait(SECOND), Some(false));
+        assert_eq!(scene.net.hosts[0].ledger.interrupted, usize::from(has_begun));
+    }
+}
+
+#[test]
 fn a_close_takes_the_stripes_back_from_rails_that_are_cut() {
     let mut scene = Scene::bonded();
     (0..2).for_each(|rail| scene.net.cut(rail));

@@ -25,6 +25,8 @@ pub struct Ledger {
     pub cause: Option<Error>,
     /// The direct transfers that have ended.
     pub ended: Vec<(Ticket, Result<()>)>,
+    /// How many of them were interrupted.
+    pub interrupted: usize,
     /// The length of the landings that it offers.
     room: Vec<u8>,
 }
@@ -68,6 +70,11 @@ impl Sink for Ledger {
         assert!(link == LINK && self.is_open, "a transfer ended on a link that is not open");
         assert!(self.ended.iter().all(|(other, _)| *other != ticket), "a transfer ended twice");
         self.ended.push((ticket, outcome));
+    }
+
+    fn interrupted(&mut self, link: LinkId, ticket: Ticket, _stored: usize, cause: Error) {
+        self.interrupted += 1;
+        self.accessed(link, ticket, Err(cause));
     }
 
     fn closed(&mut self, link: LinkId, cause: Error) {

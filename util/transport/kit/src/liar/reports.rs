@@ -216,6 +216,10 @@ impl Sink for Reports<'_> {
         self.sink.accessed(link, ticket, outcome);
     }
 
+    fn interrupted(&mut self, link: LinkId, ticket: Ticket, stored: usize, cause: Error) {
+        self.sink.interrupted(link, ticket, stored, cause);
+    }
+
     fn fetched(&mut self, link: LinkId, ticket: Ticket, outcome: Result<()>) {
         let Truth { fetches, ended, to_close, .. } = &mut *self.truth;
         let is_it = |it: &Fetch| (it.link, it.ticket, it.has_closed) == (link, ticket, false);

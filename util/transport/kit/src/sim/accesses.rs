@@ -119,7 +119,13 @@ impl Accesses {
             };
             is_waiting |= outcome.is_none();
             is_broken |= matches!(outcome, Some(Err(_)));
-            outcome.map(|outcome| sink.accessed(id, access.ticket, outcome)).is_none()
+            let report = |outcome: Result<()>| match outcome {
+                Err(_) if access.writes && access.copied > 0 => {
+                    sink.interrupted(id, access.ticket, access.copied, Errno::EKEYREJECTED.into());
+                }
+                outcome => sink.accessed(id, access.ticket, outcome),
+            };
+            outcome.map(report).is_none()
         });
         if !accesses.is_empty() {
             self.under_way.insert(key, accesses);
