@@ -2,12 +2,17 @@
 //! registration, unless the application lends one.
 
 mod coverage;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod hooks;
 mod imported;
+mod mappings;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod memhooks;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod patch;
 mod shared;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod system_call;
 mod userfaultfd;
 
 use std::ops::Range;

@@ -133,16 +133,76 @@ fn the_calls_inside_free_are_noticed() {
 }
 
 #[test]
-fn memhooks_notices_a_detached_segment() {
+fn calls_through_syscall_are_noticed() {
+    // SAFETY: every call is on mappings that the test made.
+    under(BOTH, || unsafe {
+        use libc::syscall;
+        let (at, other) = (map(0, MIB), map(0, MIB));
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        let rights = libc::PROT_READ | libc::PROT_WRITE;
+        let remap = |how: i32| syscall(libc::SYS_mmap, at, MIB, rights, flags | how, -1, 0_usize);
+        notices(at, MIB, || {
+            assert_eq!(syscall(libc::SYS_munmap, at, MIB), 0);
+            assert_eq!(remap(libc::MAP_FIXED_NOREPLACE) as usize, at);
+        });
+        notices(at, MIB, || assert_eq!(remap(libc::MAP_FIXED) as usize, at));
+        notices(at, MIB, || _ = syscall(libc::SYS_madvise, at, MIB, libc::MADV_DONTNEED));
+        let fixed = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        notices(at, MIB, || _ = syscall(libc::SYS_mremap, other, MIB, MIB, fixed, at));
+        let heap = (libc::sbrk(2 * MIB as isize) as usize).next_multiple_of(MIB);
+        notices(heap, MIB, || {
+            let top = libc::sbrk(0) as usize;
+            [heap, top].into_iter().for_each(|to| _ = syscall(libc::SYS_brk, to));
+        });
+    });
+}
+
+#[test]
+fn syscall_still_takes_six_arguments_and_sets_errno() {
+    // SAFETY: the file and its mapping are the test's own.
+    under(BOTH, || unsafe {
+        stamp_and_register(&Cache::with_limits(ROOMY), map(0, MIB), MIB);
+        let file = libc::syscall(libc::SYS_memfd_create, c"".as_ptr(), 0);
+        assert_eq!(libc::syscall(libc::SYS_pwrite64, file, c"x".as_ptr(), 1_usize, MIB), 1);
+        let (rights, sharing) = (libc::PROT_READ, libc::MAP_SHARED);
+        let at = libc::syscall(libc::SYS_mmap, 0_usize, 1_usize, rights, sharing, file, MIB);
+        assert_eq!(*(at as *const u8), b'x');
+        assert_eq!(libc::syscall(libc::SYS_close, -1), -1);
+        assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(libc::EBADF));
+    });
+}
+
+#[test]
+fn guard_pages_are_noticed() {
+    // SAFETY: every call is on a mapping that the test made.
+    under(BOTH, || unsafe {
+        use linux_raw_sys::general::{MADV_GUARD_INSTALL, MADV_GUARD_REMOVE};
+        let (at, [install, remove]) =
+            (map(0, MIB), [MADV_GUARD_INSTALL, MADV_GUARD_REMOVE].map(|it| it as i32));
+        if libc::madvise(at as _, MIB, remove) != 0 {
+            return eprintln!("skipped: this kernel has no guard pages");
+        }
+        let half = libc::iovec { iov_base: (at + MIB / 2) as _, iov_len: MIB / 2 };
+        let process = libc::syscall(libc::SYS_pidfd_open, libc::getpid(), 0);
+        let ways: [&dyn Fn() -> libc::c_long; 3] = [
+            &|| libc::madvise(half.iov_base, half.iov_len, install).into(),
+            &|| libc::syscall(libc::SYS_madvise, half.iov_base, half.iov_len, install),
+            &|| libc::syscall(libc::SYS_process_madvise, process, &half, 1_usize, install, 0),
+        ];
+        for way in ways {
+            notices(at, MIB, || assert!(way() >= 0 && libc::madvise(at as _, MIB, remove) == 0));
+        }
+    });
+}
+
+#[test]
+fn a_segment_is_not_kept() {
     // SAFETY: the segment is the test's own.
-    under(&["memhooks"], || unsafe {
+    under(BOTH, || unsafe {
         let id = libc::shmget(libc::IPC_PRIVATE, MIB, 0o600);
         let at = libc::shmat(id, ptr::null(), 0);
         libc::shmctl(id, libc::IPC_RMID, ptr::null_mut());
-        notices(at as usize, MIB, || {
-            assert_eq!(libc::shmdt(at), 0);
-            map(at as usize, MIB);
-        });
+        assert_uncached(at as usize);
     });
 }
 
@@ -191,6 +251,20 @@ fn what_follows_such_a_segment_does_not_pass_for_the_old_pages_once_it_is_watche
 }
 
 #[test]
+fn a_watched_mapping_that_grows_where_a_segment_was_does_not_pass_for_the_old_pages() {
+    // SAFETY: every call is on mappings that the test made.
+    under(BOTH, || unsafe {
+        let (cache, below) = (Cache::with_limits(ROOMY), map(0, 2 * MIB));
+        let at = below + MIB;
+        [below, at].into_iter().for_each(|at| stamp_and_register(&cache, at, MIB));
+        attach_over(at, MIB);
+        assert_eq!(libc::shmdt(at as _), 0);
+        assert_eq!(libc::mremap(below as _, MIB, 2 * MIB, 0) as usize, below);
+        stamp_and_register(&cache, at, MIB);
+    });
+}
+
+#[test]
 fn memory_in_several_mappings_is_kept() {
     under(BOTH, || {
         let (at, page) = (map(0, MIB), rustix::param::page_size());
@@ -203,7 +277,7 @@ fn memory_in_several_mappings_is_kept() {
 #[test]
 fn a_hole_in_shared_memory_leaves_no_stale_registration() {
     // SAFETY: the file and its mappings are the test's own.
-    under(&[""], || unsafe {
+    under(BOTH, || unsafe {
         for sharing in [libc::MAP_SHARED, libc::MAP_PRIVATE] {
             let (cache, file) = (Cache::with_limits(ROOMY), libc::memfd_create(c"".as_ptr(), 0));
             // Anonymous pages come first.
@@ -444,7 +518,7 @@ fn assert_uncached(at: usize) {
 #[test]
 fn memory_that_cannot_be_watched_is_not_kept() {
     let file = std::fs::File::open("/bin/sh").unwrap();
-    under(&["userfaultfd", "disabled"], || {
+    under(&["userfaultfd", "memhooks", "disabled"], || {
         match env::var("FI_MR_CACHE_MONITOR").unwrap().as_str() {
             "disabled" => assert_uncached(map(0, MIB)),
             // SAFETY: a new mapping.

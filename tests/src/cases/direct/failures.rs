@@ -213,7 +213,11 @@ fn a_write_reaches_one_region_with_its_key(job: &Job) {
                 job.tell(1, &errors.iter().map(|it| it.is_none().into()).collect::<Vec<_>>());
             } else {
                 let shows = || (buffers[0].read(0..8) != blank[..8]).then_some(());
-                if node.is_absent { job.until("write", shows) } else { node.until("write", shows) }
+                if node.is_absent {
+                    job.until("write", shows)
+                } else {
+                    node.until("write", shows)
+                }
                 drop(region);
                 region = open(&buffers[1]);
                 for (slot, has_succeeded) in node.hear(0).into_iter().enumerate() {

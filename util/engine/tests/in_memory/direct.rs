@@ -90,7 +90,7 @@ fn a_write_that_has_begun_in_a_region_does_not_reach_the_next_with_its_key() {
         for context in 1..20 {
             let (old, new) = ((context + 1) % 2, context % 2);
             plain_access(&pair.peers[0], true, &mut out, 0, context);
-            while memory[old][0] == 0 {
+            while std::hint::black_box(&memory[old])[0] == 0 {
                 pair.poll();
             }
             drop(region);

@@ -29,6 +29,19 @@ impl Patch {
     }
 }
 
+/// The length of the landing mark that code starts with. With branch protection on, it has to stay.
+fn landing_len(code: &[u8]) -> usize {
+    if code.starts_with(&arch::LANDING) { arch::LANDING.len() } else { 0 }
+}
+
+/// # Safety
+/// It is a function.
+pub(super) unsafe fn is_hooked(function: NonNull<u8>) -> bool {
+    // SAFETY: a function takes at least sixteen bytes with its padding.
+    let code = unsafe { function.cast::<[u8; 16]>().read() };
+    arch::is_jump(&code[landing_len(&code)..])
+}
+
 /// Makes each function jump to its replacement, or none if one of them is patched already.
 ///
 /// # Safety
@@ -44,8 +57,7 @@ pub(super) unsafe fn redirect(functions: &[(&CStr, NonNull<u8>, *const ())]) -> 
             (stub as *mut [u8; STUB]).write(arch::long_jump(replacement.addr()));
             function.cast::<[u8; 16]>().read()
         };
-        // With branch protection on, the landing mark has to stay first.
-        let skip = if code.starts_with(&arch::LANDING) { arch::LANDING.len() } else { 0 };
+        let skip = landing_len(&code);
         if arch::is_jump(&code[skip..]) {
             return Err(Errno::EBUSY.because(format!("another library has hooked {name:?}")));
         }

@@ -6,6 +6,8 @@
 //!
 //! Some calls replace a mapping and report nothing: `shmat` with `SHM_REMAP`, `shmdt` and
 //! `remap_file_pages`. No new mapping is registered, so each hit asks whether its own still is.
+//! That is blind to guard pages, and to a watched mapping that has grown over a segment's place, so
+//! the calls that lead to those are hooked as well.
 
 mod descriptor;
 
@@ -13,13 +15,14 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Mutex, mpsc};
-use std::{fs, thread};
+use std::thread;
 
 use weft_api::{Errno, Result};
 
 use self::descriptor::{Descriptor, Probe};
 use super::Monitor;
 use super::coverage::Coverage;
+use super::mappings::{is_a_file, refuse_files};
 use crate::{invalidate, lock, pages_of};
 
 /// How often a probe yields to a change in another thread. More would cost as much as registering.
@@ -59,27 +62,13 @@ pub(super) fn start() -> Result<&'static dyn Monitor> {
         })
     })?;
     _ = has_started.recv();
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    if let Err(error) = super::hooks::hook_unreported() {
+        tracing::info!("the memory monitor will not see guard pages being installed: {error}");
+    }
     // SAFETY: the handler only stores to atomics.
     unsafe { libc::pthread_atfork(None, None, Some(forget_reader)) };
     Ok(monitor)
-}
-
-/// Whether some of the pages are a file's. Private huge pages have one that nobody can open.
-fn hold_a_file(pages: &Range<usize>) -> Result<bool> {
-    let overlaps = |line: &str| {
-        let mut ends = line.split(['-', ' ']).map_while(|end| usize::from_str_radix(end, 16).ok());
-        ends.next() < Some(pages.end) && ends.next() > Some(pages.start)
-    };
-    let is_file = |line: &str| {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        match fields[..] {
-            [_, rights, _, _, _, "/anon_hugepage", "(deleted)"] => !rights.ends_with('p'),
-            [_, _, _, _, _, name, ..] => !name.starts_with('['),
-            _ => false,
-        }
-    };
-    let maps = fs::read("/proc/self/maps")?;
-    Ok(String::from_utf8_lossy(&maps).lines().any(|line| overlaps(line) && is_file(line)))
 }
 
 /// A forked child has no reader, to report or to lower the flag.
@@ -147,12 +136,11 @@ impl Monitor for Userfaultfd {
         let has_huge_pages = self.descriptor.register(&pages)?;
         watched.add(pages.clone());
         drop(watched);
-        // Any process can truncate a file or punch a hole in it, and nobody is told.
         if self.confirm(pages.clone()) == Some(false)
-            || has_huge_pages && hold_a_file(&pages).unwrap_or(true)
+            || has_huge_pages && refuse_files(&pages).is_err()
         {
             self.unwatch(pages);
-            return Err(Errno::EOPNOTSUPP.because("it is shared, or a file's"));
+            return Err(is_a_file());
         }
         Ok(())
     }
