@@ -1,6 +1,8 @@
 /* What a request does when it reaches its target, and each way in which it fails there. */
 #include "device.h"
 
+enum { NEIGHBOURS = 4 };
+
 static struct adapter *adapter_of(const struct pair *pair)
 {
 	return pair->object.context->adapter;
@@ -131,7 +133,7 @@ static int deliver_message(const struct request *request, struct pair *to)
 	return DONE;
 }
 
-/* One piece of a read or a write. They begin anywhere, so the last byte need not be the last to land. */
+/* One piece of a read or a write. Neighbours change places, so the last byte need not be the last to land. */
 static int move_piece(struct request *request, struct pair *to)
 {
 	const struct send_entry *entry = &request->entry;
@@ -150,7 +152,9 @@ static int move_piece(struct request *request, struct pair *to)
 		return NOT_READY;
 
 	uint32_t pieces = request->len ? (request->len + WIRE_LEN - 1) / WIRE_LEN : 1;
-	uint32_t offset = (request->first_piece + request->pieces_moved) % pieces * WIRE_LEN;
+	uint32_t group = request->pieces_moved / NEIGHBOURS * NEIGHBOURS;
+	uint32_t members = pieces - group < NEIGHBOURS ? pieces - group : NEIGHBOURS;
+	uint32_t offset = (group + (request->pieces_moved + request->rotation) % members) * WIRE_LEN;
 	uint32_t len = request->len - offset < WIRE_LEN ? request->len - offset : WIRE_LEN;
 
 	wire_put(writes ? local : remote, (writes ? entry->local : entry->remote).address + offset, len);

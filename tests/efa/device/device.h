@@ -223,7 +223,7 @@ struct request {
 	struct send_entry entry;
 	unsigned __int128 due; /* a time, and below it the order among equals */
 	uint64_t path_serial, unanswered_since;
-	uint32_t len, pieces_moved, first_piece, bounces;
+	uint32_t len, pieces_moved, rotation, bounces;
 	bool is_answered;
 	enum status status;
 };

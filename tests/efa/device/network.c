@@ -9,6 +9,8 @@
 
 #define FIRST_RNR_PAUSE (100 * MICROSECOND)
 #define SILENCE_PAUSE (10 * MILLISECOND)
+/* Longer than a piece takes to copy, so that ranks on this processor run during a long transfer. */
+#define PIECE_PAUSE (500 * MICROSECOND)
 enum { RNR_DOUBLINGS = 6, STEPS_PER_TURN = 64 };
 
 static struct request **heap;
@@ -98,7 +100,7 @@ void network_submit(struct pair *from, const struct send_entry *entry, uint64_t 
 		free(request);
 		return;
 	}
-	request->first_piece = settings.seed ? random() : 0;
+	request->rotation = settings.seed ? random() : 0;
 	schedule(request, now + lateness());
 }
 
@@ -133,7 +135,7 @@ static bool step(struct request *request, uint64_t now)
 		request->is_answered = true;
 		request->status = outcome;
 	}
-	schedule(request, now + lateness());
+	schedule(request, now + (outcome == UNFINISHED ? PIECE_PAUSE : 0) + lateness());
 	return true;
 }
 
