@@ -1,4 +1,4 @@
-# make test-rdma  test verbs and efa on the host's RDMA device, or on Soft-RoCE in a virtual machine
+# make test-rdma  test verbs on the host's RDMA device, or on Soft-RoCE in a virtual machine
 # make test-rdma-all  the same at full length, which under emulation takes many minutes
 # make test-rdma-hosts  cut and reset the links of verbs;ofi_rxm, between Soft-RoCE devices in a virtual machine
 # make test-iwarp SIW=PATH  test verbs on iWARP in a virtual machine; docs/providers/verbs.md says what PATH is
@@ -49,7 +49,7 @@ lint: lint-rdma
 lint-rdma: rdma-packages
 	$(WITH_RDMA_SYS) clippy $(DEVICE_TESTS) -- --deny warnings
 
-test-rdma: $(STAGE)/lib/libfabric.so.1 $(addprefix $(STAGE)/rdma/,libefa.so.1 libmlx5.so.1 peer-memory.so late-flush.so mpi work) \
+test-rdma: $(STAGE)/lib/libfabric.so.1 $(addprefix $(STAGE)/rdma/,libmlx5.so.1 peer-memory.so late-flush.so mpi work) \
 		$(if $(filter device crowd,$(RDMA_CHECKS)),$(STAGE)/rdma/device)
 	tests/rdma/run $(STAGE) $(BUILT)/conformance $(RDMA_CHECKS)
 

@@ -139,10 +139,15 @@ static void wr_set_ud_addr(struct ibv_qp_ex *pair, struct ibv_ah *path, uint32_t
 	efa_driver.wr_set_ud_addr(pair, path, number, key);
 }
 
-/* The stand-in for libefa calls this, and then fills the pair's table. */
-struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *pair)
+/* Private to rdma-core. libefa calls it, and then fills the pair's table. */
+int ibv_cmd_create_qp_ex(struct ibv_context *context, struct ibv_qp_ex *pair, struct ibv_qp_init_attr_ex *attr,
+			 void *command, size_t command_len, void *response, size_t response_len)
 {
-	return efa_pair = ((typeof(&ibv_qp_to_qp_ex))dlsym(RTLD_NEXT, __func__))(pair);
+	typeof(ibv_cmd_create_qp_ex) *real = dlsym(RTLD_NEXT, __func__);
+
+	if (attr->qp_type == IBV_QPT_DRIVER)
+		efa_pair = pair;
+	return real(context, pair, attr, command, command_len, response, response_len);
 }
 
 /* Private to rdma-core, so no installed header has it. Each driver registers through it. */

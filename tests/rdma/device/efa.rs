@@ -1,6 +1,6 @@
 //! efa's options, and its use of the device's reads and writes.
 
-use std::ffi::{c_int, c_ulong};
+use std::env;
 use std::mem::MaybeUninit;
 
 use weft_api::{
@@ -9,7 +9,8 @@ use weft_api::{
 };
 use weft_transport_kit::Contract;
 
-use crate::harness::{End, Site, for_each, stand_in};
+use crate::emulator::Emulator;
+use crate::harness::{End, Site, for_each};
 
 const EMULATED_READ: EndpointOption = EndpointOption((-(0xEFA << 16) + 1) as u32);
 const EMULATED_WRITE: EndpointOption = EndpointOption(EMULATED_READ.0 + 1);
@@ -44,18 +45,11 @@ fn exchange(site: &Site, sender: &End, (receiver, peer): (&End, PeerId), len: us
     assert!(room.bytes() == payload.bytes());
 }
 
-/// Gives how many bytes the device has read and written in this process.
-fn meter() -> Option<impl Fn() -> usize> {
-    // SAFETY: that is its type.
-    let moved: extern "C" fn() -> c_ulong = unsafe { stand_in(c"efa_stand_in_bytes_moved") }?;
-    Some(move || moved() as usize)
-}
-
 #[test]
 fn a_long_message_is_read_by_the_device_unless_that_is_turned_off() {
-    let Some(moved) = meter() else { return };
+    let Some(emulator) = Emulator::find() else { return };
     for_each("FI_EFA_USE_DEVICE_RDMA", &["1", "0"], |setting| {
-        let (site, is_used) = (site(), setting == "1");
+        let (site, moved, is_used) = (site(), emulator.meter(), setting == "1");
         let idle = site.end(&site.info).endpoint;
         assert_eq!(idle.option(USE_DEVICE_RDMA), Ok(is_used.into()));
         assert_eq!(idle.option(EMULATED_READ), Ok((!is_used).into()));
@@ -71,9 +65,10 @@ fn a_long_message_is_read_by_the_device_unless_that_is_turned_off() {
 
 #[test]
 fn the_device_reads_and_writes_as_far_as_it_can() {
-    let Some(moved) = meter() else { return };
-    for_each("EFA_STAND_IN_WRITES", &["1", "0"], |setting| {
-        let (site, can_write) = (site(), setting == "1");
+    let Some(emulator) = Emulator::find() else { return };
+    for_each("WEFT_TEST_UNUSED", &["once"], |_| {
+        let (site, moved) = (site(), emulator.meter());
+        let can_write = !env::var("EFA_WITHOUT").unwrap().contains("write");
         assert!(site.info.domain.mr_mode.contains(MrMode::PROV_KEY | MrMode::VIRT_ADDR));
         let [(initiator, _), (_target, peer)] = linked(&site);
         assert_eq!(initiator.endpoint.option(EMULATED_WRITE), Ok((!can_write).into()));
@@ -98,9 +93,9 @@ fn the_device_reads_and_writes_as_far_as_it_can() {
 
 #[test]
 fn a_write_of_several_requests_lands_whole_or_not_at_all() {
-    let Some(moved) = meter() else { return };
+    let Some(emulator) = Emulator::find() else { return };
     for_each("WEFT_TEST_UNUSED", &["once"], |_| {
-        let site = site();
+        let (site, moved) = (site(), emulator.meter());
         let [(initiator, _), (_target, peer)] = linked(&site);
         let (payload, target) =
             (site.buffer(4 * LEN, 7, Access::WRITE), site.buffer(4 * LEN, 0, REMOTE));
@@ -118,21 +113,16 @@ fn a_write_of_several_requests_lands_whole_or_not_at_all() {
 
 #[test]
 fn a_silent_peer_holds_up_no_other() {
-    // SAFETY: those are their types.
-    let (Some(moved), Some(silence), Some(give_up)) = (unsafe {
-        let silence = stand_in::<extern "C" fn(u32)>(c"efa_stand_in_silence");
-        (meter(), silence, stand_in::<extern "C" fn() -> c_int>(c"efa_stand_in_give_up"))
-    }) else {
-        return;
-    };
+    let Some(emulator) = Emulator::find() else { return };
     for_each("WEFT_TEST_UNUSED", &["once"], |_| {
         const COUNT: usize = 600;
-        let site = site();
+        let (site, moved) = (site(), emulator.meter());
         let [(initiator, _), (silent, to_silent), (other, to_other)] = linked(&site);
         let payload = site.buffer(64, 7, Access::WRITE | Access::SEND);
         let [late, prompt] = [(); 2].map(|()| site.buffer(64, 0, REMOTE));
         let address = silent.endpoint.address().unwrap();
-        silence(u16::from_ne_bytes([address[16], address[17]]).into());
+        emulator.set("emulator/timeout_ms", 60_000);
+        emulator.set("emulator/silent_pair", u16::from_ne_bytes([address[16], address[17]]));
 
         // Each is more than the send queue holds.
         for _ in 0..COUNT {
@@ -146,13 +136,15 @@ fn a_silent_peer_holds_up_no_other() {
         exchange(&site, &initiator, (&other, to_other), LEN);
         assert_eq!((moved(), late.bytes()), (COUNT * 64 + LEN, vec![0; 64]));
 
-        assert!(give_up() > 0);
+        assert!(emulator.get("emulator/outstanding") > 0);
+        emulator.set("emulator/timeout_ms", 0);
         // Only the answers may have been lost, so the writes fail and are not repeated.
         for _ in 0..2 * COUNT {
             let error = initiator.completion().unwrap_err();
             assert!(error.to_string().contains("may have landed"), "{error}");
         }
         assert_eq!(late.bytes(), [0; 64]);
+        emulator.set("emulator/silent_pair", -1);
         payload.start_write(&initiator, to_silent, late.remote()).unwrap();
         // The new link also tells of the gap.
         assert!((0..3).any(|_| initiator.completion().is_ok()));
@@ -162,6 +154,7 @@ fn a_silent_peer_holds_up_no_other() {
 
 #[test]
 fn the_contract_holds() {
+    let Some(_) = Emulator::find() else { return };
     let info = site().info;
     let network = weft_efa::network(&info).unwrap();
     Contract::new(|| network.open(&info).unwrap())

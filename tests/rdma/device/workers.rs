@@ -8,7 +8,8 @@ use weft_api::{
     Token,
 };
 
-use crate::harness::{End, Site, for_each, next_event, stand_in};
+use crate::emulator::Emulator;
+use crate::harness::{End, Site, for_each, next_event};
 
 fn rxm() -> Site {
     let providers = [weft_verbs::provider(), weft_rxm::provider()];
@@ -16,8 +17,7 @@ fn rxm() -> Site {
 }
 
 fn efa() -> Option<Site> {
-    // SAFETY: it is not called.
-    unsafe { stand_in::<usize>(c"efa_stand_in_bytes_moved") }?;
+    Emulator::find()?;
     Some(Site::open(weft_efa::provider(), EndpointType::RDM).unwrap())
 }
 
@@ -103,7 +103,6 @@ fn a_domain_has_128_endpoints_on_rxm() {
 }
 
 #[test]
-#[ignore = "slow under emulation; the check `crowd` runs it"]
 fn a_domain_has_128_endpoints_on_efa() {
     efa().iter().for_each(many_endpoints_work);
 }
