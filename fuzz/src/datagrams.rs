@@ -7,13 +7,13 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use arbitrary::Unstructured;
-use weft_api::{AddressFormat, Error, OpaqueAddressing, Result};
+use weft_api::{AddressFormat, Errno, Error, OpaqueAddressing, Result};
 use weft_auth::Key;
 use weft_reliable::{
     Arrival, Config, Datagrams, Delivery, Outlet, PeerTimeout, Policy, Provider, Receipt,
     ReliableTransport, Route,
 };
-use weft_transport::{LinkId, Sink, Ticket, Transport};
+use weft_transport::{LinkId, SharedBytes, Sink, Ticket, Transport};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -22,9 +22,11 @@ struct Wire {
     elapsed: Duration,
     longest: usize,
     drawn: u8,
+    is_reliable: bool,
     sent: VecDeque<(Vec<u8>, Option<Receipt>)>,
     arrived: Vec<Vec<u8>>,
     bounced: Option<Receipt>,
+    delivered: Vec<Receipt>,
     unreachable: Option<Vec<u8>>,
 }
 
@@ -40,6 +42,12 @@ impl Outlet for Wire {
         assert!(datagram.len() <= self.longest);
         self.sent.push_back((datagram, receipt));
         true
+    }
+
+    fn transmit(&mut self, to: Route, parts: [SharedBytes<'_>; 3], receipt: Receipt, more: bool) -> bool {
+        let mut datagram = Vec::new();
+        parts.iter().for_each(|part| part.append_to(&mut datagram));
+        self.send(to, [&datagram, &[], &[]], Some(receipt), more)
     }
 
     fn entropy(&mut self) -> Result<[u8; 16]> {
@@ -61,6 +69,12 @@ impl Datagrams for Wire {
     fn poll(&mut self, mut each: impl FnMut(&mut dyn Outlet, Arrival<'_>)) -> bool {
         if let Some(receipt) = self.bounced.take() {
             each(self, Arrival::Bounced(receipt));
+            if self.is_reliable {
+                each(self, Arrival::Failed(receipt, &Errno::EHOSTUNREACH.into()));
+            }
+        }
+        for receipt in std::mem::take(&mut self.delivered) {
+            each(self, Arrival::Delivered(receipt));
         }
         for datagram in std::mem::take(&mut self.arrived) {
             each(self, Arrival::Datagram(&datagram, None));
@@ -149,7 +163,7 @@ impl Side {
             policy: Policy { provider: Provider::Rxd, timeout: PeerTimeout(Some(TIMEOUT)) },
             key: (options >> 5 == 7).then(|| Key::new(b"secret")),
         };
-        let wire = Wire { longest: config.datagram, drawn: number << 7, ..Wire::default() };
+        let wire = Wire { longest: config.datagram, drawn: number << 7, is_reliable: options & 1 != 0, ..Wire::default() };
         Self { transport: ReliableTransport::new(wire, config).unwrap(), links: Links::default() }
     }
 
@@ -159,8 +173,9 @@ impl Side {
     }
 
     fn pass_all(&mut self, to: &mut Self) {
-        let sent = self.transport.below().sent.drain(..);
-        to.transport.below().arrived.extend(sent.map(|(datagram, _)| datagram));
+        let Wire { sent, delivered, .. } = self.transport.below();
+        delivered.extend(sent.iter().filter_map(|(_, receipt)| *receipt));
+        to.transport.below().arrived.extend(sent.drain(..).map(|(datagram, _)| datagram));
         to.transport.progress(&mut to.links);
     }
 }

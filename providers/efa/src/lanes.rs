@@ -21,6 +21,8 @@ const DEPTH: usize = 32;
 struct Lane {
     transfers: Transfers,
     is_busy: bool,
+    /// Whether a payload has been read, and counts only once its sender has renewed the lease.
+    awaits_lease: bool,
 }
 
 /// The links' endpoint must be closed before this is dropped.
@@ -38,7 +40,7 @@ impl Lanes {
     /// For a send queue of that many places.
     pub fn new(registrar: Arc<Registrar>, places: usize) -> Self {
         let reserve = places / 4;
-        let depth = reserve.clamp(1, DEPTH);
+        let depth = (places / 4).clamp(1, DEPTH);
         let pipeline = Pipeline { depth, piece: usize::MAX, is_ordered: false };
         Self { all: HashMap::new(), busy: VecDeque::new(), pipeline, reserve, registrar }
     }
@@ -55,12 +57,14 @@ impl Lanes {
         transfer: Transfer<'_>,
     ) -> Start {
         let Some(route) = links.route(link) else { return Start::Declined };
-        if matches!(transfer.remote, Remote::Payload(_)) && !links.is_surely_alive(link) {
-            return Start::Declined;
+        if matches!(transfer.remote, Remote::Payload(_)) {
+            // An old lease is renewed while the device reads.
+            links.rely_on_lease(link);
         }
         let lane = self.all.entry(link).or_insert_with(|| Lane {
             transfers: Transfers::new(self.registrar.clone(), self.pipeline, link.0),
             is_busy: false,
+            awaits_lease: false,
         });
         let to = Destination { link, peer: PeerId(route.0) };
         // SAFETY: the caller's promise.
@@ -109,15 +113,19 @@ impl Lanes {
         }
         self.post(links);
         self.busy.retain(|&link| {
-            let Some(Lane { transfers, is_busy }) = self.all.get_mut(&link) else { return false };
+            let Some(Lane { transfers, is_busy, awaits_lease }) = self.all.get_mut(&link) else {
+                return false;
+            };
             // A sender that has given up has its buffer back, and no key can be taken from us.
-            if transfers.has_fetched() && !links.is_surely_alive(link) {
+            let lease = if transfers.has_fetched() { links.rely_on_lease(link) } else { Some(true) };
+            if lease.is_none() {
                 transfers.doubt_payloads(&Errno::ECANCELED.because("its sender may have given up"));
             }
+            *awaits_lease = lease == Some(false);
             while let Some(doubt) = transfers.take_doubt() {
                 links.fail(link, doubt.verdict());
             }
-            transfers.report(sink, payloads);
+            transfers.report(sink, payloads && !*awaits_lease);
             *is_busy = !transfers.is_idle() || transfers.has_ended();
             if !*is_busy {
                 links.hold(link, false);
@@ -128,7 +136,7 @@ impl Lanes {
 
     /// Whether a transfer has ended that no completion will announce any more.
     pub fn has_news(&self) -> bool {
-        self.busy.iter().any(|link| self.all[link].transfers.has_ended())
+        self.busy.iter().map(|link| &self.all[link]).any(|it| it.transfers.has_ended() && !it.awaits_lease)
     }
 
     /// Frees the lane of a link that has closed.

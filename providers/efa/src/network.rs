@@ -27,7 +27,7 @@ struct EfaNetwork {
 impl TransportFabric for Reliable {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
         let adapter = self.0.clone();
-        let datagrams = offers::datagrams(&adapter, &Info::default());
+        let datagrams = offers::below_the_engine(&adapter, info);
         let mut lower = datagrams.clone();
         (lower.domain.threading, lower.domain.progress) = (Threading::SAFE, Progress::MANUAL);
         // No offer has these, since a read or a write may be longer than a datagram.
@@ -50,7 +50,7 @@ impl Network for EfaNetwork {
     }
 
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
-        let below = DatagramEndpoint::open_in(&self.domain, &self.datagrams)?;
+        let below = DatagramEndpoint::open_in(&self.domain, &self.datagrams, Delivery::Unordered)?;
         let kind = (Provider::Efa, Delivery::Unordered);
         let links = weft_reliable::open(below, info, self.addressing(), kind)?;
         let can_write = self.adapter.rma().contains(Access::WRITE);

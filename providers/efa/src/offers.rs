@@ -14,6 +14,9 @@ use crate::settings;
 /// The fabric whose endpoints are bare queue pairs.
 pub const DIRECT: &str = "efa-direct";
 
+/// The receives that the engine keeps posted. Each pins a buffer of the MTU.
+const ENGINE_RECEIVES: usize = 2048;
+
 pub fn all(query: &Query<'_>) -> Result<Vec<Info>> {
     let mut adapters = Adapter::all(query.flags.contains(QueryFlags::RESCAN))?;
     if query.node.is_some() && !query.flags.contains(QueryFlags::SOURCE) {
@@ -72,8 +75,19 @@ fn bare(adapter: &Adapter, kind: EndpointType, hints: &Info, suffix: &str) -> In
     place(info, adapter, suffix)
 }
 
-pub fn datagrams(adapter: &Adapter, hints: &Info) -> Info {
+fn datagrams(adapter: &Adapter, hints: &Info) -> Info {
     bare(adapter, EndpointType::DGRAM, hints, "dgrm")
+}
+
+/// The queue pair under an endpoint of the fabric `efa`.
+pub fn below_the_engine(adapter: &Adapter, upper: &Info) -> Info {
+    let mut info = bare(adapter, EndpointType::RDM, &Info::default(), "rdm");
+    info.fabric.name = Some(DIRECT.to_owned());
+    // Immediate data then waits for a receive, and cannot overrun the completion queue.
+    info.mode = Mode::RX_CQ_DATA;
+    info.rx.size = info.rx.size.min(settings::RX_SIZE.given().unwrap_or(ENGINE_RECEIVES));
+    info.tx.tclass = upper.tx.tclass.max(upper.domain.tclass);
+    info
 }
 
 fn direct(adapter: &Adapter, query: &Query<'_>) -> Info {

@@ -10,7 +10,7 @@ pub static TX_SIZE: Setting<usize> =
         .within(1, 1 << 24);
 
 pub static RX_SIZE: Setting<usize> =
-    Setting::new("FI_EFA_RX_SIZE", "8192", "The depth of each queue pair's receive queue.")
+    Setting::new("FI_EFA_RX_SIZE", "8192", "The depth of each queue pair's receive queue. Unless it is set, the fabric efa uses 2048.")
         .within(1, 1 << 24);
 
 pub static USE_DEVICE_RDMA: Setting<bool> = Setting::new(

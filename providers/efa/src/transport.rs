@@ -119,6 +119,7 @@ impl RemoteMemory for EfaTransport {
         grant: &mut [u8; GRANT_LIMIT],
     ) -> Option<usize> {
         let plane = self.plane.as_mut().filter(|plane| plane.is_used)?;
+        self.links.note_offer(link);
         // SAFETY: the caller's promise.
         unsafe { plane.exposed.offer(link, ticket, payload, grant) }
     }

@@ -29,7 +29,7 @@ pub use endpoint::{BareEndpoint, LowerEndpoint};
 pub use plane::{Destination, Doubt, Exposed, Pipeline, Registrar, Transfers};
 pub use pool::{Returned, SlotPool};
 pub use queue::{Completed, Fault, LowerQueue, Report};
-pub use receive::ReceiveSlots;
+pub use receive::{Filled, Loan, ReceiveSlots};
 pub use transmit::TransmitSlots;
 
 /// How addresses of this format are written. `len` is asked only if they are not socket addresses.

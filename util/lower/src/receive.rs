@@ -2,10 +2,16 @@
 //!
 //! ```text
 //! Idle --post--> Posted --complete--> Filled --recycle--> Idle
+//!                                       '--lend--> Lent --drop--> Idle
 //! ```
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use weft_api::{Buffers, Flags, Message, PeerId, Result};
 
+use crate::arena::Arena;
 use crate::endpoint::Share;
 use crate::{Completed, Report};
 
@@ -15,6 +21,68 @@ enum State {
     Posted,
     /// Its receive has ended, with this many bytes.
     Filled(usize),
+    Lent,
+}
+
+/// The slots whose loans have been dropped.
+type Returns = Arc<Mutex<Vec<usize>>>;
+
+/// A slot that has received, while it is being consumed.
+pub struct Filled<'a> {
+    slots: &'a ReceiveSlots,
+    slot: usize,
+    len: usize,
+    is_lent: Cell<bool>,
+}
+
+impl Filled<'_> {
+    /// What it has received.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the provider has given the slot back, and nothing posts it while this lives.
+        unsafe { &*self.slots.share.arena.payload(self.slot, self.len) }
+    }
+
+    /// Keeps the bytes where they are. Half of the slots are never lent, so that whatever a
+    /// borrower waits for can arrive.
+    pub fn lend(&self) -> Option<Loan> {
+        let ReceiveSlots { share, states, lent, returns, .. } = self.slots;
+        (*lent < states.len() / 2 && !self.is_lent.replace(true)).then(|| Loan {
+            arena: share.arena.clone(),
+            returns: returns.clone(),
+            slot: self.slot,
+            len: self.len,
+        })
+    }
+}
+
+/// A slot's bytes. It is posted again once this is dropped.
+pub struct Loan {
+    arena: Arc<Arena>,
+    returns: Returns,
+    slot: usize,
+    len: usize,
+}
+
+impl Loan {
+    /// What the slot has received.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: a lent slot is not posted, and the loan keeps its memory.
+        unsafe { &*self.arena.payload(self.slot, self.len) }
+    }
+}
+
+impl fmt::Debug for Loan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes in slot {}", self.len, self.slot)
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.returns.lock().unwrap_or_else(PoisonError::into_inner).push(self.slot);
+    }
 }
 
 /// The receiving half of an endpoint. Slots are numbered from zero.
@@ -22,12 +90,15 @@ pub struct ReceiveSlots {
     share: Share,
     states: Box<[State]>,
     idle: Vec<usize>,
+    lent: usize,
+    returns: Returns,
 }
 
 impl ReceiveSlots {
     pub(crate) fn new(share: Share) -> Self {
         let count = share.arena.layout().receives;
-        Self { share, states: vec![State::Idle; count].into(), idle: (0..count).rev().collect() }
+        let (states, idle) = (vec![State::Idle; count].into(), (0..count).rev().collect());
+        Self { share, states, idle, lent: 0, returns: Returns::default() }
     }
 
     pub(crate) fn release_endpoint(&mut self) {
@@ -37,6 +108,12 @@ impl ReceiveSlots {
     /// Posts the idle slots, and names each to `posted`. Those left after an error stay idle.
     #[inline]
     pub fn post(&mut self, mut posted: impl FnMut(usize)) -> Result<()> {
+        if self.lent > 0 {
+            for slot in self.returns.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+                (self.states[slot], self.lent) = (State::Idle, self.lent - 1);
+                self.idle.push(slot);
+            }
+        }
         let arena = &*self.share.arena;
         while let Some(&slot) = self.idle.last() {
             let segments = [arena.segment(slot, arena.layout().capacity)];
@@ -71,6 +148,21 @@ impl ReceiveSlots {
         let State::Filled(len) = self.states[slot] else { return None };
         // SAFETY: the provider has given the slot back, and posting it again takes `&mut self`.
         Some(unsafe { &*self.share.arena.payload(slot, len) })
+    }
+
+    /// Shows what a slot has received, and then recycles it unless it was lent.
+    #[inline]
+    pub fn consume(&mut self, slot: usize, take: impl FnOnce(&Filled<'_>)) {
+        let state = std::mem::replace(&mut self.states[slot], State::Lent);
+        let State::Filled(len) = state else { panic!("a slot was consumed while {state:?}") };
+        let filled = Filled { slots: self, slot, len, is_lent: Cell::new(false) };
+        take(&filled);
+        if filled.is_lent.get() {
+            self.lent += 1;
+        } else {
+            self.states[slot] = State::Idle;
+            self.idle.push(slot);
+        }
     }
 
     /// Discards what a slot has received. The next [`post`](Self::post) uses it again.

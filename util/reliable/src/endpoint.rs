@@ -13,11 +13,11 @@ use weft_lower::{
     Bindings, Completed, Layout, LowerDomain, LowerEndpoint, LowerQueue, ReceiveSlots,
 };
 
-use crate::outlet::{BATCH, EndpointOutlet};
-use crate::protocol::{Outlet, may_need_source};
+use crate::bad_news::BadNews;
+use crate::outlet::{BATCH, EndpointOutlet, Fate};
+use crate::protocol::{Delivery, Outlet, may_need_source};
 use crate::sleep_set::SleepSet;
 use crate::transport::{Arrival, Datagrams};
-use crate::unreachable::HeldQuotes;
 
 /// The memory for slots in each direction, where a datagram that finds none is dropped.
 const SLOT_MEMORY: usize = 2 << 20;
@@ -29,6 +29,9 @@ const BUFFERED_SLOT_MEMORY: usize = 256 << 10;
 /// longer than the system calls that end a watch and begin the next.
 const POLLS_WHILE_WATCHED: u32 = 1024;
 
+/// How long a closing endpoint waits for its device.
+const LAST_WORDS: Duration = Duration::from_millis(50);
+
 /// One endpoint of the provider below.
 pub struct DatagramEndpoint {
     receives: ReceiveSlots,
@@ -37,7 +40,8 @@ pub struct DatagramEndpoint {
     _domain: Arc<LowerDomain>,
     longest: usize,
     capacity: usize,
-    quotes: HeldQuotes,
+    delivery: Delivery,
+    bad_news: BadNews,
     sleep_set: SleepSet,
     /// How many more polls the queues stay in that set. Being watched slows every datagram.
     watched_for: u32,
@@ -52,13 +56,14 @@ impl DatagramEndpoint {
         (info.domain.threading, info.domain.progress) = (Threading::DOMAIN, Progress::MANUAL);
         // SAFETY: its objects stay with `self`, whose calls never overlap.
         let domain = Arc::new(unsafe { LowerDomain::open(fabric, info) }?);
-        Self::open_in(&domain, domain.info())
+        Self::open_in(&domain, domain.info(), Delivery::Lossy)
     }
 
-    /// The same in a domain that it may share.
-    pub fn open_in(domain: &Arc<LowerDomain>, info: &Info) -> Result<Self> {
+    /// The same in a domain that it may share. On a reliable device each receive has a slot, and
+    /// half of the sends have.
+    pub fn open_in(domain: &Arc<LowerDomain>, info: &Info, delivery: Delivery) -> Result<Self> {
         let longest = info.endpoint.max_msg_size;
-        let injects = info.tx.inject_size >= longest
+        let injects = delivery == Delivery::Lossy && info.tx.inject_size >= longest
             && info.tx.iov_limit >= 3
             && domain.prefix() == 0
             && !domain.needs_registration();
@@ -77,11 +82,12 @@ impl DatagramEndpoint {
         let slots_in = |memory: usize, limit: usize| (memory / longest.max(1)).max(4).min(limit);
         let buffer = endpoint.option(EndpointOption::RECV_BUF_SIZE).ok();
         let memory = if buffer.is_some() { BUFFERED_SLOT_MEMORY } else { SLOT_MEMORY };
-        let layout = Layout {
-            receives: slots_in(memory, info.rx.size),
-            sends: if injects { 0 } else { slots_in(SLOT_MEMORY, info.tx.size) },
-            capacity: longest,
+        let (receives, sends) = match delivery {
+            Delivery::Lossy if injects => (slots_in(memory, info.rx.size), 0),
+            Delivery::Lossy => (slots_in(memory, info.rx.size), slots_in(SLOT_MEMORY, info.tx.size)),
+            Delivery::Unordered => (info.rx.size, info.tx.size.div_ceil(2)),
         };
+        let layout = Layout { receives, sends, capacity: longest };
         let LowerEndpoint { mut receives, transmits } = endpoint.with_slots(domain, layout, 0)?;
         receives.post(drop)?;
 
@@ -97,7 +103,8 @@ impl DatagramEndpoint {
             _domain: domain.clone(),
             longest,
             capacity: buffer.unwrap_or(layout.receives * longest),
-            quotes: HeldQuotes::default(),
+            delivery,
+            bad_news: BadNews::default(),
             sleep_set: SleepSet::new()?,
             watched_for: 0,
             is_muted: false,
@@ -150,6 +157,17 @@ impl DatagramEndpoint {
     }
 }
 
+impl Drop for DatagramEndpoint {
+    /// A device drops what it has yet to send, which is the resets that tell the peers.
+    fn drop(&mut self) {
+        let deadline = Instant::now() + LAST_WORDS;
+        while self.delivery == Delivery::Unordered && !self.outlet.is_idle() && Instant::now() < deadline {
+            self.outlet.reap();
+            std::thread::sleep(LAST_WORDS / 1000);
+        }
+    }
+}
+
 impl Datagrams for DatagramEndpoint {
     #[inline]
     fn now(&self) -> Instant {
@@ -165,17 +183,26 @@ impl Datagrams for DatagramEndpoint {
             self.unwatch();
         }
         self.watched_for = self.watched_for.saturating_sub(1);
-        let Self { receives, outlet, receive_queue, quotes, .. } = self;
+        let Self { receives, outlet, receive_queue, delivery, bad_news, .. } = self;
         outlet.reap();
-        while let Some(receipt) = outlet.take_bounced() {
-            each(outlet, Arrival::Bounced(receipt));
+        let mut is_busy = false;
+        while let Some((receipt, fate)) = outlet.take_ended() {
+            is_busy = true;
+            match fate {
+                Fate::Delivered => each(outlet, Arrival::Delivered(receipt)),
+                Fate::Bounced => each(outlet, Arrival::Bounced(receipt)),
+                Fate::Failed(cause) => bad_news.hold_failure(receipt, cause),
+            }
         }
         let count = receive_queue.read_with_sources::<BATCH>(|completed| {
             let (slot, report) = match receives.complete(completed) {
                 Ok(received) => received,
-                Err(other) if quotes.hold(other.report()) => return,
+                Err(other) if bad_news.hold_quote(other.report()) => return,
                 Err(other) => return outlet.complete(other),
             };
+            if *delivery == Delivery::Unordered && report.failure().is_none() {
+                return receives.consume(slot, |slot| each(outlet, Arrival::InSlot(slot)));
+            }
             let bytes = receives.received(slot).unwrap_or_default();
             match report.failure() {
                 None => {
@@ -194,8 +221,8 @@ impl Datagrams for DatagramEndpoint {
         if let Err(error) = receives.post(drop) {
             outlet.log(&error);
         }
-        quotes.release(count == 0, |quote| each(outlet, Arrival::Unreachable(quote)));
-        count > 0
+        bad_news.release(count == 0, |news| each(outlet, news));
+        count > 0 || is_busy
     }
 
     fn arm(&mut self, at_most: Option<Duration>) -> bool {
@@ -206,7 +233,7 @@ impl Datagrams for DatagramEndpoint {
         let at_most = if is_watched { at_most } else { Some(Duration::from_millis(1)) };
         self.sleep_set.set_alarm(at_most).is_ok()
             && !self.outlet.has_news()
-            && self.quotes.is_empty()
+            && self.bad_news.is_empty()
             && (!is_watched || self.queues().all(LowerQueue::arm))
     }
 

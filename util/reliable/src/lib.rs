@@ -3,13 +3,13 @@
 //! The protocol itself is pure. [`ReliableTransport`] joins it to any [`Datagrams`], which is a
 //! provider's `FI_EP_DGRAM` endpoint ([`DatagramEndpoint`]) or a simulated network.
 
+mod bad_news;
 mod endpoint;
 mod network;
 mod outlet;
 mod protocol;
 mod sleep_set;
 mod transport;
-mod unreachable;
 
 pub use endpoint::DatagramEndpoint;
 pub use network::{open, settings, transport_fabric};

@@ -16,6 +16,27 @@ use crate::protocol::{Outlet, Receipt, Route};
 /// The most completions in one read.
 pub const BATCH: usize = 64;
 
+/// How often a packet is posted again that the device gave back without having tried it to the end.
+const REPOSTS: u8 = 64;
+
+/// What became of a packet with a receipt.
+pub enum Fate {
+    Delivered,
+    /// It was sent, and is lost.
+    Bounced,
+    /// It was transmitted, and the device has given up.
+    Failed(Error),
+}
+
+#[derive(Clone, Copy)]
+struct Posted {
+    to: Route,
+    len: usize,
+    receipt: Option<Receipt>,
+    /// `None` unless it was transmitted.
+    reposts_left: Option<u8>,
+}
+
 pub struct EndpointOutlet {
     sends: Sends,
     addresses: Arc<dyn AddressVector>,
@@ -28,12 +49,12 @@ pub struct EndpointOutlet {
 /// The sends under way, and what became of those that have ended.
 struct Sends {
     slots: TransmitSlots,
-    /// For each posted slot: its destination, and what it carries.
-    posted: Vec<Option<(Route, Option<Receipt>)>>,
+    /// By slot.
+    posted: Vec<Option<Posted>>,
     /// How many of those go to each destination that has any.
     shares: HashMap<Route, usize>,
     free: usize,
-    bounced: Vec<Receipt>,
+    ended: VecDeque<(Receipt, Fate)>,
     of_rma: VecDeque<Completed>,
     last_error: Option<Errno>,
 }
@@ -47,45 +68,56 @@ impl Sends {
     }
 
     #[inline]
-    fn post(
-        &mut self,
-        to: Route,
-        parts: [&[u8]; 3],
-        receipt: Option<Receipt>,
-        flags: Flags,
-    ) -> Result<()> {
-        if !self.has_room_for(to) {
+    fn post(&mut self, posted: Posted, parts: [SharedBytes<'_>; 3], flags: Flags) -> Result<()> {
+        if !self.has_room_for(posted.to) {
             return Err(Errno::EAGAIN.into());
         }
-        let slot = self.slots.send(&parts.map(SharedBytes::from), PeerId(to.0), flags)?;
-        self.posted[slot] = Some((to, receipt));
-        *self.shares.entry(to).or_default() += 1;
+        let slot = self.slots.send(&parts, PeerId(posted.to.0), flags)?;
+        self.posted[slot] = Some(posted);
+        *self.shares.entry(posted.to).or_default() += 1;
         self.free -= 1;
         Ok(())
     }
 
     #[inline]
-    fn take_back(&mut self, slot: usize) -> Option<Receipt> {
-        let (to, receipt) = self.posted[slot].take()?;
-        self.shares.entry(to).and_replace_entry_with(|_, share| (share > 1).then(|| share - 1));
-        self.free += 1;
-        receipt
-    }
-
     fn complete(&mut self, completed: Completed) {
-        let (receipt, report) = match self.slots.complete(completed) {
-            Ok((slot, report)) => (self.take_back(slot), report),
+        let (slot, report) = match self.slots.complete(completed) {
+            Ok(ended) => ended,
             // An inject has no context, and shows up only if it fails.
-            Err(other) if other.context() == Context::default() => (None, other.into_report()),
+            Err(other) if other.context() == Context::default() => {
+                return other.report().failure().into_iter().for_each(|it| self.log(&it.error));
+            }
             Err(other) => return self.of_rma.push_back(other),
         };
-        if let Some(failure) = report.failure() {
-            self.bounced.extend(receipt);
-            self.log(&failure.error);
+        let failure = report.failure().map(|failure| &failure.error);
+        if failure.is_some_and(|error| self.repost(slot, error)) {
+            return;
         }
+        let Some(Posted { to, receipt, reposts_left, .. }) = self.posted[slot].take() else { return };
+        self.shares.entry(to).and_replace_entry_with(|_, share| (share > 1).then(|| share - 1));
+        self.free += 1;
+        let fate = match (failure, reposts_left) {
+            (None, None) => return,
+            (None, Some(_)) => Fate::Delivered,
+            (Some(_), None) => Fate::Bounced,
+            (Some(error), Some(_)) => Fate::Failed(error.clone()),
+        };
+        self.ended.extend(receipt.map(|receipt| (receipt, fate)));
     }
 
-    /// The protocol treats every error as a loss, so each kind is only logged.
+    /// A read or a write whose region has closed stops the send queue, and flushes all in it.
+    #[cold]
+    fn repost(&mut self, slot: usize, error: &Error) -> bool {
+        self.log(error);
+        let Some(Posted { to, len, reposts_left: Some(left @ 1..), .. }) = &mut self.posted[slot] else {
+            return false;
+        };
+        *left -= 1;
+        [Errno::ECANCELED, Errno::ENORX].contains(&error.errno())
+            && self.slots.repost(slot, *len, PeerId(to.0)).is_ok()
+    }
+
+    /// Logs each kind of error once in a row.
     #[cold]
     fn log(&mut self, error: &Error) {
         if error.errno() != Errno::EAGAIN && self.last_error != Some(error.errno()) {
@@ -102,9 +134,9 @@ impl EndpointOutlet {
         addresses: Arc<dyn AddressVector>,
         queue: Option<LowerQueue>,
     ) -> Self {
-        let (posted, bounced, of_rma) = (vec![None; slot_count], Vec::new(), VecDeque::new());
+        let (posted, ended, of_rma) = (vec![None; slot_count], VecDeque::new(), VecDeque::new());
         let (shares, free) = (HashMap::new(), slot_count);
-        let sends = Sends { slots, posted, shares, free, bounced, of_rma, last_error: None };
+        let sends = Sends { slots, posted, shares, free, ended, of_rma, last_error: None };
         Self { sends, addresses, queue, retiring: Vec::new() }
     }
 
@@ -153,10 +185,14 @@ impl EndpointOutlet {
         self.sends.complete(completed);
     }
 
-    /// The next packet that the provider could not deliver.
     #[inline]
-    pub fn take_bounced(&mut self) -> Option<Receipt> {
-        self.sends.bounced.pop()
+    pub fn take_ended(&mut self) -> Option<(Receipt, Fate)> {
+        self.sends.ended.pop_front()
+    }
+
+    /// Whether the provider has given back every send.
+    pub fn is_idle(&self) -> bool {
+        self.sends.shares.is_empty()
     }
 
     pub fn take_rma_completion(&mut self) -> Option<Completed> {
@@ -165,11 +201,20 @@ impl EndpointOutlet {
 
     /// Whether it holds something that no queue will announce any more.
     pub fn has_news(&self) -> bool {
-        !self.sends.bounced.is_empty() || !self.sends.of_rma.is_empty()
+        !self.sends.ended.is_empty() || !self.sends.of_rma.is_empty()
     }
 
     pub fn log(&mut self, error: &Error) {
         self.sends.log(error);
+    }
+
+    #[inline]
+    fn post(&mut self, posted: Posted, parts: [SharedBytes<'_>; 3], more: bool) -> bool {
+        if !self.sends.has_room_for(posted.to) {
+            self.reap();
+        }
+        let flags = if more { Flags::MORE } else { Flags::empty() };
+        self.sends.post(posted, parts, flags).inspect_err(|error| self.log(error)).is_ok()
     }
 
     fn inject(&self, to: Route, parts: [&[u8]; 3], flags: Flags) -> Result<()> {
@@ -197,16 +242,23 @@ impl Outlet for EndpointOutlet {
     }
 
     fn send(&mut self, to: Route, parts: [&[u8]; 3], receipt: Option<Receipt>, more: bool) -> bool {
+        if self.queue.is_some() {
+            let posted = Posted { to, len: 0, receipt, reposts_left: None };
+            return self.post(posted, parts.map(SharedBytes::from), more);
+        }
         let flags = if more { Flags::MORE } else { Flags::empty() };
-        let sent = if self.queue.is_none() {
-            self.inject(to, parts, flags)
-        } else {
-            if !self.sends.has_room_for(to) {
-                self.reap();
-            }
-            self.sends.post(to, parts, receipt, flags)
-        };
-        sent.inspect_err(|error| self.log(error)).is_ok()
+        self.inject(to, parts, flags).inspect_err(|error| self.log(error)).is_ok()
+    }
+
+    fn transmit(&mut self, to: Route, parts: [SharedBytes<'_>; 3], receipt: Receipt, more: bool) -> bool {
+        let len = parts.iter().map(|part| part.len()).sum();
+        self.post(Posted { to, len, receipt: Some(receipt), reposts_left: Some(REPOSTS) }, parts, more)
+    }
+
+    /// A read of the queue posts what was held back, at the latest one that finds nothing.
+    fn flush(&mut self) {
+        let Some(queue) = &self.queue else { return };
+        while queue.read::<BATCH>(|completed| self.sends.complete(completed)) > 0 {}
     }
 
     fn entropy(&mut self) -> Result<[u8; 16]> {

@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use weft_api::{Address, Error, Result};
+use weft_lower::Filled;
 use weft_transport::{LinkId, SharedBytes, Sink, Transport, Written};
 
 use crate::protocol::{Config, Counts, Io, MILLISECOND, Nanos, Outlet, Protocol, Receipt, Route};
@@ -16,12 +17,18 @@ const POLL_INTERVALS: (Nanos, Nanos) = (MILLISECOND / 4, 100 * MILLISECOND);
 const UPKEEP_BATCHES: usize = 64;
 
 /// What a poll of the lower layer brings.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub enum Arrival<'a> {
     /// A datagram, and the address that it came from if that is known.
     Datagram(&'a [u8], Option<&'a [u8]>),
-    /// A packet that could not be delivered.
+    /// One in a receive slot, which can be kept.
+    InSlot(&'a Filled<'a>),
+    /// A packet that was sent, and could not be delivered.
     Bounced(Receipt),
+    /// A packet that was transmitted, and is with the peer.
+    Delivered(Receipt),
+    /// One that never will be. It comes after all that had arrived by then.
+    Failed(Receipt, &'a Error),
     /// The start of a datagram that we sent, which the network says found nobody at its port.
     /// It comes after all that had arrived by then.
     Unreachable(&'a [u8]),
@@ -76,9 +83,15 @@ impl<D: Datagrams> ReliableTransport<D> {
         self.protocol.route(link)
     }
 
-    /// Whether the peer has heard from us too lately to have given the link up.
-    pub fn is_surely_alive(&self, link: LinkId) -> bool {
-        self.protocol.is_surely_alive(link, self.now())
+    /// Whether the peer is sure not to have given the link up yet, so that what was read from its
+    /// memory counts. It is asked for its word if that is old. `None` once the link is ending.
+    pub fn rely_on_lease(&mut self, link: LinkId) -> Option<bool> {
+        self.protocol.rely_on_lease(link, self.now())
+    }
+
+    /// The peer is told of memory that it may read, under such a lease.
+    pub fn note_offer(&mut self, link: LinkId) {
+        self.protocol.note_offer(link);
     }
 
     /// While a link is held its end is not reported, so the engine keeps the buffers of transfers
@@ -90,7 +103,7 @@ impl<D: Datagrams> ReliableTransport<D> {
 
     /// Ends a link at once, as if it had broken.
     pub fn fail(&mut self, link: LinkId, cause: Error) {
-        self.protocol.fail(link, cause);
+        self.with_io(|protocol, io| protocol.fail(io, link, cause));
     }
 
     /// What it has dropped and repeated.
@@ -118,12 +131,16 @@ impl<D: Datagrams> ReliableTransport<D> {
         if deliver {
             protocol.deliver_backlogs(now, sink);
         }
-        let arrived = below.poll(|outlet, arrival| match arrival {
-            Arrival::Datagram(bytes, source) => {
-                protocol.receive(&mut Io { now, outlet, counts, deliver }, bytes, source, sink);
+        let arrived = below.poll(|outlet, arrival| {
+            let io = &mut Io { now, outlet, counts, deliver };
+            match arrival {
+                Arrival::Datagram(bytes, source) => protocol.receive(io, (bytes, None), source, sink),
+                Arrival::InSlot(slot) => protocol.receive(io, (slot.bytes(), Some(slot)), None, sink),
+                Arrival::Bounced(receipt) => protocol.bounced(now, receipt),
+                Arrival::Delivered(receipt) => protocol.sent(io, receipt, None, sink),
+                Arrival::Failed(receipt, cause) => protocol.sent(io, receipt, Some(cause), sink),
+                Arrival::Unreachable(quote) => protocol.unreachable(quote),
             }
-            Arrival::Bounced(receipt) => protocol.bounced(now, receipt),
-            Arrival::Unreachable(quote) => protocol.unreachable(quote),
         });
         protocol.advance(&mut Io { now, outlet: below.outlet(), counts, deliver }, sink);
         arrived

@@ -33,11 +33,6 @@ impl Congestion {
         congestion
     }
 
-    /// For a lower layer that controls congestion itself.
-    pub fn open_fully(&mut self) {
-        self.window = self.ceiling;
-    }
-
     pub fn window(&self) -> usize {
         self.window
     }

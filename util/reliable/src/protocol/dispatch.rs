@@ -5,11 +5,12 @@ use std::time::Instant;
 use weft_api::{Address, Errno, Error, Result};
 use weft_auth::Proof;
 use weft_connect::{closed_here, peer_left};
+use weft_lower::Filled;
 use weft_transport::{LinkId, SharedBytes, Sink, Written};
 use zerocopy::IntoBytes;
 
 use super::farewells::Farewells;
-use super::link::{Link, Received};
+use super::link::Link;
 use super::links::Links;
 use super::listener::{self, Listener};
 use super::wire::{self, ADDRESS_LIMIT, Body, Greeting, Handle, Unreadable, VERSION, kind};
@@ -70,8 +71,18 @@ impl Protocol {
         self.links.get(id.0 as usize).filter(|link| !link.is_ending()).map(Link::route)
     }
 
-    pub fn is_surely_alive(&self, id: LinkId, now: Nanos) -> bool {
-        self.links.get(id.0 as usize).is_some_and(|link| link.is_surely_alive(now, &self.config))
+    pub fn rely_on_lease(&mut self, id: LinkId, now: Nanos) -> Option<bool> {
+        let (is_held, renews) = self.links.get_mut(id.0 as usize)?.lease()?.rely(now);
+        if renews {
+            self.links.enqueue(id.0 as usize);
+        }
+        Some(is_held)
+    }
+
+    pub fn note_offer(&mut self, id: LinkId) {
+        if let Some(lease) = self.links.get_mut(id.0 as usize).and_then(Link::lease) {
+            lease.note_offer();
+        }
     }
 
     #[inline]
@@ -133,9 +144,9 @@ impl Protocol {
         }
     }
 
-    pub fn fail(&mut self, id: LinkId, cause: Error) {
+    pub fn fail(&mut self, io: &mut Io<'_>, id: LinkId, cause: Error) {
         if let Some(link) = self.links.get_mut(id.0 as usize) {
-            link.end(cause);
+            link.abandon(io, cause);
             self.links.enqueue(id.0 as usize);
         }
     }
@@ -193,6 +204,26 @@ impl Protocol {
         }
     }
 
+    /// A reliable device has delivered a packet, or given up on it.
+    #[inline]
+    pub fn sent(
+        &mut self,
+        io: &mut Io<'_>,
+        Receipt { link: handle, offset }: Receipt,
+        failure: Option<&Error>,
+        sink: &mut dyn Sink,
+    ) {
+        let index = handle.index.get() as usize;
+        let Some(link) = self.links.get_mut(index).filter(|it| it.handle() == handle) else {
+            return;
+        };
+        match failure {
+            None => link.on_delivered(io.now, offset, sink),
+            Some(cause) => link.on_failure(io, cause),
+        }
+        self.links.enqueue(index);
+    }
+
     /// The network says that nobody has the port to which we sent a datagram that began like this.
     /// Anyone can say so, but only the link's ends and its path know the handle.
     pub fn unreachable(&mut self, quote: &[u8]) {
@@ -217,7 +248,7 @@ impl Protocol {
     pub fn receive(
         &mut self,
         io: &mut Io<'_>,
-        datagram: &[u8],
+        (datagram, slot): (&[u8], Option<&Filled<'_>>),
         source: Option<&[u8]>,
         sink: &mut dyn Sink,
     ) {
@@ -234,13 +265,19 @@ impl Protocol {
         };
         self.links.enqueue(index);
         let (link, config) = (&mut self.links[index], &self.config);
-        let mut received = Received::default();
+        let mut is_traffic = false;
         match body {
+            Body::Part(part, payload) => {
+                link.on_part(io, (part, payload), slot, sink);
+                is_traffic = true;
+            }
+            Body::Ping(token, _) => link.lease().into_iter().for_each(|it| it.on_request(token)),
+            Body::Pong(token) => link.lease().into_iter().for_each(|it| it.on_answer(io.now, token)),
             Body::Data(report, ranges, payload) => {
-                received = link.on_report(io, (report, ranges), payload, sink);
+                is_traffic = link.on_report(io, (report, ranges), payload, sink);
             }
             Body::Probe(report, ranges, _) => {
-                received = link.on_report(io, (report, ranges), &[], sink);
+                is_traffic = link.on_report(io, (report, ranges), &[], sink);
             }
             Body::SizeProbe(size) => link.on_size_probe(io, size),
             Body::SizeAck(size) => link.on_size_ack(size),
@@ -263,8 +300,7 @@ impl Protocol {
             }
             Body::Hello(..) | Body::ForeignHello(..) => {}
         }
-        self.made_room |= received.room;
-        if received.traffic {
+        if is_traffic {
             self.last_traffic = io.now;
         }
     }
@@ -296,7 +332,7 @@ impl Protocol {
                     None => self.listener.on_foreign(io, &self.config, None),
                 }
             }
-            (Body::Probe(.., sender) | Body::Confirm(_, sender), _) => {
+            (Body::Probe(.., sender) | Body::Ping(_, sender) | Body::Confirm(_, sender), _) => {
                 let address = source.unwrap_or(sender.address);
                 let reset = self.farewells.reset(handle, sender.handle);
                 io.answer(address, kind::RESET, sender.handle, reset.as_bytes());
@@ -376,15 +412,13 @@ impl Protocol {
             self.open_waiting(io, waiting, sink);
         }
         self.links.enqueue_due(io.now);
-        if io.deliver {
-            self.made_room = false;
-            if std::mem::take(&mut self.owes_confirmations) {
-                self.links.iter().for_each(|link| link.confirm(sink));
-            }
+        if io.deliver && std::mem::take(&mut self.owes_confirmations) {
+            self.links.iter().for_each(|link| link.confirm(sink));
         }
         while let Some(index) = self.links.next_queued() {
             self.serve(io, index, sink);
         }
+        self.made_room &= !io.deliver;
     }
 
     fn serve(&mut self, io: &mut Io<'_>, index: usize, sink: &mut dyn Sink) {
@@ -398,6 +432,7 @@ impl Protocol {
             let waiting = self.listener.settled(link.peer(), index);
             return self.open_waiting(io, waiting, sink);
         }
+        self.made_room |= served.made_room;
         if served.has_backlog {
             self.links.note_backlog(index);
         }

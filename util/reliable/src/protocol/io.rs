@@ -6,6 +6,7 @@ use std::sync::Arc;
 use weft_api::{Address, Addressing, Result};
 use weft_auth::Key;
 use weft_connect::Policy;
+use weft_transport::SharedBytes;
 use zerocopy::IntoBytes;
 
 use super::Nanos;
@@ -16,7 +17,8 @@ use super::wire::{Handle, Head};
 pub enum Delivery {
     /// Nothing: datagrams may be lost, doubled and reordered.
     Lossy,
-    /// Each datagram arrives, in any order, or its send fails. It controls congestion itself.
+    /// Each datagram arrives, in any order, or its send fails, and it says which. It waits for a
+    /// receiver that is not ready, and controls congestion itself.
     Unordered,
 }
 
@@ -24,11 +26,16 @@ pub enum Delivery {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Route(pub u64);
 
-/// Names a packet, for the lower layer to hand back if it could not be delivered.
+/// Names a packet, for the lower layer to hand back with what became of it.
 #[derive(Clone, Copy, Debug)]
 pub struct Receipt {
     pub(super) link: Handle,
     pub(super) offset: u64,
+}
+
+impl Receipt {
+    /// Stands for the offset of a packet without payload.
+    pub(super) const CONTROL: u64 = u64::MAX;
 }
 
 /// Where datagrams leave, and where randomness comes from.
@@ -41,6 +48,12 @@ pub trait Outlet {
 
     /// Sends the parts as one datagram, or returns false if there is no room for it now.
     fn send(&mut self, to: Route, parts: [&[u8]; 3], receipt: Option<Receipt>, more: bool) -> bool;
+
+    /// The same under [`Delivery::Unordered`]. The receipt comes back in either case.
+    fn transmit(&mut self, to: Route, parts: [SharedBytes<'_>; 3], receipt: Receipt, more: bool) -> bool;
+
+    /// Lets go what was transmitted with `more`.
+    fn flush(&mut self) {}
 
     /// Bytes that nobody can predict.
     fn entropy(&mut self) -> Result<[u8; 16]>;
@@ -106,6 +119,21 @@ impl Io<'_> {
     /// Sends a datagram whose loss a timer makes up for.
     pub fn send(&mut self, to: Route, kind: u8, link: Handle, [first, second]: [&[u8]; 2]) {
         self.outlet.send(to, [Head::new(kind, link).as_bytes(), first, second], None, false);
+    }
+
+    /// The same for the link that we call `ours`, which is to hear if a reliable device fails.
+    pub fn send_for(
+        &mut self,
+        (ours, delivery): (Handle, Delivery),
+        (to, kind, link): (Route, u8, Handle),
+        [first, second]: [&[u8]; 2],
+    ) {
+        if delivery == Delivery::Lossy {
+            return self.send(to, kind, link, [first, second]);
+        }
+        let (head, receipt) = (Head::new(kind, link), Receipt { link: ours, offset: Receipt::CONTROL });
+        let parts = [head.as_bytes(), first, second].map(SharedBytes::from);
+        self.outlet.transmit(to, parts, receipt, false);
     }
 
     /// Answers someone to whom there is no link.

@@ -7,19 +7,22 @@
 //! ```
 
 use std::mem;
-use std::time::Duration;
 
-use weft_api::{Address, Error};
+use weft_api::{Address, Errno, Error};
 use weft_auth::{Proof, Side};
 use weft_connect::{NO_ANSWER, Prober, Refusal, STOPPED_ANSWERING, closed_here, peer_left};
+use weft_lower::Filled;
 use weft_transport::{LinkId, SharedBytes, Sink, Written};
 use zerocopy::IntoBytes;
 
+use super::flow::Flow;
 use super::handshake::{Transcript, VERSIONS, is_sane};
+use super::lease::Lease;
 use super::round_trip::FIRST_TIMEOUT;
+use super::sequence::Sequence;
 use super::stream::{Stream, Verdict};
-use super::wire::{Greeting, Handle, Range, Rejection, Report, Reset, kind};
-use super::{Config, Io, MICROSECOND, Nanos, Route};
+use super::wire::{Greeting, Handle, Part, Range, Rejection, Report, Reset, kind};
+use super::{Config, Delivery, Io, MICROSECOND, Nanos, Route};
 
 /// A write this soon after another, with no progress between them, waits for more to join it.
 const BACK_TO_BACK: Nanos = 20 * MICROSECOND;
@@ -34,7 +37,7 @@ enum Phase {
     Answering,
     /// The caller has proved itself. It may have to wait for our own call to it.
     Proved,
-    Open(Box<Stream>),
+    Open(Flow),
 }
 
 /// What the engine knows of the link.
@@ -47,19 +50,12 @@ enum EngineView {
     Closing,
 }
 
-/// What a data packet or a probe brought.
-#[derive(Default)]
-pub struct Received {
-    /// Bytes, or an acknowledgement of some.
-    pub traffic: bool,
-    /// Room after a write that was cut short.
-    pub room: bool,
-}
-
 /// What is left after [`Link::serve`].
 pub struct Served {
     /// Whether it holds bytes for the engine.
     pub has_backlog: bool,
+    /// Whether it has room again after a write that was cut short.
+    pub made_room: bool,
     /// Whether it must be removed now.
     pub is_over: bool,
 }
@@ -86,10 +82,9 @@ pub struct Link {
     is_blocked: bool,
     /// The round of progress and the time of its last write.
     last_write: (u64, Nanos),
-    /// The peer is known to have heard from us at this time or later.
-    reached: Nanos,
-    /// The time and the offset of a write, whose acknowledgement will move that on.
-    marker: Option<(Nanos, u64)>,
+    began: Nanos,
+    /// Its end is reported no sooner, since the peer may not know of it and still be reading.
+    linger: Option<Nanos>,
 }
 
 impl Link {
@@ -118,8 +113,8 @@ impl Link {
             is_held: false,
             is_blocked: false,
             last_write: (0, 0),
-            reached: now,
-            marker: None,
+            began: now,
+            linger: None,
         }
     }
 
@@ -169,7 +164,16 @@ impl Link {
     #[inline]
     fn live_stream(&mut self) -> Option<&mut Stream> {
         match (&mut self.phase, &self.end) {
-            (Phase::Open(stream), None) => Some(stream),
+            (Phase::Open(Flow::Stream(stream)), None) => Some(stream),
+            _ => None,
+        }
+    }
+
+    /// `None` once it is ending, and on a lossy network.
+    #[inline]
+    pub fn lease(&mut self) -> Option<&mut Lease> {
+        match (self.is_ending(), &mut self.phase) {
+            (false, Phase::Open(Flow::Sequence(sequence))) => Some(&mut sequence.lease),
             _ => None,
         }
     }
@@ -181,7 +185,7 @@ impl Link {
 
     /// A report that is owed counts too: without it the peer would wait at its own exit.
     pub fn is_drained(&self) -> bool {
-        let owes_report = matches!(&self.phase, Phase::Open(stream) if stream.owes_report());
+        let owes_report = matches!(&self.phase, Phase::Open(Flow::Stream(it)) if it.owes_report());
         self.has_ended() || (self.is_settled() && !owes_report)
     }
 
@@ -196,19 +200,21 @@ impl Link {
     /// Sends what this phase waits for an answer to.
     pub fn ask(&mut self, io: &mut Io<'_>, config: &Config) {
         let (ours, theirs) = (self.ours.handle, self.theirs.handle);
+        let own = (ours, config.delivery);
         match &mut self.phase {
             Phase::Calling => {
-                io.send(self.route, kind::HELLO, ours, [self.ours.as_bytes(), &config.address]);
+                let body = [self.ours.as_bytes(), &config.address];
+                io.send_for(own, (self.route, kind::HELLO, ours), body);
             }
             Phase::Confirming => {
                 let sender = [ours.as_bytes(), &config.address].concat();
-                io.send(self.route, kind::CONFIRM, theirs, [&self.proof, &sender]);
+                io.send_for(own, (self.route, kind::CONFIRM, theirs), [&self.proof, &sender]);
             }
             Phase::Answering => {
                 io.send(self.route, kind::WELCOME, theirs, [self.ours.as_bytes(), &[]]);
             }
             Phase::Proved => {}
-            Phase::Open(stream) => stream.probe(io, &config.address),
+            Phase::Open(flow) => flow.probe(io, &config.address),
         }
     }
 
@@ -289,8 +295,8 @@ impl Link {
         match &mut self.phase {
             // The callee has forgotten our hello.
             Phase::Confirming => (self.theirs, self.phase) = (Greeting::default(), Phase::Calling),
-            Phase::Open(stream) => {
-                stream.on_reset(reset);
+            Phase::Open(flow) => {
+                flow.on_reset(reset);
                 self.end(peer_left());
             }
             _ => self.end(peer_left()),
@@ -307,8 +313,14 @@ impl Link {
     /// Both sides have proved themselves.
     pub fn open(&mut self, io: &mut Io<'_>, config: &Config, sink: &mut dyn Sink) {
         assert!(matches!(self.phase, Phase::Confirming | Phase::Proved), "{:?}", self.phase);
-        let stream = Stream::new(self.route, &self.ours, &self.theirs, config.delivery);
-        (self.phase, self.view) = (Phase::Open(Box::new(stream)), EngineView::InUse);
+        let (route, greetings) = (self.route, (&self.ours, &self.theirs));
+        let flow = match config.delivery {
+            Delivery::Lossy => Flow::Stream(Stream::new(route, &self.ours, &self.theirs).into()),
+            Delivery::Unordered => {
+                Flow::Sequence(Sequence::new((route, self.side), greetings, self.began..io.now).into())
+            }
+        };
+        (self.phase, self.view) = (Phase::Open(flow), EngineView::InUse);
         self.prober.heard(io.now, true);
         self.send_accept(io);
         sink.opened(self.id(), &self.peer, &[]);
@@ -318,8 +330,8 @@ impl Link {
     /// Tells the engine how many of its bytes the peer has yet to acknowledge.
     #[inline]
     pub fn confirm(&self, sink: &mut dyn Sink) {
-        if let (Phase::Open(stream), true) = (&self.phase, self.view != EngineView::Unknown) {
-            sink.unconfirmed(self.id(), stream.sender.unacknowledged());
+        if let (Phase::Open(flow), true) = (&self.phase, self.view != EngineView::Unknown) {
+            sink.unconfirmed(self.id(), flow.unconfirmed());
         }
     }
 
@@ -344,26 +356,56 @@ impl Link {
         (head, body): (&[u8], SharedBytes<'_>),
         more: bool,
     ) -> Option<Written> {
-        let (Phase::Open(stream), None) = (&mut self.phase, &self.end) else { return None };
+        let (Phase::Open(flow), None) = (&mut self.phase, &self.end) else { return None };
         let (last_round, time) = mem::replace(&mut self.last_write, (round, io.now));
-        let gather = more || (last_round == round && io.now - time < BACK_TO_BACK);
-        if stream.sender.is_drained() {
+        let back_to_back = last_round == round && io.now - time < BACK_TO_BACK;
+        if flow.unconfirmed() == 0 {
             self.prober.begin_waiting(io.now);
         }
-        let offset = stream.sender.acked() + stream.sender.unacknowledged() as u64;
-        self.marker.get_or_insert((io.now, offset));
-        let taken = stream.write(io, head, body, gather);
-        self.is_blocked = taken < head.len() + body.len();
-        Some(Written { taken, held: stream.sender.unsent() > 0 })
+        let written = flow.write(io, (head, body), (more, back_to_back));
+        self.is_blocked = written.taken < head.len() + body.len();
+        Some(written)
     }
 
     /// Sends what was gathered. Returns whether some of it has to stay.
     #[inline]
     pub fn flush(&mut self, io: &mut Io<'_>) -> bool {
-        self.live_stream().is_some_and(|stream| {
-            stream.flush(io);
-            stream.sender.unsent() > 0
-        })
+        match (&mut self.phase, &self.end) {
+            (Phase::Open(flow), None) => flow.flush(io),
+            _ => false,
+        }
+    }
+
+    /// A reliable device has delivered the packet at this offset.
+    #[inline]
+    pub fn on_delivered(&mut self, now: Nanos, offset: u64, sink: &mut dyn Sink) {
+        let Phase::Open(Flow::Sequence(sequence)) = &mut self.phase else { return };
+        let unconfirmed = sequence.unconfirmed();
+        sequence.on_delivered(offset);
+        self.prober.heard(now, true);
+        if sequence.unconfirmed() < unconfirmed {
+            self.confirm(sink);
+        }
+    }
+
+    /// A reliable device has given up on one of its packets.
+    pub fn on_failure(&mut self, io: &mut Io<'_>, cause: &Error) {
+        if cause.errno() == Errno::ECONNRESET {
+            // The peer's device says that its endpoint is gone.
+            self.end(cause.clone());
+            self.linger = None;
+        } else {
+            self.abandon(io, cause.clone());
+        }
+    }
+
+    /// Ends it without the peer's knowing, unless the reset gets through.
+    pub fn abandon(&mut self, io: &mut Io<'_>, cause: Error) {
+        if !self.has_ended() {
+            self.linger = self.lease().and_then(|lease| lease.promised_until());
+            self.send_reset(io);
+            self.end(cause);
+        }
     }
 
     /// The layer below could not deliver the packet at this offset.
@@ -384,6 +426,32 @@ impl Link {
         }
     }
 
+    /// Takes in a packet that a reliable device has put into `slot`.
+    #[inline]
+    pub fn on_part(
+        &mut self,
+        io: &mut Io<'_>,
+        (part, payload): (&Part, &[u8]),
+        slot: Option<&Filled<'_>>,
+        sink: &mut dyn Sink,
+    ) {
+        let (id, offset) = (self.id(), part.offset.get());
+        let Phase::Open(Flow::Sequence(sequence)) = &mut self.phase else {
+            return io.counts.stale += 1;
+        };
+        self.prober.heard(io.now, true);
+        sequence.on_limit(part.limit.get());
+        let incoming = &mut sequence.incoming;
+        if payload.is_empty() {
+        } else if io.deliver && incoming.pass_through(offset, payload.len()) {
+            sink.receive(id, payload);
+            incoming.deliver(|bytes| sink.receive(id, bytes));
+        } else if !incoming.hold(offset, payload, slot) {
+            io.counts.malformed += 1;
+        }
+    }
+
+    /// Takes in a data packet or a probe. Returns whether it brought bytes, or acknowledged some.
     #[inline]
     pub fn on_report(
         &mut self,
@@ -391,23 +459,18 @@ impl Link {
         report: (&Report, &[Range]),
         payload: &[u8],
         sink: &mut dyn Sink,
-    ) -> Received {
-        let Phase::Open(stream) = &mut self.phase else {
+    ) -> bool {
+        let Phase::Open(Flow::Stream(stream)) = &mut self.phase else {
             io.counts.stale += 1;
-            return Received::default();
+            return false;
         };
         let unacknowledged = stream.sender.unacknowledged();
         let Verdict::Valid { news, in_turn } = stream.receive(io.now, report, payload, io.deliver)
         else {
             io.counts.malformed += 1;
-            return Received::default();
+            return false;
         };
         self.prober.heard(io.now, news);
-        if let Some((time, _)) = self.marker.take_if(|(_, at)| *at < stream.sender.acked()) {
-            self.reached = time;
-        }
-        let room = self.is_blocked && stream.sender.room() > 0;
-        self.is_blocked &= !room;
         // First, so that a send completes before the reply to it does.
         if stream.sender.unacknowledged() < unacknowledged {
             self.confirm(sink);
@@ -415,15 +478,15 @@ impl Link {
         if in_turn {
             sink.receive(self.id(), payload);
         }
-        Received { traffic: news || !payload.is_empty(), room }
+        news || !payload.is_empty()
     }
 
     /// The engine has closed it. It stays until its bytes are acknowledged.
     pub fn close(&mut self) {
         if self.view == EngineView::InUse {
             self.view = EngineView::Closing;
-            if let Phase::Open(stream) = &mut self.phase {
-                stream.close();
+            if let Phase::Open(flow) = &mut self.phase {
+                flow.close();
             }
         }
     }
@@ -432,13 +495,6 @@ impl Link {
     #[inline]
     pub fn is_ending(&self) -> bool {
         self.has_ended() || self.view != EngineView::InUse
-    }
-
-    /// Whether the peer cannot have given us up yet. What we have lately heard does not tell,
-    /// since that may have waited in a queue while this process was stopped.
-    pub fn is_surely_alive(&self, now: Nanos, config: &Config) -> bool {
-        let silence = Duration::from_nanos(now.saturating_sub(self.reached));
-        !self.is_ending() && !config.policy.timeout.is_exhausted_by(2 * silence)
     }
 
     /// Keeps its end from being reported, or lets that happen again.
@@ -459,7 +515,8 @@ impl Link {
             // The listener keeps their time.
             Phase::Answering | Phase::Proved => None,
             Phase::Open(it) => {
-                Some(self.prober.deadline(!it.sender.is_drained(), it.sender.timeout()))
+                let (is_expected, round_trip) = it.expectation();
+                Some(self.prober.deadline(is_expected, round_trip))
             }
         }
     }
@@ -467,9 +524,12 @@ impl Link {
     /// When it is next to be served, unless a datagram arrives.
     #[inline]
     pub fn deadline(&self) -> Option<Nanos> {
-        let due = self.probe_due().filter(|_| !self.has_ended())?;
+        if self.has_ended() {
+            return self.linger;
+        }
+        let due = self.probe_due()?;
         match &self.phase {
-            Phase::Open(stream) => Some(due.min(stream.deadline().unwrap_or(Nanos::MAX))),
+            Phase::Open(flow) => Some(due.min(flow.deadline().unwrap_or(Nanos::MAX))),
             _ => Some(due),
         }
     }
@@ -478,8 +538,8 @@ impl Link {
     #[inline]
     pub fn deliver(&mut self, now: Nanos, sink: &mut dyn Sink) {
         let id = self.id();
-        if let Phase::Open(stream) = &mut self.phase {
-            stream.deliver(now, |bytes| sink.receive(id, bytes));
+        if let Phase::Open(flow) = &mut self.phase {
+            flow.deliver(now, |bytes| sink.receive(id, bytes));
         }
     }
 
@@ -494,9 +554,11 @@ impl Link {
         if io.deliver {
             self.deliver(io.now, sink);
         }
-        if let (Phase::Open(stream), true) = (&mut self.phase, in_use) {
-            has_backlog = stream.receiver.has_backlog();
-            stream.review_writes(|| sink.awaits_confirmation(id));
+        if let (Phase::Open(flow), true) = (&mut self.phase, in_use) {
+            has_backlog = flow.has_backlog();
+            if let Flow::Stream(stream) = flow {
+                stream.review_writes(|| sink.awaits_confirmation(id));
+            }
         }
         let is_new_caller = matches!(self.phase, Phase::Answering | Phase::Proved);
         if !in_use && !is_new_caller && !self.has_ended() && self.is_settled() {
@@ -506,14 +568,17 @@ impl Link {
         if !self.has_ended() {
             self.advance(io, config);
         }
-        let is_over = self.has_ended() && !has_backlog && !self.is_held;
+        let made_room = self.is_blocked && matches!(&self.phase, Phase::Open(it) if it.has_room());
+        self.is_blocked &= !made_room;
+        self.linger.take_if(|until| *until <= io.now);
+        let is_over = self.has_ended() && !has_backlog && !self.is_held && self.linger.is_none();
         if is_over
             && in_use
             && let Some(cause) = self.end.clone()
         {
             self.report_end(config, cause, sink);
         }
-        Served { has_backlog, is_over }
+        Served { has_backlog, made_room, is_over }
     }
 
     #[cold]
@@ -526,18 +591,15 @@ impl Link {
     #[inline]
     fn advance(&mut self, io: &mut Io<'_>, config: &Config) {
         let mut symptom = NO_ANSWER;
-        if let Phase::Open(stream) = &mut self.phase {
-            stream.advance(io);
+        if let Phase::Open(flow) = &mut self.phase {
+            flow.advance(io, &config.address);
             symptom = STOPPED_ANSWERING;
         }
         if self.probe_due().is_some_and(|due| due <= io.now) {
             match self.prober.overdue(config.display(&self.peer), symptom, io.now) {
                 Ok(()) => self.ask(io, config),
-                Err(cause) => {
-                    // A peer that was only stopped finds this when it goes on.
-                    self.send_reset(io);
-                    self.end(cause);
-                }
+                // A peer that was only stopped finds the reset when it goes on.
+                Err(cause) => self.abandon(io, cause),
             }
         }
     }
@@ -545,14 +607,16 @@ impl Link {
     /// Tells the peer that the link is gone. If this is lost, its next probe is answered so.
     pub fn send_reset(&self, io: &mut Io<'_>) {
         if let Some(reset) = self.reset() {
-            io.send(self.route, kind::RESET, self.theirs.handle, [reset.as_bytes(), &[]]);
+            let is_reliable = matches!(self.phase, Phase::Open(Flow::Sequence(_)));
+            let own = (self.ours.handle, if is_reliable { Delivery::Unordered } else { Delivery::Lossy });
+            io.send_for(own, (self.route, kind::RESET, self.theirs.handle), [reset.as_bytes(), &[]]);
         }
     }
 
     /// What tells the peer so, if it may think that the link is open.
     pub fn reset(&self) -> Option<Reset> {
         match &self.phase {
-            Phase::Open(stream) => Some(stream.reset()),
+            Phase::Open(flow) => Some(flow.reset()),
             Phase::Confirming => Some(Reset::new(self.ours.handle, None)),
             _ => None,
         }

@@ -1,10 +1,10 @@
-//! The window protocol: ordered, reliable byte streams out of datagrams.
+//! Ordered, reliable byte streams out of datagrams.
 //!
 //! It is given the time and makes no system call, so a simulation runs it unchanged. Whatever a
 //! datagram holds, the worst that follows is the end of the link that it names.
 //!
 //! [`Protocol`] hands each datagram to its `Link`, or to the `Listener` if it is a call. An open
-//! link has a `Stream`, with a `Sender` and a `Receiver`.
+//! link has a `Stream`, with a `Sender` and a `Receiver`, or on a reliable device a `Sequence`.
 
 #![forbid(unsafe_code)]
 
@@ -12,16 +12,20 @@ mod acknowledgement;
 mod congestion;
 mod dispatch;
 mod farewells;
+mod flow;
 mod handshake;
 mod io;
+mod lease;
 mod link;
 mod links;
 mod listener;
 mod path_size;
 mod receiver;
+mod reorder;
 mod ring;
 mod round_trip;
 mod sender;
+mod sequence;
 mod stream;
 mod wire;
 

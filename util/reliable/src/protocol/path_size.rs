@@ -34,9 +34,8 @@ pub struct PathSize {
 }
 
 impl PathSize {
-    /// With `known`, the lower layer guarantees the ceiling.
-    pub fn new(ceiling: usize, known: bool) -> Self {
-        let size = if known { ceiling } else { ceiling.min(FIRST_SIZE) };
+    pub fn new(ceiling: usize) -> Self {
+        let size = ceiling.min(FIRST_SIZE);
         Self { size, ceiling, too_big: None, probe: None, tries: 0, suspect: None }
     }
 
@@ -91,7 +90,7 @@ impl PathSize {
         self.suspect = Some((shortest.min(payload), rounds + 1));
         if rounds + 1 == BLACK_HOLE_ROUNDS {
             let size = if self.size > FIRST_SIZE { FIRST_SIZE } else { LAST_RESORT };
-            *self = Self { size: size.min(self.ceiling), ..Self::new(self.ceiling, false) };
+            *self = Self { size: size.min(self.ceiling), ..Self::new(self.ceiling) };
         }
     }
 }

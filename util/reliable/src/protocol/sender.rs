@@ -13,16 +13,13 @@ use super::path_size::PathSize;
 use super::ring::Ring;
 use super::round_trip::{ACK_DELAY, RoundTrip};
 use super::wire::DATA_OVERHEAD;
-use super::{Delivery, MICROSECOND, MILLISECOND, Nanos};
+use super::{MICROSECOND, MILLISECOND, Nanos};
 
 /// Bytes taken beyond what may be in flight, so that an acknowledgement finds some ready.
 const READY_BYTES: usize = 128 << 10;
 
 /// Later packets that show a loss, on a path that has never reordered.
 const OVERTAKEN: u64 = 3;
-
-/// A reliable lower layer loses only what the receiver drops, which is rare.
-const RELIABLE_LOSS_DELAY: Nanos = 50 * MILLISECOND;
 
 /// The first and the longest pause after the lower layer, or the receiver's, had no room.
 const PAUSES: Range<Nanos> = 25 * MICROSECOND..100 * MILLISECOND;
@@ -85,20 +82,15 @@ pub struct Sender {
     loss_due: Option<Nanos>,
     paused_until: Option<Nanos>,
     pause: Nanos,
-    delivery: Delivery,
     round_trip: RoundTrip,
     congestion: Congestion,
     path: PathSize,
 }
 
 impl Sender {
-    pub fn new(peer_window: usize, datagram: usize, delivery: Delivery) -> Self {
-        let reliable = delivery == Delivery::Unordered;
-        let path = PathSize::new(datagram, reliable);
-        let mut congestion = Congestion::new(path.size() - DATA_OVERHEAD, 2 * peer_window);
-        if reliable {
-            congestion.open_fully();
-        }
+    pub fn new(peer_window: usize, datagram: usize) -> Self {
+        let path = PathSize::new(datagram);
+        let congestion = Congestion::new(path.size() - DATA_OVERHEAD, 2 * peer_window);
         Self {
             buffer: Ring::default(),
             acked: 0,
@@ -116,7 +108,6 @@ impl Sender {
             loss_due: None,
             paused_until: None,
             pause: PAUSES.start,
-            delivery,
             round_trip: RoundTrip::default(),
             congestion,
             path,
@@ -356,12 +347,10 @@ impl Sender {
     }
 
     fn find_losses(&mut self, now: Nanos) {
-        let lossy = self.delivery == Delivery::Lossy;
         let smoothed = self.round_trip.smoothed();
-        let (loss_delay, overtaken) = match (lossy, self.reorders) {
-            (true, false) => (smoothed + smoothed / 4, OVERTAKEN),
-            (true, true) => (2 * smoothed, u64::MAX),
-            (false, _) => (2 * smoothed + RELIABLE_LOSS_DELAY, u64::MAX),
+        let (loss_delay, overtaken) = match self.reorders {
+            false => (smoothed + smoothed / 4, OVERTAKEN),
+            true => (2 * smoothed, u64::MAX),
         };
         self.loss_due = None;
         for index in 0..self.segments.len() {
@@ -378,7 +367,7 @@ impl Sender {
                 continue;
             }
             self.mark_lost(index);
-            if lossy && self.congestion.shrink(segment.serial, self.serial) {
+            if self.congestion.shrink(segment.serial, self.serial) {
                 self.path.lost(segment.len);
                 self.congestion.set_payload(self.path.size() - DATA_OVERHEAD);
             }

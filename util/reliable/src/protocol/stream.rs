@@ -1,4 +1,4 @@
-//! An open link: joins its two halves to the datagrams, and decides when to acknowledge.
+//! An open link on a lossy network: joins its two halves to the datagrams, and decides when to acknowledge.
 
 use weft_transport::SharedBytes;
 use zerocopy::IntoBytes;
@@ -12,7 +12,7 @@ use super::sender::{Packet, Sender};
 use super::wire::{
     DATA_OVERHEAD, Greeting, Handle, Head, RANGE_LIMIT, Range, Report, Reset, flag, kind,
 };
-use super::{Delivery, Io, LEAST_DATAGRAM, Nanos, Receipt, Route, SECOND};
+use super::{Io, LEAST_DATAGRAM, Nanos, Receipt, Route, SECOND};
 
 /// Writes are gathered, and long ones cut, into bursts that one call below can carry.
 const BURST: usize = 64 << 10;
@@ -72,13 +72,13 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(route: Route, ours: &Greeting, theirs: &Greeting, delivery: Delivery) -> Self {
+    pub fn new(route: Route, ours: &Greeting, theirs: &Greeting) -> Self {
         let datagram = ours.datagram.min(theirs.datagram).get() as usize;
         // A full report fits the shortest datagram, beside a probe's address or some payload.
         let sacks = (datagram.min(LAST_RESORT) - LEAST_DATAGRAM / 2) / size_of::<Range>();
         let peer_window = theirs.window.min(ours.window).get() as usize;
         Self {
-            sender: Sender::new(peer_window, datagram, delivery),
+            sender: Sender::new(peer_window, datagram),
             receiver: Receiver::new(ours.window.get() as usize, sacks.min(RANGE_LIMIT)),
             route,
             local: ours.handle,

@@ -16,6 +16,9 @@ pub const ADDRESS_LIMIT: usize = 64;
 /// The bytes before the ranges and the payload of a data packet.
 pub const DATA_OVERHEAD: usize = size_of::<Head>() + size_of::<Report>();
 
+/// The bytes before the payload of a [`Part`].
+pub const PART_OVERHEAD: usize = size_of::<Head>() + size_of::<Part>();
+
 /// The most ranges in one report.
 pub const RANGE_LIMIT: usize = 48;
 
@@ -79,6 +82,21 @@ layouts! {
         pub ranges: u8,
         /// Any of [`flag`].
         pub flags: u8,
+    }
+
+    /// Heads a payload that the device delivers. Without one it only gives room.
+    pub struct Part {
+        /// Where the payload belongs in the stream.
+        pub offset: U64,
+        /// The first offset that the sender has no room for.
+        pub limit: U64,
+    }
+
+    /// Asks whether a link is known. The sender's address follows.
+    pub struct Ping {
+        /// Unless it is zero, it asks for a lease too.
+        pub token: U64,
+        pub sender: Handle,
     }
 
     /// Says that a link is gone.
@@ -147,6 +165,9 @@ pub mod kind {
     pub const SIZE_PROBE: u8 = 8;
     pub const SIZE_ACK: u8 = 9;
     pub const RESET: u8 = 10;
+    pub const PART: u8 = 11;
+    pub const PING: u8 = 12;
+    pub const PONG: u8 = 13;
 }
 
 impl Head {
@@ -183,6 +204,10 @@ pub enum Body<'a> {
     /// A size probe of this length arrived.
     SizeAck(usize),
     Reset(&'a Reset),
+    Part(&'a Part, &'a [u8]),
+    Ping(u64, Sender<'a>),
+    /// Gives the lease that was asked for with this token.
+    Pong(u64),
 }
 
 /// Why a datagram cannot be read.
@@ -228,6 +253,15 @@ pub fn parse(datagram: &[u8]) -> Result<(Handle, Body<'_>), Unreadable> {
                 _ => Body::Probe(report, ranges, sender(rest)?),
             }
         }
+        kind::PART => {
+            let (part, payload) = split(rest)?;
+            Body::Part(part, payload)
+        }
+        kind::PING => {
+            let (ping, rest) = split::<Ping>(rest)?;
+            Body::Ping(ping.token.get(), Sender { handle: ping.sender, address: address(rest)? })
+        }
+        kind::PONG => Body::Pong(whole::<U64>(rest)?.get()),
         kind::HELLO => {
             let (greeting, rest) = split(rest)?;
             Body::Hello(greeting, address(rest)?)

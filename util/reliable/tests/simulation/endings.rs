@@ -10,17 +10,17 @@ use weft_transport_kit::Node;
 use crate::host::Setup;
 use crate::network::{DELAY, MILLISECOND, Net, Parcel, Plug, SECOND, calm};
 
-type End = Node<ReliableTransport<Plug>>;
+pub type End = Node<ReliableTransport<Plug>>;
 
 /// Each side's first link.
-const LINK: LinkId = LinkId(0);
+pub const LINK: LinkId = LinkId(0);
 
 fn open(net: &Net, number: u8) -> End {
     Node::new(Box::new(Setup::default().transport(net, number)))
 }
 
 /// Lets time pass, in which only these are polled.
-fn wait(net: &Net, ends: &mut [&mut End], span: Nanos) {
+pub fn wait(net: &Net, ends: &mut [&mut End], span: Nanos) {
     let limit = net.world().now + span;
     (0..2).for_each(|host| net.world().cancel_alarm(host));
     loop {
@@ -43,7 +43,7 @@ fn linked(net: &Net) -> (End, End) {
 }
 
 /// How the link ended, and how many bytes were given as lost.
-fn ending(end: &End) -> (Option<Errno>, Option<usize>) {
+pub fn ending(end: &End) -> (Option<Errno>, Option<usize>) {
     (end.cause(LINK).map(|cause| cause.errno()), end.record.link(LINK).unconfirmed)
 }
 
@@ -188,23 +188,6 @@ fn a_caller_that_is_held_back_waits_beyond_the_timeout() {
         wait(&net, &mut [&mut a, &mut b], SECOND);
         assert!(a.record.link(LINK).is_open() && b.record.link(LINK).is_open());
     }
-}
-
-#[test]
-fn a_link_is_surely_alive_only_while_the_peer_has_lately_heard_from_us() {
-    let net = calm();
-    let (mut a, mut b) = linked(&net);
-    assert!(b.transport.is_surely_alive(LINK));
-    // What `b` reads after its stop is old, and so is what that acknowledges.
-    b.write(LINK, 8, 0);
-    a.write(LINK, 8, 0);
-    wait(&net, &mut [&mut a], SECOND);
-    wait(&net, &mut [], 3600 * SECOND);
-    b.progress();
-    assert!(b.received(LINK) == 8 && !b.transport.is_surely_alive(LINK));
-    b.write(LINK, 8, 0);
-    wait(&net, &mut [&mut a, &mut b], SECOND);
-    assert!(b.transport.is_surely_alive(LINK));
 }
 
 #[test]

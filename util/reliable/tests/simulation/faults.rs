@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use weft_api::{Errno, Error, Flags};
-use weft_reliable::{Delivery, Nanos};
+use weft_reliable::Nanos;
 
 use crate::host::{Host, Setup, run, start};
 use crate::network::{MICROSECOND, MILLISECOND, Net, Parcel, SECOND, calm};
@@ -283,18 +283,9 @@ fn datagrams_follow_the_size_of_the_path() {
 }
 
 #[test]
-fn a_reliable_network_that_reorders_causes_no_retransmission() {
-    let net = calm();
-    net.world().weather.jitter = 2 * MILLISECOND;
-    let mut hosts = start(&net, 2, &Setup { delivery: Delivery::Unordered, ..Setup::default() });
-    talk(&net, &mut hosts, 0, 1, 1 << 20);
-    assert_eq!(hosts[0].counts().retransmitted, 0);
-}
-
-#[test]
 fn a_sender_backs_off_while_the_receiver_is_not_ready() {
     let net = calm();
-    let mut hosts = start(&net, 2, &Setup { delivery: Delivery::Unordered, ..Setup::default() });
+    let mut hosts = start(&net, 2, &Setup::default());
     talk(&net, &mut hosts, 0, 1, 8);
     net.world().weather.not_ready = 100;
     let receive = hosts[1].receive(0, 8);

@@ -3,6 +3,7 @@
 //! `WEFT_SEEDS=FIRST..END` chooses the seeds of the random runs; a failure prints its own.
 
 mod acknowledgements;
+mod device;
 mod endings;
 mod faults;
 mod host;

@@ -7,8 +7,9 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use weft_api::Result;
+use weft_api::{Errno, Result};
 use weft_reliable::{Arrival, Datagrams, Nanos, Outlet, Receipt, Route};
+use weft_transport::SharedBytes;
 
 pub const MICROSECOND: Nanos = 1000;
 pub const MILLISECOND: Nanos = 1000 * MICROSECOND;
@@ -47,6 +48,9 @@ pub fn calm() -> Net {
 
 pub enum Parcel {
     Datagram { from: u8, bytes: Vec<u8> },
+    /// What a reliable device carries, and its answer.
+    Packet { from: u8, bytes: Vec<u8>, receipt: Receipt },
+    Sent(Receipt, Option<Errno>),
     Bounce(Receipt),
     Unreachable(Vec<u8>),
 }
@@ -128,6 +132,18 @@ impl World {
         while let Some(entry) = self.under_way.first_entry().filter(|e| e.key().0 <= self.now) {
             let (to, parcel) = entry.remove();
             match (self.inboxes.get_mut(&to), parcel) {
+                (inbox, Parcel::Packet { from, bytes, receipt }) => {
+                    let failure = match inbox {
+                        _ if self.weather.loss == 100 => Some(Errno::EHOSTUNREACH),
+                        Some(inbox) => {
+                            inbox.push_back(Parcel::Datagram { from, bytes });
+                            None
+                        }
+                        None if self.weather.tells_unreachable => Some(Errno::ECONNRESET),
+                        None => Some(Errno::EHOSTUNREACH),
+                    };
+                    self.post(from, Parcel::Sent(receipt, failure));
+                }
                 (Some(inbox), parcel) => inbox.push_back(parcel),
                 (None, Parcel::Datagram { from, mut bytes }) if self.weather.tells_unreachable => {
                     bytes.truncate(28);
@@ -197,6 +213,23 @@ impl Outlet for Plug {
         true
     }
 
+    fn transmit(&mut self, to: Route, parts: [SharedBytes<'_>; 3], receipt: Receipt, _: bool) -> bool {
+        let (world, from, to) = (&mut *self.net.world(), self.host, to.0 as u8);
+        if world.happens(world.weather.busy) {
+            return false;
+        }
+        let mut bytes = Vec::new();
+        parts.iter().for_each(|part| part.append_to(&mut bytes));
+        world.tap.iter_mut().for_each(|tap| tap.push((to, bytes.clone())));
+        if self.live {
+            if world.happens(world.weather.duplication) {
+                world.post(to, Parcel::Datagram { from, bytes: bytes.clone() });
+            }
+            world.post(to, Parcel::Packet { from, bytes, receipt });
+        }
+        true
+    }
+
     fn entropy(&mut self) -> Result<[u8; 16]> {
         let world = &mut *self.net.world();
         // The low word is where a link's offsets and serial numbers start.
@@ -223,6 +256,9 @@ impl Datagrams for Plug {
         drop(world);
         for parcel in &inbox {
             match parcel {
+                Parcel::Packet { .. } => unreachable!("it arrives as a datagram"),
+                Parcel::Sent(receipt, None) => each(self, Arrival::Delivered(*receipt)),
+                Parcel::Sent(receipt, Some(errno)) => each(self, Arrival::Failed(*receipt, &(*errno).into())),
                 Parcel::Bounce(receipt) => each(self, Arrival::Bounced(*receipt)),
                 Parcel::Unreachable(quote) => each(self, Arrival::Unreachable(quote)),
                 Parcel::Datagram { from, bytes } => {

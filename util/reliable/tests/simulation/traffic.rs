@@ -50,11 +50,10 @@ pub fn conditions(rng: &mut Rng) -> (Weather, Setup) {
     };
     if lossy {
         weather.loss = if rng.u8(..8) == 0 { 30 } else { share(rng, 30) };
-        weather.duplication = share(rng, 20);
         weather.path_limit = rng.bool().then(|| rng.usize(548..10_000));
-    } else {
-        weather.not_ready = share(rng, 40);
+        weather.not_ready = if weather.loss == 0 { share(rng, 40) } else { 0 };
     }
+    weather.duplication = share(rng, 20);
     (weather, setup)
 }
 
