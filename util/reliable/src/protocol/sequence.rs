@@ -14,10 +14,14 @@ use zerocopy::little_endian::U64;
 use super::lease::Lease;
 use super::reorder::Reorder;
 use super::wire::{Greeting, Handle, Head, PART_OVERHEAD, Part, Ping, Reset, kind};
-use super::{Io, MICROSECOND, MILLISECOND, Nanos, Receipt, Route};
+use super::{Io, MICROSECOND, MILLISECOND, Nanos, Receipt, Route, SECOND};
 
 /// The first and the longest pause after the device's queue was full.
 const PAUSES: Range<Nanos> = 50 * MICROSECOND..10 * MILLISECOND;
+
+/// The silences after a write that each end in a ping, since the engine may be waiting for an answer
+/// from a peer that has died. They double, and then the link counts as idle.
+const WATCHES: Range<Nanos> = SECOND..16 * SECOND;
 
 /// Stands for the offset in the receipt of a ping.
 const PING: u64 = Receipt::CONTROL - 1;
@@ -34,13 +38,15 @@ pub struct Sequence {
     /// The packets from the oldest that the device still has: its offset, and whether it is done.
     in_flight: VecDeque<(u64, bool)>,
     /// What the peer's reset said had arrived.
-    arrived: u64,
+    arrived: Option<u64>,
     /// When to try the device's queue again, and the pause after that.
     retry: Option<Nanos>,
     pause: Nanos,
     /// Whether packets wait below for the doorbell.
     is_batching: bool,
     is_pinging: bool,
+    /// When to ping after the last write, and the silence until then.
+    watch: Option<(Nanos, Nanos)>,
     pub incoming: Reorder,
     /// The limit that the peer was last told.
     told: u64,
@@ -65,7 +71,8 @@ impl Sequence {
             next: 0,
             limit,
             in_flight: VecDeque::new(),
-            arrived: 0,
+            arrived: None,
+            watch: None,
             retry: None,
             pause: PAUSES.start,
             is_batching: false,
@@ -80,7 +87,7 @@ impl Sequence {
     #[inline]
     pub fn unconfirmed(&self) -> usize {
         let confirmed = self.in_flight.front().map_or(self.next, |packet| packet.0);
-        (self.next - confirmed.max(self.arrived)) as usize
+        (self.next - self.arrived.unwrap_or(confirmed)) as usize
     }
 
     #[inline]
@@ -95,7 +102,7 @@ impl Sequence {
 
     #[inline]
     pub fn deadline(&self) -> Option<Nanos> {
-        self.retry
+        self.retry.into_iter().chain(self.watch.map(|watch| watch.0)).min()
     }
 
     /// Sends what there is room for. With `more`, the doorbell waits for a later write or a flush.
@@ -107,6 +114,7 @@ impl Sequence {
         more: bool,
     ) -> usize {
         let start = self.next;
+        self.watch = Some((io.now + WATCHES.start, WATCHES.start));
         let end = self.limit.min(start + (parts[0].len() + parts[1].len()) as u64);
         while self.next < end {
             let len = self.longest_payload.min((end - self.next) as usize);
@@ -204,6 +212,10 @@ impl Sequence {
     #[inline]
     pub fn advance(&mut self, io: &mut Io<'_>, own_address: &[u8]) {
         self.retry.take_if(|due| *due <= io.now);
+        if let Some((_, silence)) = self.watch.take_if(|watch| watch.0 <= io.now) {
+            self.watch = WATCHES.contains(&(2 * silence)).then(|| (io.now + 2 * silence, 2 * silence));
+            self.ping(io, own_address);
+        }
         if self.incoming.limit() - self.told >= self.incoming.window() / 2 {
             self.send_part(io, Receipt::CONTROL, [SharedBytes::from(&[][..]); 2], false);
         }
@@ -225,8 +237,9 @@ impl Sequence {
         Reset::new(self.local, Some(self.incoming.complete()))
     }
 
-    /// The device's last completions may come after the peer's reset.
+    /// The peer knows best. The device's last completions may be late, and it also delivers what
+    /// comes for a link that the peer has given up.
     pub fn on_reset(&mut self, reset: &Reset) {
-        self.arrived = reset.acked().unwrap_or(0).min(self.next);
+        self.arrived = reset.acked().map(|acked| acked.min(self.next));
     }
 }

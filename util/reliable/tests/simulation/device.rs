@@ -28,7 +28,7 @@ fn a_write_is_one_packet_that_only_the_device_confirms() {
     (0..100).for_each(|_| _ = a.write(LINK, 16, 84));
     wait(&net, &mut [&mut a], 3 * MILLISECOND);
     assert_eq!(ending(&a), (None, Some(0)));
-    wait(&net, &mut [&mut a, &mut b], SECOND);
+    wait(&net, &mut [&mut a, &mut b], SECOND / 2);
     assert_eq!((b.received(LINK), net.world().tap.take().unwrap().len()), (10_000, 100));
 }
 
@@ -55,6 +55,19 @@ fn the_devices_word_ends_a_link_at_once() {
         wait(&net, &mut [&mut a], 3 * DELAY);
         assert_eq!(ending(&a), (Some(errno), Some(8)));
     }
+}
+
+#[test]
+fn what_the_device_delivered_to_a_link_that_was_given_up_is_reported_as_lost() {
+    let net = calm();
+    let (mut a, mut b) = linked(&net);
+    net.world().weather.loss = 100;
+    b.write(LINK, 8, 0);
+    wait(&net, &mut [&mut b], MILLISECOND);
+    net.world().weather.loss = 0;
+    a.write(LINK, 8, 0);
+    wait(&net, &mut [&mut a, &mut b], 2 * SECOND);
+    assert_eq!(ending(&a), (Some(Errno::ECONNRESET), Some(8)));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::panic::catch_unwind;
 
 use fastrand::Rng;
 use weft_api::{Errno, Flags};
-use weft_reliable::Nanos;
+use weft_reliable::{Delivery, Nanos};
 
 use crate::host::{Application, Host, Outcome, Setup, run};
 use crate::network::{MILLISECOND, Net, SECOND, Weather};
@@ -236,7 +236,8 @@ impl Cluster {
                 continue;
             }
             let is_excused = match sender.fate {
-                _ if message.context.is_some() => false,
+                // A device's completion does not say that the peer still has the link.
+                _ if message.context.is_some() && self.setup.delivery == Delivery::Lossy => false,
                 Fate::Killed => true,
                 // It went to the receiver's predecessor, or the parting gave up with a warning.
                 Fate::Parted => receiver.predecessor.is_some() || self.had_outage,
