@@ -10,7 +10,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{
+use crate::{RemoteSegment, 
     Address, AddressFormat, Atomic, AtomicClass, AtomicOp, AvFlags, AvType, Bind, Buffers,
     Collective, CollectiveOp, Completion, Context, CounterEvents, Datatype, Deferred, Descriptor,
     EndpointOption, Errno, Event, EventFailure, Failure, Flags, Info, MemoryKind, Message, PeerId,
@@ -205,6 +205,16 @@ pub trait Domain: Any + Send + Sync {
     #[doc(hidden)]
     fn has_windows(&self) -> bool {
         false
+    }
+
+    /// Has the device copy from one of the domain's regions, which peers may read, into another,
+    /// and waits for that. An empty copy finds out whether it can.
+    ///
+    /// # Safety
+    /// `into` is writable, and as long as `from`.
+    #[doc(hidden)]
+    unsafe fn read_own(&self, _into: (Segment, Descriptor), _from: RemoteSegment) -> Result<()> {
+        lacks("copies by the device")
     }
 }
 

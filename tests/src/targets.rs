@@ -41,6 +41,11 @@ impl Target {
         ["shm", "lnx", "verbs;ofi_rxm", "efa"].contains(&self.provider)
     }
 
+    /// Whether an address that nobody has stays so, since the device makes each one anew.
+    pub fn knows_vacant_addresses(&self) -> bool {
+        self.provider == "efa"
+    }
+
     /// The name that selects it: `tcp`, `tcp/msg`.
     pub fn name(&self) -> String {
         match self.kind {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weft_api::{Access, Addressing, Caps, Info, Progress, Result, Threading};
+use weft_api::{DeviceCopy, Errno, Access, Addressing, Caps, Info, Progress, Result, Threading};
 use weft_lower::{LowerDomain, Registrar};
 use weft_rdma::Dialect;
 use weft_reliable::{DatagramEndpoint, Delivery, Provider};
@@ -56,6 +56,11 @@ impl Network for EfaNetwork {
         let can_write = self.adapter.rma().contains(Access::WRITE);
         let plane = |registrar| Plane::new(registrar, self.datagrams.tx.size, can_write);
         Ok(Box::new(EfaTransport::new(links, self.registrar.clone().map(plane))))
+    }
+
+    fn device_copy(&self) -> Result<Arc<dyn DeviceCopy>> {
+        let lacks = || Errno::EOPNOTSUPP.because("the device does not read");
+        self.registrar.as_ref().ok_or_else(lacks)?.device_copy()
     }
 
     unsafe fn register(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weft_api::{
+use weft_api::{DeviceCopy, 
     Access, Addressing, Caps, EndpointType, Errno, Fabric, Flags, Info, Lookup, Mode, MrMode,
     Order, Progress, Protocol, Query, Result, Threading,
 };
@@ -87,6 +87,11 @@ impl Network for RxmNetwork {
         let lower = Lower::open(&self.shared, info.src_addr.clone())?;
         let identity = Identity::new(lower.listener().address()?, self.addressing.clone(), key);
         Ok(Box::new(Rxm::new(lower, identity)))
+    }
+
+    fn device_copy(&self) -> Result<Arc<dyn DeviceCopy>> {
+        let lacks = || Errno::EOPNOTSUPP.because("the device does not read");
+        self.shared.registrar.as_ref().ok_or_else(lacks)?.device_copy()
     }
 
     unsafe fn register(

@@ -48,8 +48,9 @@ fn round(nodes: &[Node; 2], local: &[Local; 2], remote: Remote, number: usize) {
         ours.endpoint
             .write(&peer.flags(Flags::DELIVERY_COMPLETE).rma(from, &remote, context))
             .unwrap();
+        drain(nodes, 1);
         ours.endpoint.read(&peer.rma(from, &remote, context)).unwrap();
-        drain(nodes, 2);
+        drain(nodes, 1);
     }
 }
 

@@ -287,6 +287,10 @@ fn a_missing_peer_is_named_and_given_up(job: &Job) {
     let send =
         node.with(node.insert(&address)).tag(0).flags(Flags::TRANSMIT_COMPLETE).send(&buffer);
     let error = node.failed(send).error;
+    if job.target.knows_vacant_addresses() {
+        assert!(names(&error.to_string(), &node.vector().display(&address)), "{error}");
+        return assert_eq!(error.errno(), Errno::ECONNRESET);
+    }
     assert!(
         start.elapsed() > peer_timeout(job) * 9 / 10,
         "it gave up after {:?}: {error}",
@@ -297,6 +301,9 @@ fn a_missing_peer_is_named_and_given_up(job: &Job) {
 }
 
 fn a_timeout_of_zero_never_gives_up(job: &Job) {
+    if job.target.knows_vacant_addresses() {
+        job.skip("its device says at once that nobody is there");
+    }
     set_env("FI_PEER_TIMEOUT", "0");
     let node = job.alone(Caps::TAGGED);
     let buffer = node.buffer(8);

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use weft_api::{
+use weft_api::{DeviceCopy, 
     Access, Addressing, Caps, EndpointType, Errno, Flags, Info, Lookup, Mode, MrMode, Order,
     Progress, Protocol, Query, QueryFlags, Result, Threading,
 };
@@ -218,6 +218,10 @@ impl Network for MemberNetwork {
     ) -> Option<Box<dyn Registered>> {
         // SAFETY: the caller's promise.
         unsafe { self.network.register(memory, access) }
+    }
+
+    fn device_copy(&self) -> Result<Arc<dyn DeviceCopy>> {
+        self.network.device_copy()
     }
 
     fn wants_service_thread(&self) -> bool {

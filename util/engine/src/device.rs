@@ -4,6 +4,7 @@
 //! names its device by a number, so that it stays plain data. Numbers are looked up without a lock.
 
 use std::num::NonZeroU32;
+use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
@@ -20,13 +21,31 @@ static DEVICES: Segments<Slot> = Segments::new();
 /// The numbers that are in use.
 static NUMBERS: Mutex<Slab<()>> = Mutex::new(Slab::new());
 
+/// What copies to and from device memory, in place of its runtime.
+#[derive(Clone)]
+pub enum Copier {
+    /// The application's own copies, which replace every other way to the device.
+    Application(Arc<dyn DeviceCopy>),
+    /// The adapter, whose direct transfers go on.
+    Adapter(Arc<dyn DeviceCopy>),
+}
+
+impl Deref for Copier {
+    type Target = dyn DeviceCopy;
+
+    fn deref(&self) -> &Self::Target {
+        let (Self::Application(copy) | Self::Adapter(copy)) = self;
+        &**copy
+    }
+}
+
 /// It is written only when a domain first meets the device, or overrides its copies.
 #[derive(Default)]
 struct Slot {
     kind: AtomicU32,
     device: AtomicU64,
     has_copy: AtomicBool,
-    copy: RwLock<Option<Arc<dyn DeviceCopy>>>,
+    copy: RwLock<Option<Copier>>,
 }
 
 impl Slot {
@@ -34,7 +53,7 @@ impl Slot {
         Placement { kind: MemoryKind(self.kind.load(Relaxed)), device: self.device.load(Relaxed) }
     }
 
-    fn set_copy(&self, copy: Option<Arc<dyn DeviceCopy>>) {
+    fn set_copy(&self, copy: Option<Copier>) {
         let has_copy = copy.is_some();
         *self.copy.write().unwrap_or_else(PoisonError::into_inner) = copy;
         self.has_copy.store(has_copy, Release);
@@ -72,8 +91,7 @@ pub fn with_device_memory(mut offers: Vec<Info>, query: &Query<'_>) -> Result<Ve
 #[derive(Clone)]
 pub struct Device {
     pub placement: Placement,
-    /// The application's own copies, which replace every other way to the device.
-    pub copy: Option<Arc<dyn DeviceCopy>>,
+    pub copy: Option<Copier>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,7 +147,7 @@ pub struct Devices {
     /// Their numbers, and then zeros.
     known: Segments<AtomicU32>,
     /// Also held to add a device.
-    copy: Mutex<Option<Arc<dyn DeviceCopy>>>,
+    copy: Mutex<Option<Copier>>,
 }
 
 impl Devices {
@@ -143,10 +161,18 @@ impl Devices {
         (0..).map_while(|at| NonZeroU32::new(self.known.get(at)?.load(Acquire)).map(DeviceId))
     }
 
-    pub fn override_copies(&self, copy: Arc<dyn DeviceCopy>) {
+    /// The application's copies stay, once it has given them.
+    pub fn override_copies(&self, copy: Copier) {
         let own = &mut *lock(&self.copy);
-        *own = Some(copy);
-        self.known().for_each(|id| id.slot().set_copy(own.clone()));
+        if !matches!((&own, &copy), (Some(Copier::Application(_)), Copier::Adapter(_))) {
+            *own = Some(copy);
+            self.known().for_each(|id| id.slot().set_copy(own.clone()));
+        }
+    }
+
+    /// Whether the adapter makes the copies.
+    pub fn avoid_runtimes(&self) -> bool {
+        matches!(*lock(&self.copy), Some(Copier::Adapter(_)))
     }
 
     /// `None` for the host.
@@ -217,7 +243,7 @@ impl Devices {
                 false => Ok(found),
             };
         }
-        if lock(&self.copy).is_some() && weft_hmem::supports(kind).is_err() {
+        if matches!(*lock(&self.copy), Some(Copier::Application(_))) && weft_hmem::supports(kind).is_err() {
             return Ok(Placement { kind, device });
         }
         let found = weft_hmem::verify(kind, segment)?;

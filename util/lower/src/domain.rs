@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use weft_api::{
+use weft_api::{Descriptor, RemoteSegment, 
     Access, AddressVector, AvAttr, Bind, Domain, Errno, EventQueue, Fabric, Info, MemoryKind,
     MemoryRegion, Mode, MrFlags, MrMode, Placement, QueueAttr, Registration, Resource, Result,
     Segment, Threading, Token, WaitObject,
@@ -166,6 +166,13 @@ impl LowerDomain {
         }
         // SAFETY: the caller's promise.
         unsafe { self.domain.clone().register(&request.with_key(u64::from_le_bytes(key))) }
+    }
+
+    /// # Safety
+    /// As for [`Domain::read_own`].
+    pub(crate) unsafe fn read_own(&self, into: (Segment, Descriptor), from: RemoteSegment) -> Result<()> {
+        // SAFETY: the caller's promise.
+        weft_api::stack::switched(|| unsafe { self.domain.read_own(into, from) })
     }
 
     pub(crate) fn has_windows(&self) -> bool {

@@ -3,17 +3,18 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use weft_api::{
+use weft_api::{Descriptor, RemoteSegment, Segment, 
     Access, Address, AddressVector, AvAttr, Bind, Caps, CompletionQueue, Context, Counter,
     CounterEvents, Domain, Endpoint, EndpointOption, EndpointType, Errno, Flags, Info,
     MemoryRegion, Message, PeerId, QueueAttr, Registration, Resource, Result, Rma, Token,
     WaitObject, headroom,
 };
 use weft_domain::{AddressChange, Core, Endpoints, IdMap, Resources, State, TableId, Upkeep};
-use weft_ibverbs::ProtectionDomain;
+use weft_ibverbs::{PairAttr, ProtectionDomain};
 use weft_ibverbs::sys::*;
 use weft_runtime::service::Layer;
 
+use crate::loopback::Loopback;
 use crate::paths::{Paths, Route};
 use crate::queues::Arrivals;
 use crate::{
@@ -93,7 +94,10 @@ pub struct DatagramDomain {
     core: Arc<Core<Datagrams>>,
     registrar: Registrar,
     dialect: Arc<dyn Dialect>,
+    /// Before the paths, which its pairs use.
+    loopback: Loopback,
     paths: Arc<Paths>,
+    protection: Arc<ProtectionDomain>,
     /// What its endpoints are called: reliable datagrams may be offered as `FI_EP_RDM`.
     kind: EndpointType,
 }
@@ -112,8 +116,9 @@ impl DatagramDomain {
             move |_| Datagrams { queues: Queues::new(device.clone()), members: IdMap::default() };
         let paths = Paths::new(protection.clone(), dialect.clone());
         let core = Core::new(empty, info, paths.clone())?;
-        let registrar = Registrar::new(protection, port, policy);
-        Ok(Arc::new(Self { core, registrar, dialect, paths, kind: info.endpoint.kind }))
+        let registrar = Registrar::new(protection.clone(), port, policy);
+        let (loopback, kind) = (Loopback::default(), info.endpoint.kind);
+        Ok(Arc::new(Self { core, registrar, dialect, loopback, paths, protection, kind }))
     }
 }
 
@@ -165,6 +170,19 @@ impl Domain for DatagramDomain {
         _wait: WaitObject,
     ) -> Result<Arc<dyn Counter>> {
         self.core.counter(events)
+    }
+
+    unsafe fn read_own(&self, into: (Segment, Descriptor), from: RemoteSegment) -> Result<()> {
+        let open = || {
+            if !self.dialect.rma().contains(Access::READ) {
+                return Err(Errno::EOPNOTSUPP.because("the device cannot read"));
+            }
+            let attr = PairAttr::minimal(&self.protection)?;
+            let (pair, address) = self.dialect.open(attr, Tuning::default())?;
+            Ok((pair, Some(self.paths.route(&address)?)))
+        };
+        // SAFETY: the caller's promise, and the paths outlive the loopback.
+        unsafe { self.loopback.read(into, from, open) }
     }
 }
 

@@ -5,6 +5,7 @@ mod datagram;
 mod dialect;
 mod endpoint;
 mod events;
+mod loopback;
 mod paths;
 mod port;
 mod queues;

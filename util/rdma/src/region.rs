@@ -6,13 +6,14 @@ use std::sync::{Arc, OnceLock};
 use rustix::thread::{MembarrierCommand, membarrier};
 use weft_api::{
     Access, Buffers, Descriptor, DmaBuf, Errno, MemoryKind, MemoryRegion, MrFlags, Registration,
-    Result, Segment, Window,
+    RemoteSegment, Result, Segment, Window,
 };
 use weft_ibverbs::sys::*;
-use weft_ibverbs::{ProtectionDomain, Region};
+use weft_ibverbs::{PairAttr, ProtectionDomain, QueuePair, Region};
 use weft_memory::{Cache, Origin, Request};
 
 use crate::Port;
+use crate::loopback::Loopback;
 use crate::window::Windows;
 
 /// A descriptor holds the local key itself, so that posting follows no pointer.
@@ -74,6 +75,7 @@ pub struct Registrar {
     /// Where windows are tried, when they are first asked for.
     port: Port,
     windows: OnceLock<Option<Arc<Windows>>>,
+    loopback: Loopback,
 }
 
 /// The cache holds these, so that a hit allocates nothing.
@@ -104,7 +106,27 @@ impl Drop for GracePeriod {
 impl Registrar {
     /// A registrar with an empty cache.
     pub fn new(domain: Arc<ProtectionDomain>, port: &Port, policy: Policy) -> Self {
-        Self { domain, policy, cache: Cache::new(), port: port.clone(), windows: OnceLock::new() }
+        let (cache, windows, loopback) = (Cache::new(), OnceLock::new(), Loopback::default());
+        Self { domain, policy, cache, port: port.clone(), windows, loopback }
+    }
+
+    /// Carries out [`weft_api::Domain::read_own`] for a domain of connections.
+    ///
+    /// # Safety
+    /// As for that call.
+    pub unsafe fn read_own(&self, into: (Segment, Descriptor), from: RemoteSegment) -> Result<()> {
+        let open = || {
+            if self.port.is_iwarp() {
+                return Err(Errno::EOPNOTSUPP.because("an iWARP device cannot read from itself"));
+            }
+            // Otherwise a driver may store a short response itself.
+            let attr = PairAttr { device_memory: true, ..PairAttr::minimal(&self.domain)? };
+            let pair = QueuePair::new(attr, IBV_QPT_RC)?;
+            pair.connect_to_itself(self.port.path_to_itself(), self.port.attr.active_mtu, true)?;
+            Ok((pair, None))
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.loopback.read(into, from, open) }
     }
 
     /// Carries out [`weft_api::Domain::has_windows`].

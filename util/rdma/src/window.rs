@@ -20,7 +20,7 @@ use crate::queues::error_of;
 /// How long a request is waited for without giving up the processor, which Soft-RoCE needs.
 const SPIN: Duration = Duration::from_micros(20);
 /// How long before the device is taken to be stuck.
-const PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A domain's windows.
 pub(crate) struct Windows {
@@ -105,11 +105,11 @@ impl Windows {
 
     fn open_pair(&self) -> Result<QueuePair> {
         let pair = QueuePair::new(PairAttr::minimal(&self.domain)?, IBV_QPT_RC)?;
-        pair.connect_to_itself(self.path, self.mtu).map(|()| pair)
+        pair.connect_to_itself(self.path, self.mtu, false).map(|()| pair)
     }
 }
 
-fn wait_for_completion(pair: &QueuePair) -> Result<()> {
+pub(crate) fn wait_for_completion(pair: &QueuePair) -> Result<()> {
     let start = Instant::now();
     loop {
         // Read before the poll, so that a process that was stopped does not blame the device.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weft_api::{Access, Addressing, Errno, Info, PassiveEndpoint, Result, Token};
+use weft_api::{Access, Addressing, DeviceCopy, Errno, Info, PassiveEndpoint, Result, Token};
 
 use crate::{RegionSegment, Registered, Transport};
 
@@ -41,6 +41,13 @@ pub trait Network: Send + Sync + 'static {
         _access: Access,
     ) -> Option<Box<dyn Registered>> {
         None
+    }
+
+    /// Copies to and from the device memory of registered regions that call no runtime. From now
+    /// on nor does anything else of the network's, but for registration.
+    #[doc(hidden)]
+    fn device_copy(&self) -> Result<Arc<dyn DeviceCopy>> {
+        Err(Errno::EOPNOTSUPP.because("this provider reaches device memory through its runtime"))
     }
 
     /// Whether the service thread attends to the domain. A simulation says no, to stay repeatable.

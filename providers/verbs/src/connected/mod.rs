@@ -10,7 +10,7 @@ mod shared;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use weft_api::{
+use weft_api::{Descriptor, RemoteSegment, Segment, 
     Address, AddressFormat, AddressVector, AtomicClass, AtomicOp, AvAttr, Caps, CompletionQueue,
     Counter, CounterEvents, Datatype, Domain, Endpoint, Errno, Info, MemoryRegion, QueueAttr,
     Registration, Result, RxAttr, SocketAddressing, Token, WaitObject,
@@ -100,6 +100,11 @@ impl Domain for ConnectedDomain {
 
     fn has_windows(&self) -> bool {
         self.registrar.has_windows()
+    }
+
+    unsafe fn read_own(&self, into: (Segment, Descriptor), from: RemoteSegment) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.registrar.read_own(into, from) }
     }
 
     fn shared_rx(self: Arc<Self>, attr: &RxAttr) -> Result<Arc<dyn Endpoint>> {

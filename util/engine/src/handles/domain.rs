@@ -18,7 +18,7 @@ use super::poster::Paths;
 use super::region::RegionHandle;
 use super::setup::Setup;
 use super::{Core, Worker, locked};
-use crate::device::Devices;
+use crate::device::{Copier, Devices};
 use crate::endpoint::WorkerState;
 use crate::engine::Engine;
 use crate::limits::ATOMIC;
@@ -178,7 +178,7 @@ impl Domain for DomainHandle {
 
     fn override_device_copy(&self, copy: Arc<dyn DeviceCopy>) -> Result<()> {
         // A domain without FI_HMEM makes no such copies.
-        self.devices.iter().for_each(|devices| devices.override_copies(copy.clone()));
+        self.devices.iter().for_each(|devices| devices.override_copies(Copier::Application(copy.clone())));
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 use weft_api::{EndpointOption, Errno, MemoryKind, Result};
 
 use super::setup::Setup;
+use crate::device::Copier;
 use crate::limits::{ATOMIC, INJECT, MESSAGE};
 use crate::offer::QUEUE_SIZE;
 
@@ -27,6 +28,9 @@ pub fn get(setup: &Setup, option: EndpointOption) -> Result<usize> {
                 P2P_DISABLED
             }
         }),
+        (EndpointOption::CUDA_API_PERMITTED, _) => {
+            Ok(setup.domain().devices.as_ref().is_some_and(|it| !it.avoid_runtimes()).into())
+        }
         (_, Some(limit)) => Ok(limit),
         (_, None) => (setup.with_endpoint(|endpoint| endpoint.transport().option(option)))
             .unwrap_or(Err(Errno::ENOPROTOOPT.into())),
@@ -80,16 +84,21 @@ fn set_peer_to_peer(setup: &Setup, choice: usize) -> Result<()> {
 
 fn permit_cuda(setup: &Setup, permitted: bool) -> Result<()> {
     // Without FI_HMEM no call is made, and the library is not even loaded.
-    if setup.domain().devices.is_none() {
-        return Ok(());
-    }
+    let Some(devices) = &setup.domain().devices else { return Ok(()) };
     let unavailable =
         |error: weft_api::Error| Errno::EINVAL.because(error.reason().unwrap_or_default());
     weft_hmem::supports(MemoryKind::CUDA).map_err(unavailable)?;
-    match permitted {
-        true => Ok(()),
-        false => {
-            Err(Errno::EOPNOTSUPP.because("this provider reaches CUDA memory by calling CUDA"))
-        }
+    if permitted {
+        return Ok(());
+    } else if !devices.described {
+        let reason = "without FI_MR_HMEM only CUDA can say where a buffer lives";
+        return Err(Errno::EOPNOTSUPP.because(reason));
     }
+    let copy = setup.domain().network.device_copy()?;
+    // A transport may have ways of its own to give up.
+    match setup.family()?.set_option(EndpointOption::CUDA_API_PERMITTED, 0) {
+        Err(error) if error.errno() != Errno::ENOPROTOOPT => return Err(error),
+        _ => devices.override_copies(Copier::Adapter(copy)),
+    }
+    Ok(())
 }

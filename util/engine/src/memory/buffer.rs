@@ -11,7 +11,7 @@ use weft_transport::{SharedBytes, copy_bytes};
 
 use super::registrations::RegistrationId;
 use super::take;
-use crate::device::{DeviceId, Devices};
+use crate::device::{Copier, DeviceId, Devices};
 use crate::limits::SEGMENTS;
 
 /// One range of host memory.
@@ -187,11 +187,16 @@ impl Buffer {
         let (segment, device) = self.runs(offset).next()?;
         match device.map(DeviceId::get) {
             None => Some((segment, Placement::HOST)),
-            Some(device) if peer_to_peer && device.copy.is_none() => {
+            Some(device) if peer_to_peer && !matches!(device.copy, Some(Copier::Application(_))) => {
                 Some((segment, device.placement))
             }
             Some(_) => None,
         }
+    }
+
+    /// Whether it starts in device memory that only the adapter copies.
+    pub fn is_copied_by_adapter(&self) -> bool {
+        self.device_run(0).is_some_and(|(_, id)| matches!(id.get().copy, Some(Copier::Adapter(_))))
     }
 
     /// The addresses of its ranges.

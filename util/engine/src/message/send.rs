@@ -5,7 +5,7 @@ use weft_transport::{LinkId, Transport};
 
 use super::Rendezvous;
 use crate::completion::{Bindings, Report, TxId, message_kind};
-use crate::limits::{ALWAYS_EAGER, check_length};
+use crate::limits::{INJECT, ALWAYS_EAGER, check_length};
 use crate::link::{CreditStatus, Credits, Link, Needs, Request};
 use crate::memory::{Buffer, Registrations};
 use crate::wire::{Envelope, Frame};
@@ -39,7 +39,9 @@ impl<'a> Outgoing<'a> {
     #[inline(always)]
     pub fn new(message: &'a Message<'a>, payload: &'a Buffer, eager_limit: usize) -> Result<Self> {
         check_length(payload.len(), message.flags)?;
-        Ok(Self { message, payload, eager_limit })
+        // The receiver's adapter then reads it once, instead of each side's copying it.
+        let is_dear = !payload.is_host() && payload.is_copied_by_adapter();
+        Ok(Self { message, payload, eager_limit: if is_dear { INJECT } else { eager_limit } })
     }
 
     fn wants_ack(&self) -> bool {

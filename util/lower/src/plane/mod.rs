@@ -8,10 +8,12 @@
 //! | `source` | Chooses how the provider gets at a transfer's local memory |
 //! | `exposed` | Lets a peer read the payload of one long message |
 //! | `registrar` | Registers the application's regions, and finds a registration for any buffer |
+//! | `device_copy` | Copies to and from device memory by the adapter |
 //! | `region`, `bounce` | A region as the device has it; slots for short buffers that have none |
 //! | `wire`, `retired`, `open_keys` | Keys and grants; the device's keys that peers may still hold; those in use |
 
 mod bounce;
+mod device_copy;
 mod exposed;
 mod in_flight;
 mod open_keys;

@@ -29,11 +29,15 @@ struct Open {
 
 /// A region's own registration, for as long as the region is open.
 #[derive(Clone)]
-struct WhileOpen(Arc<RwLock<Option<Open>>>);
+pub struct WhileOpen(Arc<RwLock<Option<Open>>>);
 
 impl WhileOpen {
     fn with<T>(&self, action: impl FnOnce(&Open) -> Option<T>) -> Option<T> {
         action(self.0.read().unwrap_or_else(PoisonError::into_inner).as_ref()?)
+    }
+
+    pub fn with_registration<T>(&self, action: impl FnOnce(&dyn MemoryRegion) -> T) -> Option<T> {
+        self.with(|open| Some(action(&*open.registration)))
     }
 
     fn take(&self) -> Option<Open> {
@@ -89,6 +93,10 @@ impl Pinned {
         let descriptor = registration.descriptor();
         let open = Open { _listing: listing, windows: Mutex::default(), registration };
         Self { open: WhileOpen(Arc::new(Some(open).into())), descriptor, access, remote }
+    }
+
+    pub fn while_open(&self) -> WhileOpen {
+        self.open.clone()
     }
 
     /// Opens a window, and gives its key.

@@ -3,9 +3,9 @@
 
 use std::any::Any;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, OnceLock};
 
-use weft_api::{
+use weft_api::{DeviceCopy, 
     Access, Caps, Errno, Info, MemoryRegion, MrFlags, MrMode, Placement, Protocol, Registration,
     RemoteSegment, Result, Segment, Threading,
 };
@@ -13,6 +13,7 @@ use weft_runtime::PerThread;
 use weft_transport::{Intent, Local, Path, RegionSegment, Registered, Remote};
 
 use super::bounce::{Bounce, BouncePool};
+use super::device_copy::{AdapterCopy, DeviceRegions};
 use super::open_keys::OpenKeys;
 use super::region::{Pinned, Region};
 use super::retired::Retired;
@@ -32,6 +33,9 @@ const SIW: &str = "0x626d74";
 /// The part of the memory plane that a network's transports share.
 pub struct Registrar {
     bounces: PerThread<Option<Arc<BouncePool>>>,
+    device_regions: Arc<DeviceRegions>,
+    /// Once there is one, nothing here calls a device's runtime but to register a region.
+    adapter_copy: OnceLock<Arc<AdapterCopy>>,
     /// Only on iWARP.
     open_keys: Option<OpenKeys>,
     domain: Arc<LowerDomain>,
@@ -69,6 +73,8 @@ impl Registrar {
         let vendor = domain.info().nic.as_ref().and_then(|nic| nic.vendor_id.as_deref());
         Some(Arc::new(Self {
             bounces: PerThread::default(),
+            device_regions: Arc::default(),
+            adapter_copy: OnceLock::new(),
             open_keys: (endpoint.protocol == Protocol::IWARP).then(OpenKeys::default),
             retired: Arc::default(),
             pins: has(MrMode::ALLOCATED) || !lower.mr_mode.contains(MrMode::ALLOCATED),
@@ -143,6 +149,9 @@ impl Registrar {
             self.warning.call_once(warn);
             None
         });
+        if let Some(pinned) = pinned.as_ref().filter(|_| !memory.placement.is_host()) {
+            self.device_regions.add(memory.segment, pinned);
+        }
         let generation = self.describes_keys.then(|| self.generation.fetch_add(1, Relaxed));
         let (uses, retired) = ((generation, is_local), self.retired.clone());
         Some(Box::new(Region::new((memory, access), pinned, uses, retired)))
@@ -163,6 +172,10 @@ impl Registrar {
         if sends && !windows {
             access |= Access::REMOTE_READ;
         }
+        // The adapter may come to be the only way to it.
+        if !placement.is_host() && self.is_device() {
+            access |= Access::READ | (self.grantable & Access::REMOTE_READ);
+        }
 
         let segments = [segment];
         let mut request = Registration::new(&segments, access);
@@ -182,6 +195,18 @@ impl Registrar {
             passed_over.push(registration);
         }
         Err(Errno::ENOKEY.because("peers still hold the device's free keys"))
+    }
+
+    /// Carries out [`weft_transport::Network::device_copy`].
+    pub fn device_copy(&self) -> Result<Arc<dyn DeviceCopy>> {
+        if !self.domain.info().caps.contains(Caps::HMEM) {
+            return Err(Errno::EOPNOTSUPP.because("the adapter cannot reach device memory"));
+        } else if !self.pins {
+            return Err(Errno::EOPNOTSUPP.because("the adapter needs FI_MR_ALLOCATED to reach it"));
+        }
+        let open = || AdapterCopy::new(self.domain.clone(), self.device_regions.clone()).map(Arc::new);
+        let copy = self.adapter_copy.get().cloned().map_or_else(open, Ok)?;
+        Ok(self.adapter_copy.get_or_init(|| copy).clone())
     }
 
     /// A registration of that memory, as a peer's device names it.
@@ -236,6 +261,9 @@ impl Registrar {
         access: Access,
         windows: bool,
     ) -> Option<(Arc<dyn MemoryRegion>, Segment)> {
+        if !local.placement.is_host() && self.adapter_copy.get().is_some() {
+            return None;
+        }
         let register = |segment| {
             let segments = [segment];
             let mut request = Registration::new(&segments, access).with_flags(MrFlags::RETAIN);
