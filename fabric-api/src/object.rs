@@ -10,11 +10,11 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{RemoteSegment, 
+use crate::{
     Address, AddressFormat, Atomic, AtomicClass, AtomicOp, AvFlags, AvType, Bind, Buffers,
     Collective, CollectiveOp, Completion, Context, CounterEvents, Datatype, Deferred, Descriptor,
     EndpointOption, Errno, Event, EventFailure, Failure, Flags, Info, MemoryKind, Message, PeerId,
-    Registration, Result, Rma, RxAttr, Segment, Token, TxAttr, WaitObject,
+    Registration, RemoteSegment, Result, Rma, RxAttr, Segment, Token, TxAttr, WaitObject,
 };
 
 fn lacks<T>(feature: &str) -> Result<T> {

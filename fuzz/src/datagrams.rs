@@ -44,7 +44,13 @@ impl Outlet for Wire {
         true
     }
 
-    fn transmit(&mut self, to: Route, parts: [SharedBytes<'_>; 3], receipt: Receipt, more: bool) -> bool {
+    fn transmit(
+        &mut self,
+        to: Route,
+        parts: [SharedBytes<'_>; 3],
+        receipt: Receipt,
+        more: bool,
+    ) -> bool {
         let mut datagram = Vec::new();
         parts.iter().for_each(|part| part.append_to(&mut datagram));
         self.send(to, [&datagram, &[], &[]], Some(receipt), more)
@@ -166,8 +172,16 @@ impl Side {
             policy: Policy { provider: Provider::Rxd, timeout: PeerTimeout(Some(TIMEOUT)) },
             key: (options >> 5 == 7).then(|| Key::new(b"secret")),
         };
-        let wire = Wire { longest: config.datagram, drawn: number << 7, is_reliable: options & 1 != 0, ..Wire::default() };
-        Self { transport: ReliableTransport::new(wire, config).unwrap(), links: Links { is_on_device: options & 1 != 0, ..Links::default() } }
+        let wire = Wire {
+            longest: config.datagram,
+            drawn: number << 7,
+            is_reliable: options & 1 != 0,
+            ..Wire::default()
+        };
+        Self {
+            transport: ReliableTransport::new(wire, config).unwrap(),
+            links: Links { is_on_device: options & 1 != 0, ..Links::default() },
+        }
     }
 
     fn connect(&mut self, peer: u8) {

@@ -1,6 +1,5 @@
 //! The host's EFA devices, and their datagrams.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use weft_api::{
@@ -57,9 +56,10 @@ impl Adapter {
         static FOUND: Mutex<Found> = Mutex::new(Vec::new());
         static IS_FORK_SAFE: OnceLock<Result<()>> = OnceLock::new();
         let ports = weft_rdma::ports(rescan)?;
-        if settings::FORK_SAFE.get() {
-            IS_FORK_SAFE.get_or_init(weft_ibverbs::prepare_for_fork).clone()?;
-        }
+        // Read once: aws-ofi-nccl sets it after its first registration, when it is too late.
+        let prepare =
+            || settings::FORK_SAFE.get().then(weft_ibverbs::prepare_for_fork).unwrap_or(Ok(()));
+        IS_FORK_SAFE.get_or_init(prepare).clone()?;
         let mut found = FOUND.lock().unwrap_or_else(PoisonError::into_inner);
         if rescan || found.is_empty() {
             *found = ports.iter().map(|port| (port.device.name.clone(), Self::new(port))).collect();
@@ -199,7 +199,7 @@ impl Dialect for Adapter {
             open(0)
         }?;
         // Keys with the top bit set need privilege.
-        let key = RandomState::new().hash_one(pair.number()) as u32 >> 1;
+        let key = u128::from_ne_bytes(weft_auth::challenge()?) as u32 >> 1;
         pair.ready_for_datagrams(self.port.number, key, self.retries().then_some(tuning.retries))?;
         let number = u16::try_from(pair.number())
             .map_err(|_| Errno::EOVERFLOW.because("an EFA queue pair's number has 16 bits"))?;

@@ -55,6 +55,7 @@ impl Lanes {
         links: &mut Links,
         (link, ticket): (LinkId, Ticket),
         transfer: Transfer<'_>,
+        data: Option<u32>,
     ) -> Start {
         let Some(route) = links.route(link) else { return Start::Declined };
         if matches!(transfer.remote, Remote::Payload(_)) {
@@ -68,7 +69,7 @@ impl Lanes {
         });
         let to = Destination { link, peer: PeerId(route.0) };
         // SAFETY: the caller's promise.
-        let start = unsafe { lane.transfers.start(to, ticket, transfer) };
+        let start = unsafe { lane.transfers.start_with(to, ticket, transfer, data) };
         if start == Start::UnderWay && !std::mem::replace(&mut lane.is_busy, true) {
             self.busy.push_back(link);
             links.hold(link, true);
@@ -117,7 +118,8 @@ impl Lanes {
                 return false;
             };
             // A sender that has given up has its buffer back, and no key can be taken from us.
-            let lease = if transfers.has_fetched() { links.rely_on_lease(link) } else { Some(true) };
+            let lease =
+                if transfers.has_fetched() { links.rely_on_lease(link) } else { Some(true) };
             if lease.is_none() {
                 transfers.doubt_payloads(&Errno::ECANCELED.because("its sender may have given up"));
             }
@@ -136,7 +138,10 @@ impl Lanes {
 
     /// Whether a transfer has ended that no completion will announce any more.
     pub fn has_news(&self) -> bool {
-        self.busy.iter().map(|link| &self.all[link]).any(|it| it.transfers.has_ended() && !it.awaits_lease)
+        self.busy
+            .iter()
+            .map(|link| &self.all[link])
+            .any(|it| it.transfers.has_ended() && !it.awaits_lease)
     }
 
     /// Frees the lane of a link that has closed.

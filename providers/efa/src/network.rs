@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weft_api::{DeviceCopy, Errno, Access, Addressing, Caps, Info, Progress, Result, Threading};
+use weft_api::{Access, Addressing, Caps, DeviceCopy, Errno, Info, Progress, Result, Threading};
 use weft_lower::{LowerDomain, Registrar};
 use weft_rdma::Dialect;
 use weft_reliable::{DatagramEndpoint, Delivery, Provider};

@@ -9,9 +9,12 @@ pub static TX_SIZE: Setting<usize> =
     Setting::new("FI_EFA_TX_SIZE", "1024", "The depth of each queue pair's send queue.")
         .within(1, 1 << 24);
 
-pub static RX_SIZE: Setting<usize> =
-    Setting::new("FI_EFA_RX_SIZE", "8192", "The depth of each queue pair's receive queue. Unless it is set, the fabric efa uses 2048.")
-        .within(1, 1 << 24);
+pub static RX_SIZE: Setting<usize> = Setting::new(
+    "FI_EFA_RX_SIZE",
+    "8192",
+    "The depth of each queue pair's receive queue. Unless it is set, the fabric efa uses 2048.",
+)
+.within(1, 1 << 24);
 
 pub static USE_DEVICE_RDMA: Setting<bool> = Setting::new(
     "FI_EFA_USE_DEVICE_RDMA",

@@ -80,6 +80,26 @@ impl EfaTransport {
         Self { links, plane }
     }
 
+    /// # Safety
+    /// As for [`RemoteMemory::start`].
+    #[inline]
+    unsafe fn start_with(
+        &mut self,
+        name: (LinkId, Ticket),
+        transfer: Transfer<'_>,
+        data: Option<u32>,
+    ) -> Start {
+        let Transfer { writes, local, remote, .. } = transfer;
+        match (self.plane.as_mut().filter(|plane| plane.allows(writes)), remote) {
+            (None, _) => Start::Declined,
+            (Some(plane), Remote::Key { .. }) if plane.needs_grant(writes, local.segment.len) => {
+                Start::Declined
+            }
+            // SAFETY: the caller's promise.
+            (Some(plane), _) => unsafe { plane.lanes.start(&mut self.links, name, transfer, data) },
+        }
+    }
+
     /// Whether the target's processor carries out the application's reads, or its writes.
     fn emulates(&self, writes: bool) -> bool {
         let intent = Intent { writes, len: usize::MAX, key: None, is_quiet: true };
@@ -98,17 +118,19 @@ impl RemoteMemory for EfaTransport {
     }
 
     unsafe fn start(&mut self, link: LinkId, ticket: Ticket, transfer: Transfer<'_>) -> Start {
-        let Transfer { writes, local, remote, .. } = transfer;
-        match (self.plane.as_mut().filter(|plane| plane.allows(writes)), remote) {
-            (None, _) => Start::Declined,
-            (Some(plane), Remote::Key { .. }) if plane.needs_grant(writes, local.segment.len) => {
-                Start::Declined
-            }
-            // SAFETY: the caller's promise.
-            (Some(plane), _) => unsafe {
-                plane.lanes.start(&mut self.links, (link, ticket), transfer)
-            },
-        }
+        // SAFETY: the caller's promise.
+        unsafe { self.start_with((link, ticket), transfer, None) }
+    }
+
+    unsafe fn start_with_data(
+        &mut self,
+        link: LinkId,
+        ticket: Ticket,
+        write: Transfer<'_>,
+        data: u32,
+    ) -> Start {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_with((link, ticket), write, Some(data)) }
     }
 
     unsafe fn offer(

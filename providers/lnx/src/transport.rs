@@ -266,6 +266,22 @@ impl RemoteMemory for Linked {
         }
     }
 
+    unsafe fn start_with_data(
+        &mut self,
+        link: LinkId,
+        ticket: Ticket,
+        write: Transfer<'_>,
+        data: u32,
+    ) -> Start {
+        let (side, link) = split(link);
+        self.busy[side] = STRIDE;
+        let both = self.sides[side].remote_memory().zip(transfer_for(side, write));
+        // SAFETY: the caller's promise is passed on.
+        both.map_or(Start::Declined, |(plane, write)| unsafe {
+            plane.start_with_data(link, ticket, write, data)
+        })
+    }
+
     unsafe fn finish_at_once(&mut self, link: LinkId, transfer: Transfer<'_>) -> bool {
         let (side, link) = split(link);
         let both = self.sides[side].remote_memory().zip(transfer_for(side, transfer));

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use weft_api::{DeviceCopy, 
-    Access, Addressing, Caps, EndpointType, Errno, Fabric, Flags, Info, Lookup, Mode, MrMode,
-    Order, Progress, Protocol, Query, Result, Threading,
+use weft_api::{
+    Access, Addressing, Caps, DeviceCopy, EndpointType, Errno, Fabric, Flags, Info, Lookup, Mode,
+    MrMode, Order, Progress, Protocol, Query, Result, Threading,
 };
 use weft_auth::Key;
 use weft_transport::{Network, RegionSegment, Registered, Transport, TransportFabric};

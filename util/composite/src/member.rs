@@ -6,9 +6,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use weft_api::{DeviceCopy, 
-    Access, Addressing, Caps, EndpointType, Errno, Flags, Info, Lookup, Mode, MrMode, Order,
-    Progress, Protocol, Query, QueryFlags, Result, Threading,
+use weft_api::{
+    Access, Addressing, Caps, DeviceCopy, EndpointType, Errno, Flags, Info, Lookup, Mode, MrMode,
+    Order, Progress, Protocol, Query, QueryFlags, Result, Threading,
 };
 use weft_engine::Plane;
 use weft_transport::{Network, RegionSegment, Registered, Transport};

@@ -243,7 +243,9 @@ impl Devices {
                 false => Ok(found),
             };
         }
-        if matches!(*lock(&self.copy), Some(Copier::Application(_))) && weft_hmem::supports(kind).is_err() {
+        if matches!(*lock(&self.copy), Some(Copier::Application(_)))
+            && weft_hmem::supports(kind).is_err()
+        {
             return Ok(Placement { kind, device });
         }
         let found = weft_hmem::verify(kind, segment)?;

@@ -193,11 +193,18 @@ impl QueuePair {
 
     /// Connects a new reliable pair to itself, by a path to its own port, for requests that never
     /// leave the device. It serves no remote access but its own `reads`.
-    pub fn connect_to_itself(&self, ah_attr: ibv_ah_attr, path_mtu: u32, reads: bool) -> Result<()> {
+    pub fn connect_to_itself(
+        &self,
+        ah_attr: ibv_ah_attr,
+        path_mtu: u32,
+        reads: bool,
+    ) -> Result<()> {
         let (port_num, dest_qp_num) = (ah_attr.port_num, self.number());
-        let mut attr = ibv_qp_attr { port_num, ah_attr, path_mtu, dest_qp_num, ..Default::default() };
+        let mut attr =
+            ibv_qp_attr { port_num, ah_attr, path_mtu, dest_qp_num, ..Default::default() };
         if reads {
-            (attr.qp_access_flags, attr.max_rd_atomic, attr.max_dest_rd_atomic) = (IBV_ACCESS_REMOTE_READ, 1, 1);
+            (attr.qp_access_flags, attr.max_rd_atomic, attr.max_dest_rd_atomic) =
+                (IBV_ACCESS_REMOTE_READ, 1, 1);
             (attr.timeout, attr.retry_cnt) = (14, 7);
         }
         let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use weft_api::{Descriptor, RemoteSegment, 
-    Access, AddressVector, AvAttr, Bind, Domain, Errno, EventQueue, Fabric, Info, MemoryKind,
-    MemoryRegion, Mode, MrFlags, MrMode, Placement, QueueAttr, Registration, Resource, Result,
-    Segment, Threading, Token, WaitObject,
+use weft_api::{
+    Access, AddressVector, AvAttr, Bind, Descriptor, Domain, Errno, EventQueue, Fabric, Info,
+    MemoryKind, MemoryRegion, Mode, MrFlags, MrMode, Placement, QueueAttr, Registration,
+    RemoteSegment, Resource, Result, Segment, Threading, Token, WaitObject,
 };
 
 use crate::{BareEndpoint, LowerQueue};
@@ -170,7 +170,11 @@ impl LowerDomain {
 
     /// # Safety
     /// As for [`Domain::read_own`].
-    pub(crate) unsafe fn read_own(&self, into: (Segment, Descriptor), from: RemoteSegment) -> Result<()> {
+    pub(crate) unsafe fn read_own(
+        &self,
+        into: (Segment, Descriptor),
+        from: RemoteSegment,
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
         weft_api::stack::switched(|| unsafe { self.domain.read_own(into, from) })
     }

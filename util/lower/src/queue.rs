@@ -15,6 +15,8 @@ use crate::contexts::Contexts;
 pub struct Completed {
     context: Context,
     len: usize,
+    /// The immediate data of a peer's write, which has taken this receive.
+    written: Option<u32>,
     report: Report,
 }
 
@@ -52,6 +54,12 @@ impl Completed {
     pub unsafe fn owner(&self) -> Option<u32> {
         // SAFETY: the caller's promise.
         unsafe { Contexts::owner_of(self.context) }
+    }
+
+    /// The length and the immediate data of a peer's write, if that is what took this receive.
+    #[inline]
+    pub fn written(&self) -> Option<(usize, u32)> {
+        self.written.map(|data| (self.len, data))
     }
 
     /// How it ended.
@@ -129,7 +137,8 @@ impl LowerQueue {
         for (index, entry) in entries.iter().enumerate() {
             let source = sources.get(index).copied().unwrap_or(PeerId::ANY);
             let report = Report { source, failure: None };
-            each(Completed { context: entry.context, len: entry.len, report });
+            let written = entry.flags.contains(Flags::REMOTE_WRITE).then_some(entry.data as u32);
+            each(Completed { context: entry.context, len: entry.len, written, report });
         }
         entries.len()
     }
@@ -142,7 +151,7 @@ impl LowerQueue {
             let is_receive = completion.flags.contains(Flags::RECV);
             let failure = Some(Fault { error, is_receive, data: data.into() });
             let report = Report { source: PeerId::ANY, failure };
-            each(Completed { context, len, report });
+            each(Completed { context, len, written: None, report });
             count += 1;
         }
         count

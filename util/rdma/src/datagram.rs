@@ -3,15 +3,15 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use weft_api::{Descriptor, RemoteSegment, Segment, 
+use weft_api::{
     Access, Address, AddressVector, AvAttr, Bind, Caps, CompletionQueue, Context, Counter,
-    CounterEvents, Domain, Endpoint, EndpointOption, EndpointType, Errno, Flags, Info,
-    MemoryRegion, Message, PeerId, QueueAttr, Registration, Resource, Result, Rma, Token,
-    WaitObject, headroom,
+    CounterEvents, Descriptor, Domain, Endpoint, EndpointOption, EndpointType, Errno, Flags, Info,
+    MemoryRegion, Message, PeerId, QueueAttr, Registration, RemoteSegment, Resource, Result, Rma,
+    Segment, Token, WaitObject, headroom,
 };
 use weft_domain::{AddressChange, Core, Endpoints, IdMap, Resources, State, TableId, Upkeep};
-use weft_ibverbs::{PairAttr, ProtectionDomain};
 use weft_ibverbs::sys::*;
+use weft_ibverbs::{PairAttr, ProtectionDomain};
 use weft_runtime::service::Layer;
 
 use crate::loopback::Loopback;
@@ -266,8 +266,9 @@ impl Endpoint for DatagramEndpoint {
         let tuning = *self.tuning();
         let arrivals = Arrivals {
             is_unsolicited: tuning.is_unsolicited,
-            sources: (self.info.caps.contains(Caps::SOURCE))
+            sources: (self.domain.dialect.service() == Service::Scalable)
                 .then(|| (self.domain.paths.clone(), table)),
+            names_all: self.info.caps.contains(Caps::SOURCE),
         };
         let pair = self.base.enable_with(arrivals, |attr| {
             let (pair, address) = self.domain.dialect.open(attr, tuning)?;

@@ -15,7 +15,7 @@ use weft_lower::{
 
 use crate::bad_news::BadNews;
 use crate::outlet::{BATCH, EndpointOutlet, Fate};
-use crate::protocol::{Delivery, Outlet, may_need_source};
+use crate::protocol::{Delivery, Outlet, Route, may_need_source};
 use crate::sleep_set::SleepSet;
 use crate::transport::{Arrival, Datagrams};
 
@@ -63,7 +63,8 @@ impl DatagramEndpoint {
     /// half of the sends have.
     pub fn open_in(domain: &Arc<LowerDomain>, info: &Info, delivery: Delivery) -> Result<Self> {
         let longest = info.endpoint.max_msg_size;
-        let injects = delivery == Delivery::Lossy && info.tx.inject_size >= longest
+        let injects = delivery == Delivery::Lossy
+            && info.tx.inject_size >= longest
             && info.tx.iov_limit >= 3
             && domain.prefix() == 0
             && !domain.needs_registration();
@@ -84,7 +85,9 @@ impl DatagramEndpoint {
         let memory = if buffer.is_some() { BUFFERED_SLOT_MEMORY } else { SLOT_MEMORY };
         let (receives, sends) = match delivery {
             Delivery::Lossy if injects => (slots_in(memory, info.rx.size), 0),
-            Delivery::Lossy => (slots_in(memory, info.rx.size), slots_in(SLOT_MEMORY, info.tx.size)),
+            Delivery::Lossy => {
+                (slots_in(memory, info.rx.size), slots_in(SLOT_MEMORY, info.tx.size))
+            }
             Delivery::Unordered => (info.rx.size, info.tx.size.div_ceil(2)),
         };
         let layout = Layout { receives, sends, capacity: longest };
@@ -161,7 +164,10 @@ impl Drop for DatagramEndpoint {
     /// A device drops what it has yet to send, which is the resets that tell the peers.
     fn drop(&mut self) {
         let deadline = Instant::now() + LAST_WORDS;
-        while self.delivery == Delivery::Unordered && !self.outlet.is_idle() && Instant::now() < deadline {
+        while self.delivery == Delivery::Unordered
+            && !self.outlet.is_idle()
+            && Instant::now() < deadline
+        {
             self.outlet.reap();
             std::thread::sleep(LAST_WORDS / 1000);
         }
@@ -195,12 +201,19 @@ impl Datagrams for DatagramEndpoint {
             }
         }
         let count = receive_queue.read_with_sources::<BATCH>(|completed| {
+            let written = completed.written();
             let (slot, report) = match receives.complete(completed) {
                 Ok(received) => received,
                 Err(other) if bad_news.hold_quote(other.report()) => return,
                 Err(other) => return outlet.complete(other),
             };
-            if *delivery == Delivery::Unordered && report.failure().is_none() {
+            if let Some((len, data)) = written {
+                report
+                    .source()
+                    .into_iter()
+                    .for_each(|from| each(outlet, Arrival::Written(Route(from.0), len, data)));
+                return receives.recycle(slot);
+            } else if *delivery == Delivery::Unordered && report.failure().is_none() {
                 return receives.consume(slot, |slot| each(outlet, Arrival::InSlot(slot)));
             }
             let bytes = receives.received(slot).unwrap_or_default();

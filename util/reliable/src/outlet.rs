@@ -93,7 +93,9 @@ impl Sends {
         if failure.is_some_and(|error| self.repost(slot, error)) {
             return;
         }
-        let Some(Posted { to, receipt, reposts_left, .. }) = self.posted[slot].take() else { return };
+        let Some(Posted { to, receipt, reposts_left, .. }) = self.posted[slot].take() else {
+            return;
+        };
         self.shares.entry(to).and_replace_entry_with(|_, share| (share > 1).then(|| share - 1));
         self.free += 1;
         let fate = match (failure, reposts_left) {
@@ -109,7 +111,8 @@ impl Sends {
     #[cold]
     fn repost(&mut self, slot: usize, error: &Error) -> bool {
         self.log(error);
-        let Some(Posted { to, len, reposts_left: Some(left @ 1..), .. }) = &mut self.posted[slot] else {
+        let Some(Posted { to, len, reposts_left: Some(left @ 1..), .. }) = &mut self.posted[slot]
+        else {
             return false;
         };
         *left -= 1;
@@ -250,9 +253,19 @@ impl Outlet for EndpointOutlet {
         self.inject(to, parts, flags).inspect_err(|error| self.log(error)).is_ok()
     }
 
-    fn transmit(&mut self, to: Route, parts: [SharedBytes<'_>; 3], receipt: Receipt, more: bool) -> bool {
+    fn transmit(
+        &mut self,
+        to: Route,
+        parts: [SharedBytes<'_>; 3],
+        receipt: Receipt,
+        more: bool,
+    ) -> bool {
         let len = parts.iter().map(|part| part.len()).sum();
-        self.post(Posted { to, len, receipt: Some(receipt), reposts_left: Some(REPOSTS) }, parts, more)
+        self.post(
+            Posted { to, len, receipt: Some(receipt), reposts_left: Some(REPOSTS) },
+            parts,
+            more,
+        )
     }
 
     /// A read of the queue posts what was held back, at the latest one that finds nothing.

@@ -23,6 +23,8 @@ pub enum Arrival<'a> {
     Datagram(&'a [u8], Option<&'a [u8]>),
     /// One in a receive slot, which can be kept.
     InSlot(&'a Filled<'a>),
+    /// A peer's device has written that many bytes here, with this immediate data.
+    Written(Route, usize, u32),
     /// A packet that was sent, and could not be delivered.
     Bounced(Receipt),
     /// A packet that was transmitted, and is with the peer.
@@ -134,8 +136,13 @@ impl<D: Datagrams> ReliableTransport<D> {
         let arrived = below.poll(|outlet, arrival| {
             let io = &mut Io { now, outlet, counts, deliver };
             match arrival {
-                Arrival::Datagram(bytes, source) => protocol.receive(io, (bytes, None), source, sink),
-                Arrival::InSlot(slot) => protocol.receive(io, (slot.bytes(), Some(slot)), None, sink),
+                Arrival::Datagram(bytes, source) => {
+                    protocol.receive(io, (bytes, None), source, sink)
+                }
+                Arrival::InSlot(slot) => {
+                    protocol.receive(io, (slot.bytes(), Some(slot)), None, sink)
+                }
+                Arrival::Written(from, len, data) => protocol.written(io, from, (len, data), sink),
                 Arrival::Bounced(receipt) => protocol.bounced(now, receipt),
                 Arrival::Delivered(receipt) => protocol.sent(io, receipt, None, sink),
                 Arrival::Failed(receipt, cause) => protocol.sent(io, receipt, Some(cause), sink),

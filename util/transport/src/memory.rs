@@ -163,6 +163,22 @@ pub trait RemoteMemory {
     /// until the transport is dropped.
     unsafe fn start(&mut self, link: LinkId, ticket: Ticket, transfer: Transfer<'_>) -> Start;
 
+    /// The same for a write whose landing the peer's transport is to report, with `data`, in no
+    /// order with the link's bytes. If it is declined, the engine starts it without.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[doc(hidden)]
+    unsafe fn start_with_data(
+        &mut self,
+        _link: LinkId,
+        _ticket: Ticket,
+        _write: Transfer<'_>,
+        _data: u32,
+    ) -> Start {
+        Start::Declined
+    }
+
     /// Carries out a short access within this call, if it can, which spares the engine a request.
     /// It is tried before [`start`](Self::start), for a [`Path::ByKey`] on a link with nothing under way.
     ///

@@ -91,6 +91,11 @@ impl<I: Intercept> Sink for Relay<'_, I> {
         self.sink.interrupted(self.intercept.rename(link), ticket, stored, cause);
     }
 
+    fn written(&mut self, link: LinkId, len: usize, data: u32) {
+        self.intercept.bytes_arrived();
+        self.sink.written(self.intercept.rename(link), len, data);
+    }
+
     fn closed(&mut self, link: LinkId, cause: Error) {
         self.intercept.closing(self.sink, link);
         self.sink.closed(self.intercept.rename(link), cause);

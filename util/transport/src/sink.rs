@@ -77,6 +77,10 @@ pub trait Sink {
         self.accessed(link, ticket, Err(cause));
     }
 
+    /// A peer's write has landed, which was started with this data. It comes as bytes do, from `progress`.
+    #[doc(hidden)]
+    fn written(&mut self, _link: LinkId, _len: usize, _data: u32) {}
+
     /// A link has ended, after all that arrived on it was delivered, or it never opened.
     fn closed(&mut self, link: LinkId, cause: Error);
 

@@ -10,10 +10,11 @@ mod shared;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use weft_api::{Descriptor, RemoteSegment, Segment, 
+use weft_api::{
     Address, AddressFormat, AddressVector, AtomicClass, AtomicOp, AvAttr, Caps, CompletionQueue,
-    Counter, CounterEvents, Datatype, Domain, Endpoint, Errno, Info, MemoryRegion, QueueAttr,
-    Registration, Result, RxAttr, SocketAddressing, Token, WaitObject,
+    Counter, CounterEvents, Datatype, Descriptor, Domain, Endpoint, Errno, Info, MemoryRegion,
+    QueueAttr, Registration, RemoteSegment, Result, RxAttr, Segment, SocketAddressing, Token,
+    WaitObject,
 };
 use weft_domain::Core;
 use weft_ibverbs::{Context, ProtectionDomain, cm};

@@ -37,7 +37,7 @@ mod writer;
 
 use std::sync::Arc;
 
-use weft_api::{Access, Addressing, Errno, Info, Lookup, Result};
+use weft_api::{Access, Addressing, DeviceCopy, Errno, Info, Lookup, Result};
 use weft_transport::{Network, RegionSegment, Registered, Transport};
 
 use self::frame::RAIL_LIMIT;
@@ -88,6 +88,10 @@ impl Network for Bundle {
         // SAFETY: the caller's promise, since the region drops each of these.
         let each = self.0.iter().map(|network| unsafe { network.register(memory, access) });
         Some(Box::new(Region::new(each.collect())?))
+    }
+
+    fn device_copy(&self) -> Result<Arc<dyn DeviceCopy>> {
+        Err(Errno::EOPNOTSUPP.because("several rails reach device memory through its runtime"))
     }
 
     fn wants_service_thread(&self) -> bool {

@@ -78,6 +78,9 @@ impl Sink for RailSink<'_> {
         self.links.stripe_ended((self.rail, id), (Kind::Access, ticket), outcome);
     }
 
+    /// No write is started with data on a rail.
+    fn written(&mut self, _link: LinkId, _len: usize, _data: u32) {}
+
     fn interrupted(&mut self, id: LinkId, ticket: Ticket, _stored: usize, cause: Error) {
         self.links.stripe_began((self.rail, id), ticket);
         self.accessed(id, ticket, Err(cause));

@@ -288,6 +288,10 @@ impl Sink for AbsentSink<'_> {
         self.direct().accessed(id, ticket, outcome);
     }
 
+    fn written(&mut self, id: LinkId, len: usize, data: u32) {
+        self.direct().written(id, len, data);
+    }
+
     fn interrupted(&mut self, id: LinkId, ticket: Ticket, stored: usize, cause: Error) {
         self.direct().interrupted(id, ticket, stored, cause);
     }

@@ -203,6 +203,12 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
         self.0.initiator().accessed(id, ticket, failure.map(|error| error.errno()));
     }
 
+    fn written(&mut self, id: LinkId, len: usize, data: u32) {
+        if self.0.state.links.get(id).is_some_and(|link| link.is_open()) {
+            self.0.target().data_arrived(id, len, data.into());
+        }
+    }
+
     fn interrupted(&mut self, id: LinkId, ticket: Ticket, stored: usize, cause: Error) {
         tracing::debug!(target: LOG, "a write was interrupted after {stored} bytes: {cause}");
         self.0.initiator().interrupted(id, ticket, stored, cause.errno());

@@ -178,7 +178,9 @@ impl Domain for DomainHandle {
 
     fn override_device_copy(&self, copy: Arc<dyn DeviceCopy>) -> Result<()> {
         // A domain without FI_HMEM makes no such copies.
-        self.devices.iter().for_each(|devices| devices.override_copies(Copier::Application(copy.clone())));
+        self.devices
+            .iter()
+            .for_each(|devices| devices.override_copies(Copier::Application(copy.clone())));
         Ok(())
     }
 

@@ -108,6 +108,11 @@ impl DirectAccesses {
         (Ticket(number << PART_BITS | part as u32), &newest.request)
     }
 
+    /// The newest needs no notice if it succeeds.
+    pub fn note_data_carried(&mut self) {
+        self.entries.back_mut().expect("it has been added").request.note_data_carried();
+    }
+
     /// The part that a ticket names, if it is under way.
     #[inline(always)]
     fn find(&mut self, Ticket(ticket): Ticket) -> Option<(&mut Entry, usize)> {

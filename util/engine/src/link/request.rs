@@ -40,6 +40,8 @@ pub struct Request {
     awaits_delivery: bool,
     /// Whether it, or a later access, may go directly only after a probe.
     needs_probe: bool,
+    /// Whether the transport has taken its immediate data along with it.
+    carries_data: bool,
 }
 
 /// What a request's frame is.
@@ -153,6 +155,7 @@ impl Request {
             unsent_inject: false,
             awaits_delivery: flags.contains(Flags::DELIVERY_COMPLETE),
             needs_probe: false,
+            carries_data: false,
         }
     }
 
@@ -362,10 +365,17 @@ impl Request {
 
     /// A write has gone directly. Says whether it has immediate data, which is then its frame.
     pub fn leave_notice(&mut self) -> bool {
-        let Remote { len, data: Some(data), .. } = self.remote() else { return false };
+        let (Remote { len, data: Some(data), .. }, false) = (self.remote(), self.carries_data)
+        else {
+            return false;
+        };
         self.head = Frame::Notice { len, data }.encode();
         (self.kind, self.body_len, self.payload) = (Kind::Notice, 0, Buffer::default());
         true
+    }
+
+    pub(super) fn note_data_carried(&mut self) {
+        self.carries_data = true;
     }
 
     pub(super) fn awaits_delivery(&self) -> bool {

@@ -411,6 +411,12 @@ impl Sender {
             && (plane_keeps_order || !self.orders.among_accesses || self.direct.is_empty())
     }
 
+    /// Whether the immediate data of the undecided write may pass what the stream carries.
+    pub fn may_carry_data(&self) -> bool {
+        let Orders { among_accesses, access_after_message, .. } = self.orders;
+        !among_accesses && !access_after_message && self.undecided().order() != Order::Fence
+    }
+
     /// Whether a direct access on an idle link needs no word from the peer first.
     #[inline]
     pub fn may_skip_the_queue(&self) -> bool {

@@ -187,7 +187,9 @@ impl Buffer {
         let (segment, device) = self.runs(offset).next()?;
         match device.map(DeviceId::get) {
             None => Some((segment, Placement::HOST)),
-            Some(device) if peer_to_peer && !matches!(device.copy, Some(Copier::Application(_))) => {
+            Some(device)
+                if peer_to_peer && !matches!(device.copy, Some(Copier::Application(_))) =>
+            {
                 Some((segment, device.placement))
             }
             Some(_) => None,

@@ -5,7 +5,7 @@ use weft_transport::{LinkId, Transport};
 
 use super::Rendezvous;
 use crate::completion::{Bindings, Report, TxId, message_kind};
-use crate::limits::{INJECT, ALWAYS_EAGER, check_length};
+use crate::limits::{ALWAYS_EAGER, INJECT, check_length};
 use crate::link::{CreditStatus, Credits, Link, Needs, Request};
 use crate::memory::{Buffer, Registrations};
 use crate::wire::{Envelope, Frame};

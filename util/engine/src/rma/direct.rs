@@ -7,7 +7,7 @@
 //!     │ ────── an empty Read ───────────────> (the *probe*: only if a message must stay ahead)
 //!     │ <───── Reply ────────────────────────
 //! direct ═════ the transport's transfer ════> memory
-//!     │ ────── Notice ──────────────────────> (only with immediate data)
+//!     │ ────── Notice ──────────────────────> (only with immediate data that the transfer did not carry)
 //! completes
 //! ```
 //!
@@ -200,6 +200,8 @@ impl Initiator<'_> {
             // Its end matters even if the application never calls again.
             self.resources.output_held();
         }
+        let data = remote.data.filter(|_| self.links[id].sender.may_carry_data());
+        let data = data.and_then(|data| u32::try_from(data).ok());
         self.links.go_direct(id);
         let sender = &mut self.links[id].sender;
         let (is_last, mut offset) = (sender.queued() == 0, 0);
@@ -215,10 +217,20 @@ impl Initiator<'_> {
             };
             offset += segment.len;
             let more = offset < remote.len || !is_last;
-            // SAFETY: the request stays among the direct accesses, and so cannot complete or let go
-            // of its copy, until this part has ended or its link has closed.
-            let start =
-                unsafe { plane.start(id, ticket, Transfer { writes, local, remote: place, more }) };
+            let transfer = Transfer { writes, local, remote: place, more };
+            let with_data = data.filter(|_| segment.len == remote.len).map(|data| {
+                // SAFETY: the request stays among the direct accesses, and so cannot complete or let
+                // go of its copy, until this part has ended or its link has closed.
+                unsafe { plane.start_with_data(id, ticket, transfer, data) }
+            });
+            let start = match with_data {
+                // SAFETY: as above.
+                None | Some(Start::Declined) => unsafe { plane.start(id, ticket, transfer) },
+                Some(start) => {
+                    sender.direct.note_data_carried();
+                    start
+                }
+            };
             if start != Start::UnderWay {
                 sender.direct.end_part(ticket, (start != Start::Done).then_some(Errno::ECANCELED));
             }

@@ -115,9 +115,14 @@ impl Target<'_> {
     pub fn notice_arrived(&mut self, id: LinkId, len: usize, data: u64) {
         let outcome = self.check_room(Some(data));
         if outcome.is_ok() {
-            self.report(id, (Flags::RMA | Flags::REMOTE_WRITE, len, data));
+            self.data_arrived(id, len, data);
         }
         self.links.replies(id).answer(outcome);
+    }
+
+    /// A direct write has landed, and brought its immediate data along.
+    pub fn data_arrived(&mut self, id: LinkId, len: usize, data: u64) {
+        self.report(id, (Flags::RMA | Flags::REMOTE_WRITE, len, data));
     }
 
     pub fn ask_arrived(&mut self, id: LinkId, key: u64) {

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use memmap2::{MmapMut, MmapRaw};
 use weft_api::{
-    Access, DeviceCopy, Errno, MemoryKind, MemoryRegion, Registration, RemoteSegment, Result, Segment,
+    Access, DeviceCopy, Errno, MemoryKind, MemoryRegion, Registration, RemoteSegment, Result,
+    Segment,
 };
 
 use super::region::{Pinned, WhileOpen};
@@ -36,7 +37,9 @@ impl DeviceRegions {
             index.sweep_at = 2 * index.regions.len() + 16;
         }
         index.serial += 1;
-        index.regions.insert((segment.base.addr(), index.serial), (segment.len, pinned.while_open()));
+        index
+            .regions
+            .insert((segment.base.addr(), index.serial), (segment.len, pinned.while_open()));
     }
 
     /// Keeps a region that covers the range open during `action`.
@@ -101,8 +104,13 @@ impl AdapterCopy {
 
     /// # Safety
     /// `into` is writable.
-    unsafe fn copy(&self, into: (Segment, &dyn MemoryRegion), from: (Segment, &dyn MemoryRegion)) -> Result<()> {
-        let source = RemoteSegment { address: from.0.base as u64, len: from.0.len, key: from.1.key() };
+    unsafe fn copy(
+        &self,
+        into: (Segment, &dyn MemoryRegion),
+        from: (Segment, &dyn MemoryRegion),
+    ) -> Result<()> {
+        let source =
+            RemoteSegment { address: from.0.base as u64, len: from.0.len, key: from.1.key() };
         // SAFETY: the caller's promise.
         unsafe { self.domain.read_own((into.0, into.1.descriptor()), source) }
     }
@@ -118,7 +126,9 @@ impl DeviceCopy for AdapterCopy {
             to.chunks_mut(PIECE).enumerate().try_for_each(|(number, to)| {
                 let (from, staged) = (piece_of(from, number, to.len()), stage.first(to.len()));
                 // SAFETY: the stage is this call's, and at least as long as a piece.
-                self.regions.with(from, |region| unsafe { self.copy((staged, &*stage.region), (from, region)) })?;
+                self.regions.with(from, |region| unsafe {
+                    self.copy((staged, &*stage.region), (from, region))
+                })?;
                 // SAFETY: as above, and the adapter has finished.
                 unsafe { staged.base.copy_to_nonoverlapping(to.as_mut_ptr(), to.len()) };
                 Ok(())
@@ -133,7 +143,8 @@ impl DeviceCopy for AdapterCopy {
                 // SAFETY: the stage is this call's, and at least as long as a piece.
                 unsafe { staged.base.copy_from_nonoverlapping(from.as_ptr(), from.len()) };
                 // SAFETY: the caller's promise.
-                self.regions.with(to, |region| unsafe { self.copy((to, region), (staged, &*stage.region)) })
+                self.regions
+                    .with(to, |region| unsafe { self.copy((to, region), (staged, &*stage.region)) })
             })
         })
     }

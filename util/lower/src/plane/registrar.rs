@@ -5,9 +5,9 @@ use std::any::Any;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Once, OnceLock};
 
-use weft_api::{DeviceCopy, 
-    Access, Caps, Errno, Info, MemoryRegion, MrFlags, MrMode, Placement, Protocol, Registration,
-    RemoteSegment, Result, Segment, Threading,
+use weft_api::{
+    Access, Caps, DeviceCopy, Errno, Info, MemoryRegion, MrFlags, MrMode, Placement, Protocol,
+    Registration, RemoteSegment, Result, Segment, Threading,
 };
 use weft_runtime::PerThread;
 use weft_transport::{Intent, Local, Path, RegionSegment, Registered, Remote};
@@ -204,7 +204,8 @@ impl Registrar {
         } else if !self.pins {
             return Err(Errno::EOPNOTSUPP.because("the adapter needs FI_MR_ALLOCATED to reach it"));
         }
-        let open = || AdapterCopy::new(self.domain.clone(), self.device_regions.clone()).map(Arc::new);
+        let open =
+            || AdapterCopy::new(self.domain.clone(), self.device_regions.clone()).map(Arc::new);
         let copy = self.adapter_copy.get().cloned().map_or_else(open, Ok)?;
         Ok(self.adapter_copy.get_or_init(|| copy).clone())
     }

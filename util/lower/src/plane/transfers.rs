@@ -93,6 +93,8 @@ struct Job {
     local: Segment,
     source: Source,
     remote: RemoteSegment,
+    /// The immediate data of a write in one piece.
+    data: Option<u32>,
     /// The most bytes in a piece.
     piece: usize,
     /// The bytes that were posted, or never will be.
@@ -148,7 +150,8 @@ impl Job {
         let post = |base: *mut u8, descriptors: &[Descriptor], flags| {
             let segments = &[Segment { base: base.wrapping_add(self.posted), len }];
             let buffers = Buffers { segments, descriptors };
-            let rma = Rma { buffers, peer: self.to.peer, remote, data: 0, context, flags };
+            let data = self.data.unwrap_or(0).into();
+            let rma = Rma { buffers, peer: self.to.peer, remote, data, context, flags };
             // SAFETY: the caller's promise; the job keeps its registration and its slot.
             unsafe {
                 stack::switched(|| {
@@ -284,6 +287,22 @@ impl Transfers {
         ticket: Ticket,
         transfer: Transfer<'_>,
     ) -> Start {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_with(to, ticket, transfer, None) }
+    }
+
+    /// The same, and a write may have immediate data if it takes one piece.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline]
+    pub unsafe fn start_with(
+        &mut self,
+        to: Destination,
+        ticket: Ticket,
+        transfer: Transfer<'_>,
+        data: Option<u32>,
+    ) -> Start {
         let Transfer { writes, local, remote, .. } = transfer;
         let kind = match remote {
             Remote::Payload(_) => Kind::Payload,
@@ -294,7 +313,9 @@ impl Transfers {
         // Nobody has checked such a range, and in pieces the good part of it would be written.
         let is_unchecked = writes && matches!(remote, Remote::Key { .. });
         let piece = if is_unchecked { self.longest } else { self.pipeline.piece };
-        if is_unchecked && len > piece || !self.doubts.is_empty() {
+        let needs_sighting = kind == Kind::Write && !is_unchecked && self.registrar.reuses_keys;
+        let may_be_cut = len > piece || needs_sighting;
+        if (is_unchecked || data.is_some()) && may_be_cut || !self.doubts.is_empty() {
             return Start::Declined;
         }
         let Some(remote) = self.registrar.locate(remote, len, kind == Kind::Write) else {
@@ -311,7 +332,6 @@ impl Transfers {
             return Start::Declined;
         };
         let (local, outcome) = (local.segment, Ok(()));
-        let needs_sighting = kind == Kind::Write && !is_unchecked && self.registrar.reuses_keys;
         let job = Job {
             to,
             ticket,
@@ -319,6 +339,7 @@ impl Transfers {
             local,
             source,
             remote,
+            data,
             piece,
             posted: 0,
             unsettled: 0,
@@ -398,6 +419,7 @@ impl Transfers {
             let mut flags = Flags::COMPLETION;
             flags.set(Flags::MORE, has_next);
             flags.set(Flags::DELIVERY_COMPLETE, writes);
+            flags.set(Flags::REMOTE_CQ_DATA, job.data.is_some());
             let (job, context) =
                 (&mut self.jobs[number], self.contexts.get(self.pieces.vacant_key()));
             // SAFETY: the job and the context stay until the piece completes or, by the caller's

@@ -26,8 +26,10 @@ use crate::region::{ON_DEVICE, REGISTERED};
 pub(crate) struct Arrivals {
     /// Whether a write's immediate data takes no receive.
     pub is_unsolicited: bool,
-    /// Where senders are looked up, if completions name them.
+    /// Where senders are looked up, on a device that names them.
     pub sources: Option<(Arc<Paths>, TableId)>,
+    /// Whether every completion names its sender, and not only a write's that takes a receive.
+    pub names_all: bool,
 }
 
 /// What [`Queues::open`](super::Queues::open) makes a pair from.
@@ -387,7 +389,8 @@ impl Pair {
             completion.flags |= Flags::REMOTE_CQ_DATA;
             completion.data = u32::from_be(entry.imm_data).into();
         }
-        let source = (config.arrivals.sources.as_ref())
+        let Arrivals { is_unsolicited, sources, names_all } = &config.arrivals;
+        let source = (sources.as_ref().filter(|_| *names_all || written && !is_unsolicited))
             .map_or(PeerId::ANY, |(paths, table)| paths.source(&resources[*table], entry));
         config.receive.succeed(
             resources,

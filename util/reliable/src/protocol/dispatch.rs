@@ -224,6 +224,28 @@ impl Protocol {
         self.links.enqueue(index);
     }
 
+    /// Reports a peer's write on any link to it.
+    pub fn written(
+        &mut self,
+        io: &mut Io<'_>,
+        from: Route,
+        write: (usize, u32),
+        sink: &mut dyn Sink,
+    ) {
+        let mut links = self.links.on_route(from).map(|(_, index)| index);
+        let Some(index) = links.find(|&index| self.links[index].is_in_use()) else {
+            return io.counts.stale += 1;
+        };
+        drop(links);
+        self.links[index].on_written(write);
+        if io.deliver {
+            self.links[index].deliver(io.now, sink);
+        } else {
+            self.links.enqueue(index);
+        }
+        self.last_traffic = io.now;
+    }
+
     /// The network says that nobody has the port to which we sent a datagram that began like this.
     /// Anyone can say so, but only the link's ends and its path know the handle.
     pub fn unreachable(&mut self, quote: &[u8]) {
@@ -272,7 +294,9 @@ impl Protocol {
                 is_traffic = true;
             }
             Body::Ping(token, _) => link.lease().into_iter().for_each(|it| it.on_request(token)),
-            Body::Pong(token) => link.lease().into_iter().for_each(|it| it.on_answer(io.now, token)),
+            Body::Pong(token) => {
+                link.lease().into_iter().for_each(|it| it.on_answer(io.now, token))
+            }
             Body::Data(report, ranges, payload) => {
                 is_traffic = link.on_report(io, (report, ranges), payload, sink);
             }

@@ -1,6 +1,6 @@
 //! The two ways in which an open link moves its bytes.
 
-use weft_transport::{SharedBytes, Written};
+use weft_transport::{LinkId, SharedBytes, Sink, Written};
 
 use super::sequence::Sequence;
 use super::stream::Stream;
@@ -117,15 +117,19 @@ impl Flow {
     pub fn has_backlog(&self) -> bool {
         match self {
             Self::Stream(it) => it.receiver.has_backlog(),
-            Self::Sequence(it) => it.incoming.has_backlog(),
+            Self::Sequence(it) => it.incoming.has_backlog() || !it.written.is_empty(),
         }
     }
 
     #[inline]
-    pub fn deliver(&mut self, now: Nanos, take: impl FnMut(&[u8])) {
+    pub fn deliver(&mut self, now: Nanos, id: LinkId, sink: &mut dyn Sink) {
         match self {
-            Self::Stream(it) => it.deliver(now, take),
-            Self::Sequence(it) => it.incoming.deliver(take),
+            Self::Stream(it) => it.deliver(now, |bytes| sink.receive(id, bytes)),
+            Self::Sequence(it) => {
+                // First, since a message may have been sent once one of them had completed.
+                it.written.drain(..).for_each(|(len, data)| sink.written(id, len, data));
+                it.incoming.deliver(|bytes| sink.receive(id, bytes));
+            }
         }
     }
 
@@ -133,7 +137,10 @@ impl Flow {
     pub fn close(&mut self) {
         match self {
             Self::Stream(it) => it.close(),
-            Self::Sequence(it) => it.incoming.close(),
+            Self::Sequence(it) => {
+                it.written.clear();
+                it.incoming.close();
+            }
         }
     }
 

@@ -50,7 +50,13 @@ pub trait Outlet {
     fn send(&mut self, to: Route, parts: [&[u8]; 3], receipt: Option<Receipt>, more: bool) -> bool;
 
     /// The same under [`Delivery::Unordered`]. The receipt comes back in either case.
-    fn transmit(&mut self, to: Route, parts: [SharedBytes<'_>; 3], receipt: Receipt, more: bool) -> bool;
+    fn transmit(
+        &mut self,
+        to: Route,
+        parts: [SharedBytes<'_>; 3],
+        receipt: Receipt,
+        more: bool,
+    ) -> bool;
 
     /// Lets go what was transmitted with `more`.
     fn flush(&mut self) {}
@@ -131,7 +137,8 @@ impl Io<'_> {
         if delivery == Delivery::Lossy {
             return self.send(to, kind, link, [first, second]);
         }
-        let (head, receipt) = (Head::new(kind, link), Receipt { link: ours, offset: Receipt::CONTROL });
+        let (head, receipt) =
+            (Head::new(kind, link), Receipt { link: ours, offset: Receipt::CONTROL });
         let parts = [head.as_bytes(), first, second].map(SharedBytes::from);
         self.outlet.transmit(to, parts, receipt, false);
     }

@@ -316,9 +316,9 @@ impl Link {
         let (route, greetings) = (self.route, (&self.ours, &self.theirs));
         let flow = match config.delivery {
             Delivery::Lossy => Flow::Stream(Stream::new(route, &self.ours, &self.theirs).into()),
-            Delivery::Unordered => {
-                Flow::Sequence(Sequence::new((route, self.side), greetings, self.began..io.now).into())
-            }
+            Delivery::Unordered => Flow::Sequence(
+                Sequence::new((route, self.side), greetings, self.began..io.now).into(),
+            ),
         };
         (self.phase, self.view) = (Phase::Open(flow), EngineView::InUse);
         self.prober.heard(io.now, true);
@@ -451,6 +451,13 @@ impl Link {
         }
     }
 
+    /// Keeps the length and the immediate data of a peer's write for the next delivery.
+    pub fn on_written(&mut self, write: (usize, u32)) {
+        if let Phase::Open(Flow::Sequence(sequence)) = &mut self.phase {
+            sequence.written.push(write);
+        }
+    }
+
     /// Takes in a data packet or a probe. Returns whether it brought bytes, or acknowledged some.
     #[inline]
     pub fn on_report(
@@ -489,6 +496,10 @@ impl Link {
                 flow.close();
             }
         }
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        matches!(self.phase, Phase::Open(_)) && !self.is_ending()
     }
 
     /// Whether it has ended, or the engine has closed it.
@@ -539,7 +550,7 @@ impl Link {
     pub fn deliver(&mut self, now: Nanos, sink: &mut dyn Sink) {
         let id = self.id();
         if let Phase::Open(flow) = &mut self.phase {
-            flow.deliver(now, |bytes| sink.receive(id, bytes));
+            flow.deliver(now, id, sink);
         }
     }
 
@@ -608,8 +619,13 @@ impl Link {
     pub fn send_reset(&self, io: &mut Io<'_>) {
         if let Some(reset) = self.reset() {
             let is_reliable = matches!(self.phase, Phase::Open(Flow::Sequence(_)));
-            let own = (self.ours.handle, if is_reliable { Delivery::Unordered } else { Delivery::Lossy });
-            io.send_for(own, (self.route, kind::RESET, self.theirs.handle), [reset.as_bytes(), &[]]);
+            let own =
+                (self.ours.handle, if is_reliable { Delivery::Unordered } else { Delivery::Lossy });
+            io.send_for(
+                own,
+                (self.route, kind::RESET, self.theirs.handle),
+                [reset.as_bytes(), &[]],
+            );
         }
     }
 

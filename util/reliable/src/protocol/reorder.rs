@@ -77,7 +77,9 @@ impl Reorder {
         } else if offset.saturating_add(len) > self.limit() || self.held_len + len > self.window {
             return false;
         }
-        let kept = slot.and_then(Filled::lend).map_or_else(|| Payload::Copied(payload.into()), Payload::Lent);
+        let kept = slot
+            .and_then(Filled::lend)
+            .map_or_else(|| Payload::Copied(payload.into()), Payload::Lent);
         self.held.insert(index, (offset, kept));
         self.held_len += len;
         true

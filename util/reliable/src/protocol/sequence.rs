@@ -48,6 +48,8 @@ pub struct Sequence {
     /// When to ping after the last write, and the silence until then.
     watch: Option<(Nanos, Nanos)>,
     pub incoming: Reorder,
+    /// The lengths and the immediate data of the peer's writes, while the engine takes none.
+    pub written: Vec<(usize, u32)>,
     /// The limit that the peer was last told.
     told: u64,
     pub lease: Lease,
@@ -78,6 +80,7 @@ impl Sequence {
             is_batching: false,
             is_pinging: false,
             incoming: Reorder::new(own_window),
+            written: Vec::new(),
             told,
             lease: Lease::new(handshake),
         }
@@ -107,12 +110,7 @@ impl Sequence {
 
     /// Sends what there is room for. With `more`, the doorbell waits for a later write or a flush.
     #[inline]
-    pub fn write(
-        &mut self,
-        io: &mut Io<'_>,
-        mut parts: [SharedBytes<'_>; 2],
-        more: bool,
-    ) -> usize {
+    pub fn write(&mut self, io: &mut Io<'_>, mut parts: [SharedBytes<'_>; 2], more: bool) -> usize {
         let start = self.next;
         self.watch = Some((io.now + WATCHES.start, WATCHES.start));
         let end = self.limit.min(start + (parts[0].len() + parts[1].len()) as u64);
@@ -152,7 +150,12 @@ impl Sequence {
 
     fn send_control(&mut self, io: &mut Io<'_>, kind: u8, body: [&[u8]; 2], receipt: u64) -> bool {
         let head = Head::new(kind, self.remote);
-        self.transmit(io, [head.as_bytes(), body[0], body[1]].map(SharedBytes::from), receipt, false)
+        self.transmit(
+            io,
+            [head.as_bytes(), body[0], body[1]].map(SharedBytes::from),
+            receipt,
+            false,
+        )
     }
 
     #[inline]
@@ -163,7 +166,8 @@ impl Sequence {
         offset: u64,
         more: bool,
     ) -> bool {
-        let is_sent = io.outlet.transmit(self.route, parts, Receipt { link: self.local, offset }, more);
+        let is_sent =
+            io.outlet.transmit(self.route, parts, Receipt { link: self.local, offset }, more);
         if is_sent {
             (self.is_batching, self.retry, self.pause) = (more, None, PAUSES.start);
         } else if self.retry.is_none() {
@@ -213,14 +217,20 @@ impl Sequence {
     pub fn advance(&mut self, io: &mut Io<'_>, own_address: &[u8]) {
         self.retry.take_if(|due| *due <= io.now);
         if let Some((_, silence)) = self.watch.take_if(|watch| watch.0 <= io.now) {
-            self.watch = WATCHES.contains(&(2 * silence)).then(|| (io.now + 2 * silence, 2 * silence));
+            self.watch =
+                WATCHES.contains(&(2 * silence)).then(|| (io.now + 2 * silence, 2 * silence));
             self.ping(io, own_address);
         }
         if self.incoming.limit() - self.told >= self.incoming.window() / 2 {
             self.send_part(io, Receipt::CONTROL, [SharedBytes::from(&[][..]); 2], false);
         }
         if let Some(token) = self.lease.answer_due()
-            && self.send_control(io, kind::PONG, [U64::new(token).as_bytes(), &[]], Receipt::CONTROL)
+            && self.send_control(
+                io,
+                kind::PONG,
+                [U64::new(token).as_bytes(), &[]],
+                Receipt::CONTROL,
+            )
         {
             self.lease.answered(io.now);
         }

@@ -237,7 +237,11 @@ impl Cluster {
             }
             let is_excused = match sender.fate {
                 // A real device gives a successor another address, and so delivers nothing to it.
-                _ if self.setup.delivery == Delivery::Unordered && receiver.predecessor.is_some() => true,
+                _ if self.setup.delivery == Delivery::Unordered
+                    && receiver.predecessor.is_some() =>
+                {
+                    true
+                }
                 // A device's completion does not say that the peer still has the link.
                 _ if message.context.is_some() && self.setup.delivery == Delivery::Lossy => false,
                 Fate::Killed => true,

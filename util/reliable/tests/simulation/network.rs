@@ -47,9 +47,16 @@ pub fn calm() -> Net {
 }
 
 pub enum Parcel {
-    Datagram { from: u8, bytes: Vec<u8> },
+    Datagram {
+        from: u8,
+        bytes: Vec<u8>,
+    },
     /// What a reliable device carries, and its answer.
-    Packet { from: u8, bytes: Vec<u8>, receipt: Receipt },
+    Packet {
+        from: u8,
+        bytes: Vec<u8>,
+        receipt: Receipt,
+    },
     Sent(Receipt, Option<Errno>),
     Bounce(Receipt),
     Unreachable(Vec<u8>),
@@ -213,7 +220,13 @@ impl Outlet for Plug {
         true
     }
 
-    fn transmit(&mut self, to: Route, parts: [SharedBytes<'_>; 3], receipt: Receipt, _: bool) -> bool {
+    fn transmit(
+        &mut self,
+        to: Route,
+        parts: [SharedBytes<'_>; 3],
+        receipt: Receipt,
+        _: bool,
+    ) -> bool {
         let (world, from, to) = (&mut *self.net.world(), self.host, to.0 as u8);
         if world.happens(world.weather.busy) {
             return false;
@@ -258,7 +271,9 @@ impl Datagrams for Plug {
             match parcel {
                 Parcel::Packet { .. } => unreachable!("it arrives as a datagram"),
                 Parcel::Sent(receipt, None) => each(self, Arrival::Delivered(*receipt)),
-                Parcel::Sent(receipt, Some(errno)) => each(self, Arrival::Failed(*receipt, &(*errno).into())),
+                Parcel::Sent(receipt, Some(errno)) => {
+                    each(self, Arrival::Failed(*receipt, &(*errno).into()))
+                }
                 Parcel::Bounce(receipt) => each(self, Arrival::Bounced(*receipt)),
                 Parcel::Unreachable(quote) => each(self, Arrival::Unreachable(quote)),
                 Parcel::Datagram { from, bytes } => {

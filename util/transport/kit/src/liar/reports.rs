@@ -216,6 +216,10 @@ impl Sink for Reports<'_> {
         self.sink.accessed(link, ticket, outcome);
     }
 
+    fn written(&mut self, link: LinkId, len: usize, data: u32) {
+        self.sink.written(link, len, data);
+    }
+
     fn interrupted(&mut self, link: LinkId, ticket: Ticket, stored: usize, cause: Error) {
         self.sink.interrupted(link, ticket, stored, cause);
     }
