@@ -4,6 +4,7 @@
 //! one that cannot be dealt with yet causes no spinning. Sleepers wait on the second set, which
 //! holds the first, the peers' wake-up calls and our own.
 
+use std::cell::OnceCell;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -44,7 +45,8 @@ pub enum Wakeup {
 pub struct Poller {
     upkeep: OwnedFd,
     sleep: OwnedFd,
-    waker: OwnedFd,
+    /// Only calls and links need it. Timers see to all else.
+    waker: OnceCell<OwnedFd>,
 }
 
 impl Poller {
@@ -52,12 +54,25 @@ impl Poller {
         let open = || {
             let upkeep = epoll::create(CreateFlags::CLOEXEC)?;
             let sleep = epoll::create(CreateFlags::CLOEXEC)?;
-            let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
             epoll::add(&sleep, &upkeep, EventData::new_u64(UPKEEP_SET), EventFlags::IN)?;
-            epoll::add(&sleep, &waker, EventData::new_u64(WAKER), EventFlags::IN | EventFlags::ET)?;
-            Ok(Self { upkeep, sleep, waker })
+            Ok(Self { upkeep, sleep, waker: OnceCell::new() })
         };
         open().map_err(|error: Error| error.during("opening an endpoint's descriptors"))
+    }
+
+    /// Must come before a call or a link.
+    pub fn prepare_waker(&self) -> Result<()> {
+        if self.waker.get().is_none() {
+            let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            epoll::add(
+                &self.sleep,
+                &waker,
+                EventData::new_u64(WAKER),
+                EventFlags::IN | EventFlags::ET,
+            )?;
+            self.waker.get_or_init(|| waker);
+        }
+        Ok(())
     }
 
     pub fn sleep_descriptor(&self) -> BorrowedFd<'_> {
@@ -80,6 +95,7 @@ impl Poller {
 
     /// A handshake's socket becomes a link's: a message wakes sleepers, and upkeep sees a hang-up.
     pub fn watch_link(&self, id: usize, socket: &Socket) -> Result<()> {
+        self.prepare_waker()?;
         let key = EventData::new_u64(id as u64);
         epoll::modify(&self.upkeep, socket, key, HANG_UP)?;
         Ok(epoll::add(&self.sleep, socket, key, EventFlags::IN)?)
@@ -98,7 +114,7 @@ impl Poller {
 
     /// Wakes our own sleeper.
     pub fn wake(&self) {
-        let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
+        let _ = self.waker.get().map(|waker| rustix::io::write(waker, &1u64.to_ne_bytes()));
     }
 
     pub fn upkeep_events(&self) -> impl Iterator<Item = Source> + use<> {

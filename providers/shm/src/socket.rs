@@ -57,8 +57,12 @@ impl Socket {
         let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(files));
-        net::sendmsg(self, &[IoSlice::new(message)], &mut control, SendFlags::NOSIGNAL)?;
-        Ok(())
+        match net::sendmsg(self, &[IoSlice::new(message)], &mut control, SendFlags::NOSIGNAL) {
+            Err(error @ Os::TOOMANYREFS) => Err(Error::from(error).errno().because(
+                "this user's processes have yet to read more descriptors than `ulimit -n`; some may be stopped",
+            )),
+            sent => Ok(sent.map(drop)?),
+        }
     }
 
     /// Copies the next message, if there is one. It stays until it is [discarded](Self::discard),

@@ -31,7 +31,10 @@ impl Shortage {
 
     /// A link cannot be opened for now.
     pub fn report(&mut self, cause: &Error) {
-        if !mem::replace(&mut self.reported, true) {
+        if cause.errno().raw() == libc::ETOOMANYREFS {
+            // It comes and goes whenever a large job starts. A call that it holds up for long warns.
+            log!(self.provider, debug, "new links must wait: {cause}");
+        } else if !mem::replace(&mut self.reported, true) {
             log!(self.provider, warn, "new links must wait: {cause}");
         }
     }

@@ -51,6 +51,11 @@ impl Call {
         self.attempt.is_some()
     }
 
+    /// Whether it waits between attempts because the last one found no descriptors or memory.
+    pub fn lacks_resources(&self) -> bool {
+        self.redial.setback().is_some_and(is_shortage)
+    }
+
     pub fn take_shortage(&mut self) -> Option<Error> {
         self.shortage.take()
     }
@@ -112,6 +117,7 @@ impl Call {
     }
 
     fn greet(&self, me: &Identity, poller: &Poller) -> Result<Attempt> {
+        poller.prepare_waker()?;
         let socket = me.namespace().connect(&self.callee)?;
         let socket = socket.ok_or_else(|| Errno::ECONNREFUSED.because(ABSENT))?;
         let process = socket.identify()?;

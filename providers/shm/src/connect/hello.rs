@@ -14,7 +14,7 @@ use crate::doorbell::LINK_LIMIT;
 use crate::name::{self, Name};
 
 /// The version of this message and of the segments' layout.
-const VERSION: u16 = 2;
+const VERSION: u16 = 3;
 
 /// The most bytes in a hello.
 pub const LIMIT: usize = size_of::<Fixed>() + name::LIMIT;
@@ -28,6 +28,7 @@ struct Fixed {
     magic: [u8; 8],
     versions: [u16; 2],
     doorbell_bit: u32,
+    process: u32,
     key: KeyDigest,
 }
 
@@ -63,23 +64,37 @@ impl KeyDigest {
 pub struct Hello {
     /// The link's number in the sender's doorbell.
     pub doorbell_bit: usize,
+    /// The id that the sender knows itself by.
+    pub process: u32,
     pub name: Name,
     pub key: KeyDigest,
 }
 
 impl Hello {
+    pub fn new(doorbell_bit: usize, name: Name, key: KeyDigest) -> Self {
+        Self { doorbell_bit, process: std::process::id(), name, key }
+    }
+
+    /// The sender's process id here, or zero, given the one that the kernel has `reported`. Older
+    /// gVisor reports the id of whoever asks, and we would take our own memory for the sender's.
+    pub fn sender(&self, reported: libc::pid_t) -> libc::pid_t {
+        let is_mistaken = reported as u32 != self.process && reported as u32 == std::process::id();
+        if is_mistaken { 0 } else { reported }
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let fixed = Fixed {
             magic: MAGIC,
             versions: VERSIONS,
             doorbell_bit: self.doorbell_bit as u32,
+            process: self.process,
             key: self.key,
         };
         [fixed.as_bytes(), self.name.as_str().as_bytes()].concat()
     }
 
     pub fn decode(message: &[u8]) -> Result<Self, Refusal> {
-        let Ok((Fixed { magic: MAGIC, versions, doorbell_bit, key }, name)) =
+        let Ok((Fixed { magic: MAGIC, versions, doorbell_bit, process, key }, name)) =
             Fixed::read_from_prefix(message)
         else {
             return Err(Refusal::Stranger);
@@ -87,7 +102,7 @@ impl Hello {
         Refusal::check_version(versions, VERSIONS)?;
         match Name::parse(name) {
             Ok(name) if (doorbell_bit as usize) < LINK_LIMIT => {
-                Ok(Self { doorbell_bit: doorbell_bit as usize, name, key })
+                Ok(Self { doorbell_bit: doorbell_bit as usize, process, name, key })
             }
             _ => Err(Refusal::Malformed),
         }

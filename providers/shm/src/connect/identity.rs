@@ -56,7 +56,7 @@ impl Identity {
         link: usize,
         rings: Option<BorrowedFd<'_>>,
     ) -> Result<()> {
-        let hello = Hello { doorbell_bit: link, name: self.name.clone(), key: self.key };
+        let hello = Hello::new(link, self.name.clone(), self.key);
         let files: Vec<_> =
             [self.segment.as_fd(), self.host.regions().file()].into_iter().chain(rings).collect();
         socket.send(&hello.encode(), &files)
@@ -66,15 +66,17 @@ impl Identity {
     pub fn send_refusal(&self, socket: &Socket) {
         // Closing with unread input would reset the connection, and hide the answer.
         socket.discard();
-        let hello = Hello { doorbell_bit: 0, name: self.name.clone(), key: self.key.concealed() };
+        let hello = Hello::new(0, self.name.clone(), self.key.concealed());
         let _ = socket.send(&hello.encode(), &[]);
     }
 
     /// Checks the peer's hello, if it has come, and leaves it in the socket.
     pub fn peek_hello(&self, socket: &Socket) -> Result<Option<(Peer, Vec<OwnedFd>)>> {
         let Some(message) = socket.peek()? else { return Ok(None) };
-        let Hello { doorbell_bit, name, key } = Hello::decode(&message.bytes)?;
-        self.key.check(key)?;
-        Ok(Some((Peer { name, process: socket.identify()?, doorbell_bit }, message.files)))
+        let hello = Hello::decode(&message.bytes)?;
+        self.key.check(hello.key)?;
+        let process = hello.sender(socket.identify()?);
+        let Hello { name, doorbell_bit, .. } = hello;
+        Ok(Some((Peer { name, process, doorbell_bit }, message.files)))
     }
 }

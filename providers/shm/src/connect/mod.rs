@@ -1,6 +1,8 @@
 //! How an endpoint's links come about: its calls, its callers, and crossings of the two.
 //!
-//! A step that fails for want of descriptors or memory changes nothing, and is tried again.
+//! A step that fails for want of descriptors or memory changes nothing, and is tried again. From then on
+//! calls start one at a time. The kernel limits the descriptors that all of a user's processes have in
+//! flight, so every large job starts with a shortage, and would otherwise spend its time on attempts.
 
 mod acceptor;
 mod call;
@@ -8,6 +10,7 @@ pub mod hello;
 pub mod identity;
 pub mod listener;
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
@@ -28,11 +31,18 @@ use crate::poller::{Poller, Source};
 /// A hello usually follows a connection within this time.
 const HELLO_EXPECTED_FOR: Duration = Duration::from_millis(4);
 
+/// How long a callee that does not answer holds up the queued calls.
+const TURN: Duration = Duration::from_millis(250);
+
 /// Owns each connection until its handshake ends, and then gives it to [`Links`]. Links open only in
 /// [`handle`](Self::handle) and [`tick`](Self::tick).
 pub struct Connector {
     me: Identity,
     calls: HashMap<usize, Call>,
+    /// While calls start one at a time: whose turn it is, and until when if it gets no answer.
+    turn: Option<(usize, Instant)>,
+    /// The calls that have yet to start.
+    queued: VecDeque<(usize, Name)>,
     acceptor: Acceptor,
     crossings: Crossings<Name, Accepted>,
     /// Callers to be welcomed at the next tick at which callers are admitted.
@@ -47,6 +57,8 @@ impl Connector {
     pub fn listen(me: Identity, poller: &Poller) -> Result<Self> {
         Ok(Self {
             calls: HashMap::new(),
+            turn: None,
+            queued: VecDeque::new(),
             acceptor: Acceptor::listen(&me, poller)?,
             crossings: Crossings::new(me.name().clone()),
             deferred: Vec::new(),
@@ -86,19 +98,21 @@ impl Connector {
 
     /// Calls a peer, and gives the link's number.
     pub fn connect(&mut self, callee: Name, links: &mut Links, poller: &Poller) -> Result<usize> {
-        let (id, now) = (links.reserve()?, Instant::now());
-        self.crossings.call_started(&callee, LinkId(id as u32));
-        self.calls.insert(id, Call::new(id, callee, &self.me, now));
-        self.last_connection = now;
-        self.step_call(id, now, links, poller, |call, me| {
-            call.dial(now, me, poller).map(|()| None)
-        });
+        let id = links.reserve()?;
+        self.queued.push_back((id, callee));
+        self.start_calls(Instant::now(), links, poller);
         Ok(id)
     }
 
     /// Gives up the call with that number, if there is one.
     pub fn cancel(&mut self, id: usize, links: &mut Links, poller: &Poller) {
-        self.end_call(id, Err(closed_here()), Instant::now(), links, poller);
+        let now = Instant::now();
+        let place = self.queued.iter().position(|&(queued, _)| queued == id);
+        if let Some((_, callee)) = place.and_then(|place| self.queued.remove(place)) {
+            links.fail(id, self.me.policy().name_peer(callee, closed_here()));
+        }
+        self.end_call(id, Err(closed_here()), now, links, poller);
+        self.start_calls(now, links, poller);
     }
 
     /// Acts on an event of a socket that is not an open link's.
@@ -114,6 +128,7 @@ impl Connector {
             }
         }
         self.welcome_callers(now, links, poller);
+        self.start_calls(now, links, poller);
     }
 
     /// Does what is due.
@@ -132,11 +147,35 @@ impl Connector {
         self.deferred.extend(self.crossings.take_expired(now));
         self.timer.expire_by(self.crossings.deadline());
         for caller in std::mem::take(&mut self.deferred) {
-            self.welcome(caller, now, links, poller);
+            match self.deferred.is_empty() {
+                true => self.welcome(caller, now, links, poller),
+                false => self.deferred.push(caller),
+            }
         }
         self.acceptor.tick(now, &self.me, links, poller);
         self.welcome_callers(now, links, poller);
+        self.start_calls(now, links, poller);
         self.timer.delay_until(now + TICK_SPACING);
+    }
+
+    fn start_calls(&mut self, now: Instant, links: &mut Links, poller: &Poller) {
+        while self.is_turn_over(now) {
+            let Some((id, callee)) = self.queued.pop_front() else { return self.turn = None };
+            self.turn = self.turn.map(|_| (id, now + TURN));
+            self.crossings.call_started(&callee, LinkId(id as u32));
+            self.calls.insert(id, Call::new(id, callee, &self.me, now));
+            self.last_connection = now;
+            self.step_call(id, now, links, poller, |call, me| {
+                call.dial(now, me, poller).map(|()| None)
+            });
+        }
+        self.timer.expire_by(self.turn.map(|(_, until)| until).filter(|&until| now < until));
+    }
+
+    fn is_turn_over(&self, now: Instant) -> bool {
+        let Some((id, until)) = self.turn else { return true };
+        let holds = |call: &Call| call.lacks_resources() || call.is_under_way() && now < until;
+        !self.calls.get(&id).is_some_and(holds)
     }
 
     fn step_call(
@@ -149,7 +188,18 @@ impl Connector {
     ) {
         let Some(call) = self.calls.get_mut(&id) else { return };
         if let Some(outcome) = step(call, &self.me).transpose() {
+            if let Err(cause) = &outcome
+                && call.lacks_resources()
+            {
+                // The shortage has outlasted the timeout, which the queued calls need not each see.
+                for (id, callee) in self.queued.drain(..) {
+                    links.fail(id, self.me.policy().name_peer(callee, cause.clone()));
+                }
+            }
             return self.end_call(id, outcome, now, links, poller);
+        }
+        if call.lacks_resources() && self.turn.is_none_or(|(holder, _)| holder == id) {
+            self.turn = Some((id, now + TURN));
         }
         if let Some(cause) = call.take_shortage() {
             self.shortage.report(&cause);

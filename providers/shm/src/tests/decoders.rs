@@ -7,11 +7,14 @@ use crate::fuzz;
 use crate::name::Name;
 
 fn hello() -> Hello {
-    Hello {
-        doorbell_bit: 5,
-        name: Name::parse(b"fi_ns://7471").unwrap(),
-        key: KeyDigest::default(),
-    }
+    Hello::new(5, Name::parse(b"fi_ns://7471").unwrap(), KeyDigest::default())
+}
+
+#[test]
+fn a_kernel_that_names_the_asker_does_not_make_a_peer_this_process() {
+    let own = std::process::id() as libc::pid_t;
+    let other = Hello { process: own as u32 + 1, ..hello() };
+    assert_eq!([hello().sender(own), other.sender(own), other.sender(own + 7)], [own, 0, own + 7]);
 }
 
 proptest! {
@@ -28,7 +31,7 @@ proptest! {
     }
 
     #[test]
-    fn any_damaged_hello(at in 0..52usize, byte: u8, len in 0..=52usize) {
+    fn any_damaged_hello(at in 0..56usize, byte: u8, len in 0..=56usize) {
         let mut message = hello().encode();
         message[at] = byte;
         fuzz(&message[..len]);

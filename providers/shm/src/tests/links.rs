@@ -204,7 +204,7 @@ fn a_sleeper_is_woken_by_bytes_by_room_and_by_a_hang_up() {
 fn strangers_are_turned_away_and_disturb_nobody() {
     let name = fresh_name();
     let (mut server, mut client) = (Node::at(name.clone(), Namespace::Abstract), Node::new());
-    let hello = Hello { doorbell_bit: 0, name: fresh_name(), key: KeyDigest::default() }.encode();
+    let hello = Hello::new(0, fresh_name(), KeyDigest::default()).encode();
     let unsealed = rustix::fs::memfd_create("", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
     let files = [unsealed.as_fd(); 3];
     let _silent = Namespace::Abstract.connect(&name).unwrap().unwrap();
@@ -225,7 +225,7 @@ fn a_callee_of_another_version_is_refused_by_name() {
     let (name, mut client) = (fresh_name(), Node::new());
     let listener = Listener::open(&Namespace::Abstract, &name).unwrap();
     client.transport.connect(&name.address()).unwrap();
-    let mut hello = Hello { doorbell_bit: 0, name, key: KeyDigest::default() }.encode();
+    let mut hello = Hello::new(0, name, KeyDigest::default()).encode();
     hello[8..12].copy_from_slice(&[1u16.to_ne_bytes(); 2].concat());
     let socket = listener.accept().unwrap().unwrap();
     socket.send(&hello, &[]).unwrap();
@@ -233,7 +233,7 @@ fn a_callee_of_another_version_is_refused_by_name() {
     let cause = &client.log.closed[0].1;
     assert!(
         cause.errno() == Errno::EPROTO
-            && cause.to_string().contains("wire version 1.1, and this side 2.2"),
+            && cause.to_string().contains("wire version 1.1, and this side 3.2"),
         "{cause}"
     );
 }

@@ -130,3 +130,43 @@ fn a_call_outlasts_a_stop_that_is_longer_than_the_timeout() {
         !client.log.opened.is_empty()
     });
 }
+
+#[test]
+fn calls_behind_a_shortage_wait_without_attempts_and_a_silent_callee_holds_none_up() {
+    if !is_alone() {
+        return;
+    }
+    setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
+    let (silent, mut server, mut client) = (Node::new(), Node::new(), Node::new());
+    let hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+    client.transport.connect(&silent.transport.address()).unwrap();
+    drop(hoard);
+    let before = open_descriptors();
+    let [cancelled, _] =
+        [(); 2].map(|()| client.transport.connect(&server.transport.address()).unwrap());
+    assert_eq!(open_descriptors(), before);
+    client.transport.close(cancelled);
+    eventually(|| {
+        [&mut server, &mut client].into_iter().for_each(upkeep_if_due);
+        !client.log.opened.is_empty()
+    });
+    assert_eq!((server.log.opened.len(), client.log.closed.len()), (1, 1));
+}
+
+#[test]
+fn a_lasting_shortage_fails_all_calls_within_one_timeout() {
+    if !is_alone() {
+        return;
+    }
+    setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
+    let timeout = PeerTimeout(Some(Duration::from_millis(100)));
+    let mut client = Node::on(Regions::new(true, timeout).unwrap());
+    let names = [(); 5].map(|()| fresh_name());
+    let _hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+    names.iter().for_each(|name| _ = client.transport.connect(&name.address()).unwrap());
+    eventually(|| {
+        upkeep_if_due(&mut client);
+        !client.log.closed.is_empty()
+    });
+    assert_eq!(client.log.closed.len(), names.len());
+}
