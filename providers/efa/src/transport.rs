@@ -241,6 +241,10 @@ impl Transport for EfaTransport {
         self.links.descriptor()
     }
 
+    fn components(&self) -> &[Box<dyn Transport>] {
+        &[]
+    }
+
     fn upkeep_descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.links.upkeep_descriptor()
     }

@@ -83,7 +83,7 @@ impl Network for NearAndFar {
         let far = self.far.open(info)?;
         let mut local = info.clone();
         local.src_addr = Some(self.names.name_for(&far.address())?);
-        Ok(Box::new(Linked::new(self.near.open(&local)?, far, self.names.clone())?))
+        Ok(Box::new(Linked::new(self.near.open(&local)?, far, self.names.clone())))
     }
 
     unsafe fn register(

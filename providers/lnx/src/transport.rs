@@ -41,15 +41,17 @@ fn split(link: LinkId) -> (usize, LinkId) {
 }
 
 impl Linked {
-    pub fn new(
-        near: Box<dyn Transport>,
-        far: Box<dyn Transport>,
-        names: LocalNames,
-    ) -> Result<Self> {
+    pub fn new(near: Box<dyn Transport>, far: Box<dyn Transport>, names: LocalNames) -> Self {
         let mut sides = [near, far];
         let has_plane = sides.iter_mut().any(|side| side.remote_memory().is_some());
-        let descriptors = Descriptors::of(&sides)?;
-        Ok(Self { sides, busy: [0; 2], skips: 0, has_plane, names, descriptors })
+        Self {
+            sides,
+            busy: [0; 2],
+            skips: 0,
+            has_plane,
+            names,
+            descriptors: Descriptors::default(),
+        }
     }
 
     #[inline(always)]
@@ -162,11 +164,15 @@ impl Transport for Linked {
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.descriptors.sleep()
+        self.descriptors.sleep(&self.sides)
     }
 
     fn upkeep_descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.descriptors.upkeep())
+        Some(self.descriptors.upkeep(&self.sides))
+    }
+
+    fn components(&self) -> &[Box<dyn Transport>] {
+        &self.sides
     }
 
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {

@@ -157,6 +157,13 @@ pub trait Transport: Any + Send {
         None
     }
 
+    /// The transports that it consists of. If there are any, the engine watches their descriptors
+    /// and never asks for its own.
+    #[doc(hidden)]
+    fn components(&self) -> &[Box<dyn Transport>] {
+        &[]
+    }
+
     /// Its memory plane, if it has one. The answer is the same for the transport's life.
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
         None

@@ -50,7 +50,7 @@ impl Rails {
             links: Links::new(rails.further_addresses(), u32::from_ne_bytes(seed)),
             has_plane: rails.all_have_planes(),
             offers: Offers::default(),
-            descriptors: Descriptors::of(&rails.transports)?,
+            descriptors: Descriptors::default(),
             rails,
             next_tick: None,
             has_looked: false,
@@ -186,11 +186,15 @@ impl Transport for Rails {
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.descriptors.sleep()
+        self.descriptors.sleep(&self.rails.transports)
     }
 
     fn upkeep_descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.descriptors.upkeep())
+        Some(self.descriptors.upkeep(&self.rails.transports))
+    }
+
+    fn components(&self) -> &[Box<dyn Transport>] {
+        &self.rails.transports
     }
 
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {

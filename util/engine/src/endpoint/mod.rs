@@ -9,6 +9,7 @@ mod admission;
 mod arrivals;
 mod awaited_memory;
 pub mod contexts;
+mod descriptors;
 mod dismissals;
 mod inbound;
 mod ledger;

@@ -4,7 +4,7 @@
 //! Connected endpoints are in a set that they share all the time, and have no descriptor of their own.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,8 +12,9 @@ use rustix::event::{Timespec, epoll};
 use weft_api::Result;
 use weft_domain::Resources;
 use weft_runtime::CloseOnFork;
-use weft_transport::SharedSets;
+use weft_transport::{SharedSets, Transport};
 
+use super::descriptors;
 use crate::completion::EndpointId;
 
 /// Polls without input after which an endpoint is parked: at first, and at most.
@@ -94,14 +95,14 @@ impl Parking {
         Ok(&self.shared[0])
     }
 
-    /// Parks an armed endpoint. It has no descriptor if it shares sets.
+    /// Parks an armed endpoint. Its transport is not given if it shares sets.
     pub fn park(
         &mut self,
         resources: &mut Resources,
         (id, idleness): (EndpointId, &mut Idleness),
-        descriptor: Option<BorrowedFd<'_>>,
+        transport: Option<&dyn Transport>,
     ) -> Result<()> {
-        if let Some(descriptor) = descriptor {
+        if let Some(transport) = transport {
             let set = match &mut self.set {
                 Some(set) => set,
                 unset => {
@@ -110,9 +111,13 @@ impl Parking {
                     unset.insert(set)
                 }
             };
-            let token = epoll::EventData::new_u64(id.to_bits());
-            epoll::add(set, descriptor, token, epoll::EventFlags::IN)?;
-            resources.set_for_sleepers(descriptor, false);
+            let (token, flags) = (epoll::EventData::new_u64(id.to_bits()), epoll::EventFlags::IN);
+            let mut add =
+                |it: &dyn Transport| Ok(epoll::add(&*set, it.descriptor(), token, flags)?);
+            descriptors::try_each(transport, &mut add).inspect_err(|_| {
+                descriptors::each(transport, |it| _ = epoll::delete(&*set, it.descriptor()));
+            })?;
+            descriptors::each(transport, |it| resources.set_for_sleepers(it.descriptor(), false));
         }
         idleness.park(Instant::now());
         self.parked += 1;
@@ -124,19 +129,19 @@ impl Parking {
         &mut self,
         resources: &mut Resources,
         idleness: &mut Idleness,
-        descriptor: Option<BorrowedFd<'_>>,
+        transport: Option<&dyn Transport>,
     ) -> bool {
         if !idleness.is_parked {
             return false;
         }
         idleness.unpark(Instant::now());
         self.parked -= 1;
-        match self.set.as_ref().zip(descriptor) {
-            Some((set, descriptor)) => {
+        match self.set.as_ref().zip(transport) {
+            Some((set, transport)) => descriptors::each(transport, |it| {
                 // Fails only in a forked child.
-                let _ = epoll::delete(set, descriptor);
-                resources.set_for_sleepers(descriptor, true);
-            }
+                let _ = epoll::delete(set, it.descriptor());
+                resources.set_for_sleepers(it.descriptor(), true);
+            }),
             None => resources.wake_sleepers(),
         }
         true

@@ -10,6 +10,7 @@ use weft_runtime::service::Layer;
 use weft_transport::Transport;
 
 use super::absence::{self, AbsentSink};
+use super::descriptors;
 use super::parking::Parking;
 use super::{
     Endpoint, EndpointMut, EndpointState, Occasion, Polled, WorkerState, lifecycle, outbound,
@@ -74,7 +75,7 @@ impl EndpointSet {
             && transport.share_sets(self.parking.shared_sets(resources)?, id.to_bits());
         match shares_sets {
             true => resources.wake_sleepers(),
-            false => resources.watch_both(transport.descriptor(), transport.upkeep_descriptor())?,
+            false => descriptors::watch(resources, transport)?,
         }
         self.endpoints[id].enable();
         self.polled.push(id);
@@ -88,8 +89,7 @@ impl EndpointSet {
         let Endpoint { transport, shares_sets, mut state } =
             self.endpoints.remove(id).expect("it is removed once");
         if !shares_sets {
-            resources.unwatch(transport.get().descriptor());
-            transport.get().upkeep_descriptor().inspect(|&rare| resources.unwatch(rare));
+            descriptors::unwatch(resources, transport.get());
         }
         // First, since a direct transfer may be writing to a buffer until then.
         drop(transport);
@@ -199,11 +199,7 @@ impl EndpointSet {
             && transport.deadline().is_none_or(is_settled)
             && self
                 .parking
-                .park(
-                    resources,
-                    (id, &mut state.idleness),
-                    (!*shares_sets).then(|| transport.descriptor()),
-                )
+                .park(resources, (id, &mut state.idleness), (!*shares_sets).then_some(&*transport))
                 .is_ok()
     }
 
@@ -357,8 +353,7 @@ impl EndpointSet {
 /// Returns whether it was parked.
 fn unpark(endpoint: &mut Endpoint, parking: &mut Parking, resources: &mut Resources) -> bool {
     let Endpoint { transport, shares_sets, state } = endpoint;
-    let descriptor = (!*shares_sets).then(|| transport.get().descriptor());
-    parking.unpark(resources, &mut state.idleness, descriptor)
+    parking.unpark(resources, &mut state.idleness, (!*shares_sets).then(|| transport.get()))
 }
 
 /// Writes out for the application. A direct transfer that this starts may have ended at once, and

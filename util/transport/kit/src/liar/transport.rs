@@ -143,6 +143,10 @@ impl Transport for Lying {
         self.below("descriptor").descriptor()
     }
 
+    fn components(&self) -> &[Box<dyn Transport>] {
+        &[]
+    }
+
     fn upkeep_descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.below("upkeep_descriptor").upkeep_descriptor()
     }
