@@ -14,3 +14,6 @@ pub const REPORT_UNREACHABLE: EndpointOption = EndpointOption(FIRST);
 
 /// If zero, an arrival need not make a queue's descriptor readable, which saves it some time.
 pub const WAKE_ON_ARRIVAL: EndpointOption = EndpointOption(FIRST + 1);
+
+/// If not zero, a datagram that is too long for its path is lost, and never fragmented.
+pub const NEVER_FRAGMENT: EndpointOption = EndpointOption(FIRST + 2);

@@ -159,8 +159,8 @@ impl Call {
         }
         if ours.is_ipv4() == theirs.is_ipv4() && ours.is_loopback() == theirs.is_loopback() {
             source.set_port(0);
-            // Leaves the port to `connect`, which can give one port to many peers.
-            socket.set_option(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
+            // Leaves the port to `connect`, which can give one port to many peers. A sandbox may refuse.
+            let _ = socket.set_option(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             socket.control().bind(&source.into())?;
         }
         Ok(socket)

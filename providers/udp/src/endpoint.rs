@@ -209,6 +209,9 @@ impl Endpoint for UdpEndpoint {
             layer_options::REPORT_UNREACHABLE if state.enabled => {
                 Ok(state.socket.queue_errors(value != 0)?)
             }
+            layer_options::NEVER_FRAGMENT if state.enabled => {
+                Ok(state.socket.forbid_fragments(value != 0)?)
+            }
             layer_options::WAKE_ON_ARRIVAL if state.enabled => {
                 state.set_wakes_on_arrival(resources, value != 0)
             }

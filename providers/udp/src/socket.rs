@@ -26,6 +26,8 @@ const SEND_TRIES: usize = 3;
 pub struct Socket {
     /// A forked child neither keeps the port in use nor speaks in its parent's name.
     fd: CloseOnFork,
+    /// Whether the kernel joins and cuts datagrams. One that cannot would send a batch as one.
+    has_offloads: bool,
     /// Whether it has an error queue.
     queues_errors: bool,
     /// Whether a call has failed since that was last found empty.
@@ -36,6 +38,23 @@ impl Socket {
     /// The calls that `socket2` wraps.
     pub fn calls(&self) -> SockRef<'_> {
         SockRef::from(self)
+    }
+
+    #[inline]
+    pub fn has_offloads(&self) -> bool {
+        self.has_offloads
+    }
+
+    /// "Probe" also ignores what ICMP has claimed of the path, as RFC 8899 asks.
+    pub fn forbid_fragments(&self, forbids: bool) -> io::Result<()> {
+        let socket = self.calls();
+        if socket.local_addr()?.is_ipv4() {
+            let mode = if forbids { libc::IP_PMTUDISC_PROBE } else { libc::IP_PMTUDISC_WANT };
+            return set(&socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, mode);
+        }
+        let mode = if forbids { libc::IPV6_PMTUDISC_PROBE } else { libc::IPV6_PMTUDISC_WANT };
+        set(&socket, libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER, mode)?;
+        set(&socket, libc::SOL_IPV6, libc::IPV6_DONTFRAG, forbids.into())
     }
 
     /// Gives it an [error queue](crate::unreachable), or takes that away.
@@ -90,7 +109,7 @@ impl AsFd for Socket {
     }
 }
 
-/// A bound socket that never blocks and never fragments. With `shared`, others may bind there too.
+/// A bound socket that never blocks. With `shared`, others may bind there too.
 pub fn bind(address: SocketAddr, shared: bool) -> Result<Socket> {
     let open = || {
         let socket =
@@ -98,18 +117,18 @@ pub fn bind(address: SocketAddr, shared: bool) -> Result<Socket> {
         socket.set_recv_buffer_size(BUFFER_BYTES)?;
         socket.set_send_buffer_size(BUFFER_BYTES)?;
         socket.set_reuse_address(shared)?;
-        set(&socket, libc::SOL_UDP, libc::UDP_GRO, 1)?;
-        // "Probe" also ignores what ICMP has claimed of the path, as RFC 8899 asks.
-        if address.is_ipv4() {
-            set(&socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
-        } else {
+        let has_offloads = set(&socket, libc::SOL_UDP, libc::UDP_GRO, 1).is_ok();
+        if address.is_ipv6() {
             socket.set_only_v6(true)?;
-            set(&socket, libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE)?;
-            set(&socket, libc::SOL_IPV6, libc::IPV6_DONTFRAG, 1)?;
         }
         socket.bind(&address.into())?;
         let fd = OwnedFd::from(socket).into();
-        io::Result::Ok(Socket { fd, queues_errors: false, has_failed: Cell::new(false) })
+        io::Result::Ok(Socket {
+            fd,
+            has_offloads,
+            queues_errors: false,
+            has_failed: Cell::new(false),
+        })
     };
     open().map_err(|error| Error::from(error).during(format_args!("opening UDP port {address}")))
 }

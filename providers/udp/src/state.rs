@@ -116,7 +116,7 @@ impl EndpointState {
             if !self.send_batch.is_empty() {
                 return Err(Errno::EAGAIN.into());
             }
-            if !more || !SendBatch::can_start(send.len) {
+            if !more || !SendBatch::can_start(send.len) || !self.socket.has_offloads() {
                 match socket::send(&self.socket, to, parts) {
                     Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(error.into()),
                     outcome => report(send, outcome),

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weft_api::layer_options::{REPORT_UNREACHABLE, WAKE_ON_ARRIVAL};
+use weft_api::layer_options::{NEVER_FRAGMENT, REPORT_UNREACHABLE, WAKE_ON_ARRIVAL};
 use weft_api::{
     Address, AvAttr, AvType, Endpoint, EndpointOption, Errno, Fabric, Info, Progress, Result,
     Threading, Token,
@@ -98,6 +98,10 @@ impl DatagramEndpoint {
         // Without this a killed peer is only given up later.
         if let Err(error) = outlet.switch(REPORT_UNREACHABLE, true) {
             tracing::info!("the datagram provider cannot report closed ports: {error}");
+        }
+        // Without this the search for the path's size may settle on one that needs fragments.
+        if let Err(error) = outlet.switch(NEVER_FRAGMENT, true) {
+            tracing::info!("the datagram provider may fragment: {error}");
         }
         Ok(Self {
             receives,
