@@ -19,6 +19,12 @@ pub struct Address(Box<[u8]>);
 
 const SOCKADDR_IN_LEN: usize = size_of::<libc::sockaddr_in>();
 const SOCKADDR_IN6_LEN: usize = size_of::<libc::sockaddr_in6>();
+const SCOPE_AT: usize = std::mem::offset_of!(libc::sockaddr_in6, sin6_scope_id);
+
+fn is_link_local(address: &[u8]) -> bool {
+    address.len() == SOCKADDR_IN6_LEN
+        && matches!(Address::parse_socket(address), Some(SocketAddr::V6(it)) if it.ip().is_unicast_link_local())
+}
 
 impl Address {
     /// Reads a `sockaddr_in` or `sockaddr_in6`, leaving out padding and the flow label.
@@ -43,6 +49,21 @@ impl Address {
     /// The IP address and port, if this is a socket address.
     pub fn to_socket(&self) -> Option<SocketAddr> {
         Self::parse_socket(self)
+    }
+
+    /// The bytes that are the same on every host, which leaves out a link-local address's scope.
+    #[doc(hidden)]
+    pub fn without_scope(&self) -> &[u8] {
+        if is_link_local(self) { &self[..SCOPE_AT] } else { self }
+    }
+
+    /// An address that another host has written, with the scope of one of that host's which we use.
+    #[doc(hidden)]
+    pub fn in_scope_of(address: &[u8], known: &[u8]) -> Self {
+        match is_link_local(address) && is_link_local(known) {
+            true => [&address[..SCOPE_AT], &known[SCOPE_AT..]].concat().into(),
+            false => address.into(),
+        }
     }
 }
 

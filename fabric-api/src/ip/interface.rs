@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::fs;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
@@ -53,6 +53,15 @@ impl Interface {
             IpAddr::V4(ip) if ip.is_loopback() => format!("{ip}/32"),
             ip => format!("{}/{}", network(ip, self.prefix), self.prefix),
         }
+    }
+
+    /// The kernel lists an IPv6 address also while it checks that no other host has it, which needs a
+    /// carrier, and after it has found one that does.
+    fn can_be_bound(&self) -> bool {
+        let is_refused = |error: std::io::Error| error.raw_os_error() == Some(libc::EADDRNOTAVAIL);
+        self.ip.is_ipv4()
+            || self.ip.is_loopback()
+            || !UdpSocket::bind(self.socket(0)).is_err_and(is_refused)
     }
 
     /// Whether a name, a name's start with `*`, an address or a subnet means this interface.
@@ -203,7 +212,7 @@ pub(super) fn forget() {
     *RANKED.lock().unwrap_or_else(PoisonError::into_inner) = Default::default();
 }
 
-/// Every address of this host: routed interfaces first, then other subnets, then routable addresses
+/// Every usable address of this host: routed interfaces first, then other subnets, then routable addresses
 /// on `lo`, then container bridges and tunnels, then loopback.
 /// Among equals IPv4 comes first, and then the faster link.
 pub fn interfaces() -> Result<Vec<Interface>> {
@@ -214,7 +223,7 @@ pub fn interfaces() -> Result<Vec<Interface>> {
         let ranked = rank(&listed);
         *last = (listed, ranked);
     }
-    Ok(last.1.clone())
+    Ok(last.1.iter().filter(|interface| interface.can_be_bound()).cloned().collect())
 }
 
 /// The interface that has this address.

@@ -2,11 +2,14 @@
 
 mod interface;
 mod resolve;
+mod scope;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 pub use interface::{Interface, interface_of, interfaces, select};
 pub use resolve::resolve;
+#[doc(hidden)]
+pub use scope::{ScopedAddressing, scoped_for};
 
 use crate::settings::Setting;
 use crate::{Address, AddressFormat, Errno, Info, Query, QueryFlags, Result};
@@ -31,6 +34,19 @@ pub fn route(peer: SocketAddr) -> Result<Route> {
     socket.connect(peer)?;
     let mtu = if peer.is_ipv4() { ip_mtu(&socket) } else { ipv6_mtu(&socket) }?;
     Ok(Route { source: socket.local_addr()?.ip(), mtu: mtu as usize })
+}
+
+/// Refuses an address of that format at which no endpoint could ever take a call.
+#[doc(hidden)]
+pub fn check_callee(format: AddressFormat, address: &[u8]) -> Result<()> {
+    let is_ip = format != AddressFormat::UNSPEC && resolve::is_ip(format);
+    let Some(callee) = Address::parse_socket(address).filter(|_| is_ip) else { return Ok(()) };
+    let fault = match callee.ip() {
+        _ if callee.port() == 0 => "names no port",
+        ip if ip.is_multicast() || ip == Ipv4Addr::BROADCAST => "names no single host",
+        _ => return Ok(()),
+    };
+    Err(Errno::EADDRNOTAVAIL.because(format!("{callee} {fault}")))
 }
 
 /// The address to tell peers for a bound socket: for a wildcard, the best interface's.
@@ -67,11 +83,20 @@ fn bindings(
 ) -> Vec<(Interface, SocketAddr)> {
     if let Some(source) = source.filter(|source| !source.ip().is_unspecified()) {
         // An address that the application spelled out overrides the user's choice of interfaces.
-        return interface_of(source.ip()).map(|owner| (owner, source)).into_iter().collect();
+        let bound = |owner: Interface| match scope::link_local(source) {
+            Some(_) => (owner.clone(), owner.socket(source.port())),
+            None => (owner, source),
+        };
+        // Several interfaces may have one link-local address.
+        let exact = allowed.iter().find(|each| each.socket(source.port()) == source).cloned();
+        return exact.or_else(|| interface_of(source.ip())).map(bound).into_iter().collect();
     }
     let family = source.or(peer).map(|socket| socket.is_ipv4());
     let mut usable: Vec<&Interface> = allowed.iter().collect();
     usable.retain(|interface| family.is_none_or(|ipv4| interface.ip.is_ipv4() == ipv4));
+    if peer.and_then(scope::link_local).is_some() {
+        usable.retain(|interface| scope::link_local(interface.socket(0)).is_some());
+    }
     let routed = peer.and_then(|peer| route(peer).ok());
     if let Some(routed) = usable.iter().find(|each| Some(each.ip) == routed.map(|r| r.source)) {
         usable = vec![routed];
@@ -129,7 +154,10 @@ pub fn offers(
             if source.zip(peer).is_none_or(|(source, peer)| source.is_ipv4() == peer.is_ipv4()) {
                 let narrowed = domain.is_some() || !chosen.is_empty();
                 let found = bindings(&allowed, narrowed, source, peer).into_iter();
-                places.extend(found.map(|(interface, source)| (interface, source, peer)));
+                places.extend(found.map(|(interface, source)| {
+                    let scoped = |peer| scoped_for(Some(source), peer).unwrap_or(peer);
+                    (interface, source, peer.map(scoped))
+                }));
             }
         }
     }

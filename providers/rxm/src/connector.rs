@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hashbrown::HashSet;
-use weft_api::{Address, Errno, Error, Event, Handle, Info, Token, stack};
+use weft_api::{Address, Errno, Error, Event, Handle, Info, Result, Token, stack};
 use weft_connect::{Admission, Crossings, Interval, Policy, Provider, Redial, RefusalLog, Timer};
 use weft_connect::{HALF_OPEN_LIMIT, Refusal, handshake_timed_out, peer_left};
 use weft_transport::{LinkId, Sink};
@@ -92,11 +92,12 @@ impl Connector {
         Token(self.attempts << LINK_BITS | id.0 as usize)
     }
 
-    pub fn call(&mut self, links: &mut Links, peer: Address) -> LinkId {
+    pub fn call(&mut self, links: &mut Links, peer: Address) -> Result<LinkId> {
+        self.identity.check_callee_address(&peer)?;
         self.crossings.call_started(&peer.to_vec(), links.next_id());
         let id = links.insert(Link::new(peer, Some(Redial::new(self.policy, Instant::now()))));
         self.dial(links, id);
-        id
+        Ok(id)
     }
 
     fn dial(&mut self, links: &mut Links, id: LinkId) {

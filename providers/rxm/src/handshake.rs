@@ -70,6 +70,10 @@ impl Identity {
         Self { address, addressing, key }
     }
 
+    pub fn check_callee_address(&self, callee: &[u8]) -> Result<()> {
+        weft_api::ip::check_callee(self.addressing.format(), callee)
+    }
+
     pub fn address(&self) -> &Address {
         &self.address
     }

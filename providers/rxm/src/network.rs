@@ -60,7 +60,7 @@ impl RxmFabric {
 impl TransportFabric for RxmFabric {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
         let offer = self.lower_offer(info)?;
-        let addressing = weft_lower::addressing(offer.addr_format, || {
+        let addressing = weft_lower::addressing(&offer, || {
             let len = offer.src_addr.as_ref().map(|own| own.len());
             len.ok_or_else(|| Errno::EINVAL.because("the provider below ofi_rxm gave no address"))
         })?;

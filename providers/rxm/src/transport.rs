@@ -99,7 +99,7 @@ impl Transport for Rxm {
     }
 
     fn connect(&mut self, peer: &[u8]) -> Result<LinkId> {
-        Ok(self.connector.call(&mut self.links, peer.into()))
+        self.connector.call(&mut self.links, peer.into())
     }
 
     fn admit_callers(&mut self, admits: bool) {

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use weft_api::{
-    AddressFormat, Addressing, EndpointType, Errno, Handle, Info, PassiveEndpoint, Result,
-    SocketAddressing, Token, downcast, ip,
+    Addressing, EndpointType, Errno, Handle, Info, PassiveEndpoint, Result, Token, downcast, ip,
 };
 use weft_auth::Key;
 use weft_connect::{PeerTimeout, Policy, Provider};
@@ -24,7 +23,7 @@ pub struct TcpFabric;
 
 impl TransportFabric for TcpFabric {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
-        Ok(Arc::new(TcpNetwork(info.addr_format)))
+        Ok(Arc::new(TcpNetwork(ip::ScopedAddressing::new(info))))
     }
 
     fn passive_endpoint(&self, info: &Info, token: Token) -> Result<Arc<dyn PassiveEndpoint>> {
@@ -32,11 +31,11 @@ impl TransportFabric for TcpFabric {
     }
 }
 
-struct TcpNetwork(AddressFormat);
+struct TcpNetwork(ip::ScopedAddressing);
 
 impl Network for TcpNetwork {
     fn addressing(&self) -> Arc<dyn Addressing> {
-        Arc::new(SocketAddressing(self.0))
+        Arc::new(self.0)
     }
 
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {

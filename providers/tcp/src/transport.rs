@@ -6,7 +6,7 @@ use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
-use weft_api::{Address, EndpointOption, Errno, Error, Result};
+use weft_api::{Address, AddressFormat, EndpointOption, Errno, Error, Result, ip};
 use weft_connect::{PeerTimeout, closed_here};
 use weft_transport::{LinkId, SharedBytes, SharedSets, Sink, Transport, Written};
 
@@ -131,11 +131,10 @@ impl Tcp {
 }
 
 fn socket_address(bytes: &[u8]) -> Result<SocketAddr> {
-    match Address::parse_socket(bytes) {
-        Some(address) if address.port() != 0 => Ok(address),
-        Some(address) => Err(Errno::EADDRNOTAVAIL.because(format!("{address} names no port"))),
-        None => Err(Errno::EINVAL.because("a tcp peer's address is a sockaddr_in or sockaddr_in6")),
-    }
+    ip::check_callee(AddressFormat::SOCKADDR, bytes)?;
+    Address::parse_socket(bytes).ok_or_else(|| {
+        Errno::EINVAL.because("a tcp peer's address is a sockaddr_in or sockaddr_in6")
+    })
 }
 
 impl Transport for Tcp {

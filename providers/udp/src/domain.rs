@@ -5,7 +5,7 @@ use std::sync::Arc;
 use weft_api::{
     AddressVector, AvAttr, CompletionQueue, Counter, CounterEvents, Descriptor, Domain, Endpoint,
     Errno, EventQueue, Fabric, Info, MemoryKind, MemoryRegion, Progress, QueueAttr, Registration,
-    Result, SocketAddressing, Token, WaitObject,
+    Result, Token, WaitObject, ip,
 };
 use weft_domain::{Core, Events};
 
@@ -16,7 +16,7 @@ pub struct UdpFabric;
 
 impl Fabric for UdpFabric {
     unsafe fn domain(self: Arc<Self>, info: &Info) -> Result<Arc<dyn Domain>> {
-        let addressing = Arc::new(SocketAddressing(info.addr_format));
+        let addressing = Arc::new(ip::ScopedAddressing::new(info));
         // Under manual progress an endpoint has no work for the service thread.
         Ok(Arc::new(UdpDomain(match info.domain.progress {
             Progress::AUTO => Core::new(|_| UdpEndpoints::default(), info, addressing)?,

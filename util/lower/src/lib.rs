@@ -21,7 +21,7 @@ mod transmit;
 
 use std::sync::Arc;
 
-use weft_api::{AddressFormat, Addressing, OpaqueAddressing, Result, SocketAddressing};
+use weft_api::{AddressFormat, Addressing, Info, OpaqueAddressing, Result, ip};
 
 pub use arena::Layout;
 pub use domain::{Bindings, LowerDomain};
@@ -32,16 +32,16 @@ pub use queue::{Completed, Fault, LowerQueue, Report};
 pub use receive::{Filled, Loan, ReceiveSlots};
 pub use transmit::TransmitSlots;
 
-/// How addresses of this format are written. `len` is asked only if they are not socket addresses.
+/// How the addresses of this offer are written. `len` is asked only if they are not socket addresses.
 pub fn addressing(
-    format: AddressFormat,
+    offer: &Info,
     len: impl FnOnce() -> Result<usize>,
 ) -> Result<Arc<dyn Addressing>> {
     use AddressFormat as F;
-    Ok(match format {
+    Ok(match offer.addr_format {
         F::SOCKADDR | F::SOCKADDR_IN | F::SOCKADDR_IN6 | F::SOCKADDR_IP => {
-            Arc::new(SocketAddressing(format))
+            Arc::new(ip::ScopedAddressing::new(offer))
         }
-        _ => Arc::new(OpaqueAddressing { format, len: len()? }),
+        format => Arc::new(OpaqueAddressing { format, len: len()? }),
     })
 }

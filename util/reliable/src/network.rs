@@ -69,7 +69,7 @@ impl Network for DatagramNetwork {
 /// How the addresses of a datagram offer are written.
 fn addressing(fabric: Arc<dyn Fabric>, lower: &Info) -> Result<Arc<dyn Addressing>> {
     let format = lower.addr_format;
-    weft_lower::addressing(format, || {
+    weft_lower::addressing(lower, || {
         if let Some(address) = &lower.src_addr {
             return Ok(address.len());
         }

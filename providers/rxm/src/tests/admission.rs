@@ -19,7 +19,7 @@ fn open_lower(info: Info) -> Result<Lower> {
 
 fn open() -> Node<Rxm> {
     let info = offer("tcp", EndpointType::MSG);
-    let addressing = weft_lower::addressing(info.addr_format, || unreachable!()).unwrap();
+    let addressing = weft_lower::addressing(&info, || unreachable!()).unwrap();
     let lower = open_lower(info).unwrap();
     let identity = Identity::new(lower.listener().address().unwrap(), addressing, None);
     Node::new(Box::new(Rxm::new(lower, identity)))

@@ -33,7 +33,7 @@ impl Adapted {
         let addressing = match offer.addr_format {
             AddressFormat::STR => Arc::new(Text),
             // Only an endpoint knows how long its address is.
-            format => weft_lower::addressing(format, || {
+            _ => weft_lower::addressing(offer, || {
                 Ok(ForeignEndpoint::open(fabric.clone(), offer)?.address()?.len())
             })?,
         };

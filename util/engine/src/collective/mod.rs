@@ -10,7 +10,7 @@ mod plan;
 mod running;
 
 use hashbrown::HashMap;
-use weft_api::{Collective, Context, Errno, Flags, PeerId, Result, Token, headroom};
+use weft_api::{Collective, Context, Errno, Event, Flags, PeerId, Result, Token, headroom};
 use weft_domain::{Id, IdMap, Resources};
 
 use self::group::{Group, UNAWAITED};
@@ -55,13 +55,14 @@ impl Groups {
     }
 
     /// Starts to join a group, and returns its name. `own` is the endpoint's canonical address.
+    /// One that is no member has nothing to join, though it must call if it is in the parent group.
     pub fn join(
         &mut self,
         (set, resources): (&mut EndpointSet, &mut Resources),
         (endpoint, own): (EndpointId, &[u8]),
         members: &[PeerId],
         token: Token,
-    ) -> Result<Id> {
+    ) -> Result<Option<Id>> {
         let state = &set[endpoint].state;
         let (Some(binding), Some(table)) = (state.rx.collective(), state.rx.table()) else {
             return Err(Errno::EOPNOTSUPP.because("the endpoint was not opened with FI_COLLECTIVE"));
@@ -75,20 +76,22 @@ impl Groups {
             members.iter().map(|&member| table.entry(member).ok_or_else(|| unknown_peer(member)));
         let entries = entries.collect::<Result<Vec<_>>>()?;
         let rank = table.find(own).and_then(|own| entries.iter().position(|&entry| entry == own));
-        let rank = rank
-            .ok_or_else(|| Errno::EINVAL.because("the endpoint's own address is not in the set"))?;
+        let Some(rank) = rank else {
+            state.push_event(|_| Ok(Event::Joined { source: token }));
+            return Ok(None);
+        };
 
         // Every member derives the same tag: FNV-1a of the addresses, plus earlier such joins.
         let fold = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         let list = entries.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &entry| {
-            table.address(entry).unwrap_or_default().iter().fold(hash, fold)
+            table.address(entry).unwrap_or_default().without_scope().iter().fold(hash, fold)
         });
         let joins = self.joins.entry((endpoint, list)).or_default();
         *joins += 1;
         let group = Group::new((state, binding), (members, rank), list.wrapping_add(*joins));
         let id = self.groups.insert(resources.new_id(), group);
         self.enqueue(set, resources, id, Running::join(rank, members.len(), token));
-        Ok(id)
+        Ok(Some(id))
     }
 
     pub fn leave(&mut self, id: Id) {
@@ -125,7 +128,7 @@ impl Groups {
         let id = Id::from_bits(collective.group.0);
         let group = (self.groups.get(id))
             .filter(|group| group.endpoint() == bindings.endpoint && !group.has_left())
-            .ok_or_else(|| Errno::EINVAL.because("the endpoint has not joined that group"))?;
+            .ok_or_else(|| Errno::EINVAL.because("the endpoint is no member of that group"))?;
         let report = bindings.send.report(collective.context, Flags::COLLECTIVE, collective.flags);
         bindings.send.admit(resources, set.worker.holds_senders_back)?;
         headroom::charge(group.members().0.len() * BYTES_PER_MEMBER)?;

@@ -102,6 +102,7 @@ pub fn name_arrived(endpoint: &mut EndpointMut<'_>, id: LinkId, member: u8, name
     if member == 0 {
         return;
     }
+    let name = &*weft_api::Address::in_scope_of(name, links[id].address());
     let peer = Peer { entry: rx.source_of(endpoint.resources, name), member };
     if routes.name_arrived(links, id, (name, peer)) && routes.note_contact(peer) {
         probes.add(&links[id]);

@@ -9,6 +9,9 @@ use crate::endpoint::Occasion;
 use crate::engine::Engine;
 
 pub fn connect(setup: &Setup, address: &[u8], data: &[u8]) -> Result<()> {
+    // A link-local address needs this host's scope.
+    let canonical = setup.worker().core().addressing().canonical(address);
+    let address = canonical.as_deref().unwrap_or(address);
     open_link(setup, address, data, |transport, data| transport.request(address, data))
 }
 

@@ -212,20 +212,23 @@ impl Endpoint for EndpointHandle {
 
 struct GroupHandle {
     worker: Worker,
-    group: Id,
+    /// `None` if the endpoint is no member.
+    group: Option<Id>,
     _endpoint: Arc<EndpointHandle>,
 }
 
 impl Group for GroupHandle {
     fn address(&self) -> PeerId {
-        PeerId(self.group.to_bits())
+        self.group.map_or(PeerId::ANY, |group| PeerId(group.to_bits()))
     }
 }
 
 impl Drop for GroupHandle {
     fn drop(&mut self) {
-        if let Some(mut state) = self.worker.lock_to_close() {
-            state.endpoints.groups.leave(self.group);
+        if let Some(group) = self.group
+            && let Some(mut state) = self.worker.lock_to_close()
+        {
+            state.endpoints.groups.leave(group);
         }
     }
 }

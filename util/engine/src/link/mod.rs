@@ -190,7 +190,8 @@ impl Link {
 
     pub fn member_arrived(&mut self, number: u8, address: &[u8]) -> Result<(), Violation> {
         let is_next = usize::from(number) == self.members.len() + 1;
-        is_next.then(|| self.members.push(address.into())).ok_or("its members out of order")
+        let address = weft_api::Address::in_scope_of(address, &self.address);
+        is_next.then(|| self.members.push((*address).into())).ok_or("its members out of order")
     }
 
     pub fn set_source(&mut self, source: u32) {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use weft_api::{Address, Errno, Error, Result};
+use weft_api::{Address, Errno, Error, Result, ip};
 use weft_auth::Proof;
 use weft_connect::{closed_here, peer_left};
 use weft_lower::Filled;
@@ -115,6 +115,7 @@ impl Protocol {
 
     /// Starts a link to a canonical address.
     pub fn connect(&mut self, io: &mut Io<'_>, peer: &[u8]) -> Result<LinkId> {
+        ip::check_callee(self.config.addressing.format(), peer)?;
         let route = io.outlet.route(peer)?;
         let index = self.add_link(io, (peer.into(), route), None)?;
         self.listener.call_started(peer, index);
