@@ -18,4 +18,4 @@ test-c-example: $(STAGE)/lib/libfabric.so.1
 test-example-provider: cargo-build
 	FI_PROVIDER_PATH=+$(abspath $(BUILT))/libunix_fi.so $(BUILT)/conformance --jobs 4 --brief \
 		--provider unix --complete --skip networks:: --skip strangers:: --skip a_broken_link \
-		--skip a_first_post_over_a_cut_link
+		--skip a_first_post_over_a_cut_link --skip reach::

@@ -13,6 +13,7 @@ pub fn cases() -> Vec<Case> {
         case!(of_five, Rdm, ranks: 5),
         case!(a_barrier_waits_for_the_last, Rdm, ranks: 3),
         case!(overlapping_groups_and_messages_stay_apart, Rdm, ranks: 3),
+        case!(one_outside_the_set_joins_and_takes_no_part, Rdm, ranks: 3),
         case!(a_dead_member_fails_the_operation_everywhere, Rdm, ranks: 4, mortal: true),
         case!(a_broken_link_gives_no_wrong_sum, Rdm, hosts: true, except: Some("shm"), waits: true),
     ]
@@ -47,6 +48,18 @@ fn start(
     input: &[u32],
     room: usize,
 ) -> Part {
+    try_start(node, group, what, root, count, input, room).unwrap()
+}
+
+fn try_start(
+    node: &Node,
+    group: &Arc<dyn Group>,
+    what: (CollectiveOp, AtomicOp),
+    root: usize,
+    count: usize,
+    input: &[u32],
+    room: usize,
+) -> Result<Part> {
     let (op, input, output) =
         (node.expect(false), node.holding(&encode(input)), node.buffer(4 * room + 4));
     let barrier = what.0 == CollectiveOp::BARRIER;
@@ -69,11 +82,26 @@ fn start(
         Err(error) if error.errno() == Errno::EAGAIN => None,
         outcome => Some(outcome),
     };
-    node.until("room to post", post).unwrap();
-    Part { op, input, output }
+    node.until("room to post", post)?;
+    Ok(Part { op, input, output })
 }
 
-fn every_operation(job: &Job) {
+/// fi_collective(3) has all of a parent group join, whoever the new one is for.
+fn one_outside_the_set_joins_and_takes_no_part(job: &Job) {
+    let node = job.open(CAPS);
+    let (_parent, group) = (join(&node, &[0, 1, 2]), join(&node, &[0, 2]));
+    let sum = (CollectiveOp::ALLREDUCE, AtomicOp::SUM);
+    match try_start(&node, &group, sum, 0, 1, &[10 + job.rank as u32], 1) {
+        outside if job.rank == 1 => assert_eq!(refusal(outside), Errno::EINVAL),
+        member => {
+            let part = member.unwrap();
+            node.done(part.op);
+            assert_eq!(part.output.read(0..4), encode(&[22]));
+        }
+    }
+}
+
+pub fn every_operation(job: &Job) {
     use CollectiveOp as C;
     let (node, size, rank) = (job.open(CAPS), job.size, job.rank);
     let group = join(&node, &(0..size).collect::<Vec<_>>());

@@ -9,6 +9,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(the_longest_message_and_no_more, Dgram),
         case!(each_of_many_endpoints_on_one_queue_receives, Dgram),
+        case!(a_narrower_path_carries_the_longest_message, Dgram, hosts: true, only: Some("udp")),
         case!(multicast_reaches_a_member, Dgram, hosts: true),
     ]
 }
@@ -38,6 +39,27 @@ fn each_of_many_endpoints_on_one_queue_receives(job: &Job) {
             receive,
         ]);
         buffers[at].holds(at);
+    }
+}
+
+/// The route says what a router's report would.
+fn a_narrower_path_carries_the_longest_message(job: &Job) {
+    hosts::become_host(job.rank);
+    hosts::run(&format!("ip route add 10.9.0.{} dev eth0 mtu 1300", job.other() + 1));
+    hosts::run(&format!(
+        "nsenter -t {} -n ip link set port{}-0 mtu 1300",
+        std::os::unix::process::parent_id(),
+        job.rank
+    ));
+    let node = job.open(Caps::MSG);
+    let most = node.info.endpoint.max_msg_size;
+    assert_eq!(most, 1472);
+    let buffers = [0, 1, 2].map(|seed| node.payload(seed, most));
+    for (seed, flags) in [Flags::MORE, Flags::empty(), Flags::empty()].into_iter().enumerate() {
+        match job.rank {
+            0 => node.forget(node.to(1).flags(flags | Flags::SILENT).send(&buffers[seed])),
+            _ => _ = node.any().get(seed, most),
+        }
     }
 }
 

@@ -6,6 +6,7 @@ mod collectives;
 mod connections;
 mod contexts;
 mod counters;
+mod crowds;
 mod datagrams;
 mod device_memory;
 mod direct;
@@ -20,10 +21,12 @@ mod networks;
 mod parting;
 mod peers;
 mod rails;
+mod reach;
 mod reference;
 mod regions;
 mod resources;
 mod rma;
+mod sandboxes;
 mod scalable;
 mod settings;
 mod sleeping;
@@ -67,9 +70,12 @@ pub fn all(options: &Options) -> Vec<Case> {
         parting::cases(),
         gaps::cases(),
         resources::cases(),
+        crowds::cases(options),
         memory_caps::cases(),
         host_process::cases(),
+        sandboxes::cases(),
         networks::cases(),
+        reach::cases(),
         rails::cases(),
         strangers::cases(),
         soak::cases(),

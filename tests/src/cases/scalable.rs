@@ -111,7 +111,7 @@ fn all_to_all(job: &Job, senders: usize, receivers: usize) {
     node.barrier();
 }
 
-fn each_context_has_a_thread(job: &Job) {
+pub fn each_context_has_a_thread(job: &Job) {
     all_to_all(job, 3, 3);
 }
 

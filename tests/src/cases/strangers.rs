@@ -16,7 +16,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_key_file_serves_programs_that_set_none, Rdm, ranks: 4, hosts: true, except: SHM),
         case!(local_peers_need_the_key_too, Rdm, ranks: 4, only: SHM),
         case!(a_missing_key_file_is_named, Rdm, ranks: 1),
-        case!(another_user_is_refused, Rdm, ranks: 3, only: SHM),
+        case!(another_user_is_refused, Rdm, ranks: 3, root: true, only: SHM),
         case!(junk_disturbs_nobody, Rdm, ranks: 3, except: SHM),
     ]
 }

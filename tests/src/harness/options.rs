@@ -14,6 +14,8 @@ settings pass through.
       --callers-keys     choose each region's key, and reach it by offset, instead of as RDMA clients do
       --largest BYTES    leave out longer transfers
       --brief            leave out floods and the longest transfers, except on shm and tcp
+      --ordinary-user    run with `ulimit -n 1024`, and without root unless the case needs it
+      --crowd RANKS      how many processes meet in `every_rank_reaches_all` [24]
       --this-network     stay in the caller's network namespace, which has the device
       --device-hosts     run only the cases that need hosts, on the RDMA devices that tests/rdma/hosts makes
       --patience SECONDS how long one step may take [20]
@@ -33,6 +35,8 @@ pub struct Options {
     pub callers_keys: bool,
     pub largest: usize,
     pub brief: bool,
+    pub ordinary_user: bool,
+    pub crowd: usize,
     pub this_network: bool,
     pub device_hosts: bool,
     pub patience: Duration,
@@ -56,6 +60,8 @@ impl Options {
             callers_keys: line.contains("--callers-keys"),
             largest: line.opt_value_from_str("--largest")?.unwrap_or(usize::MAX),
             brief: line.contains("--brief"),
+            ordinary_user: line.contains("--ordinary-user"),
+            crowd: line.opt_value_from_str("--crowd")?.unwrap_or(24),
             this_network: line.contains("--this-network"),
             device_hosts: line.contains("--device-hosts"),
             patience: Duration::from_secs(line.opt_value_from_str("--patience")?.unwrap_or(20)),

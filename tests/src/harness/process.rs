@@ -2,7 +2,14 @@
 
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, set_parent_process_death_signal};
+use rustix::process::{
+    DumpableBehavior, Gid, Pid, Resource, Rlimit, Signal, Uid, set_dumpable_behavior,
+    set_parent_process_death_signal, setrlimit,
+};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, set_capabilities, set_thread_gid, set_thread_groups,
+    set_thread_uid,
+};
 use rustix::time::{ClockId, clock_gettime};
 
 /// Runs `body` in a new process, which ends with the status that it returns or with its parent.
@@ -14,6 +21,27 @@ pub fn fork(body: impl FnOnce() -> i32) -> Pid {
         set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
         std::process::exit(body())
     })
+}
+
+/// Sets the usual `ulimit -n`, for good.
+pub fn limit_descriptors() {
+    setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1024) }).unwrap();
+}
+
+/// Makes this process, which has one thread, an ordinary user's.
+pub fn give_up_root() {
+    const NOBODY: u32 = 65534;
+    // A user namespace has no other user. Its root is an ordinary one but for the capabilities.
+    if set_thread_groups(&[]).is_ok() {
+        set_thread_gid(Gid::from_raw(NOBODY)).unwrap();
+        set_thread_uid(Uid::from_raw(NOBODY)).unwrap();
+    }
+    let none = CapabilitySet::empty();
+    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
+        .unwrap();
+    // The change of user has reset both.
+    set_dumpable_behavior(DumpableBehavior::Dumpable).unwrap();
+    set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
 }
 
 /// The processor time of all this process's threads.

@@ -7,7 +7,9 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
-use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, setpgid, wait};
+use rustix::process::{
+    PTracer, Pid, Signal, WaitOptions, kill_process_group, set_ptracer, setpgid, wait,
+};
 use weft_api::EndpointType;
 
 use super::job::{Job, SKIPPED, Wiring};
@@ -53,6 +55,8 @@ pub struct Case {
     pub mortal: bool,
     /// Whether it changes the network, which then has to be its own.
     pub hosts: bool,
+    /// Whether it needs root for something else than that.
+    pub root: bool,
     /// Whether it mostly waits, so that several can share a job.
     pub waits: bool,
     /// The one provider that it is for.
@@ -82,6 +86,7 @@ impl Case {
             ranks: 2,
             mortal: false,
             hosts: false,
+            root: false,
             waits: false,
             only: None,
             except: None,
@@ -111,6 +116,12 @@ fn supervise(options: &Options, target: &Target, case: &Case) -> i32 {
             hosts::make_switch();
         }
     }
+    if options.ordinary_user {
+        process::limit_descriptors();
+        if !case.hosts && !case.root {
+            process::give_up_root();
+        }
+    }
     for (name, value) in target.env {
         process::set_env(name, value);
     }
@@ -128,6 +139,8 @@ fn supervise(options: &Options, target: &Target, case: &Case) -> i32 {
             }));
             // SAFETY: the default action is no handler. Rust had set the signal to be ignored.
             unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+            // Under Yama, only root may otherwise reach into a sibling. Without it this fails.
+            let _ = set_ptracer(PTracer::Any);
             weft_api::logging::install();
             (case.run)(&Job::new(rank, *target, options.clone(), &wiring));
             0
