@@ -2,7 +2,7 @@
 //!
 //! An endpoint of the fabric `efa-direct`, and an `FI_EP_DGRAM` one, is a bare SRD queue pair.
 //! `FI_EP_RDM` of the fabric `efa` is the engine on `weft_reliable`, which puts those datagrams
-//! back in order, beside the device's reads and writes.
+//! back in order, beside the device's reads and writes, and on shm for peers on this host.
 
 mod adapter;
 mod address;
@@ -22,7 +22,7 @@ use weft_api::{
     Result,
 };
 use weft_domain::Events;
-use weft_transport::{Network, TransportFabric};
+use weft_transport::Network;
 
 use crate::adapter::Adapter;
 pub use crate::fuzz::fuzz;
@@ -35,7 +35,7 @@ pub fn provider() -> Arc<dyn Provider> {
 /// What lies under a reliable offer's domain, for the transports' contract.
 #[doc(hidden)]
 pub fn network(info: &Info) -> Result<Arc<dyn Network>> {
-    network::Reliable(Adapter::of_domain(info)?).network(info)
+    network::Reliable(Adapter::of_domain(info)?).device(info)
 }
 
 /// Both the provider and its fabrics, which have no state.

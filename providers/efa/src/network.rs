@@ -26,6 +26,17 @@ struct EfaNetwork {
 
 impl TransportFabric for Reliable {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
+        let device = self.device(info)?;
+        if !settings::ENABLE_SHM_TRANSFER.get() {
+            return Ok(device);
+        }
+        Ok(weft_composite::link(weft_shm::network(info)?, device, "efa"))
+    }
+}
+
+impl Reliable {
+    /// The way through the device, without shared memory.
+    pub fn device(&self, info: &Info) -> Result<Arc<dyn Network>> {
         let adapter = self.0.clone();
         let datagrams = offers::below_the_engine(&adapter, info);
         let mut lower = datagrams.clone();

@@ -28,6 +28,12 @@ pub static USE_UNSOLICITED_WRITE_RECV: Setting<bool> = Setting::new(
     "Whether on efa-direct a write's immediate data arrives without a receive, where it can.",
 );
 
+pub static ENABLE_SHM_TRANSFER: Setting<bool> = Setting::new(
+    "FI_EFA_ENABLE_SHM_TRANSFER",
+    "yes",
+    "Whether the fabric efa reaches peers on this host through shared memory.",
+);
+
 pub static FORK_SAFE: Setting<bool> = Setting::new(
     "FI_EFA_FORK_SAFE",
     "no",
@@ -41,6 +47,7 @@ pub fn definitions() -> Vec<Definition> {
         RX_SIZE.definition(),
         USE_DEVICE_RDMA.definition(),
         USE_UNSOLICITED_WRITE_RECV.definition(),
+        ENABLE_SHM_TRANSFER.definition(),
         FORK_SAFE.definition(),
     ];
     let shared = weft_reliable::settings().into_iter().chain(weft_memory::settings::definitions());

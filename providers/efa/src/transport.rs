@@ -285,6 +285,7 @@ impl Transport for EfaTransport {
 
     fn option(&self, option: EndpointOption) -> Result<usize> {
         Ok(match option {
+            EndpointOption::SHARED_MEMORY_PERMITTED => 0,
             options::USE_DEVICE_RDMA => self.plane.as_ref().is_some_and(|it| it.is_used).into(),
             options::EMULATED_READ => self.emulates(false).into(),
             options::EMULATED_WRITE => self.emulates(true).into(),
@@ -295,6 +296,7 @@ impl Transport for EfaTransport {
     fn set_option(&mut self, option: EndpointOption, value: usize) -> Result<()> {
         let wanted = value != 0;
         match (option, &mut self.plane) {
+            (EndpointOption::SHARED_MEMORY_PERMITTED, _) => Ok(()),
             (options::USE_DEVICE_RDMA, _) if settings::USE_DEVICE_RDMA.given() == Some(!wanted) => {
                 Err(Errno::EINVAL.because("FI_EFA_USE_DEVICE_RDMA says otherwise"))
             }

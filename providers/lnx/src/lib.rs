@@ -1,26 +1,14 @@
 //! The `lnx` provider: one endpoint that reaches peers on this host through a local provider, and
 //! the rest through a network.
-//!
-//! Its address is its network address. Its local endpoint is named after that address, so whoever
-//! finds that name knows that the peer is near.
 
-mod local;
 mod offers;
-mod regions;
-mod transport;
 
 use std::sync::Arc;
 
 use weft_api::settings::Definition;
-use weft_api::{
-    Access, Addressing, Fabric, FabricAttr, Info, Lookup, Provider, Query, Result, Role,
-};
-use weft_composite::{Member, bundle};
-use weft_transport::{Network, RegionSegment, Registered, Transport, TransportFabric};
-
-use crate::local::LocalNames;
-use crate::regions::LinkedRegion;
-use crate::transport::Linked;
+use weft_api::{Fabric, FabricAttr, Info, Lookup, Provider, Query, Result, Role};
+use weft_composite::{Member, bundle, link};
+use weft_transport::{Network, TransportFabric};
 
 /// The `lnx` provider.
 pub fn provider() -> Arc<dyn Provider> {
@@ -63,37 +51,8 @@ impl TransportFabric for LnxFabric {
         };
         let Some(local) = local else { return Ok(far) };
         let near = local.network(below, info, false)?;
-        let names = LocalNames::new(&members, near.addressing());
-        Ok(Arc::new(NearAndFar { near, far, names }))
-    }
-}
-
-struct NearAndFar {
-    near: Arc<dyn Network>,
-    far: Arc<dyn Network>,
-    names: LocalNames,
-}
-
-impl Network for NearAndFar {
-    fn addressing(&self) -> Arc<dyn Addressing> {
-        self.far.addressing()
-    }
-
-    fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
-        let far = self.far.open(info)?;
-        let mut local = info.clone();
-        local.src_addr = Some(self.names.name_for(&far.address())?);
-        Ok(Box::new(Linked::new(self.near.open(&local)?, far, self.names.clone())))
-    }
-
-    unsafe fn register(
-        &self,
-        memory: RegionSegment,
-        access: Access,
-    ) -> Option<Box<dyn Registered>> {
-        // SAFETY: the caller's promise is passed on, and both are dropped with the result.
-        LinkedRegion::of(
-            [&self.near, &self.far].map(|side| unsafe { side.register(memory, access) }),
-        )
+        // Two providers may have the same address on one host, as TCP and UDP ports do.
+        let provider = members.first().and_then(|main| main.provider.as_deref()).unwrap_or("");
+        Ok(link(near, far, &format!("lnx.{provider}")))
     }
 }

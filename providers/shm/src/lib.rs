@@ -56,4 +56,4 @@ mod tests;
 
 #[doc(hidden)]
 pub use decoders::fuzz;
-pub use provider::provider;
+pub use provider::{network, provider};

@@ -25,6 +25,12 @@ pub fn provider() -> Arc<dyn Provider> {
     Arc::new(Shm)
 }
 
+/// What lies under a domain, for a provider that reaches the peers on its host through it.
+#[doc(hidden)]
+pub fn network(info: &Info) -> Result<Arc<dyn Network>> {
+    Shm.network(info)
+}
+
 pub struct Shm;
 
 impl Provider for Shm {

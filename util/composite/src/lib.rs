@@ -1,4 +1,4 @@
-//! What `lnx` and `ofi_mrail` share: finding the providers below, a transport over each, and one
+//! What `lnx`, `ofi_mrail` and `efa` share: finding the providers below, a transport over each, and one
 //! over several.
 //!
 //! A provider that is built on the engine lends its own transport, so there is one matcher and no
@@ -6,6 +6,7 @@
 
 mod adapter;
 mod descriptors;
+mod linked;
 mod member;
 pub mod options;
 mod rails;
@@ -14,6 +15,7 @@ mod rails;
 mod tests;
 
 pub use descriptors::Descriptors;
+pub use linked::link;
 pub use member::{Member, choose, offer_over};
 pub use rails::{Bundle, bundle};
 

@@ -1,6 +1,6 @@
 //! Endpoint options of several transports that act as one.
 
-use weft_api::{EndpointOption, Errno, Result};
+use weft_api::{EndpointOption, Errno, Error, Result};
 use weft_transport::Transport;
 
 fn is_known<T>(outcome: &Result<T>) -> bool {
@@ -26,6 +26,11 @@ pub fn set(
     value: usize,
 ) -> Result<()> {
     all_known(transports.iter_mut().map(|transport| transport.set_option(option, value)))
+}
+
+/// Takes an option that no transport knows as set.
+pub(crate) fn unless_unknown(error: Error) -> Result<()> {
+    if error.errno() == Errno::ENOPROTOOPT { Ok(()) } else { Err(error) }
 }
 
 fn all_known(outcomes: impl Iterator<Item = Result<()>>) -> Result<()> {

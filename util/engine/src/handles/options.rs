@@ -44,6 +44,7 @@ pub fn set(setup: &Setup, option: EndpointOption, value: usize) -> Result<()> {
         .ok_or(Errno::ENOPROTOOPT.into()),
         (EndpointOption::FI_HMEM_P2P, _) => set_peer_to_peer(setup, value),
         (EndpointOption::CUDA_API_PERMITTED, _) => permit_cuda(setup, value != 0),
+        (EndpointOption::SHARED_MEMORY_PERMITTED, _) if value == 0 => renounce(setup, option),
         // A lower limit is the application's promise, which we need not hold it to.
         (_, Some(limit)) if value <= limit => Ok(()),
         (_, Some(limit)) => Err(Errno::EINVAL.because(format!("{option} is at most {limit}"))),
@@ -82,6 +83,18 @@ fn set_peer_to_peer(setup: &Setup, choice: usize) -> Result<()> {
     Ok(())
 }
 
+/// Switches off something that may take a transport's shared memory with it, and so its descriptors.
+fn renounce(setup: &Setup, option: EndpointOption) -> Result<()> {
+    let is_too_late = setup.with_endpoint(|endpoint| {
+        endpoint.state.is_enabled()
+            && endpoint.transport().option(EndpointOption::SHARED_MEMORY_PERMITTED) == Ok(1)
+    });
+    if is_too_late == Ok(true) {
+        return Err(Errno::EOPBADSTATE.because(format!("{option} must be set before fi_enable")));
+    }
+    setup.family().or(Err(Errno::ENOPROTOOPT))?.set_option(option, 0)
+}
+
 fn permit_cuda(setup: &Setup, permitted: bool) -> Result<()> {
     // Without FI_HMEM no call is made, and the library is not even loaded.
     let Some(devices) = &setup.domain().devices else { return Ok(()) };
@@ -96,7 +109,7 @@ fn permit_cuda(setup: &Setup, permitted: bool) -> Result<()> {
     }
     let copy = setup.domain().network.device_copy()?;
     // A transport may have ways of its own to give up.
-    match setup.family()?.set_option(EndpointOption::CUDA_API_PERMITTED, 0) {
+    match renounce(setup, EndpointOption::CUDA_API_PERMITTED) {
         Err(error) if error.errno() != Errno::ENOPROTOOPT => return Err(error),
         _ => devices.override_copies(Copier::Adapter(copy)),
     }

@@ -5,7 +5,7 @@ use std::any::Any;
 
 use weft_transport::{GRANT_LIMIT, Lease, Local, Registered, Remote, Transfer};
 
-use crate::transport::{FAR, NEAR};
+use super::transport::{FAR, NEAR};
 
 /// By side. At least one has registered the region.
 pub struct LinkedRegion([Option<Box<dyn Registered>>; 2]);

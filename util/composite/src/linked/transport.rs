@@ -4,14 +4,15 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use weft_api::{Address, EndpointOption, Errno, Placement, Result, Segment, ip};
-use weft_composite::{Descriptors, options};
 use weft_transport::{
     GRANT_LIMIT, Intent, Intercept, LinkId, Local, Path, Relay, Remote, RemoteMemory, SharedBytes,
     SharedSets, Sink, Start, Ticket, Transfer, Transport, Written,
 };
 
-use crate::local::LocalNames;
-use crate::regions::{local_for, transfer_for};
+use super::local::LocalNames;
+use super::nowhere::Nowhere;
+use super::regions::{local_for, transfer_for};
+use crate::{Descriptors, options};
 
 pub const NEAR: usize = 0;
 pub const FAR: usize = 1;
@@ -28,6 +29,8 @@ pub struct Linked {
     skips: u32,
     /// Whether either side has a memory plane.
     has_plane: bool,
+    /// Whether the application has let the local side stay.
+    is_near_permitted: bool,
     names: LocalNames,
     descriptors: Descriptors,
 }
@@ -49,6 +52,7 @@ impl Linked {
             busy: [0; 2],
             skips: 0,
             has_plane,
+            is_near_permitted: true,
             names,
             descriptors: Descriptors::default(),
         }
@@ -214,14 +218,28 @@ impl Transport for Linked {
     }
 
     fn option(&self, option: EndpointOption) -> Result<usize> {
+        if option == EndpointOption::SHARED_MEMORY_PERMITTED {
+            return Ok(self.is_near_permitted.into());
+        }
         options::get([&self.sides[FAR], &self.sides[NEAR]].map(|side| &**side), option)
     }
 
     fn set_option(&mut self, option: EndpointOption, value: usize) -> Result<()> {
-        options::set(&mut self.sides, option, value)
+        match option {
+            // Device memory passes between processes through its runtime.
+            EndpointOption::SHARED_MEMORY_PERMITTED | EndpointOption::CUDA_API_PERMITTED => {
+                if value == 0 && self.is_near_permitted {
+                    self.sides[NEAR] = Box::new(Nowhere::new()?);
+                    self.is_near_permitted = false;
+                }
+                // The network may use shared memory itself.
+                options::set(&mut self.sides, option, value).or_else(options::unless_unknown)
+            }
+            _ => options::set(&mut self.sides, option, value),
+        }
     }
 
-    // lnx has only `FI_EP_RDM` endpoints.
+    // It has only `FI_EP_RDM` endpoints.
 
     fn share_sets(&mut self, _sets: &SharedSets, _token: u64) -> bool {
         false
@@ -232,11 +250,11 @@ impl Transport for Linked {
     }
 
     fn request(&mut self, _listener: &[u8], _data: &[u8]) -> Result<LinkId> {
-        Err(Errno::ENOSYS.because("lnx has no connected endpoints"))
+        Err(Errno::ENOSYS.because("this provider has no connected endpoints"))
     }
 
     fn accept(&mut self, _data: &[u8]) -> Result<LinkId> {
-        Err(Errno::ENOSYS.because("lnx has no connected endpoints"))
+        Err(Errno::ENOSYS.because("this provider has no connected endpoints"))
     }
 }
 
@@ -353,8 +371,8 @@ mod tests {
         let conditions = Conditions { pace: 100, ..Conditions::default() };
         let worlds = [1, 2].map(|seed| World::new(seed, conditions));
         let [near, far] = worlds.each_ref().map(|world| Box::new(world.transport(None).unwrap()));
-        let names = LocalNames::new(&[], worlds[NEAR].addressing());
-        let mut linked = Node::new(Box::new(Linked::new(near, far, names).unwrap()));
+        let names = LocalNames::new("test", worlds[NEAR].addressing());
+        let mut linked = Node::new(Box::new(Linked::new(near, far, names)));
         linked.record.landings = Landings::Shared(100);
         for (side, world) in worlds.iter().enumerate() {
             let mut peer = Node::new(Box::new(world.transport(None).unwrap()));

@@ -3,19 +3,16 @@
 use std::sync::Arc;
 
 use weft_api::{Address, Addressing, Result};
-use weft_composite::Member;
 
 #[derive(Clone)]
 pub struct LocalNames {
-    /// Two providers may have the same address on one host, as TCP and UDP ports do.
     prefix: String,
     addressing: Arc<dyn Addressing>,
 }
 
 impl LocalNames {
-    pub fn new(networks: &[Member], addressing: Arc<dyn Addressing>) -> Self {
-        let provider = networks.first().and_then(|main| main.provider.as_deref()).unwrap_or("");
-        Self { prefix: format!("fi_ns://lnx.{provider}."), addressing }
+    pub fn new(family: &str, addressing: Arc<dyn Addressing>) -> Self {
+        Self { prefix: format!("fi_ns://{family}."), addressing }
     }
 
     pub fn name_for(&self, address: &[u8]) -> Result<Address> {
