@@ -194,6 +194,16 @@ CASE(nccl_rdma_stripes_a_chunk_over_the_rails)
 	write_stripes(CHUNK, true);
 }
 
+/* It sets the variable once it has probed a device, when libibverbs can no longer prepare for fork. */
+CASE(nccl_asks_for_fork_safety_after_its_first_domain)
+{
+	struct connection probe = open_connection(CHUNK, true);
+
+	close_connection(&probe);
+	OK(setenv("FI_EFA_FORK_SAFE", "1", 1));
+	write_stripes(CHUNK, true);
+}
+
 /* A header from the host and a payload from the GPU, received on the host, and read into the GPU. */
 CASE(nccl_rdma_sends_eagerly)
 {
@@ -242,4 +252,60 @@ CASE(nccl_rdma_sends_eagerly)
 		check_pattern(connection.gpu, end, EAGER_LIMIT - sizes[i], UNTOUCHED, end);
 	}
 	close_connection(&connection);
+}
+
+/* One tag for all of a connection's messages, so only their order tells them apart. */
+CASE(nccl_sendrecv_matches_in_order)
+{
+	static const size_t sizes[] = { CHUNK, 0, 4, CHUNK - 1, 8 * KIB, 64 * KIB };
+	enum { TAG = 7, FLUSH = 4 };
+	struct fi_info *hints = plugin_hints(FI_TAGGED | FI_RMA | FI_READ, FI_THREAD_SAFE);
+
+	hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
+	struct fi_info *offers = get_offers(FI_VERSION(1, 20), hints);
+	check_devices(offers, "efa");
+	struct rail *rail = open_rail(offers, FI_CQ_FORMAT_TAGGED, CQ_SIZE);
+	fi_freeinfo(offers);
+	struct endpoint endpoint = open_endpoint(rail, rail->info);
+	keep_to_the_device(&endpoint);
+	ask_for_order(&endpoint, FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES);
+	join(&endpoint);
+	struct buffer gpu = allocate(GPU, COUNT(sizes) * CHUNK, rank == 0 ? SENT : UNTOUCHED);
+	struct buffer host = allocate(HOST, KIB, UNTOUCHED);
+	struct region chunks = register_pages(rail, gpu, FI_SEND | FI_RECV | FI_REMOTE_READ);
+	struct region flush = register_buffer(rail, host, FI_SEND | FI_RECV | FI_READ);
+	void *contexts[COUNT(sizes)];
+
+	forbid_cuda();
+	for (size_t i = 0; i < COUNT(sizes); i++) {
+		char *chunk = gpu.base + i * CHUNK;
+
+		contexts[i] = new_context();
+		if (rank == 0)
+			POST(fi_tsend(endpoint.ep, chunk, sizes[i], chunks.desc, endpoint.peer, TAG, contexts[i]));
+		else
+			POST(fi_trecv(endpoint.ep, chunk, CHUNK, chunks.desc, FI_ADDR_UNSPEC, TAG, 0, contexts[i]));
+	}
+	for (size_t done = 0; done < COUNT(sizes); done++) {
+		struct fi_cq_tagged_entry entry = await(rail, rank == 0 ? FI_SEND : FI_RECV);
+		size_t i = 0;
+
+		while (contexts[i] != entry.op_context)
+			HOLDS(++i < COUNT(sizes));
+		HOLDS(rank == 0 || entry.len == sizes[i]);
+	}
+	POST(fi_read(endpoint.ep, host.base, FLUSH, flush.desc, endpoint.self, (uintptr_t) gpu.base, chunks.key, new_context()));
+	await(rail, FI_READ);
+	meet();
+	permit_cuda();
+
+	check_pattern(host, 0, FLUSH, SENT, 0);
+	for (size_t i = 0; rank == 1 && i < COUNT(sizes); i++) {
+		check_pattern(gpu, i * CHUNK, sizes[i], SENT, i * CHUNK);
+		check_pattern(gpu, i * CHUNK + sizes[i], CHUNK - sizes[i], UNTOUCHED, i * CHUNK + sizes[i]);
+	}
+	close_region(chunks);
+	close_region(flush);
+	close_endpoint(&endpoint);
+	close_rail(rail);
 }

@@ -1,5 +1,7 @@
 /* The calls of NIXL 1.4's libfabric backend, with a rail for each device. Rank 0 initiates. */
 
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "rail.h"
@@ -134,13 +136,36 @@ static void be_written_to(struct lane lanes[RAILS], struct buffer cache)
 	check_pattern(cache, 0, cache.len, INITIATORS, 0);
 }
 
-static void transfer(enum place place)
+/* The bytes that the rail's adapter has read and written for its users. */
+static size_t bytes_moved(struct lane *lane)
+{
+	static const char *const counters[] = { "rdma_read_bytes", "rdma_write_bytes" };
+	size_t total = 0;
+
+	for (size_t i = 0; i < COUNT(counters); i++) {
+		char path[128];
+		size_t value;
+
+		snprintf(path, sizeof path, "/sys/class/infiniband/%s/ports/1/hw_counters/%s",
+			 lane->rail->info->nic->device_attr->name, counters[i]);
+		FILE *file = fopen(path, "r");
+		HOLDS(file && fscanf(file, "%zu", &value) == 1);
+		fclose(file);
+		total += value;
+	}
+	return total;
+}
+
+/* NIXL does not forbid shared memory, so the setting must, for the ranks to act as two hosts. */
+static void transfer(enum place place, bool is_within_a_host)
 {
 	struct buffer cache = allocate(place, RAILS * SHARE, rank == 0 ? INITIATORS : TARGETS);
 	struct buffer sink = allocate(place, RAILS * SHARE, UNTOUCHED);
 	struct lane lanes[RAILS];
 	char *names[RAILS];
+	size_t moved_before[RAILS];
 
+	OK(setenv("FI_EFA_ENABLE_SHM_TRANSFER", is_within_a_host ? "1" : "0", 1));
 	discover(names);
 	check_addresses(names);
 	for (size_t i = 0; i < RAILS; i++) {
@@ -148,6 +173,7 @@ static void transfer(enum place place)
 		/* It asks for no local rights, and uses the regions locally all the same. */
 		lanes[i].cache = register_buffer(lanes[i].rail, cache, FI_REMOTE_READ | FI_REMOTE_WRITE);
 		lanes[i].sink = register_buffer(lanes[i].rail, sink, FI_REMOTE_READ | FI_REMOTE_WRITE);
+		moved_before[i] = bytes_moved(&lanes[i]);
 		lanes[i].theirs = swap_windows(cache, lanes[i].cache);
 	}
 	if (rank == 0)
@@ -155,18 +181,25 @@ static void transfer(enum place place)
 	else
 		be_written_to(lanes, cache);
 	meet();
-	for (size_t i = 0; i < RAILS; i++)
+	for (size_t i = 0; i < RAILS; i++) {
+		EQUAL(bytes_moved(&lanes[i]) - moved_before[i], is_within_a_host ? 0 : 2 * SHARE);
 		close_lane(&lanes[i]);
+	}
 	release(cache);
 	release(sink);
 }
 
 CASE(nixl_reads_and_writes_gpu_memory)
 {
-	transfer(GPU);
+	transfer(GPU, false);
 }
 
 CASE(nixl_reads_and_writes_host_memory)
 {
-	transfer(HOST);
+	transfer(HOST, false);
+}
+
+CASE(nixl_takes_shared_memory_within_a_host)
+{
+	transfer(GPU, true);
 }

@@ -80,6 +80,44 @@ static void greet(struct link *link)
 		POST(fi_recv(endpoint->ep, link->host.base, 1, link->host_region.desc, FI_ADDR_UNSPEC, new_context()));
 }
 
+static void send_on_efa(bool is_expected)
+{
+	struct link link = open_link("efa", FI_TAGGED);
+	struct endpoint *endpoint = &link.endpoint;
+
+	if (rank == 0) {
+		if (is_expected)
+			meet();
+		for (size_t i = 0; i < COUNT(sizes); i++)
+			POST(fi_tsend(endpoint->ep, slot(&link, i), sizes[i], link.gpu_region.desc, endpoint->peer, i, new_context()));
+		greet(&link);
+		await_many(link.rail, FI_SEND, COUNT(sizes) + 1);
+	} else {
+		greet(&link);
+		if (!is_expected)
+			await(link.rail, FI_RECV);
+		for (size_t i = 0; i < COUNT(sizes); i++)
+			POST(fi_trecv(endpoint->ep, slot(&link, i), SLOT, link.gpu_region.desc, FI_ADDR_UNSPEC, i, 0, new_context()));
+		if (is_expected)
+			meet();
+		await_many(link.rail, FI_RECV, COUNT(sizes) + is_expected);
+	}
+	finish();
+	for (size_t i = 0; rank == 1 && i < COUNT(sizes); i++)
+		check_arrival(&link, i, sizes[i]);
+	close_link(&link);
+}
+
+CASE(efa_takes_expected_messages_without_cuda)
+{
+	send_on_efa(true);
+}
+
+CASE(efa_takes_unexpected_messages_without_cuda)
+{
+	send_on_efa(false);
+}
+
 /* There is no order, so one message goes at a time. Every other one is sent before its receive. */
 CASE(efa_direct_takes_messages_without_cuda)
 {
@@ -143,9 +181,48 @@ static void read_and_write(const char *fabric)
 	close_link(&link);
 }
 
+CASE(efa_reads_and_writes_without_cuda)
+{
+	read_and_write("efa");
+}
+
 CASE(efa_direct_reads_and_writes_without_cuda)
 {
 	read_and_write("efa-direct");
+}
+
+/* Operands, target and results are all in the GPU. efa-direct has no atomics. */
+CASE(efa_does_atomics_without_cuda)
+{
+	struct cells { uint64_t target, addend, expected, replacement, fetched, swapped; };
+	struct cells cells = { .target = 100, .addend = 5, .expected = 110, .replacement = 7 };
+	struct link link = open_link("efa", FI_ATOMIC);
+	struct endpoint *endpoint = &link.endpoint;
+	struct cells *at = (void *) link.gpu.base;
+	void *desc = link.gpu_region.desc;
+
+	permit_cuda();
+	store(link.gpu, 0, &cells, sizeof cells);
+	forbid_cuda();
+	meet();
+	if (rank == 0) {
+		struct fi_ioc addend = { &at->addend, 1 };
+		struct fi_rma_ioc target = { link.theirs.address, 1, link.theirs.key };
+		struct fi_msg_atomic sum = { &addend, &desc, 1, endpoint->peer, &target, 1, FI_UINT64, FI_SUM, new_context(), 0 };
+
+		POST(fi_atomicmsg(endpoint->ep, &sum, FI_DELIVERY_COMPLETE));
+		await(link.rail, FI_WRITE);
+		POST(fi_fetch_atomic(endpoint->ep, &at->addend, 1, desc, &at->fetched, desc, endpoint->peer,
+				     target.addr, target.key, FI_UINT64, FI_SUM, new_context()));
+		await(link.rail, FI_READ);
+		POST(fi_compare_atomic(endpoint->ep, &at->replacement, 1, desc, &at->expected, desc, &at->swapped, desc,
+				       endpoint->peer, target.addr, target.key, FI_UINT64, FI_CSWAP, new_context()));
+		await(link.rail, FI_READ);
+	}
+	finish();
+	load(link.gpu, 0, &cells, sizeof cells);
+	HOLDS(rank == 0 ? cells.fetched == 105 && cells.swapped == 110 : cells.target == 7);
+	close_link(&link);
 }
 
 /* Reading the bytes back shows that they were in place while the target was still stopped. */
@@ -175,6 +252,11 @@ static void write_to_a_stopped_target(const char *fabric)
 		else
 			check_arrival(&link, i, sizes[i]);
 	close_link(&link);
+}
+
+CASE(efa_writes_with_data_to_a_stopped_target)
+{
+	write_to_a_stopped_target("efa");
 }
 
 CASE(efa_direct_writes_with_data_to_a_stopped_target)
