@@ -8,8 +8,8 @@
 //! not after it was revoked, and not from another process with the same id.
 
 use std::io;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{Errno, Result, Segment};
@@ -78,8 +78,9 @@ impl Exposures {
     pub fn revoke(&mut self, ticket: Ticket) {
         let exposure = &self.table[ticket.0 as usize % EXPOSURE_LIMIT];
         if exposure.ticket == ticket.0 {
-            // The reader must see this before any change to the payload.
             self.count -= usize::from(exposure.secret.swap(0, SeqCst) != 0);
+            // The reader must see this before any change to the payload.
+            fence(Release);
         }
     }
 
@@ -91,6 +92,7 @@ impl Exposures {
 impl Drop for Exposures {
     fn drop(&mut self) {
         self.table.iter().for_each(|exposure| exposure.secret.store(0, SeqCst));
+        fence(Release);
     }
 }
 

@@ -6,7 +6,8 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::fence;
 
 use hashbrown::HashMap;
 use weft_transport::Ticket;
@@ -24,6 +25,8 @@ fn offset(serial: Serial) -> usize {
 
 /// Whether a peer's grant still holds.
 pub fn holds(peer: &EndpointSegment, serial: Serial) -> bool {
+    // The copy's loads come first.
+    fence(Acquire);
     serial != 0 && peer.serials.load(offset(serial), SeqCst) == serial
 }
 
@@ -53,6 +56,8 @@ impl ValidGrants {
     pub fn revoke(&mut self, ticket: Ticket) {
         if let Some(serial) = self.by_ticket.remove(&ticket) {
             self.serials.store(offset(serial), 0, SeqCst);
+            // The peer must see this before any change to the payload.
+            fence(Release);
         }
     }
 }
@@ -60,6 +65,7 @@ impl ValidGrants {
 impl Drop for ValidGrants {
     fn drop(&mut self) {
         self.by_ticket.values().for_each(|&serial| self.serials.store(offset(serial), 0, SeqCst));
+        fence(Release);
     }
 }
 

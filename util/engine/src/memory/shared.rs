@@ -4,10 +4,13 @@
 //! access touches each byte once, in the widest aligned atomic words that fit. So a flag or a
 //! counter of 1, 2, 4 or 8 aligned bytes is never torn, and never comes back after its owner has
 //! cleared it. A longer access is a plain copy, as a device's would be.
+//!
+//! The owner's threads see accesses in the order that they are made in. So each starts with a fence,
+//! unless it is a release itself. On x86-64 those are no instruction.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, fence};
 
 use weft_api::{AtomicOp, Result, Segment};
 use weft_transport::{SharedBytes, SharedLanding, copy_bytes};
@@ -36,7 +39,10 @@ impl RegionRun {
                     AtomicU64::from_ptr(to.cast()).store(u64::from_ne_bytes(word), Release)
                 }
                 _ if bytes.len() <= WORDWISE => store_words(bytes, to),
-                _ => copy_bytes(bytes.into(), to),
+                _ => {
+                    fence(Release);
+                    copy_bytes(bytes.into(), to)
+                }
             }
         }
     }
@@ -45,6 +51,7 @@ impl RegionRun {
     #[inline(always)]
     pub fn append_to(self, bytes: &mut Vec<u8>) {
         let Segment { base: from, len } = self.0;
+        fence(Acquire);
         // SAFETY: the promise that made the region's buffer.
         unsafe {
             match len {
@@ -150,12 +157,14 @@ impl RegionMemory {
     /// Its first range, which is host memory, to copy from.
     pub(super) fn first_run(&self) -> SharedBytes<'_> {
         let Some(run) = self.0.host_runs(0).next() else { return [].as_slice().into() };
+        fence(Acquire);
         // SAFETY: the promise that made the buffer; the engine makes no reference to a region.
         unsafe { SharedBytes::new(run.base, run.len) }
     }
 
     /// The same, to copy to while the worker's lock is held, which keeps the region open.
     pub(super) fn first_room<'a>(&self) -> Option<SharedLanding<'a>> {
+        fence(Release);
         // SAFETY: as in `first_run`.
         self.0.host_runs(0).next().map(|run| unsafe { SharedLanding::new(run.base, run.len) })
     }
@@ -226,6 +235,7 @@ fn apply_on_host(
     mut compare: &[u8],
     mut old: &mut [u8],
 ) {
+    fence(Acquire);
     for run in target.host_runs(0) {
         let (operand, compare) = (take(&mut operand, run.len), take(&mut compare, run.len));
         let old = old.split_off_mut(..run.len).unwrap_or_default();
