@@ -77,12 +77,16 @@ impl Span {
     }
 
     /// Whether the kernel could tear a word that the stream stores whole. It may copy eight bytes
-    /// at a time from the start, aligned or not, and the rest byte by byte.
+    /// at a time from the start, aligned or not, and the rest byte by byte. On aarch64 a copy of two
+    /// words or more starts with the few bytes that align its source.
     fn could_tear(&self) -> bool {
         let (skew, len) = (self.skew(), self.len());
         let is_short_word = matches!(len, 2 | 4) && skew.is_multiple_of(len);
         let covers_word = skew > 0 && (2 * WORD - skew..=WHOLE_WORDS).contains(&len);
-        self.writes && (is_short_word || covers_word)
+        let follows_source = cfg!(target_arch = "aarch64")
+            && !self.local.base.addr().is_multiple_of(WORD)
+            && (2 * WORD..=WHOLE_WORDS).contains(&len);
+        self.writes && (is_short_word || covers_word || follows_source)
     }
 }
 

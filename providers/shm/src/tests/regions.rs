@@ -110,7 +110,9 @@ fn short_accesses_move_their_bytes_unless_a_word_could_be_torn() {
     for (offset, len) in (0..16).flat_map(|offset| (1..=66).map(move |len| (offset, len))) {
         memory.fill(0);
         let is_word = [2, 4].contains(&len) && offset % len == 0;
-        let covers_word = offset % 8 > 0 && len <= 64 && offset % 8 + len >= 16;
+        // The source is not aligned, which matters on aarch64.
+        let is_skewed = offset % 8 > 0 || cfg!(target_arch = "aarch64");
+        let covers_word = is_skewed && len <= 64 && offset % 8 + len >= 16;
         match a.put(link, 0, &noise(99)[1..=len], at(1, offset)) {
             Start::Done => assert!(memory[offset..][..len] == noise(99)[1..=len]),
             _ => assert!(is_zero(memory) && (is_word || covers_word), "{len} at {offset}"),
