@@ -1,5 +1,8 @@
 /* Regions, every form of RMA and atomic call, deferred work, and collectives. */
 
+#include <complex.h>
+#include <float.h>
+
 #include "harness.h"
 
 #define REMOTE (FI_REMOTE_READ | FI_REMOTE_WRITE)
@@ -70,6 +73,43 @@ CASE(the_whole_address_space_is_reached_through_a_raw_key)
 	CLOSE(mr);
 	POST(&pair, fi_read(pair.a.ep, &here, 8, NULL, pair.a.peer, (uintptr_t) &there, key, &key));
 	EQUAL(failure(&pair, &pair.a).op_context, &key);
+	close_pair(&pair);
+}
+
+static void fetch(struct pair *pair, enum fi_datatype type, enum fi_op op, const void *operand,
+		void *old, uint64_t key)
+{
+	POST(pair, fi_fetch_atomic(pair->a.ep, operand, 1, NULL, old, NULL, pair->a.peer, 0, key,
+				   type, op, NULL));
+	completion(pair, &pair->a);
+}
+
+CASE(long_double_is_the_compilers)
+{
+	/* Valgrind computes in double precision. The operands take every bit that there is. */
+	volatile long double one = 1, third = one / 3, seventh = one / 7;
+	if (one + LDBL_EPSILON == one) {
+		third = 0.75;
+		seventh = 0.125;
+		printf("rounding skipped, for lack of precision; the rest ");
+	}
+	struct pair pair = open_pair((struct wishes){ .caps = FI_ATOMIC });
+	long double real = third, step = seventh, old;
+	long double complex both = CMPLXL(third, -seventh), factor = CMPLXL(2, 4), old_both;
+	struct fid_mr *mrs[] = { expose(&pair.b, &real, sizeof real, 1),
+		expose(&pair.b, &both, sizeof both, 2) };
+
+	fetch(&pair, FI_LONG_DOUBLE, FI_SUM, &step, &old, 1);
+	HOLDS(old == third && real == third + seventh);
+	fetch(&pair, FI_LONG_DOUBLE, FI_PROD, &step, &old, 1);
+	HOLDS(real == old * seventh);
+	fetch(&pair, FI_LONG_DOUBLE, FI_MAX, &step, &old, 1);
+	HOLDS(real == seventh);
+	/* The four products are exact, so it does not matter whether the compiler fuses them. */
+	fetch(&pair, FI_LONG_DOUBLE_COMPLEX, FI_PROD, &factor, &old_both, 2);
+	HOLDS(old_both == CMPLXL(third, -seventh) && both == old_both * factor);
+	CLOSE(mrs[0]);
+	CLOSE(mrs[1]);
 	close_pair(&pair);
 }
 

@@ -5,6 +5,8 @@
 
 mod cell;
 mod element;
+#[cfg(target_arch = "aarch64")]
+mod read_only;
 
 use weft_api::{AtomicClass, AtomicOp, Datatype};
 
@@ -66,6 +68,14 @@ unsafe fn apply_as<T: Element>(
         let at = index * T::SIZE..(index + 1) * T::SIZE;
         let operand = operand.get(at.clone()).map_or(T::ZERO, T::load);
         let compare = compare.get(at.clone()).map_or(T::ZERO, T::load);
+        #[cfg(target_arch = "aarch64")]
+        if let (AtomicOp::READ, 16) = (op, T::SIZE)
+            // SAFETY: the element lies within the caller's `len` bytes.
+            && let Some(bytes) = unsafe { read_only::load(target.add(at.start)) }
+        {
+            old.get_mut(at).into_iter().for_each(|slot| slot.copy_from_slice(&bytes));
+            continue;
+        }
         // SAFETY: the element lies within the caller's `len` bytes.
         let before = unsafe {
             cell::update(target.add(at.start), |value| combine(op, value, operand, compare))

@@ -171,6 +171,19 @@ fn floats_keep_their_precision_and_compare_by_value() {
 }
 
 #[test]
+fn read_only_memory_can_be_read() {
+    let mut memory = memmap2::MmapMut::map_anon(64).unwrap();
+    memory.iter_mut().zip(1..).for_each(|(byte, value)| *byte = value);
+    let memory = memory.make_read_only().unwrap();
+    for datatype in [Type::UINT64, Type::INT128, Type::LONG_DOUBLE, Type::LONG_DOUBLE_COMPLEX] {
+        let mut old = [0; 64];
+        // SAFETY: the memory is readable.
+        unsafe { apply(datatype, Op::READ, memory.as_ptr().cast_mut(), 64, &[], &[], &mut old) };
+        assert_eq!(old, *memory);
+    }
+}
+
+#[test]
 fn contended_sums_lose_nothing() {
     const ROUNDS: i64 = 2000;
     for (datatype, skew) in
