@@ -23,7 +23,6 @@ const LEAST_SPARE: usize = 512 << 10;
 /// The spare over the allowance. A thread for which glibc could not reserve an arena takes a page
 /// for each allocation, so true growth can be many times what was charged.
 const MARGIN: usize = 32;
-const LEAST_CHARGE: usize = 512;
 
 /// The charge for a domain or an endpoint. Their true costs vary, and this forces a check for each.
 pub const LARGE_OBJECT: usize = SPARE / MARGIN + 1;
@@ -40,7 +39,7 @@ static CHOSEN_SPARE: AtomicUsize = AtomicUsize::new(0);
 /// It costs an atomic operation, and now and then two system calls. Nothing is given back.
 #[inline]
 pub fn charge(bytes: usize) -> Result<()> {
-    let bytes = bytes.max(LEAST_CHARGE);
+    let bytes = bytes.max(least_charge());
     match ALLOWANCE.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)) {
         Ok(_) => Ok(()),
         Err(_) => check(bytes),
@@ -86,6 +85,12 @@ pub fn refused<E>(_: E) -> Error {
         return Errno::ENOMEM.into();
     }
     Errno::ENOMEM.because("the process has too little memory left; see `ulimit -v` and `ulimit -d`")
+}
+
+/// An eighth of a page, so that the margin covers four.
+#[inline]
+fn least_charge() -> usize {
+    if cfg!(target_arch = "x86_64") { 512 } else { rustix::param::page_size() / 8 }
 }
 
 #[inline]
