@@ -189,6 +189,26 @@ impl<const LEN: usize> Memory for Window<LEN> {
         unsafe { _mm_prefetch::<_MM_HINT_T0>(self.base.as_ptr().wrapping_add(at).cast()) }
     }
 
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    fn prefetch_write(&self, at: usize) {
+        let line = self.base.as_ptr().wrapping_add(at);
+        // SAFETY: a prefetch changes nothing and never faults.
+        unsafe {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+        }
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    fn prefetch_read(&self, at: usize) {
+        let line = self.base.as_ptr().wrapping_add(at);
+        // SAFETY: as above.
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+        }
+    }
+
     #[inline(always)]
     fn lend<R>(&self, at: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R {
         // SAFETY: the range is mapped, any bytes are valid, and the protocol keeps writers away.

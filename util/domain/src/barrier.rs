@@ -49,8 +49,13 @@ pub fn thread_id() -> usize {
     unsafe {
         std::arch::asm!("mov {}, fs:0", out(reg) descriptor, options(pure, nomem, nostack));
     }
+    // SAFETY: that ABI keeps the same address in this register.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) descriptor, options(pure, nomem, nostack));
+    }
     // SAFETY: no preconditions. The value is the address of a thread descriptor.
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     unsafe {
         descriptor = libc::pthread_self() as usize;
     }
