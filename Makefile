@@ -11,6 +11,8 @@ PROFILE ?= $(if $(filter-out test% lint,$(or $(MAKECMDGOALS),all)),release,dev)
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
 CFLAGS ?= -O2 -g
+# What runs the program that writes the headers, in a build for another processor.
+EMULATOR ?=
 
 # Such as: --no-default-features --features weft/shm,weft/tcp
 CARGO_FEATURES ?=
@@ -50,7 +52,7 @@ $(STAGE)/bin/%: $(BUILT)/weft-tools
 	@install -D $< $@
 
 $(STAGE)/include/rdma/fabric.h: $(BUILT)/weft-headers
-	$< $(STAGE)/include
+	$(EMULATOR) $< $(STAGE)/include
 
 # Threads of ours outlive dlclose, so the library is never unloaded.
 $(STAGE)/lib/libfabric.so.1: capi/lib/symbols.c capi/lib/libfabric.ld $(BUILT)/libweft_lib.a \
