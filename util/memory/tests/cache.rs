@@ -412,6 +412,27 @@ fn the_default_is_userfaultfd() {
 }
 
 #[test]
+fn userfaultfd_works_beside_the_hooks_of_ucx() {
+    const VM_UNMAPPED: i32 = 1 << 17;
+    extern "C" fn ignore() {}
+    // SAFETY: that is the function's type, and the mappings are the test's own.
+    under(&[""], || unsafe {
+        let library = libc::dlopen(c"libucs.so.0".as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
+        if library.is_null() {
+            return eprintln!("skipped: UCX is not installed");
+        }
+        let set_handler: unsafe extern "C" fn(i32, i32, extern "C" fn(), usize) -> i32 =
+            std::mem::transmute(libc::dlsym(library, c"ucm_set_event_handler".as_ptr()));
+        assert_eq!(set_handler(VM_UNMAPPED, 0, ignore, 0) as i8, 0);
+        assert!(caches_by_userfaultfd());
+        let (cache, at) = (Cache::with_limits(ROOMY), map(0, MIB));
+        stamp_and_register(&cache, at, MIB);
+        attach_over(at, MIB);
+        assert_eq!(cache.statistics().invalidations, 1, "no hook saw the segment");
+    });
+}
+
+#[test]
 fn where_userfaultfd_is_forbidden_memhooks_serves_unless_it_was_named() {
     under(&["", "userfaultfd", "memhooks"], || {
         let refusal = libc::SECCOMP_RET_ERRNO | libc::EPERM as u32;

@@ -141,10 +141,11 @@ impl Descriptor {
         let mut answers = vec![self.probe(&page)];
         let outcome = self.register(&(from..page.end)).and_then(|_| {
             answers.push(self.probe(&page));
-            // A move onto registered pages has several events.
+            // A move onto registered pages has several events. UCX's hook of `mremap` can lose `to`.
+            let fixed = libc::c_long::from(libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
             // SAFETY: both pages are ours, and nothing refers to them.
             let mover = thread::Builder::new().spawn(move || unsafe {
-                libc::mremap(from as _, len, len, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to);
+                libc::syscall(libc::SYS_mremap, from, len, len, fixed, to);
             })?;
             while !mover.is_finished() {
                 if self.wait(Some(&Timespec { tv_sec: 0, tv_nsec: 100_000 })) == Some(true) {
