@@ -195,6 +195,8 @@ impl Endpoint for Connected {
     }
 
     unsafe fn recv(&self, message: &Message<'_>) -> Result<()> {
+        // Programs post receives before the call that connects, and only a queue pair can take them.
+        self.enable()?;
         // SAFETY: the caller's promise.
         unsafe { self.base.receive(message) }
     }
