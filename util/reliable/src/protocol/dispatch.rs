@@ -219,7 +219,7 @@ impl Protocol {
             return;
         };
         match failure {
-            None => link.on_delivered(io.now, offset, sink),
+            None => link.on_delivered(offset, sink),
             Some(cause) => link.on_failure(io, cause),
         }
         self.links.enqueue(index);
@@ -295,9 +295,7 @@ impl Protocol {
                 is_traffic = true;
             }
             Body::Ping(token, _) => link.lease().into_iter().for_each(|it| it.on_request(token)),
-            Body::Pong(token) => {
-                link.lease().into_iter().for_each(|it| it.on_answer(io.now, token))
-            }
+            Body::Pong(pong) => link.on_pong(io.now, pong, sink),
             Body::Data(report, ranges, payload) => {
                 is_traffic = link.on_report(io, (report, ranges), payload, sink);
             }

@@ -29,7 +29,7 @@ impl Flow {
     pub fn is_settled(&self) -> bool {
         match self {
             Self::Stream(it) => it.is_settled(),
-            Self::Sequence(it) => it.unconfirmed() == 0,
+            Self::Sequence(it) => it.is_settled(),
         }
     }
 
@@ -130,6 +130,14 @@ impl Flow {
                 it.written.drain(..).for_each(|(len, data)| sink.written(id, len, data));
                 it.incoming.deliver(|bytes| sink.receive(id, bytes));
             }
+        }
+    }
+
+    /// The endpoint may be gone at any moment.
+    pub fn part(&mut self, io: &mut Io<'_>) {
+        match self {
+            Self::Stream(it) => it.part(io),
+            Self::Sequence(it) => it.doubt(),
         }
     }
 

@@ -51,10 +51,9 @@ impl Lease {
         (age < TRUSTED, renews)
     }
 
-    /// The token of a request that is to be sent now. It is never zero.
     #[inline]
-    pub fn request_due(&self, now: Nanos) -> Option<u64> {
-        (self.request == Request::Due).then_some(now)
+    pub fn is_request_due(&self) -> bool {
+        self.request == Request::Due
     }
 
     pub fn requested(&mut self) {
@@ -70,7 +69,7 @@ impl Lease {
     }
 
     pub fn on_request(&mut self, token: u64) {
-        self.asked = (token != 0).then_some(token).or(self.asked);
+        self.asked = self.asked.max(Some(token));
     }
 
     /// The token to send back.

@@ -21,7 +21,7 @@ use super::lease::Lease;
 use super::round_trip::FIRST_TIMEOUT;
 use super::sequence::Sequence;
 use super::stream::{Stream, Verdict};
-use super::wire::{Greeting, Handle, Part, Range, Rejection, Report, Reset, kind};
+use super::wire::{Greeting, Handle, Part, Pong, Range, Rejection, Report, Reset, kind};
 use super::{Config, Delivery, Io, MICROSECOND, Nanos, Route};
 
 /// A write this soon after another, with no progress between them, waits for more to join it.
@@ -169,13 +169,19 @@ impl Link {
         }
     }
 
+    #[inline]
+    fn sequence(&mut self) -> Option<&mut Sequence> {
+        match &mut self.phase {
+            Phase::Open(Flow::Sequence(sequence)) => Some(sequence),
+            _ => None,
+        }
+    }
+
     /// `None` once it is ending, and on a lossy network.
     #[inline]
     pub fn lease(&mut self) -> Option<&mut Lease> {
-        match (self.is_ending(), &mut self.phase) {
-            (false, Phase::Open(Flow::Sequence(sequence))) => Some(&mut sequence.lease),
-            _ => None,
-        }
+        let is_ending = self.is_ending();
+        self.sequence().filter(|_| !is_ending).map(|sequence| &mut sequence.lease)
     }
 
     /// Whether waiting can get no more of the bytes that it took to the peer.
@@ -337,8 +343,8 @@ impl Link {
 
     /// The endpoint may be gone at any moment.
     pub fn part(&mut self, io: &mut Io<'_>) {
-        if let Some(stream) = self.live_stream() {
-            stream.part(io);
+        if let (Phase::Open(flow), None) = (&mut self.phase, &self.end) {
+            flow.part(io);
         }
     }
 
@@ -359,7 +365,7 @@ impl Link {
         let (Phase::Open(flow), None) = (&mut self.phase, &self.end) else { return None };
         let (last_round, time) = mem::replace(&mut self.last_write, (round, io.now));
         let back_to_back = last_round == round && io.now - time < BACK_TO_BACK;
-        if flow.unconfirmed() == 0 {
+        if matches!(flow, Flow::Stream(it) if it.sender.is_drained()) {
             self.prober.begin_waiting(io.now);
         }
         let written = flow.write(io, (head, body), (more, back_to_back));
@@ -378,20 +384,30 @@ impl Link {
 
     /// A reliable device has delivered the packet at this offset.
     #[inline]
-    pub fn on_delivered(&mut self, now: Nanos, offset: u64, sink: &mut dyn Sink) {
+    pub fn on_delivered(&mut self, offset: u64, sink: &mut dyn Sink) {
         let Phase::Open(Flow::Sequence(sequence)) = &mut self.phase else { return };
         let unconfirmed = sequence.unconfirmed();
         sequence.on_delivered(offset);
-        self.prober.heard(now, true);
         if sequence.unconfirmed() < unconfirmed {
             self.confirm(sink);
         }
+    }
+
+    pub fn on_pong(&mut self, now: Nanos, pong: &Pong, sink: &mut dyn Sink) {
+        let Some(sequence) = self.sequence() else { return };
+        sequence.lease.on_answer(now, pong.token.get());
+        sequence.on_arrived(pong.arrived.get());
+        self.prober.heard(now, true);
+        self.confirm(sink);
     }
 
     /// A reliable device has given up on one of its packets.
     pub fn on_failure(&mut self, io: &mut Io<'_>, cause: &Error) {
         if cause.errno() == Errno::ECONNRESET {
             // The peer's device says that its endpoint is gone.
+            if !self.has_ended() {
+                self.sequence().into_iter().for_each(Sequence::trust_the_device);
+            }
             self.end(cause.clone());
             self.linger = None;
         } else {
@@ -403,6 +419,7 @@ impl Link {
     pub fn abandon(&mut self, io: &mut Io<'_>, cause: Error) {
         if !self.has_ended() {
             self.linger = self.lease().and_then(|lease| lease.promised_until());
+            self.sequence().into_iter().for_each(Sequence::doubt);
             self.send_reset(io);
             self.end(cause);
         }
@@ -440,7 +457,12 @@ impl Link {
             return io.counts.stale += 1;
         };
         self.prober.heard(io.now, true);
+        let unconfirmed = sequence.unconfirmed();
         sequence.on_limit(part.limit.get());
+        // First, so that a send completes before the reply to it does.
+        if sequence.unconfirmed() < unconfirmed && self.view != EngineView::Unknown {
+            sink.unconfirmed(id, sequence.unconfirmed());
+        }
         let incoming = &mut sequence.incoming;
         if payload.is_empty() {
         } else if io.deliver && incoming.pass_through(offset, payload.len()) {

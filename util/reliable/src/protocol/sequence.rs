@@ -9,11 +9,10 @@ use std::ops::Range;
 use weft_auth::Side;
 use weft_transport::SharedBytes;
 use zerocopy::IntoBytes;
-use zerocopy::little_endian::U64;
 
 use super::lease::Lease;
 use super::reorder::Reorder;
-use super::wire::{Greeting, Handle, Head, PART_OVERHEAD, Part, Ping, Reset, kind};
+use super::wire::{Greeting, Handle, Head, PART_OVERHEAD, Part, Ping, Pong, Reset, kind};
 use super::{Io, MICROSECOND, MILLISECOND, Nanos, Receipt, Route, SECOND};
 
 /// The first and the longest pause after the device's queue was full.
@@ -35,10 +34,15 @@ pub struct Sequence {
     /// The offset of the next byte to send, and the first that the peer has no room for.
     next: u64,
     limit: u64,
+    peer_window: u64,
     /// The packets from the oldest that the device still has: its offset, and whether it is done.
     in_flight: VecDeque<(u64, bool)>,
-    /// What the peer's reset said had arrived.
-    arrived: Option<u64>,
+    /// What the peer's process has said had arrived.
+    arrived: u64,
+    /// Whether only that counts. The device also delivers for a link that the peer has given up.
+    is_doubtful: bool,
+    /// What had been delivered when the peer was last asked for that.
+    asked_at: u64,
     /// When to try the device's queue again, and the pause after that.
     retry: Option<Nanos>,
     pause: Nanos,
@@ -72,8 +76,11 @@ impl Sequence {
             longest_payload: ours.datagram.min(theirs.datagram).get() as usize - PART_OVERHEAD,
             next: 0,
             limit,
+            peer_window,
             in_flight: VecDeque::new(),
-            arrived: None,
+            arrived: 0,
+            is_doubtful: false,
+            asked_at: 0,
             watch: None,
             retry: None,
             pause: PAUSES.start,
@@ -86,11 +93,31 @@ impl Sequence {
         }
     }
 
-    /// How many of the last bytes the device has yet to confirm.
+    /// How many of the last bytes are not known to have arrived.
     #[inline]
     pub fn unconfirmed(&self) -> usize {
-        let confirmed = self.in_flight.front().map_or(self.next, |packet| packet.0);
-        (self.next - self.arrived.unwrap_or(confirmed)) as usize
+        let delivered = self.in_flight.front().map_or(self.next, |packet| packet.0);
+        let confirmed = if self.is_doubtful { self.arrived } else { self.arrived.max(delivered) };
+        (self.next - confirmed) as usize
+    }
+
+    /// Whether the device has delivered all.
+    pub fn is_settled(&self) -> bool {
+        self.in_flight.is_empty()
+    }
+
+    /// The link may end at any moment, with nobody left to say what was lost.
+    pub fn doubt(&mut self) {
+        self.is_doubtful = true;
+    }
+
+    /// The peer's endpoint has gone, so all that it took was its to read.
+    pub fn trust_the_device(&mut self) {
+        self.is_doubtful = false;
+    }
+
+    pub fn on_arrived(&mut self, offset: u64) {
+        self.arrived = offset.clamp(self.arrived, self.next);
     }
 
     #[inline]
@@ -198,17 +225,19 @@ impl Sequence {
     #[inline]
     pub fn on_limit(&mut self, limit: u64) {
         self.limit = self.limit.max(limit);
+        self.on_arrived(limit.saturating_sub(self.peer_window));
     }
 
-    /// Has the device find out whether the peer is there, and the peer whether it knows the link.
+    /// Asks the peer's process for an answer. Its device's would not do: a forked child can keep the
+    /// queue pair of a dead parent open.
     pub fn ping(&mut self, io: &mut Io<'_>, own_address: &[u8]) {
         if !self.is_pinging {
-            self.is_pinging = self.send_ping(io, (0, own_address), PING);
+            self.is_pinging = self.send_ping(io, own_address, PING);
         }
     }
 
-    fn send_ping(&mut self, io: &mut Io<'_>, (token, address): (u64, &[u8]), receipt: u64) -> bool {
-        let ping = Ping { token: token.into(), sender: self.local };
+    fn send_ping(&mut self, io: &mut Io<'_>, address: &[u8], receipt: u64) -> bool {
+        let ping = Ping { token: io.now.into(), sender: self.local };
         self.send_control(io, kind::PING, [ping.as_bytes(), address], receipt)
     }
 
@@ -224,19 +253,20 @@ impl Sequence {
         if self.incoming.limit() - self.told >= self.incoming.window() / 2 {
             self.send_part(io, Receipt::CONTROL, [SharedBytes::from(&[][..]); 2], false);
         }
-        if let Some(token) = self.lease.answer_due()
-            && self.send_control(
-                io,
-                kind::PONG,
-                [U64::new(token).as_bytes(), &[]],
-                Receipt::CONTROL,
-            )
-        {
-            self.lease.answered(io.now);
+        if let Some(token) = self.lease.answer_due() {
+            let pong = Pong { token: token.into(), arrived: self.incoming.complete().into() };
+            if self.send_control(io, kind::PONG, [pong.as_bytes(), &[]], Receipt::CONTROL) {
+                self.lease.answered(io.now);
+            }
         }
-        if let Some(token) = self.lease.request_due(io.now)
-            && self.send_ping(io, (token, own_address), Receipt::CONTROL)
+        if self.is_doubtful
+            && self.arrived.max(self.asked_at) < self.next
+            && self.is_settled()
+            && self.send_ping(io, own_address, Receipt::CONTROL)
         {
+            self.asked_at = self.next;
+        }
+        if self.lease.is_request_due() && self.send_ping(io, own_address, Receipt::CONTROL) {
             self.lease.requested();
         }
         self.flush(io);
@@ -247,9 +277,8 @@ impl Sequence {
         Reset::new(self.local, Some(self.incoming.complete()))
     }
 
-    /// The peer knows best. The device's last completions may be late, and it also delivers what
-    /// comes for a link that the peer has given up.
     pub fn on_reset(&mut self, reset: &Reset) {
-        self.arrived = reset.acked().map(|acked| acked.min(self.next));
+        self.doubt();
+        self.on_arrived(reset.acked().unwrap_or(0));
     }
 }

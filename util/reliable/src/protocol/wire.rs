@@ -92,11 +92,18 @@ layouts! {
         pub limit: U64,
     }
 
-    /// Asks whether a link is known. The sender's address follows.
+    /// Asks for a lease, or for a reset if the link is unknown. The sender's address follows.
     pub struct Ping {
-        /// Unless it is zero, it asks for a lease too.
+        /// The sender's time.
         pub token: U64,
         pub sender: Handle,
+    }
+
+    /// Gives the lease that was asked for.
+    pub struct Pong {
+        pub token: U64,
+        /// Everything before this offset has arrived.
+        pub arrived: U64,
     }
 
     /// Says that a link is gone.
@@ -206,8 +213,7 @@ pub enum Body<'a> {
     Reset(&'a Reset),
     Part(&'a Part, &'a [u8]),
     Ping(u64, Sender<'a>),
-    /// Gives the lease that was asked for with this token.
-    Pong(u64),
+    Pong(&'a Pong),
 }
 
 /// Why a datagram cannot be read.
@@ -261,7 +267,7 @@ pub fn parse(datagram: &[u8]) -> Result<(Handle, Body<'_>), Unreadable> {
             let (ping, rest) = split::<Ping>(rest)?;
             Body::Ping(ping.token.get(), Sender { handle: ping.sender, address: address(rest)? })
         }
-        kind::PONG => Body::Pong(whole::<U64>(rest)?.get()),
+        kind::PONG => Body::Pong(whole(rest)?),
         kind::HELLO => {
             let (greeting, rest) = split(rest)?;
             Body::Hello(greeting, address(rest)?)

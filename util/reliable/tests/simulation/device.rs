@@ -71,14 +71,18 @@ fn what_the_device_delivered_to_a_link_that_was_given_up_is_reported_as_lost() {
 }
 
 #[test]
-fn an_idle_link_lives_while_the_peers_device_answers() {
-    let net = calm();
-    let (mut a, mut b) = linked(&net);
-    wait(&net, &mut [&mut a], 3600 * SECOND);
-    assert_eq!(ending(&a).0, None);
-    b.transport.below().pull();
-    wait(&net, &mut [&mut a], 31 * SECOND);
-    assert_eq!(ending(&a).0, Some(Errno::EHOSTUNREACH));
+fn an_idle_link_lives_while_the_peers_process_answers() {
+    for (is_dead, span) in [(true, 31), (false, 151)] {
+        let net = calm();
+        let (mut a, mut b) = linked(&net);
+        wait(&net, &mut [&mut a, &mut b], 3600 * SECOND);
+        assert_eq!(ending(&a).0, None);
+        if is_dead {
+            b.transport.below().pull();
+        }
+        wait(&net, &mut [&mut a], span * SECOND);
+        assert_eq!(ending(&a).0, Some(Errno::EHOSTUNREACH));
+    }
 }
 
 #[test]

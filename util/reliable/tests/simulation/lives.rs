@@ -112,7 +112,8 @@ impl Cluster {
     /// Either far shorter than the timeout, or longer.
     fn outage(&mut self) {
         let is_long = self.rng.u8(..3) == 0;
-        self.had_outage |= is_long;
+        // The simulated device gives up at once.
+        self.had_outage |= is_long || self.setup.delivery == Delivery::Unordered;
         let span = if is_long { TIMEOUT + SECOND } else { scaled(&mut self.rng, 27) };
         self.run(span, |_| false);
     }
@@ -255,8 +256,12 @@ impl Cluster {
                         && (receiver.losses.contains(Flags::RECV) || may_be_unknown)
                 }
             };
-            let told = (sender.losses, receiver.losses);
-            assert!(is_excused, "{index}: {message:?} was lost; {:?}, {told:?}", sender.fate);
+            let (told, setup) = ((sender.losses, receiver.losses), &self.setup);
+            assert!(
+                is_excused,
+                "{index}: {message:?} was lost; {:?}, {told:?}, {setup:?}",
+                sender.fate
+            );
         }
     }
 }
