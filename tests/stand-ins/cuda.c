@@ -8,10 +8,21 @@
 
 #include "device.h"
 
-enum { SYNCHRONOUS = 1, STACK_LIMIT = 8 };
+enum { SYNCHRONOUS = 1, VIRTUAL = 2, STACK_LIMIT = 8 };
 
 struct CUctx_st { int retained; unsigned int flags; };
 struct CUstream_st { CUcontext context; struct copy copy; };
+
+/* An allocation as its exporter knows it. Both ends of a handle count, so that it must travel whole. */
+struct handle { struct export export; uint64_t base, device, unused, inode_again; };
+_Static_assert(sizeof(struct handle) == sizeof(CUipcMemHandle), "a handle is full");
+
+/* The handles that are open. */
+static struct opened { struct opened *next; uintptr_t base; struct handle handle; } *opened;
+/* The last range from cuMemAddressReserve. */
+static struct { uintptr_t base; size_t len; } reservation;
+static enum { NO_CAPTURE, CAPTURING, CAPTURE_SPOILT } capture;
+static _Thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 static bool initialised;
 static struct CUctx_st primary[DEVICE_COUNT];
@@ -20,6 +31,26 @@ static _Thread_local int depth;
 
 #define ENTER LOCKED; REQUIRE(initialised)
 #define ENTER_IN_CONTEXT ENTER; if (depth == 0) return CUDA_ERROR_INVALID_CONTEXT
+
+/* Allocating, freeing and querying count as unsafe while any thread captures in the global mode. */
+#define ENTER_UNSAFE_CALL ENTER_IN_CONTEXT; if (spoils_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+
+static bool spoils_capture(void)
+{
+	if (capture == NO_CAPTURE || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED)
+		return false;
+	capture = CAPTURE_SPOILT;
+	return true;
+}
+
+static struct opened **opened_at(uintptr_t base)
+{
+	struct opened **link = &opened;
+
+	while ((*link)->base != base)
+		link = &(*link)->next;
+	return link;
+}
 
 static int current_device(void)
 {
@@ -78,7 +109,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 	ENTER;
 	REQUIRE(device >= 0 && device < DEVICE_COUNT);
 	*context = &primary[device];
-	primary[device].retained++;
+	counts.contexts += !primary[device].retained++;
 	return CUDA_SUCCESS;
 }
 
@@ -119,6 +150,9 @@ CUresult cuPointerGetAttributes(unsigned int count, CUpointer_attribute *names, 
 	static const struct allocation unknown = { .device = CU_DEVICE_INVALID };
 	const struct allocation *it = find(address) ?: &unknown;
 	CUmemorytype type = it->kind == KIND_PINNED ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+	/* A peer's memory stays on its own device, whichever context has mapped it. */
+	int device = it->kind == KIND_IMPORTED ? (int)(*opened_at(it->base))->handle.device : it->device;
+	bool is_virtual = it->flags & VIRTUAL;
 
 #define ANSWER(name, type, value) case CU_POINTER_ATTRIBUTE_##name: *(type *)values[i] = value; break
 	for (unsigned int i = 0; i < count; i++) {
@@ -126,10 +160,11 @@ CUresult cuPointerGetAttributes(unsigned int count, CUpointer_attribute *names, 
 			ANSWER(MEMORY_TYPE, unsigned int, it == &unknown ? 0 : type);
 			ANSWER(IS_MANAGED, unsigned int, it->kind == KIND_MANAGED);
 			ANSWER(SYNC_MEMOPS, unsigned int, it->flags & SYNCHRONOUS);
-			ANSWER(DEVICE_ORDINAL, int, it->device);
+			ANSWER(DEVICE_ORDINAL, int, device);
+			ANSWER(IS_LEGACY_CUDA_IPC_CAPABLE, unsigned int, it->kind == KIND_DEVICE && !is_virtual);
 			ANSWER(BUFFER_ID, unsigned long long, it->id);
-			ANSWER(RANGE_START_ADDR, CUdeviceptr, it->base);
-			ANSWER(RANGE_SIZE, size_t, it->len);
+			ANSWER(RANGE_START_ADDR, CUdeviceptr, is_virtual ? reservation.base : it->base);
+			ANSWER(RANGE_SIZE, size_t, is_virtual ? reservation.len : it->len);
 		default:
 			return CUDA_ERROR_INVALID_VALUE;
 		}
@@ -142,13 +177,92 @@ CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute name, CUde
 	ENTER_IN_CONTEXT;
 	if (name != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS || !find(address))
 		return CUDA_ERROR_INVALID_VALUE;
+	if (find(address)->flags & VIRTUAL)
+		return CUDA_ERROR_NOT_SUPPORTED;
 	find(address)->flags = *(const unsigned int *)value ? SYNCHRONOUS : 0;
 	return CUDA_SUCCESS;
 }
 
-CUresult cuMemAlloc(CUdeviceptr *address, size_t len)
+CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *len, CUdeviceptr address)
 {
 	ENTER_IN_CONTEXT;
+	struct allocation *it = find(address);
+
+	if (!it)
+		return CUDA_ERROR_NOT_FOUND;
+	*base = it->base;
+	*len = it->len;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr *base, size_t len, size_t alignment, CUdeviceptr hint,
+			     unsigned long long flags)
+{
+	ENTER;
+	REQUIRE(!alignment && !hint && !flags);
+	*base = reservation.base = reserve(reservation.len = len);
+	return CUDA_SUCCESS;
+}
+
+/* The memory itself is made when it is mapped, so its handle is only its device. */
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t len, const CUmemAllocationProp *kind,
+		     unsigned long long flags)
+{
+	ENTER;
+	REQUIRE(len > 0 && !flags && kind->type == CU_MEM_ALLOCATION_TYPE_PINNED);
+	REQUIRE(kind->location.type == CU_MEM_LOCATION_TYPE_DEVICE);
+	*handle = (unsigned)kind->location.id;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr base, size_t len, size_t offset, CUmemGenericAllocationHandle handle,
+		  unsigned long long flags)
+{
+	ENTER;
+	REQUIRE(!offset && !flags && base >= reservation.base);
+	REQUIRE(base + len <= reservation.base + reservation.len);
+	allocate_at(base, (int)handle, len)->flags = VIRTUAL;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuMemSetAccess(CUdeviceptr base, size_t len, const CUmemAccessDesc *rights, size_t count)
+{
+	ENTER;
+	REQUIRE(find(base) && find(base)->len == len && count == 1);
+	REQUIRE(rights->location.id == find(base)->device && rights->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+	return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+	CUstreamCaptureMode previous = capture_mode;
+
+	capture_mode = *mode;
+	*mode = previous;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode)
+{
+	ENTER_IN_CONTEXT;
+	REQUIRE(stream && mode == CU_STREAM_CAPTURE_MODE_GLOBAL && capture == NO_CAPTURE);
+	capture = CAPTURING;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph)
+{
+	ENTER_IN_CONTEXT;
+	bool spoilt = capture == CAPTURE_SPOILT;
+
+	REQUIRE(stream && graph && capture != NO_CAPTURE);
+	capture = NO_CAPTURE;
+	return spoilt ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr *address, size_t len)
+{
+	ENTER_UNSAFE_CALL;
 	*address = allocate(KIND_DEVICE, current_device(), len)->base;
 	return CUDA_SUCCESS;
 }
@@ -163,7 +277,7 @@ CUresult cuMemAllocManaged(CUdeviceptr *address, size_t len, unsigned int flags)
 
 CUresult cuMemHostAlloc(void **base, size_t len, unsigned int flags)
 {
-	ENTER_IN_CONTEXT;
+	ENTER_UNSAFE_CALL;
 	REQUIRE(flags == CU_MEMHOSTALLOC_PORTABLE);
 	*base = allocate(KIND_PINNED, current_device(), len)->bytes;
 	return CUDA_SUCCESS;
@@ -171,7 +285,7 @@ CUresult cuMemHostAlloc(void **base, size_t len, unsigned int flags)
 
 CUresult cuMemFree(CUdeviceptr base)
 {
-	ENTER_IN_CONTEXT;
+	ENTER_UNSAFE_CALL;
 	struct allocation *it = find(base);
 
 	REQUIRE(it && it->base == base && (it->kind == KIND_DEVICE || it->kind == KIND_MANAGED));
@@ -182,6 +296,7 @@ CUresult cuMemFree(CUdeviceptr base)
 CUresult cuStreamCreate(CUstream *stream, unsigned int flags)
 {
 	ENTER_IN_CONTEXT;
+	/* Any other would wait for the default stream, whose kernel may wait for a message. */
 	REQUIRE(flags == CU_STREAM_NON_BLOCKING && (*stream = calloc(1, sizeof(**stream))));
 	(*stream)->context = stack[depth - 1];
 	return CUDA_SUCCESS;
@@ -198,7 +313,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t len, CUstream st
 
 CUresult cuStreamQuery(CUstream stream)
 {
-	ENTER_IN_CONTEXT;
+	ENTER_UNSAFE_CALL;
 	return poll_copy(&stream->copy) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
@@ -223,40 +338,56 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr base)
 	ENTER_IN_CONTEXT;
 	struct allocation *it = find(base);
 
-	if (!it || it->kind != KIND_DEVICE)
+	if (!it || it->kind != KIND_DEVICE || it->flags & VIRTUAL)
 		return CUDA_ERROR_INVALID_VALUE;
 	REQUIRE(it->base == base && it->flags & SYNCHRONOUS);
-	struct export made = export(it);
-	/* Both ends of the handle count, so that it must travel whole. */
-	memcpy(handle->reserved, &made, sizeof(made));
-	memcpy(handle->reserved + sizeof(*handle) - sizeof(made), &made, sizeof(made));
+	struct handle made = { .export = export(it), .base = base, .device = (uint64_t)it->device };
+	made.inode_again = made.export.inode;
+	memcpy(handle, &made, sizeof(made));
 	return CUDA_SUCCESS;
+}
+
+/* Whether the exporter has freed one allocation, and made the other at its addresses. */
+static bool replaces(const struct handle *new, const struct handle *old)
+{
+	return new->export.pid == old->export.pid && new->export.id != old->export.id &&
+	       new->base < old->base + old->export.len && old->base < new->base + new->export.len;
 }
 
 CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigned int flags)
 {
-	ENTER_IN_CONTEXT;
-	struct export given;
+	ENTER_UNSAFE_CALL;
+	struct handle given;
 
 	REQUIRE(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-	memcpy(&given, handle.reserved, sizeof(given));
-	if (memcmp(&given, handle.reserved + sizeof(handle) - sizeof(given), sizeof(given)))
+	memcpy(&given, &handle, sizeof(given));
+	if (given.inode_again != given.export.inode)
 		return CUDA_ERROR_INVALID_HANDLE;
-	if (given.pid == getpid())
+	if (given.export.pid == getpid())
 		return CUDA_ERROR_INVALID_CONTEXT;
-	struct allocation *it = import(&given, current_device());
+	for (struct opened *other = opened; other; other = other->next)
+		if (replaces(&given, &other->handle))
+			return CUDA_ERROR_ALREADY_MAPPED;
+	struct allocation *it = import(&given.export, current_device());
 	if (!it)
 		return CUDA_ERROR_INVALID_HANDLE;
+	struct opened *entry = malloc(sizeof(*entry));
+	REQUIRE(entry);
+	*entry = (struct opened){ opened, it->base, given };
+	opened = entry;
 	*address = it->base;
 	return CUDA_SUCCESS;
 }
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr base)
 {
-	ENTER_IN_CONTEXT;
+	ENTER_UNSAFE_CALL;
 	struct allocation *it = find(base);
 
 	REQUIRE(it && it->base == base && it->kind == KIND_IMPORTED && it->device == current_device());
+	struct opened **link = opened_at(base), *entry = *link;
+	*link = entry->next;
+	free(entry);
 	release(it);
 	return CUDA_SUCCESS;
 }
@@ -290,7 +421,7 @@ char *stand_in_page(uintptr_t page, uint64_t *id, int pins, int copies)
 	counts.window_copies += copies;
 	if (!it || it->kind != KIND_DEVICE)
 		return NULL;
-	REQUIRE(it->flags & SYNCHRONOUS || pins < 0);
+	REQUIRE(it->flags & (SYNCHRONOUS | VIRTUAL) || pins < 0);
 	*id = it->id;
 	return it->bytes + (page - it->base);
 }

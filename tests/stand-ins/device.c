@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 struct counts counts;
+struct conditions conditions;
 
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static void *allocations;
@@ -44,6 +45,21 @@ long stand_in_count(const char *name)
 	COUNT(staged_copies);
 	COUNT(pins);
 	COUNT(window_copies);
+	COUNT(exports);
+	COUNT(import_attempts);
+	COUNT(contexts);
+	broken(__func__, "a known name");
+}
+
+long stand_in_set(const char *name, long value)
+{
+	LOCKED;
+#define SET(field) if (!strcmp(name, #field)) return conditions.field = value
+	SET(kernel_waits);
+	SET(no_peer_access);
+	SET(exporter_is_silent);
+	SET(opaque_handles);
+	SET(virtual_pointer_type);
 	broken(__func__, "a known name");
 }
 
@@ -79,7 +95,7 @@ static void *map(void *at, size_t len, int access, int flags, int fd)
 /* Like a real driver, it gives out the last freed address again when that fits. */
 static struct { uintptr_t base; size_t len; } spare;
 
-static uintptr_t reserve(size_t len)
+uintptr_t reserve(size_t len)
 {
 	uintptr_t base = spare.base;
 
@@ -94,7 +110,7 @@ static uintptr_t reserve(size_t len)
 	return base;
 }
 
-struct allocation *allocate(enum kind kind, int device, size_t len)
+static struct allocation *make(enum kind kind, uintptr_t base, int device, size_t len)
 {
 	struct allocation *made = malloc(sizeof(*made));
 	char *bytes = map(NULL, whole_pages(len), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1);
@@ -102,11 +118,22 @@ struct allocation *allocate(enum kind kind, int device, size_t len)
 
 	REQUIRE(made && len > 0);
 	*made = (struct allocation){
-		.base = visible ? (uintptr_t)bytes : reserve(whole_pages(len)),
+		.base = visible ? (uintptr_t)bytes : base ?: reserve(whole_pages(len)),
 		.len = len, .bytes = bytes, .kind = kind, .device = device, .id = ++last_id, .fd = -1,
 	};
 	REQUIRE(tsearch(made, &allocations, compare));
 	return made;
+}
+
+struct allocation *allocate(enum kind kind, int device, size_t len)
+{
+	return make(kind, 0, device, len);
+}
+
+/* Backs a part of what was reserved. */
+struct allocation *allocate_at(uintptr_t base, int device, size_t len)
+{
+	return make(KIND_DEVICE, base, device, len);
 }
 
 void release(struct allocation *allocation)
@@ -140,6 +167,7 @@ struct export export(struct allocation *allocation)
 {
 	size_t len = whole_pages(allocation->len);
 
+	counts.exports++;
 	if (allocation->fd < 0) {
 		allocation->fd = memfd_create("stand-in device memory", MFD_CLOEXEC);
 		REQUIRE(write(allocation->fd, allocation->bytes, len) == (ssize_t)len);
@@ -153,7 +181,8 @@ struct allocation *import_descriptor(int fd, int device, size_t len)
 {
 	struct stat status;
 
-	if (len == 0 || fstat(fd, &status) || (size_t)status.st_size < len)
+	counts.import_attempts++;
+	if (conditions.no_peer_access || len == 0 || fstat(fd, &status) || (size_t)status.st_size < len)
 		return NULL;
 	struct allocation *made = allocate(KIND_IMPORTED, device, len);
 	map(made->bytes, whole_pages(len), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd);

@@ -47,7 +47,17 @@ struct copy {
 /* Tests read these through stand_in_count. */
 extern struct counts {
 	long imports, open_imports, device_copies, staged_copies, pins, window_copies;
+	long exports, import_attempts, contexts;
 } counts;
+
+/* Tests set these through stand_in_set. */
+extern struct conditions {
+	long kernel_waits; /* a kernel of the application's runs until this is cleared */
+	long no_peer_access; /* no other process's memory can be mapped */
+	long exporter_is_silent; /* an import that needs its answer waits until this is cleared */
+	long opaque_handles; /* Level Zero's name the exporter */
+	long virtual_pointer_type; /* what ROCr calls mapped virtual memory */
+} conditions;
 
 #define REQUIRE(condition) ((condition) ? (void)0 : broken(__func__, #condition))
 #define LOCKED __attribute__((cleanup(unlock), unused)) int held = lock()
@@ -57,6 +67,8 @@ int lock(void);
 void unlock(int *held);
 
 struct allocation *allocate(enum kind kind, int device, size_t len);
+struct allocation *allocate_at(uintptr_t base, int device, size_t len);
+uintptr_t reserve(size_t len);
 struct allocation *find(uintptr_t address);
 void release(struct allocation *allocation);
 

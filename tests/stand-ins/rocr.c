@@ -4,11 +4,15 @@
 #include <hsa/hsa_ext_amd.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "device.h"
 
 /* Agents are numbered from the host; a pool is its agent's number, doubled, plus one if usable. */
 enum { HOST = 100, FIRST_GPU, END_OF_AGENTS = FIRST_GPU + DEVICE_COUNT };
+
+/* A flag beside those for the GPUs. */
+enum { VIRTUAL = 1 << DEVICE_COUNT };
 
 struct signal { hsa_signal_value_t value; struct copy copy; };
 
@@ -132,7 +136,13 @@ hsa_status_t hsa_amd_pointer_info(const void *address, hsa_amd_pointer_info_t *i
 	if (!address)
 		return HSA_STATUS_ERROR_INVALID_ARGUMENT;
 	REQUIRE(!allocator && !count && !agents && info->size <= sizeof(whole));
-	if (it) {
+	if (it && it->flags & VIRTUAL) {
+		/* Older runtimes call it unknown. Newer ones give the mapping's size, from the very address. */
+		whole.type = (hsa_amd_pointer_type_t)conditions.virtual_pointer_type;
+		whole.agentBaseAddress = (void *)address;
+		whole.sizeInBytes = it->len;
+		whole.agentOwner.handle = whole.type == 6 ? (uint64_t)(FIRST_GPU + it->device) : 0;
+	} else if (it) {
 		whole.type = it->kind == KIND_IMPORTED ? HSA_EXT_POINTER_TYPE_IPC : HSA_EXT_POINTER_TYPE_HSA;
 		whole.agentBaseAddress = (void *)it->base;
 		whole.sizeInBytes = it->len;
@@ -149,7 +159,7 @@ hsa_status_t hsa_amd_register_deallocation_callback(void *address,
 	struct allocation *it = find((uintptr_t)address);
 
 	/* Only hsa_amd_memory_pool_free notifies. */
-	REQUIRE(it && it->kind != KIND_IMPORTED && notify);
+	REQUIRE(it && it->kind != KIND_IMPORTED && !(it->flags & VIRTUAL) && notify);
 	it->on_free = notify;
 	it->on_free_data = data;
 	return HSA_STATUS_SUCCESS;
@@ -202,16 +212,26 @@ hsa_status_t hsa_amd_ipc_memory_create(void *base, size_t len, hsa_amd_ipc_memor
 	ENTER;
 	struct allocation *it = find((uintptr_t)base);
 
-	if (!it || it->kind != KIND_DEVICE || it->base != (uintptr_t)base || it->len != len)
+	if (!it || it->kind != KIND_DEVICE || it->flags & VIRTUAL || it->base != (uintptr_t)base ||
+	    it->len != len)
 		return HSA_STATUS_ERROR_INVALID_ARGUMENT;
 	struct export made = export(it);
 	memcpy(handle, &made, sizeof(made));
 	return HSA_STATUS_SUCCESS;
 }
 
+static bool exporter_is_silent(void)
+{
+	LOCKED;
+	return conditions.exporter_is_silent;
+}
+
+/* With dma-bufs, the runtime asks a thread of the exporter's for the descriptor. */
 hsa_status_t hsa_amd_ipc_memory_attach(const hsa_amd_ipc_memory_t *handle, size_t len,
 				       uint32_t count, const hsa_agent_t *agents, void **address)
 {
+	while (exporter_is_silent())
+		usleep(1000);
 	ENTER;
 	struct export given;
 
@@ -234,7 +254,31 @@ hsa_status_t hsa_amd_ipc_memory_detach(void *base)
 	return HSA_STATUS_SUCCESS;
 }
 
-/* Newer than Debian 12's header, which therefore does not check it. */
+/* What hipMemCreate and hipMemMap make, in the middle of a reservation three times as long. */
+void *stand_in_map_virtual(int device, size_t len)
+{
+	ENTER;
+	struct allocation *made = allocate_at(reserve(3 * len) + len, device, len);
+
+	made->flags = VIRTUAL;
+	return (void *)made->base;
+}
+
+/* The next two are newer than Debian 12's header, which therefore does not check them. */
+hsa_status_t hsa_amd_vmem_get_access(void *address, hsa_access_permission_t *rights, hsa_agent_t agent)
+{
+	ENTER;
+	/* As in ROCm 6, the address after a mapping's last counts too. */
+	struct allocation *it = find((uintptr_t)address) ?: find((uintptr_t)address - 1);
+
+	*rights = 0;
+	if (!it || !(it->flags & VIRTUAL))
+		return HSA_STATUS_ERROR_INVALID_ALLOCATION;
+	REQUIRE(device_of(agent) >= 0);
+	*rights = it->device == device_of(agent) ? HSA_ACCESS_PERMISSION_RW : 0;
+	return HSA_STATUS_SUCCESS;
+}
+
 hsa_status_t hsa_amd_portable_export_dmabuf(const void *address, size_t len, int *fd, uint64_t *offset)
 {
 	ENTER;

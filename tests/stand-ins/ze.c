@@ -2,18 +2,24 @@
  * A stand-in for libze_loader.so.1, with one driver. As in Intel's, every context knows every
  * allocation, and an exported descriptor stays the driver's.
  */
+#include <fcntl.h>
 #include <level_zero/ze_api.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "device.h"
 
 struct _ze_driver_handle_t { int unused; };
 struct _ze_device_handle_t { int unused; };
 struct _ze_context_handle_t { int unused; };
-struct _ze_command_list_handle_t { ze_context_handle_t context; int device; };
+struct _ze_command_list_handle_t { ze_context_handle_t context; int device; uint32_t group; };
 struct _ze_event_pool_handle_t { ze_context_handle_t context; uint32_t count; };
-struct _ze_event_handle_t { ze_context_handle_t context; bool signalled; struct copy copy; };
+struct _ze_event_handle_t { ze_context_handle_t context; bool signalled; uint32_t group; struct copy copy; };
+
+/* As on Intel's devices, the first group of queues runs kernels too, and copies take turns with them. */
+enum { COMPUTE_GROUP, COPY_GROUP, GROUP_COUNT };
 
 static bool initialised;
 static struct _ze_driver_handle_t driver;
@@ -70,6 +76,21 @@ ze_result_t zeDeviceGetSubDevices(ze_device_handle_t device, uint32_t *count, ze
 	return ZE_RESULT_SUCCESS;
 }
 
+ze_result_t zeDeviceGetCommandQueueGroupProperties(ze_device_handle_t device, uint32_t *count,
+						   ze_command_queue_group_properties_t *groups)
+{
+	ENTER;
+	(void)number_of(device);
+	for (uint32_t i = 0; groups && i < *count && i < GROUP_COUNT; i++) {
+		REQUIRE(groups[i].stype == ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES);
+		groups[i].flags = ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY |
+				  (i == COMPUTE_GROUP ? ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE : 0);
+		groups[i].numQueues = 1;
+	}
+	*count = GROUP_COUNT;
+	return ZE_RESULT_SUCCESS;
+}
+
 ze_result_t zeContextCreate(ze_driver_handle_t owner, const ze_context_desc_t *desc,
 			    ze_context_handle_t *context)
 {
@@ -114,8 +135,11 @@ ze_result_t zeMemFree(ze_context_handle_t context, void *base)
 	return ZE_RESULT_SUCCESS;
 }
 
-/* As in Intel's, a handle starts with a descriptor of the process that passes it. */
-struct handle { int fd; size_t len; };
+/*
+ * As in Intel's, a handle starts with a descriptor. In a plain one that is of the process that opens
+ * the handle. An opaque one names the exporter, from which the driver itself takes the descriptor.
+ */
+struct handle { int fd, unused; size_t len; uint32_t exporter; };
 
 ze_result_t zeMemGetIpcHandle(ze_context_handle_t context, const void *base, ze_ipc_mem_handle_t *handle)
 {
@@ -123,7 +147,8 @@ ze_result_t zeMemGetIpcHandle(ze_context_handle_t context, const void *base, ze_
 	struct allocation *it = find((uintptr_t)base);
 
 	REQUIRE(context && it && it->base == (uintptr_t)base && it->kind == KIND_DEVICE);
-	memcpy(handle->data, &(struct handle){ export(it).fd, it->len }, sizeof(struct handle));
+	struct handle made = { export(it).fd, 0, it->len, conditions.opaque_handles ? (uint32_t)getpid() : 0 };
+	memcpy(handle->data, &made, offsetof(struct handle, exporter) + sizeof(made.exporter));
 	return ZE_RESULT_SUCCESS;
 }
 
@@ -135,7 +160,15 @@ ze_result_t zeMemOpenIpcHandle(ze_context_handle_t context, ze_device_handle_t d
 
 	REQUIRE(context && flags == 0);
 	memcpy(&named, handle.data, sizeof(named));
+	if (conditions.opaque_handles) {
+		char path[64];
+
+		snprintf(path, sizeof(path), "/proc/%u/fd/%d", named.exporter, named.fd);
+		named.fd = open(path, O_RDWR | O_CLOEXEC);
+	}
 	struct allocation *made = import_descriptor(named.fd, number_of(device), named.len);
+	if (conditions.opaque_handles)
+		close(named.fd);
 	if (!made)
 		return ZE_RESULT_ERROR_INVALID_ARGUMENT;
 	*base = (void *)made->base;
@@ -199,9 +232,9 @@ ze_result_t zeCommandListCreateImmediate(ze_context_handle_t context, ze_device_
 {
 	ENTER;
 	REQUIRE(desc->stype == ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC && desc->flags == 0);
-	REQUIRE(desc->mode == ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS && desc->ordinal == 0);
+	REQUIRE(desc->mode == ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS && desc->ordinal < GROUP_COUNT);
 	NEW(list);
-	**list = (struct _ze_command_list_handle_t){ context, number_of(device) };
+	**list = (struct _ze_command_list_handle_t){ context, number_of(device), desc->ordinal };
 	return ZE_RESULT_SUCCESS;
 }
 
@@ -235,6 +268,7 @@ ze_result_t zeCommandListAppendMemoryCopy(ze_command_list_handle_t list, void *t
 	ENTER;
 	REQUIRE(event->context == list->context && !event->signalled && count == 0 && !dependencies);
 	REQUIRE(reaches(list->device, to) && reaches(list->device, from));
+	event->group = list->group;
 	start_copy(&event->copy, (uintptr_t)to, (uintptr_t)from, len);
 	return ZE_RESULT_SUCCESS;
 }
@@ -242,6 +276,8 @@ ze_result_t zeCommandListAppendMemoryCopy(ze_command_list_handle_t list, void *t
 ze_result_t zeEventQueryStatus(ze_event_handle_t event)
 {
 	ENTER;
+	if (event->group == COMPUTE_GROUP && conditions.kernel_waits)
+		return ZE_RESULT_NOT_READY;
 	event->signalled |= event->copy.polls > 0 && poll_copy(&event->copy);
 	return event->signalled ? ZE_RESULT_SUCCESS : ZE_RESULT_NOT_READY;
 }

@@ -6,6 +6,7 @@
 //! | 2,560 | The marks of the links that copy from or into regions | all |
 //! | 3,072 | A heartbeat that changes with each poll | owner |
 //! | 4,096 | The serial numbers of its valid grants of device memory | owner |
+//! | 12,288 | Those of the device allocations that it has exported, and not seen freed | owner |
 //! | 65,536 | The pool | owner |
 //!
 //! Peers map all of it writable, so nothing but the protocol holds them to this table.
@@ -26,7 +27,11 @@ use crate::segment::{Segment, Window};
 /// How many grants of device memory can be valid at once.
 pub const SERIALS: usize = 1024;
 
+/// How many exported allocations it lists at once.
+pub const EXPORTS: usize = 512;
+
 const FRONT: usize = 4096;
+const EXPORTED: usize = FRONT + 8 * SERIALS;
 const MARKS: usize = 2560;
 const HEARTBEAT: usize = 3072;
 /// The kernel maps up to 64 KiB around a page that is read. With this gap, a peer that uses only
@@ -37,13 +42,14 @@ const LEN: usize = POOL + pool::LEN;
 /// Longer than the gap between two polls, and short beside the copy that it may save.
 const HEARTBEAT_WAIT: Duration = Duration::from_micros(5);
 
-const _: () = assert!(doorbell::FOOTPRINT <= MARKS && FRONT + 8 * SERIALS <= POOL);
+const _: () = assert!(doorbell::FOOTPRINT <= MARKS && EXPORTED + 8 * EXPORTS <= POOL);
 
 #[derive(Clone)]
 pub struct EndpointSegment {
     pub doorbell: Doorbell<Window<FRONT>>,
     pub marks: Marks<Window<LINE>>,
     pub serials: Window<{ 8 * SERIALS }>,
+    pub exports: Window<{ 8 * EXPORTS }>,
     pub pool: Window<{ pool::LEN }>,
 }
 
@@ -58,7 +64,8 @@ impl EndpointSegment {
 
     fn within(segment: &Arc<Segment>) -> Self {
         let (doorbell, marks) = (Doorbell(segment.window(0)), Marks(segment.window(MARKS)));
-        Self { doorbell, marks, serials: segment.window(FRONT), pool: segment.window(POOL) }
+        let (serials, exports) = (segment.window(FRONT), segment.window(EXPORTED));
+        Self { doorbell, marks, serials, exports, pool: segment.window(POOL) }
     }
 
     /// Shows that the owner is in the library.

@@ -24,6 +24,10 @@ pub struct Allocation {
     pub resident: bool,
 }
 
+/// An allocation of this length is pinned or kept mapped only from its second use. Its end is
+/// noticed with a delay, in which the application could miss that much memory.
+pub const LARGE: usize = 64 << 20;
+
 /// What a runtime knows of an address.
 pub enum Residence {
     Unknown,
@@ -53,6 +57,10 @@ pub struct Imported {
 pub trait Backend: Send + Sync {
     fn residence(&self, address: usize) -> Result<Residence>;
 
+    /// Whether an allocation has yet to be freed. Another thread may be freeing it, so this must
+    /// leave alone whatever is at its address.
+    fn is_live(&self, allocation: &Allocation) -> bool;
+
     fn allocate(&self, device: u64, len: usize) -> Result<usize>;
 
     /// # Safety
@@ -75,7 +83,8 @@ pub trait Backend: Send + Sync {
 
     fn export(&self, allocation: &Allocation) -> Result<IpcHandle>;
 
-    /// Maps all `len` bytes of an allocation that `owner`, another process, exported.
+    /// Maps all `len` bytes of an allocation that `owner`, another process, exported. It may wait
+    /// for the owner. `EALREADY` says that a mapping of memory which that has freed is in the way.
     fn import(&self, device: u64, owner: Pid, handle: &IpcHandle, len: usize) -> Result<Imported>;
 
     /// # Safety

@@ -9,6 +9,10 @@ use weft_runtime::PerThread;
 
 use crate::backend::Placement;
 
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// A table that copies look things up in, and that changes only when memory is first met or freed.
 #[derive(Default)]
 pub struct ReadMostly<T>(ShardedLock<T>);
@@ -66,7 +70,7 @@ impl<T: Send> Pool<T> {
 
 impl<T> FreeList<T> {
     fn rows(&self) -> MutexGuard<'_, Vec<(Placement, Vec<T>)>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.idle)
     }
 
     fn take(&self, placement: Placement) -> Option<T> {

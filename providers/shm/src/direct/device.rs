@@ -1,19 +1,22 @@
 //! Long messages from device to device: the receiver maps the sender's allocation and copies.
 
+use std::sync::Arc;
+
 use rustix::process::Pid;
 use weft_api::{Errno, Placement, Result, Segment};
 use weft_connect::peer_left;
-use weft_hmem::ipc::{self, Fetch, GRANT_LEN, Importer};
+use weft_hmem::ipc::{Fetch, GRANT_LEN, Importer, Source};
 use weft_transport::{GRANT_LIMIT, LinkId, Sink, Ticket};
 
+use super::exports::{self, Exports};
 use super::validity::{self, Serial, ValidGrants};
-use crate::link::Peer;
+use crate::link::Link;
 use crate::links::Links;
 
 /// How many copies are under way at once. Each has a queue of its own on the device.
 const COPY_LIMIT: usize = 8;
-/// The length of a grant with its serial number.
-const LEN: usize = GRANT_LEN + size_of::<Serial>();
+/// The length of a grant with the serial numbers of its allocation and of itself.
+const LEN: usize = GRANT_LEN + 2 * size_of::<Serial>();
 
 #[derive(Default)]
 pub struct DeviceCopies {
@@ -37,28 +40,33 @@ impl DeviceCopies {
     /// As for `RemoteMemory::start`.
     pub unsafe fn fetch(
         &mut self,
-        id: LinkId,
-        peer: &Peer,
+        (id, link): (LinkId, &mut Link),
         ticket: Ticket,
         grant: &[u8],
         (into, placement): (Segment, Placement),
     ) -> bool {
         // A process in another namespace has no id here, and mappings are filed by that.
-        let Some(owner) = Pid::from_raw(peer.process).filter(|_| !placement.is_host()) else {
+        let Some(owner) = Pid::from_raw(link.peer().process).filter(|_| !placement.is_host())
+        else {
             return false;
         };
         let Some((grant, &serial)) = grant.split_last_chunk() else { return false };
+        let Some((grant, &allocation)) = grant.split_last_chunk() else { return false };
+        let is_live =
+            exports::watch(link.channel().peer_segment(), Serial::from_ne_bytes(allocation));
         let Self { running, importer } = self;
         if let Some(place) = running.len().checked_sub(COPY_LIMIT) {
             running[place].2.wait();
         }
+        let source =
+            importer.reach(Source { owner, grant, lasts: false, is_live }, into.len, placement);
         // SAFETY: the caller's promise; a copy is waited for before it is reported or dropped.
-        match unsafe { importer.fetch(owner, grant, into, placement) } {
+        match source.and_then(|source| unsafe { source.fetch(into) }) {
             Ok(fetch) => running.push((id, ticket, fetch, Serial::from_ne_bytes(serial))),
             Err(error) => {
                 tracing::info!(
                     "cannot map the device memory of {}, so it streams: {error}",
-                    peer.name
+                    link.peer().name
                 );
                 return false;
             }
@@ -87,18 +95,19 @@ impl DeviceCopies {
     }
 }
 
-/// Writes the allocation's grant, and then a serial number.
+/// Writes the buffer's grant, and then the two serial numbers.
 pub fn expose(
+    exports: &Arc<Exports>,
     (valid, ticket): (&mut ValidGrants, Ticket),
-    payload: Segment,
-    placement: Placement,
+    (payload, placement): (Segment, Placement),
     grant: &mut [u8; GRANT_LIMIT],
 ) -> Option<usize> {
-    let made = ipc::grant(placement.kind, payload)
+    let (made, allocation) = (exports.grant(placement.kind, payload))
         .inspect_err(|error| tracing::debug!("a device buffer is streamed: {error}"))
         .ok()?;
+    let serials = [allocation, valid.issue(ticket)?].map(Serial::to_ne_bytes);
     grant[..GRANT_LEN].copy_from_slice(&made);
-    grant[GRANT_LEN..LEN].copy_from_slice(&valid.issue(ticket)?.to_ne_bytes());
+    grant[GRANT_LEN..LEN].copy_from_slice(serials.as_flattened());
     Some(LEN)
 }
 

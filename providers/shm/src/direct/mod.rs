@@ -2,9 +2,11 @@
 
 mod cma;
 mod device;
+mod exports;
 mod validity;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use weft_api::{Errno, Placement, Segment};
 use weft_transport::{GRANT_LIMIT, LinkId, Sink, Ticket};
@@ -12,6 +14,7 @@ use zerocopy::IntoBytes;
 
 use self::cma::{Exposures, Fetch, Grant};
 use self::device::DeviceCopies;
+use self::exports::Exports;
 use self::validity::ValidGrants;
 use crate::endpoint_segment::EndpointSegment;
 use crate::link::Link;
@@ -26,12 +29,14 @@ pub struct DirectTransfers {
     fetching: VecDeque<(LinkId, Ticket, Fetch)>,
     devices: DeviceCopies,
     device_grants: ValidGrants,
+    exports: Arc<Exports>,
 }
 
 impl DirectTransfers {
     pub fn new(uses_cma: bool, own: &EndpointSegment) -> Self {
         let (devices, device_grants) = (DeviceCopies::default(), ValidGrants::new(own));
-        Self { uses_cma, exposures: None, fetching: VecDeque::new(), devices, device_grants }
+        let (fetching, exports) = (VecDeque::new(), Exports::new(own));
+        Self { uses_cma, exposures: None, fetching, devices, device_grants, exports }
     }
 
     /// Writes a grant for the payload, and gives its length.
@@ -42,7 +47,8 @@ impl DirectTransfers {
         grant: &mut [u8; GRANT_LIMIT],
     ) -> Option<usize> {
         if !placement.is_host() {
-            return device::expose((&mut self.device_grants, ticket), payload, placement, grant);
+            let valid = (&mut self.device_grants, ticket);
+            return device::expose(&self.exports, valid, (payload, placement), grant);
         }
         if !self.uses_cma {
             return None;
@@ -77,9 +83,7 @@ impl DirectTransfers {
     ) -> bool {
         if device::is_grant(grant) {
             // SAFETY: the caller's promise.
-            return unsafe {
-                self.devices.fetch(id, link.peer(), ticket, grant, (into, placement))
-            };
+            return unsafe { self.devices.fetch((id, link), ticket, grant, (into, placement)) };
         }
         let (Some(process), Some(grant)) = (link.readable_process(), Grant::parse(grant)) else {
             return false;

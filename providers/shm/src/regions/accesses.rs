@@ -13,6 +13,7 @@ use hashbrown::HashMap;
 use weft_api::{Errno, Result};
 use weft_transport::{Intent, LinkId, Path, Remote, Sink, Start, Ticket, Transfer};
 
+use super::device::{DeviceGrant, DeviceSpan};
 use super::peer::{Short, Span};
 use crate::endpoint_segment::EndpointSegment;
 use crate::link::Link;
@@ -28,8 +29,9 @@ const LONG: usize = 128 << 10;
 struct Queued {
     link: LinkId,
     ticket: Ticket,
-    /// What is left of it. Without that it is to fail.
+    /// What is left of it. Without either of these it is to fail.
     rest: Option<Span>,
+    on_device: Option<Box<DeviceSpan>>,
     copied: usize,
 }
 
@@ -63,6 +65,9 @@ impl Accesses {
         own: &EndpointSegment,
     ) -> Path {
         let (regions, channel) = link.regions();
+        if key.is_some_and(|key| regions.attracts_device(key, len)) {
+            return Path::ByGrant;
+        }
         let is_direct = match is_quiet {
             _ if !regions.is_reachable() => return Path::Stream,
             _ if self.has_queued(id) => true,
@@ -90,6 +95,10 @@ impl Accesses {
         ticket: Ticket,
         transfer: Transfer<'_>,
     ) -> Start {
+        if self.held == 0 && DeviceGrant::of(transfer.remote).is_some() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.start_on_device((id, link), ticket, transfer) };
+        }
         // A scattered access goes by grants, and nothing comes between its parts.
         let may_be_part = transfer.writes && matches!(transfer.remote, Remote::Region { .. });
         let held = std::mem::take(&mut self.held);
@@ -117,8 +126,36 @@ impl Accesses {
                 Err(_) => return Start::Declined,
             }
         }
-        self.queue.push_back(Queued { link: id, ticket, rest: Some(span), copied });
-        *self.counts.entry(id).or_default() += 1;
+        self.push(Queued { link: id, ticket, rest: Some(span), on_device: None, copied })
+    }
+
+    /// # Safety
+    /// As for `RemoteMemory::start`.
+    unsafe fn start_on_device(
+        &mut self,
+        (id, link): (LinkId, &mut Link),
+        ticket: Ticket,
+        transfer: Transfer<'_>,
+    ) -> Start {
+        let Some(mut span) = link.regions().0.locate_on_device(transfer) else {
+            return Start::Declined;
+        };
+        if !span.is_one_piece() || self.has_queued(id) {
+            return self.push(Queued {
+                link: id,
+                ticket,
+                rest: None,
+                on_device: Some(span.into()),
+                copied: 0,
+            });
+        }
+        // SAFETY: the caller's promise.
+        unsafe { make_on_device(link, &mut span) }.map_or(Start::Declined, |()| Start::Done)
+    }
+
+    fn push(&mut self, access: Queued) -> Start {
+        *self.counts.entry(access.link).or_default() += 1;
+        self.queue.push_back(access);
         Start::UnderWay
     }
 
@@ -144,9 +181,14 @@ impl Accesses {
         self.held = 0;
         let mut spent = 0;
         while spent < PIECE
-            && let Some(Queued { link, ticket, rest, copied }) = self.queue.front_mut()
+            && let Some(Queued { link, ticket, rest, on_device, copied }) = self.queue.front_mut()
         {
             let (id, ticket) = (*link, *ticket);
+            if let Some(link) = links.get(id.0 as usize)
+                && let Some(span) = on_device.take()
+            {
+                return self.advance_on_device((id, link), ticket, span, sink);
+            }
             let piece = rest.as_mut().map(|rest| rest.split_off(PIECE));
             spent += piece.map_or(0, |piece| piece.len()).max(CALL);
             let mut link = links.get(id.0 as usize).filter(|link| link.end().is_none());
@@ -175,6 +217,32 @@ impl Accesses {
             }
             self.cancel(id, sink);
         }
+    }
+
+    /// The same for the oldest access, from which its span has been taken.
+    fn advance_on_device(
+        &mut self,
+        (id, link): (LinkId, &mut Link),
+        ticket: Ticket,
+        mut span: Box<DeviceSpan>,
+        sink: &mut dyn Sink,
+    ) {
+        // SAFETY: `start` was promised the memory until the report.
+        let outcome = unsafe { make_on_device(link, &mut span) };
+        if outcome.is_ok() && !span.is_empty() {
+            self.queue[0].on_device = Some(span);
+            return;
+        }
+        self.pop(id);
+        let Err(cause) = outcome else { return sink.accessed(id, ticket, Ok(())) };
+        if span.writes() {
+            let has_closed = link.regions().0.has_closed_on_device(&span);
+            let cause = if has_closed { Errno::EKEYREJECTED.into() } else { cause };
+            sink.interrupted(id, ticket, span.copied(), cause);
+        } else {
+            sink.accessed(id, ticket, Err(cause));
+        }
+        self.cancel(id, sink);
     }
 
     /// Fails all that a link has queued.
@@ -216,4 +284,16 @@ unsafe fn make(link: &mut Link, span: Span) -> Result<(), Short> {
         ..LONG => call(),
         len => channel.accesses(span.writes()).time_kernel(len, call),
     }
+}
+
+/// Has the device copy a piece. A mapping outlives its owner, so success says nothing of the peer.
+///
+/// # Safety
+/// Its local memory is valid for it.
+unsafe fn make_on_device(link: &mut Link, span: &mut DeviceSpan) -> Result<()> {
+    if link.end().is_some() || link.socket().has_hung_up() {
+        return Err(Errno::ECANCELED.into());
+    }
+    // SAFETY: the caller's promise.
+    unsafe { link.regions().0.copy_on_device(span) }
 }

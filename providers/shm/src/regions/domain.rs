@@ -6,12 +6,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use slab::Slab;
-use weft_api::{Access, Result};
+use weft_api::{Access, Placement, Result};
 use weft_connect::PeerTimeout;
 use weft_transport::{GRANT_LIMIT, Lease, RegionSegment, Registered};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::canary::Canary;
+use super::device::DeviceGrant;
 use super::process::{self, Owner};
 use super::table::{self, Entry, Listing, Writer};
 use super::visitors::Visitors;
@@ -69,16 +70,17 @@ impl Regions {
         self.owner
     }
 
-    /// A region that peers can be let at, if it has a remote right and the kernel can copy it.
+    /// A region that peers can be let at, if it has a remote right and no dma-buf stands for it.
     pub fn register(self: &Arc<Self>, memory: RegionSegment, access: Access) -> Option<Region> {
         let rights = access & (Access::REMOTE_READ | Access::REMOTE_WRITE);
-        let is_plain = memory.placement.is_host() && memory.dmabuf.is_none();
-        (self.uses_cma && is_plain && !rights.is_empty()).then(|| Region {
+        (self.uses_cma && memory.dmabuf.is_none() && !rights.is_empty()).then(|| Region {
             regions: self.clone(),
             address: memory.segment.base.expose_provenance() as u64,
             len: memory.segment.len as u64,
-            rights,
+            rights: if memory.placement.is_host() { rights } else { rights | table::ON_DEVICE },
+            placement: memory.placement,
             published: OnceLock::new(),
+            exported: OnceLock::new(),
         })
     }
 
@@ -112,8 +114,11 @@ pub struct Region {
     address: u64,
     len: u64,
     rights: Access,
+    placement: Placement,
     /// Holds nothing if the table had no room.
     published: OnceLock<Option<(Listing, Grant)>>,
+    /// For device memory, from when a peer first asks.
+    exported: OnceLock<Option<Box<DeviceGrant>>>,
 }
 
 impl Registered for Region {
@@ -127,8 +132,17 @@ impl Registered for Region {
     }
 
     fn grant(&self, room: &mut [u8; GRANT_LIMIT], _: &Lease) -> Option<usize> {
-        let (_, grant) = (*self.published.get()?)?;
-        grant.write_to_prefix(room).ok().map(|()| size_of::<Grant>())
+        let (listing, grant) = (*self.published.get()?)?;
+        let export = || {
+            let base = std::ptr::without_provenance_mut(self.address as usize);
+            let memory = weft_api::Segment { base, len: self.len as usize };
+            DeviceGrant::new(grant.key, listing, (memory, self.placement)).map(Box::new)
+        };
+        let bytes = match self.placement.is_host() {
+            true => grant.as_bytes(),
+            false => self.exported.get_or_init(export).as_ref()?.as_bytes(),
+        };
+        bytes.write_to_prefix(room).ok().map(|()| bytes.len())
     }
 }
 

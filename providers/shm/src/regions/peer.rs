@@ -5,12 +5,14 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
 use weft_api::{Access, Errno, Error, Result, Segment};
-use weft_transport::Remote;
+use weft_transport::{Remote, Transfer};
 use zerocopy::FromBytes;
 
+use super::device::{DeviceRegions, DeviceSpan};
 use super::domain::{Grant, Line, Regions};
 use super::presence::Presence;
 use super::process::Owner;
@@ -114,6 +116,7 @@ pub struct PeerRegions {
     name: Name,
     owner: Owner,
     presence: Presence,
+    devices: DeviceRegions,
     /// From before the last read that found the canary.
     canary_seen: Option<Instant>,
 }
@@ -133,6 +136,7 @@ impl PeerRegions {
             name: peer.name.clone(),
             owner: own.owner(),
             presence: Presence::new(segment, own.owner().is(peer.process)),
+            devices: DeviceRegions::new(peer.process),
             canary_seen: None,
         }))
     }
@@ -141,8 +145,40 @@ impl PeerRegions {
         self.process.is_some() && self.slot.is_open()
     }
 
+    /// Whether the key is that of a region in host memory.
     pub fn has_key(&self, key: u64) -> bool {
-        self.table.find(key).is_some()
+        self.table.find(key).is_some_and(|(_, entry)| !entry.is_on_device())
+    }
+
+    /// Whether an access had best be copied from device to device.
+    pub fn attracts_device(&mut self, key: u64, len: usize) -> bool {
+        self.devices.attracts(&self.table, key, len) && self.slot.is_open()
+    }
+
+    pub fn locate_on_device(&mut self, transfer: Transfer<'_>) -> Option<DeviceSpan> {
+        self.devices.locate(&self.table, transfer)
+    }
+
+    pub fn has_closed_on_device(&self, span: &DeviceSpan) -> bool {
+        !self.table.lists(span.piece().region)
+    }
+
+    /// Has the device copy a piece off a span's start.
+    ///
+    /// # Safety
+    /// Its local memory is valid for it.
+    pub unsafe fn copy_on_device(&mut self, span: &mut DeviceSpan) -> Result<()> {
+        let (piece, writes) = (span.piece(), span.writes());
+        let thread = self.owner.thread() | if writes { slot::UNSTOPPABLE } else { 0 };
+        let copy = || {
+            // SAFETY: the caller's promise.
+            let outcome = unsafe { span.advance() };
+            // A close does not wait for a reader that is stopped, so the memory may have been reused.
+            fence(Ordering::SeqCst);
+            (writes || self.slot.is_open() && self.table.lists(piece.region)).then_some(outcome)
+        };
+        let peer = (&self.table, &self.segment.marks, self.link);
+        self.slot.visit(peer, piece, thread, copy).flatten().ok_or(Errno::ECANCELED)?
     }
 
     /// Whether a peer that has answered every access would serve another at once.
@@ -160,7 +196,8 @@ impl PeerRegions {
             }
             Remote::Payload(_) => return None,
         };
-        let (region, entry) = self.table.find(key).filter(|_| self.is_reachable())?;
+        let (region, entry) =
+            self.table.find(key).filter(|it| self.is_reachable() && !it.1.is_on_device())?;
         let right = if writes { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
         let address = entry.locate(address, local.len, right)?;
         let span = Span { writes, local, remote: Piece { region, address, len: local.len } };

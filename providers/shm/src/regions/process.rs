@@ -1,7 +1,8 @@
 //! What the kernel tells of the thread that copies, and the wait for its piece to end.
 //!
 //! A thread stops only on its way into or out of the kernel, never within a copy. So once its piece
-//! is voided, seeing it stopped or dead is as good as seeing it leave its slot.
+//! is voided, seeing it stopped or dead is as good as seeing it leave its slot. For a piece that a
+//! device writes, only its death is.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use std::{fs, hint, io, process, thread};
 
 use weft_connect::{POLLING_STEP, PeerTimeout, Stopwatch, polling_pause};
 
+use super::slot::UNSTOPPABLE;
 use super::visitors::Visit;
 use crate::memory::Memory;
 
@@ -49,9 +51,11 @@ impl Owner {
 
 /// Whether the kernel may still be copying a voided piece.
 pub fn goes_on(visit: &Visit<impl Memory>) -> bool {
-    let (process, thread) = (visit.visitor.process, visit.visitor.slot.thread() as libc::pid_t);
+    let (process, word) = (visit.visitor.process, visit.visitor.slot.thread());
+    let thread = word as libc::pid_t;
+    let halted: &[u8] = if word & UNSTOPPABLE == 0 { b"TtZX" } else { b"ZX" };
     // If the id is that of a later piece's thread, this piece has ended anyway.
-    !visit.has_ended() && exists(process, thread) && !is_halted(process, thread)
+    !visit.has_ended() && exists(process, thread) && !is_in_state(process, thread, halted)
 }
 
 fn exists(process: libc::pid_t, thread: libc::pid_t) -> bool {
@@ -61,14 +65,14 @@ fn exists(process: libc::pid_t, thread: libc::pid_t) -> bool {
         || !matches!(io::Error::last_os_error().raw_os_error(), Some(libc::ESRCH | libc::EINVAL))
 }
 
-/// Whether a thread is known to be stopped, by a signal or a debugger, or to have died.
-fn is_halted(process: libc::pid_t, thread: libc::pid_t) -> bool {
+/// Whether a thread is known to be in one of these states of proc_pid_stat(5).
+fn is_in_state(process: libc::pid_t, thread: libc::pid_t, states: &[u8]) -> bool {
     // The `/proc` of another namespace has other processes under these numbers.
     let is_ours = |own: std::path::PathBuf| own.as_os_str() == &*process::id().to_string();
     let state = |stat: Vec<u8>| stat.rsplit(|&byte| byte == b')').next()?.get(1).copied();
     fs::read_link("/proc/self").is_ok_and(is_ours)
         && fs::read(format!("/proc/{process}/task/{thread}/stat"))
-            .is_ok_and(|stat| matches!(state(stat), Some(b'T' | b't' | b'Z' | b'X')))
+            .is_ok_and(|stat| state(stat).is_some_and(|state| states.contains(&state)))
 }
 
 /// Waits until none of these pieces goes on. A peer that outlasts the timeout is given up.

@@ -11,7 +11,7 @@
 //! |---|---|---|
 //! | 0 | Two `iovec`s: the target's canary, and the piece | both |
 //! | 32 | The serial number of the piece's region, or zero | initiator |
-//! | 40 | The id of the thread that copies | initiator |
+//! | 40 | The id of the thread that copies, and [`UNSTOPPABLE`] | initiator |
 //! | 48 | Whether the link may copy | target |
 
 #![forbid(unsafe_code)]
@@ -30,6 +30,9 @@ pub const PIECE_LEN: usize = 24;
 const REGION: usize = 32;
 const THREAD: usize = 40;
 const OPEN: usize = 48;
+
+/// Marks a piece that a device writes, which voiding and stopping its thread do not call off.
+pub const UNSTOPPABLE: u64 = 1 << 32;
 
 /// How often a piece is tried. Only a close that races with its start voids one by mistake.
 pub const TRIES: usize = 8;

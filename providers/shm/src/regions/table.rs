@@ -33,6 +33,9 @@ pub const LEN: usize = BUCKETS * BUCKET;
 /// Tells a region from all others that its domain has had. It is never zero.
 pub type Serial = u64;
 
+/// Among the rights of a region that the kernel cannot copy, and a device can.
+pub const ON_DEVICE: Access = Access::from_bits_retain(1 << 63);
+
 /// What peers know of a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -46,6 +49,10 @@ pub struct Entry {
 }
 
 impl Entry {
+    pub fn is_on_device(&self) -> bool {
+        self.rights.contains(ON_DEVICE)
+    }
+
     /// Where an access starts in the region's process, if the region allows it.
     pub fn locate(&self, address: u64, len: usize, right: Access) -> Option<u64> {
         let offset = address.checked_sub(self.base)?;

@@ -18,6 +18,8 @@ pub const ERROR_DEINITIALIZED: Status = 4;
 pub const ERROR_NO_DEVICE: Status = 100;
 pub const ERROR_INVALID_DEVICE: Status = 101;
 pub const ERROR_INVALID_CONTEXT: Status = 201;
+pub const ERROR_ALREADY_MAPPED: Status = 208;
+pub const ERROR_NOT_FOUND: Status = 500;
 pub const ERROR_NOT_READY: Status = 600;
 pub const ERROR_NOT_SUPPORTED: Status = 801;
 
@@ -26,12 +28,14 @@ pub const POINTER_SYNC_MEMOPS: c_uint = 6;
 pub const POINTER_BUFFER_ID: c_uint = 7;
 pub const POINTER_IS_MANAGED: c_uint = 8;
 pub const POINTER_DEVICE_ORDINAL: c_uint = 9;
+pub const POINTER_IS_LEGACY_IPC_CAPABLE: c_uint = 10;
 pub const POINTER_RANGE_START_ADDR: c_uint = 11;
 pub const POINTER_RANGE_SIZE: c_uint = 12;
 
 pub const MEMORYTYPE_HOST: c_uint = 1;
 pub const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const CAPTURE_MODE_RELAXED: c_uint = 2;
 pub const MEMHOSTALLOC_PORTABLE: c_uint = 1;
 pub const IPC_MEM_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
 pub const DEVICE_DMA_BUF_SUPPORTED: c_uint = 124;
@@ -53,6 +57,7 @@ pub struct Driver {
     cuCtxPopCurrent_v2: unsafe extern "C" fn(context: *mut Handle) -> Status,
     cuCtxGetFlags: unsafe extern "C" fn(flags: *mut c_uint) -> Status,
     cuCtxSetFlags: Option<unsafe extern "C" fn(flags: c_uint) -> Status>,
+    cuThreadExchangeStreamCaptureMode: unsafe extern "C" fn(mode: *mut c_uint) -> Status,
     cuPointerGetAttributes: unsafe extern "C" fn(
         count: c_uint,
         attributes: *mut c_uint,
@@ -61,6 +66,8 @@ pub struct Driver {
     ) -> Status,
     cuPointerSetAttribute:
         unsafe extern "C" fn(value: *const c_void, attribute: c_uint, address: Handle) -> Status,
+    cuMemGetAddressRange_v2:
+        unsafe extern "C" fn(base: *mut Handle, len: *mut usize, address: Handle) -> Status,
     cuMemAlloc_v2: unsafe extern "C" fn(address: *mut Handle, len: usize) -> Status,
     cuMemFree_v2: unsafe extern "C" fn(address: Handle) -> Status,
     cuMemHostAlloc: unsafe extern "C" fn(base: *mut *mut u8, len: usize, flags: c_uint) -> Status,

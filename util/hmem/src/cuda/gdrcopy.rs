@@ -1,15 +1,16 @@
 //! GDRCopy: pages of device memory mapped for the processor, which makes a short copy in a
 //! fraction of the time that a copy engine takes to start.
 
-use std::cell::Cell;
 use std::ffi::{c_int, c_ulong};
+use std::sync::Arc;
 
 use dlopen2::wrapper::WrapperApi;
 use hashbrown::HashMap;
 
-use crate::backend::{Direction, load};
+use crate::backend::{Allocation, Direction, LARGE, load};
 use crate::settings;
 use crate::shared::ReadMostly;
+use crate::sweeper::{self, Sweep};
 
 const PAGE: usize = 64 << 10;
 /// Mappings use up the device's BAR1, of which there may be only 256 MiB for all processes.
@@ -17,8 +18,6 @@ const PAGE_LIMIT: usize = 256;
 /// Writes are combined, but each read crosses the bus by itself.
 const WRITE_LIMIT: usize = 8 << 10;
 const READ_LIMIT: usize = 256;
-/// With every page taken, one in this many of a thread's misses looks for pages of freed memory.
-const SWEEP_INTERVAL: u64 = 1024;
 
 /// `gdr_mh_t`.
 #[derive(Clone, Copy)]
@@ -56,19 +55,22 @@ pub struct Windows {
 /// By allocation and page number. Small allocations share a page.
 type Pages = HashMap<(u64, usize), Page>;
 
-thread_local! {
-    static MISSES: Cell<u64> = const { Cell::new(0) };
+struct Page {
+    allocation: Allocation,
+    state: State,
 }
 
-struct Page {
-    /// An address of the allocation, by which to tell that it has been freed.
-    witness: usize,
-    /// The pin and where it is mapped, unless the driver refused.
-    mapping: Option<(Pin, usize)>,
+#[derive(Clone, Copy)]
+enum State {
+    /// It is of a large allocation, and has been used once.
+    Seen,
+    Refused,
+    /// The pin, and where it is mapped.
+    Mapped(Pin, usize),
 }
 
 impl Windows {
-    pub fn open() -> Option<Self> {
+    pub fn open() -> Option<Arc<Self>> {
         if !settings::CUDA_USE_GDRCOPY.get() {
             return None;
         }
@@ -81,7 +83,7 @@ impl Windows {
             tracing::info!("not using GDRCopy: its kernel module gdrdrv does not answer");
             return None;
         }
-        Some(Self { api, session, pages: ReadMostly::default() })
+        Some(Arc::new(Self { api, session, pages: ReadMostly::default() }))
     }
 
     /// Copies if that is short enough. `identify` gives the allocation at a device address.
@@ -89,12 +91,12 @@ impl Windows {
     /// # Safety
     /// Both ranges are valid.
     pub unsafe fn copy(
-        &self,
+        self: &Arc<Self>,
         to: usize,
         from: usize,
         len: usize,
         direction: Direction,
-        identify: impl Fn(usize) -> Option<u64>,
+        identify: impl Fn(usize) -> Option<Allocation>,
     ) -> bool {
         let address = match direction {
             Direction::ToDevice if len <= WRITE_LIMIT => to,
@@ -102,18 +104,19 @@ impl Windows {
             _ => return false,
         };
         let offset = address % PAGE;
-        let Some(id) = identify(address).filter(|_| offset + len <= PAGE) else { return false };
-        let (key, mut pages) = ((id, address / PAGE), self.pages.read());
-        if !pages.contains_key(&key) {
-            MISSES.set(MISSES.get() + 1);
-            if pages.len() >= PAGE_LIMIT && !MISSES.get().is_multiple_of(SWEEP_INTERVAL) {
-                return false;
-            }
+        let Some(allocation) = identify(address).filter(|_| offset + len <= PAGE) else {
+            return false;
+        };
+        let (key, mut pages) = ((allocation.id, address / PAGE), self.pages.read());
+        let is_due = |page: &Page| matches!(page.state, State::Seen);
+        if pages.get(&key).map_or(pages.len() < PAGE_LIMIT, is_due) {
             drop(pages);
-            self.add(key, address, identify);
+            self.add(key, allocation);
             pages = self.pages.read();
         }
-        let Some((pin, at)) = pages.get(&key).and_then(|page| page.mapping) else { return false };
+        let Some(State::Mapped(pin, at)) = pages.get(&key).map(|page| page.state) else {
+            return false;
+        };
         // SAFETY: the mapping shows the live allocation's page, and the range lies within it.
         0 == unsafe {
             match direction {
@@ -123,22 +126,33 @@ impl Windows {
         }
     }
 
-    /// Maps the page of an address if there is room, after dropping those of freed memory. Live
-    /// ones stay: a pin costs more than many copies.
-    fn add(&self, key: (u64, usize), address: usize, identify: impl Fn(usize) -> Option<u64>) {
+    /// Maps a page if there is room. Live ones stay: a pin costs more than many copies.
+    fn add(self: &Arc<Self>, key: (u64, usize), allocation: Allocation) {
         let mut pages = self.pages.write();
-        let freed = pages.extract_if(|key, page| identify(page.witness) != Some(key.0));
-        for (pin, at) in freed.filter_map(|(_, page)| page.mapping) {
-            // SAFETY: the mapping is ours, and the lock keeps copies away.
-            unsafe {
-                self.api.gdr_unmap(self.session, pin, at, PAGE);
-                self.api.gdr_unpin_buffer(self.session, pin);
+        self.drop_freed(&mut pages);
+        let map =
+            || self.map(key.1 * PAGE).map_or(State::Refused, |(pin, at)| State::Mapped(pin, at));
+        let state = match pages.get(&key).map(|page| page.state) {
+            None if pages.len() >= PAGE_LIMIT => return,
+            None if allocation.len >= LARGE => State::Seen,
+            None | Some(State::Seen) => map(),
+            Some(_) => return,
+        };
+        pages.insert(key, Page { allocation, state });
+        drop(pages);
+        sweeper::attend(self);
+    }
+
+    /// The kernel module's pins are persistent: they hold memory even after it is freed.
+    fn drop_freed(&self, pages: &mut Pages) {
+        for (_, page) in pages.extract_if(|_, page| !crate::is_live(&page.allocation)) {
+            if let State::Mapped(pin, at) = page.state {
+                // SAFETY: the mapping is ours, and the lock keeps copies away.
+                unsafe {
+                    self.api.gdr_unmap(self.session, pin, at, PAGE);
+                    self.api.gdr_unpin_buffer(self.session, pin);
+                }
             }
-        }
-        if pages.len() < PAGE_LIMIT {
-            pages
-                .entry(key)
-                .or_insert_with(|| Page { witness: address, mapping: self.map(key.1 * PAGE) });
         }
     }
 
@@ -155,5 +169,15 @@ impl Windows {
             }
         }
         Some((pin, at))
+    }
+}
+
+impl Sweep for Windows {
+    fn sweep(&self) -> bool {
+        let has_freed = self.pages.read().values().any(|page| !crate::is_live(&page.allocation));
+        if has_freed {
+            self.drop_freed(&mut self.pages.write());
+        }
+        !self.pages.read().is_empty()
     }
 }

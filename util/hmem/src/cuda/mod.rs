@@ -8,7 +8,7 @@ mod gdrcopy;
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::{Once, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 
 use rustix::process::Pid;
 use weft_api::{Errno, MemoryKind, Result};
@@ -25,7 +25,7 @@ pub struct Cuda {
     contexts: Box<[OnceLock<Result<Handle>>]>,
     /// By ordinal, whether its context was asked to make all of its copies synchronous.
     synchronous: Box<[Once]>,
-    windows: Option<Windows>,
+    windows: Option<Arc<Windows>>,
 }
 
 /// Calls a driver function, and names it if it fails.
@@ -42,6 +42,8 @@ fn check(driver: &Driver, function: &str, status: Status) -> Result<()> {
         ERROR_OUT_OF_MEMORY => Errno::ENOMEM,
         ERROR_NO_DEVICE | ERROR_INVALID_DEVICE => Errno::ENODEV,
         ERROR_NOT_SUPPORTED => Errno::EOPNOTSUPP,
+        ERROR_ALREADY_MAPPED => Errno::EALREADY,
+        ERROR_NOT_FOUND => Errno::ENOENT,
         _ => Errno::EIO,
     };
     let mut name = std::ptr::null();
@@ -89,10 +91,30 @@ impl Cuda {
         let mut context = slot.get_or_init(retain).clone()?;
         // SAFETY: the context is retained for good.
         unsafe { call!(self.driver, cuCtxPushCurrent_v2(context)) }?;
-        let outcome = work();
+        let outcome = self.outside_capture(work);
         // SAFETY: pops what was pushed above.
         unsafe { call!(self.driver, cuCtxPopCurrent_v2(&mut context)) }?;
         outcome
+    }
+
+    /// While any thread captures a stream, calls such as ours would fail and spoil its graph. They
+    /// touch no stream of the application's, so they need not be held to that.
+    fn outside_capture<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: the mode is a local.
+        let mut exchange =
+            || unsafe { call!(self.driver, cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        exchange()?;
+        let outcome = work();
+        exchange().and(outcome)
+    }
+
+    /// The start and the length of what is mapped at an address, in the current context.
+    fn mapped_range(&self, address: usize) -> Result<(usize, usize)> {
+        let (mut base, mut len) = (0, 0);
+        // SAFETY: the out parameters are locals.
+        unsafe { call!(self.driver, cuMemGetAddressRange_v2(&mut base, &mut len, address)) }?;
+        Ok((base, len))
     }
 
     /// Without this, the application's own `cudaMemcpy` may return before its data has landed.
@@ -130,9 +152,9 @@ impl Cuda {
         check(self.driver, "cuCtxSetFlags", status.ok_or_else(lacks)?)
     }
 
-    fn resident_id(&self, address: usize) -> Option<u64> {
+    fn resident(&self, address: usize) -> Option<Allocation> {
         match self.residence(address) {
-            Ok(Residence::Device(allocation)) if allocation.resident => Some(allocation.id),
+            Ok(Residence::Device(allocation)) if allocation.resident => Some(allocation),
             _ => None,
         }
     }
@@ -141,13 +163,14 @@ impl Cuda {
 impl Backend for Cuda {
     fn residence(&self, address: usize) -> Result<Residence> {
         let (mut kind, mut managed, mut synchronous, mut ordinal) = (0u32, 0u32, 0u32, 0i32);
-        let (mut id, mut base, mut len) = (0u64, 0usize, 0usize);
-        let query: [(c_uint, *mut c_void); 7] = [
+        let (mut id, mut base, mut len, mut is_plain) = (0u64, 0usize, 0usize, 0u32);
+        let query: [(c_uint, *mut c_void); 8] = [
             (POINTER_MEMORY_TYPE, (&raw mut kind).cast()),
             (POINTER_IS_MANAGED, (&raw mut managed).cast()),
             (POINTER_SYNC_MEMOPS, (&raw mut synchronous).cast()),
             (POINTER_DEVICE_ORDINAL, (&raw mut ordinal).cast()),
             (POINTER_BUFFER_ID, (&raw mut id).cast()),
+            (POINTER_IS_LEGACY_IPC_CAPABLE, (&raw mut is_plain).cast()),
             (POINTER_RANGE_START_ADDR, (&raw mut base).cast()),
             (POINTER_RANGE_SIZE, (&raw mut len).cast()),
         ];
@@ -170,11 +193,28 @@ impl Backend for Cuda {
             _ => {}
         }
         let placement = Placement { kind: MemoryKind::CUDA, device: ordinal.max(0) as u64 };
+        // For `cuMemMap` memory that range is the reservation, of which any part may be unmapped.
+        if resident && is_plain == 0 {
+            (base, len) = match self.in_context(placement.device, || self.mapped_range(address)) {
+                Err(error) if error.errno() == Errno::ENOENT => return Ok(Residence::Unknown),
+                range => range?,
+            };
+        }
         let allocation = Allocation { placement, base, len, id, resident };
         if synchronous == 0 {
             self.make_synchronous(&allocation)?;
         }
         Ok(Residence::Device(allocation))
+    }
+
+    fn is_live(&self, allocation: &Allocation) -> bool {
+        let (mut name, mut id) = (POINTER_BUFFER_ID, 0u64);
+        let mut value = (&raw mut id).cast();
+        // SAFETY: the value has its attribute's type.
+        let status = unsafe {
+            self.driver.cuPointerGetAttributes(1, &mut name, &mut value, allocation.base)
+        };
+        status == SUCCESS && id == allocation.id
     }
 
     fn allocate(&self, device: u64, len: usize) -> Result<usize> {
@@ -215,7 +255,7 @@ impl Backend for Cuda {
         len: usize,
         direction: Direction,
     ) -> bool {
-        let identify = |address| self.resident_id(address);
+        let identify = |address| self.resident(address);
         // SAFETY: the caller's.
         self.windows
             .as_ref()
@@ -231,14 +271,21 @@ impl Backend for Cuda {
         Ok(handle.0)
     }
 
-    fn import(&self, device: u64, _: Pid, handle: &IpcHandle, _: usize) -> Result<Imported> {
+    fn import(&self, device: u64, _: Pid, handle: &IpcHandle, len: usize) -> Result<Imported> {
         let (mut address, handle) = (0, IpcMemHandle(*handle));
         let flags = IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
-        // SAFETY: the out parameter is a local, and the driver checks the handle.
-        self.in_context(device, || unsafe {
-            call!(self.driver, cuIpcOpenMemHandle_v2(&mut address, handle, flags))
-        })?;
-        Ok(Imported { address, _descriptor: None })
+        self.in_context(device, || {
+            // SAFETY: the out parameter is a local, and the driver checks the handle.
+            unsafe { call!(self.driver, cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
+            // The driver maps what the handle names, whatever length the peer claims. `residence`
+            // could tell too, but would make a context on the peer's device.
+            if self.mapped_range(address).is_ok_and(|(base, all)| len <= base + all - address) {
+                return Ok(Imported { address, _descriptor: None });
+            }
+            // SAFETY: it has just been opened.
+            unsafe { call!(self.driver, cuIpcCloseMemHandle(address)) }?;
+            Err(Errno::EPROTO.because("the peer's allocation is shorter than it says"))
+        })
     }
 
     unsafe fn unimport(&self, device: u64, address: usize) -> Result<()> {

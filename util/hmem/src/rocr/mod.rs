@@ -62,6 +62,20 @@ extern "C" fn forget(base: usize, _: *mut c_void) {
     IDS.write().remove(&base);
 }
 
+/// The runtime tells neither the bounds of a `hipMemMap` nor its end. So each page counts as an
+/// allocation, and as a new one each time.
+fn mapped_page(device: usize, address: usize) -> Residence {
+    let (len, id) = (rustix::param::page_size(), NEXT_ID.fetch_add(1, Ordering::Relaxed));
+    let placement = Placement { kind: MemoryKind::ROCR, device: device as u64 };
+    Residence::Device(Allocation {
+        placement,
+        base: address - address % len,
+        len,
+        id,
+        resident: true,
+    })
+}
+
 impl Rocr {
     pub fn load() -> Result<Self> {
         let runtime: &Runtime = load("libhsa-runtime64.so.1")?;
@@ -117,6 +131,19 @@ impl Rocr {
         Ok(base)
     }
 
+    /// The first GPU that reaches what `hipMemMap` has mapped at an address.
+    fn mapped_device(&self, address: usize) -> Option<usize> {
+        // ROCm 6 counts the address after a mapping as in it. That one is even, and the next is not.
+        let address = address | 1;
+        let rights = |&gpu| {
+            let mut rights = ACCESS_NONE;
+            // SAFETY: the out parameter is a local.
+            let status = unsafe { self.runtime.hsa_amd_vmem_get_access(address, &mut rights, gpu) };
+            (status == Some(SUCCESS)).then_some(rights)
+        };
+        self.gpus.iter().map_while(rights).position(|rights| rights != ACCESS_NONE)
+    }
+
     /// The allocation's number. If the runtime will not report its end, each call gives a new one.
     fn identify(&self, info: &PointerInfo) -> u64 {
         let base = info.agent_base;
@@ -148,8 +175,11 @@ impl Backend for Rocr {
         }?;
         let owner = self.gpus.iter().position(|&gpu| gpu == info.owner);
         Ok(match (info.kind, owner) {
-            (POINTER_UNKNOWN, _) => Residence::Unknown,
+            (POINTER_UNKNOWN | POINTER_RESERVED_ADDR, _) => self
+                .mapped_device(address)
+                .map_or(Residence::Unknown, |it| mapped_page(it, address)),
             (POINTER_LOCKED, _) | (_, None) => Residence::Host,
+            (POINTER_HSA_VMEM, Some(device)) => mapped_page(device, address),
             (_, Some(device)) => Residence::Device(Allocation {
                 placement: Placement { kind: MemoryKind::ROCR, device: device as u64 },
                 base: info.agent_base,
@@ -158,6 +188,10 @@ impl Backend for Rocr {
                 resident: true,
             }),
         })
+    }
+
+    fn is_live(&self, allocation: &Allocation) -> bool {
+        IDS.read().get(&allocation.base) == Some(&allocation.id)
     }
 
     fn allocate(&self, device: u64, len: usize) -> Result<usize> {

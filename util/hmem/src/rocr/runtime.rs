@@ -34,6 +34,10 @@ pub const POOL_COARSE_GRAINED: u32 = 4;
 pub const POINTER_UNKNOWN: c_uint = 0;
 pub const POINTER_HSA: c_uint = 1;
 pub const POINTER_LOCKED: c_uint = 2;
+pub const POINTER_RESERVED_ADDR: c_uint = 5;
+pub const POINTER_HSA_VMEM: c_uint = 6;
+
+pub const ACCESS_NONE: c_uint = 0;
 
 #[derive(Default)]
 #[repr(C)]
@@ -107,6 +111,8 @@ pub struct Runtime {
         address: *mut usize,
     ) -> Status,
     hsa_amd_ipc_memory_detach: unsafe extern "C" fn(address: usize) -> Status,
+    hsa_amd_vmem_get_access:
+        Option<unsafe extern "C" fn(address: usize, rights: *mut c_uint, agent: Handle) -> Status>,
     hsa_amd_portable_export_dmabuf: Option<
         unsafe extern "C" fn(address: usize, len: usize, fd: *mut c_int, at: *mut u64) -> Status,
     >,

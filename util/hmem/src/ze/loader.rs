@@ -21,6 +21,8 @@ pub const INIT_GPU_ONLY: u32 = 1;
 pub const MEMORY_UNKNOWN: u32 = 0;
 pub const MEMORY_HOST: u32 = 1;
 pub const MEMORY_DEVICE: u32 = 2;
+pub const GROUP_COMPUTE: u32 = 1;
+pub const GROUP_COPY: u32 = 2;
 pub const QUEUE_ASYNCHRONOUS: u32 = 2;
 pub const EVENT_POOL_HOST_VISIBLE: u32 = 1;
 pub const EVENT_SCOPE_HOST: u32 = 4;
@@ -59,6 +61,7 @@ macro_rules! bodies {
 }
 
 bodies! {
+    QueueGroup = 0x6 { flags: u32, max_fill_pattern: usize, queues: u32 }
     ContextDesc = 0xd { flags: u32 }
     QueueDesc = 0xe { ordinal: u32, index: u32, flags: u32, mode: u32, priority: u32 }
     EventPoolDesc = 0x10 { flags: u32, count: u32 }
@@ -81,6 +84,11 @@ pub struct Loader {
         unsafe extern "C" fn(driver: Handle, count: *mut u32, devices: *mut Handle) -> Status,
     zeDeviceGetSubDevices:
         unsafe extern "C" fn(device: Handle, count: *mut u32, parts: *mut Handle) -> Status,
+    zeDeviceGetCommandQueueGroupProperties: unsafe extern "C" fn(
+        device: Handle,
+        count: *mut u32,
+        groups: *mut Typed<QueueGroup>,
+    ) -> Status,
     zeContextCreate: unsafe extern "C" fn(
         driver: Handle,
         desc: *const Typed<ContextDesc>,

@@ -2,17 +2,16 @@
 //!
 //! libfabric's API cannot carry the application's context, so we have one of our own for each
 //! driver. That relies on Intel's driver, which keeps one table of allocations for all contexts.
-//!
-//! Intel's IPC handle starts with a descriptor, which the importer takes with `pidfd_getfd`.
 
+mod handle;
 mod loader;
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::ptr::null_mut;
 
 use hashbrown::HashMap;
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
-use weft_api::{Errno, Error, MemoryKind, Result};
+use rustix::process::Pid;
+use weft_api::{Errno, MemoryKind, Result, Segment};
 
 use self::loader::*;
 use crate::backend::{
@@ -26,6 +25,7 @@ pub struct LevelZero {
     devices: Vec<Device>,
     dmabufs: Exports<RawFd>,
     handles: Exports<IpcHandle>,
+    lender: handle::Lender,
 }
 
 /// What was last exported at each base address, with the allocation's id. The driver owns the
@@ -85,6 +85,17 @@ fn list(get: impl Fn(*mut u32, *mut Handle) -> Result<()>) -> Result<Vec<Handle>
     Ok(handles)
 }
 
+/// A copy of a descriptor of the driver's, which is open for as long as its allocation lives.
+fn duplicate(number: RawFd) -> Result<OwnedFd> {
+    // SAFETY: the call takes no pointer, and what it opens is ours.
+    unsafe {
+        match libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 3) {
+            ..0 => Err(std::io::Error::last_os_error().into()),
+            copy => Ok(OwnedFd::from_raw_fd(copy)),
+        }
+    }
+}
+
 impl LevelZero {
     pub fn load() -> Result<Self> {
         let loader: &Loader = load("libze_loader.so.1")?;
@@ -115,6 +126,7 @@ impl LevelZero {
             devices,
             dmabufs: Exports(ReadMostly::default()),
             handles: Exports(ReadMostly::default()),
+            lender: handle::Lender::default(),
         })
     }
 
@@ -122,6 +134,23 @@ impl LevelZero {
         let missing =
             || Errno::ENODEV.because(format!("there is no Level Zero device {number:#x}"));
         self.devices.iter().find(|device| device.number == number).ok_or_else(missing)
+    }
+
+    /// A group of queues that runs no kernels, if there is one. In any other, a copy can queue behind
+    /// a kernel that waits for it.
+    fn copy_group(&self, device: Handle) -> Result<u32> {
+        let (loader, mut count) = (self.loader, 0);
+        // SAFETY: there is room for the count that is passed.
+        let mut get = |to| unsafe {
+            call!(loader, zeDeviceGetCommandQueueGroupProperties(device, &mut count, to))
+                .map(|()| count)
+        };
+        let mut groups: Vec<_> =
+            (0..get(null_mut())?).map(|_| QueueGroup::default().typed()).collect();
+        get(groups.as_mut_ptr())?;
+        let copiers = (0..).zip(groups).filter(|(_, group)| group.body.flags & GROUP_COPY != 0);
+        let best = copiers.min_by_key(|(_, group)| group.body.flags & GROUP_COMPUTE);
+        Ok(best.map_or(0, |(ordinal, _)| ordinal))
     }
 
     fn descriptor(&self, of: &Allocation) -> Result<RawFd> {
@@ -180,6 +209,19 @@ impl Backend for LevelZero {
         Ok(Residence::Unknown)
     }
 
+    fn is_live(&self, allocation: &Allocation) -> bool {
+        let mut properties = AllocProperties::default().typed();
+        // SAFETY: the structure is a local, and the device is optional.
+        let ask = |it: &Device| unsafe {
+            call!(
+                self.loader,
+                zeMemGetAllocProperties(it.context, allocation.base, &mut properties, null_mut())
+            )
+        };
+        self.device(allocation.placement.device).and_then(ask).is_ok()
+            && (properties.body.kind, properties.body.id) == (MEMORY_DEVICE, allocation.id)
+    }
+
     fn allocate(&self, device: u64, len: usize) -> Result<usize> {
         let Device { context, handle, .. } = *self.device(device)?;
         let mut export = ExportDesc { flags: EXTERNAL_DMA_BUF }.typed();
@@ -205,7 +247,8 @@ impl Backend for LevelZero {
 
     fn stream(&'static self, device: u64) -> Result<Box<dyn CopyStream>> {
         let Device { context, mut handle, .. } = *self.device(device)?;
-        let queue = QueueDesc { mode: QUEUE_ASYNCHRONOUS, ..Default::default() }.typed();
+        let ordinal = self.copy_group(handle)?;
+        let queue = QueueDesc { ordinal, mode: QUEUE_ASYNCHRONOUS, ..Default::default() }.typed();
         let pool_desc = EventPoolDesc { flags: EVENT_POOL_HOST_VISIBLE, count: 1 }.typed();
         let event_desc = EventDesc { index: 0, signal: EVENT_SCOPE_HOST, wait: 0 }.typed();
         let (loader, mut list, mut pool, mut event) = (self.loader, 0, 0, 0);
@@ -226,19 +269,13 @@ impl Backend for LevelZero {
             unsafe {
                 call!(self.loader, zeMemGetIpcHandle(context, allocation.base, &mut handle))
             }?;
-            Ok(handle.0)
+            Ok(self.lender.offer(allocation, handle.0))
         })
     }
 
-    fn import(&self, device: u64, owner: Pid, handle: &IpcHandle, _: usize) -> Result<Imported> {
-        // The rest stays as it is: it places the allocation within what the descriptor names.
-        let mut words: [RawFd; 16] = zerocopy::transmute!(*handle);
-        let descriptor = pidfd_open(owner, PidfdFlags::empty())
-            .and_then(|process| pidfd_getfd(process, words[0], PidfdGetfdFlags::empty()))
-            .map_err(|errno| Error::from(errno).during("taking a dma-buf with pidfd_getfd"))?;
-        words[0] = descriptor.as_raw_fd();
-        let (device, ours, mut address) =
-            (self.device(device)?, IpcMemHandle(zerocopy::transmute!(words)), 0);
+    fn import(&self, device: u64, owner: Pid, handle: &IpcHandle, len: usize) -> Result<Imported> {
+        let (ours, descriptor) = handle::adopt(owner, handle)?;
+        let (device, ours, mut address) = (self.device(device)?, IpcMemHandle(ours), 0);
         // SAFETY: the out parameter is a local, and the driver checks the handle.
         unsafe {
             call!(
@@ -246,7 +283,14 @@ impl Backend for LevelZero {
                 zeMemOpenIpcHandle(device.context, device.handle, ours, 0, &mut address)
             )
         }?;
-        Ok(Imported { address, _descriptor: Some(descriptor) })
+        // The driver maps what the handle names, whatever length the peer claims.
+        if let Err(error) = crate::verify(MemoryKind::ZE, Segment { base: address as *mut u8, len })
+        {
+            // SAFETY: it has just been opened.
+            unsafe { self.unimport(device.number, address) }?;
+            return Err(error);
+        }
+        Ok(Imported { address, _descriptor: descriptor })
     }
 
     unsafe fn unimport(&self, device: u64, address: usize) -> Result<()> {
@@ -256,10 +300,10 @@ impl Backend for LevelZero {
     }
 
     fn dmabuf(&self, of: &Allocation, address: usize, _: usize) -> Result<(OwnedFd, u64)> {
+        let before = || Errno::EOPNOTSUPP.because("the buffer starts before its allocation");
+        let offset = address.checked_sub(of.base).ok_or_else(before)?;
         let descriptor = self.dmabufs.get(of, || self.descriptor(of))?;
-        // SAFETY: the driver keeps the descriptor open as long as the allocation lives.
-        let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
-        Ok((descriptor.try_clone_to_owned()?, (address - of.base) as u64))
+        Ok((duplicate(descriptor)?, offset as u64))
     }
 }
 

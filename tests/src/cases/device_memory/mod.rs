@@ -1,5 +1,8 @@
 //! What only device memory has. With `--memory`, every other case uses it too.
 
+mod ipc;
+mod vendors;
+
 use std::ffi::{CStr, c_char, c_long};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -22,14 +25,14 @@ pub fn cases(options: &Options) -> Vec<Case> {
         case!(a_second_device, Rdm),
         case!(managed_memory, Rdm),
         case!(a_pointer_of_the_wrong_kind_is_named, Rdm),
+        case!(a_region_may_be_rounded_out_to_whole_pages, Rdm),
         case!(endpoint_options, Rdm),
         case!(the_applications_copies_are_used, Rdm),
         case!(a_failed_copy_fails_its_operation, Rdm),
-        case!(mappings_are_kept_until_an_address_is_reused, Rdm, only: Some("shm")),
-        case!(peer_to_peer_can_be_disabled, Rdm, only: Some("shm")),
         case!(short_copies_follow_a_reused_address, Rdm, only: Some("shm")),
         case!(a_dmabuf_shows_the_buffer, Rdm, only: Some("shm")),
     ];
+    cases.extend(ipc::cases().into_iter().chain(vendors::cases()));
     if options.words.iter().any(|word| word.contains("bandwidth")) {
         cases.push(case!(bandwidth, Rdm));
     }
@@ -64,6 +67,35 @@ fn counted(node: &Node, name: &CStr) -> Option<c_long> {
 #[track_caller]
 fn assert_count(node: &Node, name: &CStr, expected: c_long) {
     assert_eq!(counted(node, name).unwrap_or(expected), expected, "{name:?}");
+}
+
+/// Puts a stand-in in a condition that a test cannot bring about on a real driver.
+fn set(job: &Job, name: &CStr, value: c_long) {
+    let kind = job.memory().kind();
+    weft_hmem::supports(kind).unwrap();
+    let set = function::<extern "C" fn(*const c_char, c_long) -> c_long>(kind, c"stand_in_set");
+    set.unwrap_or_else(|| job.skip("the case needs a stand-in"))(name.as_ptr(), value);
+}
+
+/// Waits, without calling the library, until a stand-in's count is this.
+#[track_caller]
+fn await_count(node: &Node, name: &CStr, expected: c_long) {
+    let has_come = || counted(node, name).is_none_or(|count| count == expected).then_some(());
+    node.job.until(format_args!("count of {expected} for {name:?}"), has_come);
+}
+
+fn needs(job: &Job, kind: MemoryKind) {
+    if job.memory().kind() != kind {
+        job.skip(format_args!("the case is about {kind}"));
+    }
+}
+
+/// Passes a new payload from rank 0 to rank 1, and gives its buffer.
+fn pass_new(node: &Node, seed: usize, len: usize) -> Buffer {
+    let buffer = for_passing(node, seed, len);
+    pass(node, vec![buffer.all()]);
+    buffer.holds(seed);
+    buffer
 }
 
 fn undescribed(caps: Caps) -> Wish {
@@ -223,6 +255,18 @@ fn a_pointer_of_the_wrong_kind_is_named(job: &Job) {
     node.register(&request(&on_host, kind).with_flags(MrFlags::HMEM_HOST_ALLOC));
 }
 
+fn a_region_may_be_rounded_out_to_whole_pages(job: &Job) {
+    let node = job.open(Caps::MSG | Caps::RMA);
+    let (buffer, page) = (node.payload(1, 100_001), rustix::param::page_size());
+    let (Segment { base, len }, skew) = (buffer.all().0, buffer.address() % page);
+    let pages = Segment { base: base.wrapping_sub(skew), len: (skew + len).next_multiple_of(page) };
+    let (region, back) = (node.register(&node.request(&[pages], REMOTE)), node.buffer(len));
+    let remote = node.share(bare(pages), &region)[job.other()].at(skew, len);
+    node.done(node.to(job.other()).read(&back, &[remote]));
+    back.holds(1);
+    node.barrier();
+}
+
 fn endpoint_options(job: &Job) {
     let node = job.open(Caps::MSG);
     let (p2p, cuda) = (EndpointOption::FI_HMEM_P2P, EndpointOption::CUDA_API_PERMITTED);
@@ -317,46 +361,6 @@ fn a_failed_copy_fails_its_operation(job: &Job) {
         assert_eq!(node.failed(node.to(0).send(long)).error.errno(), Errno::EPERM);
     }
     node.end_with_losses();
-}
-
-fn mappings_are_kept_until_an_address_is_reused(job: &Job) {
-    let mut node = linked(job, Caps::MSG);
-    let receives = job.rank as c_long;
-    for round in 1..=3 {
-        let buffer = node.buffer(4 * MIB);
-        for (seed, range) in [(round, 0..4 * MIB), (round + 10, MIB + 1..3 * MIB)] {
-            if job.rank == 0 {
-                buffer.fill(range.clone(), seed);
-            }
-            pass(&node, vec![buffer.part(range.clone())]);
-            buffer.check(range, seed);
-        }
-        assert_count(&node, c"imports", receives * round as c_long);
-        assert_count(&node, c"open_imports", receives);
-        assert_count(&node, c"device_copies", receives * 2 * round as c_long);
-        node.barrier();
-    }
-    node.lingers = false;
-    if job.rank == 1 {
-        node.until("the end of the mapping", || {
-            (counted(&node, c"open_imports") < Some(1)).then_some(())
-        });
-    }
-}
-
-fn peer_to_peer_can_be_disabled(job: &Job) {
-    let by_option = linked(job, Caps::MSG);
-    if job.rank == 1 {
-        by_option.endpoint.set_option(EndpointOption::FI_HMEM_P2P, 3).unwrap();
-    } else {
-        crate::harness::process::set_env("FI_HMEM_DISABLE_P2P", " Yes ");
-    }
-    for node in [by_option, linked(job, Caps::MSG)] {
-        let buffer = for_passing(&node, 1, MIB);
-        pass(&node, vec![buffer.all()]);
-        buffer.holds(1);
-        assert_count(&node, c"imports", 0);
-    }
 }
 
 fn short_copies_follow_a_reused_address(job: &Job) {
