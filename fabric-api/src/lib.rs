@@ -11,6 +11,7 @@ pub mod settings;
 #[doc(hidden)]
 pub mod stack;
 pub mod text;
+pub mod topology;
 
 mod address;
 mod addressing;

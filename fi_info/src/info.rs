@@ -9,9 +9,10 @@ use weft::raw::{
     QueryFlags, Version,
 };
 use weft_api::settings::{self, Definition, Kind};
+use weft_api::topology::Topology;
 use weft_api::{logging, text};
 
-use crate::{names, strerror};
+use crate::{gpus, names, strerror};
 
 /// List the fabric interfaces that match a query
 #[derive(Parser)]
@@ -60,6 +61,9 @@ pub struct Options {
     /// List the providers and hooks instead, usable or not
     #[arg(short, long)]
     list: bool,
+    /// List the GPUs instead, each with the nearest network devices of those that match
+    #[arg(long, conflicts_with_all = ["list", "env", "getenv"])]
+    gpus: bool,
     /// Print every attribute
     #[arg(short, long)]
     verbose: bool,
@@ -67,7 +71,7 @@ pub struct Options {
     /// library or device that it lacks
     #[arg(long)]
     why: bool,
-    /// Print JSON: an object with "offers" and "refusals", or with --env "settings"
+    /// Print JSON: an object with "offers" and "refusals", with --env "settings", and with --gpus "gpus"
     #[arg(long)]
     json: bool,
     /// Print the versions of Weft and of the API
@@ -142,6 +146,9 @@ impl Options {
     fn describe(&self, answer: &Answer) -> String {
         let chosen = |offer: &&Info| contains(&text::info(offer), self.info.as_deref());
         let offers = answer.offers.iter().filter(chosen);
+        if self.gpus {
+            return gpus::describe(&Topology::of_host(), offers, self.json);
+        }
         if self.json {
             let offers: Vec<_> = offers.map(offer_as_json).collect();
             return format!("{:#}\n", json!({ "offers": offers, "refusals": answer.refusals }));

@@ -1,5 +1,6 @@
 //! The tools `fi_info` and `fi_strerror`, as a library so that the manual can read their options.
 
+mod gpus;
 pub mod info;
 mod names;
 pub mod strerror;

@@ -3,6 +3,7 @@
 mod builder;
 mod caps;
 mod fit;
+pub(crate) mod locality;
 mod selection;
 mod sockets;
 #[cfg(test)]
@@ -211,6 +212,10 @@ impl Registry {
         query.hints.inspect(|hints| answer.drop_layers_over_the_chosen(hints));
         if let Some(format) = settings::ADDR_FORMAT.get() {
             answer.keep_format(format);
+        }
+        // Not in what layers see: the rails of a composite must be in one order in all its peers.
+        if !query.flags.contains(CORES_ONLY) {
+            locality::rank(&mut answer.offers);
         }
         Ok(answer)
     }

@@ -10,7 +10,8 @@ use std::sync::{Mutex, PoisonError};
 
 use if_addrs::IfAddr;
 
-use crate::{Errno, Error, LinkState, Nic, PciAddress, Result};
+use crate::topology::pci_address;
+use crate::{Errno, Error, LinkState, Nic, Result};
 
 /// One address of one network interface.
 #[derive(Clone, Debug, PartialEq)]
@@ -141,15 +142,6 @@ fn mtu(name: &str) -> Option<usize> {
         (libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &raw mut request) == 0)
             .then_some(request.ifr_ifru.ifru_mtu as usize)
     }
-}
-
-fn pci_address(text: &str) -> Option<PciAddress> {
-    let [domain, bus, device, function] = text.split([':', '.']).collect::<Vec<_>>()[..] else {
-        return None;
-    };
-    let byte = |hex| u8::from_str_radix(hex, 16).ok();
-    let domain = u16::from_str_radix(domain, 16).ok()?;
-    Some(PciAddress { domain, bus: byte(bus)?, device: byte(device)?, function: byte(function)? })
 }
 
 fn nic(raw: &if_addrs::Interface) -> Nic {
