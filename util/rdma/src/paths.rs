@@ -17,11 +17,14 @@ pub(crate) struct Route(pub ud_t);
 // SAFETY: any thread may use an address handle.
 unsafe impl Send for Route {}
 
+/// A GID, a LID and a service level.
+type PeerPort = (ibv_gid, u16, u8);
+
 pub(crate) struct Paths {
     protection: Arc<ProtectionDomain>,
     dialect: Arc<dyn Dialect>,
     /// One for each peer port, however many endpoints are here or there, with its number on EFA.
-    handles: Mutex<HashMap<(ibv_gid, u16, u8), (AddressHandle, Option<u16>)>>,
+    handles: Mutex<HashMap<PeerPort, (AddressHandle, Option<u16>)>>,
     /// The newest address of each handle's number and pair, which is all that a completion names.
     senders: RwLock<HashMap<(u16, u32), Address>>,
 }

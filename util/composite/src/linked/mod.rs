@@ -10,6 +10,7 @@ mod regions;
 mod transport;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use weft_api::{Access, Addressing, DeviceCopy, Info, Result};
 use weft_transport::{Network, RegionSegment, Registered, Transport};
@@ -21,13 +22,15 @@ use transport::Linked;
 /// Joins two domains. Only endpoints of one `family` find each other locally.
 pub fn link(near: Arc<dyn Network>, far: Arc<dyn Network>, family: &str) -> Arc<dyn Network> {
     let names = LocalNames::new(family, near.addressing());
-    Arc::new(NearAndFar { near, far, names })
+    Arc::new(NearAndFar { near, far, names, avoids_runtimes: AtomicBool::new(false) })
 }
 
 struct NearAndFar {
     near: Arc<dyn Network>,
     far: Arc<dyn Network>,
     names: LocalNames,
+    /// Whether device memory is kept from the local side, which would ask its runtime about it.
+    avoids_runtimes: AtomicBool,
 }
 
 impl Network for NearAndFar {
@@ -43,7 +46,7 @@ impl Network for NearAndFar {
     }
 
     fn device_copy(&self) -> Result<Arc<dyn DeviceCopy>> {
-        self.far.device_copy()
+        self.far.device_copy().inspect(|_| self.avoids_runtimes.store(true, Relaxed))
     }
 
     unsafe fn register(
@@ -51,9 +54,9 @@ impl Network for NearAndFar {
         memory: RegionSegment,
         access: Access,
     ) -> Option<Box<dyn Registered>> {
+        let is_near = memory.placement.is_host() || !self.avoids_runtimes.load(Relaxed);
+        let sides = [is_near.then_some(&self.near), Some(&self.far)];
         // SAFETY: the caller's promise is passed on, and both are dropped with the result.
-        LinkedRegion::of(
-            [&self.near, &self.far].map(|side| unsafe { side.register(memory, access) }),
-        )
+        LinkedRegion::of(sides.map(|side| unsafe { side?.register(memory, access) }))
     }
 }
