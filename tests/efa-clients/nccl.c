@@ -194,6 +194,11 @@ CASE(nccl_rdma_stripes_a_chunk_over_the_rails)
 	write_stripes(CHUNK, true);
 }
 
+CASE(nccl_rdma_registers_whole_pages_of_an_odd_allocation)
+{
+	write_stripes(2500, false);
+}
+
 /* It sets the variable once it has probed a device, when libibverbs can no longer prepare for fork. */
 CASE(nccl_asks_for_fork_safety_after_its_first_domain)
 {
