@@ -94,8 +94,11 @@ CASE(long_double_is_the_compilers)
 		printf("rounding skipped, for lack of precision; the rest ");
 	}
 	struct pair pair = open_pair((struct wishes){ .caps = FI_ATOMIC });
-	long double real = third, step = seventh, old;
-	long double complex both = CMPLXL(third, -seventh), factor = CMPLXL(2, 4), old_both;
+	/* Static, so that the padding which is sent along is initialised. */
+	static long double real, step, old;
+	static long double complex both, factor, old_both;
+	real = third, step = seventh;
+	both = CMPLXL(third, -seventh), factor = CMPLXL(2, 4);
 	struct fid_mr *mrs[] = { expose(&pair.b, &real, sizeof real, 1),
 		expose(&pair.b, &both, sizeof both, 2) };
 

@@ -214,7 +214,7 @@ pub trait Domain: Any + Send + Sync {
     /// `into` is writable, and as long as `from`.
     #[doc(hidden)]
     unsafe fn read_own(&self, _into: (Segment, Descriptor), _from: RemoteSegment) -> Result<()> {
-        lacks("copies by the device")
+        Err(Errno::EOPNOTSUPP.because("this provider has no device that copies"))
     }
 }
 

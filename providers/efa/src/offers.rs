@@ -2,7 +2,7 @@
 
 use weft_api::{
     Access, AddressFormat, Caps, EndpointType, Errno, Info, Mode, MrMode, Progress, Protocol,
-    Query, QueryFlags, Result,
+    Query, QueryFlags, ResourceManagement, Result,
 };
 use weft_engine::Plane;
 use weft_rdma::Dialect;
@@ -85,6 +85,8 @@ pub fn below_the_engine(adapter: &Adapter, upper: &Info) -> Info {
     info.fabric.name = Some(DIRECT.to_owned());
     // Immediate data then waits for a receive, and cannot overrun the completion queue.
     info.mode = Mode::RX_CQ_DATA;
+    // A device that waited for ever for a stopped peer could not be made to give a request back.
+    info.domain.resource_mgmt = ResourceManagement::DISABLED;
     info.rx.size = info.rx.size.min(settings::RX_SIZE.given().unwrap_or(ENGINE_RECEIVES));
     info.tx.tclass = upper.tx.tclass.max(upper.domain.tclass);
     info

@@ -170,6 +170,9 @@ impl Transport for EfaTransport {
     }
 
     fn close(&mut self, link: LinkId) {
+        if self.plane.as_ref().is_some_and(|plane| plane.exposed.lends_region_on(link)) {
+            self.links.outwait_lease(link);
+        }
         self.links.close(link);
     }
 

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
 use rustix::process::{WaitOptions, wait};
 
@@ -15,6 +16,7 @@ pub fn cases(options: &Options) -> Vec<Case> {
     }
     vec![
         case!(every_rank_reaches_all, Rdm, ranks: 1),
+        case!(calls_that_cross_leave_one_link, Rdm, ranks: 1),
         case!(many_endpoints_share_a_queue, Unconnected),
         case!(many_endpoints_have_a_queue_each, Unconnected),
     ]
@@ -79,6 +81,33 @@ fn exchange(job: &Job, rank: usize, mut line: UnixStream) {
         println!("{} descriptors for {size} ranks", descriptors().len());
     }
     gather();
+}
+
+fn calls_that_cross_leave_one_link(job: &Job) {
+    let cost = |crosses: bool| {
+        let nodes = [(); 2].map(|()| job.alone(Caps::TAGGED));
+        let peers = [0, 1].map(|at| nodes[at].insert(&nodes[1 - at].address()));
+        let settle = |time| {
+            let start = Instant::now();
+            while start.elapsed() < time {
+                nodes.iter().for_each(|node| _ = node.progress());
+            }
+        };
+        let greet = |at: usize| {
+            [nodes[at].any().tag(0).recv(()), nodes[at].with(peers[at]).tag(0).send(())]
+        };
+        let (before, first) = (descriptors().len(), greet(0));
+        settle(millis(if crosses { 0 } else { 100 }));
+        let second = greet(1);
+        settle(millis(300));
+        let cost = descriptors().len().saturating_sub(before);
+        for (node, posted) in nodes.iter().zip([first, second]) {
+            node.all_done(posted);
+        }
+        cost
+    };
+    // A process that is off its core for long lets both calls through, and each is then in use.
+    job.until("crossing that costs no more", || (cost(true) <= cost(false)).then_some(()));
 }
 
 fn many_endpoints_share_a_queue(job: &Job) {

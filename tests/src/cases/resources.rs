@@ -167,6 +167,8 @@ fn what_departed_clients_leave_is_bounded(job: &Job) {
         }
         assert_eq!(job.log().matches("new peers are held back").count(), 1);
         (0..clients * EACH).for_each(|number| _ = node.any().tag(0).get(number / EACH, LEN));
+        // The service thread opens the window, now that there is room.
+        node.linger(millis(300));
         node.get(CALL, 8);
         node.hear(1);
         job.tell(1, &[]);

@@ -6,6 +6,7 @@
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{ptr, thread};
 
@@ -29,11 +30,20 @@ impl<T: Send + 'static> Errand<T> {
         let run = move || _ = sender.send(work());
         match exit::delay().filter(|_| !IS_ERRAND.get()) {
             None => run(),
-            Some(delay) => spawn(move || {
-                IS_ERRAND.set(true);
-                run();
-                drop(delay);
-            })?,
+            Some(delay) => {
+                let run = Arc::new(Mutex::new(Some(run)));
+                let take = |run: &Mutex<Option<_>>| run.lock().ok()?.take();
+                let theirs = run.clone();
+                let spawned = spawn(move || {
+                    IS_ERRAND.set(true);
+                    take(&theirs).into_iter().for_each(call);
+                    drop(delay);
+                });
+                // Work that is dropped could leave a peer's memory mapped for good.
+                if spawned.is_err() {
+                    take(&run).into_iter().for_each(call);
+                }
+            }
         }
         Ok(Self(receiver))
     }
@@ -47,6 +57,10 @@ impl<T: Send + 'static> Errand<T> {
     pub fn wait(&self) -> Option<T> {
         self.0.recv_timeout(PATIENCE).ok()
     }
+}
+
+fn call(work: impl FnOnce()) {
+    work();
 }
 
 /// Starts a thread that takes none of the application's signals.

@@ -15,6 +15,8 @@ const CAPACITY: usize = 4096;
 /// Allocated with the first cache, since a report may not allocate.
 static QUEUE: OnceLock<ArrayQueue<Range<usize>>> = OnceLock::new();
 static OVERFLOWED: AtomicBool = AtomicBool::new(false);
+/// In a forked child the queue may have a place that a thread of the parent never filled.
+static IS_FORKED: AtomicBool = AtomicBool::new(false);
 static REPORTED: AtomicU64 = AtomicU64::new(0);
 static APPLIED: AtomicU64 = AtomicU64::new(0);
 /// Held while changes are applied, so that no lookup gets ahead of one that was taken off the queue.
@@ -34,7 +36,7 @@ pub(crate) trait Audience: Send + Sync {
 /// It neither locks nor allocates, so it may be called from inside an allocator.
 pub fn invalidate(address: usize, len: usize) {
     let changed = address..address.saturating_add(len);
-    if QUEUE.get().is_some_and(|queue| queue.push(changed).is_err()) {
+    if QUEUE.get().is_some_and(|queue| IS_FORKED.load(Acquire) || queue.push(changed).is_err()) {
         OVERFLOWED.store(true, Release);
     }
     // Pairs with the first load of `apply`.
@@ -61,7 +63,15 @@ pub(crate) fn reported() -> u64 {
 }
 
 pub(crate) fn subscribe(cache: Weak<dyn Audience>) {
-    QUEUE.get_or_init(|| ArrayQueue::new(CAPACITY));
+    extern "C" fn in_child() {
+        IS_FORKED.store(true, Release);
+        OVERFLOWED.store(true, Release);
+    }
+    QUEUE.get_or_init(|| {
+        // SAFETY: the handler only stores to atomics.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        ArrayQueue::new(CAPACITY)
+    });
     let mut caches = lock(&CACHES);
     caches.retain(|cache| cache.strong_count() > 0);
     caches.push(cache);
@@ -81,7 +91,8 @@ fn apply_queue() {
     let caches = lock(&CACHES);
     let reported = reported();
     let overflowed = OVERFLOWED.swap(false, Acquire);
-    let mut changed: Vec<_> = std::iter::from_fn(|| queue.pop()).take(CAPACITY).collect();
+    let most = if IS_FORKED.load(Acquire) { 0 } else { CAPACITY };
+    let mut changed: Vec<_> = std::iter::from_fn(|| queue.pop()).take(most).collect();
     if overflowed {
         changed.clear();
         changed.push(0..usize::MAX);

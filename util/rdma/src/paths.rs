@@ -17,6 +17,9 @@ pub(crate) struct Route(pub ud_t);
 // SAFETY: any thread may use an address handle.
 unsafe impl Send for Route {}
 
+/// How many endpoints are remembered that have had one pair's number.
+const GENERATIONS: usize = 8;
+
 /// A GID, a LID and a service level.
 type PeerPort = (ibv_gid, u16, u8);
 
@@ -25,8 +28,9 @@ pub(crate) struct Paths {
     dialect: Arc<dyn Dialect>,
     /// One for each peer port, however many endpoints are here or there, with its number on EFA.
     handles: Mutex<HashMap<PeerPort, (AddressHandle, Option<u16>)>>,
-    /// The newest address of each handle's number and pair, which is all that a completion names.
-    senders: RwLock<HashMap<(u16, u32), Address>>,
+    /// The addresses of each handle's number and pair, which is all that a completion names. They
+    /// are in the order in which they were first seen, since only the newest can be alive.
+    senders: RwLock<HashMap<(u16, u32), Vec<Address>>>,
 }
 
 impl Paths {
@@ -69,7 +73,9 @@ impl Paths {
     /// What a table calls the sender of a completion.
     pub fn source(&self, table: &AddressTable, entry: &ibv_wc) -> PeerId {
         let senders = self.senders.read().unwrap_or_else(PoisonError::into_inner);
-        let number = senders.get(&(entry.slid, entry.src_qp)).and_then(|it| table.find(it));
+        let number = senders
+            .get(&(entry.slid, entry.src_qp))
+            .and_then(|all| all.iter().rev().find_map(|it| table.find(it)));
         number.map_or(PeerId::ANY, |number| table.source(number))
     }
 }
@@ -91,7 +97,11 @@ impl Addressing for Paths {
             && let (Route(route), Some(number)) = self.open(&address)?
         {
             let mut senders = self.senders.write().unwrap_or_else(PoisonError::into_inner);
-            senders.insert((number, route.remote_qpn), address.clone());
+            let known = senders.entry((number, route.remote_qpn)).or_default();
+            if !known.contains(&address) {
+                known.drain(..known.len().saturating_sub(GENERATIONS - 1));
+                known.push(address.clone());
+            }
         }
         Ok(address)
     }

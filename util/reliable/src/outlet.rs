@@ -16,7 +16,7 @@ use crate::protocol::{Outlet, Receipt, Route};
 /// The most completions in one read.
 pub const BATCH: usize = 64;
 
-/// How often a packet is posted again that the device gave back without having tried it to the end.
+/// How often a packet is posted again after its send queue was flushed.
 const REPOSTS: u8 = 64;
 
 /// What became of a packet with a receipt.
@@ -42,8 +42,6 @@ pub struct EndpointOutlet {
     addresses: Arc<dyn AddressVector>,
     /// `None` where every datagram can be injected, which saves a copy and a completion.
     queue: Option<LowerQueue>,
-    /// Routes that were released while a send used them.
-    retiring: Vec<Route>,
 }
 
 /// The sends under way, and what became of those that have ended.
@@ -54,6 +52,8 @@ struct Sends {
     /// How many of those go to each destination that has any.
     shares: HashMap<Route, usize>,
     free: usize,
+    /// Routes that were released while a send used them.
+    retiring: Vec<Route>,
     ended: VecDeque<(Receipt, Fate)>,
     of_rma: VecDeque<Completed>,
     last_error: Option<Errno>,
@@ -107,7 +107,8 @@ impl Sends {
         self.ended.extend(receipt.map(|receipt| (receipt, fate)));
     }
 
-    /// A read or a write whose region has closed stops the send queue, and flushes all in it.
+    /// A packet waits for a receiver that is not ready as long as its link lasts. And a read or a
+    /// write whose region has closed stops the send queue, and flushes all in it.
     #[cold]
     fn repost(&mut self, slot: usize, error: &Error) -> bool {
         self.log(error);
@@ -115,9 +116,15 @@ impl Sends {
         else {
             return false;
         };
-        *left -= 1;
-        [Errno::ECANCELED, Errno::ENORX].contains(&error.errno())
-            && self.slots.repost(slot, *len, PeerId(to.0)).is_ok()
+        let is_due = match error.errno() {
+            Errno::ENORX => !self.retiring.contains(to),
+            Errno::ECANCELED => {
+                *left -= 1;
+                true
+            }
+            _ => false,
+        };
+        is_due && self.slots.repost(slot, *len, PeerId(to.0)).is_ok()
     }
 
     /// Logs each kind of error once in a row.
@@ -139,8 +146,17 @@ impl EndpointOutlet {
     ) -> Self {
         let (posted, ended, of_rma) = (vec![None; slot_count], VecDeque::new(), VecDeque::new());
         let (shares, free) = (HashMap::new(), slot_count);
-        let sends = Sends { slots, posted, shares, free, ended, of_rma, last_error: None };
-        Self { sends, addresses, queue, retiring: Vec::new() }
+        let sends = Sends {
+            slots,
+            posted,
+            shares,
+            free,
+            retiring: Vec::new(),
+            ended,
+            of_rma,
+            last_error: None,
+        };
+        Self { sends, addresses, queue }
     }
 
     #[inline]
@@ -178,7 +194,7 @@ impl EndpointOutlet {
                 break;
             }
         }
-        for route in std::mem::take(&mut self.retiring) {
+        for route in std::mem::take(&mut self.sends.retiring) {
             self.release(route);
         }
     }
@@ -238,7 +254,7 @@ impl Outlet for EndpointOutlet {
 
     fn release(&mut self, route: Route) {
         if self.sends.shares.contains_key(&route) {
-            self.retiring.push(route);
+            self.sends.retiring.push(route);
         } else if let Err(error) = self.addresses.remove(PeerId(route.0)) {
             self.log(&error);
         }

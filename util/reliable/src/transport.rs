@@ -96,6 +96,11 @@ impl<D: Datagrams> ReliableTransport<D> {
         self.protocol.note_offer(link);
     }
 
+    /// Has the end of a link that is about to be closed wait until such a lease is over.
+    pub fn outwait_lease(&mut self, link: LinkId) {
+        self.protocol.outwait_lease(link);
+    }
+
     /// While a link is held its end is not reported, so the engine keeps the buffers of transfers
     /// that a device has yet to give back.
     #[inline]

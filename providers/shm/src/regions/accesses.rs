@@ -96,6 +96,10 @@ impl Accesses {
         transfer: Transfer<'_>,
     ) -> Start {
         if self.held == 0 && DeviceGrant::of(transfer.remote).is_some() {
+            // It may be a first part, and a later one that is streamed could reach another region.
+            if transfer.writes && transfer.more {
+                return Start::Declined;
+            }
             // SAFETY: the caller's promise.
             return unsafe { self.start_on_device((id, link), ticket, transfer) };
         }

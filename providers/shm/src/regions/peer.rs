@@ -173,9 +173,10 @@ impl PeerRegions {
         let copy = || {
             // SAFETY: the caller's promise.
             let outcome = unsafe { span.advance() };
-            // A close does not wait for a reader that is stopped, so the memory may have been reused.
+            // A close does not wait for a reader that is stopped, nor for ever for a writer, so the
+            // memory may have been reused.
             fence(Ordering::SeqCst);
-            (writes || self.slot.is_open() && self.table.lists(piece.region)).then_some(outcome)
+            (self.slot.is_open() && (writes || self.table.lists(piece.region))).then_some(outcome)
         };
         let peer = (&self.table, &self.segment.marks, self.link);
         self.slot.visit(peer, piece, thread, copy).flatten().ok_or(Errno::ECANCELED)?

@@ -28,7 +28,7 @@ impl Account {
     pub fn after(self, link: &Link, writes: u64) -> Self {
         let has_restarted = self.has_restarted(link);
         let earlier = if has_restarted { 0 } else { self.tally.count };
-        let count = earlier + link.sender.messages_posted() + writes;
+        let count = earlier + link.sender.messages_posted() + link.sender.carried_writes + writes;
         let incarnation = match link.peer_incarnation() {
             0 => self.tally.incarnation,
             heard => heard,
@@ -97,7 +97,10 @@ impl Ledger {
         if self.received[0].len() >= SENDERS {
             self.received = [HashMap::new(), std::mem::take(&mut self.received[0])];
         }
-        let count = claim.earlier.count.saturating_add(link.receiver.whole_messages());
+        let count = claim
+            .earlier
+            .count
+            .saturating_add(link.receiver.whole_messages() + link.receiver.carried_writes);
         let received = Received { number: claim.number, count };
         self.received[0].insert((claim.incarnation, claim.alias), received);
     }

@@ -149,8 +149,12 @@ pub fn claim_arrived(
     id: LinkId,
     claim: RouteClaim,
 ) -> Result<(), Violation> {
-    let EndpointState { links, routes, .. } = &mut *endpoint.state;
+    let EndpointState { links, routes, dismissals, .. } = &mut *endpoint.state;
     let lost = routes.claim_arrived(links, id, claim)?;
+    if let Some(spare) = routes.spare_link(links[id].address()) {
+        dismissals.add_spare(links, spare, Instant::now());
+        endpoint.resources.request_upkeep();
+    }
     if lost > 0 {
         let peer = display(endpoint.worker, links[id].name());
         let loss = format!("{lost} messages or writes from {peer} were lost when a link broke");

@@ -329,8 +329,8 @@ fn upkeep(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport, now: In
     let stages = endpoint.state.parting.is_none();
     if stages {
         endpoint.matcher().stage_waiting(now);
-        let EndpointState { links, dismissals, spool, .. } = &mut *endpoint.state;
-        dismissals.advance(links, |id| spool.has_track(id));
+        let EndpointState { links, routes, dismissals, spool, .. } = &mut *endpoint.state;
+        dismissals.advance(links, routes, |id| spool.has_track(id));
     }
     let moved = endpoint.state.has_output() && outbound::write_out(endpoint, transport);
     let dismissal = endpoint.state.dismissals.close(&mut endpoint.state.links, now);

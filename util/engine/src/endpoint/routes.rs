@@ -79,7 +79,11 @@ struct Sibling {
     earlier: Account,
     /// Whether they did, and the claim to the next route counts them.
     is_counted: bool,
-    /// Set if the peer's do.
+    /// Whether it is our call, whose requests have moved to the peer's.
+    was_overtaken: bool,
+    /// Whether another link to the peer has ended without a word that the peer stays.
+    has_outlived: bool,
+    /// Set if the peer's requests take it.
     peer_claim: Option<RouteClaim>,
     /// Until then, the peer's claims to links that have closed. Its own may turn out to be older.
     closed_claims: Vec<RouteClaim>,
@@ -212,6 +216,8 @@ impl Routes {
             is_route: false,
             earlier,
             is_counted: false,
+            was_overtaken: false,
+            has_outlived: false,
             peer_claim: None,
             closed_claims: Vec::new(),
         };
@@ -395,7 +401,7 @@ impl Routes {
         {
             links.swap(call.id, id);
             self.table.replace(links[id].peer(), call.id, Some(id));
-            (call.is_route, newest.is_route) = (false, true);
+            (call.is_route, call.was_overtaken, newest.is_route) = (false, true, true);
             newest.earlier = std::mem::take(&mut call.earlier);
         }
         // If the peer has restarted, a write is what shows that its old links are dead.
@@ -404,6 +410,19 @@ impl Routes {
                 links.repay(older.id);
             }
         }
+    }
+
+    /// The newest link that the requests of the peer at that address take.
+    pub(super) fn claimed_by_peer(&self, address: &[u8]) -> Option<LinkId> {
+        self.siblings(address).iter().rev().find(|it| it.peer_claim.is_some()).map(|it| it.id)
+    }
+
+    /// Our call to that address, if the peer's has crossed it and both sides have settled on that.
+    pub(super) fn spare_link(&self, address: &[u8]) -> Option<LinkId> {
+        let siblings = self.siblings(address);
+        let is_spare = |it: &&Sibling| it.was_overtaken && !it.is_route && it.peer_claim.is_none();
+        let is_settled = siblings.iter().any(|it| it.is_route && it.peer_claim.is_some());
+        siblings.iter().find(is_spare).filter(|_| is_settled).map(|it| it.id)
     }
 
     /// A link to that peer has opened. Returns whether it has yet to hear a claim from us.
@@ -527,7 +546,11 @@ impl Routes {
         let others = self.by_address.get_mut(link.address()).expect("every link is listed");
         let place =
             others.iter().position(|sibling| sibling.id == id).expect("every link is listed");
-        let Sibling { is_route, peer_claim, earlier, is_counted, .. } = others.remove(place);
+        let Sibling { is_route, peer_claim, earlier, is_counted, has_outlived, .. } =
+            others.remove(place);
+        // The goodbye on a spare link may be read after the end of the link that was in use.
+        let peer_stays = link.peer_stays() && !(has_outlived && peer_claim.is_none());
+        others.iter_mut().for_each(|other| other.has_outlived |= !peer_stays);
         let was_last = others.is_empty();
         if let Some(claim) = peer_claim {
             for other in others.iter_mut().filter(|other| other.peer_claim.is_none()) {
@@ -535,9 +558,10 @@ impl Routes {
                 other.closed_claims.push(claim);
             }
         }
-        // The peer's claim to the link may have been lost too, unless it has claimed another.
-        let lost_from =
-            peer_claim.is_some() || others.iter().all(|other| other.peer_claim.is_none());
+        // The peer's claim to the link may have been lost too, unless it has claimed another or
+        // has said goodbye behind it.
+        let lost_from = peer_claim.is_some()
+            || !peer_stays && others.iter().all(|other| other.peer_claim.is_none());
         // A call that nothing waits on must not hide the peer's end.
         let mut idle_calls = Vec::new();
         if others.iter().all(|other| links[other.id].is_connecting() && !other.is_route) {
@@ -571,7 +595,7 @@ impl Routes {
         // With another link at hand, a claim costs no call.
         let needs_probe =
             needs_probe || is_route && !was_last && self.ledger.account(link.peer()).is_open;
-        let (lost_to, is_peer_gone) = (was_last || is_route, is_peer_gone && !link.peer_stays());
+        let (lost_to, is_peer_gone) = (was_last || is_route, is_peer_gone && !peer_stays);
         Ended { is_peer_gone, lost_to, lost_from, is_unsettled, needs_probe, idle_calls }
     }
 

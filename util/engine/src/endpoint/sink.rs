@@ -204,7 +204,11 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
     }
 
     fn written(&mut self, id: LinkId, len: usize, data: u32) {
-        if self.0.state.links.get(id).is_some_and(|link| link.is_open()) {
+        let EndpointState { links, routes, .. } = &mut *self.0.state;
+        if links.get(id).is_some_and(|link| link.is_open()) {
+            // The transport knows only the peer, which counts it on the link that it has claimed.
+            let claimed = routes.claimed_by_peer(links[id].address()).unwrap_or(id);
+            links[claimed].receiver.carried_writes += 1;
             self.0.target().data_arrived(id, len, data.into());
         }
     }

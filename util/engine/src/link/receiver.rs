@@ -15,6 +15,8 @@ pub struct Receiver {
     pub credits: OwedCredits,
     /// Receives that wait for the payload of a long message.
     long_receives: usize,
+    /// How many direct writes have brought their immediate data along.
+    pub carried_writes: u64,
     /// The payloads that a parting peer has handed over, by its numbers for the sends.
     handed_over: HashMap<u32, Vec<u8>>,
     handed_over_bytes: usize,
@@ -46,6 +48,7 @@ impl Receiver {
             position: Position::BetweenFrames,
             credits: OwedCredits::new(first),
             long_receives: 0,
+            carried_writes: 0,
             handed_over: HashMap::new(),
             handed_over_bytes: 0,
             leases: VecDeque::new(),

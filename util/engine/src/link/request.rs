@@ -374,6 +374,10 @@ impl Request {
         true
     }
 
+    pub fn carries_data(&self) -> bool {
+        self.carries_data
+    }
+
     pub(super) fn note_data_carried(&mut self) {
         self.carries_data = true;
     }

@@ -31,6 +31,8 @@ use crate::memory::{Outflow, Pool};
 use crate::wire::{Head, Violation};
 
 pub struct Sender {
+    /// How many direct writes have succeeded that took their immediate data along.
+    pub carried_writes: u64,
     credits: Credits,
     /// Whether the peer withholds byte credits.
     peer_is_full: bool,
@@ -132,6 +134,7 @@ impl Sender {
             is_unheard: first != Credits::WINDOW,
             held_since: None,
             has_warned: false,
+            carried_writes: 0,
             is_parting: false,
             orders,
             probing: Probing::default(),

@@ -285,6 +285,7 @@ impl Initiator<'_> {
                 }
                 request.take_stream();
             } else if !request.leave_notice() {
+                self.links[id].sender.carried_writes += u64::from(request.carries_data());
                 let Awaited { report, len, .. } = self.links.retire(id, request, self.pool);
                 report.succeed(self.resources, len);
                 continue;

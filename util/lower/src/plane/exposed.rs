@@ -117,6 +117,11 @@ impl Exposed {
         Some(Way { key: registration.key(), opening: Opening::Registration(registration), within })
     }
 
+    /// Whether a payload is offered on a link by a key that only its region's closing takes back.
+    pub fn lends_region_on(&self, link: LinkId) -> bool {
+        self.payloads.values().any(|(other, _, it)| *other == link && matches!(it, Opening::Region))
+    }
+
     /// Withdraws a payload.
     pub fn revoke(&mut self, ticket: Ticket) {
         self.payloads.remove(&ticket);

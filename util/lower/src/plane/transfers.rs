@@ -507,7 +507,9 @@ impl Transfers {
 
     #[cold]
     fn note_failure(&mut self, number: usize, error: Error) {
-        let is_refusal = matches!(error.errno(), Errno::EACCES | Errno::EKEYREJECTED);
+        // The last is for immediate data that has found no receive.
+        let is_refusal =
+            matches!(error.errno(), Errno::EACCES | Errno::EKEYREJECTED | Errno::ENORX);
         let job = &mut self.jobs[number];
         match self.in_flight.fallout {
             Fallout::None => job.is_refused |= is_refusal,

@@ -79,6 +79,10 @@ impl Protocol {
         Some(is_held)
     }
 
+    pub fn outwait_lease(&mut self, id: LinkId) {
+        self.links.get_mut(id.0 as usize).into_iter().for_each(Link::outwait_lease);
+    }
+
     pub fn note_offer(&mut self, id: LinkId) {
         if let Some(lease) = self.links.get_mut(id.0 as usize).and_then(Link::lease) {
             lease.note_offer();

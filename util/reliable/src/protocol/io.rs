@@ -18,7 +18,7 @@ pub enum Delivery {
     /// Nothing: datagrams may be lost, doubled and reordered.
     Lossy,
     /// Each datagram arrives, in any order, or its send fails, and it says which. It waits for a
-    /// receiver that is not ready, and controls congestion itself.
+    /// receiver that is not ready until the route is released, and controls congestion itself.
     Unordered,
 }
 

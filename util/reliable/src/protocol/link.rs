@@ -415,10 +415,15 @@ impl Link {
         }
     }
 
+    /// Keeps its end from being reported while the peer may trust what it reads here.
+    pub fn outwait_lease(&mut self) {
+        self.linger = self.lease().and_then(|lease| lease.promised_until()).or(self.linger);
+    }
+
     /// Ends it without the peer's knowing, unless the reset gets through.
     pub fn abandon(&mut self, io: &mut Io<'_>, cause: Error) {
         if !self.has_ended() {
-            self.linger = self.lease().and_then(|lease| lease.promised_until());
+            self.outwait_lease();
             self.sequence().into_iter().for_each(Sequence::doubt);
             self.send_reset(io);
             self.end(cause);
@@ -562,7 +567,9 @@ impl Link {
         }
         let due = self.probe_due()?;
         match &self.phase {
-            Phase::Open(flow) => Some(due.min(flow.deadline().unwrap_or(Nanos::MAX))),
+            Phase::Open(flow) => {
+                [Some(due), flow.deadline(), self.linger].into_iter().flatten().min()
+            }
             _ => Some(due),
         }
     }
@@ -579,7 +586,8 @@ impl Link {
     /// Delivers, sends and reports what is due.
     #[inline]
     pub fn serve(&mut self, io: &mut Io<'_>, config: &Config, sink: &mut dyn Sink) -> Served {
-        if self.view == EngineView::Closing && !self.is_held {
+        self.linger.take_if(|until| *until <= io.now);
+        if self.view == EngineView::Closing && !self.is_held && self.linger.is_none() {
             self.report_end(config, closed_here(), sink);
         }
         let (id, in_use) = (self.id(), self.view == EngineView::InUse);
@@ -603,7 +611,6 @@ impl Link {
         }
         let made_room = self.is_blocked && matches!(&self.phase, Phase::Open(it) if it.has_room());
         self.is_blocked &= !made_room;
-        self.linger.take_if(|until| *until <= io.now);
         let is_over = self.has_ended() && !has_backlog && !self.is_held && self.linger.is_none();
         if is_over
             && in_use

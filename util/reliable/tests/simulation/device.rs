@@ -102,6 +102,19 @@ fn a_lease_counts_from_when_it_was_asked_for() {
 }
 
 #[test]
+fn a_close_can_outwait_the_lease() {
+    let net = calm();
+    let (mut a, _b) = linked(&net);
+    a.transport.note_offer(LINK);
+    a.transport.outwait_lease(LINK);
+    a.transport.close(LINK);
+    wait(&net, &mut [&mut a], 4 * SECOND);
+    assert_eq!(ending(&a).0, None);
+    wait(&net, &mut [&mut a], 2 * SECOND);
+    assert!(ending(&a).0.is_some());
+}
+
+#[test]
 fn a_sender_that_gives_up_unheard_outwaits_the_lease() {
     let net = calm();
     let (mut a, mut b) = linked(&net);
