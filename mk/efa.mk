@@ -59,7 +59,7 @@ skip-efa:
 	@echo "skipped: efa, since there is neither $(RDMA_CORE) nor micromamba"
 
 test-efa-all:
-	$(MAKE) test-efa PROFILE=quick EFA_CHECKS="suite older hmem ranks device work"
+	$(MAKE) test-efa PROFILE=quick EFA_CHECKS="suite older scarce hmem ranks device work"
 
 test-efa-libfabric: $(EFA)/exchange
 	@mk/need libfabric-bin

@@ -1,5 +1,7 @@
 //! Discovery: the engine, the bare device and datagrams, for each adapter.
 
+use std::sync::Arc;
+
 use weft_api::{
     Access, AddressFormat, Caps, EndpointType, Errno, Info, Mode, MrMode, Progress, Protocol,
     Query, QueryFlags, ResourceManagement, Result,
@@ -38,9 +40,13 @@ pub fn all(query: &Query<'_>) -> Result<Vec<Info>> {
     let reliable = adapters.iter().map(|adapter| reliable(adapter, query)).collect();
     let reliable = weft_engine::with_device_memory(reliable, query)?;
     let direct = adapters.iter().map(|adapter| direct(adapter, query)).collect();
-    // Hints that the bare device fits get it first, since it is the faster.
+    // The bare device is the faster, but a program that sends long messages would fail on it. Those
+    // that move device memory are written for libfabric's order.
+    let has_short_messages =
+        |it: &Arc<Adapter>| (1..=it.limits().message).contains(&hints.endpoint.max_msg_size);
+    let prefers_direct = hints.caps.contains(Caps::HMEM) || adapters.iter().all(has_short_messages);
     let mut offers: Vec<Info> =
-        if query.hints.is_some() { [direct, reliable] } else { [reliable, direct] }.concat();
+        if prefers_direct { [direct, reliable] } else { [reliable, direct] }.concat();
     offers.extend(adapters.iter().map(|adapter| datagrams(adapter, hints)));
     offers.iter_mut().for_each(|offer| offer.dest_addr.clone_from(&hints.dest_addr));
     Ok(offers)

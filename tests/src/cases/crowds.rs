@@ -90,7 +90,7 @@ fn calls_that_cross_leave_one_link(job: &Job) {
         let settle = |time| {
             let start = Instant::now();
             while start.elapsed() < time {
-                nodes.iter().for_each(|node| _ = node.progress());
+                nodes.iter().for_each(|node| node.progress());
             }
         };
         let greet = |at: usize| {

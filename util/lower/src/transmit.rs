@@ -100,10 +100,9 @@ impl TransmitSlots {
         self.post(slot, len, to, flags).map(|()| slot).inspect_err(|_| self.release(slot))
     }
 
-    /// Sends again what the slot held that has just completed.
-    pub fn repost(&mut self, slot: usize, len: usize, to: PeerId) -> Result<()> {
+    /// Claims the slot that has just completed, with what it held.
+    pub fn reclaim(&mut self, slot: usize) {
         assert_eq!(self.claim(), Some(slot), "another slot has been used meanwhile");
-        self.post(slot, len, to, Flags::empty()).inspect_err(|_| self.release(slot))
     }
 
     #[inline]

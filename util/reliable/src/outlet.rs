@@ -42,6 +42,8 @@ pub struct EndpointOutlet {
     addresses: Arc<dyn AddressVector>,
     /// `None` where every datagram can be injected, which saves a copy and a completion.
     queue: Option<LowerQueue>,
+    /// Routes that were released while a send used them.
+    retiring: Vec<Route>,
 }
 
 /// The sends under way, and what became of those that have ended.
@@ -52,8 +54,10 @@ struct Sends {
     /// How many of those go to each destination that has any.
     shares: HashMap<Route, usize>,
     free: usize,
-    /// Routes that were released while a send used them.
-    retiring: Vec<Route>,
+    /// How often each route has been given out and not released.
+    holders: HashMap<Route, usize>,
+    /// Claimed slots, whose packets are to be posted again.
+    stalled: Vec<usize>,
     ended: VecDeque<(Receipt, Fate)>,
     of_rma: VecDeque<Completed>,
     last_error: Option<Errno>,
@@ -112,19 +116,30 @@ impl Sends {
     #[cold]
     fn repost(&mut self, slot: usize, error: &Error) -> bool {
         self.log(error);
-        let Some(Posted { to, len, reposts_left: Some(left @ 1..), .. }) = &mut self.posted[slot]
-        else {
+        let Some(Posted { to, reposts_left: Some(left @ 1..), .. }) = &mut self.posted[slot] else {
             return false;
         };
         let is_due = match error.errno() {
-            Errno::ENORX => !self.retiring.contains(to),
+            Errno::ENORX => self.holders.contains_key(to),
             Errno::ECANCELED => {
                 *left -= 1;
                 true
             }
             _ => false,
         };
-        is_due && self.slots.repost(slot, *len, PeerId(to.0)).is_ok()
+        if is_due {
+            self.slots.reclaim(slot);
+            self.stalled.push(slot);
+        }
+        is_due
+    }
+
+    #[cold]
+    fn post_stalled(&mut self) {
+        self.stalled.retain(|&slot| {
+            let Posted { to, len, .. } = self.posted[slot].expect("it has kept its place");
+            self.slots.post(slot, len, PeerId(to.0), Flags::empty()).is_err()
+        });
     }
 
     /// Logs each kind of error once in a row.
@@ -151,12 +166,13 @@ impl EndpointOutlet {
             posted,
             shares,
             free,
-            retiring: Vec::new(),
+            holders: HashMap::new(),
+            stalled: Vec::new(),
             ended,
             of_rma,
             last_error: None,
         };
-        Self { sends, addresses, queue }
+        Self { sends, addresses, queue, retiring: Vec::new() }
     }
 
     #[inline]
@@ -194,8 +210,19 @@ impl EndpointOutlet {
                 break;
             }
         }
-        for route in std::mem::take(&mut self.sends.retiring) {
-            self.release(route);
+        if !self.sends.stalled.is_empty() {
+            self.sends.post_stalled();
+        }
+        for route in std::mem::take(&mut self.retiring) {
+            self.retire(route);
+        }
+    }
+
+    fn retire(&mut self, route: Route) {
+        if self.sends.shares.contains_key(&route) {
+            self.retiring.push(route);
+        } else if let Err(error) = self.addresses.remove(PeerId(route.0)) {
+            self.log(&error);
         }
     }
 
@@ -220,7 +247,9 @@ impl EndpointOutlet {
 
     /// Whether it holds something that no queue will announce any more.
     pub fn has_news(&self) -> bool {
-        !self.sends.ended.is_empty() || !self.sends.of_rma.is_empty()
+        !self.sends.ended.is_empty()
+            || !self.sends.stalled.is_empty()
+            || !self.sends.of_rma.is_empty()
     }
 
     pub fn log(&mut self, error: &Error) {
@@ -249,15 +278,17 @@ impl EndpointOutlet {
 
 impl Outlet for EndpointOutlet {
     fn route(&mut self, address: &[u8]) -> Result<Route> {
-        Ok(Route(self.addresses.insert(address, AvFlags::empty())?.0))
+        let route = Route(self.addresses.insert(address, AvFlags::empty())?.0);
+        *self.sends.holders.entry(route).or_default() += 1;
+        Ok(route)
     }
 
     fn release(&mut self, route: Route) {
-        if self.sends.shares.contains_key(&route) {
-            self.sends.retiring.push(route);
-        } else if let Err(error) = self.addresses.remove(PeerId(route.0)) {
-            self.log(&error);
-        }
+        self.sends
+            .holders
+            .entry(route)
+            .and_replace_entry_with(|_, count| (count > 1).then(|| count - 1));
+        self.retire(route);
     }
 
     fn send(&mut self, to: Route, parts: [&[u8]; 3], receipt: Option<Receipt>, more: bool) -> bool {
