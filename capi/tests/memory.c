@@ -84,6 +84,13 @@ static void fetch(struct pair *pair, enum fi_datatype type, enum fi_op op, const
 	completion(pair, &pair->a);
 }
 
+/* x87's values take ten of their bytes. The rest is sent along, and Valgrind wants it set. */
+static void clear_padding(void *values, size_t count)
+{
+	for (size_t i = 0; LDBL_MANT_DIG == 64 && i < count; i++)
+		memset((char *) values + i * sizeof(long double) + 10, 0, sizeof(long double) - 10);
+}
+
 CASE(long_double_is_the_compilers)
 {
 	/* Valgrind computes in double precision. The operands take every bit that there is. */
@@ -94,11 +101,12 @@ CASE(long_double_is_the_compilers)
 		printf("rounding skipped, for lack of precision; the rest ");
 	}
 	struct pair pair = open_pair((struct wishes){ .caps = FI_ATOMIC });
-	/* Static, so that the padding which is sent along is initialised. */
-	static long double real, step, old;
-	static long double complex both, factor, old_both;
-	real = third, step = seventh;
-	both = CMPLXL(third, -seventh), factor = CMPLXL(2, 4);
+	long double real = third, step = seventh, old;
+	long double complex both = CMPLXL(third, -seventh), factor = CMPLXL(2, 4), old_both;
+	clear_padding(&real, 1);
+	clear_padding(&step, 1);
+	clear_padding(&both, 2);
+	clear_padding(&factor, 2);
 	struct fid_mr *mrs[] = { expose(&pair.b, &real, sizeof real, 1),
 		expose(&pair.b, &both, sizeof both, 2) };
 

@@ -39,7 +39,8 @@ impl Adapter {
         let most = Limits::of_port(&port, Service::Scalable);
         let limits = Limits {
             sends: most.sends.min(attr.max_sq_wr.saturating_sub(1) as usize),
-            receives: most.receives.min(attr.max_rq_wr as usize),
+            // The driver's `max_qp_wr` is the send queue's, and each segment takes a place here.
+            receives: (attr.max_rq_wr / u32::from(attr.max_rq_sge.max(1))) as usize,
             send_segments: SEGMENT_LIMIT.min(attr.max_sq_sge.into()),
             receive_segments: SEGMENT_LIMIT.min(attr.max_rq_sge.into()),
             inline: attr.inline_buf_size.into(),
