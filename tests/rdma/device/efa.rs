@@ -141,7 +141,7 @@ fn a_silent_peer_holds_up_no_other() {
         // Only the answers may have been lost, so the writes fail and are not repeated.
         for _ in 0..2 * COUNT {
             let error = initiator.completion().unwrap_err();
-            assert!(error.to_string().contains("may have landed"), "{error}");
+            assert!(error.to_string().contains("has stopped answering"), "{error}");
         }
         assert_eq!(late.bytes(), [0; 64]);
         emulator.set("emulator/silent_pair", -1);
