@@ -124,6 +124,13 @@ static void wr_rdma_write(struct ibv_qp_ex *pair, uint32_t key, uint64_t address
 	efa_driver.wr_rdma_write(pair, key, address);
 }
 
+static void wr_rdma_write_imm(struct ibv_qp_ex *pair, uint32_t key, uint64_t address, __be32 data)
+{
+	reach(address);
+	efa_moves_payload = true;
+	efa_driver.wr_rdma_write_imm(pair, key, address, data);
+}
+
 static void wr_set_sge_list(struct ibv_qp_ex *pair, size_t count, const struct ibv_sge *list)
 {
 	reach_all(list, count);
@@ -168,6 +175,7 @@ static void count_posts(void)
 		efa_driver = *efa_pair;
 		efa_pair->wr_rdma_read = wr_rdma_read;
 		efa_pair->wr_rdma_write = wr_rdma_write;
+		efa_pair->wr_rdma_write_imm = wr_rdma_write_imm;
 		efa_pair->wr_set_sge_list = wr_set_sge_list;
 		efa_pair->wr_set_ud_addr = wr_set_ud_addr;
 	} else {
