@@ -34,12 +34,20 @@ fn landing_len(code: &[u8]) -> usize {
     if code.starts_with(&arch::LANDING) { arch::LANDING.len() } else { 0 }
 }
 
+/// Where in a function our jump goes.
+fn place_in(code: &[u8]) -> usize {
+    landing_len(code) + arch::prelude_len(&code[landing_len(code)..])
+}
+
+fn has_hook(code: &[u8]) -> bool {
+    [landing_len(code), place_in(code)].iter().any(|&at| arch::is_jump(&code[at..]))
+}
+
 /// # Safety
 /// It is a function.
 pub(super) unsafe fn is_hooked(function: NonNull<u8>) -> bool {
     // SAFETY: a function takes at least sixteen bytes with its padding.
-    let code = unsafe { function.cast::<[u8; 16]>().read() };
-    arch::is_jump(&code[landing_len(&code)..])
+    has_hook(&unsafe { function.cast::<[u8; 16]>().read() })
 }
 
 /// Makes each function jump to its replacement, or none if one of them is patched already.
@@ -57,8 +65,8 @@ pub(super) unsafe fn redirect(functions: &[(&CStr, NonNull<u8>, *const ())]) -> 
             (stub as *mut [u8; STUB]).write(arch::long_jump(replacement.addr()));
             function.cast::<[u8; 16]>().read()
         };
-        let skip = landing_len(&code);
-        if arch::is_jump(&code[skip..]) {
+        let skip = place_in(&code);
+        if has_hook(&code) {
             return Err(Errno::EBUSY.because(format!("another library has hooked {name:?}")));
         }
         let jump = arch::short_jump(entry + skip, stub, &code[skip..])
@@ -115,6 +123,12 @@ mod arch {
     pub const LANDING: [u8; 4] = [0xF3, 0x0F, 0x1E, 0xFA];
     pub const REACH: usize = 1 << 31;
 
+    /// The length of a first instruction that is shorter than a jump, and harmless to run before it:
+    /// `mov r10, rcx` or `mov r10d, ecx`. A thread may be just past it when the code changes.
+    pub fn prelude_len(code: &[u8]) -> usize {
+        if matches!(code, [0x49 | 0x41, 0x89, 0xCA, ..]) { 3 } else { 0 }
+    }
+
     /// `jmp [rip]`, then the address.
     pub fn long_jump(to: usize) -> [u8; super::STUB] {
         (0x25FF | (to as u128) << 48).to_le_bytes()
@@ -148,6 +162,11 @@ mod arch {
     /// `bti c`.
     pub const LANDING: [u8; 4] = 0xD503_245F_u32.to_le_bytes();
     pub const REACH: usize = 1 << 27;
+
+    /// Each instruction is as long as a jump.
+    pub fn prelude_len(_code: &[u8]) -> usize {
+        0
+    }
 
     /// `ldr x16, .+8`, `br x16`, then the address.
     pub fn long_jump(to: usize) -> [u8; super::STUB] {

@@ -1,81 +1,16 @@
-//! The cache under each monitor. A "registration" here is the stamp that the memory held when it
-//! was made, so a stale one shows as an old stamp, as pinned pages would.
+//! What each monitor notices, and which one is chosen.
 
 use std::ffi::c_void;
-use std::io::Write;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, Ordering::SeqCst};
-use std::time::{Duration, Instant};
-use std::{env, ptr, thread};
+use std::sync::atomic::{AtomicBool, AtomicIsize, Ordering::SeqCst};
+use std::{ptr, thread};
 
-use weft_api::{Errno, MemoryKind, Result};
-use weft_memory::{Cache, Limits, Monitor, Origin, Request, import, invalidate};
+use weft_api::Result;
+use weft_memory::{Cache, Monitor, import, invalidate};
 
-const MIB: usize = 1 << 20;
-const ROOMY: Limits = Limits { count: 20_000, bytes: usize::MAX };
-
-/// A process has one monitor, so each test runs again by itself, as an ordinary user, under each.
-fn under(monitors: &[&str], test: impl FnOnce()) {
-    if env::var_os("WEFT_TEST_CHILD").is_some() {
-        // SAFETY: plain system calls; for a user other than root the first fails, harmlessly.
-        unsafe {
-            libc::setuid(65534);
-            libc::alarm(120);
-        }
-        return test();
-    }
-    for monitor in monitors {
-        let output = Command::new(env::current_exe().unwrap())
-            .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
-            .envs([("WEFT_TEST_CHILD", "1"), ("FI_MR_CACHE_MONITOR", monitor)])
-            .output()
-            .unwrap();
-        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        assert!(output.status.success() && said.contains("1 passed"), "{monitor}: {said}");
-        said.lines().filter(|line| line.contains("skipped")).for_each(say);
-    }
-}
-
-/// The test harness would swallow what `eprintln` says.
-fn say(line: &str) {
-    _ = writeln!(std::io::stderr(), "{line}");
-}
-
-const BOTH: &[&str] = &["userfaultfd", " MemHooks "];
-
-fn map(at: usize, len: usize) -> usize {
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | if at == 0 { 0 } else { libc::MAP_FIXED };
-    // SAFETY: callers replace only their own mappings.
-    let mapped =
-        unsafe { libc::mmap(at as _, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
-    assert_ne!(mapped, libc::MAP_FAILED);
-    mapped as usize
-}
-
-fn unmap(at: usize, len: usize) {
-    // SAFETY: callers unmap only their own mappings.
-    assert_eq!(unsafe { libc::munmap(at as _, len) }, 0);
-}
-
-fn host(at: usize, len: usize) -> Request {
-    Request { range: at..at + len, rights: 1, origin: Origin::Host }
-}
-
-/// Gives the memory a new stamp, and checks that a registration sees it.
-fn stamp_and_register(cache: &Cache<u64>, at: usize, len: usize) {
-    static STAMPS: AtomicU64 = AtomicU64::new(1);
-    let stamp = STAMPS.fetch_add(1, SeqCst);
-    // SAFETY: callers own the memory.
-    unsafe { (at as *mut u64).write_volatile(stamp) };
-    assert_eq!(*cache.get(&host(at, len), || Ok(stamp)).unwrap(), stamp, "a stale registration");
-}
-
-fn is_cached<T: Default + Send + Sync + 'static>(cache: &Cache<T>, request: &Request) -> bool {
-    cache.get(request, || Err(Errno::ENOENT.into())).is_ok()
-}
+use crate::*;
 
 /// Checks that `change`, which leaves memory at the same address, ends a cached registration.
 fn notices(at: usize, len: usize, change: impl FnOnce()) {
@@ -618,107 +553,4 @@ fn an_imported_monitor_is_in_charge_until_it_is_withdrawn() {
         });
         assert_eq!((lent.watches.load(SeqCst), Arc::strong_count(&lent)), (0, 1));
     });
-}
-
-/// Keeps a lookup inside the cache until a second one is there too.
-#[derive(Default)]
-struct Meeting(AtomicU64);
-
-impl Monitor for Meeting {
-    fn watch(&self, _pages: Range<usize>) -> Result<()> {
-        Ok(())
-    }
-
-    fn unwatch(&self, _pages: Range<usize>) {}
-
-    fn doubts(&self) -> bool {
-        let start = Instant::now();
-        self.0.fetch_add(1, SeqCst);
-        while self.0.load(SeqCst) < 2 {
-            assert!(start.elapsed() < Duration::from_secs(10), "one lookup waits for the other");
-            thread::yield_now();
-        }
-        false
-    }
-
-    fn vouches_for(&self, _range: Range<usize>) -> bool {
-        true
-    }
-}
-
-#[test]
-fn two_threads_look_up_at_the_same_time() {
-    under(&[""], || {
-        let meeting = Arc::new(Meeting::default());
-        let _imported = import(meeting.clone()).unwrap();
-        let (cache, request) = (Cache::with_limits(ROOMY), host(map(0, MIB), MIB));
-        cache.get(&request, || Ok(0)).unwrap();
-        let look_up = || assert!(is_cached(&cache, &request));
-        thread::scope(|scope| (0..2).for_each(|_| _ = scope.spawn(look_up)));
-        assert_eq!((meeting.0.load(SeqCst), cache.statistics().hits), (2, 2));
-    });
-}
-
-fn device(range: Range<usize>, allocation: u64) -> Request {
-    Request { range, rights: 1, origin: Origin::Device { kind: MemoryKind::CUDA, allocation } }
-}
-
-#[test]
-fn rights_and_allocations_must_match_exactly() {
-    // The first allocation starts at 100, and the second at 99.
-    let cache = Cache::<u8>::with_devices(ROOMY, |_, at| Some(if at == 99 { 2 } else { 1 }));
-    cache.get(&Request { rights: 3, ..device(100..200, 1) }, || Ok(0)).unwrap();
-    assert!(is_cached(&cache, &Request { rights: 3, ..device(150..200, 1) }));
-    assert!(!is_cached(&cache, &Request { rights: 3, ..device(150..201, 1) }));
-    assert!(!is_cached(&cache, &device(100..200, 1)));
-    cache.get(&Request { rights: 3, ..device(99..200, 2) }, || Ok(0)).unwrap();
-    assert_eq!((cache.statistics().invalidations, cache.statistics().entries), (1, 1));
-}
-
-#[test]
-fn the_oldest_unused_go_first_under_both_limits() {
-    let cache = Cache::<u8>::with_devices(Limits { count: 3, bytes: 100 }, |_, _| Some(1));
-    let add = |range| cache.get(&device(range, 1), || Ok(0)).unwrap();
-    let held = [0..10, 10..20, 20..30, 0..10, 30..40].map(add);
-    assert_eq!(held.each_ref().map(Arc::strong_count), [3, 1, 2, 3, 2]);
-    add(100..185);
-    assert_eq!((cache.statistics().entries, cache.statistics().bytes), (2, 95));
-    assert_eq!(Arc::strong_count(&add(200..301)), 1);
-}
-
-#[test]
-fn a_registrar_may_use_the_cache_and_gets_room_when_memory_is_short() {
-    let cache = Cache::<u8>::with_devices(ROOMY, |_, _| Some(1));
-    cache.get(&device(0..10, 1), || Ok(0)).unwrap();
-    let needs_room = || match cache.statistics().entries {
-        0 => Ok(9),
-        _ => Err(Errno::ENOMEM.into()),
-    };
-    assert_eq!(*cache.get(&device(10..20, 1), needs_room).unwrap(), 9);
-}
-
-#[test]
-fn device_memory_that_is_freed_is_let_go_without_a_further_call() {
-    /// Allocation `n` lies at `100 * n`, unless it is below this.
-    static FIRST: AtomicU64 = AtomicU64::new(0);
-    let cache = Cache::<u8>::with_devices(ROOMY, |_, at| {
-        Some(at as u64 / 100).filter(|&allocation| allocation >= FIRST.load(SeqCst))
-    });
-    let add =
-        |at| Arc::downgrade(&cache.get(&device(at..at + 10, at as u64 / 100), || Ok(0)).unwrap());
-    let free = |allocation: u64, entries: &[std::sync::Weak<u8>]| {
-        let start = Instant::now();
-        FIRST.store(allocation + 1, SeqCst);
-        while entries.iter().any(|entry| entry.strong_count() > 0) {
-            assert!(start.elapsed() < Duration::from_secs(30), "it stays registered");
-            thread::sleep(Duration::from_millis(5));
-        }
-    };
-    let entries = [100, 150, 200].map(add);
-    free(1, &entries[..2]);
-    assert!(is_cached(&cache, &device(200..210, 2)));
-    free(2, &entries[2..]);
-    // By now the sweeps have stopped, and must start again.
-    thread::sleep(Duration::from_millis(250));
-    free(3, &[add(300)]);
 }
