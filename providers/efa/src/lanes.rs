@@ -40,7 +40,7 @@ impl Lanes {
     /// For a send queue of that many places.
     pub fn new(registrar: Arc<Registrar>, places: usize) -> Self {
         let reserve = places / 4;
-        let depth = (places / 4).clamp(1, DEPTH);
+        let depth = reserve.clamp(1, DEPTH);
         let pipeline = Pipeline { depth, piece: usize::MAX, is_ordered: false };
         Self { all: HashMap::new(), busy: VecDeque::new(), pipeline, reserve, registrar }
     }
@@ -69,7 +69,7 @@ impl Lanes {
         });
         let to = Destination { link, peer: PeerId(route.0) };
         // SAFETY: the caller's promise.
-        let start = unsafe { lane.transfers.start_with(to, ticket, transfer, data) };
+        let start = unsafe { lane.transfers.start(to, ticket, transfer, data) };
         if start == Start::UnderWay && !std::mem::replace(&mut lane.is_busy, true) {
             self.busy.push_back(link);
             links.hold(link, true);

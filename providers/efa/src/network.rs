@@ -77,12 +77,8 @@ impl Network for EfaNetwork {
     unsafe fn register(
         &self,
         memory: RegionSegment,
-        mut access: Access,
+        access: Access,
     ) -> Option<Box<dyn Registered>> {
-        // The kernel refuses a right that the device cannot serve.
-        if !self.adapter.rma().contains(Access::WRITE) {
-            access -= Access::REMOTE_WRITE;
-        }
         // SAFETY: the caller's promise.
         unsafe { self.registrar.as_ref()?.register(memory, access) }
     }

@@ -39,7 +39,7 @@ pub fn all(query: &Query<'_>) -> Result<Vec<Info>> {
     }
     let reliable = adapters.iter().map(|adapter| reliable(adapter, query)).collect();
     let reliable = weft_engine::with_device_memory(reliable, query)?;
-    let direct = adapters.iter().map(|adapter| direct(adapter, query)).collect();
+    let direct = adapters.iter().map(|adapter| direct(adapter, hints)).collect();
     // The bare device is the faster, but a program that sends long messages would fail on it. Those
     // that move device memory are written for libfabric's order.
     let has_short_messages =
@@ -98,9 +98,7 @@ pub fn below_the_engine(adapter: &Adapter, upper: &Info) -> Info {
     info
 }
 
-fn direct(adapter: &Adapter, query: &Query<'_>) -> Info {
-    let blank = Info::default();
-    let hints = query.hints.unwrap_or(&blank);
+fn direct(adapter: &Adapter, hints: &Info) -> Info {
     let asked = hints.caps | hints.tx.caps | hints.rx.caps;
     let mut info = bare(adapter, EndpointType::RDM, hints, "rdm");
     info.fabric.name = Some(DIRECT.to_owned());

@@ -92,7 +92,7 @@ impl Initiator {
         }
         let to = Destination { link: self.link, peer: PeerId::ANY };
         // SAFETY: the caller's promise.
-        let start = unsafe { self.transfers.start(to, ticket, transfer) };
+        let start = unsafe { self.transfers.start(to, ticket, transfer, None) };
         if !transfer.more {
             self.post();
         }

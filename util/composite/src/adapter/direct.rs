@@ -186,7 +186,7 @@ impl RemoteMemory for DirectTransfers {
             _ if is_crowded_out => Start::Declined,
             // SAFETY: the caller's promise, and a link's end waits while this `holds` it.
             (Initiator::Open(_), Some(&peer)) => unsafe {
-                self.transfers.start(Destination { link, peer }, ticket, transfer)
+                self.transfers.start(Destination { link, peer }, ticket, transfer, None)
             },
             _ => Start::Declined,
         };

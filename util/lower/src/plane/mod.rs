@@ -3,6 +3,7 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `transfers` | Queues reads and writes, cuts them into pieces, and posts those in batches |
+//! | `job` | One of those, and how a piece of it is posted |
 //! | `in_flight` | Which accesses may be on a connection together |
 //! | `sightings` | Whether a refused write is older than the closing of its region |
 //! | `source` | Chooses how the provider gets at a transfer's local memory |
@@ -16,6 +17,7 @@ mod bounce;
 mod device_copy;
 mod exposed;
 mod in_flight;
+mod job;
 mod open_keys;
 mod region;
 mod registrar;
@@ -26,5 +28,6 @@ mod transfers;
 mod wire;
 
 pub use exposed::Exposed;
+pub use job::Destination;
 pub use registrar::Registrar;
-pub use transfers::{Destination, Doubt, Pipeline, Transfers};
+pub use transfers::{Doubt, Pipeline, Transfers};

@@ -16,13 +16,13 @@ use std::{mem, ptr};
 
 use slab::Slab;
 use weft_api::{
-    Buffers, Context, Descriptor, Endpoint, Errno, Error, Flags, PeerId, Protocol, RemoteSegment,
-    Result, Rma, Segment, stack,
+    Buffers, Endpoint, Errno, Error, Flags, PeerId, Protocol, RemoteSegment, Result, Rma,
 };
 use weft_transport::{LinkId, Remote, Sink, Start, Ticket, Transfer};
 
 use super::Registrar;
 use super::in_flight::{Fallout, InFlight};
+use super::job::{Destination, Job, Kind, Sighting};
 use super::sightings::{HEAD, Sightings};
 use super::source::{Inject, Source};
 use crate::Completed;
@@ -38,15 +38,6 @@ pub struct Pipeline {
     /// Whether the endpoint keeps order and stops at its first error, as a reliable connection
     /// does. Nothing is then posted from a failure until [`Transfers::abort`].
     pub is_ordered: bool,
-}
-
-/// Where a transfer goes.
-#[derive(Clone, Copy, Debug)]
-pub struct Destination {
-    /// What its end is reported on.
-    pub link: LinkId,
-    /// The peer's number below; `PeerId::ANY` on a connection.
-    pub peer: PeerId,
 }
 
 /// A write that has failed without a refusal, and so may have landed.
@@ -68,111 +59,6 @@ impl Doubt {
     pub fn verdict(&self) -> Error {
         let cause = &self.cause;
         Errno::ECONNRESET.because(format!("a write was cut off, and may have landed: {cause}"))
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    Write,
-    Read,
-    Payload,
-}
-
-/// Whether a write's region has been seen open since the write started.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Sighting {
-    Unneeded,
-    Lacking,
-    Made,
-}
-
-struct Job {
-    to: Destination,
-    ticket: Ticket,
-    kind: Kind,
-    local: Segment,
-    source: Source,
-    remote: RemoteSegment,
-    /// The immediate data of a write in one piece.
-    data: Option<u32>,
-    /// The most bytes in a piece.
-    piece: usize,
-    /// The bytes that were posted, or never will be.
-    posted: usize,
-    /// Its pieces that have yet to take effect.
-    unsettled: usize,
-    /// Whether the provider has taken a piece, and is not known to have left the peer's memory alone.
-    may_have_landed: bool,
-    is_refused: bool,
-    sighting: Sighting,
-    /// The times of its start and of its first piece, as [`Sightings`] count them.
-    started_at: u64,
-    posted_at: u64,
-    outcome: Result<()>,
-}
-
-impl Job {
-    #[inline]
-    fn is_sighted(&self, sightings: &Sightings) -> bool {
-        match self.sighting {
-            Sighting::Lacking => {
-                sightings.has_seen((self.to.link, self.remote.key), self.started_at)
-            }
-            sighting => sighting == Sighting::Made,
-        }
-    }
-
-    /// Whether its next piece is a head.
-    #[inline]
-    fn owes_head(&self, sightings: &Sightings) -> bool {
-        self.sighting == Sighting::Lacking && self.posted == 0 && !self.is_sighted(sightings)
-    }
-
-    #[inline]
-    fn writes(&self) -> bool {
-        self.kind == Kind::Write
-    }
-
-    /// Posts the next `len` bytes.
-    ///
-    /// # Safety
-    /// The local memory and the context stay valid until the piece completes.
-    #[inline]
-    unsafe fn post(
-        &self,
-        endpoint: &dyn Endpoint,
-        len: usize,
-        context: Context,
-        flags: Flags,
-    ) -> Result<()> {
-        let address = self.remote.address + self.posted as u64;
-        let remote = &[RemoteSegment { address, len, ..self.remote }];
-        let post = |base: *mut u8, descriptors: &[Descriptor], flags| {
-            let segments = &[Segment { base: base.wrapping_add(self.posted), len }];
-            let buffers = Buffers { segments, descriptors };
-            let data = self.data.unwrap_or(0).into();
-            let rma = Rma { buffers, peer: self.to.peer, remote, data, context, flags };
-            // SAFETY: the caller's promise; the job keeps its registration and its slot.
-            unsafe {
-                stack::switched(|| {
-                    if self.kind == Kind::Write {
-                        endpoint.write(&rma)
-                    } else {
-                        endpoint.read(&rma)
-                    }
-                })
-            }
-        };
-        let base = self.local.base;
-        match &self.source {
-            Source::Unregistered => post(base, &[], flags),
-            Source::Injected => post(base, &[], flags | Flags::INJECT),
-            Source::Bounce(slot) => post(slot.base(), &[slot.descriptor()], flags),
-            Source::Cached(region) => post(base, &[region.descriptor()], flags),
-            Source::Region(loan) => loan
-                .with_descriptor(|descriptor| post(base, &[descriptor], flags))
-                .unwrap_or_else(|| Err(Errno::ECANCELED.because("the local region has closed"))),
-        }
     }
 }
 
@@ -276,27 +162,13 @@ impl Transfers {
         self.is_greeting
     }
 
-    /// Queues a transfer, which leaves with the next [`post`](Self::post). It is never `Done`.
+    /// Queues a transfer, which leaves with the next [`post`](Self::post). It is never `Done`. A write
+    /// may have immediate data if it takes one piece.
     ///
     /// # Safety
     /// The local memory stays valid for the transfer until its end is reported, or this is dropped.
     #[inline]
     pub unsafe fn start(
-        &mut self,
-        to: Destination,
-        ticket: Ticket,
-        transfer: Transfer<'_>,
-    ) -> Start {
-        // SAFETY: the caller's promise.
-        unsafe { self.start_with(to, ticket, transfer, None) }
-    }
-
-    /// The same, and a write may have immediate data if it takes one piece.
-    ///
-    /// # Safety
-    /// As for [`start`](Self::start).
-    #[inline]
-    pub unsafe fn start_with(
         &mut self,
         to: Destination,
         ticket: Ticket,
