@@ -49,7 +49,7 @@ test-efa-emulator: $(EFA)/behaviours
 	EFA_DEVICES=2 tests/efa/run $<
 	EFA_DEVICES=2 EFA_SEED=0 EFA_WITHOUT=read,interrupts tests/efa/run $<
 
-EFA_CHECKS ?= brief
+EFA_CHECKS ?= brief ranks
 
 test-efa: test-efa-emulator $(STAGE)/lib/libfabric.so.1 $(EFA)/exchange $(if $(filter hmem,$(EFA_CHECKS)),stand-ins) \
 		$(addprefix $(STAGE)/rdma/,$(filter device work,$(EFA_CHECKS)))

@@ -164,6 +164,7 @@ struct Side {
 impl Side {
     fn new(number: u8, options: u8) -> Self {
         let config = Config {
+            sender_len: 1,
             address: vec![number].into(),
             addressing: Arc::new(OpaqueAddressing { format: AddressFormat::UNSPEC, len: 1 }),
             delivery: if options & 1 == 0 { Delivery::Lossy } else { Delivery::Unordered },

@@ -105,8 +105,9 @@ impl TransmitSlots {
         assert_eq!(self.claim(), Some(slot), "another slot has been used meanwhile");
     }
 
+    /// Frees a claimed slot.
     #[inline]
-    fn release(&mut self, slot: usize) {
+    pub fn release(&mut self, slot: usize) {
         self.sends[slot] = State::Free;
         self.free.push(slot);
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use weft_api::settings::{Definition, Setting};
-use weft_api::{Addressing, Errno, Fabric, Info, Result};
+use weft_api::{AddressFormat, Addressing, Errno, Fabric, Info, Result};
 use weft_auth::Key;
 use weft_transport::{Network, Transport, TransportFabric};
 
@@ -88,8 +88,11 @@ pub fn open(
     (provider, delivery): (Provider, Delivery),
 ) -> Result<ReliableTransport<DatagramEndpoint>> {
     let key = Key::choose(&info.endpoint.auth_key)?;
+    let address = addressing.canonical(&below.address()?)?;
     let config = Config {
-        address: addressing.canonical(&below.address()?)?,
+        // An EFA address goes on with a queue key, after its GID and its pair's number.
+        sender_len: if addressing.format() == AddressFormat::EFA { 18 } else { address.len() },
+        address,
         addressing,
         delivery,
         datagram: below.longest(),

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
 use weft_api::{
     AddressVector, AvFlags, Buffers, Context, Endpoint, EndpointOption, Errno, Error, Flags,
     Message, PeerId, Result, Segment,
@@ -39,11 +40,16 @@ struct Posted {
 
 pub struct EndpointOutlet {
     sends: Sends,
-    addresses: Arc<dyn AddressVector>,
     /// `None` where every datagram can be injected, which saves a copy and a completion.
     queue: Option<LowerQueue>,
-    /// Routes that were released while a send used them.
-    retiring: Vec<Route>,
+}
+
+/// What keeps a route in the address vector.
+#[derive(Default)]
+struct Uses {
+    /// How often it has been given out and not released.
+    holders: usize,
+    sends: usize,
 }
 
 /// The sends under way, and what became of those that have ended.
@@ -51,11 +57,10 @@ struct Sends {
     slots: TransmitSlots,
     /// By slot.
     posted: Vec<Option<Posted>>,
-    /// How many of those go to each destination that has any.
-    shares: HashMap<Route, usize>,
     free: usize,
-    /// How often each route has been given out and not released.
-    holders: HashMap<Route, usize>,
+    addresses: Arc<dyn AddressVector>,
+    /// Each has one insertion in `addresses`.
+    routes: HashMap<Route, Uses>,
     /// Claimed slots, whose packets are to be posted again.
     stalled: Vec<usize>,
     ended: VecDeque<(Receipt, Fate)>,
@@ -64,21 +69,42 @@ struct Sends {
 }
 
 impl Sends {
+    fn hold(&mut self, address: &[u8]) -> Result<Route> {
+        let peer = self.addresses.insert(address, AvFlags::empty())?;
+        if self.routes.contains_key(&Route(peer.0)) {
+            self.addresses.remove(peer)?;
+        }
+        self.routes.entry(Route(peer.0)).or_default().holders += 1;
+        Ok(Route(peer.0))
+    }
+
+    /// Ends one use of a route, and with the last one the route.
+    #[inline]
+    fn end_use(&mut self, route: Route, count: impl FnOnce(&mut Uses) -> &mut usize) {
+        let Entry::Occupied(mut uses) = self.routes.entry(route) else { return };
+        *count(uses.get_mut()) -= 1;
+        if let Uses { holders: 0, sends: 0 } = uses.get() {
+            uses.remove();
+            if let Err(error) = self.addresses.remove(PeerId(route.0)) {
+                self.log(&error);
+            }
+        }
+    }
+
     /// A device may keep sends to a silent host for seconds. So no destination gets more slots than
     /// it leaves to the others.
     #[inline]
     fn has_room_for(&self, to: Route) -> bool {
-        self.shares.get(&to).copied().unwrap_or(0) < self.free
+        self.routes.get(&to).is_some_and(|uses| uses.sends < self.free)
     }
 
     #[inline]
     fn post(&mut self, posted: Posted, parts: [SharedBytes<'_>; 3], flags: Flags) -> Result<()> {
-        if !self.has_room_for(posted.to) {
-            return Err(Errno::EAGAIN.into());
-        }
+        let uses = self.routes.get_mut(&posted.to).filter(|uses| uses.sends < self.free);
+        let uses = uses.ok_or(Errno::EAGAIN)?;
         let slot = self.slots.send(&parts, PeerId(posted.to.0), flags)?;
         self.posted[slot] = Some(posted);
-        *self.shares.entry(posted.to).or_default() += 1;
+        uses.sends += 1;
         self.free -= 1;
         Ok(())
     }
@@ -94,13 +120,18 @@ impl Sends {
             Err(other) => return self.of_rma.push_back(other),
         };
         let failure = report.failure().map(|failure| &failure.error);
-        if failure.is_some_and(|error| self.repost(slot, error)) {
-            return;
+        if !failure.is_some_and(|error| self.repost(slot, error)) {
+            self.end(slot, failure);
         }
+    }
+
+    /// Takes note that a slot is free again.
+    #[inline]
+    fn end(&mut self, slot: usize, failure: Option<&Error>) {
         let Some(Posted { to, receipt, reposts_left, .. }) = self.posted[slot].take() else {
             return;
         };
-        self.shares.entry(to).and_replace_entry_with(|_, share| (share > 1).then(|| share - 1));
+        self.end_use(to, |uses| &mut uses.sends);
         self.free += 1;
         let fate = match (failure, reposts_left) {
             (None, None) => return,
@@ -120,7 +151,7 @@ impl Sends {
             return false;
         };
         let is_due = match error.errno() {
-            Errno::ENORX => self.holders.contains_key(to),
+            Errno::ENORX => self.routes[&*to].holders > 0,
             Errno::ECANCELED => {
                 *left -= 1;
                 true
@@ -136,10 +167,17 @@ impl Sends {
 
     #[cold]
     fn post_stalled(&mut self) {
-        self.stalled.retain(|&slot| {
+        for slot in std::mem::take(&mut self.stalled) {
             let Posted { to, len, .. } = self.posted[slot].expect("it has kept its place");
-            self.slots.post(slot, len, PeerId(to.0), Flags::empty()).is_err()
-        });
+            match self.slots.post(slot, len, PeerId(to.0), Flags::empty()) {
+                Ok(()) => {}
+                Err(error) if error.errno() == Errno::EAGAIN => self.stalled.push(slot),
+                Err(error) => {
+                    self.slots.release(slot);
+                    self.end(slot, Some(&error));
+                }
+            }
+        }
     }
 
     /// Logs each kind of error once in a row.
@@ -159,20 +197,18 @@ impl EndpointOutlet {
         addresses: Arc<dyn AddressVector>,
         queue: Option<LowerQueue>,
     ) -> Self {
-        let (posted, ended, of_rma) = (vec![None; slot_count], VecDeque::new(), VecDeque::new());
-        let (shares, free) = (HashMap::new(), slot_count);
         let sends = Sends {
             slots,
-            posted,
-            shares,
-            free,
-            holders: HashMap::new(),
+            posted: vec![None; slot_count],
+            free: slot_count,
+            addresses,
+            routes: HashMap::new(),
             stalled: Vec::new(),
-            ended,
-            of_rma,
+            ended: VecDeque::new(),
+            of_rma: VecDeque::new(),
             last_error: None,
         };
-        Self { sends, addresses, queue, retiring: Vec::new() }
+        Self { sends, queue }
     }
 
     #[inline]
@@ -189,7 +225,7 @@ impl EndpointOutlet {
     }
 
     pub fn addresses(&self) -> &Arc<dyn AddressVector> {
-        &self.addresses
+        &self.sends.addresses
     }
 
     pub fn queue(&self) -> Option<&LowerQueue> {
@@ -213,17 +249,6 @@ impl EndpointOutlet {
         if !self.sends.stalled.is_empty() {
             self.sends.post_stalled();
         }
-        for route in std::mem::take(&mut self.retiring) {
-            self.retire(route);
-        }
-    }
-
-    fn retire(&mut self, route: Route) {
-        if self.sends.shares.contains_key(&route) {
-            self.retiring.push(route);
-        } else if let Err(error) = self.addresses.remove(PeerId(route.0)) {
-            self.log(&error);
-        }
     }
 
     /// Takes a transmit operation that has ended in the receive queue.
@@ -238,7 +263,7 @@ impl EndpointOutlet {
 
     /// Whether the provider has given back every send.
     pub fn is_idle(&self) -> bool {
-        self.sends.shares.is_empty()
+        self.sends.free == self.sends.posted.len()
     }
 
     pub fn take_rma_completion(&mut self) -> Option<Completed> {
@@ -257,11 +282,18 @@ impl EndpointOutlet {
     }
 
     #[inline]
-    fn post(&mut self, posted: Posted, parts: [SharedBytes<'_>; 3], more: bool) -> bool {
-        if !self.sends.has_room_for(posted.to) {
+    fn post(
+        &mut self,
+        (to, parts): (Route, [SharedBytes<'_>; 3]),
+        (receipt, reposts_left): (Option<Receipt>, Option<u8>),
+        more: bool,
+    ) -> bool {
+        if !self.sends.has_room_for(to) {
             self.reap();
         }
+        let len = parts.iter().map(|part| part.len()).sum();
         let flags = if more { Flags::MORE } else { Flags::empty() };
+        let posted = Posted { to, len, receipt, reposts_left };
         self.sends.post(posted, parts, flags).inspect_err(|error| self.log(error)).is_ok()
     }
 
@@ -278,23 +310,16 @@ impl EndpointOutlet {
 
 impl Outlet for EndpointOutlet {
     fn route(&mut self, address: &[u8]) -> Result<Route> {
-        let route = Route(self.addresses.insert(address, AvFlags::empty())?.0);
-        *self.sends.holders.entry(route).or_default() += 1;
-        Ok(route)
+        self.sends.hold(address)
     }
 
     fn release(&mut self, route: Route) {
-        self.sends
-            .holders
-            .entry(route)
-            .and_replace_entry_with(|_, count| (count > 1).then(|| count - 1));
-        self.retire(route);
+        self.sends.end_use(route, |uses| &mut uses.holders);
     }
 
     fn send(&mut self, to: Route, parts: [&[u8]; 3], receipt: Option<Receipt>, more: bool) -> bool {
         if self.queue.is_some() {
-            let posted = Posted { to, len: 0, receipt, reposts_left: None };
-            return self.post(posted, parts.map(SharedBytes::from), more);
+            return self.post((to, parts.map(SharedBytes::from)), (receipt, None), more);
         }
         let flags = if more { Flags::MORE } else { Flags::empty() };
         self.inject(to, parts, flags).inspect_err(|error| self.log(error)).is_ok()
@@ -307,12 +332,7 @@ impl Outlet for EndpointOutlet {
         receipt: Receipt,
         more: bool,
     ) -> bool {
-        let len = parts.iter().map(|part| part.len()).sum();
-        self.post(
-            Posted { to, len, receipt: Some(receipt), reposts_left: Some(REPOSTS) },
-            parts,
-            more,
-        )
+        self.post((to, parts), (Some(receipt), Some(REPOSTS)), more)
     }
 
     /// A read of the queue posts what was held back, at the latest one that finds nothing.

@@ -77,7 +77,8 @@ pub trait Sink {
         self.accessed(link, ticket, Err(cause));
     }
 
-    /// A peer's write has landed, which was started with this data. It comes as bytes do, from `progress`.
+    /// A peer's write has landed, which was started with this data. It comes as bytes do, from
+    /// `progress`, on any link to that peer.
     #[doc(hidden)]
     fn written(&mut self, _link: LinkId, _len: usize, _data: u32) {}
 

@@ -3,8 +3,7 @@
 use std::time::Instant;
 
 use weft_api::{
-    AddressFormat, Completion, Errno, Error, Event, EventFailure, Failure, Flags, PeerId, Result,
-    settings,
+    Completion, Errno, Error, Event, EventFailure, Failure, Flags, PeerId, Result, settings,
 };
 use weft_domain::AddressChange;
 use weft_transport::{LinkId, Transport};
@@ -152,9 +151,7 @@ pub fn claim_arrived(
 ) -> Result<(), Violation> {
     let EndpointState { links, routes, dismissals, .. } = &mut *endpoint.state;
     let lost = routes.claim_arrived(links, id, claim)?;
-    // On EFA a link holds no descriptor, and a write's immediate data may be reported on either.
-    let keeps_spares = endpoint.worker.addressing.format() == AddressFormat::EFA;
-    if let Some(spare) = routes.spare_link(links[id].address()).filter(|_| !keeps_spares) {
+    if let Some(spare) = routes.spare_link(links[id].address()) {
         dismissals.add_spare(links, spare, Instant::now());
         endpoint.resources.request_upkeep();
     }

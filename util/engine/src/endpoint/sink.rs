@@ -205,12 +205,12 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
 
     fn written(&mut self, id: LinkId, len: usize, data: u32) {
         let EndpointState { links, routes, .. } = &mut *self.0.state;
-        if links.get(id).is_some_and(|link| link.is_open()) {
-            // The transport knows only the peer, which counts it on the link that it has claimed.
-            let claimed = routes.claimed_by_peer(links[id].address()).unwrap_or(id);
-            links[claimed].receiver.carried_writes += 1;
-            self.0.target().data_arrived(id, len, data.into());
-        }
+        // The link may be about to close. It only says who the peer is, which counts the write on
+        // the link that it has claimed.
+        let Some(link) = links.get(id).filter(|link| link.has_opened()) else { return };
+        let claimed = routes.claimed_by_peer(link.address()).unwrap_or(id);
+        links[claimed].receiver.carried_writes += 1;
+        self.0.target().data_arrived(id, len, data.into());
     }
 
     fn interrupted(&mut self, id: LinkId, ticket: Ticket, stored: usize, cause: Error) {

@@ -143,9 +143,13 @@ impl Protocol {
     }
 
     pub fn close(&mut self, id: LinkId) {
-        if let Some(link) = self.links.get_mut(id.0 as usize) {
-            link.close();
-            self.links.enqueue(id.0 as usize);
+        let Some(link) = self.links.get_mut(id.0 as usize) else { return };
+        let (route, writes) = (link.route(), link.close());
+        self.links.enqueue(id.0 as usize);
+        // They are the peer's, and only happened to wait on this link.
+        if let Some(heir) = self.links.reporter(route) {
+            writes.into_iter().for_each(|write| self.links[heir].on_written(write));
+            self.links.enqueue(heir);
         }
     }
 
@@ -229,7 +233,7 @@ impl Protocol {
         self.links.enqueue(index);
     }
 
-    /// Reports a peer's write on any link to it.
+    /// Reports a peer's write on any link to it. If none is left, the next one reports the loss.
     pub fn written(
         &mut self,
         io: &mut Io<'_>,
@@ -237,11 +241,8 @@ impl Protocol {
         write: (usize, u32),
         sink: &mut dyn Sink,
     ) {
-        let mut links = self.links.on_route(from).map(|(_, index)| index);
-        let Some(index) = links.find(|&index| self.links[index].is_in_use()) else {
-            return io.counts.stale += 1;
-        };
-        drop(links);
+        let index = self.links.reporter(from).or_else(|| self.namesake(from));
+        let Some(index) = index else { return io.counts.stale += 1 };
         self.links[index].on_written(write);
         if io.deliver {
             self.links[index].deliver(io.now, sink);
@@ -249,6 +250,15 @@ impl Protocol {
             self.links.enqueue(index);
         }
         self.last_traffic = io.now;
+    }
+
+    /// The link to a live peer which the device cannot tell from the address that we are calling.
+    #[cold]
+    fn namesake(&self, route: Route) -> Option<usize> {
+        let sender = |link: &Link| link.peer().get(..self.config.sender_len).map(<[u8]>::to_vec);
+        let called = sender(self.links.iter().find(|link| link.route() == route)?)?;
+        let namesakes = self.links.iter().filter(|link| sender(link).as_ref() == Some(&called));
+        namesakes.map(Link::route).find_map(|route| self.links.reporter(route))
     }
 
     /// The network says that nobody has the port to which we sent a datagram that began like this.

@@ -141,13 +141,16 @@ impl Flow {
         }
     }
 
-    /// Takes no more bytes from the peer.
-    pub fn close(&mut self) {
+    /// Takes no more bytes from the peer. Returns its writes that are not reported yet.
+    pub fn close(&mut self) -> Vec<(usize, u32)> {
         match self {
-            Self::Stream(it) => it.close(),
+            Self::Stream(it) => {
+                it.close();
+                Vec::new()
+            }
             Self::Sequence(it) => {
-                it.written.clear();
                 it.incoming.close();
+                std::mem::take(&mut it.written)
             }
         }
     }

@@ -72,6 +72,8 @@ pub struct Config {
     pub address: Address,
     /// How addresses are written.
     pub addressing: Arc<dyn Addressing>,
+    /// How many of an address's first bytes the device knows of a write's sender.
+    pub sender_len: usize,
     /// What the layer below promises.
     pub delivery: Delivery,
     /// The longest datagram that the layer below carries.

@@ -515,18 +515,23 @@ impl Link {
         news || !payload.is_empty()
     }
 
-    /// The engine has closed it. It stays until its bytes are acknowledged.
-    pub fn close(&mut self) {
-        if self.view == EngineView::InUse {
-            self.view = EngineView::Closing;
-            if let Phase::Open(flow) = &mut self.phase {
-                flow.close();
-            }
+    /// The engine has closed it. It stays until its bytes are acknowledged. Returns the peer's
+    /// writes that it has yet to report.
+    pub fn close(&mut self) -> Vec<(usize, u32)> {
+        if self.view != EngineView::InUse {
+            return Vec::new();
+        }
+        self.view = EngineView::Closing;
+        match &mut self.phase {
+            Phase::Open(flow) => flow.close(),
+            _ => Vec::new(),
         }
     }
 
-    pub fn is_in_use(&self) -> bool {
-        matches!(self.phase, Phase::Open(_)) && !self.is_ending()
+    /// Whether the engine still takes what arrives on it, as it does until it hears of the end.
+    #[inline]
+    pub fn can_deliver(&self) -> bool {
+        matches!(self.phase, Phase::Open(_)) && self.view == EngineView::InUse
     }
 
     /// Whether it has ended, or the engine has closed it.

@@ -106,6 +106,12 @@ impl Links {
         rest.map_while(move |&(other, handle, index)| (other == route).then_some((handle, index)))
     }
 
+    /// A link on which a peer's writes can be reported.
+    #[inline]
+    pub fn reporter(&self, route: Route) -> Option<usize> {
+        self.on_route(route).map(|(_, index)| index).find(|&index| self[index].can_deliver())
+    }
+
     /// Has the next advance serve a link.
     #[inline]
     pub fn enqueue(&mut self, index: usize) {

@@ -1,13 +1,13 @@
 //! Links over a device that is reliable itself.
 
 use weft_api::Errno;
-use weft_reliable::Delivery;
-use weft_transport::Transport;
+use weft_reliable::{Datagrams, Delivery};
+use weft_transport::{LinkId, Transport};
 use weft_transport_kit::Node;
 
 use crate::endings::{End, LINK, ending, wait};
 use crate::host::Setup;
-use crate::network::{DELAY, MILLISECOND, Net, SECOND, calm};
+use crate::network::{DELAY, MILLISECOND, Net, Parcel, SECOND, calm};
 
 const WINDOW: usize = 64 << 10;
 
@@ -127,4 +127,44 @@ fn a_sender_that_gives_up_unheard_outwaits_the_lease() {
     }
     wait(&net, &mut [&mut a], 2 * SECOND);
     assert_eq!(ending(&a).0, Some(Errno::EHOSTUNREACH));
+}
+
+fn write_with_data(net: &Net, (from, to): (u8, u8), data: u32) {
+    let world = &mut *net.world();
+    world.post(to, Parcel::Written { from, data });
+    let arrival = world.now + DELAY;
+    while world.now < arrival {
+        world.advance(arrival);
+    }
+}
+
+#[test]
+fn immediate_data_outlives_the_link_that_it_waited_on() {
+    for closed in [0, 1] {
+        let net = calm();
+        let (mut a, mut b) = linked(&net);
+        b.connect(&[0]);
+        wait(&net, &mut [&mut a, &mut b], MILLISECOND);
+        write_with_data(&net, (1, 0), 7);
+        let now = a.transport.below().now();
+        a.transport.upkeep(now, &mut a.record);
+        a.close(LinkId(closed));
+        write_with_data(&net, (1, 0), 8);
+        a.progress();
+        assert_eq!(a.record.link(LinkId(1 - closed)).written, [(0, 7), (0, 8)]);
+    }
+}
+
+#[test]
+fn a_call_to_a_stale_address_takes_no_immediate_data_from_its_successor() {
+    let net = calm();
+    // To the device, all addresses look the same.
+    let setup = Setup { delivery: Delivery::Unordered, sender_len: 0, ..Setup::default() };
+    let [mut a, mut b] = [0, 1].map(|host| Node::new(Box::new(setup.transport(&net, host))));
+    a.connect(&[1]);
+    wait(&net, &mut [&mut a, &mut b], MILLISECOND);
+    a.connect(&[2]);
+    write_with_data(&net, (2, 0), 7);
+    a.progress();
+    assert_eq!(a.record.link(LINK).written, [(0, 7)]);
 }

@@ -18,6 +18,7 @@ use crate::network::{Net, Plug, SECOND, unused_descriptor};
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub delivery: Delivery,
+    pub sender_len: usize,
     pub datagram: usize,
     pub window: usize,
     pub eager_limit: usize,
@@ -29,6 +30,7 @@ impl Default for Setup {
     fn default() -> Self {
         Self {
             delivery: Delivery::Lossy,
+            sender_len: 1,
             datagram: 1472,
             window: 64 << 10,
             eager_limit: 128 << 10,
@@ -44,6 +46,7 @@ impl Setup {
         let config = Config {
             address: vec![number].into(),
             addressing: addressing(),
+            sender_len: self.sender_len,
             delivery: self.delivery,
             datagram: self.datagram,
             window: self.window,

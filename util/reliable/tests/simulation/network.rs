@@ -59,6 +59,10 @@ pub enum Parcel {
     },
     Sent(Receipt, Option<Errno>),
     Bounce(Receipt),
+    Written {
+        from: u8,
+        data: u32,
+    },
     Unreachable(Vec<u8>),
 }
 
@@ -275,6 +279,9 @@ impl Datagrams for Plug {
                     each(self, Arrival::Failed(*receipt, &(*errno).into()))
                 }
                 Parcel::Bounce(receipt) => each(self, Arrival::Bounced(*receipt)),
+                &Parcel::Written { from, data } => {
+                    each(self, Arrival::Written(Route(from.into()), 0, data))
+                }
                 Parcel::Unreachable(quote) => each(self, Arrival::Unreachable(quote)),
                 Parcel::Datagram { from, bytes } => {
                     each(self, Arrival::Datagram(bytes, tells_source.then_some(&[*from][..])));

@@ -26,6 +26,8 @@ pub struct LinkRecord {
     pub accessed: Vec<(Ticket, Result<()>)>,
     /// Those of them that were interrupted.
     pub interrupted: Vec<Ticket>,
+    /// The length and the immediate data of the peer's writes that were reported on it.
+    pub written: Vec<(usize, u32)>,
     /// The last figure of unconfirmed bytes, on a link that has one. `Node` adds what it writes.
     pub unconfirmed: Option<usize>,
     /// Why it ended.
@@ -136,6 +138,7 @@ impl Recorder {
             fetching: Vec::new(),
             accessed: Vec::new(),
             interrupted: Vec::new(),
+            written: Vec::new(),
             accessing: Vec::new(),
             closing: false,
         });
@@ -236,6 +239,10 @@ impl Sink for Recorder {
     fn interrupted(&mut self, id: LinkId, ticket: Ticket, _stored: usize, cause: Error) {
         self.live(id, "interrupted").interrupted.push(ticket);
         self.accessed(id, ticket, Err(cause));
+    }
+
+    fn written(&mut self, id: LinkId, len: usize, data: u32) {
+        self.receiving(id, 1).written.push((len, data));
     }
 
     fn closed(&mut self, id: LinkId, cause: Error) {
