@@ -62,7 +62,7 @@ struct Sends {
     /// Each has one insertion in `addresses`.
     routes: HashMap<Route, Uses>,
     /// Claimed slots, whose packets are to be posted again.
-    stalled: Vec<usize>,
+    stalled: VecDeque<usize>,
     ended: VecDeque<(Receipt, Fate)>,
     of_rma: VecDeque<Completed>,
     last_error: Option<Errno>,
@@ -160,18 +160,19 @@ impl Sends {
         };
         if is_due {
             self.slots.reclaim(slot);
-            self.stalled.push(slot);
+            self.stalled.push_back(slot);
         }
         is_due
     }
 
     #[cold]
     fn post_stalled(&mut self) {
-        for slot in std::mem::take(&mut self.stalled) {
+        for _ in 0..self.stalled.len() {
+            let Some(slot) = self.stalled.pop_front() else { break };
             let Posted { to, len, .. } = self.posted[slot].expect("it has kept its place");
             match self.slots.post(slot, len, PeerId(to.0), Flags::empty()) {
                 Ok(()) => {}
-                Err(error) if error.errno() == Errno::EAGAIN => self.stalled.push(slot),
+                Err(error) if error.errno() == Errno::EAGAIN => self.stalled.push_back(slot),
                 Err(error) => {
                     self.slots.release(slot);
                     self.end(slot, Some(&error));
@@ -203,8 +204,8 @@ impl EndpointOutlet {
             free: slot_count,
             addresses,
             routes: HashMap::new(),
-            stalled: Vec::new(),
-            ended: VecDeque::new(),
+            stalled: VecDeque::with_capacity(slot_count),
+            ended: VecDeque::with_capacity(slot_count),
             of_rma: VecDeque::new(),
             last_error: None,
         };

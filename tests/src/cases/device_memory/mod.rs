@@ -279,7 +279,9 @@ fn endpoint_options(job: &Job) {
     assert_eq!(node.endpoint.option(p2p), Ok(3));
     let is_described = node.info.domain.mr_mode.contains(MrMode::HMEM);
     let expected = match weft_hmem::supports(MemoryKind::CUDA) {
-        Ok(()) if job.target.provider == "efa" && is_described => [Ok(()); 2],
+        Ok(()) if ["efa", "verbs;ofi_rxm"].contains(&job.target.provider) && is_described => {
+            [Ok(()); 2]
+        }
         Ok(()) => [Err(Errno::EOPNOTSUPP), Ok(())],
         Err(_) => [Err(Errno::EINVAL); 2],
     };
