@@ -4,6 +4,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -123,6 +124,18 @@ pub struct EndpointAttr {
     /// The secret that peers must hold.
     #[serde(skip)]
     pub auth_key: AuthKey,
+    /// What stands for `FI_PEER_TIMEOUT` here. C has no such field, so plug-ins do not see it.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub own_peer_timeout: Option<Duration>,
+}
+
+impl EndpointAttr {
+    /// How long a peer may be unreachable, or `None` for ever.
+    pub fn peer_timeout(&self) -> Option<Duration> {
+        let timeout = self.own_peer_timeout.unwrap_or_else(|| crate::settings::PEER_TIMEOUT.get());
+        Some(timeout).filter(|timeout| !timeout.is_zero())
+    }
 }
 
 /// A domain: one interface, and the objects opened on it.

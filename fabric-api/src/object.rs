@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
-    Address, AddressFormat, Atomic, AtomicClass, AtomicOp, AvFlags, AvType, Bind, Buffers,
+    Access, Address, AddressFormat, Atomic, AtomicClass, AtomicOp, AvFlags, AvType, Bind, Buffers,
     Collective, CollectiveOp, Completion, Context, CounterEvents, Datatype, Deferred, Descriptor,
     EndpointOption, Errno, Event, EventFailure, Failure, Flags, Info, MemoryKind, Message, PeerId,
     Registration, RemoteSegment, Result, Rma, RxAttr, Segment, Token, TxAttr, WaitObject,
@@ -271,6 +271,13 @@ pub trait Endpoint: Any + Send + Sync {
 
     /// Fails the operation with `ECANCELED` if it has not started; `ENOENT` if there is none.
     fn cancel(&self, context: Context) -> Result<()>;
+
+    /// Gives a peer up without waiting for it. What has not left is discarded, and its operations
+    /// fail with `ECONNABORTED` in the next reads of the queue. A connection ignores `peer`.
+    #[doc(hidden)]
+    fn evict(&self, _peer: PeerId) -> Result<()> {
+        lacks("eviction")
+    }
 
     /// How many more transmit operations, and how many more receives, can be posted.
     fn room(&self) -> Result<(usize, usize)> {
@@ -564,13 +571,13 @@ pub trait MemoryRegion: Any + Send + Sync {
         lacks("refreshing")
     }
 
-    /// Lets peers read one part of a region that was registered `with_windows`, from before the
+    /// Lets peers access one part of a region that was registered `with_windows`, from before the
     /// call returns. It needs no remote right, and takes no registration or system call.
     ///
     /// Some memory has no windows even so, such as a read-only mapping or a dma-buf. A failure
     /// harms nothing else, so the caller can go on to register that part with a remote right.
     #[doc(hidden)]
-    fn window(self: Arc<Self>, _part: Segment) -> Result<Window> {
+    fn window(self: Arc<Self>, _part: Segment, _access: Access) -> Result<Window> {
         lacks("memory windows")
     }
 
@@ -582,8 +589,8 @@ pub trait MemoryRegion: Any + Send + Sync {
     unsafe fn close_window(&self, _number: usize) {}
 }
 
-/// Peers' right to read a part of a region, at the addresses that the region itself would have.
-/// It keeps the region open. Dropping it ends the right before that returns, also for a read that
+/// Peers' right to access a part of a region, at the addresses that the region itself would have.
+/// It keeps the region open. Dropping it ends the right before that returns, also for an access that
 /// has begun.
 #[doc(hidden)]
 pub struct Window {
@@ -599,7 +606,7 @@ impl Window {
         Self { region, key, number }
     }
 
-    /// What peers give to read it.
+    /// What peers give to reach it.
     pub fn key(&self) -> u64 {
         self.key
     }

@@ -257,6 +257,10 @@ pub struct Registration<'a> {
     /// Whether [`MemoryRegion::window`](crate::MemoryRegion::window) may be called on it.
     #[doc(hidden)]
     pub windows: bool,
+    /// Whether it is only for peers, and lies in a region that stays open for longer, with the same
+    /// pages. Then a window of that region may serve.
+    #[doc(hidden)]
+    pub is_part: bool,
 }
 
 impl<'a> Registration<'a> {

@@ -178,6 +178,10 @@ impl Endpoint for HookedEndpoint {
         self.tag().control("cancel", format_args!("context {:#x}", context.0), cancel)
     }
 
+    fn evict(&self, peer: PeerId) -> Result<()> {
+        self.tag().control("evict", format_args!("peer {}", peer.0), || self.inner().evict(peer))
+    }
+
     fn room(&self) -> Result<(usize, usize)> {
         self.tag().control("size_left", format_args!(""), || self.inner().room())
     }

@@ -176,6 +176,10 @@ impl Transport for EfaTransport {
         self.links.close(link);
     }
 
+    fn abort(&mut self, link: LinkId) {
+        self.links.abort(link);
+    }
+
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written {
         self.links.write(link, head, body, more)
     }

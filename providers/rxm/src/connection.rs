@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use weft_api::{Endpoint, Errno, Error, Flags, Info, Result, Token};
+use weft_api::{Endpoint, Errno, Error, Flags, Info, PeerId, Result, Token};
 use weft_connect::peer_left;
 use weft_lower::{BareEndpoint, Returned};
 use weft_transport::{LinkId, SharedBytes, Sink};
@@ -138,6 +138,11 @@ impl Connection {
     /// Fails with a cause that says more than that of the cancelled receives, which may come first.
     pub fn replace_fault(&mut self, cause: Error) {
         self.fault = Some(cause);
+    }
+
+    /// Keeps the endpoint's closing from waiting for the peer. A device's never does.
+    pub fn evict(&self) {
+        self.endpoint.iter().for_each(|it| _ = it.evict(PeerId::ANY));
     }
 
     /// Closes the endpoint after a fault. Its last completions may yet be in the queue.

@@ -40,7 +40,7 @@ pub struct Connector {
 
 impl Connector {
     pub fn new(lower: Arc<Lower>, identity: Identity) -> Self {
-        let policy = Policy::configured(Provider::Rxm);
+        let policy = Policy::of(Provider::Rxm, lower.info());
         Self {
             lower,
             crossings: Crossings::new(identity.address().to_vec()),
@@ -159,9 +159,9 @@ impl Connector {
         }
     }
 
-    pub fn close(&mut self, links: &mut Links, id: LinkId) {
+    pub fn close(&mut self, links: &mut Links, id: LinkId, close: fn(&mut Link, &mut Buffers)) {
         if let Some((link, buffers)) = links.activate(id) {
-            link.close(buffers);
+            close(link, buffers);
             self.watch(id);
         }
     }

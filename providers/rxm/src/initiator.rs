@@ -193,6 +193,11 @@ impl Initiator {
             || self.transfers.doubt().is_some() && !self.has_asked
     }
 
+    /// Keeps the endpoint's closing from waiting for the peer. A device's never does.
+    pub fn evict(&self) {
+        self.endpoint.iter().for_each(|it| _ = it.evict(PeerId::ANY));
+    }
+
     /// Closes the endpoint. Its last completions may yet be in the queue.
     pub fn disconnect(&mut self) {
         (self.endpoint, self.stage) = (None, Stage::Lost);

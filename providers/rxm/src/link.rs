@@ -416,6 +416,15 @@ impl Link {
         }
     }
 
+    /// The engine has given its peer up.
+    pub fn abort(&mut self, buffers: &mut Buffers) {
+        self.initiator.iter().for_each(|it| it.evict());
+        self.target.evict();
+        self.close(buffers);
+        self.connection.iter().for_each(Connection::evict);
+        self.end(closed_here());
+    }
+
     /// Lets a closing link's output leave. Says whether its connection is now to be disconnected.
     pub fn is_due_to_disconnect(&mut self, buffers: &mut Buffers) -> bool {
         let Some(connection) = &mut self.connection else { return false };

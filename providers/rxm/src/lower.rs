@@ -109,14 +109,15 @@ pub struct Lower {
 }
 
 impl Lower {
-    /// Starts to listen at `address`, or else at that of the domain's offer.
-    pub fn open(shared: &Shared, address: Option<Address>) -> Result<Self> {
+    /// Starts to listen at the address of the endpoint `upper`, or else at that of the domain's offer.
+    pub fn open(shared: &Shared, upper: &Info) -> Result<Self> {
         let Shared { fabric, domain, registrar } = shared;
         let queue = domain.queue(0)?;
         // It is asked for now, so that asking cannot fail later.
         queue.descriptor()?;
         let mut info = domain.info().clone();
-        info.src_addr = address.or(info.src_addr);
+        info.src_addr = upper.src_addr.clone().or(info.src_addr);
+        info.endpoint.own_peer_timeout = upper.endpoint.own_peer_timeout;
         let limits = Limits::within(&info)?;
         let events = fabric.clone().event_queue(&QueueAttr::new(0, WaitObject::FD))?;
         let listener = fabric.clone().passive_endpoint(&info, Token(0))?;
@@ -128,6 +129,10 @@ impl Lower {
         listener.listen()?;
         let (completions, domain, registrar) = (queue, domain.clone(), registrar.clone());
         Ok(Self { listener, completions, events, domain, registrar, info, limits })
+    }
+
+    pub fn info(&self) -> &Info {
+        &self.info
     }
 
     pub fn listener(&self) -> &dyn PassiveEndpoint {
@@ -177,6 +182,7 @@ impl Lower {
         token: Token,
         queues: Queues<'_>,
     ) -> Result<BareEndpoint> {
+        info.endpoint.own_peer_timeout = self.info.endpoint.own_peer_timeout;
         // Each segment makes every entry of a device's queues longer.
         (info.tx.size, info.tx.iov_limit) = (queues.transmits, 1);
         (info.rx.size, info.rx.iov_limit) = (queues.receives, 1);

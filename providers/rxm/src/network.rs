@@ -84,7 +84,7 @@ impl Network for RxmNetwork {
             return Err(Errno::EINVAL.because("ofi_rxm has only FI_EP_RDM endpoints"));
         }
         let key = Key::choose(&info.endpoint.auth_key)?;
-        let lower = Lower::open(&self.shared, info.src_addr.clone())?;
+        let lower = Lower::open(&self.shared, info)?;
         let identity = Identity::new(lower.listener().address()?, self.addressing.clone(), key);
         Ok(Box::new(Rxm::new(lower, identity)))
     }

@@ -1,7 +1,7 @@
 //! The end of a link's RMA connection at which the peer's reads and writes arrive. The provider
 //! below serves them, so there is nothing to do but admit the peer and close.
 
-use weft_api::{Errno, Info, Result, Token};
+use weft_api::{Errno, Info, PeerId, Result, Token};
 use weft_auth::Side;
 use weft_lower::BareEndpoint;
 use zerocopy::IntoBytes;
@@ -45,6 +45,11 @@ impl Target {
         endpoint.accept(entry.as_bytes())?;
         self.connection = Some((endpoint, token));
         Ok(())
+    }
+
+    /// Keeps the endpoint's closing from waiting for the peer. A device's never does.
+    pub fn evict(&self) {
+        self.connection.iter().for_each(|(it, _)| _ = it.evict(PeerId::ANY));
     }
 
     /// Ends the peer's access, also to payloads that cannot be revoked.

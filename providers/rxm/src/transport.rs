@@ -107,7 +107,11 @@ impl Transport for Rxm {
     }
 
     fn close(&mut self, id: LinkId) {
-        self.connector.close(&mut self.links, id);
+        self.connector.close(&mut self.links, id, Link::close);
+    }
+
+    fn abort(&mut self, id: LinkId) {
+        self.connector.close(&mut self.links, id, Link::abort);
     }
 
     #[inline]

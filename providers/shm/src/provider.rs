@@ -83,8 +83,8 @@ impl Provider for Shm {
 }
 
 impl TransportFabric for Shm {
-    fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
-        let regions = Regions::new(!settings::DISABLE_CMA.get(), PeerTimeout::configured())?;
+    fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
+        let regions = Regions::new(!settings::DISABLE_CMA.get(), PeerTimeout::of(info))?;
         Ok(Arc::new(Domain(regions)))
     }
 }
@@ -100,7 +100,12 @@ impl Network for Domain {
         let name = Name::for_endpoint(info.src_addr.as_deref())?;
         let namespace = settings::DIRECTORY.get().map_or(Namespace::Abstract, Namespace::Directory);
         let key = KeyDigest::of(&info.endpoint.auth_key)?;
-        Ok(Box::new(SharedMemory::open(name, namespace, key, self.0.clone())?))
+        Ok(Box::new(SharedMemory::open(
+            name,
+            namespace,
+            (key, PeerTimeout::of(info)),
+            self.0.clone(),
+        )?))
     }
 
     unsafe fn register(

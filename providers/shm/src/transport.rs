@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use weft_api::{Address, Result};
-use weft_connect::Timer;
+use weft_connect::{PeerTimeout, Timer};
 use weft_transport::{
     CellTransport, GRANT_LIMIT, Intent, LinkId, Local, Path, Remote, RemoteMemory, SharedBytes,
     Sink, Start, Ticket, Transfer, Transport, Written,
@@ -51,12 +51,12 @@ impl SharedMemory {
     pub fn open(
         name: Name,
         namespace: Namespace,
-        key: KeyDigest,
+        terms: (KeyDigest, PeerTimeout),
         regions: Arc<Regions>,
     ) -> Result<Self> {
         let (own, file) = EndpointSegment::create()?;
         let direct = DirectTransfers::new(regions.uses_cma(), &own);
-        let me = Identity::new(name, namespace, key, Host::new(regions, &own), file);
+        let me = Identity::new(name, namespace, terms, Host::new(regions, &own), file);
         let poller = Poller::new()?;
         Ok(Self {
             links: Links::default(),

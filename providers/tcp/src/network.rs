@@ -39,7 +39,7 @@ impl Network for TcpNetwork {
     }
 
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
-        Ok(Box::new(open(info, PeerTimeout::configured())?))
+        Ok(Box::new(open(info, PeerTimeout::of(info))?))
     }
 }
 

@@ -41,6 +41,13 @@ pub struct Tcp {
 }
 
 impl Tcp {
+    /// Ends a link for the engine, and gives it out if it has opened.
+    fn take_link(&mut self, id: LinkId) -> Option<Link> {
+        let link = self.links.end(id, closed_here());
+        self.connector.cancel(id, &mut self.links);
+        link.inspect(|_| self.outbox.forget(id))
+    }
+
     pub fn new(me: Identity, origin: Origin) -> Result<Self> {
         let links = Links::new(me.policy)?;
         Ok(Self {
@@ -155,12 +162,13 @@ impl Transport for Tcp {
     }
 
     fn close(&mut self, id: LinkId) {
-        let link = self.links.end(id, closed_here());
-        self.connector.cancel(id, &mut self.links);
-        let Some(link) = link else { return };
-        self.outbox.forget(id);
+        let Some(link) = self.take_link(id) else { return };
         self.lingering.retain(|linger| linger.strong_count() > 0);
         self.lingering.push(Linger::close(vec![link], self.timeout, AtExit::Wait));
+    }
+
+    fn abort(&mut self, id: LinkId) {
+        self.take_link(id).inspect(|link| link.socket().reset_on_close());
     }
 
     #[inline]

@@ -42,7 +42,7 @@ impl Pool {
 
     fn window(&self, offset: usize, len: usize) -> Result<Window> {
         let base = self.buffer.segment.base.wrapping_add(offset);
-        self.region.clone().window(Segment { base, len })
+        self.region.clone().window(Segment { base, len }, Access::REMOTE_READ)
     }
 
     fn remote(&self, key: u64, offset: usize, len: usize) -> RemoteSegment {

@@ -1,8 +1,9 @@
 //! Peers that die, close, start late, restart or stay away. Rank 0 lives through it.
 
 use rustix::process::{Signal, kill_process};
+use weft_api::layer_options::PEER_TIMEOUT;
 
-use crate::harness::faults::stop;
+use crate::harness::faults::{resume, stop};
 use crate::harness::post::Update;
 use crate::harness::prelude::*;
 use crate::harness::process::set_env;
@@ -18,6 +19,8 @@ pub fn cases() -> Vec<Case> {
         case!(a_late_server_is_reached, Rdm, waits: true),
         case!(a_restarted_server_is_reached_again, Rdm, ranks: 3, mortal: true),
         case!(a_missing_peer_is_named_and_given_up, Rdm, ranks: 1, waits: true),
+        case!(an_endpoint_has_a_timeout_of_its_own, Rdm, ranks: 1, waits: true),
+        case!(a_frozen_peer_is_evicted_and_returns, Rdm),
         case!(a_timeout_of_zero_never_gives_up, Rdm, ranks: 1, waits: true),
         case!(an_absent_peer_is_not_unreachable, Rdm, waits: true),
     ]
@@ -298,6 +301,59 @@ fn a_missing_peer_is_named_and_given_up(job: &Job) {
     );
     let (log, shown) = (job.log(), node.vector().display(&address));
     assert!(log.contains("<warn>") && names(&log, &shown), "no warning names {shown}");
+}
+
+fn an_endpoint_has_a_timeout_of_its_own(job: &Job) {
+    set_env("FI_PEER_TIMEOUT", "0");
+    let wish = Wish::from(Caps::TAGGED);
+    let mut info = job.offer(&wish);
+    info.endpoint.own_peer_timeout = Some(peer_timeout(job));
+    let node = job.build(&wish, info, None).unwrap();
+    if node.endpoint.option(PEER_TIMEOUT).is_ok_and(|millis| millis == 0) {
+        job.skip("a plug-in does not see it");
+    }
+    let (nobody, buffer) = (node.insert(&vacant_address(job)), node.buffer(8));
+    node.failed(node.with(nobody).tag(0).flags(Flags::TRANSMIT_COMPLETE).send(&buffer));
+}
+
+fn a_frozen_peer_is_evicted_and_returns(job: &Job) {
+    const SENDS: usize = 1000;
+    let pids = job.pids();
+    let mut node = job.open(CAPS);
+    let len = job.options.largest.min(4 * MIB);
+    let window = node.window(node.buffer(len));
+    node.greet(job.other());
+    let buffer = node.buffer(16 * KIB);
+    if job.rank == 1 {
+        job.tell(0, &[]);
+        node.hear(0);
+        node.any().tag(2).get(2, 8);
+        let receives: Vec<_> = (0..SENDS).map(|_| node.any().tag(1).recv(&buffer)).collect();
+        node.linger(millis(20));
+        assert!(node.pending(receives[SENDS - 1]), "all that was waiting has been sent");
+        receives.into_iter().for_each(|receive| node.forget(receive));
+        return node.end_with_losses();
+    }
+    node.hear(1);
+    stop(job, pids[1]);
+    let (peer, whole) = (node.to(1).flags(DELIVERED), window.of[1].at(0, len));
+    let mut ops = vec![peer.write(&window.buffer, &[whole]), peer.tag(0).send(&window.buffer)];
+    ops.extend((0..SENDS).map(|_| peer.tag(1).send(&buffer)));
+    node.linger(millis(20));
+    if let Err(error) = node.endpoint.evict(node.peers[1]) {
+        resume(pids[1]);
+        job.skip(error);
+    }
+    for (number, op) in ops.into_iter().enumerate() {
+        match node.outcome(op) {
+            Ok(_) => assert!(number == 0 && job.target.spares_the_target()),
+            Err(failure) => assert_eq!(failure.error.errno(), Errno::ECONNABORTED),
+        }
+    }
+    resume(pids[1]);
+    job.tell(1, &[]);
+    node.to(1).tag(2).flags(DELIVERED).give(2, 8);
+    node.end_with_losses();
 }
 
 fn a_timeout_of_zero_never_gives_up(job: &Job) {

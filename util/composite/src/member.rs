@@ -205,6 +205,7 @@ impl Network for MemberNetwork {
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
         let mut offer = self.offer.clone();
         offer.endpoint.auth_key.clone_from(&info.endpoint.auth_key);
+        offer.endpoint.own_peer_timeout = info.endpoint.own_peer_timeout;
         if info.src_addr.is_some() {
             offer.src_addr.clone_from(&info.src_addr);
         }

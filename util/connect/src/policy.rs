@@ -3,16 +3,16 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use weft_api::{Errno, Error, settings};
+use weft_api::{Errno, Error, Info};
 
 /// `FI_PEER_TIMEOUT`, or `None` for ever, and the shorter times that follow from it.
 #[derive(Clone, Copy, Debug)]
 pub struct PeerTimeout(pub Option<Duration>);
 
 impl PeerTimeout {
-    /// What the user has set.
-    pub fn configured() -> Self {
-        Self(settings::peer_timeout())
+    /// That of the endpoint which `info` describes.
+    pub fn of(info: &Info) -> Self {
+        Self(info.endpoint.peer_timeout())
     }
 
     /// A part of the timeout, within bounds.
@@ -92,9 +92,9 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// With the timeout that the user has set.
-    pub fn configured(provider: Provider) -> Self {
-        Self { provider, timeout: PeerTimeout::configured() }
+    /// That of the endpoint which `info` describes.
+    pub fn of(provider: Provider, info: &Info) -> Self {
+        Self { provider, timeout: PeerTimeout::of(info) }
     }
 
     /// Logs that a peer is not tried again, and gives the cause back.

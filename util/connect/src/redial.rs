@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use weft_api::{Errno, Error, Result};
+use weft_api::{Errno, Error, Info, Result};
 
 use crate::{Liveness, NO_ANSWER, Policy, Provider, Stopwatch};
 
@@ -28,7 +28,12 @@ pub struct Redial {
 impl Redial {
     /// Starts the clock of `FI_PEER_TIMEOUT`, with the first attempt under way.
     pub fn start(now: Instant) -> Self {
-        Self::new(Policy::configured(Provider::Other), now)
+        Self::start_for(&Info::default(), now)
+    }
+
+    /// The same for an endpoint that may have a time-out of its own.
+    pub fn start_for(endpoint: &Info, now: Instant) -> Self {
+        Self::new(Policy::of(Provider::Other, endpoint), now)
     }
 
     /// The same, with this policy.

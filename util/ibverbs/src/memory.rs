@@ -122,7 +122,7 @@ impl MemoryWindow {
         unsafe { self.raw.as_ref() }.rkey
     }
 
-    /// Posts a signalled request that lets peers read `part`, and no longer what they could before.
+    /// Posts a signalled request that gives peers `rights` to `part`, in place of what they had.
     /// An empty part unbinds it; rxe's and irdma's drivers need the region even then.
     ///
     /// # Safety
@@ -131,13 +131,13 @@ impl MemoryWindow {
         &mut self,
         pair: &QueuePair,
         region: &Region,
-        part: Range<usize>,
+        (part, rights): (Range<usize>, u32),
     ) -> Result<()> {
         let bind_info = ibv_mw_bind_info {
             mr: region.raw.as_ptr(),
             addr: part.start as u64,
             length: part.len() as u64,
-            mw_access_flags: if part.is_empty() { 0 } else { IBV_ACCESS_REMOTE_READ },
+            mw_access_flags: rights,
         };
         let mut bind = ibv_mw_bind { wr_id: 0, send_flags: IBV_SEND_SIGNALED, bind_info };
         // SAFETY: the caller's promise; the driver copies the request.

@@ -295,7 +295,7 @@ impl MemoryRegion for Handle {
         Descriptor(local.map_or(0, |region| region.local_key() as usize) | self.marks)
     }
 
-    fn window(self: Arc<Self>, part: Segment) -> Result<Window> {
+    fn window(self: Arc<Self>, part: Segment, access: Access) -> Result<Window> {
         let (Some(region), Some((windows, whole))) = (&self.region, &self.windows) else {
             return Err(Errno::EOPNOTSUPP.because("the region has no windows"));
         };
@@ -303,8 +303,9 @@ impl MemoryRegion for Handle {
         if part.is_empty() || part.start < whole.start || part.end > whole.end {
             return Err(Errno::EINVAL.because("the window is empty, or leaves its region"));
         }
+        let rights = Policy::default().rights(access) & !IBV_ACCESS_LOCAL_WRITE;
         // SAFETY: the result keeps the region until it has unbound the window.
-        let (key, number) = unsafe { windows.bind(region, part) }?;
+        let (key, number) = unsafe { windows.bind(region, (part, rights)) }?;
         // SAFETY: it has just been bound.
         Ok(unsafe { Window::new(self, key.into(), number) })
     }

@@ -4,6 +4,7 @@
 //! to a slow peer, and one that failed would end it. That takes type 1 windows, since type 2 belongs
 //! to the pair that bound it. iWARP has none, since a pair cannot be connected to itself there.
 
+use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -22,6 +23,9 @@ const SPIN: Duration = Duration::from_micros(20);
 /// How long before the device is taken to be stuck.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// How often a window is used. It has 256 keys and each use takes two, so no key comes twice.
+const USES: u8 = 127;
+
 /// A domain's windows.
 pub(crate) struct Windows {
     domain: Arc<ProtectionDomain>,
@@ -35,8 +39,9 @@ struct State {
     /// Those that have no request outstanding. Threads that bind at once take one each.
     idle_pairs: Vec<QueuePair>,
     /// Opening a window is a system call and a firmware command, so unbound ones are kept.
-    unbound: Vec<MemoryWindow>,
-    bound: Slab<MemoryWindow>,
+    /// Each has the count of its uses, and the one that has rested longest comes first.
+    unbound: VecDeque<(MemoryWindow, u8)>,
+    bound: Slab<(MemoryWindow, u8)>,
 }
 
 impl Windows {
@@ -54,21 +59,21 @@ impl Windows {
         // SAFETY: the window is unbound before the region goes, and that before the memory.
         unsafe {
             let region = domain.register(part.clone(), None, IBV_ACCESS_MW_BIND)?;
-            windows.unbind(windows.bind(&region, part)?.1, &region)?;
+            windows.unbind(windows.bind(&region, (part, IBV_ACCESS_REMOTE_READ))?.1, &region)?;
         }
         Ok(windows)
     }
 
-    /// Lets peers read a part of a region. Gives the window's key, and its number here.
+    /// Gives peers rights to a part of a region. Gives the window's key, and its number here.
     ///
     /// # Safety
     /// The region is of this domain, and stays until the window is unbound.
-    pub unsafe fn bind(&self, region: &Region, part: Range<usize>) -> Result<(u32, usize)> {
-        let kept = self.state().unbound.pop();
-        let mut window = kept.map_or_else(|| self.domain.window(), Ok)?;
+    pub unsafe fn bind(&self, region: &Region, part: (Range<usize>, u32)) -> Result<(u32, usize)> {
+        let kept = self.state().unbound.pop_front();
+        let (mut window, uses) = kept.map_or_else(|| self.domain.window().map(|it| (it, 0)), Ok)?;
         // SAFETY: the caller's promise.
         unsafe { self.rebind(&mut window, region, part) }?;
-        Ok((window.remote_key(), self.state().bound.insert(window)))
+        Ok((window.remote_key(), self.state().bound.insert((window, uses + 1))))
     }
 
     /// Ends the access. It does so on failure too, by closing the window.
@@ -76,10 +81,12 @@ impl Windows {
     /// # Safety
     /// The window was bound to that region by [`bind`](Self::bind).
     pub unsafe fn unbind(&self, number: usize, region: &Region) -> Result<()> {
-        let mut window = self.state().bound.remove(number);
+        let (mut window, uses) = self.state().bound.remove(number);
         // SAFETY: the caller's promise.
-        unsafe { self.rebind(&mut window, region, 0..0) }?;
-        self.state().unbound.push(window);
+        unsafe { self.rebind(&mut window, region, (0..0, 0)) }?;
+        if uses < USES {
+            self.state().unbound.push_back((window, uses));
+        }
         Ok(())
     }
 
@@ -92,7 +99,7 @@ impl Windows {
         &self,
         window: &mut MemoryWindow,
         region: &Region,
-        part: Range<usize>,
+        part: (Range<usize>, u32),
     ) -> Result<()> {
         let idle = self.state().idle_pairs.pop();
         let pair = idle.map_or_else(|| self.open_pair(), Ok)?;

@@ -97,7 +97,7 @@ pub fn open(
         delivery,
         datagram: below.longest(),
         window: WINDOW.given().unwrap_or(WINDOW.get().min(below.capacity())),
-        policy: Policy::configured(provider),
+        policy: Policy::of(provider, info),
         key,
     };
     ReliableTransport::new(below, config)

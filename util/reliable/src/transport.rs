@@ -181,6 +181,11 @@ impl<D: Datagrams> Transport for ReliableTransport<D> {
         self.protocol.close(link);
     }
 
+    fn abort(&mut self, link: LinkId) {
+        self.fail(link, weft_connect::closed_here());
+        self.close(link);
+    }
+
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written {
         self.write_shared(link, head, body.into(), more)
     }

@@ -19,6 +19,9 @@ pub struct RegionSegment {
     pub placement: Placement,
     /// The dma-buf behind it, if the application gave one.
     pub dmabuf: Option<DmaBuf>,
+    /// Whether it is only for peers, and lies in a region that stays open for longer, with the same
+    /// pages. Then it need not be pinned again.
+    pub is_part: bool,
 }
 
 /// The engine keeps it for as long as a peer may use a grant. That outlasts the region, until the peer

@@ -81,6 +81,12 @@ pub trait Transport: Any + Send {
     /// [`Sink::closed`] follows from the next progress or upkeep.
     fn close(&mut self, link: LinkId);
 
+    /// The same for a peer that is given up, and may be frozen. Nothing waits for it, and bytes
+    /// that have not left are better discarded.
+    fn abort(&mut self, link: LinkId) {
+        self.close(link);
+    }
+
     /// Takes as much of `head` and then `body` as there is room for, keeping no reference to
     /// either. Only links that have opened are written to; one that has broken takes nothing.
     ///

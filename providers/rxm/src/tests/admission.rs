@@ -14,7 +14,7 @@ use crate::transport::Rxm;
 
 fn open_lower(info: Info) -> Result<Lower> {
     let fabric = registry().fabric(&info.fabric).unwrap();
-    Lower::open(&Shared::open(fabric, info, &Info::default())?, None)
+    Lower::open(&Shared::open(fabric, info, &Info::default())?, &Info::default())
 }
 
 fn open() -> Node<Rxm> {

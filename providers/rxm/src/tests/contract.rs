@@ -87,7 +87,7 @@ fn a_closed_link_waits_for_a_stopped_peer_until_the_timeout_and_tells_what_is_le
     caller.write(link, 0, 100);
     caller.close(link);
     let (start, mut waited) = (Instant::now(), Duration::ZERO);
-    let timeout = PeerTimeout::configured().0.unwrap();
+    let timeout = PeerTimeout::of(&Default::default()).0.unwrap();
     while caller.cause(link).is_none() {
         assert!(waited < 2 * timeout);
         waited += USUAL_LATENESS;

@@ -97,9 +97,9 @@ impl MemoryRegion for Region {
         Descriptor(self.key.0 as usize)
     }
 
-    fn window(self: Arc<Self>, part: Segment) -> Result<Window> {
+    fn window(self: Arc<Self>, part: Segment, access: Access) -> Result<Window> {
         assert!(covers(self.memory, part.base.addr(), part.len));
-        let key = self.windows.then(|| Key::new(part, Access::REMOTE_READ)).ok_or(Errno::ENOSYS)?;
+        let key = self.windows.then(|| Key::new(part, access)).ok_or(Errno::ENOSYS)?;
         let key = std::mem::ManuallyDrop::new(key).0;
         // SAFETY: the key is in use until the window closes.
         Ok(unsafe { Window::new(self, key, key as usize) })

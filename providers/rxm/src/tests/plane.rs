@@ -34,8 +34,12 @@ impl Pool {
     }
 
     fn of(bytes: &'static mut [u8], network: &dyn Network, access: Access) -> Self {
-        let memory =
-            RegionSegment { segment: bytes.into(), placement: Placement::HOST, dmabuf: None };
+        let memory = RegionSegment {
+            segment: bytes.into(),
+            placement: Placement::HOST,
+            dmabuf: None,
+            is_part: false,
+        };
         // SAFETY: the memory is never freed.
         Self { region: unsafe { network.register(memory, access) }.unwrap(), bytes }
     }

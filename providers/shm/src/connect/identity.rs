@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use weft_api::Result;
-use weft_connect::{Policy, Provider};
+use weft_connect::{PeerTimeout, Policy, Provider};
 
 use super::hello::{Hello, KeyDigest};
 use super::listener::Namespace;
@@ -17,6 +17,7 @@ pub struct Identity {
     name: Name,
     namespace: Namespace,
     key: KeyDigest,
+    timeout: PeerTimeout,
     host: Arc<Host>,
     /// The file of the endpoint's own segment.
     segment: OwnedFd,
@@ -26,11 +27,11 @@ impl Identity {
     pub fn new(
         name: Name,
         namespace: Namespace,
-        key: KeyDigest,
+        (key, timeout): (KeyDigest, PeerTimeout),
         host: Arc<Host>,
         segment: OwnedFd,
     ) -> Self {
-        Self { name, namespace, key, host, segment }
+        Self { name, namespace, key, timeout, host, segment }
     }
 
     pub fn name(&self) -> &Name {
@@ -42,7 +43,7 @@ impl Identity {
     }
 
     pub fn policy(&self) -> Policy {
-        Policy { provider: Provider::Shm, timeout: self.host.regions().timeout() }
+        Policy { provider: Provider::Shm, timeout: self.timeout }
     }
 
     pub fn host(&self) -> &Arc<Host> {

@@ -112,12 +112,14 @@ impl Node {
         key: KeyDigest,
         regions: Arc<Regions>,
     ) -> Result<Self> {
-        let transport = SharedMemory::open(name, namespace, key, regions.clone())?;
+        let transport =
+            SharedMemory::open(name, namespace, (key, regions.timeout()), regions.clone())?;
         Ok(Self { transport, regions, log: Log::default() })
     }
 
     pub fn register(&self, segment: Segment) -> Option<impl Registered + use<>> {
-        let memory = RegionSegment { segment, placement: Placement::HOST, dmabuf: None };
+        let memory =
+            RegionSegment { segment, placement: Placement::HOST, dmabuf: None, is_part: false };
         self.regions.register(memory, REMOTE)
     }
 

@@ -96,7 +96,13 @@ fn callers_stay_in_the_backlog_while_the_links_are_full() {
     let (name, mut links, mut client) = (fresh_name(), Links::default(), Node::new());
     let ((own, file), poller) = (EndpointSegment::create().unwrap(), Poller::new().unwrap());
     let host = Host::new(Regions::new(true, PeerTimeout(None)).unwrap(), &own);
-    let me = Identity::new(name.clone(), Namespace::Abstract, KeyDigest::default(), host, file);
+    let me = Identity::new(
+        name.clone(),
+        Namespace::Abstract,
+        (KeyDigest::default(), PeerTimeout(None)),
+        host,
+        file,
+    );
     let mut server = Connector::listen(me, &poller).unwrap();
     while links.reserve().is_ok() {}
     client.transport.connect(&name.address()).unwrap();

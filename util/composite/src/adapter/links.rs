@@ -11,7 +11,7 @@ use hashbrown::HashMap;
 use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
 use weft_api::{Address, Addressing, AvFlags, Errno, Error, PeerId, Result};
-use weft_connect::{Interval, Policy, Provider, Redial, RefusalLog, Stopwatch};
+use weft_connect::{Interval, Policy, Redial, RefusalLog, Stopwatch};
 use weft_connect::{closed_here, peer_left};
 use weft_transport::{LinkId, RemoteMemory, SharedBytes, Sink, Ticket, Transport, Written};
 use zerocopy::IntoBytes;
@@ -101,8 +101,9 @@ impl Links {
         endpoint: ForeignEndpoint,
         address: Address,
         addressing: Arc<dyn Addressing>,
+        policy: Policy,
     ) -> Self {
-        let (policy, now) = (Policy::configured(Provider::Other), Instant::now());
+        let now = Instant::now();
         Self {
             endpoint,
             address,

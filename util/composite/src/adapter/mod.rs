@@ -15,6 +15,7 @@ use weft_api::{
     Access, Address, AddressFormat, Addressing, EndpointType, Errno, Fabric, Info, MrMode, Result,
     ip,
 };
+use weft_connect::{Policy, Provider};
 use weft_lower::{LowerDomain, Registrar};
 use weft_transport::{Network, RegionSegment, Registered, Transport};
 
@@ -69,7 +70,12 @@ impl Network for Adapted {
         if let Some(bound) = address.to_socket().filter(|bound| bound.ip().is_unspecified()) {
             address = ip::advertised(bound).into();
         }
-        Ok(Box::new(Links::new(endpoint, address, self.addressing.clone())))
+        Ok(Box::new(Links::new(
+            endpoint,
+            address,
+            self.addressing.clone(),
+            Policy::of(Provider::Other, info),
+        )))
     }
 
     unsafe fn register(

@@ -106,6 +106,12 @@ impl Transport for Linked {
         self.sides[side].close(link);
     }
 
+    fn abort(&mut self, link: LinkId) {
+        let (side, link) = split(link);
+        self.skips = 0;
+        self.sides[side].abort(link);
+    }
+
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written {
         let (side, link) = split(link);
         self.busy[side] = STRIDE;

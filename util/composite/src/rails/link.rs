@@ -426,6 +426,13 @@ impl StripedLink {
         self.is_over = true;
     }
 
+    /// The same, but its rails discard what they have taken.
+    pub fn evict(&mut self, cause: Error) {
+        self.subflows.discard_on_leaving();
+        self.close(cause.clone());
+        self.abort(cause);
+    }
+
     /// Returns whether further ticks are needed. Silence counts only if we `have_looked` for input.
     pub fn tick(&mut self, have_looked: bool) -> bool {
         self.subflows.lose_patience();

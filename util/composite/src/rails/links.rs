@@ -270,6 +270,12 @@ impl Links {
         }
     }
 
+    pub fn evict(&mut self, id: LinkId, cause: Error) {
+        if self.links.contains(id.0 as usize) {
+            self.touch(id.0 as usize).evict(cause);
+        }
+    }
+
     pub fn part(&mut self) {
         self.is_parting = true;
         self.keys().into_iter().for_each(|key| self.touch(key).part());

@@ -40,6 +40,8 @@ pub struct Subflows {
     all: Vec<Subflow>,
     /// Those that we have closed, until their rails report the end. They may still have stripes.
     closing: Vec<Place>,
+    /// Whether their rails are to discard what they have taken.
+    discards: bool,
     /// For each rail that has any, its newest established subflow. The first takes short writes.
     usable: Vec<usize>,
     /// Which of those had the last stripe.
@@ -72,6 +74,7 @@ impl Subflows {
             hello: None,
             all: Vec::with_capacity(1),
             closing: Vec::new(),
+            discards: false,
             usable: Vec::new(),
             turn: 0,
             wants_all_rails: false,
@@ -377,6 +380,10 @@ impl Subflows {
         (self.wants_all_rails, self.doubt, self.has_changed) = (false, None, true);
     }
 
+    pub fn discard_on_leaving(&mut self) {
+        self.discards = true;
+    }
+
     /// Sends backlogs, and closes, dials and logs what is due. `link` is to own new subflows.
     /// Returns whether any bytes have left.
     pub fn serve(&mut self, link: usize, rails: &mut RailSet, owners: &mut Owners) -> bool {
@@ -399,7 +406,10 @@ impl Subflows {
     fn close_leavers(&mut self, rails: &mut RailSet) {
         let count = self.all.len();
         for Subflow { place, .. } in self.all.extract_if(.., |it| it.is_leaving()) {
-            rails.transports[place.0].close(place.1);
+            match self.discards {
+                true => rails.transports[place.0].abort(place.1),
+                false => rails.transports[place.0].close(place.1),
+            }
             self.closing.push(place);
         }
         if self.all.len() < count {

@@ -118,6 +118,10 @@ impl Transport for Rails {
         self.links.close(link, closed_here());
     }
 
+    fn abort(&mut self, link: LinkId) {
+        self.links.evict(link, closed_here());
+    }
+
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written {
         self.links.write(&mut self.rails, link, (head, body), more)
     }

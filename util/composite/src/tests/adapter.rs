@@ -132,7 +132,8 @@ impl Scene {
             [(); 3].map(|()| Node::new(network.open(&offer).unwrap()));
         let links = [&mut first, &mut second].map(|target| connect(&mut initiator, target));
         let segment = (&mut *vec![0u8; 8].leak()).into();
-        let memory = RegionSegment { segment, placement: Placement::HOST, dmabuf: None };
+        let memory =
+            RegionSegment { segment, placement: Placement::HOST, dmabuf: None, is_part: false };
         // SAFETY: the memory is never freed.
         let region = unsafe { network.register(memory, Access::REMOTE_WRITE) }.unwrap();
         Self { initiator, targets: vec![first, second], links, faults, region, tickets: 0 }

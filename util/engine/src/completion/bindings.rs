@@ -127,6 +127,12 @@ impl RxBindings {
         self.table
     }
 
+    /// From now on completions name sources, and with `strangers` those in no vector too.
+    pub fn name_sources(&mut self, strangers: bool) {
+        self.names_sources = true;
+        self.reports_strangers |= strangers && self.table.is_some();
+    }
+
     #[inline(always)]
     pub fn reports_strangers(&self) -> bool {
         self.reports_strangers

@@ -55,6 +55,21 @@ pub fn dial(
     Ok(id)
 }
 
+/// Gives up the links to a peer. Its messages that have arrived whole stay.
+#[cold]
+pub fn evict(endpoint: &mut EndpointMut<'_>, peer: PeerId) -> Result<()> {
+    let EndpointState { links, routes, rx, .. } = &mut *endpoint.state;
+    let ids = match rx.table().map(|table| &endpoint.resources[table]) {
+        Some(table) => routes.links_of(links, table.entry(peer).ok_or_else(|| unknown_peer(peer))?),
+        None => routes.only().into_iter().collect(),
+    };
+    for id in ids {
+        routes.withdraw(links, id);
+        links.evict(id);
+    }
+    Ok(())
+}
+
 /// A link of ours, or one that a peer has called on, is ready. `data` is what an accepting peer sent.
 pub fn opened(endpoint: &mut EndpointMut<'_>, id: LinkId, peer: &[u8], data: &[u8]) {
     let EndpointState { links, routes, rx, .. } = &mut *endpoint.state;
@@ -220,14 +235,14 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
     let (ended, source) =
         (routes.remove(links, (id, &link), (&cause, writes, had_injects)), link.source());
     ended.idle_calls.iter().for_each(|&call| probes.add_idle_call(links, call, cause.clone()));
-    if ended.needs_probe {
+    if ended.needs_probe && !link.is_evicted() {
         probes.add(&link);
     }
     if ended.needs_probe || !ended.idle_calls.is_empty() {
         endpoint.resources.request_upkeep();
     }
     let at_risk = link.sender.confirmations.reported_at_risk();
-    if at_risk > 0 && parting.is_none() && !link.peer_has_parted() {
+    if at_risk > 0 && parting.is_none() && !link.peer_has_parted() && !link.is_evicted() {
         let peer = display(endpoint.worker, link.name());
         let loss = format!(
             "{peer} has not acknowledged {at_risk} bytes that were reported as sent: {cause}"

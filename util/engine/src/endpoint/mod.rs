@@ -27,7 +27,7 @@ mod sink;
 mod spool;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use weft_api::{Addressing, Errno, Event, EventFailure, PeerId, Result, Token, stack};
 use weft_domain::{Events, IdMap, Resources, Upkeep};
@@ -103,6 +103,8 @@ pub struct EndpointState {
     events: Option<(Arc<Events>, Token)>,
     idleness: Idleness,
 
+    /// How long a peer may be unreachable, or `None` for ever.
+    pub peer_timeout: Option<Duration>,
     /// Where it reports the loss of sends that have completed.
     pub tx: Audience,
     pub rx: RxBindings,
@@ -137,6 +139,7 @@ impl EndpointState {
             eager_limit: 0,
             events: None,
             idleness: Idleness::default(),
+            peer_timeout: None,
             tx: Audience::default(),
             rx,
             links: Links::new(orders),

@@ -51,7 +51,10 @@ pub fn write_out(endpoint: &mut EndpointMut<'_>, transport: &mut dyn Transport) 
     start_transfers(endpoint, transport);
     while let Some(&id) = endpoint.state.links.pending().get(place) {
         if endpoint.state.links[id].is_abandoned() {
-            transport.close(id);
+            match endpoint.state.links[id].is_evicted() {
+                true => transport.abort(id),
+                false => transport.close(id),
+            }
             endpoint.state.links.remove_pending(place);
             continue;
         }

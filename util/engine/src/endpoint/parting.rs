@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use weft_api::{Errno, Error, settings};
+use weft_api::{Errno, Error};
 use weft_connect::{POLLING_STEP, Stopwatch, polling_pause};
 use weft_transport::{LinkId, Transport};
 
@@ -147,6 +147,7 @@ fn judge(
         debt = debt.max(Debt::Probe);
     }
 
+    let peer_timeout = state.peer_timeout;
     let parting = endpoint.state.parting.as_mut().expect("it has begun");
     if std::mem::replace(&mut parting.progress, progress) != progress {
         parting.since_progress = Stopwatch::start(POLLING_STEP, now);
@@ -156,7 +157,7 @@ fn judge(
         Debt::Nothing => true,
         Debt::Probe => stalled >= PROBE_GRACE,
         Debt::Courtesy => waited >= GRACE,
-        Debt::Reported => settings::peer_timeout().is_some_and(|limit| stalled >= limit),
+        Debt::Reported => peer_timeout.is_some_and(|limit| stalled >= limit),
     };
     if has_waited && !std::mem::replace(&mut parting.is_over, true) {
         let cause = Errno::EHOSTUNREACH.because(format!("it took nothing for {stalled:.1?}"));

@@ -293,6 +293,11 @@ impl Routes {
         all.filter(|&id| **links[id].name() == *name).collect()
     }
 
+    /// The same for an entry of the address vector.
+    pub(super) fn links_of(&self, links: &Links, entry: u32) -> Vec<LinkId> {
+        self.by_source.get(&entry).map_or(Vec::new(), |name| self.links_named(links, name))
+    }
+
     pub(super) fn has_link_to(&self, links: &Links, address: &[u8]) -> bool {
         self.siblings(address).iter().any(|known| links[known.id].is_usable())
     }

@@ -4,7 +4,7 @@ use std::hint::cold_path;
 use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
-use weft_api::Result;
+use weft_api::{PeerId, Result};
 use weft_domain::{AddressChange, IdMap, Intake, Resources, TableId, Upkeep};
 use weft_runtime::service::Layer;
 use weft_transport::Transport;
@@ -326,6 +326,13 @@ impl EndpointSet {
                 lifecycle::address_changed(&mut EndpointMut { state, worker, resources }, change);
             }
         }
+    }
+
+    /// Gives up the links to a peer, with what they have yet to send.
+    pub fn evict(&mut self, resources: &mut Resources, id: EndpointId, peer: PeerId) -> Result<()> {
+        lifecycle::evict(&mut self.borrow(resources, id).0, peer)?;
+        self.flush_output(resources, id);
+        Ok(())
     }
 
     /// A region has closed or changed. Tells the peers that have grants for it that these hold no more.

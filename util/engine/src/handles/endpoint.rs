@@ -101,6 +101,14 @@ impl Endpoint for EndpointHandle {
         if found { Ok(()) } else { Err(Errno::ENOENT.into()) }
     }
 
+    fn evict(&self, peer: PeerId) -> Result<()> {
+        for Instance { worker, id } in self.setup.family()?.members() {
+            let State { endpoints: Engine { set, .. }, resources } = &mut *worker.lock();
+            set.evict(resources, id, peer)?;
+        }
+        Ok(())
+    }
+
     fn room(&self) -> Result<(usize, usize)> {
         let bindings = self.setup.poster()?.bindings();
         let set = &self.setup.worker().lock().endpoints.set;

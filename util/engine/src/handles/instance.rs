@@ -57,6 +57,7 @@ impl Instance {
                     (layer, orders, budget),
                     u64::from_ne_bytes(incarnation),
                 );
+                set[id].state.peer_timeout = info.endpoint.peer_timeout();
                 set[id].state.rendezvous.transfers.allow_peer_to_peer(peer_to_peer);
                 id
             })?;
@@ -116,7 +117,7 @@ impl Instance {
             set[self.id].state.forbid_direct(lease);
             set.flush_output(resources, self.id);
         }
-        self.wait_while(settings::peer_timeout(), |state, is_late| {
+        self.wait_while(self.with(|it| it.state.peer_timeout), |state, is_late| {
             let is_unheard = unheard.strong_count() > 0;
             if is_unheard && is_late {
                 state.endpoints.set[self.id].state.abandon_unreleased();

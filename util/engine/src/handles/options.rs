@@ -1,5 +1,6 @@
 //! The options of an endpoint or context.
 
+use weft_api::layer_options::{NAME_SOURCES, PEER_TIMEOUT, REPORT_STRANGERS};
 use weft_api::{EndpointOption, Errno, MemoryKind, Result};
 
 use super::setup::Setup;
@@ -31,6 +32,9 @@ pub fn get(setup: &Setup, option: EndpointOption) -> Result<usize> {
         (EndpointOption::CUDA_API_PERMITTED, _) => {
             Ok(setup.domain().devices.as_ref().is_some_and(|it| !it.avoid_runtimes()).into())
         }
+        (PEER_TIMEOUT, _) => setup.with_endpoint(|endpoint| {
+            endpoint.state.peer_timeout.unwrap_or_default().as_millis() as usize
+        }),
         (_, Some(limit)) => Ok(limit),
         (_, None) => (setup.with_endpoint(|endpoint| endpoint.transport().option(option)))
             .unwrap_or(Err(Errno::ENOPROTOOPT.into())),
@@ -45,6 +49,8 @@ pub fn set(setup: &Setup, option: EndpointOption, value: usize) -> Result<()> {
         (EndpointOption::FI_HMEM_P2P, _) => set_peer_to_peer(setup, value),
         (EndpointOption::CUDA_API_PERMITTED, _) => permit_cuda(setup, value != 0),
         (EndpointOption::SHARED_MEMORY_PERMITTED, _) if value == 0 => renounce(setup, option),
+        (NAME_SOURCES | REPORT_STRANGERS, _) => setup
+            .with_endpoint(|endpoint| endpoint.state.rx.name_sources(option == REPORT_STRANGERS)),
         // A lower limit is the application's promise, which we need not hold it to.
         (_, Some(limit)) if value <= limit => Ok(()),
         (_, Some(limit)) => Err(Errno::EINVAL.because(format!("{option} is at most {limit}"))),

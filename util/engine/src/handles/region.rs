@@ -80,7 +80,12 @@ impl RegionHandle {
         let access = if is_counted { request.access - REMOTE } else { request.access };
         let peer_to_peer = domain.devices.is_some() && weft_hmem::peer_to_peer_allowed();
         let held = memory.contiguous(peer_to_peer).and_then(|(segment, placement)| {
-            let memory = RegionSegment { segment, placement, dmabuf: request.dmabuf };
+            let memory = RegionSegment {
+                segment,
+                placement,
+                dmabuf: request.dmabuf,
+                is_part: request.is_part,
+            };
             // SAFETY: as above.
             unsafe { Held::new(&domain, memory, access) }
         });

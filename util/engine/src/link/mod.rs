@@ -113,6 +113,7 @@ pub struct Link {
     goodbye_at: Option<u64>,
     /// Whether it writes nothing more.
     is_muted: bool,
+    is_evicted: bool,
     /// Why we gave it up.
     cause: Option<Error>,
     /// The bytes of requests that may leave before the next piece does.
@@ -211,6 +212,11 @@ impl Link {
 
     pub fn has_opened(&self) -> bool {
         self.has_opened
+    }
+
+    /// Whether the application has given its peer up.
+    pub fn is_evicted(&self) -> bool {
+        self.is_evicted
     }
 
     pub fn peer_incarnation(&self) -> u64 {

@@ -87,6 +87,7 @@ impl Links {
             peer_stays: false,
             goodbye_at: None,
             is_muted: false,
+            is_evicted: false,
             cause: None,
             allowance: 0,
             has_served_read: false,
@@ -123,6 +124,12 @@ impl Links {
             Phase::Ended => link.phase = Phase::Closed,
             _ => self.pending.push(id),
         }
+    }
+
+    /// The same, and what the transport has taken need not leave.
+    pub fn evict(&mut self, id: LinkId) {
+        self[id].is_evicted = true;
+        self.abandon(id, Errno::ECONNABORTED.because("the peer was evicted"));
     }
 
     /// The transport has closed a link whose input has yet to be read, and may use its number again.

@@ -1,8 +1,7 @@
 //! Copies to and from device memory that call no runtime. The adapter reads from itself, between the
 //! application's region and a buffer of the host's.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use memmap2::{MmapMut, MmapRaw};
 use weft_api::{
@@ -10,53 +9,24 @@ use weft_api::{
     Segment,
 };
 
-use super::region::{Pinned, WhileOpen};
+use super::index::RegionIndex;
 use crate::LowerDomain;
 
 /// The most bytes in one copy.
 const PIECE: usize = 256 << 10;
 
-/// A domain's regions of device memory, by their addresses.
-#[derive(Default)]
-pub struct DeviceRegions(RwLock<Index>);
-
-#[derive(Default)]
-struct Index {
-    /// Under a serial number too, since regions may start at one address. Each has its length.
-    regions: BTreeMap<(usize, u64), (usize, WhileOpen)>,
-    serial: u64,
-    /// The count at which those that have closed are next swept out.
-    sweep_at: usize,
-}
-
-impl DeviceRegions {
-    pub fn add(&self, segment: Segment, pinned: &Pinned) {
-        let index = &mut *self.0.write().unwrap_or_else(PoisonError::into_inner);
-        if index.regions.len() >= index.sweep_at {
-            index.regions.retain(|_, (_, region)| region.with_registration(|_| ()).is_some());
-            index.sweep_at = 2 * index.regions.len() + 16;
-        }
-        index.serial += 1;
-        index
-            .regions
-            .insert((segment.base.addr(), index.serial), (segment.len, pinned.while_open()));
-    }
-
-    /// Keeps a region that covers the range open during `action`.
-    fn with(&self, range: Segment, action: impl Fn(&dyn MemoryRegion) -> Result<()>) -> Result<()> {
-        let index = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        let (start, end) = (range.base.addr(), range.base.addr() + range.len);
-        let mut before = index.regions.range(..=(start, u64::MAX)).rev();
-        let outcome = before.find_map(|((first, _), (len, region))| {
-            (end <= first + len).then(|| region.with_registration(&action))?
-        });
-        outcome.unwrap_or_else(|| {
-            Err(Errno::EOPNOTSUPP.because(format!(
-                "the adapter has no registration of {:p}, and FI_OPT_CUDA_API_PERMITTED leaves no other way",
-                range.base
-            )))
-        })
-    }
+/// Keeps a region that covers the range open during `action`.
+fn with_region(
+    regions: &RegionIndex,
+    range: Segment,
+    action: impl Fn(&dyn MemoryRegion) -> Result<()>,
+) -> Result<()> {
+    regions.find_map(range, |region| region.with_registration(&action)).unwrap_or_else(|| {
+        Err(Errno::EOPNOTSUPP.because(format!(
+            "the adapter has no registration of {:p}, and FI_OPT_CUDA_API_PERMITTED leaves no other way",
+            range.base
+        )))
+    })
 }
 
 struct Stage {
@@ -82,12 +52,12 @@ impl Stage {
 pub struct AdapterCopy {
     /// Threads that copy at once take one each.
     stages: Mutex<Vec<Stage>>,
-    regions: Arc<DeviceRegions>,
+    regions: Arc<RegionIndex>,
     domain: Arc<LowerDomain>,
 }
 
 impl AdapterCopy {
-    pub fn new(domain: Arc<LowerDomain>, regions: Arc<DeviceRegions>) -> Result<Self> {
+    pub fn new(domain: Arc<LowerDomain>, regions: Arc<RegionIndex>) -> Result<Self> {
         // SAFETY: nothing is copied.
         unsafe { domain.read_own(Default::default(), RemoteSegment::default()) }?;
         Ok(Self { stages: Mutex::new(vec![Stage::new(&domain)?]), regions, domain })
@@ -126,7 +96,7 @@ impl DeviceCopy for AdapterCopy {
             to.chunks_mut(PIECE).enumerate().try_for_each(|(number, to)| {
                 let (from, staged) = (piece_of(from, number, to.len()), stage.first(to.len()));
                 // SAFETY: the stage is this call's, and at least as long as a piece.
-                self.regions.with(from, |region| unsafe {
+                with_region(&self.regions, from, |region| unsafe {
                     self.copy((staged, &*stage.region), (from, region))
                 })?;
                 // SAFETY: as above, and the adapter has finished.
@@ -143,8 +113,9 @@ impl DeviceCopy for AdapterCopy {
                 // SAFETY: the stage is this call's, and at least as long as a piece.
                 unsafe { staged.base.copy_from_nonoverlapping(from.as_ptr(), from.len()) };
                 // SAFETY: the caller's promise.
-                self.regions
-                    .with(to, |region| unsafe { self.copy((to, region), (staged, &*stage.region)) })
+                with_region(&self.regions, to, |region| unsafe {
+                    self.copy((to, region), (staged, &*stage.region))
+                })
             })
         })
     }

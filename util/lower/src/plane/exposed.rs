@@ -85,14 +85,14 @@ impl Exposed {
         }
         if let Some(region) = self.registrar.region_of(payload)
             && let Some(pinned) = region.pinned_for(Access::empty())
-            && let Some((key, window)) = pinned.window(payload.segment)
+            && let Some(window) = pinned.while_open().window(payload.segment, Access::REMOTE_READ)
         {
-            let within = region.memory().segment;
+            let (key, within) = (window.key(), region.memory().segment);
             return Some(Way { opening: Opening::RegionWindow(window), key, within });
         }
         // SAFETY: the caller's promise.
         let (registration, within) = unsafe { self.registrar.cached(payload, Access::SEND, true) }?;
-        let window = registration.window(payload.segment).ok()?;
+        let window = registration.window(payload.segment, Access::REMOTE_READ).ok()?;
         Some(Way { key: window.key(), opening: Opening::Window(window), within })
     }
 

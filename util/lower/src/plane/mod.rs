@@ -10,13 +10,14 @@
 //! | `exposed` | Lets a peer read the payload of one long message |
 //! | `registrar` | Registers the application's regions, and finds a registration for any buffer |
 //! | `device_copy` | Copies to and from device memory by the adapter |
-//! | `region`, `bounce` | A region as the device has it; slots for short buffers that have none |
+//! | `index`, `region`, `bounce` | Regions by address; one as the device has it; slots for short buffers that have none |
 //! | `wire`, `retired`, `open_keys` | Keys and grants; the device's keys that peers may still hold; those in use |
 
 mod bounce;
 mod device_copy;
 mod exposed;
 mod in_flight;
+mod index;
 mod job;
 mod open_keys;
 mod region;

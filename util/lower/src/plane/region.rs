@@ -40,6 +40,15 @@ impl WhileOpen {
         self.with(|open| Some(action(&*open.registration)))
     }
 
+    pub fn window(&self, part: Segment, access: Access) -> Option<LentWindow> {
+        self.with(|Open { windows, registration, .. }| {
+            let window = registration.clone().window(part, access).ok()?;
+            let (key, descriptor) = (window.key(), registration.descriptor());
+            let number = lock(windows).insert(window);
+            Some(LentWindow { region: self.clone(), number, key, descriptor })
+        })
+    }
+
     fn take(&self) -> Option<Open> {
         self.0.write().unwrap_or_else(PoisonError::into_inner).take()
     }
@@ -61,6 +70,18 @@ impl Loan {
 pub struct LentWindow {
     region: WhileOpen,
     number: usize,
+    key: u64,
+    descriptor: Descriptor,
+}
+
+impl MemoryRegion for LentWindow {
+    fn key(&self) -> u64 {
+        self.key
+    }
+
+    fn descriptor(&self) -> Descriptor {
+        self.descriptor
+    }
 }
 
 impl Drop for LentWindow {
@@ -97,15 +118,6 @@ impl Pinned {
 
     pub fn while_open(&self) -> WhileOpen {
         self.open.clone()
-    }
-
-    /// Opens a window, and gives its key.
-    pub fn window(&self, part: Segment) -> Option<(u64, LentWindow)> {
-        self.open.with(|Open { windows, registration, .. }| {
-            let window = registration.clone().window(part).ok()?;
-            let (key, number) = (window.key(), lock(windows).insert(window));
-            Some((key, LentWindow { region: self.open.clone(), number }))
-        })
     }
 }
 

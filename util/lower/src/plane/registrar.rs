@@ -13,7 +13,8 @@ use weft_runtime::PerThread;
 use weft_transport::{Intent, Local, Path, RegionSegment, Registered, Remote};
 
 use super::bounce::{Bounce, BouncePool};
-use super::device_copy::{AdapterCopy, DeviceRegions};
+use super::device_copy::AdapterCopy;
+use super::index::RegionIndex;
 use super::open_keys::OpenKeys;
 use super::region::{Pinned, Region};
 use super::retired::Retired;
@@ -33,7 +34,9 @@ const SIW: &str = "0x626d74";
 /// The part of the memory plane that a network's transports share.
 pub struct Registrar {
     bounces: PerThread<Option<Arc<BouncePool>>>,
-    device_regions: Arc<DeviceRegions>,
+    device_regions: Arc<RegionIndex>,
+    /// Those that were registered for windows.
+    windowed_regions: RegionIndex,
     /// Once there is one, nothing here calls a device's runtime but to register a region.
     adapter_copy: OnceLock<Arc<AdapterCopy>>,
     /// Only on iWARP.
@@ -74,6 +77,7 @@ impl Registrar {
         Some(Arc::new(Self {
             bounces: PerThread::default(),
             device_regions: Arc::default(),
+            windowed_regions: RegionIndex::default(),
             adapter_copy: OnceLock::new(),
             open_keys: (endpoint.protocol == Protocol::IWARP).then(OpenKeys::default),
             retired: Arc::default(),
@@ -149,9 +153,12 @@ impl Registrar {
             self.warning.call_once(warn);
             None
         });
-        if let Some(pinned) = pinned.as_ref().filter(|_| !memory.placement.is_host()) {
+        if let Some(pinned) =
+            pinned.as_ref().filter(|_| !memory.placement.is_host() && !memory.is_part)
+        {
             self.device_regions.add(memory.segment, pinned);
         }
+        let is_local = is_local && !memory.is_part;
         let generation = self.describes_keys.then(|| self.generation.fetch_add(1, Relaxed));
         let (uses, retired) = ((generation, is_local), self.retired.clone());
         Some(Box::new(Region::new((memory, access), pinned, uses, retired)))
@@ -160,7 +167,7 @@ impl Registrar {
     /// # Safety
     /// The memory stays valid for the access until the registration ends.
     unsafe fn pin(&self, memory: &RegionSegment, asked: Access) -> Result<Pinned> {
-        let RegionSegment { segment, placement, dmabuf } = *memory;
+        let RegionSegment { segment, placement, dmabuf, is_part } = *memory;
         let is_long = segment.len >= LONG && self.is_device();
         let sends = is_long && asked.contains(Access::SEND) && self.serves_reads();
         let windows = sends && placement.is_host() && dmabuf.is_none() && self.domain.has_windows();
@@ -185,16 +192,27 @@ impl Registrar {
         // While these are open, the device cannot give their keys again.
         let mut passed_over = Vec::new();
         while passed_over.len() < ATTEMPTS {
-            // SAFETY: the caller's promise.
-            let registration = unsafe { self.domain.register_as(request) }?;
+            let registration = match is_part.then(|| self.window(segment, access)).flatten() {
+                Some(window) => window,
+                // SAFETY: the caller's promise.
+                None => unsafe { self.domain.register_as(request) }?,
+            };
             let remote = self.remote(segment, registration.key());
             if !access.intersects(REMOTE) || !self.is_stale(remote) {
                 let listing = self.open_keys.as_ref().map(|keys| keys.list(remote.key));
-                return Ok(Pinned::new(registration, access, remote, listing));
+                let pinned = Pinned::new(registration, access, remote, listing);
+                windows.then(|| self.windowed_regions.add(segment, &pinned));
+                return Ok(pinned);
             }
             passed_over.push(registration);
         }
         Err(Errno::ENOKEY.because("peers still hold the device's free keys"))
+    }
+
+    /// A part of an open region under a key of its own, which costs no system call.
+    fn window(&self, part: Segment, access: Access) -> Option<Arc<dyn MemoryRegion>> {
+        let window = self.windowed_regions.find_map(part, |it| it.window(part, access & REMOTE))?;
+        Some(Arc::new(window))
     }
 
     /// Carries out [`weft_transport::Network::device_copy`].

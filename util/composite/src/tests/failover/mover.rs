@@ -46,7 +46,12 @@ impl Mover {
             let (segment, placement) = (Segment::from(&mut bytes[..]), Placement::HOST);
             let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
             // SAFETY: see `regions`.
-            unsafe { bundle.register(RegionSegment { segment, placement, dmabuf: None }, access) }
+            unsafe {
+                bundle.register(
+                    RegionSegment { segment, placement, dmabuf: None, is_part: false },
+                    access,
+                )
+            }
         });
         let grant = written(|room| regions[1].as_ref()?.grant(room, &Default::default()));
         Self { regions, at_rest: memory.clone(), memory, grant, ticket: Ticket(0), under_way: None }

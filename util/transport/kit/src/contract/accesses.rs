@@ -25,7 +25,8 @@ impl Region {
     fn new(network: &dyn Network, access: Access) -> Self {
         let mut bytes = vec![0; LEN];
         let segment = Segment::from(&mut bytes[..]);
-        let memory = RegionSegment { segment, placement: Placement::HOST, dmabuf: None };
+        let memory =
+            RegionSegment { segment, placement: Placement::HOST, dmabuf: None, is_part: false };
         // SAFETY: see `registered`.
         let registered = unsafe { network.register(memory, access) };
         let address = segment.base.addr() as u64;

@@ -86,6 +86,12 @@ impl Transport for Lying {
         }
     }
 
+    fn abort(&mut self, link: LinkId) {
+        if self.truth.has(link) {
+            self.below_mut("abort").abort(link);
+        }
+    }
+
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written {
         let written = self.below_mut("write").write(link, head, body, more);
         self.misreport(written, head.len() + body.len())
