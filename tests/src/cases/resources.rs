@@ -230,7 +230,10 @@ fn descriptors_run_out_and_come_back(job: &Job) {
     let node = job.open(Wish::new(Caps::TAGGED).waiting(WaitObject::UNSPEC));
     if job.rank == 1 {
         node.hear(0);
-        return node.to(0).tag(1).flags(Flags::MATCH_COMPLETE).give(1, 8);
+        let payload = node.payload(1, 8);
+        let send = node.to(0).tag(1).flags(Flags::MATCH_COMPLETE).send(&payload);
+        job.tell(0, &[]);
+        return node.all_done([send]);
     }
     let _ = node.queue.wait(1, Some(millis(1)));
     // Not below what is open: poll(2) refuses to watch more descriptors than the limit.
@@ -241,6 +244,7 @@ fn descriptors_run_out_and_come_back(job: &Job) {
             refusal(job.build(&Wish::new(Caps::TAGGED), info, None));
         }
         job.tell(1, &[]);
+        job.hear(1);
         let before = processor_time();
         let _ = node.queue.wait(1, Some(millis(400)));
         processor_time() - before
