@@ -35,7 +35,7 @@ static _Thread_local int rank;
 static _Thread_local long pending;
 static _Thread_local struct fid_cq *cq;
 static int ranks;
-static bool yields;
+static bool yields, is_one_sided;
 static cpu_set_t allowed;
 
 /* Where two threads share an endpoint, a tag names its receiver, and an operation's context is the
@@ -120,7 +120,7 @@ static void find_provider(const char *path, const char *provider, enum fi_thread
 
     struct fi_info *hints = duplicate(NULL);
     const char *node = strcmp(provider, "shm") ? "127.0.0.1" : NULL;
-    hints->caps = FI_TAGGED | (contexts ? FI_NAMED_RX_CTX : 0);
+    hints->caps = FI_TAGGED | (is_one_sided ? FI_RMA : 0) | (contexts ? FI_NAMED_RX_CTX : 0);
     hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = contexts;
     hints->ep_attr->type = FI_EP_RDM;
     hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;

@@ -2,8 +2,10 @@
  * It prints its figures on one line; bench/src/experiments.rs says what they are. */
 #include "job.h"
 #include <netinet/in.h>
+#include <rdma/fi_rma.h>
 
 enum { DATA = 1, ACK, GREETING, UNMATCHED };
+enum { PAGE = 64 << 10, STRIDE = 3 * PAGE };
 
 /* Receives are posted on `inbox`, which is `ep` unless the two are contexts. */
 static _Thread_local struct fid_ep *ep, *inbox;
@@ -57,6 +59,39 @@ static void stream(long windows)
         drain();
         REQUIRE(!receives || incoming[last] == stamp);
     }
+}
+
+/* A window of writes to scattered pages, each a region of its own, and then a notification. */
+static void batch(long count)
+{
+    while (count--) {
+        stamp++;
+        if (rank == 1) receive(ep, scrap, 0, DATA);
+        for (int page = 0; page < WINDOW && rank == 0; page++) {
+            struct iovec local = { outgoing + page * STRIDE, PAGE };
+            struct fi_rma_iov remote = { .len = PAGE, .key = page };
+            struct fi_msg_rma write = { &local, NULL, 1, next, &remote, 1, NULL, 0 };
+            outgoing[page * STRIDE] = stamp;
+            while (!accepted(fi_writemsg(ep, &write, FI_DELIVERY_COMPLETE | (page + 1 < WINDOW ? FI_MORE : 0)))) {}
+            pending++;
+        }
+        drain();
+        if (rank == 0) transmit(ep, next, scrap, 0, DATA);
+    }
+}
+
+static double time_batches(void)
+{
+    struct fid_mr *regions[WINDOW];
+    for (int page = 0; page < WINDOW; page++)
+        REQUIRE(fi_mr_reg(domain, incoming + page * STRIDE, PAGE, FI_REMOTE_WRITE, 0, page, 0, &regions[page], NULL) == 0);
+    barrier();
+    double each = time_each(batch);
+    for (int page = 0; page < WINDOW; page++) {
+        REQUIRE(fi_close(&regions[page]->fid) == 0);
+        REQUIRE(rank == 0 || incoming[page * STRIDE] == stamp);
+    }
+    return each;
 }
 
 static void ring(long steps)
@@ -180,7 +215,8 @@ int main(int argc, char **argv)
     const char *experiment = argv[3];
     settings = argv + 4;
     size = setting("size", 8);
-    span = setting("span", size);
+    is_one_sided = !strcmp(experiment, "batch");
+    span = setting("span", is_one_sided ? WINDOW * STRIDE : size);
     both_ways = setting("both", 0);
     ranks = setting("ranks", 2);
     yields = ranks > CORES;
@@ -215,6 +251,8 @@ int main(int argc, char **argv)
         sprintf(figures, "%f", time_each(ping_pong) / 2);
     } else if (!strcmp(experiment, "stream")) {
         sprintf(figures, "%f", time_each(stream) / WINDOW / (1 + both_ways));
+    } else if (is_one_sided) {
+        sprintf(figures, "%f", time_batches());
     } else if (!strcmp(experiment, "ring")) {
         sprintf(figures, "%f", time_each(ring));
     } else if (!strcmp(experiment, "growth")) {

@@ -5,7 +5,7 @@
 
 RDMA_PACKAGES := busybox-static ibverbs-providers iproute2 kmod libclang-common-14-dev libclang1-14 \
 	libfabric-bin libibverbs-dev libopenmpi-dev librdmacm-dev pkg-config qemu-system-x86
-RDMA_CHECKS ?= device brief interop mpi
+RDMA_CHECKS ?= device brief interop mpi cache
 
 TEST_PACKAGES += $(RDMA_PACKAGES)
 TEST_TARGETS += test-rdma
@@ -32,6 +32,10 @@ $(STAGE)/rdma/late-flush.so: tests/stand-ins/late-flush.c | rdma-packages
 	@mkdir -p $(@D)
 	$(CC) -O2 -g -Wall -Werror -fPIC -shared -o $@ $< -Wl,--no-as-needed -libverbs
 
+$(STAGE)/rdma/uncopied.so: tests/rdma/uncopied.c | rdma-packages
+	@mkdir -p $(@D)
+	$(CC) -O2 -g -Wall -Werror -fno-builtin -fPIC -shared -o $@ $< -Wl,--no-as-needed -libverbs
+
 $(STAGE)/rdma/mpi: tests/rdma/mpi.c | rdma-packages
 	@mkdir -p $(@D)
 	mpicc.openmpi -O2 -g -Wall -Werror -o $@ $<
@@ -49,7 +53,7 @@ lint: lint-rdma
 lint-rdma: rdma-packages
 	$(WITH_RDMA_SYS) clippy $(DEVICE_TESTS) -- --deny warnings
 
-test-rdma: $(STAGE)/lib/libfabric.so.1 $(addprefix $(STAGE)/rdma/,libmlx5.so.1 peer-memory.so late-flush.so mpi work) \
+test-rdma: $(STAGE)/lib/libfabric.so.1 $(addprefix $(STAGE)/rdma/,libmlx5.so.1 peer-memory.so late-flush.so uncopied.so mpi work) \
 		$(if $(filter device crowd,$(RDMA_CHECKS)),$(STAGE)/rdma/device)
 	tests/rdma/run $(STAGE) $(BUILT)/conformance $(RDMA_CHECKS)
 
@@ -61,5 +65,5 @@ test-iwarp: $(STAGE)/lib/libfabric.so.1 $(STAGE)/rdma/device
 	RDMA_VM_SECONDS=2400 RDMA_VM_SIW="$(SIW)" tests/rdma/vm tests/rdma/run $(STAGE) $(BUILT)/conformance iwarp
 
 test-rdma-all:
-	RDMA_VM_SECONDS=2400 $(MAKE) test-rdma test-rdma-hosts PROFILE=quick CARGO_TARGETS="-p weft-lib -p weft-abi -p weft-tests" \
-		RDMA_CHECKS="device crowd plain reliable costs hmem work pingpong interop mpi"
+	RDMA_VM_SECONDS=2400 $(MAKE) test-rdma test-rdma-hosts PROFILE=quick CARGO_TARGETS="-p weft-lib -p weft-abi -p weft-tests -p weft-examples" \
+		RDMA_CHECKS="device crowd plain reliable costs hmem work pingpong interop mpi cache"

@@ -139,7 +139,7 @@ fn membership(state: &State, group: Group) -> weft_api::Result<&Membership> {
 }
 
 /// The members' numbers, and which of them is this endpoint.
-fn place_among(state: &State, members: &[Peer]) -> weft_api::Result<(Vec<PeerId>, usize)> {
+fn place_among(state: &mut State, members: &[Peer]) -> weft_api::Result<(Vec<PeerId>, usize)> {
     state.require(Caps::COLLECTIVE)?;
     let ids: Vec<_> = members.iter().map(|&peer| state.peers.id(peer)).collect::<Result<_, _>>()?;
     let (own, addresses) = (state.parts.endpoint.address()?, state.parts.addresses.as_deref());

@@ -7,14 +7,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use weft_api::{
-    Event, EventQueue, Fabric, Handle, PassiveEndpoint, PeerId, QueueAttr, Token, WaitObject,
-};
+use weft_api::{Event, EventQueue, Fabric, Handle, PassiveEndpoint, QueueAttr, Token, WaitObject};
 
 use crate::driver::{Readiness, SlotId, block_on, wait};
 use crate::{
-    Address, Buffer, Endpoint, Errno, Error, Local, Offer, Operation, Peer, Received, Result,
-    Shared,
+    Address, Buffer, Endpoint, Errno, Error, Local, Messages, Offer, Operation, Peer, Received,
+    Result, Shared,
 };
 
 /// Waits for peers that ask to connect. Open one with [`Query::listen`](crate::Query::listen).
@@ -163,8 +161,7 @@ impl Connecting {
             let answer = std::mem::take(&mut state.operations[slot].buffer);
             match state.operations[slot].error.take() {
                 Some(cause) => Err(Error::new(cause.during("connecting"), Some(answer))),
-                // A connected endpoint ignores the number of an operation's peer.
-                None => Ok((state.peers.insert(PeerId(0))?, answer.into_vec())),
+                None => Ok((state.peers.directory.add_only()?, answer.into_vec())),
             }
         })?;
         let data = if data.is_empty() { answer } else { data };
@@ -209,6 +206,11 @@ impl<T> Connection<T> {
     #[inline]
     pub fn recv(&self, buffer: Buffer) -> Operation<'_, Received, T> {
         self.endpoint.recv(self.peer, buffer)
+    }
+
+    /// As [`Endpoint::messages`].
+    pub fn messages(&self, first: Buffer) -> Messages<'_, T> {
+        self.endpoint.messages(self.peer, first)
     }
 
     /// The endpoint, for tags and one-sided operations with [`peer`](Self::peer).

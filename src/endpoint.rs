@@ -4,17 +4,16 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use weft_api::{
-    Access, AddressVector, AtomicClass, AvFlags, CollectiveOp, Completion, Flags, PeerId,
-};
+use weft_api::{Access, AtomicClass, AvFlags, CollectiveOp, Completion, Flags, PeerId, Threading};
 
 use crate::collective::{self, Call};
-use crate::driver::{Driver, SlotId, State, Work};
+use crate::directory::{Directory, Removal};
+use crate::driver::{Driver, SlotId, State, Wish, Work};
 use crate::operation::Finish;
 use crate::raw::Parts;
 use crate::{
-    Address, AtomicOp, Buffer, Caps, Element, EndpointType, Envelope, Errno, Group, Info, Key,
-    Local, Operation, Peer, Region, Result, Shared, rma,
+    Address, AtomicOp, Batch, Buffer, Caps, Element, EndpointType, Envelope, Errno, Group, Handle,
+    Info, Key, Local, Messages, Operation, Outcome, Peer, Region, Result, Shared, rma,
 };
 
 /// A message that has arrived.
@@ -23,7 +22,7 @@ use crate::{
 pub struct Received {
     /// The receive's buffer, with the message as its contents.
     pub buffer: Buffer,
-    /// The sender, if the endpoint has [`Caps::SOURCE`] and knows it as a peer.
+    /// The sender, if the endpoint has [`Caps::SOURCE`] and knows it as a peer. [`Messages`] needs neither.
     pub source: Option<Peer>,
     /// The message's tag, or zero if it has none.
     pub tag: u64,
@@ -40,6 +39,7 @@ pub struct Received {
 pub struct Endpoint<T = Local> {
     pub(crate) driver: Arc<Driver>,
     info: Box<Info>,
+    directory: Arc<Directory>,
     closer: Closer,
     level: PhantomData<T>,
 }
@@ -66,13 +66,26 @@ impl Endpoint<Local> {
 impl<T> Endpoint<T> {
     /// Unless `T` is `Local`, the caller has the driver start locking before two threads can reach it.
     pub(crate) fn new(state: State) -> Self {
-        let info = Box::new(state.parts.info.clone());
+        let (info, directory) =
+            (Box::new(state.parts.info.clone()), Arc::clone(&state.peers.directory));
         let driver = Arc::new(Driver::new(state));
-        Self { closer: Closer(Arc::clone(&driver)), driver, info, level: PhantomData }
+        if info.domain.threading == Threading::SAFE {
+            // The other endpoints of its domain enter it to remove a peer.
+            driver.start_locking();
+        }
+        directory.join(&driver);
+        Self { closer: Closer(Arc::clone(&driver)), driver, info, directory, level: PhantomData }
     }
 
     pub(crate) fn at_level<U>(self) -> Endpoint<U> {
-        Endpoint { driver: self.driver, info: self.info, closer: self.closer, level: PhantomData }
+        let Self { driver, info, directory, closer, .. } = self;
+        Endpoint { driver, info, directory, closer, level: PhantomData }
+    }
+
+    /// Makes it one that tasks can clone, and whose operations they can spawn.
+    pub fn into_handle(self) -> Handle {
+        self.driver.start_locking();
+        Handle::new(self.at_level())
     }
 
     /// Its provider, capabilities and limits.
@@ -87,43 +100,30 @@ impl<T> Endpoint<T> {
 
     /// Makes a peer of the endpoint at `address`. Nothing is sent until the first operation.
     pub fn insert(&self, address: &[u8]) -> Result<Peer> {
-        self.add_peer(|addresses| addresses.insert(address, AvFlags::empty()))
+        Ok(self.directory.insert(&self.driver, |all| all.insert(address, AvFlags::empty()))?)
     }
 
     /// Makes a peer of the endpoint that was opened with [`Query::local`](crate::Query::local) at
     /// this host and port. Looking up a name may block.
     pub fn resolve(&self, host: &str, port: u16) -> Result<Peer> {
         let (node, service) = (host.trim(), port.to_string());
-        self.add_peer(|addresses| {
-            addresses.insert_service(Some(node), Some(&service), AvFlags::empty())
-        })
-    }
-
-    fn add_peer(
-        &self,
-        insert: impl FnOnce(&dyn AddressVector) -> weft_api::Result<PeerId>,
-    ) -> Result<Peer> {
-        Ok(self.driver.with(|state| {
-            let addresses = addresses(&state.parts)?;
-            let id = insert(addresses)?;
-            match state.peers.handle(id) {
-                // The vector counts insertions, but one removal must be enough.
-                Some(known) => addresses.remove(id).map(|()| known),
-                None => state.peers.insert(id).inspect_err(|_| _ = addresses.remove(id)),
-            }
+        Ok(self.directory.insert(&self.driver, |all| {
+            all.insert_service(Some(node), Some(&service), AvFlags::empty())
         })?)
     }
 
     /// Forgets a peer. This fails while an operation that names it is in flight.
     pub fn remove(&self, peer: Peer) -> Result<()> {
-        Ok(self.driver.with(|state| {
-            let id = state.peers.id(peer)?;
-            let is_member = state.groups.values().any(|group| group.members.contains(&id));
-            if is_member || state.is_in_use(id, false) {
-                return Err(Errno::EBUSY.because("an operation or a group still names the peer"));
-            }
-            addresses(&state.parts)?.remove(id).map(|()| state.forget_peer(peer, id))
-        })?)
+        Ok(self.directory.remove(&self.driver, peer, Removal::IfUnused)?)
+    }
+
+    /// Forgets a peer without waiting for it, so it may be frozen. By the time this returns, its
+    /// operations on all endpoints of the domain have ended, most with [`Errno::ECONNABORTED`],
+    /// and what has yet to leave for it is discarded. It may call again, as a new peer.
+    ///
+    /// This fails for a member of a group. A vendor's provider may be unable to stop an operation.
+    pub fn evict(&self, peer: Peer) -> Result<()> {
+        Ok(self.directory.remove(&self.driver, peer, Removal::Eviction)?)
     }
 
     /// Sends the buffer's contents. The outcome is the buffer, free to use again.
@@ -167,20 +167,38 @@ impl<T> Endpoint<T> {
     /// [`Peer::ANY`] needs [`Caps::DIRECTED_RECV`].
     #[inline(always)]
     pub fn recv(&self, from: impl Into<Envelope>, buffer: Buffer) -> Operation<'_, Received, T> {
-        let from = from.into();
-        let work =
-            Work::Recv { tag: from.tag, ignore: from.ignore, flags: from.flags & Flags::TAGGED };
+        self.receive(from.into(), buffer, false)
+    }
+
+    /// Keeps receives posted for the matching messages, and tells who sent each.
+    ///
+    /// `first` is the first of its buffers. Up to 15 more have the same capacity, and come from the
+    /// same pool while that has room.
+    pub fn messages(&self, from: impl Into<Envelope>, first: Buffer) -> Messages<'_, T> {
+        Messages::open(self, from.into(), first)
+    }
+
+    #[inline(always)]
+    pub(crate) fn receive<R: Outcome>(
+        &self,
+        from: Envelope,
+        buffer: Buffer,
+        is_streamed: bool,
+    ) -> Operation<'_, R, T> {
+        let is_tagged = from.flags.contains(Flags::TAGGED);
+        let wish = Wish { tag: from.tag, ignore: from.ignore, is_tagged, is_streamed };
         Operation::start(
             self,
             #[inline(always)]
             |state: &mut State| {
                 let target = match from.peer {
                     Peer::ANY => Ok(PeerId::ANY),
-                    peer if self.info.endpoint.kind == EndpointType::MSG => state.peers.id(peer),
+                    peer if self.info.endpoint.kind == EndpointType::MSG => {
+                        state.peers.id(peer).map(|_| PeerId::ANY)
+                    }
                     peer => state.require(Caps::DIRECTED_RECV).and_then(|()| state.peers.id(peer)),
                 };
-                // SAFETY: a receive names only the buffer's capacity.
-                unsafe { state.start(from.family(), target, work, buffer) }
+                state.start_receive(from.family(), target, wish, buffer)
             },
         )
     }
@@ -231,6 +249,12 @@ impl<T> Endpoint<T> {
         buffer: impl Into<Buffer>,
     ) -> Operation<'_, Buffer, T> {
         rma::transfer(self, peer, to, buffer.into(), Work::Write)
+    }
+
+    /// Starts a batch's reads and writes of a peer's memory. It ends once all have, with the first
+    /// error; its buffers are then in [`Error::into_buffers`](crate::Error::into_buffers).
+    pub fn submit(&self, peer: Peer, batch: Batch) -> Operation<'_, Batch, T> {
+        Operation::start(self, |state| state.start_batch(peer, batch))
     }
 
     /// Combines a number in a peer's region with `operand`.
@@ -358,11 +382,6 @@ impl<T> Endpoint<T> {
     pub fn alltoall<N: Element>(&self, group: Group, data: &[N]) -> Operation<'_, Vec<N>, T> {
         Call::new(CollectiveOp::ALLTOALL, group).start(self, data)
     }
-}
-
-fn addresses(parts: &Parts) -> weft_api::Result<&dyn AddressVector> {
-    let connected = || Errno::EOPNOTSUPP.because("a connection has exactly one peer");
-    parts.addresses.as_deref().ok_or_else(connected)
 }
 
 impl Finish for Received {

@@ -12,13 +12,18 @@ pub struct Error(Box<Parts>);
 
 struct Parts {
     cause: weft_api::Error,
-    buffer: Option<Buffer>,
+    buffers: Vec<Buffer>,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(cause: weft_api::Error, buffer: Option<Buffer>) -> Self {
-        Self(Box::new(Parts { cause, buffer }))
+        Self::with_buffers(cause, buffer.into_iter().collect())
+    }
+
+    #[cold]
+    pub(crate) fn with_buffers(cause: weft_api::Error, buffers: Vec<Buffer>) -> Self {
+        Self(Box::new(Parts { cause, buffers }))
     }
 
     /// libfabric's code for the error.
@@ -30,7 +35,12 @@ impl Error {
     /// the message. While memory is short and 256 operations that failed for that have not been
     /// waited for, further ones give their buffers up.
     pub fn into_buffer(self) -> Option<Buffer> {
-        self.0.buffer
+        self.0.buffers.into_iter().next()
+    }
+
+    /// The same for all the buffers of a batch or a lease, in their order.
+    pub fn into_buffers(self) -> Vec<Buffer> {
+        self.0.buffers
     }
 }
 

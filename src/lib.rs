@@ -18,47 +18,68 @@
 //! | To | Use |
 //! |---|---|
 //! | Send and receive | [`Endpoint::send`], [`Endpoint::inject`], [`Endpoint::recv`], [`Peer::tag`] |
+//! | Serve whoever calls | [`Endpoint::messages`], [`Endpoint::evict`] |
+//! | Move pages without a copy | [`Pool`], [`Lease`], [`Batch`] |
 //! | Reach a peer's memory | [`Endpoint::expose`], [`Endpoint::read`], [`Endpoint::write`] |
 //! | Update it atomically | [`Endpoint::fetch_update`], [`Endpoint::compare_swap`] |
 //! | Work as a group | [`Endpoint::join`], [`Endpoint::allreduce`], [`Endpoint::barrier`] |
 //! | Connect | [`Query::listen`], [`Query::connect`] |
-//! | Use several threads | [`Endpoint::into_shared`] |
+//! | Use several threads or tasks | [`Domain`], [`Handle`], [`Endpoint::into_shared`] |
 //! | Do anything else that libfabric can | [`raw`] |
 //! | Add a transport | [`provider`] |
 //!
 //! Any handle may be dropped or forgotten at any time, and in any order, without undefined
 //! behaviour. Each provider and hook is a Cargo feature; all are on by default.
 
+mod batch;
 mod buffer;
 mod builtin;
 mod collective;
 mod connection;
+mod directory;
+mod domain;
 mod driver;
 mod element;
 mod endpoint;
 mod error;
+mod handle;
 #[doc(hidden)]
 pub mod internal;
+mod key;
+mod lease;
+mod messages;
 mod offer;
 mod operation;
 mod peer;
+mod pool;
 pub mod provider;
 mod query;
 pub mod raw;
 mod region;
+mod registrar;
 mod rma;
 mod threading;
 
+pub use batch::Batch;
 pub use buffer::Buffer;
 pub use collective::Group;
 pub use connection::{Connecting, Connection, Listener, Request};
+pub use domain::Domain;
 pub use element::Element;
 pub use endpoint::{Endpoint, Received};
 pub use error::{Error, Result};
+pub use handle::{Handle, OwnedOperation};
+pub use key::Key;
+pub use lease::{Lease, Rights};
+pub use messages::Messages;
 pub use offer::Offer;
 pub use operation::{Operation, Outcome};
 pub use peer::{Envelope, Peer};
+pub use pool::Pool;
 pub use query::Query;
-pub use region::{Key, Region};
+pub use region::Region;
 pub use threading::{Local, Shared};
-pub use weft_api::{Address, AddressFormat, AtomicOp, Caps, EndpointType, Errno, Info, Progress};
+pub use weft_api::{
+    Address, AddressFormat, AtomicOp, Caps, EndpointType, Errno, Info, MemoryKind, Placement,
+    Progress,
+};

@@ -14,7 +14,7 @@ use crate::driver::{Driver, Guard, SlotId, State, wait};
 use crate::{Buffer, Endpoint, Error, Local, Result};
 
 /// What an [`Operation`] can end with: a [`Buffer`], a [`Received`](crate::Received),
-/// a [`Group`](crate::Group), an [`Element`](crate::Element), a vector of those, or nothing.
+/// a [`Batch`](crate::Batch), a [`Group`](crate::Group), an [`Element`](crate::Element), a vector of those, or nothing.
 pub trait Outcome: Finish {}
 
 impl<R: Finish> Outcome for R {}
@@ -37,8 +37,9 @@ impl Finish for Buffer {
 /// Block with [`wait`](Self::wait), poll with [`is_done`](Self::is_done), or `.await` it on any
 /// executor. Each of these drives all operations of the endpoint.
 ///
-/// Dropping it cancels a receive, which loses the message if one has already matched; to keep it,
-/// [`cancel`](Self::cancel) and wait. Any other operation runs on, unobserved.
+/// Dropping it cancels a receive. A message that has already matched is left, in order, for the
+/// next receive that accepts it, so `select!` and time-outs lose none. Any other operation runs
+/// on, unobserved.
 ///
 /// A buffer in flight cannot be touched:
 ///
@@ -85,6 +86,17 @@ impl<'a, R: Outcome, T> Operation<'a, R, T> {
         start: impl FnOnce(&mut State) -> SlotId,
     ) -> Self {
         Self { endpoint, slot: Some(endpoint.driver.with(start)), outcome: PhantomData }
+    }
+
+    /// Gives up the duty to end an operation of that endpoint.
+    pub(crate) fn take_slot(mut self, endpoint: &Endpoint<T>) -> Option<SlotId> {
+        assert!(std::ptr::eq(self.endpoint, endpoint), "the operation is another endpoint's");
+        self.slot.take()
+    }
+
+    /// A handle on what [`take_slot`](Self::take_slot) gave for that endpoint and outcome.
+    pub(crate) fn resume(endpoint: &'a Endpoint<T>, slot: Option<SlotId>) -> ManuallyDrop<Self> {
+        ManuallyDrop::new(Self { endpoint, slot, outcome: PhantomData })
     }
 
     /// Drives the endpoint once, and says whether [`wait`](Self::wait) would return at once.
@@ -140,21 +152,43 @@ fn success<'a>(driver: &'a Arc<Driver>, guard: Guard<'a>, slot: SlotId) -> Resul
 
 #[cold]
 fn failure(state: &mut State, slot: SlotId) -> Error {
-    let (cause, buffer) = state.operations.release_failed(slot);
-    Error::new(cause, buffer)
+    let mut batch = state.operations.take_batch(slot);
+    match state.operations.release_failed(slot) {
+        (cause, buffer) if batch.is_empty() => Error::new(cause, buffer),
+        (cause, _) => Error::with_buffers(cause, batch.drain().collect()),
+    }
 }
 
 impl<R: Outcome, T> Future for Operation<'_, R, T> {
     type Output = Result<R>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
-        let slot = self.slot();
-        ready!(wait::poll(&self.endpoint.driver, slot, context.waker()));
-        self.slot = None;
-        Poll::Ready(self.endpoint.driver.with(|state| match state.take_success(slot) {
-            Some(completion) => Ok(R::finish(state, slot, completion)),
-            None => Err(failure(state, slot)),
-        }))
+        poll(&self.endpoint.driver, &mut self.slot, context)
+    }
+}
+
+/// Takes the slot along with its outcome, once there is one.
+pub(crate) fn poll<R: Outcome>(
+    driver: &Arc<Driver>,
+    held: &mut Option<SlotId>,
+    context: &mut Context<'_>,
+) -> Poll<Result<R>> {
+    let slot = held.expect("the operation's outcome was already taken");
+    loop {
+        // In one call, since another thread that drops a receive may take this one's message back.
+        let outcome = driver.with(|state| {
+            state.advance_to(slot, 1).then(|| {
+                *held = None;
+                match state.take_success(slot) {
+                    Some(completion) => Ok(R::finish(state, slot, completion)),
+                    None => Err(failure(state, slot)),
+                }
+            })
+        });
+        match outcome {
+            Some(outcome) => return Poll::Ready(outcome),
+            None => ready!(wait::subscribe(driver, slot, context.waker())),
+        }
     }
 }
 
@@ -168,8 +202,10 @@ impl<R, T> Drop for Operation<'_, R, T> {
 }
 
 #[inline(never)]
-fn abandon(driver: &Driver, slot: SlotId) {
-    driver.with(|state| state.abandon(slot));
+pub(crate) fn abandon(driver: &Arc<Driver>, slot: SlotId) {
+    if driver.with(|state| state.abandon(slot)) {
+        wait::leave_to_reactor(driver);
+    }
 }
 
 impl<R, T> fmt::Debug for Operation<'_, R, T> {

@@ -2,7 +2,8 @@
 
 use weft_api::{Caps, Flags};
 
-/// An endpoint's handle on another. It means nothing to any other endpoint.
+/// An endpoint's handle on another. It means nothing to any endpoint outside that
+/// one's [`Domain`](crate::Domain).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Peer {
     pub(crate) index: u32,

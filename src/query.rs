@@ -1,10 +1,12 @@
 //! Asking which providers can do a job.
 
+use std::time::Duration;
+
 use weft_api::{AuthKey, AvType, Mode, MrMode, Order, QueryFlags, Threading};
 
 use crate::{
-    Address, AddressFormat, Caps, Connecting, Endpoint, EndpointType, Info, Listener, Offer,
-    Progress, Result, raw,
+    Address, AddressFormat, Caps, Connecting, Domain, Endpoint, EndpointType, Errno, Handle, Info,
+    Listener, Offer, Progress, Result, raw,
 };
 
 /// What a program needs of an endpoint. Whatever it leaves unsaid, the best provider decides.
@@ -22,6 +24,7 @@ pub struct Query {
     node: Option<String>,
     service: Option<String>,
     flags: QueryFlags,
+    peer_timeout: Option<Duration>,
     may_sleep: bool,
 }
 
@@ -38,7 +41,14 @@ impl Default for Query {
             | MrMode::ENDPOINT
             | MrMode::HMEM
             | MrMode::COLLECTIVE;
-        Self { hints, node: None, service: None, flags: QueryFlags::empty(), may_sleep: true }
+        Self {
+            hints,
+            node: None,
+            service: None,
+            flags: QueryFlags::empty(),
+            peer_timeout: None,
+            may_sleep: true,
+        }
     }
 }
 
@@ -74,7 +84,7 @@ impl Query {
     }
 
     /// Exactly these capabilities. The default is [`Caps::MSG`], with [`Caps::TAGGED`] for
-    /// [`EndpointType::RDM`].
+    /// [`EndpointType::RDM`], and for a domain also [`Caps::RMA`].
     pub fn caps(mut self, caps: Caps) -> Self {
         self.hints.caps = caps;
         self
@@ -117,6 +127,13 @@ impl Query {
         self
     }
 
+    /// How long a peer may be unreachable before its operations fail, in place of
+    /// `FI_PEER_TIMEOUT`. Zero is for ever. A provider that is loaded as a plug-in refuses it.
+    pub fn peer_timeout(mut self, timeout: Duration) -> Self {
+        self.peer_timeout = Some(timeout);
+        self
+    }
+
     /// Blocking waits never sleep. That spends a core to save the time it takes to wake up.
     pub fn busy_poll(mut self) -> Self {
         self.may_sleep = false;
@@ -147,21 +164,76 @@ impl Query {
             offers.sort_by_key(|offer| offer.fabric.name.as_deref() == Some("efa-direct"));
             Ok(offers)
         };
-        // A provider that is faster without these orders keeps them only if it is asked to.
+        // A provider that is faster without these orders keeps them only if it is asked to. A
+        // domain does not ask, since its batches would then go one access at a time.
         let mut ordered = hints.clone();
-        if hints.caps.contains(Caps::RMA) && hints.endpoint.kind == EndpointType::RDM {
+        let is_alone = hints.domain.threading == Threading::DOMAIN;
+        if hints.caps.contains(Caps::RMA) && hints.endpoint.kind == EndpointType::RDM && is_alone {
             ordered.tx.msg_order = Order::RAR | Order::RAW | Order::WAW | Order::SAW;
         }
         let offers = match find(&ordered) {
             Err(_) if ordered.tx.msg_order != hints.tx.msg_order => find(&hints),
             offers => offers,
         }?;
-        Ok(offers.into_iter().map(|info| Offer::new(info, self.may_sleep)).collect())
+        let offer = |mut info: Info| {
+            info.domain.threading = hints.domain.threading;
+            info.endpoint.own_peer_timeout = self.peer_timeout;
+            Offer::new(info, self.may_sleep)
+        };
+        Ok(offers.into_iter().map(offer).collect())
     }
 
     /// Opens an unconnected endpoint on the best offer.
     pub fn open(&self) -> Result<Endpoint> {
         self.best()?.open()
+    }
+
+    /// Opens a domain on the best offer, for pools, leases and endpoints that share them.
+    pub fn open_domain(&self) -> Result<Domain> {
+        let offer = self.for_domain(Caps::MSG | Caps::TAGGED | Caps::RMA)?.best()?;
+        Ok(Domain::open(offer).map_err(|error| error.during("opening a domain"))?)
+    }
+
+    /// Opens an endpoint in a domain, with this query's port, key and time-out. The provider, the
+    /// interface and the progress are the domain's, and so are the capabilities unless it names fewer.
+    pub fn open_in(&self, domain: &Domain) -> Result<Handle> {
+        let (whole, mut query) = (domain.info(), self.for_domain(domain.info().caps)?);
+        let hints = &mut query.hints;
+        let mut names = [
+            (&mut hints.fabric.prov_name, &whole.fabric.prov_name),
+            (&mut hints.fabric.name, &whole.fabric.name),
+            (&mut hints.domain.name, &whole.domain.name),
+        ];
+        names
+            .iter_mut()
+            .for_each(|(asked, own)| **asked = asked.take().or_else(|| (**own).clone()));
+        (hints.addr_format, hints.domain.progress) = (whole.addr_format, whole.domain.progress);
+        let identity = |it: &Info| {
+            [it.fabric.prov_name.clone(), it.fabric.name.clone(), it.domain.name.clone()]
+        };
+        let fits =
+            |it: &Offer| identity(it) == identity(whole) && whole.caps.contains(self.hints.caps);
+        let offer = query.offers()?.into_iter().find(fits).ok_or_else(|| {
+            Errno::EINVAL.because(format!(
+                "the query asks for another interface, or for more, than {domain:?} has"
+            ))
+        })?;
+        offer.open_in(domain)
+    }
+
+    /// The same query for what several threads use, with `caps` unless it names any.
+    fn for_domain(&self, caps: Caps) -> Result<Self> {
+        if self.hints.endpoint.kind == EndpointType::MSG {
+            return Err(Errno::EINVAL.because("a connection has a domain to itself").into());
+        }
+        let mut query = self.clone();
+        query.hints.domain.threading = Threading::SAFE;
+        // A pool serves all endpoints, and so cannot be bound to one.
+        query.hints.domain.mr_mode -= MrMode::ENDPOINT;
+        if query.hints.caps.is_empty() {
+            query.hints.caps = caps;
+        }
+        Ok(query)
     }
 
     /// Listens for connections on the best offer.

@@ -1,7 +1,7 @@
 //! The unsafe layer: the objects that providers implement, one to one with libfabric's.
 //!
 //! It reaches what the safe API leaves out: counters, triggers, scalable endpoints, shared queues,
-//! multi-receive buffers, peeking, segment lists and device memory. Start from [`registry`], or
+//! multi-receive buffers, peeking and segment lists. Start from [`registry`], or
 //! set up safely and then call [`Endpoint::into_raw`](crate::Endpoint::into_raw).
 //!
 //! The traits here are for calling. Apart from [`DeviceCopy`] only Weft implements them, and it

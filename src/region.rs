@@ -1,4 +1,4 @@
-//! Memory that peers can reach, and the keys that they reach it with.
+//! Memory that peers can reach at any moment.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use weft_api::{Access, RemoteSegment, headroom};
+use weft_api::{Access, headroom};
 
 use crate::driver::{Driver, Words};
-use crate::{Caps, Endpoint, Errno, Local, Result};
+use crate::{Caps, Endpoint, Errno, Key, Local, Result};
 
 const WORD: usize = size_of::<u64>();
 
@@ -43,9 +43,8 @@ impl<T> Region<T> {
         headroom::reserve(&mut words, count).map_err(no_room)?;
         words.resize_with(count, AtomicU64::default);
         let words = Arc::new(words);
-        let (index, key, address) =
+        let (index, key) =
             endpoint.driver.with(|state| state.memory.expose(&words, len, access))?;
-        let key = Key { key, address, len: len as u64 };
         Ok(Self { driver: Arc::clone(&endpoint.driver), index, words, key, level: PhantomData })
     }
 
@@ -56,7 +55,7 @@ impl<T> Region<T> {
 
     /// Its size in bytes.
     pub fn size(&self) -> usize {
-        self.key.len as usize
+        self.key.size()
     }
 
     /// The memory as atomic words, in this host's byte order. A provider that lets the network
@@ -122,60 +121,5 @@ impl<T> Drop for Region<T> {
 impl<T> fmt::Debug for Region<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Region({} bytes)", self.size())
-    }
-}
-
-/// Names a peer's [`Region`], from some offset to its end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Key {
-    key: u64,
-    address: u64,
-    len: u64,
-}
-
-const KEY_FORMAT: u8 = 1;
-
-impl Key {
-    /// The same region, from `offset` bytes further on.
-    #[inline]
-    #[must_use]
-    pub fn at(self, offset: usize) -> Self {
-        let offset = (offset as u64).min(self.len);
-        Self { address: self.address.wrapping_add(offset), len: self.len - offset, ..self }
-    }
-
-    /// The bytes from here to the region's end.
-    pub fn size(self) -> usize {
-        self.len as usize
-    }
-
-    /// The key in a form to send: a format number, and then libfabric's key, the remote address
-    /// and the size as little-endian 64-bit words.
-    pub fn to_bytes(self) -> Vec<u8> {
-        let words = [self.key, self.address, self.len].map(u64::to_le_bytes);
-        [&[KEY_FORMAT], words.as_flattened()].concat()
-    }
-
-    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        if let [KEY_FORMAT, words @ ..] = bytes
-            && let (&[key, address, len], []) = words.as_chunks()
-        {
-            let [key, address, len] = [key, address, len].map(u64::from_le_bytes);
-            return Ok(Self { key, address, len });
-        }
-        Err(Errno::EINVAL.because(format!("these {} bytes are not a key", bytes.len())).into())
-    }
-
-    /// The first `len` bytes, if the region has that many left.
-    #[inline]
-    pub(crate) fn segment(self, len: usize) -> (RemoteSegment, weft_api::Result<()>) {
-        let fits = match self.len {
-            left if len as u64 <= left => Ok(()),
-            left => {
-                Err(Errno::EINVAL.because(format!("{len} bytes exceed the region's last {left}")))
-            }
-        };
-        (RemoteSegment { address: self.address, len, key: self.key }, fits)
     }
 }

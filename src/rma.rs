@@ -1,6 +1,6 @@
 //! One-sided operations: reads, writes and atomics on a peer's region.
 
-use weft_api::{AtomicClass, Completion, RemoteSegment};
+use weft_api::{AtomicClass, Completion, Flags, RemoteSegment};
 
 use crate::driver::{ATOMIC_STRIDE, SlotId, State, Work};
 use crate::element::{ALIGNMENT, aligned};
@@ -16,13 +16,13 @@ pub(crate) fn transfer<T>(
     peer: Peer,
     key: Key,
     buffer: Buffer,
-    work: impl FnOnce(RemoteSegment) -> Work,
+    work: impl FnOnce(RemoteSegment, Flags) -> Work,
 ) -> Operation<'_, Buffer, T> {
     let (remote, fits) = key.segment(buffer.len());
     let start = |state: &mut State| {
         let target = fits.and_then(|()| state.peers.id(peer));
         // SAFETY: reads and writes name only the buffer's contents.
-        unsafe { state.start(Caps::RMA, target, work(remote), buffer) }
+        unsafe { state.start(Caps::RMA, target, work(remote, Flags::empty()), buffer) }
     };
     Operation::start(endpoint, start)
 }

@@ -14,6 +14,7 @@ use crate::experiments::{Figure, TIME, TIMES};
 
 /// How much slower than C the safe API may be.
 const SAFE_API_LIMIT: f64 = 1.1;
+const SAFE_BATCH_LIMIT: f64 = 1.05;
 
 /// How much slower than a process a thread may be that has an endpoint or context of its own.
 const THREAD_LIMIT: f64 = 1.2;
@@ -123,6 +124,15 @@ fn main() -> Result<ExitCode> {
             rust.args(["--lead", experiment]);
             let rounds = options.take_turns([rust, options.workload(&weft, "shm", experiment)]);
             report.row(&label, &TIME, &rounds, 0, SAFE_API_LIMIT.recip());
+        }
+    }
+    for provider in ["shm", "tcp"] {
+        let label = format!("{provider} batch 64 x 64 KiB, safe API");
+        if options.wants(&label) {
+            let mut rust = Command::new(std::env::current_exe()?);
+            rust.args(["--lead", &format!("batch {provider}")]);
+            let runs = [rust, options.workload(&weft, provider, "batch safe=1")];
+            report.row(&label, &TIME, &options.take_turns(runs), 0, SAFE_BATCH_LIMIT.recip());
         }
     }
     if report.rows == 0 {

@@ -1,4 +1,4 @@
-//! `workload.c`'s latency and stream of 8 bytes, call for call, on the safe Rust API.
+//! `workload.c`'s latency, stream and batch, call for call, on the safe Rust API.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
@@ -9,13 +9,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use weft::{Buffer, Caps, Endpoint, Errno, Peer, Progress, Query};
+use weft::{
+    Address, Batch, Buffer, Caps, Endpoint, Errno, Key, Peer, Pool, Progress, Query, Rights,
+};
 
 const DATA: u64 = 1;
 const ACK: u64 = 2;
-const BATCH: u64 = 3;
+const GOES_ON: u64 = 3;
 const SIZE: usize = 8;
 const WINDOW: usize = 64;
+const PAGE: usize = 64 << 10;
+const STRIDE: usize = 3 * PAGE;
 const LONG_ENOUGH: Duration = Duration::from_millis(60);
 
 struct Rank {
@@ -26,7 +30,7 @@ struct Rank {
     buffers: Vec<Buffer>,
 }
 
-/// Runs one rank of `latency` or `stream`. The leader starts the other, and prints the figure.
+/// Runs one rank of `latency`, `stream` or `batch PROVIDER`. The leader starts the other, and prints the figure.
 pub fn run(experiment: &str, leads: bool) -> Result<()> {
     let (channel, follower) = if leads {
         let (ours, theirs) = UnixStream::pair()?;
@@ -36,10 +40,11 @@ pub fn run(experiment: &str, leads: bool) -> Result<()> {
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;
         (std::io::stdin().as_fd().try_clone_to_owned()?.into(), None)
     };
-    let mut rank = Rank::new(channel, leads)?;
-    let nanoseconds = match experiment {
-        "latency" => rank.time_each(Rank::ping_pong)? / 2.0,
-        _ => rank.time_each(Rank::stream)? / WINDOW as f64,
+    take_core(leads)?;
+    let nanoseconds = match experiment.split_once(' ') {
+        Some((_, provider)) => time_batches(provider, channel, leads)?,
+        None if experiment == "latency" => Rank::new(channel, leads)?.time(Rank::ping_pong)? / 2.0,
+        None => Rank::new(channel, leads)?.time(Rank::stream)? / WINDOW as f64,
     };
     if let Some(mut follower) = follower {
         ensure!(follower.wait()?.success(), "the other rank failed");
@@ -48,41 +53,95 @@ pub fn run(experiment: &str, leads: bool) -> Result<()> {
     Ok(())
 }
 
-impl Rank {
-    fn new(mut channel: UnixStream, leads: bool) -> Result<Self> {
-        let (allowed, mut only) = (sched_getaffinity(None)?, CpuSet::new());
-        let cpu = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).nth(usize::from(!leads));
-        only.set(cpu.context("the benchmark needs two cores")?);
-        sched_setaffinity(None, &only)?;
+fn take_core(leads: bool) -> Result<()> {
+    let (allowed, mut only) = (sched_getaffinity(None)?, CpuSet::new());
+    let cpu = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).nth(usize::from(!leads));
+    only.set(cpu.context("the benchmark needs two cores")?);
+    Ok(sched_setaffinity(None, &only)?)
+}
 
+/// Gives the other rank some bytes, and gets its own.
+fn swap(mut channel: UnixStream, ours: &[u8]) -> Result<Vec<u8>> {
+    let mut theirs = Vec::new();
+    channel.write_all(ours)?;
+    channel.shutdown(Shutdown::Write)?;
+    channel.read_to_end(&mut theirs)?;
+    Ok(theirs)
+}
+
+/// Nanoseconds for each repetition. `agree` tells the follower whether the leader goes on.
+fn time_each<S>(
+    state: &mut S,
+    repeat: impl Fn(&mut S, u64) -> Result<()>,
+    agree: impl Fn(&S, bool) -> Result<bool>,
+) -> Result<f64> {
+    repeat(state, 1)?;
+    let mut count = 2;
+    loop {
+        let start = Instant::now();
+        repeat(state, count)?;
+        let elapsed = start.elapsed();
+        if !agree(state, elapsed < LONG_ENOUGH)? {
+            return Ok(elapsed.as_secs_f64() * 1e9 / count as f64);
+        }
+        count *= 2;
+    }
+}
+
+fn agree<T>(endpoint: &Endpoint<T>, (peer, leads): (Peer, bool), goes_on: bool) -> Result<bool> {
+    Ok(match leads {
+        true => endpoint.send(peer.tag(GOES_ON), [u8::from(goes_on)]).wait().map(|_| goes_on)?,
+        false => endpoint.recv(Peer::ANY.tag(GOES_ON), Buffer::zeroed(1)).wait()?.buffer[0] == 1,
+    })
+}
+
+fn time_batches(provider: &str, channel: UnixStream, leads: bool) -> Result<f64> {
+    let query = Query::new().provider(provider).caps(Caps::TAGGED | Caps::RMA);
+    let query = if provider == "tcp" { query.local("127.0.0.1", 0) } else { query };
+    let domain = query.progress(Progress::MANUAL).busy_poll().open_domain()?;
+    let (endpoint, pool) = (domain.endpoint()?, Pool::new(&domain, WINDOW * STRIDE)?);
+    pool.take(pool.size())?.fill(0);
+    let pages = (0..WINDOW).map(|page| pool.take_at(page * STRIDE..page * STRIDE + PAGE));
+    let mut pages: Vec<Buffer> = pages.collect::<weft::Result<_>>()?;
+    let lease = domain.lease(pages.extract_if(.., |_| !leads), Rights::Write)?;
+    let theirs = swap(channel, &serde_json::to_vec(&(endpoint.address()?, lease.keys()))?)?;
+    let (address, keys): (Address, Vec<Key>) = serde_json::from_slice(&theirs)?;
+    let (peer, mut batch) = (endpoint.insert(&address)?, Batch::new());
+    keys.into_iter().zip(pages).for_each(|(key, page)| _ = batch.write(key, page));
+    batch.notify(DATA);
+
+    let repeat = |(batch, stamp): &mut (Batch, u8), count| {
+        for _ in 0..count {
+            *stamp = stamp.wrapping_add(1);
+            if leads {
+                batch.buffers_mut().for_each(|page| page[0] = *stamp);
+                *batch = endpoint.submit(peer, std::mem::take(batch)).wait()?;
+            } else {
+                endpoint.recv(Peer::ANY.tag(DATA), Buffer::default()).wait()?;
+            }
+        }
+        Ok(())
+    };
+    let mut state = (batch, 0);
+    let each =
+        time_each(&mut state, repeat, |_, goes_on| agree(&endpoint, (peer, leads), goes_on))?;
+    ensure!(lease.end().iter().all(|page| page[0] == state.1), "the wrong pages arrived");
+    Ok(each)
+}
+
+impl Rank {
+    fn new(channel: UnixStream, leads: bool) -> Result<Self> {
         let query = Query::new().provider("shm").caps(Caps::TAGGED).progress(Progress::MANUAL);
         let endpoint = query.busy_poll().open()?;
-        let mut address = Vec::new();
-        channel.write_all(&endpoint.address()?)?;
-        channel.shutdown(Shutdown::Write)?;
-        channel.read_to_end(&mut address)?;
+        let peer = endpoint.insert(&swap(channel, &endpoint.address()?)?)?;
         let buffers = (0..WINDOW).map(|_| Buffer::zeroed(SIZE)).collect();
-        Ok(Self { peer: endpoint.insert(&address)?, endpoint, leads, stamp: 0, buffers })
+        Ok(Self { peer, endpoint, leads, stamp: 0, buffers })
     }
 
-    fn time_each(&mut self, repeat: fn(&mut Self, u64) -> Result<()>) -> Result<f64> {
-        repeat(self, 1)?;
-        let mut batch = 2;
-        loop {
-            let start = Instant::now();
-            repeat(self, batch)?;
-            let elapsed = start.elapsed();
-            let goes_on = if self.leads {
-                self.transmit(BATCH, &[u8::from(elapsed < LONG_ENOUGH)])?;
-                elapsed < LONG_ENOUGH
-            } else {
-                self.endpoint.recv(Peer::ANY.tag(BATCH), Buffer::zeroed(1)).wait()?.buffer[0] == 1
-            };
-            if !goes_on {
-                return Ok(elapsed.as_secs_f64() * 1e9 / batch as f64);
-            }
-            batch *= 2;
-        }
+    fn time(mut self, repeat: fn(&mut Self, u64) -> Result<()>) -> Result<f64> {
+        time_each(&mut self, repeat, |it, goes_on| {
+            agree(&it.endpoint, (it.peer, it.leads), goes_on)
+        })
     }
 
     #[inline]

@@ -71,3 +71,24 @@ fn tokio_server() {
     let clients = [run(&["one", "two"]), run(&["three"])];
     assert_eq!(clients.map(|client| client.output().unwrap()), ["ONE\nTWO\n", "THREE\n"]);
 }
+
+#[test]
+fn kv_cache() {
+    for provider in ["FI_PROVIDER=shm", "FI_PROVIDER=tcp"] {
+        let program = [provider, "FI_TCP_IFACE=lo", env!("CARGO_BIN_EXE_kv_cache")];
+        let run = |words: &[&str]| Running::start("env", &[&program, words].concat());
+        let mut server = run(&["serve"]);
+        let mut log = BufReader::new(server.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+        let address = log.next().unwrap();
+
+        let frozen = run(&[&address, "late", "freeze"]);
+        for (name, client) in ["a", "b", "c"].map(|name| (name, run(&[&address, name]))) {
+            assert_eq!(client.output().unwrap(), format!("64 pages of {name:?} are back\n"));
+        }
+        assert_eq!(log.next().unwrap(), "evicted the client of \"late\"");
+        // `timeout` has a process group to itself and the example.
+        let group = rustix::process::Pid::from_child(&frozen.0);
+        rustix::process::kill_process_group(group, rustix::process::Signal::CONT).unwrap();
+        assert_eq!(frozen.output().unwrap(), "64 pages of \"late\" are back\n", "{provider}");
+    }
+}

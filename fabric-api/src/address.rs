@@ -1,7 +1,13 @@
 //! Endpoint addresses, and the numbers that address vectors give them.
 
+use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::ops::Deref;
+use std::str::FromStr;
+
+use serde::de::{self, Deserialize, Deserializer};
+
+use crate::{Errno, Error};
 
 /// An address vector's number for a peer: `fi_addr_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -14,6 +20,9 @@ impl PeerId {
 }
 
 /// An endpoint's address, in its provider's format.
+///
+/// As text it is `10.0.0.1:7471`, a name such as `fi_shm://17:1`, or else `0x` and its bytes. serde
+/// writes the bytes, and reads those or the text.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
 pub struct Address(Box<[u8]>);
 
@@ -110,6 +119,56 @@ impl Deref for Address {
 impl AsRef<[u8]> for Address {
     fn as_ref(&self) -> &[u8] {
         &self.0
+    }
+}
+
+/// The text of an address that is a name, which ends with a zero byte.
+fn name_in(address: &[u8]) -> Option<&str> {
+    let name = str::from_utf8(address.strip_suffix(&[0])?).ok()?;
+    (name.contains("://") && name.bytes().all(|byte| byte.is_ascii_graphic())).then_some(name)
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.to_socket().filter(|&socket| *self == socket.into()), name_in(self)) {
+            (Some(socket), _) => socket.fmt(f),
+            (None, Some(name)) => f.pad(name),
+            (None, None) => f.pad(&format!("0x{}", hex::encode(self))),
+        }
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let text = text.trim();
+        let digits = || text.strip_prefix("0x").or(text.strip_prefix("0X"));
+        let name = || Some([text.as_bytes(), &[0]].concat()).filter(|it| name_in(it).is_some());
+        let bytes = || name().or_else(|| hex::decode(digits()?).ok()).map(Self::from);
+        text.parse::<SocketAddr>().ok().map(Self::from).or_else(bytes).ok_or_else(|| {
+            Errno::EINVAL.because(format!(
+                "{text:?} is neither an IP address with a port, a name with ://, nor 0x and bytes"
+            ))
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for Address {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(serde::Deserialize)]
+        #[serde(untagged, expecting = "an address, as text or as bytes")]
+        enum Readable {
+            Text(String),
+            Bytes(Vec<u8>),
+        }
+        if !deserializer.is_human_readable() {
+            return Vec::deserialize(deserializer).map(Self::from);
+        }
+        match Readable::deserialize(deserializer)? {
+            Readable::Text(text) => text.parse().map_err(de::Error::custom),
+            Readable::Bytes(bytes) => Ok(bytes.into()),
+        }
     }
 }
 

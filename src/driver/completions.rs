@@ -1,21 +1,34 @@
 //! Reading the provider's completion queue, and ending the operations that it names.
 
+use weft_api::layer_options::NAME_SOURCES;
 use weft_api::{
     Caps, Completion, CompletionQueue, Errno, Error, Failure, Flags, PeerId, Result, Shared,
 };
 
-use super::batch::{BATCH, Batch};
 use super::operations::Operations;
+use super::peers::STRANGER;
 use super::slots::{Phase, Role, SlotId};
+use super::unread::{BATCH, Unread};
 use crate::raw::Parts;
 
 /// One endpoint's completion queue. Every method takes that same endpoint's operations.
 pub(super) struct Completions {
     queue: Shared<dyn CompletionQueue>,
     /// Empty between calls while any task sleeps.
-    batch: Batch,
+    unread: Unread,
     /// Whether entries take the slow path: they name sources, or a receive may be doomed.
     reads_slowly: bool,
+    /// Whether a message from a sender that is no peer counts as a success.
+    welcomes_strangers: bool,
+}
+
+/// What a read of the queue has found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Found {
+    Nothing,
+    Others,
+    /// The operation that was wanted. It and all after it are left unread.
+    Wanted,
 }
 
 /// What a failure in the queue is about.
@@ -29,78 +42,93 @@ pub(super) enum Failed {
 
 impl Completions {
     pub(super) fn new(parts: &Parts) -> Self {
+        // The message of a dropped receive can go to one that names a peer only if its source is known.
+        let names_sources = parts.info.caps.contains(Caps::SOURCE)
+            || parts.info.caps.contains(Caps::DIRECTED_RECV)
+                && parts.endpoint.set_option(NAME_SOURCES, 1).is_ok();
         Self {
             queue: Shared::new(parts.queue.clone()),
-            batch: Batch::new(),
-            reads_slowly: parts.info.caps.contains(Caps::SOURCE),
+            unread: Unread::new(),
+            reads_slowly: names_sources,
+            welcomes_strangers: false,
         }
     }
 
-    /// Whether the operation's completion is at the front of the batch.
+    /// Whether the operation's completion is the first that is unread.
     #[inline(always)]
     pub(super) fn is_next(&self, id: SlotId) -> bool {
-        self.batch.is_next(id)
+        self.unread.is_next(id)
     }
 
     /// The completion of an operation that has succeeded, whose slot the caller now releases.
+    /// Nothing is left unread unless the receives are settled.
     #[inline(always)]
     pub(super) fn take_success(
         &mut self,
         operations: &mut Operations,
         id: SlotId,
+        is_settled: impl FnOnce() -> bool,
     ) -> Option<Completion> {
         let slot = &mut operations[id];
-        let completion = match self.batch.is_next(id) {
-            true => self.batch.pop()?,
-            false if slot.phase == Phase::Succeeded => slot.completion,
+        let completion = match self.unread.is_next(id) {
+            true => self.unread.pop()?,
+            false if slot.phase == Phase::Succeeded && slot.hold.is_none() && is_settled() => {
+                slot.completion
+            }
             false => return None,
         };
         slot.phase = Phase::Succeeded;
         Some(completion)
     }
 
-    /// Reads the queue once. If `wanted` comes first, it keeps the batch and returns true. After an
-    /// error the caller takes the failure.
+    /// Reads the queue once. After an error the caller takes the failure.
     #[inline(always)]
     pub(super) fn read(
         &mut self,
         operations: &mut Operations,
         wanted: Option<SlotId>,
-    ) -> Result<bool> {
+    ) -> Result<Found> {
         if self.reads_slowly {
-            self.read_slowly(operations)?;
-        } else if self.batch.fill(&*self.queue, &mut [])? {
-            if wanted.is_some_and(|id| self.batch.is_next(id)) && !operations.has_sleepers() {
-                return Ok(true);
-            }
-            self.flush(operations);
+            return self.read_slowly(operations);
+        } else if !self.unread.fill(&*self.queue, &mut [])? {
+            return Ok(Found::Nothing);
+        } else if wanted.is_some_and(|id| self.unread.is_next(id)) && !operations.has_sleepers() {
+            return Ok(Found::Wanted);
         }
-        Ok(false)
+        self.flush(operations);
+        Ok(Found::Others)
     }
 
     #[inline(never)]
-    fn read_slowly(&mut self, operations: &mut Operations) -> Result<()> {
+    fn read_slowly(&mut self, operations: &mut Operations) -> Result<Found> {
         let mut sources = [PeerId::ANY; BATCH];
-        self.batch.fill(&*self.queue, &mut sources)?;
+        if !self.unread.fill(&*self.queue, &mut sources)? {
+            return Ok(Found::Nothing);
+        }
         for source in sources {
-            let Some(completion) = self.batch.pop() else { break };
+            let Some(completion) = self.unread.pop() else { break };
             // SAFETY: the completion is from the queue of these operations' endpoint.
             if let Some(id) = unsafe { operations.completed_by(&completion) } {
                 operations.succeed_unless_doomed(id, completion, source);
             }
         }
-        Ok(())
+        Ok(Found::Others)
     }
 
-    /// From now on, operations may be [doomed](Operations::doom). The batch is empty.
+    /// From now on entries name their sources, and strangers by their addresses. Nothing is unread.
+    pub(super) fn welcome_strangers(&mut self) {
+        (self.reads_slowly, self.welcomes_strangers) = (true, true);
+    }
+
+    /// From now on, operations may be [doomed](Operations::doom). Nothing is unread.
     pub(super) fn allow_doom(&mut self) {
         self.reads_slowly = true;
     }
 
-    /// Ends the operations of all that is left in the batch.
+    /// Ends the operations of all that is unread.
     #[inline(always)]
     pub(super) fn flush(&mut self, operations: &mut Operations) {
-        while let Some(completion) = self.batch.pop() {
+        while let Some(completion) = self.unread.pop() {
             // SAFETY: the completion is from the queue of these operations' endpoint.
             if let Some(id) = unsafe { operations.completed_by(&completion) } {
                 operations.succeed(id, completion, PeerId::ANY);
@@ -108,9 +136,10 @@ impl Completions {
         }
     }
 
-    /// The next failure in the queue, on which the caller acts.
+    /// Takes the next failure in the queue, and returns it if the caller is to act on it.
     pub(super) fn take_failure(&self, operations: &mut Operations) -> Option<Failed> {
-        let Failure { completion, error, overflow, source, .. } = self.queue.read_failure()?;
+        let Failure { completion, error, overflow, source, data, .. } =
+            self.queue.read_failure()?;
         // SAFETY: as in `flush`.
         let Some(id) = (unsafe { operations.completed_by(&completion) }) else {
             return match completion.flags.contains(Flags::RECV) {
@@ -119,14 +148,27 @@ impl Completions {
             };
         };
         let slot = &mut operations[id];
-        if slot.role == Role::Receive {
-            slot.buffer.set_received(completion.len);
+        match error.errno() {
+            _ if slot.role != Role::Receive => return Some(Failed::Operation(id, error)),
+            Errno::EADDRNOTAVAIL if self.welcomes_strangers => {
+                slot.stranger = Some(data.into());
+                operations.succeed_unless_doomed(id, completion, STRANGER);
+            }
+            Errno::EADDRNOTAVAIL => operations.fail_with_message(id, error, (completion, source)),
+            Errno::ETRUNC => {
+                let error =
+                    truncation(completion.len.saturating_add(overflow), slot.buffer.capacity());
+                operations.fail_with_message(id, error, (completion, source));
+            }
+            _ => {
+                slot.buffer.set_received(completion.len);
+                return Some(Failed::Operation(id, error));
+            }
         }
-        if error.errno() != Errno::ETRUNC {
-            return Some(Failed::Operation(id, error));
-        }
-        let (len, capacity) = (completion.len.saturating_add(overflow), slot.buffer.capacity());
-        let reason = format!("a message of {len} bytes does not fit a buffer of {capacity}");
-        Some(Failed::Operation(id, Errno::ETRUNC.because(reason)))
+        None
     }
+}
+
+pub(super) fn truncation(len: usize, capacity: usize) -> Error {
+    Errno::ETRUNC.because(format!("a message of {len} bytes does not fit a buffer of {capacity}"))
 }

@@ -30,7 +30,7 @@ pub(crate) struct Driver {
 
 // SAFETY: the cells are reached either under the lock, or before `start_locking`. Until then the driver is
 // held only by handles that cannot leave their thread, or by one `Connecting`, which reaches it
-// through `&mut self`.
+// through `&mut self`. A directory reaches it for a call on another endpoint only after that.
 unsafe impl Sync for Driver {}
 // SAFETY: the mutex's guard is there only during a call, whose thread also takes it out.
 unsafe impl Send for Driver where State: Send {}
@@ -75,6 +75,18 @@ impl Driver {
         if let Some(guard) = self.enter_if_open() {
             guard.finish(action);
         }
+    }
+
+    /// The same, but the tasks that can go on are left for the caller to wake.
+    pub(crate) fn quietly<R>(
+        &self,
+        to_wake: &mut Vec<Waker>,
+        action: impl FnOnce(&mut State) -> R,
+    ) -> Option<R> {
+        let mut guard = self.enter_if_open()?;
+        let outcome = action(&mut guard);
+        to_wake.append(&mut guard.rearm());
+        Some(outcome)
     }
 
     /// Takes the state out, if it is still there.

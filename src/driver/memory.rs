@@ -1,17 +1,17 @@
-//! The registrations of one domain. All of them close with it, whoever still holds the memory.
+//! The registrations of one endpoint. All of them close with it, whoever still holds the memory.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use slab::Slab;
 use weft_api::{
-    Access, Bind, Descriptor, Domain, Endpoint, Info, MemoryRegion, MrMode, Registration, Resource,
-    Result, Segment, headroom,
+    Access, Bind, Descriptor, Endpoint, Info, MemoryRegion, MrMode, Registration, Resource, Result,
+    Segment, headroom,
 };
 
-use crate::Buffer;
+use crate::registrar::Registrar;
+use crate::{Buffer, Key};
 
 /// Registrations whose buffers are gone. A buffer may be dropped on any thread, so it cannot call
 /// into the domain itself.
@@ -38,30 +38,26 @@ pub(crate) struct Memory {
     /// The memory of the regions that peers can reach, by index. It is dropped after them.
     exposed: HashMap<usize, Words>,
     retired: Retired,
-    domain: Arc<dyn Domain>,
+    registrar: Arc<Registrar>,
     /// The endpoint to bind regions to, where the provider asks for that.
     owner: Option<Arc<dyn Endpoint>>,
     registers_buffers: bool,
-    virtual_addresses: bool,
-    next_key: u64,
-    key_mask: u64,
 }
 
 impl Memory {
-    pub(super) fn new(info: &Info, domain: &Arc<dyn Domain>, endpoint: &Arc<dyn Endpoint>) -> Self {
+    pub(super) fn new(
+        info: &Info,
+        registrar: Arc<Registrar>,
+        endpoint: &Arc<dyn Endpoint>,
+    ) -> Self {
         let mode = info.domain.mr_mode;
         Self {
             regions: Slab::new(),
             exposed: HashMap::new(),
             retired: Retired::default(),
-            domain: Arc::clone(domain),
+            registrar,
             owner: mode.contains(MrMode::ENDPOINT).then(|| Arc::clone(endpoint)),
             registers_buffers: mode.intersects(MrMode::LOCAL | MrMode::COLLECTIVE),
-            virtual_addresses: mode.contains(MrMode::VIRT_ADDR),
-            // A key that a peer kept from an earlier process should not open a region of this one.
-            next_key: RandomState::new().hash_one(()),
-            // The top bit stays clear, as all ones is FI_KEY_NOTAVAIL.
-            key_mask: u64::MAX >> (65 - 8 * info.domain.mr_key_size.clamp(1, 8)),
         }
     }
 
@@ -70,15 +66,30 @@ impl Memory {
         self.registers_buffers
     }
 
-    /// The descriptor of a buffer, which is registered now if this domain has not seen it.
-    pub(super) fn descriptor(&mut self, buffer: &mut Buffer, more: Access) -> Result<Descriptor> {
+    /// The descriptor of a buffer: its pool's, or where the provider needs one its own.
+    #[inline]
+    pub(super) fn descriptor(
+        &mut self,
+        buffer: &mut Buffer,
+        more: Access,
+    ) -> Result<Option<Descriptor>> {
+        match buffer.pool().map_or(Ok(None), |pool| pool.descriptor_in(&self.registrar))? {
+            None if self.registers_buffers => self.own_descriptor(buffer, more).map(Some),
+            descriptor => Ok(descriptor),
+        }
+    }
+
+    /// Registers a buffer, if this endpoint has not seen it.
+    fn own_descriptor(&mut self, buffer: &mut Buffer, more: Access) -> Result<Descriptor> {
         match buffer.registration() {
             Some(registration) if Arc::ptr_eq(&registration.retired, &self.retired) => {
                 Ok(registration.descriptor)
             }
             _ if buffer.capacity() == 0 => Ok(Descriptor::default()),
             _ => {
-                let access = Access::SEND | Access::RECV | Access::READ | Access::WRITE | more;
+                let mut access = Access::SEND | Access::WRITE;
+                // Shared bytes may be mapped read-only.
+                access.set(Access::RECV | Access::READ | more, !buffer.is_shared());
                 // SAFETY: peers cannot reach this region, and only operations that own the buffer
                 // name it.
                 let index = unsafe { self.register(buffer.room(), access) }
@@ -91,13 +102,13 @@ impl Memory {
         }
     }
 
-    /// Opens the first `len` bytes to peers. Returns the region's index, key and base address.
+    /// Opens the first `len` bytes to peers. Returns the region's index and key.
     pub(crate) fn expose(
         &mut self,
         words: &Words,
         len: usize,
         access: Access,
-    ) -> Result<(usize, u64, u64)> {
+    ) -> Result<(usize, Key)> {
         assert!(len <= size_of_val(words.as_slice()));
         headroom::charge_doubling::<(usize, Words)>(self.exposed.len(), self.exposed.capacity())?;
         self.exposed.try_reserve(1).map_err(headroom::refused)?;
@@ -106,8 +117,7 @@ impl Memory {
         // reaches them only atomically.
         let index = unsafe { self.register(Segment { base, len }, access) }?;
         self.exposed.insert(index, Arc::clone(words));
-        let address = if self.virtual_addresses { base.expose_provenance() as u64 } else { 0 };
-        Ok((index, self.regions[index].key(), address))
+        Ok((index, self.registrar.key(&*self.regions[index], Segment { base, len })))
     }
 
     /// Ends peers' access to an exposed region.
@@ -127,7 +137,7 @@ impl Memory {
     }
 
     /// # Safety
-    /// As for [`Domain::register`].
+    /// As for [`Registrar::register`].
     unsafe fn register(&mut self, segment: Segment, access: Access) -> Result<usize> {
         let retired = || self.retired.lock().unwrap_or_else(PoisonError::into_inner);
         for index in std::iter::from_fn(|| retired().pop()) {
@@ -137,12 +147,8 @@ impl Memory {
         // Dropping a buffer cannot fail, so the room to retire it is made now.
         headroom::reserve(&mut retired(), len + 1)?;
         headroom::charge_doubling::<Arc<dyn MemoryRegion>>(len, capacity)?;
-        self.next_key = self.next_key.wrapping_add(1);
-        let requested_key = self.next_key & self.key_mask;
-        let segments = &[segment];
-        let request = Registration::new(segments, access).with_key(requested_key);
         // SAFETY: the caller's promise.
-        let region = unsafe { Arc::clone(&self.domain).register(&request) }?;
+        let region = unsafe { self.registrar.register(Registration::new(&[segment], access)) }?;
         if let Some(owner) = &self.owner {
             region.bind(Resource::Endpoint(Arc::clone(owner)), Bind::empty())?;
             region.enable()?;

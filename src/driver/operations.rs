@@ -1,20 +1,23 @@
 //! The life of each operation: its start, its end, and waking the task that waits for it.
 
+use std::collections::VecDeque;
 use std::mem::{replace, take};
 use std::ops::{Index, IndexMut};
 use std::task::{Poll, Waker};
 
 use weft_api::{Completion, Error, PeerId, Result, Token};
 
-use super::slots::{Phase, Role, Slot, SlotId, Slots, Waiter};
-use crate::Buffer;
+use super::slots::{Phase, Remains, Role, Slot, SlotId, Slots, Waiter};
+use crate::{Batch, Buffer};
 
 /// An endpoint's operations, from their start until their outcome is taken.
 #[derive(Default)]
 pub(crate) struct Operations {
     slots: Slots,
-    /// How many slots hold a waker.
+    /// How many slots hold a waker, or are left to the reactor.
     sleepers: usize,
+    /// The batches that have landed, and whose notifications are to be posted.
+    landed: VecDeque<SlotId>,
     /// Wakers to wake once the endpoint's lock is free.
     to_wake: Vec<Waker>,
 }
@@ -42,7 +45,7 @@ impl Operations {
     /// Records an operation that an event will end, under the slot's [`token`](SlotId::token).
     pub(super) fn begin_awaiting_event(&mut self) -> SlotId {
         let id = self.slots.acquire();
-        self.slots[id].phase = Phase::AwaitingEvent;
+        (self.slots[id].phase, self.slots[id].role) = (Phase::AwaitingEvent, Role::Transmit);
         id
     }
 
@@ -52,10 +55,68 @@ impl Operations {
         if self.slots.make_room().is_err() {
             return self.slots.acquire_failed(error, buffer);
         }
-        let id = self.slots.acquire();
-        self.slots[id].buffer = buffer;
+        let id = self.begin(PeerId::ANY, Role::Transmit, buffer);
         self.fail(id, error);
         id
+    }
+
+    /// The same for a batch.
+    #[cold]
+    pub(super) fn refuse_batch(&mut self, error: Error, batch: Batch) -> SlotId {
+        let id = self.refuse(error, Buffer::default());
+        if !self.slots.is_shared(id) {
+            self.slots[id].batch = batch;
+        }
+        id
+    }
+
+    /// Records a batch. Its start counts as a part, which the caller ends after all others have begun.
+    pub(super) fn begin_batch(&mut self, target: PeerId, batch: Batch) -> SlotId {
+        let id = self.begin(target, Role::Batch, Buffer::default());
+        (self.slots[id].parts, self.slots[id].batch) = ((1, batch.notification), batch);
+        id
+    }
+
+    /// Records the part of a batch at that place, unless there is no memory for it.
+    #[inline]
+    pub(super) fn begin_part(&mut self, batch: SlotId, place: usize) -> Option<SlotId> {
+        if let Err(error) = self.slots.make_room() {
+            self.slots[batch].error.get_or_insert(error);
+            return None;
+        }
+        let whole = &mut self.slots[batch];
+        whole.parts.0 += 1;
+        let buffer = whole.batch.accesses.get_mut(place).map(|access| take(&mut access.buffer));
+        let id = self.begin(self.slots[batch].target, Role::Transmit, buffer.unwrap_or_default());
+        self.slots[id].waiter = Waiter::Batch(batch, place);
+        Some(id)
+    }
+
+    pub(super) fn end_part(&mut self, batch: SlotId) {
+        let Slot { parts: (left, notification), error, .. } = &mut self.slots[batch];
+        *left -= 1;
+        match (*left, notification, error) {
+            (1.., ..) => {}
+            (0, _, Some(_)) => self.end(batch, Phase::Failed),
+            (0, None, None) => self.end(batch, Phase::Succeeded),
+            (0, Some(_), None) => self.landed.push_back(batch),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_landed_batch(&self) -> bool {
+        !self.landed.is_empty()
+    }
+
+    /// A batch whose notification is due, with its tag. As at its start, the caller has a part to end.
+    pub(super) fn take_landed_batch(&mut self) -> Option<(SlotId, u64)> {
+        let id = self.landed.pop_front()?;
+        let (_, tag) = replace(&mut self.slots[id].parts, (1, None));
+        Some((id, tag.expect("it has a notification")))
+    }
+
+    pub(crate) fn take_batch(&mut self, id: SlotId) -> Batch {
+        take(&mut self.slots[id].batch)
     }
 
     /// The operation that a completion ends, if it names one.
@@ -89,16 +150,35 @@ impl Operations {
         completion: Completion,
         source: PeerId,
     ) {
-        if self.slots[id].error.is_none() {
-            return self.succeed(id, completion, source);
+        match self.slots[id].error.clone() {
+            None => self.succeed(id, completion, source),
+            Some(loss) => self.fail_with_message(id, loss, (completion, source)),
         }
-        self.slots[id].buffer.set_received(completion.len);
-        self.end(id, Phase::Failed);
     }
 
     #[cold]
     pub(super) fn fail(&mut self, id: SlotId, error: Error) {
-        self.slots[id].error.get_or_insert(error);
+        self.fail_with(id, error, false);
+    }
+
+    /// The same for a receive that has a message, or its start.
+    #[cold]
+    pub(super) fn fail_with_message(
+        &mut self,
+        id: SlotId,
+        error: Error,
+        message: (Completion, PeerId),
+    ) {
+        let slot = &mut self.slots[id];
+        (slot.completion, slot.source) = message;
+        slot.buffer.set_received(slot.completion.len);
+        self.fail_with(id, error, true);
+    }
+
+    fn fail_with(&mut self, id: SlotId, error: Error, has_message: bool) {
+        let slot = &mut self.slots[id];
+        slot.remains = Remains { has_message, has_loss: slot.error.is_some() };
+        slot.error.get_or_insert(error);
         self.end(id, Phase::Failed);
     }
 
@@ -121,10 +201,20 @@ impl Operations {
         }
     }
 
-    #[cold]
+    #[inline(never)]
     fn notify_waiter(&mut self, id: SlotId) {
-        if let Waiter::Nobody = self.set_waiter(id, Waiter::Handle) {
-            self.discard(id);
+        match self.set_waiter(id, Waiter::Handle) {
+            Waiter::Nobody | Waiter::Reactor => self.discard(id),
+            Waiter::Batch(batch, place) => {
+                let (error, buffer) = self.slots.release_with_error(id);
+                let whole = &mut self.slots[batch];
+                whole.error = whole.error.take().or(error);
+                if let Some(access) = whole.batch.accesses.get_mut(place) {
+                    access.buffer = buffer.unwrap_or_default();
+                }
+                self.end_part(batch);
+            }
+            Waiter::Handle | Waiter::Task(_) => {}
         }
     }
 
@@ -140,24 +230,33 @@ impl Operations {
         (error.expect("the operation has failed"), buffer)
     }
 
-    fn discard(&mut self, id: SlotId) {
-        self.slots.release_with_error(id);
+    /// Frees the slot of an operation that has ended, with all that it holds.
+    pub(super) fn discard(&mut self, id: SlotId) {
+        let batch = self.take_batch(id);
+        drop((self.slots.release_with_error(id), batch));
     }
 
-    /// Frees the slot, now or when its operation ends. Returns whether it is still in flight.
+    /// Frees the slot, now or when its operation ends. Returns whether that needs the endpoint driven.
     pub(super) fn abandon(&mut self, id: SlotId) -> bool {
-        if self.slots[id].has_ended() {
+        let slot = &self.slots[id];
+        if slot.has_ended() {
             self.discard(id);
             return false;
         }
-        self.set_waiter(id, Waiter::Nobody);
-        true
+        let has_more = slot.role == Role::Batch && slot.batch.notification.is_some();
+        self.set_waiter(id, if has_more { Waiter::Reactor } else { Waiter::Nobody });
+        has_more
+    }
+
+    /// No task waits for it any more.
+    pub(super) fn unsubscribe(&mut self, id: SlotId) {
+        self.set_waiter(id, Waiter::Handle);
     }
 
     /// Whether the operation has ended. If not, `waker` is queued to be woken when it does.
     pub(super) fn subscribe(&mut self, id: SlotId, waker: Waker) -> Poll<()> {
         let slot = &self.slots[id];
-        if slot.has_ended() {
+        if slot.has_outcome() {
             return Poll::Ready(());
         }
         if !matches!(&slot.waiter, Waiter::Task(known) if known.will_wake(&waker)) {
@@ -169,14 +268,17 @@ impl Operations {
     /// Returns the former waiter, or `Handle` in place of a task. That task's waker is queued and
     /// not dropped, since dropping it may drop operations, which takes the endpoint's lock.
     fn set_waiter(&mut self, id: SlotId, waiter: Waiter) -> Waiter {
-        self.sleepers += usize::from(matches!(waiter, Waiter::Task(_)));
+        self.sleepers += usize::from(matches!(waiter, Waiter::Task(_) | Waiter::Reactor));
         match replace(&mut self.slots[id].waiter, waiter) {
             Waiter::Task(waker) => {
                 self.sleepers -= 1;
                 self.to_wake.push(waker);
                 Waiter::Handle
             }
-            former => former,
+            former => {
+                self.sleepers -= usize::from(matches!(former, Waiter::Reactor));
+                former
+            }
         }
     }
 
@@ -193,7 +295,17 @@ impl Operations {
 
     /// The operations that are posted or in the backlog.
     pub(super) fn in_flight(&self) -> impl Iterator<Item = (SlotId, &Slot)> {
-        self.slots.in_flight()
+        self.in_use().filter(|(_, slot)| matches!(slot.phase, Phase::Queued | Phase::Posted))
+    }
+
+    /// Also those that have ended, until their outcome is taken.
+    pub(super) fn in_use(&self) -> impl Iterator<Item = (SlotId, &Slot)> {
+        self.slots.in_use()
+    }
+
+    /// Some of those, to act on.
+    pub(super) fn select(&self, is_wanted: impl Fn(&Slot) -> bool) -> Vec<SlotId> {
+        self.in_use().filter(|(_, slot)| is_wanted(slot)).map(|(id, _)| id).collect()
     }
 }
 

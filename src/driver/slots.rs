@@ -5,9 +5,10 @@ use std::ops::{Index, IndexMut, Range};
 use std::ptr::NonNull;
 use std::task::Waker;
 
-use weft_api::{Completion, Context, Errno, Error, PeerId, Result, Token, headroom};
+use weft_api::{Address, Completion, Context, Errno, Error, PeerId, Result, Token, headroom};
 
-use crate::Buffer;
+use super::work::Wish;
+use crate::{Batch, Buffer};
 
 /// How many operations that were refused for want of memory can keep their buffers at one time.
 const REFUSALS: usize = 256;
@@ -65,6 +66,8 @@ pub(crate) enum Role {
     Transmit,
     Receive,
     Collective,
+    /// Its parts are with the provider, each in a slot of its own.
+    Batch,
     /// It never started, and its slot is one of those kept for that.
     Refusal,
 }
@@ -77,6 +80,32 @@ pub(super) enum Waiter {
     Task(Waker),
     /// Its handle was dropped.
     Nobody,
+    /// The same, but it has more to post, so the reactor drives the endpoint.
+    Reactor,
+    /// The batch that has it at this place, or past its last as the notification.
+    Batch(SlotId, usize),
+}
+
+/// Why what the provider reports of a receive is not its outcome.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Hold {
+    /// It is matched anew, since an earlier receive gives a message back.
+    Recalled,
+    /// It is to fail, and leave its message to the next.
+    Cancelled,
+    /// The same, since the peer that it names is given up.
+    Evicted,
+    /// Its handle is gone, and it leaves its message to the next.
+    Dropped,
+}
+
+/// What a receive has, although it has failed.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Remains {
+    /// A message, or its start.
+    pub(super) has_message: bool,
+    /// The news of a loss, which is its error.
+    pub(super) has_loss: bool,
 }
 
 /// One operation. The fields that every operation touches come first, to share a cache line.
@@ -85,12 +114,23 @@ pub(crate) struct Slot {
     next_free: Option<SlotId>,
     pub(super) phase: Phase,
     pub(super) role: Role,
+    pub(super) hold: Option<Hold>,
     /// The peer or group that it names.
     pub(super) target: PeerId,
     pub(crate) buffer: Buffer,
     pub(crate) source: PeerId,
     pub(super) waiter: Waiter,
+    pub(super) wish: Wish,
+    /// A receive's place in the order of posting, and its message's in the order of arrival.
+    pub(super) serial: u64,
+    pub(super) rank: u64,
     pub(super) completion: Completion,
+    pub(super) remains: Remains,
+    /// The sender's address, if `source` says so.
+    pub(super) stranger: Option<Address>,
+    pub(super) batch: Batch,
+    /// How many of a batch's parts have yet to end, and the notification that is to follow them.
+    pub(super) parts: (usize, Option<u64>),
     pub(crate) error: Option<Error>,
     /// Where a collective's result lies in the buffer. A join keeps its group's stamp as the start.
     pub(crate) note: Range<usize>,
@@ -107,6 +147,17 @@ impl Slot {
     #[inline(always)]
     pub(super) fn has_ended(&self) -> bool {
         matches!(self.phase, Phase::Succeeded | Phase::Failed)
+    }
+
+    /// Whether it has ended, and its handle may have that outcome.
+    #[inline(always)]
+    pub(super) fn has_outcome(&self) -> bool {
+        self.has_ended() && self.hold.is_none()
+    }
+
+    /// Whether a receive has ended with a message, or with its start.
+    pub(super) fn has_message(&self) -> bool {
+        self.phase == Phase::Succeeded || self.phase == Phase::Failed && self.remains.has_message
     }
 }
 
@@ -168,9 +219,14 @@ impl Slots {
         id
     }
 
+    /// Whether it is the refusal that many operations have at once.
+    pub(super) fn is_shared(&self, id: SlotId) -> bool {
+        self.refusals.first() == Some(&id)
+    }
+
     /// Frees a slot whose operation has ended, and hands out its error, if any, and its buffer.
     pub(super) fn release_with_error(&mut self, id: SlotId) -> (Option<Error>, Option<Buffer>) {
-        if self.refusals.first() == Some(&id) {
+        if self.is_shared(id) {
             return (self[id].error.clone(), None);
         }
         let slot = &mut self[id];
@@ -208,6 +264,14 @@ impl Slots {
             completion: Completion::default(),
             error: None,
             note: 0..0,
+            hold: None,
+            wish: Wish::default(),
+            serial: 0,
+            rank: 0,
+            remains: Remains::default(),
+            stranger: None,
+            batch: Batch::default(),
+            parts: (0, None),
         };
         let record = Box::new(Record { provider: UnsafeCell::default(), slot });
         SlotId(Box::leak(record).into())
@@ -228,10 +292,9 @@ impl Slots {
         named.filter(|&id| self[id].phase == Phase::AwaitingEvent)
     }
 
-    /// The operations that have not ended.
-    pub(super) fn in_flight(&self) -> impl Iterator<Item = (SlotId, &Slot)> {
-        let all = self.all.iter().map(|&id| (id, &self[id]));
-        all.filter(|(_, slot)| matches!(slot.phase, Phase::Queued | Phase::Posted))
+    /// Those that are not free.
+    pub(super) fn in_use(&self) -> impl Iterator<Item = (SlotId, &Slot)> {
+        self.all.iter().map(|&id| (id, &self[id])).filter(|(_, slot)| slot.phase != Phase::Free)
     }
 }
 

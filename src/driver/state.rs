@@ -6,21 +6,26 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
+use weft_api::layer_options::REPORT_STRANGERS;
 use weft_api::{
-    Caps, Completion, EndpointType, Errno, Error, Event, Group, PeerId, Result, headroom,
+    Address, AddressVector, Caps, Completion, EndpointType, Errno, Error, Event, Flags, Group,
+    PeerId, Result, headroom,
 };
 
-use super::completions::{Completions, Failed};
+use super::completions::{Completions, Failed, Found};
 use super::memory::Memory;
 use super::operations::Operations;
-use super::peers::{Peers, stamp};
+use super::peers::{Peers, STRANGER, stamp};
+use super::receives::{Posting, Receives, evicted};
 use super::sleep::{Readiness, WaitSet};
-use super::slots::{Phase, Role, Slot, SlotId, Waiter};
+use super::slots::{Hold, Phase, Role, Slot, SlotId, Waiter};
 use super::submitter::Submitter;
 use super::wait::PollCount;
-use super::work::Work;
+use super::work::{Wish, Work};
+use crate::directory::Directory;
 use crate::raw::Parts;
-use crate::{Buffer, Envelope, Peer};
+use crate::registrar::Registrar;
+use crate::{Batch, Buffer, Envelope, Peer};
 
 /// How often to empty the queues before a sleep, so that a busy peer cannot hold the lock.
 const ATTEMPTS_TO_SLEEP: usize = 16;
@@ -38,6 +43,7 @@ pub struct State {
     readiness: Option<(Readiness, Waker)>,
     pub(crate) groups: HashMap<u32, Membership>,
     submitter: Submitter,
+    receives: Receives,
     completions: Completions,
     pub(crate) parts: Parts,
     pub(crate) memory: Memory,
@@ -53,6 +59,7 @@ impl State {
     /// Opens the objects with `open`, which gets the slot that a connection's events will end.
     pub(crate) fn new(
         may_sleep: bool,
+        (registrar, directory): (Arc<Registrar>, Arc<Directory>),
         open: impl FnOnce(SlotId) -> Result<Parts>,
     ) -> Result<(Self, SlotId)> {
         headroom::charge(headroom::LARGE_OBJECT)?;
@@ -65,10 +72,11 @@ impl State {
             groups: HashMap::new(),
             submitter: Submitter::new(&parts),
             completions: Completions::new(&parts),
-            memory: Memory::new(&parts.info, &parts.domain, &parts.endpoint),
+            memory: Memory::new(&parts.info, registrar, &parts.endpoint),
             parts,
             operations,
-            peers: Peers::default(),
+            receives: Receives::default(),
+            peers: Peers::new(directory),
             spare: Vec::new(),
             polls: PollCount::default(),
             may_sleep,
@@ -95,6 +103,16 @@ impl State {
         self.parts
     }
 
+    pub(crate) fn addresses(&self) -> Result<&dyn AddressVector> {
+        let connected = || Errno::EOPNOTSUPP.because("a connection has exactly one peer");
+        self.parts.addresses.as_deref().ok_or_else(connected)
+    }
+
+    fn receives(&mut self) -> (&mut Receives, Posting<'_>) {
+        let Self { receives, operations, submitter, memory, .. } = self;
+        (receives, Posting { operations, submitter, memory })
+    }
+
     /// An error unless the endpoint has all of `caps`.
     #[inline]
     pub(crate) fn require(&self, caps: Caps) -> Result<()> {
@@ -114,12 +132,12 @@ impl State {
     /// Whether an operation that has not ended names this peer, or with `collective` this group.
     pub(crate) fn is_in_use(&mut self, target: PeerId, collective: bool) -> bool {
         self.completions.flush(&mut self.operations);
-        (self.operations.in_flight())
+        (self.operations.in_use())
+            .filter(|(_, slot)| !slot.has_outcome() && slot.phase != Phase::AwaitingEvent)
             .any(|(_, slot)| slot.target == target && (slot.role == Role::Collective) == collective)
     }
 
-    /// Starts an operation that needs `caps` on `target`. If it cannot start, its slot holds the
-    /// error.
+    /// Starts a transmit that needs `caps` on `target`. If it cannot start, its slot holds the error.
     ///
     /// # Safety
     /// Every range that `work` names lies within `buffer`.
@@ -132,21 +150,52 @@ impl State {
         buffer: Buffer,
     ) -> SlotId {
         let target = match target {
-            Ok(target) if self.submitter.has_fast_path(caps) && self.operations.has_room() => {
-                target
-            }
+            Ok(target) if self.has_fast_path(caps, &buffer) => target,
             // SAFETY: the caller's promise.
             target => return unsafe { self.start_slowly(caps, target, work, buffer) },
         };
         let id = self.operations.begin(target, work.role(), buffer);
         // SAFETY: the caller's promise.
-        unsafe { self.submitter.submit_fast(&mut self.operations, id, work) };
+        if let Err(error) = unsafe { self.submitter.post_fast(&mut self.operations[id], id, work) }
+        {
+            self.submitter.enqueue_or_fail(&mut self.operations, id, work, error);
+        }
         id
+    }
+
+    /// The same for a receive.
+    #[inline(always)]
+    pub(crate) fn start_receive(
+        &mut self,
+        caps: Caps,
+        target: Result<PeerId>,
+        wish: Wish,
+        buffer: Buffer,
+    ) -> SlotId {
+        let target = match target {
+            Ok(target) if self.has_fast_path(caps, &buffer) && self.receives.are_clear() => target,
+            // SAFETY: a receive names only the buffer's capacity.
+            target => return unsafe { self.start_slowly(caps, target, Work::Recv(wish), buffer) },
+        };
+        let id = self.operations.begin(target, Role::Receive, buffer);
+        let slot = &mut self.operations[id];
+        slot.wish = wish;
+        self.receives.number(slot);
+        // SAFETY: as above.
+        if let Err(error) = unsafe { self.submitter.post_fast(slot, id, Work::Recv(wish)) } {
+            self.receives.wait_or_fail(&mut self.operations, id, error);
+        }
+        id
+    }
+
+    #[inline(always)]
+    fn has_fast_path(&self, caps: Caps, buffer: &Buffer) -> bool {
+        self.submitter.has_fast_path(caps) && self.operations.has_room() && buffer.is_plain()
     }
 
     /// # Safety
     /// As for [`start`](Self::start).
-    #[cold]
+    #[inline(never)]
     unsafe fn start_slowly(
         &mut self,
         caps: Caps,
@@ -154,15 +203,70 @@ impl State {
         work: Work,
         buffer: Buffer,
     ) -> SlotId {
+        if work.role() == Role::Receive && self.receives.need_review() {
+            self.review_receives();
+        }
         let target = self.require(caps).and(target);
         let target = match target.and_then(|target| self.operations.make_room().map(|()| target)) {
             Ok(target) => target,
             Err(error) => return self.operations.refuse(error, buffer),
         };
         let id = self.operations.begin(target, work.role(), buffer);
-        // SAFETY: the caller's promise.
-        unsafe { self.submitter.submit(&mut self.operations, &mut self.memory, id, work) };
+        if let Work::Recv(wish) = work {
+            let (receives, mut posting) = self.receives();
+            posting.operations[id].wish = wish;
+            receives.number(&mut posting.operations[id]);
+            receives.start(&mut posting, id);
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe { self.submitter.submit(&mut self.operations, &mut self.memory, id, work) };
+        }
         id
+    }
+
+    /// Starts all parts of a batch, or none if any is seen to be wrong.
+    pub(crate) fn start_batch(&mut self, peer: Peer, batch: Batch) -> SlotId {
+        let caps = if batch.notification.is_some() { Caps::RMA | Caps::TAGGED } else { Caps::RMA };
+        let checked = self.require(caps).and_then(|()| {
+            batch.accesses.iter().try_for_each(|it| it.key.segment(it.buffer.len()).1)?;
+            self.operations.make_room()?;
+            self.peers.id(peer)
+        });
+        let (count, id) = match checked {
+            Ok(target) => (batch.len(), self.operations.begin_batch(target, batch)),
+            Err(error) => return self.operations.refuse_batch(error, batch),
+        };
+        for place in 0..count {
+            let access = &self.operations[id].batch.accesses[place];
+            let (remote, _) = access.key.segment(access.buffer.len());
+            // A device is told of them all at once.
+            let flags = if place + 1 < count { Flags::MORE } else { Flags::empty() };
+            let work =
+                if access.writes { Work::Write(remote, flags) } else { Work::Read(remote, flags) };
+            self.start_part(id, place, work);
+        }
+        self.operations.end_part(id);
+        self.notify_peers();
+        id
+    }
+
+    /// `work` is a read, a write or a send. Nothing more of a batch starts once it has failed.
+    #[inline]
+    fn start_part(&mut self, batch: SlotId, place: usize, work: Work) {
+        if self.operations[batch].error.is_none()
+            && let Some(id) = self.operations.begin_part(batch, place)
+        {
+            // SAFETY: those name only the buffer's contents.
+            unsafe { self.submitter.submit(&mut self.operations, &mut self.memory, id, work) };
+        }
+    }
+
+    /// Sends the notifications of the batches that have landed.
+    fn notify_peers(&mut self) {
+        while let Some((batch, tag)) = self.operations.take_landed_batch() {
+            self.start_part(batch, usize::MAX, Work::Send { tag, data: 0, flags: Flags::TAGGED });
+            self.operations.end_part(batch);
+        }
     }
 
     /// Joins a group. The slot ends with the event, and notes the group's stamp.
@@ -192,9 +296,10 @@ impl State {
     #[cold]
     fn check_inject(&mut self, caps: Caps, peer: Peer) -> Result<()> {
         self.require(caps)?;
-        self.submitter.take_loss(Some(self.peers.id(peer)?)).map_or(Ok(()), Err)?;
+        let id = self.peers.id(peer)?;
+        self.submitter.take_loss(id).map_or(Ok(()), Err)?;
         self.submitter.restore_fast_path(&self.memory);
-        match self.submitter.has_backlog_for(self.peers.id(peer)?) {
+        match self.submitter.has_backlog_for(id) {
             true => Err(self.make_room(Errno::EAGAIN.into())),
             false => Ok(()),
         }
@@ -209,39 +314,96 @@ impl State {
 
     /// Ends the operation with `ECANCELED` if it has not started.
     pub(crate) fn cancel(&mut self, id: SlotId) {
-        self.submitter.cancel(&mut self.operations, id);
+        let slot = &self.operations[id];
+        match slot.role {
+            _ if slot.has_outcome() || slot.hold.is_some_and(|hold| hold != Hold::Recalled) => {}
+            Role::Receive if slot.hold.is_some() || slot.phase == Phase::Queued => {
+                self.withdraw_receive(id, Hold::Cancelled);
+            }
+            Role::Batch => {
+                let is_part = |waiter: &Waiter| matches!(*waiter, Waiter::Batch(it, _) if it == id);
+                for part in self.operations.select(|slot| is_part(&slot.waiter)) {
+                    self.submitter.cancel(&mut self.operations, part);
+                }
+            }
+            _ => self.submitter.cancel(&mut self.operations, id),
+        }
     }
 
-    /// Lets go of an operation whose outcome nobody will take.
-    pub(crate) fn abandon(&mut self, id: SlotId) {
+    /// Lets go of an operation whose outcome nobody will take. Returns whether the endpoint must
+    /// still be driven for it.
+    pub(crate) fn abandon(&mut self, id: SlotId) -> bool {
         self.completions.flush(&mut self.operations);
-        if self.operations.abandon(id) && self.operations[id].role == Role::Receive {
-            self.cancel(id);
+        if self.operations[id].role != Role::Receive {
+            return self.operations.abandon(id);
+        }
+        self.operations.unsubscribe(id);
+        if self.operations[id].hold.is_some() {
+            self.withdraw_receive(id, Hold::Dropped);
+            return false;
+        }
+        let (receives, mut posting) = self.receives();
+        receives.withhold(&mut posting, id, Hold::Dropped);
+        // Mostly the provider has cancelled it, and no other receive need be disturbed.
+        while !self.operations[id].has_ended() && self.read_queue(None) != Found::Nothing {}
+        self.receives.give_back(&mut self.operations, id);
+        false
+    }
+
+    /// Has a receive end, and leave any message to the next.
+    fn withdraw_receive(&mut self, id: SlotId, hold: Hold) {
+        let (receives, mut posting) = self.receives();
+        let is_new = posting.operations[id].hold.is_none();
+        receives.withhold(&mut posting, id, hold);
+        if is_new {
+            receives.give_back(posting.operations, id);
+        }
+    }
+
+    /// Brings the receives up to date with those that were dropped, and with the provider's room.
+    #[cold]
+    fn review_receives(&mut self) {
+        self.completions.flush(&mut self.operations);
+        loop {
+            if self.receives.need_recall() {
+                let (receives, mut posting) = self.receives();
+                receives.recall(&mut posting);
+                while self.read_queue(None) != Found::Nothing {}
+            }
+            let (receives, mut posting) = self.receives();
+            receives.review(&mut posting);
+            if !receives.need_recall() {
+                return;
+            }
         }
     }
 
     /// The completion of an operation that has succeeded, whose slot the caller now releases.
     #[inline(always)]
     pub(crate) fn take_success(&mut self, id: SlotId) -> Option<Completion> {
-        self.completions.take_success(&mut self.operations, id)
+        self.completions.take_success(&mut self.operations, id, || !self.receives.need_recall())
     }
 
-    /// Whether the slot's operation has ended, after at most `polls` reads of the queue.
+    /// Whether the slot has its outcome, after at most `polls` reads of the queue.
     #[inline(always)]
-    pub(super) fn advance_to(&mut self, id: SlotId, polls: u32) -> bool {
+    pub(crate) fn advance_to(&mut self, id: SlotId, polls: u32) -> bool {
         if self.completions.is_next(id) {
             return true;
         }
         self.completions.flush(&mut self.operations);
+        if self.receives.need_recall() {
+            self.review_receives();
+        }
         if self.operations[id].phase == Phase::AwaitingEvent {
             self.read_events();
         }
         for _ in 0..polls {
-            if self.operations[id].has_ended() || self.read_completions(Some(id)) {
+            if self.operations[id].has_outcome() || self.read_completions(Some(id)) == Found::Wanted
+            {
                 return true;
             }
         }
-        self.operations[id].has_ended()
+        self.operations[id].has_outcome()
     }
 
     /// As [`advance_to`](Self::advance_to), and now and then it reads the events too. A caller that
@@ -260,30 +422,58 @@ impl State {
         self.read_completions(None);
     }
 
-    /// Reads the queue once, and says whether `wanted` is now at the front of the batch.
+    /// The same until the queue is empty.
+    pub(crate) fn drain(&mut self) {
+        self.completions.flush(&mut self.operations);
+        while self.read_completions(None) != Found::Nothing {}
+    }
+
+    /// Reads the queue once, and posts what that makes due.
     #[inline(always)]
-    fn read_completions(&mut self, wanted: Option<SlotId>) -> bool {
-        let is_next = self.completions.read(&mut self.operations, wanted).unwrap_or_else(|_| {
-            self.read_failure();
-            false
-        });
+    fn read_completions(&mut self, wanted: Option<SlotId>) -> Found {
+        let found = self.read_queue(wanted.filter(|_| !self.receives.need_review()));
+        if self.submitter.has_backlog()
+            | self.operations.has_landed_batch()
+            | self.receives.need_review()
+        {
+            self.post_due();
+        }
+        found
+    }
+
+    #[inline(never)]
+    fn post_due(&mut self) {
         if self.submitter.has_backlog() {
             self.submitter.retry(&mut self.operations, &mut self.memory);
         }
-        is_next
+        if self.receives.need_review() {
+            self.review_receives();
+        }
+        self.notify_peers();
+    }
+
+    #[inline(always)]
+    fn read_queue(&mut self, wanted: Option<SlotId>) -> Found {
+        self.completions
+            .read(&mut self.operations, wanted)
+            .unwrap_or_else(|error| self.read_failure(&error))
     }
 
     #[cold]
-    fn read_failure(&mut self) {
-        let (id, mut error) = match self.completions.take_failure(&mut self.operations) {
-            Some(Failed::Operation(id, error)) => (id, error),
-            Some(Failed::Incoming(peer, loss)) => return self.fail_receives(peer, loss),
-            Some(Failed::Outgoing(peer, loss)) => {
-                return self.submitter.note_loss(Some(peer), loss);
-            }
-            None => return,
-        };
-        if error.errno() == Errno::ECANCELED && self.parts.info.endpoint.kind == EndpointType::MSG {
+    fn read_failure(&mut self, announcement: &Error) -> Found {
+        match self.completions.take_failure(&mut self.operations) {
+            Some(Failed::Operation(id, error)) => self.fail(id, error),
+            Some(Failed::Incoming(peer, loss)) => self.fail_receives(peer, &loss),
+            Some(Failed::Outgoing(peer, loss)) => self.submitter.note_loss(peer, loss),
+            None => {}
+        }
+        // A queue that fails in any other way would never be found empty.
+        if announcement.errno() == Errno::EAVAIL { Found::Others } else { Found::Nothing }
+    }
+
+    fn fail(&mut self, id: SlotId, mut error: Error) {
+        let is_flushed = error.errno() == Errno::ECANCELED && self.operations[id].hold.is_none();
+        if is_flushed && self.parts.info.endpoint.kind == EndpointType::MSG {
             // A provider may flush a broken connection's operations before it reports the shutdown.
             self.read_events();
             if self.submitter.is_disconnected() {
@@ -293,30 +483,89 @@ impl State {
         self.operations.fail(id, error);
     }
 
-    /// Fails the receives that may wait for a lost message, or hold a later one in its place. If
-    /// nobody will hear of those, the next receive fails.
-    fn fail_receives(&mut self, peer: PeerId, loss: Error) {
-        let is_concerned = |slot: &Slot| {
-            slot.role == Role::Receive
-                && [PeerId::ANY, peer].contains(&slot.target)
-                && !matches!(slot.waiter, Waiter::Nobody)
-        };
-        let concerned = self.operations.in_flight().filter(|(_, slot)| is_concerned(slot));
-        let concerned: Vec<SlotId> = concerned.map(|(id, _)| id).collect();
-        if concerned.is_empty() {
-            return self.submitter.note_loss(None, loss);
-        }
+    /// Tells the receives that messages from a peer were lost. A plain one keeps a later message
+    /// with its error, and a stream gives that out after it.
+    fn fail_receives(&mut self, peer: PeerId, loss: &Error) {
         self.completions.allow_doom();
-        for id in concerned {
+        for id in self.receives.concerned_by(&self.operations, peer, loss) {
             self.operations.doom(id, loss.clone());
-            self.cancel(id);
+            match self.operations[id].wish.is_streamed {
+                true => self.withdraw_receive(id, Hold::Cancelled),
+                false => self.cancel(id),
+            }
         }
     }
 
-    /// Forgets a peer whose entry has been removed.
-    pub(crate) fn forget_peer(&mut self, peer: Peer, id: PeerId) {
-        self.peers.remove(peer);
-        self.submitter.take_loss(Some(id));
+    /// Has receives tell who sent their messages, even if that is no peer.
+    pub(crate) fn welcome_strangers(&mut self) {
+        self.completions.flush(&mut self.operations);
+        // A vendor's provider does so only if the query has asked for `Caps::SOURCE_ERR`.
+        _ = self.parts.endpoint.set_option(REPORT_STRANGERS, 1);
+        self.completions.welcome_strangers();
+    }
+
+    /// The sender of a receive's message, or else its address if that is known.
+    pub(crate) fn sender_of(&mut self, id: SlotId) -> Result<Peer, Option<Address>> {
+        let slot = &mut self.operations[id];
+        match slot.source {
+            STRANGER => Err(slot.stranger.take()),
+            _ if self.parts.addresses.is_none() => self.peers.handle(PeerId(0)).ok_or(None),
+            PeerId::ANY => Err(None),
+            source => {
+                self.peers.handle(source).map_or_else(|| self.peers.directory.identify(source), Ok)
+            }
+        }
+    }
+
+    /// Has the operations that name a peer end without it. No new one can start.
+    pub(crate) fn evict(&mut self, peer: PeerId) -> Result<()> {
+        self.completions.flush(&mut self.operations);
+        let cause = evicted();
+        let names_it = |slot: &Slot| slot.target == peer && slot.role != Role::Collective;
+        let is_open = |slot: &Slot| !slot.has_outcome() && slot.phase != Phase::AwaitingEvent;
+        let is_supported = match self.parts.endpoint.evict(peer) {
+            Err(error) if error.errno() == Errno::ENOSYS => false,
+            outcome => outcome.map(|()| true)?,
+        };
+        for id in self.operations.select(|slot| names_it(slot) && is_open(slot)) {
+            match (self.operations[id].role, self.operations[id].hold) {
+                // Its notification must not follow.
+                (Role::Batch, _) => self.operations.doom(id, cause.clone()),
+                (Role::Receive, None | Some(Hold::Recalled)) => {
+                    self.withdraw_receive(id, Hold::Evicted)
+                }
+                (Role::Transmit, _)
+                    if !is_supported && self.operations[id].phase == Phase::Posted =>
+                {
+                    self.cancel(id)
+                }
+                _ => {}
+            }
+        }
+        self.submitter.fail_backlog(&mut self.operations, peer, &cause);
+        self.drain();
+        if !is_supported && self.is_in_use(peer, false) {
+            return Err(
+                Errno::EOPNOTSUPP.because("this provider cannot stop operations that have begun")
+            );
+        }
+        Ok(())
+    }
+
+    /// A peer's entry has been removed. Its number may become another's, so nothing may be left with it.
+    pub(crate) fn forget_peer(&mut self, peer: PeerId, address: &Address) {
+        self.drain();
+        self.submitter.take_loss(peer);
+        self.receives.estrange(peer, address);
+        for id in self.operations.select(|slot| slot.role == Role::Receive && slot.has_ended()) {
+            let slot = &mut self.operations[id];
+            if slot.source == peer {
+                (slot.source, slot.stranger) = (STRANGER, Some(address.clone()));
+            }
+            if slot.target == peer {
+                slot.target = STRANGER;
+            }
+        }
     }
 
     /// Ends the slots that wait for a connection or a group, and notices a connection's end.
@@ -347,9 +596,10 @@ impl State {
         self.submitter.disconnect();
         // What arrived before the end still finds its receive.
         self.advance();
-        let posted = self.operations.in_flight().filter(|(_, slot)| slot.phase == Phase::Posted);
-        for id in posted.map(|(id, _)| id).collect::<Vec<_>>() {
-            self.cancel(id);
+        for id in
+            self.operations.select(|slot| slot.phase == Phase::Posted && slot.role != Role::Batch)
+        {
+            self.submitter.cancel(&mut self.operations, id);
         }
     }
 
@@ -360,20 +610,19 @@ impl State {
     /// Sleeps on this thread until the slot may have ended.
     pub(super) fn sleep(&self, id: SlotId, deadline: Option<Instant>) {
         let queues = WaitSet::of(&self.parts);
-        if !self.operations[id].has_ended() && queues.arm() {
-            queues.sleep(deadline, self.submitter.has_transmit_backlog());
+        if !self.operations[id].has_outcome() && queues.arm() {
+            queues.sleep(deadline, self.submitter.has_backlog());
         }
     }
 
-    /// Has `waker` woken when the slot ends. `driver` makes a waker that enters the driver.
-    pub(super) fn subscribe(
-        &mut self,
-        id: SlotId,
-        waker: Waker,
-        driver: impl FnOnce() -> Waker,
-    ) -> Poll<()> {
-        self.completions.flush(&mut self.operations);
+    /// Lets the reactor watch the descriptors. `driver` makes a waker that enters the driver.
+    pub(super) fn watch(&mut self, driver: impl FnOnce() -> Waker) {
         self.readiness.get_or_insert_with(|| (WaitSet::of(&self.parts).readiness(), driver()));
+    }
+
+    /// Has `waker` woken when the slot has its outcome.
+    pub(super) fn subscribe(&mut self, id: SlotId, waker: Waker) -> Poll<()> {
+        self.completions.flush(&mut self.operations);
         self.operations.subscribe(id, waker)
     }
 
@@ -392,7 +641,7 @@ impl State {
             self.read_events();
             !self.operations.has_sleepers() || WaitSet::of(&self.parts).arm()
         });
-        let tick = !armed || self.submitter.has_transmit_backlog();
+        let tick = !armed || self.submitter.has_backlog();
         if self.operations.has_sleepers()
             && let Some((readiness, driver)) = &mut self.readiness
         {

@@ -1,4 +1,4 @@
-//! Posting operations to the provider, at once or from a backlog when it has room.
+//! Posting operations to the provider. Transmits that it has no room for wait in a backlog.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem::take;
@@ -7,18 +7,10 @@ use weft_api::{Access, Caps, Endpoint, Errno, Error, Flags, PeerId, Result, Shar
 
 use super::memory::Memory;
 use super::operations::Operations;
-use super::slots::{Phase, Role, Slot, SlotId};
+use super::slots::{Phase, Slot, SlotId};
 use super::work::Work;
 use crate::Envelope;
 use crate::raw::Parts;
-
-/// Names operations that must not overtake each other: `None` for the receives, or the peer that
-/// transmits go to.
-type OrderKey = Option<PeerId>;
-
-fn order_key(slot: &Slot) -> OrderKey {
-    (slot.role != Role::Receive).then_some(slot.target)
-}
 
 pub(super) struct Submitter {
     endpoint: Shared<dyn Endpoint>,
@@ -26,10 +18,10 @@ pub(super) struct Submitter {
     /// The capabilities whose operations take the fast path: none while there is a backlog or a
     /// loss, once disconnected, or where buffers must be registered. Only the slow path fills it again.
     fast_caps: Caps,
-    /// Operations that the provider had no room for. No queue is empty.
-    backlog: BTreeMap<OrderKey, VecDeque<(SlotId, Work)>>,
-    /// Losses that no operation has reported yet. The next one with that key does.
-    losses: BTreeMap<OrderKey, Error>,
+    /// The transmits to each peer that the provider had no room for. No queue is empty.
+    backlog: BTreeMap<PeerId, VecDeque<(SlotId, Work)>>,
+    /// Losses that no operation has reported yet. The next one to that peer does.
+    losses: BTreeMap<PeerId, Error>,
     disconnected: bool,
 }
 
@@ -64,24 +56,16 @@ impl Submitter {
     /// Posts an operation that [`has_fast_path`](Self::has_fast_path).
     ///
     /// # Safety
-    /// Every range that `work` names lies within the slot's buffer.
+    /// Every range that `work` names lies within the slot's buffer, which is plain.
     #[inline(always)]
-    pub(super) unsafe fn submit_fast(
-        &mut self,
-        operations: &mut Operations,
-        id: SlotId,
-        work: Work,
-    ) {
-        let Slot { target, buffer, .. } = &mut operations[id];
+    pub(super) unsafe fn post_fast(&self, slot: &mut Slot, id: SlotId, work: Work) -> Result<()> {
         // SAFETY: as in `try_post`.
-        let posted = unsafe { work.post(&*self.endpoint, *target, buffer, &[], id.context()) };
-        if let Err(error) = posted {
-            self.enqueue_or_fail(operations, id, work, error);
-        }
+        unsafe { work.post(&*self.endpoint, slot.target, &mut slot.buffer, &[], id.context()) }
     }
 
+    /// Deals with a transmit that the provider has just turned down.
     #[cold]
-    fn enqueue_or_fail(
+    pub(super) fn enqueue_or_fail(
         &mut self,
         operations: &mut Operations,
         id: SlotId,
@@ -94,10 +78,10 @@ impl Submitter {
         }
     }
 
-    /// Posts an operation, or puts it in the backlog behind those that it must not overtake.
+    /// Posts a transmit, or puts it in the backlog behind those that it must not overtake.
     ///
     /// # Safety
-    /// As for [`submit_fast`](Self::submit_fast).
+    /// Every range that `work` names lies within the slot's buffer.
     pub(super) unsafe fn submit(
         &mut self,
         operations: &mut Operations,
@@ -105,11 +89,11 @@ impl Submitter {
         id: SlotId,
         work: Work,
     ) {
-        if let Some(loss) = self.take_loss(order_key(&operations[id])) {
+        if let Some(loss) = self.take_loss(operations[id].target) {
             return operations.fail(id, loss);
         }
         self.restore_fast_path(memory);
-        let must_wait = self.backlog.contains_key(&order_key(&operations[id]));
+        let must_wait = self.backlog.contains_key(&operations[id].target);
         if must_wait || !self.post(operations, memory, id, &work) {
             self.enqueue(operations, id, work);
         }
@@ -124,7 +108,7 @@ impl Submitter {
 
     #[cold]
     fn enqueue(&mut self, operations: &mut Operations, id: SlotId, work: Work) {
-        let key = order_key(&operations[id]);
+        let key = operations[id].target;
         if let Some(queue) = self.backlog.get_mut(&key)
             && let Err(error) = headroom::reserve_deque(queue, 1)
         {
@@ -133,6 +117,17 @@ impl Submitter {
         self.fast_caps = Caps::empty();
         operations[id].phase = Phase::Queued;
         self.backlog.entry(key).or_default().push_back((id, work));
+    }
+
+    /// Hands a receive to the provider. Returns false if there is no room for it yet.
+    pub(super) fn post_receive(
+        &mut self,
+        operations: &mut Operations,
+        memory: &mut Memory,
+        id: SlotId,
+    ) -> bool {
+        self.restore_fast_path(memory);
+        self.post(operations, memory, id, &Work::Recv(operations[id].wish))
     }
 
     /// Hands the slot's work to the provider. Returns false if there is no room for it yet.
@@ -161,11 +156,11 @@ impl Submitter {
         id: SlotId,
         work: &Work,
     ) -> Result<()> {
-        let mut descriptor = None;
-        if memory.registers_buffers() {
-            let collective = Access::from_bits_retain((self.caps & Caps::COLLECTIVE).bits());
-            descriptor = Some(memory.descriptor(&mut slot.buffer, collective)?);
+        if work.fills_buffer() && slot.buffer.is_shared() {
+            slot.buffer.unshare()?;
         }
+        let collective = Access::from_bits_retain((self.caps & Caps::COLLECTIVE).bits());
+        let descriptor = memory.descriptor(&mut slot.buffer, collective)?;
         let (endpoint, context) = (&*self.endpoint, id.context());
         // SAFETY: whoever submitted the work promised that it fits the buffer, which leaves its slot
         // only once the operation has ended or the endpoint has been dropped.
@@ -187,13 +182,13 @@ impl Submitter {
         self.backlog = backlog;
     }
 
-    /// Ends the operation with `ECANCELED` if it has not started.
+    /// Ends the operation with `ECANCELED` if it has not started. A receive must have been posted.
     pub(super) fn cancel(&mut self, operations: &mut Operations, id: SlotId) {
         match operations[id].phase {
             // If it is too late, the operation ends by itself.
             Phase::Posted => drop(self.endpoint.cancel(id.context())),
             Phase::Queued => {
-                let key = order_key(&operations[id]);
+                let key = operations[id].target;
                 // There is no queue if a provider panicked while the backlog was being posted.
                 if let Some(queue) = self.backlog.get_mut(&key) {
                     queue.iter().position(|entry| entry.0 == id).map(|place| queue.remove(place));
@@ -207,13 +202,24 @@ impl Submitter {
         }
     }
 
-    pub(super) fn note_loss(&mut self, key: OrderKey, loss: Error) {
-        self.losses.insert(key, loss);
+    /// Fails the transmits that wait for a peer.
+    pub(super) fn fail_backlog(
+        &mut self,
+        operations: &mut Operations,
+        peer: PeerId,
+        cause: &Error,
+    ) {
+        let queue = self.backlog.remove(&peer).unwrap_or_default();
+        queue.into_iter().for_each(|(id, _)| operations.fail(id, cause.clone()));
+    }
+
+    pub(super) fn note_loss(&mut self, peer: PeerId, loss: Error) {
+        self.losses.insert(peer, loss);
         self.fast_caps = Caps::empty();
     }
 
-    pub(super) fn take_loss(&mut self, key: OrderKey) -> Option<Error> {
-        self.losses.remove(&key)
+    pub(super) fn take_loss(&mut self, peer: PeerId) -> Option<Error> {
+        self.losses.remove(&peer)
     }
 
     /// From now on each operation is cancelled as soon as it is posted.
@@ -225,17 +231,13 @@ impl Submitter {
         self.disconnected
     }
 
+    /// Room for a transmit may come without any completion, so no descriptor reports it.
     #[inline(always)]
     pub(super) fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
     }
 
     pub(super) fn has_backlog_for(&self, peer: PeerId) -> bool {
-        self.backlog.contains_key(&Some(peer))
-    }
-
-    /// Room for a transmit may come without any completion, so no descriptor reports it.
-    pub(super) fn has_transmit_backlog(&self) -> bool {
-        self.backlog.last_key_value().is_some_and(|(key, _)| key.is_some())
+        self.backlog.contains_key(&peer)
     }
 }

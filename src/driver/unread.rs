@@ -13,21 +13,21 @@ use super::slots::SlotId;
 /// Completions taken from the queue in one call.
 pub(super) const BATCH: usize = 64;
 
-pub(super) struct Batch {
+pub(super) struct Unread {
     /// Unlike a `Box`, it may move while `unread` points into it.
     room: Vec<MaybeUninit<Completion>>,
     unread: Range<*const Completion>,
 }
 
 // SAFETY: the pointers lead into memory that it owns.
-unsafe impl Send for Batch {}
+unsafe impl Send for Unread {}
 
-impl Batch {
+impl Unread {
     pub(super) fn new() -> Self {
         Self { room: vec![MaybeUninit::uninit(); BATCH], unread: Range::default() }
     }
 
-    /// Reads the queue, and says whether it held anything. The batch must have been emptied.
+    /// Reads the queue, and says whether it held anything. It must have been emptied.
     #[inline(always)]
     pub(super) fn fill(
         &mut self,

@@ -32,10 +32,26 @@ pub(crate) fn poll(driver: &Arc<Driver>, slot: SlotId, waker: &Waker) -> Poll<()
     if driver.with(|state| state.advance_to(slot, 1)) {
         return Poll::Ready(());
     }
-    // The reactor's thread will enter the driver when a descriptor is readable.
-    driver.start_locking();
+    subscribe(driver, slot, waker)
+}
+
+/// The same without driving the endpoint first.
+pub(crate) fn subscribe(driver: &Arc<Driver>, slot: SlotId, waker: &Waker) -> Poll<()> {
     let waker = waker.clone();
-    driver.with(|state| state.subscribe(slot, waker, || Arc::clone(driver).into()))
+    enter_watched(driver).finish(|state| state.subscribe(slot, waker))
+}
+
+/// Has the reactor drive the endpoint for an operation that nobody waits for.
+pub(crate) fn leave_to_reactor(driver: &Arc<Driver>) {
+    enter_watched(driver).leave();
+}
+
+/// From now on the reactor's thread may enter the driver, when a descriptor is readable.
+fn enter_watched(driver: &Arc<Driver>) -> Guard<'_> {
+    driver.start_locking();
+    let mut guard = driver.enter();
+    guard.watch(|| Arc::clone(driver).into());
+    guard
 }
 
 /// Waits for the slot's operation to end, and says whether it did before the deadline.

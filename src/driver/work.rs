@@ -11,6 +11,16 @@ use crate::Buffer;
 /// The distance between the operand, the comparand and the result of an atomic operation.
 pub(crate) const ATOMIC_STRIDE: usize = 16;
 
+/// Which messages a receive takes, whoever sends them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Wish {
+    pub(crate) tag: u64,
+    pub(crate) ignore: u64,
+    pub(crate) is_tagged: bool,
+    /// Whether it is one of a stream's, which tells of a loss once.
+    pub(crate) is_streamed: bool,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Work {
     Send {
@@ -18,13 +28,9 @@ pub(crate) enum Work {
         data: u64,
         flags: Flags,
     },
-    Recv {
-        tag: u64,
-        ignore: u64,
-        flags: Flags,
-    },
-    Read(RemoteSegment),
-    Write(RemoteSegment),
+    Recv(Wish),
+    Read(RemoteSegment, Flags),
+    Write(RemoteSegment, Flags),
     /// The operand lies at offset `at` of the buffer.
     Atomic {
         remote: RemoteSegment,
@@ -49,15 +55,22 @@ impl Work {
     #[inline]
     pub(super) fn role(&self) -> Role {
         match self {
-            Self::Recv { .. } => Role::Receive,
+            Self::Recv(_) => Role::Receive,
             Self::Collective { .. } => Role::Collective,
             _ => Role::Transmit,
         }
     }
 
+    /// Whether the provider writes to a buffer that the application has brought.
+    #[inline]
+    pub(super) fn fills_buffer(&self) -> bool {
+        matches!(self, Self::Recv(_) | Self::Read(..))
+    }
+
     /// # Safety
     /// Every range that the work names lies within `buffer`, which nothing else touches until the
     /// operation completes or the endpoint is dropped. `descriptors` is empty, or the buffer's.
+    /// A buffer that is filled is not shared.
     #[inline(always)]
     pub(super) unsafe fn post(
         &self,
@@ -81,11 +94,18 @@ impl Work {
                 Self::Send { tag, data, flags } => {
                     endpoint.send(&Message { tag, data, flags, ..message })
                 }
-                Self::Recv { tag, ignore, flags } => {
+                Self::Recv(Wish { tag, ignore, is_tagged, .. }) => {
+                    let flags = if is_tagged { Flags::TAGGED } else { Flags::empty() };
                     endpoint.recv(&Message { tag, ignore, flags, ..message })
                 }
-                Self::Read(remote) => endpoint.read(&Rma { remote: &[remote], ..rma }),
-                Self::Write(remote) => endpoint.write(&Rma { remote: &[remote], ..update }),
+                Self::Read(remote, flags) => {
+                    endpoint.read(&Rma { remote: &[remote], flags, ..rma })
+                }
+                Self::Write(remote, flags) => endpoint.write(&Rma {
+                    remote: &[remote],
+                    flags: flags | update.flags,
+                    ..update
+                }),
                 Self::Atomic { remote, class, datatype, op, at } => {
                     let parts = [0, 1, 2].map(|part| {
                         [Segment { base: inside(at + part * ATOMIC_STRIDE), len: remote.len }]

@@ -171,6 +171,10 @@ impl Endpoint for Strict<dyn Endpoint> {
         self.inner.cancel(context)
     }
 
+    fn set_option(&self, option: EndpointOption, value: usize) -> Result<()> {
+        self.inner.set_option(option, value)
+    }
+
     fn inject(
         &self,
         payload: &[u8],

@@ -74,12 +74,12 @@ fn they_no_longer_hold_their_peer() {
 }
 
 #[test]
-fn dropping_one_frees_its_buffer_and_spares_the_rest() {
+fn dropping_one_frees_its_buffer_and_passes_its_message_on() {
     let side = open();
     let buffers = buffers();
     WATCHED.set(buffers[0].as_ptr().addr());
     let [dropped, kept] = after_the_first(&side, buffers);
     drop(dropped);
     assert_eq!(WATCHED.get(), 0);
-    check(done(kept), 2);
+    check(done(kept), 1);
 }

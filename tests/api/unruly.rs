@@ -117,6 +117,32 @@ fn a_made_up_ticket_does_not_give_back_a_buffer_that_is_being_filled() {
 }
 
 #[test]
+fn a_stream_tells_of_a_loss_once_and_keeps_the_later_message() {
+    let open = || query("unruly", Caps::MSG).progress(Progress::MANUAL).open().unwrap();
+    let (a, b) = (open(), open());
+    let [at_a, at_b] = [&a, &b].map(|endpoint| endpoint.address().unwrap());
+    let (to_b, _) = (a.insert(&at_b).unwrap(), b.insert(&at_a).unwrap());
+    let settle = || (0..10).for_each(|_| [&a, &b].into_iter().for_each(Endpoint::progress));
+    let mut messages = b.messages(Peer::ANY, Buffer::zeroed(8));
+    a.inject(to_b, b"arrives").unwrap();
+    settle();
+    let [from, to] = [at_a, at_b].map(|address| u16::from_be_bytes([address[0], address[1]]));
+    WORLD.with(|world| world.stall(from, to));
+    a.inject(to_b, b"is lost").unwrap();
+    WORLD.with(|world| world.reset(from, to));
+    settle();
+    a.inject(to_b, b"is later").unwrap();
+    settle();
+
+    let mut next =
+        || messages.wait_for(Default::default()).map(|it| it.map(|it| it.buffer.into_vec()));
+    assert_eq!(next().unwrap().unwrap(), b"arrives");
+    assert_eq!(next().unwrap_err().errno(), Errno::ECONNRESET);
+    assert_eq!(next().unwrap().unwrap(), b"is later");
+    assert_eq!(next().unwrap(), None);
+}
+
+#[test]
 fn a_link_that_loses_a_message_fails_operations_on_both_sides() {
     let open = || query("unruly", Caps::MSG).progress(Progress::MANUAL).open().unwrap();
     let (a, b) = (open(), open());
