@@ -273,7 +273,7 @@ pub trait Endpoint: Any + Send + Sync {
     fn cancel(&self, context: Context) -> Result<()>;
 
     /// Gives a peer up without waiting for it. What has not left is discarded, and its operations
-    /// fail with `ECONNABORTED` in the next reads of the queue. A connection ignores `peer`.
+    /// fail in the next reads of the queue. A connection ignores `peer`.
     #[doc(hidden)]
     fn evict(&self, _peer: PeerId) -> Result<()> {
         lacks("eviction")

@@ -1,6 +1,7 @@
 /*
  * Preloaded into a program whose pool is its one mapping of POOL_BYTES. It ends that program as soon as
- * the processor copies to or from the pool, or the device registers a part of it a second time.
+ * the processor copies to or from the pool, or the device registers it again. A lease is registered by
+ * itself on Soft-RoCE, whose windows have no bounds of their own.
  */
 #define _GNU_SOURCE
 #undef _FORTIFY_SOURCE
@@ -59,7 +60,7 @@ int ibv_cmd_reg_mr(void *domain, void *address, size_t len, uint64_t iova, int a
 {
 	static atomic_int count;
 	__typeof__(ibv_cmd_reg_mr) *real = dlsym(RTLD_NEXT, "ibv_cmd_reg_mr");
-	if (is_in_pool(address) && count++ > 0)
+	if (is_in_pool(address) && !(access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)) && count++ > 0)
 		fail("the pool was registered again");
 	return real(domain, address, len, iova, access, region, command, command_len, answer, answer_len);
 }

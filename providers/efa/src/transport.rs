@@ -177,6 +177,9 @@ impl Transport for EfaTransport {
     }
 
     fn abort(&mut self, link: LinkId) {
+        if self.plane.as_ref().is_none_or(|plane| !plane.exposed.has_offer_on(link)) {
+            self.links.forget_offers(link);
+        }
         self.links.abort(link);
     }
 

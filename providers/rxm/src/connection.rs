@@ -140,7 +140,7 @@ impl Connection {
         self.fault = Some(cause);
     }
 
-    /// Keeps the endpoint's closing from waiting for the peer. A device's never does.
+    /// Keeps the endpoint's closing from waiting for the peer, where the provider can.
     pub fn evict(&self) {
         self.endpoint.iter().for_each(|it| _ = it.evict(PeerId::ANY));
     }

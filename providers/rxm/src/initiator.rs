@@ -193,7 +193,7 @@ impl Initiator {
             || self.transfers.doubt().is_some() && !self.has_asked
     }
 
-    /// Keeps the endpoint's closing from waiting for the peer. A device's never does.
+    /// Keeps the endpoint's closing from waiting for the peer, where the provider can.
     pub fn evict(&self) {
         self.endpoint.iter().for_each(|it| _ = it.evict(PeerId::ANY));
     }

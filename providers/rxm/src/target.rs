@@ -47,7 +47,7 @@ impl Target {
         Ok(())
     }
 
-    /// Keeps the endpoint's closing from waiting for the peer. A device's never does.
+    /// Keeps the endpoint's closing from waiting for the peer, where the provider can.
     pub fn evict(&self) {
         self.connection.iter().for_each(|(it, _)| _ = it.evict(PeerId::ANY));
     }

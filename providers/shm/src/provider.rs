@@ -83,8 +83,10 @@ impl Provider for Shm {
 }
 
 impl TransportFabric for Shm {
-    fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
-        let regions = Regions::new(!settings::DISABLE_CMA.get(), PeerTimeout::of(info))?;
+    fn network(&self, _info: &Info) -> Result<Arc<dyn Network>> {
+        // Not an endpoint's own, which may be too short to wait for a copy that has begun.
+        let timeout = PeerTimeout(weft_api::settings::peer_timeout());
+        let regions = Regions::new(!settings::DISABLE_CMA.get(), timeout)?;
         Ok(Arc::new(Domain(regions)))
     }
 }

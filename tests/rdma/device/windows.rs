@@ -27,11 +27,13 @@ impl Pool {
         let mut buffer = site.buffer(LEN, 0, Access::SEND);
         buffer.region = None;
         let segments = &[buffer.segment];
+        let mut access = Access::SEND;
+        access.set(Access::RECV, protection & libc::PROT_WRITE != 0);
         // SAFETY: the mapping is the buffer's own, and outlives the region.
         let region = unsafe {
             (0..LEN).for_each(|index| buffer.segment.base.add(index).write((index / 1000) as u8));
             assert_eq!(libc::mprotect(buffer.segment.base.cast(), LEN, protection), 0);
-            site.domain.clone().register(&Registration::new(segments, Access::SEND).with_windows())
+            site.domain.clone().register(&Registration::new(segments, access).with_windows())
         };
         Some(Self { region: region.unwrap(), buffer, site })
     }
@@ -79,6 +81,21 @@ fn a_part_is_readable_until_its_window_is_dropped() {
     assert_eq!(third.key() >> 8, stale >> 8);
     assert_eq!(pool.read(stale, 3000, 1000), Err(Errno::EACCES));
     assert_eq!(pool.read(third.key(), 3000, 1000), Ok(vec![3; 1000]));
+}
+
+#[test]
+fn a_window_for_writing_allows_nothing_else_and_no_key_comes_twice() {
+    let Some(pool) = Pool::writable() else { return };
+    let part = Segment { base: pool.buffer.segment.base, len: 1000 };
+    let open = || pool.region.clone().window(part, Access::REMOTE_WRITE).unwrap();
+    let (window, (writer, _owner)) = (open(), pool.site.connection(None));
+    let payload = pool.site.buffer(1000, 0xff, Access::WRITE);
+    payload.write_on(&writer, pool.remote(window.key(), 0, 1000)).unwrap();
+    assert_eq!(pool.buffer.bytes()[..1001], [&[0xff; 1000][..], &[1]].concat());
+    assert_eq!(pool.read(window.key(), 0, 1000), Err(Errno::EACCES));
+
+    let keys: std::collections::HashSet<u64> = (0..300).map(|_| open().key()).collect();
+    assert_eq!(keys.len(), 300);
 }
 
 #[test]

@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_missing_peer_is_named_and_given_up, Rdm, ranks: 1, waits: true),
         case!(an_endpoint_has_a_timeout_of_its_own, Rdm, ranks: 1, waits: true),
         case!(a_frozen_peer_is_evicted_and_returns, Rdm),
+        case!(what_an_evicted_peer_had_sent_is_kept, Rdm),
         case!(a_timeout_of_zero_never_gives_up, Rdm, ranks: 1, waits: true),
         case!(an_absent_peer_is_not_unreachable, Rdm, waits: true),
     ]
@@ -353,6 +354,22 @@ fn a_frozen_peer_is_evicted_and_returns(job: &Job) {
     resume(pids[1]);
     job.tell(1, &[]);
     node.to(1).tag(2).flags(DELIVERED).give(2, 8);
+    node.end_with_losses();
+}
+
+/// The target is outside the library meanwhile, so its service thread has the message.
+fn what_an_evicted_peer_had_sent_is_kept(job: &Job) {
+    let mut node = job.open(CAPS);
+    node.greet(job.other());
+    job.barrier();
+    if job.rank == 1 {
+        node.to(0).tag(1).flags(Flags::TRANSMIT_COMPLETE).give(1, 8);
+        job.tell(0, &[]);
+    } else {
+        job.hear(1);
+        _ = node.endpoint.evict(node.peers[1]);
+        node.any().tag(1).get(1, 8);
+    }
     node.end_with_losses();
 }
 

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
 use weft_api::{Bind, Caps, EndpointOption, Errno, Error, Info, Message, Resource, Result};
 use weft_domain::{Core, Endpoints, Id, State, Worker};
@@ -37,6 +38,7 @@ pub struct EndpointBase<H: QueueOwner> {
     service: Service,
     limits: Limits,
     device_memory: bool,
+    peer_timeout: Option<Duration>,
     pair: OnceLock<PairId>,
     bindings: Mutex<Bindings>,
 }
@@ -65,7 +67,8 @@ impl<H: QueueOwner> EndpointBase<H> {
         })?;
         let (limits, device_memory) = (most.within(info), info.caps.contains(Caps::HMEM));
         let (pair, bindings) = (OnceLock::new(), Mutex::default());
-        Ok(Self { worker, label, service, limits, device_memory, pair, bindings })
+        let peer_timeout = info.endpoint.peer_timeout();
+        Ok(Self { worker, label, service, limits, device_memory, peer_timeout, pair, bindings })
     }
 
     /// The worker that it is part of.
@@ -271,7 +274,7 @@ impl<H: QueueOwner> EndpointBase<H> {
             // A peer that has hung up ends the wait, and this may be the service thread.
             state.endpoints.queues().fetch_events();
             state.endpoints.upkeep(&mut state.resources, now);
-            linger.pause(now)
+            linger.pause(now, self.peer_timeout)
         });
     }
 

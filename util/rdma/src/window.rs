@@ -23,8 +23,11 @@ const SPIN: Duration = Duration::from_micros(20);
 /// How long before the device is taken to be stuck.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// How often a window is used. It has 256 keys and each use takes two, so no key comes twice.
+/// How often a window is used. It has 256 keys, and each use takes two.
 const USES: u8 = 127;
+/// How many windows are kept after that. The device may give the keys of one that closes to the
+/// next, and then a late peer's stale key would be good again.
+const SPENT: usize = 1024;
 
 /// A domain's windows.
 pub(crate) struct Windows {
@@ -42,6 +45,7 @@ struct State {
     /// Each has the count of its uses, and the one that has rested longest comes first.
     unbound: VecDeque<(MemoryWindow, u8)>,
     bound: Slab<(MemoryWindow, u8)>,
+    spent: VecDeque<MemoryWindow>,
 }
 
 impl Windows {
@@ -84,8 +88,12 @@ impl Windows {
         let (mut window, uses) = self.state().bound.remove(number);
         // SAFETY: the caller's promise.
         unsafe { self.rebind(&mut window, region, (0..0, 0)) }?;
+        let state = &mut *self.state();
         if uses < USES {
-            self.state().unbound.push_back((window, uses));
+            state.unbound.push_back((window, uses));
+        } else {
+            state.spent.push_back(window);
+            state.spent.drain(..state.spent.len().saturating_sub(SPENT));
         }
         Ok(())
     }

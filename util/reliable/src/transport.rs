@@ -93,7 +93,12 @@ impl<D: Datagrams> ReliableTransport<D> {
 
     /// The peer is told of memory that it may read, under such a lease.
     pub fn note_offer(&mut self, link: LinkId) {
-        self.protocol.note_offer(link);
+        self.protocol.set_offered(link, true);
+    }
+
+    /// It has read all that it was offered, so no lease need be outwaited.
+    pub fn forget_offers(&mut self, link: LinkId) {
+        self.protocol.set_offered(link, false);
     }
 
     /// Has the end of a link that is about to be closed wait until such a lease is over.

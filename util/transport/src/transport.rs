@@ -82,7 +82,7 @@ pub trait Transport: Any + Send {
     fn close(&mut self, link: LinkId);
 
     /// The same for a peer that is given up, and may be frozen. Nothing waits for it, and bytes
-    /// that have not left are better discarded.
+    /// that have not left are better discarded. It may follow a `close` that is taking long.
     fn abort(&mut self, link: LinkId) {
         self.close(link);
     }

@@ -195,6 +195,28 @@ fn a_window_opens_one_message_until_it_is_revoked() {
 }
 
 #[test]
+fn a_part_of_a_region_is_opened_to_peers_without_a_registration() {
+    let mut scene = Scene::new("ib", PINNED);
+    let (ours, pool) = (scene.pool(LOCAL, true), scene.pool(LOCAL, false));
+    let before = count(|it| &it.registrations);
+    let segment = pool.local(1000..2000).segment;
+    let memory = RegionSegment { segment, placement: Placement::HOST, dmabuf: None, is_part: true };
+    // SAFETY: pools are never freed.
+    let part = unsafe { scene.network.register(memory, Access::REMOTE_WRITE) }.unwrap();
+    assert_eq!(count(|it| &it.registrations), before);
+
+    let remote = Remote::Key { key: part.key().unwrap(), address: segment.base.addr() as u64 };
+    let mut write = |range| {
+        scene.start(true, ours.local(range), remote, false);
+        scene.finish(1)
+    };
+    assert_eq!([write(0..1000), write(1..1002)], [[Ok(())], [Err(Errno::EACCES)]]);
+    drop(part);
+    assert_eq!(write(1..1001), [Err(Errno::EACCES)]);
+    assert_eq!(pool.bytes[1000..2001], [&ours.bytes[..1000], &[0]].concat());
+}
+
+#[test]
 fn a_window_does_not_keep_its_region_open() {
     let mut scene = Scene::new("ib", PINNED);
     let (both, ours) = (scene.pool(Access::SEND | REMOTE, true), scene.pool(LOCAL, false));

@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weft_api::settings::peer_timeout;
 use weft_api::{Errno, Error, Event, EventFailure, Result, Token};
 use weft_domain::{Endpoints, Events, Id, IdMap, Resources, Upkeep};
 use weft_ibverbs::cm::{self, Terms};
@@ -58,6 +57,9 @@ pub(super) struct Connection {
     pub local: Option<SocketAddr>,
     pub peer: Option<SocketAddr>,
     pub shares_receives: bool,
+    pub peer_timeout: Option<Duration>,
+    /// Whether the peer is given up, so that closing does not wait for it.
+    pub is_evicted: bool,
 }
 
 /// What the device can do for a connection.
@@ -129,7 +131,7 @@ impl Connections {
             attr.max_dest_rd_atomic = attr.max_dest_rd_atomic.min(self.device.reads.0);
             attr.max_rd_atomic = attr.max_rd_atomic.min(self.device.reads.1);
             attr.retry_cnt = attr.retry_cnt.min(self.device.retries);
-            attr.timeout = ack_timeout(attr.timeout, attr.retry_cnt, peer_timeout());
+            attr.timeout = ack_timeout(attr.timeout, attr.retry_cnt, self.all[key].peer_timeout);
             attr.min_rnr_timer = settings::MIN_RNR_TIMER.get() as u8;
             attr.ah_attr.sl =
                 settings::SERVICE_LEVEL.get().map_or(attr.ah_attr.sl, |level| level as u8);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use weft_api::{
     Address, Atomic, Bind, Context, Endpoint, EndpointOption, EndpointType, Errno, Flags, Handle,
-    Info, Message, Resource, Result, Rma, SHARED_CONTEXT, Token, downcast,
+    Info, Message, PeerId, Resource, Result, Rma, SHARED_CONTEXT, Token, downcast,
 };
 use weft_domain::{Events, State};
 use weft_ibverbs::sys::*;
@@ -36,7 +36,8 @@ impl Connected {
                 Errno::EINVAL.because(format!("this domain has FI_EP_MSG endpoints, not {asked}"))
             );
         }
-        let mut connection = Connection { token, ..Connection::default() };
+        let peer_timeout = info.endpoint.peer_timeout();
+        let mut connection = Connection { token, peer_timeout, ..Connection::default() };
         match &info.handle {
             Some(Handle::Request(request)) => {
                 let (id, peer) =
@@ -243,6 +244,17 @@ impl Endpoint for Connected {
         Ok(())
     }
 
+    fn evict(&self, _peer: PeerId) -> Result<()> {
+        let State { endpoints, resources, .. } = &mut *self.base.worker().lock();
+        endpoints.all[self.base.label()].is_evicted = true;
+        endpoints.end(
+            resources,
+            self.base.label(),
+            &Errno::ECONNABORTED.because("the peer was evicted"),
+        );
+        Ok(())
+    }
+
     fn peer_address(&self) -> Result<Address> {
         self.with(|connection| connection.peer)
             .map(Address::from)
@@ -252,7 +264,9 @@ impl Endpoint for Connected {
 
 impl Drop for Connected {
     fn drop(&mut self) {
-        self.base.linger();
+        if !self.with(|connection| connection.is_evicted) {
+            self.base.linger();
+        }
         let state = &mut *self.base.worker().lock();
         self.base.close(state);
         state.endpoints.all[self.base.label()].pair = None;

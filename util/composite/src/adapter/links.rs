@@ -457,6 +457,11 @@ impl Transport for Links {
         }
     }
 
+    fn abort(&mut self, link: LinkId) {
+        self.close(link);
+        self.links.get_mut(link.0 as usize).into_iter().for_each(|it| it.closing = None);
+    }
+
     fn write(&mut self, link: LinkId, head: &[u8], body: &[u8], more: bool) -> Written {
         self.write_shared(link, head, body.into(), more)
     }

@@ -36,6 +36,9 @@ pub fn replay(endpoint: &mut EndpointMut<'_>) {
             Event::Opened { peer, data } => lifecycle::opened(endpoint, id, &peer, &data),
             Event::Input(len) => read(endpoint, id, take(&mut bytes, len)),
             Event::Immediate(queue, entry, source) => endpoint.resources[queue].push(entry, source),
+            Event::Written(len, data) => {
+                EndpointSink::<NoShortcuts>::new(endpoint.reborrow()).written(id, len, data)
+            }
             Event::Unconfirmed(len) => lifecycle::confirmed(endpoint, id, len),
             Event::Closed { cause, data } => lifecycle::closed(endpoint, id, cause, &data),
         }
@@ -289,7 +292,10 @@ impl Sink for AbsentSink<'_> {
     }
 
     fn written(&mut self, id: LinkId, len: usize, data: u32) {
-        self.direct().written(id, len, data);
+        match self.spool().has_ended(id) {
+            true => self.spool().push(id, Event::Written(len, data)),
+            false => self.direct().written(id, len, data),
+        }
     }
 
     fn interrupted(&mut self, id: LinkId, ticket: Ticket, stored: usize, cause: Error) {

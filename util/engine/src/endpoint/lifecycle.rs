@@ -63,10 +63,7 @@ pub fn evict(endpoint: &mut EndpointMut<'_>, peer: PeerId) -> Result<()> {
         Some(table) => routes.links_of(links, table.entry(peer).ok_or_else(|| unknown_peer(peer))?),
         None => routes.only().into_iter().collect(),
     };
-    for id in ids {
-        routes.withdraw(links, id);
-        links.evict(id);
-    }
+    ids.into_iter().for_each(|id| links.evict(id));
     Ok(())
 }
 

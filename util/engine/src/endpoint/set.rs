@@ -330,6 +330,9 @@ impl EndpointSet {
 
     /// Gives up the links to a peer, with what they have yet to send.
     pub fn evict(&mut self, resources: &mut Resources, id: EndpointId, peer: PeerId) -> Result<()> {
+        // What has come whole is kept, and links that have ended are left alone.
+        self.unpark(resources, id);
+        self.poll(resources, id);
         lifecycle::evict(&mut self.borrow(resources, id).0, peer)?;
         self.flush_output(resources, id);
         Ok(())

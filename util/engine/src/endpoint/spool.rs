@@ -47,6 +47,8 @@ pub enum Event {
     Input(usize),
     /// The immediate data of a write that was served.
     Immediate(QueueId, Completion, PeerId),
+    /// That of a direct write, with its length, on a link that has yet to open.
+    Written(usize, u32),
     Unconfirmed(usize),
     Closed {
         cause: Error,

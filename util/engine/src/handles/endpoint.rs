@@ -102,6 +102,7 @@ impl Endpoint for EndpointHandle {
     }
 
     fn evict(&self, peer: PeerId) -> Result<()> {
+        self.setup.poster()?;
         for Instance { worker, id } in self.setup.family()?.members() {
             let State { endpoints: Engine { set, .. }, resources } = &mut *worker.lock();
             set.evict(resources, id, peer)?;

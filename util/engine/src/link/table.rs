@@ -126,9 +126,13 @@ impl Links {
         }
     }
 
-    /// The same, and what the transport has taken need not leave.
+    /// The same, and what the transport has taken need not leave. No link's end waits in the spool.
     pub fn evict(&mut self, id: LinkId) {
-        self[id].is_evicted = true;
+        if !std::mem::replace(&mut self[id].is_evicted, true) && self[id].phase == Phase::Closed {
+            // The transport is still seeing it off.
+            self[id].phase = Phase::Closing;
+            self.pending.push(id);
+        }
         self.abandon(id, Errno::ECONNABORTED.because("the peer was evicted"));
     }
 

@@ -122,6 +122,11 @@ impl Exposed {
         self.payloads.values().any(|(other, _, it)| *other == link && matches!(it, Opening::Region))
     }
 
+    /// Whether any payload is offered on a link.
+    pub fn has_offer_on(&self, link: LinkId) -> bool {
+        self.payloads.values().any(|(other, ..)| *other == link)
+    }
+
     /// Withdraws a payload.
     pub fn revoke(&mut self, ticket: Ticket) {
         self.payloads.remove(&ticket);

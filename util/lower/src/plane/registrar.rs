@@ -30,13 +30,16 @@ const ATTEMPTS: usize = 4;
 /// The vendor of the kernel's siw. It finishes any read that it has begun to answer, and hands TCP
 /// the pages themselves, so neither closing a region nor its connection ends that read.
 const SIW: &str = "0x626d74";
+/// That of Soft-RoCE. It checks only the bounds of a window's region, and does not wait for a write
+/// when the window closes.
+const SOFT_ROCE: &str = "0xffffff";
 
 /// The part of the memory plane that a network's transports share.
 pub struct Registrar {
     bounces: PerThread<Option<Arc<BouncePool>>>,
     device_regions: Arc<RegionIndex>,
-    /// Those that were registered for windows.
-    windowed_regions: RegionIndex,
+    /// Those that were registered for windows, if a window is as good as a registration.
+    windowed_regions: Option<RegionIndex>,
     /// Once there is one, nothing here calls a device's runtime but to register a region.
     adapter_copy: OnceLock<Arc<AdapterCopy>>,
     /// Only on iWARP.
@@ -77,7 +80,7 @@ impl Registrar {
         Some(Arc::new(Self {
             bounces: PerThread::default(),
             device_regions: Arc::default(),
-            windowed_regions: RegionIndex::default(),
+            windowed_regions: (vendor != Some(SOFT_ROCE)).then(RegionIndex::default),
             adapter_copy: OnceLock::new(),
             open_keys: (endpoint.protocol == Protocol::IWARP).then(OpenKeys::default),
             retired: Arc::default(),
@@ -201,7 +204,9 @@ impl Registrar {
             if !access.intersects(REMOTE) || !self.is_stale(remote) {
                 let listing = self.open_keys.as_ref().map(|keys| keys.list(remote.key));
                 let pinned = Pinned::new(registration, access, remote, listing);
-                windows.then(|| self.windowed_regions.add(segment, &pinned));
+                if let Some(regions) = self.windowed_regions.as_ref().filter(|_| windows) {
+                    regions.add(segment, &pinned);
+                }
                 return Ok(pinned);
             }
             passed_over.push(registration);
@@ -211,7 +216,10 @@ impl Registrar {
 
     /// A part of an open region under a key of its own, which costs no system call.
     fn window(&self, part: Segment, access: Access) -> Option<Arc<dyn MemoryRegion>> {
-        let window = self.windowed_regions.find_map(part, |it| it.window(part, access & REMOTE))?;
+        let window = self
+            .windowed_regions
+            .as_ref()?
+            .find_map(part, |it| it.window(part, access & REMOTE))?;
         Some(Arc::new(window))
     }
 

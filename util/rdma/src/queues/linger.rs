@@ -3,7 +3,6 @@
 
 use std::time::{Duration, Instant};
 
-use weft_api::settings;
 use weft_connect::{POLLING_STEP, Stopwatch, polling_pause};
 
 #[derive(Default)]
@@ -13,10 +12,10 @@ pub struct Linger {
 }
 
 impl Linger {
-    /// Some have yet to leave. Returns how long to pause, or `None` after `FI_PEER_TIMEOUT`.
-    pub fn pause(&mut self, now: Instant) -> Option<Duration> {
+    /// Some have yet to leave. Returns how long to pause, or `None` after the peer time-out.
+    pub fn pause(&mut self, now: Instant, timeout: Option<Duration>) -> Option<Duration> {
         let waited = self.waited.get_or_insert(Stopwatch::start(POLLING_STEP, now)).read(now);
-        if settings::peer_timeout().is_none_or(|limit| waited < limit) {
+        if timeout.is_none_or(|limit| waited < limit) {
             return Some(polling_pause(waited));
         }
         if !std::mem::replace(&mut self.has_given_up, true) {

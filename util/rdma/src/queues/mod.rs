@@ -559,7 +559,7 @@ impl Queues {
         self.upkeep(resources);
         let pairs: Vec<_> = self.pairs.iter().map(|(key, _)| PairId(key)).collect();
         let unsettled = pairs.into_iter().filter(|&id| !self.settle(resources, id)).count();
-        (unsettled > 0).then(|| self.exit_wait.pause(now))?
+        (unsettled > 0).then(|| self.exit_wait.pause(now, weft_api::settings::peer_timeout()))?
     }
 
     /// Works towards knowing that the peer has what the application takes as sent, and says whether

@@ -83,9 +83,9 @@ impl Protocol {
         self.links.get_mut(id.0 as usize).into_iter().for_each(Link::outwait_lease);
     }
 
-    pub fn note_offer(&mut self, id: LinkId) {
+    pub fn set_offered(&mut self, id: LinkId, has_offered: bool) {
         if let Some(lease) = self.links.get_mut(id.0 as usize).and_then(Link::lease) {
-            lease.note_offer();
+            lease.set_offered(has_offered);
         }
     }
 

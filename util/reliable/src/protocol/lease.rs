@@ -28,7 +28,7 @@ pub struct Lease {
     held_since: Nanos,
     request: Request,
     given_at: Nanos,
-    /// Whether the peer has ever been offered anything to read.
+    /// Whether the peer may have been offered something to read.
     has_offered: bool,
     /// The token of the peer's request.
     asked: Option<u64>,
@@ -64,8 +64,8 @@ impl Lease {
         (self.held_since, self.request) = (token.clamp(self.held_since, now), Request::None);
     }
 
-    pub fn note_offer(&mut self) {
-        self.has_offered = true;
+    pub fn set_offered(&mut self, has_offered: bool) {
+        self.has_offered = has_offered;
     }
 
     pub fn on_request(&mut self, token: u64) {
