@@ -179,10 +179,10 @@ impl Buffer {
         self.0.as_ref().is_none_or(|storage| matches!(storage.owner, Owner::Vector(_)))
     }
 
-    /// Gives it memory that it may write to.
+    /// Gives it memory that it may write to. Returns what it has had, if that took a copy.
     #[cold]
-    pub(crate) fn unshare(&mut self) -> Result<()> {
-        let Some(storage) = &mut self.0 else { return Ok(()) };
+    pub(crate) fn unshare(&mut self) -> Result<Self> {
+        let Some(storage) = &mut self.0 else { return Ok(Self::default()) };
         if let Owner::Shared(shared) = &mut storage.owner
             && let Some(owner) = Arc::get_mut(shared)
         {
@@ -190,14 +190,14 @@ impl Buffer {
             (storage.owner, storage.registration) = (owner.take(), None);
         }
         if storage.owner.is_sole() {
-            return Ok(());
+            return Ok(Self::default());
         } else if !storage.is_on_host {
             return Err(Errno::EBUSY.because("device memory cannot be written while it is shared"));
         }
         let len = std::mem::replace(&mut storage.len, storage.room.len);
-        *self = self.to_vec().into();
-        self.set_received(len);
-        Ok(())
+        let mut copy = Self::from(self.to_vec());
+        copy.set_received(len);
+        Ok(std::mem::replace(self, copy))
     }
 
     pub(crate) fn pool(&self) -> Option<&Pool> {
@@ -220,7 +220,7 @@ impl Buffer {
 
     /// Takes as much of a message as fits, wherever it lives.
     pub(crate) fn copy_in(&mut self, message: &[u8]) -> Result<()> {
-        self.unshare()?;
+        assert!(!self.is_shared());
         self.set_received(message.len());
         let message = &message[..self.len()];
         if self.placement().is_host() {

@@ -5,13 +5,12 @@
 //! endpoint's, `table`.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use weft_api::{Address, AddressVector, Errno, PeerId, Result};
 
 use crate::Peer;
-use crate::driver::{Driver, Stamps, State, stamp};
+use crate::driver::{Driver, Leftovers, Stamps, State, stamp};
 
 /// How long an eviction polls before it sleeps between polls, and how long it sleeps.
 const PAUSE: Duration = Duration::from_micros(200);
@@ -109,34 +108,34 @@ impl Directory {
     }
 }
 
-/// One insertion or removal. Tasks are woken after it, since one that ran at once could start another.
+/// One insertion or removal. Its leftovers come after it, since they could start another.
 struct Change<'a> {
-    /// First, so that it is released before those are woken.
+    /// First, so that it is released before those are finished.
     endpoints: MutexGuard<'a, Vec<Weak<Driver>>>,
-    to_wake: Wakers,
+    leftovers: AllLeftovers,
 }
 
-struct Wakers(Vec<Waker>);
+struct AllLeftovers(Vec<Leftovers>);
 
-impl Drop for Wakers {
+impl Drop for AllLeftovers {
     fn drop(&mut self) {
-        self.0.drain(..).for_each(Waker::wake);
+        self.0.drain(..).for_each(Leftovers::finish);
     }
 }
 
 impl<'a> Change<'a> {
     fn begin(directory: &'a Directory) -> Self {
-        Self { endpoints: locked(&directory.endpoints), to_wake: Wakers(Vec::new()) }
+        Self { endpoints: locked(&directory.endpoints), leftovers: AllLeftovers(Vec::new()) }
     }
 
     fn enter<R>(&mut self, driver: &Driver, action: impl FnOnce(&mut State) -> R) -> R {
-        driver.quietly(&mut self.to_wake.0, action).expect("the caller has a handle on it")
+        driver.quietly(&mut self.leftovers.0, action).expect("the caller has a handle on it")
     }
 
     /// Acts on each endpoint that is open, up to the first error.
     fn visit(&mut self, mut action: impl FnMut(&mut State) -> Result<()>) -> Result<()> {
         let mut drivers = self.endpoints.iter().filter_map(Weak::upgrade);
-        drivers.try_for_each(|it| it.quietly(&mut self.to_wake.0, &mut action).unwrap_or(Ok(())))
+        drivers.try_for_each(|it| it.quietly(&mut self.leftovers.0, &mut action).unwrap_or(Ok(())))
     }
 
     /// Leaves no operation that names a peer, and no way to start one.
@@ -145,23 +144,17 @@ impl<'a> Change<'a> {
         self.visit(|state| {
             state.peers.forget(id);
             let is_member = state.groups.values().any(|group| group.members.contains(&id));
-            let is_held = is_member || removal == Removal::IfUnused && state.is_in_use(id, false);
+            let is_held = is_member || removal == Removal::IfUnused && !state.let_go_of(id);
             if is_held { Err(busy()) } else { Ok(()) }
         })?;
-        if removal == Removal::IfUnused {
-            return Ok(());
-        }
-        self.visit(|state| state.evict(id))?;
-        // A device may have to give its requests back first.
-        let start = Instant::now();
-        let has_let_go = |state: &mut State| {
-            state.drain();
-            if state.is_in_use(id, false) { Err(Errno::EAGAIN.into()) } else { Ok(()) }
-        };
-        while self.visit(has_let_go).is_err() {
+        let (start, mut is_over) = (Instant::now(), removal == Removal::IfUnused);
+        while !is_over {
+            // A device may have to give its requests back first.
             if start.elapsed() > PAUSE {
                 std::thread::sleep(PAUSE);
             }
+            is_over = true;
+            self.visit(|state| state.evict(id).map(|has_let_go| is_over &= has_let_go))?;
         }
         Ok(())
     }

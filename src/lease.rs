@@ -78,7 +78,7 @@ impl Lease {
         access.set(Access::REMOTE_READ, rights != Rights::Write);
         access.set(Access::REMOTE_WRITE, rights != Rights::Read);
         if rights != Rights::Read {
-            self.buffers.iter_mut().try_for_each(Buffer::unshare)?;
+            self.buffers.iter_mut().try_for_each(|buffer| buffer.unshare().map(drop))?;
         }
         for run in self.buffers.chunk_by(are_adjacent) {
             let (first, len) = (&run[0], run.iter().map(Buffer::len).sum());

@@ -5,8 +5,9 @@ use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use async_io::Timer;
 use futures_core::Stream;
 use weft_api::Completion;
 
@@ -18,11 +19,15 @@ use crate::{Address, Buffer, Endpoint, Envelope, Local, Operation, Pool, Receive
 const DEPTH: usize = 16;
 const MEMORY: usize = 64 << 20;
 
-/// The messages that match one envelope, in order. Open it with [`Endpoint::messages`].
+/// How long a message may be on its way in before those of other senders pass it.
+const STALL: Duration = Duration::from_secs(1);
+
+/// The messages that match one envelope, each sender's in order. Open it with [`Endpoint::messages`].
 ///
 /// Each has its [`source`](Received::source), since a new sender becomes a peer. An error is about
 /// one message or one lost link, and the stream goes on after it. Dropping it or its futures loses
-/// no message: those that have come are left for the next receive.
+/// no message: those that have come are left for the next receive. A sender that stops in
+/// mid-message holds the others up for about a second.
 #[must_use = "dropping it withdraws its receives"]
 pub struct Messages<'a, T = Local> {
     endpoint: &'a Endpoint<T>,
@@ -34,6 +39,9 @@ pub struct Messages<'a, T = Local> {
     capacity: usize,
     pool: Option<Pool>,
     spare: Vec<Buffer>,
+    /// When to look whether the oldest receive has stalled. Nothing reads the clock while messages flow.
+    stall_due: Option<Instant>,
+    timer: Timer,
 }
 
 /// A message, with its sender's address if that is no peer yet.
@@ -56,7 +64,9 @@ impl<'a, T> Messages<'a, T> {
         let (capacity, pool) = (first.capacity(), first.pool().cloned());
         let depth = (MEMORY / capacity.max(1)).clamp(2, DEPTH);
         let (posted, spare) = (VecDeque::with_capacity(depth), vec![first]);
-        let mut messages = Self { endpoint, from, posted, depth, capacity, pool, spare };
+        let (stall_due, timer) = (None, Timer::never());
+        let mut messages =
+            Self { endpoint, from, posted, depth, capacity, pool, spare, stall_due, timer };
         // It has a buffer, so one receive is posted.
         _ = messages.refill();
         messages
@@ -69,15 +79,25 @@ impl<'a, T> Messages<'a, T> {
 
     /// Blocks until the next message.
     pub fn wait(&mut self) -> Result<Received> {
-        self.refill()?;
-        let outcome = self.posted.pop_front().expect("one is posted").wait();
-        self.hand_out(outcome)
+        self.wait_for(Duration::MAX).map(|message| message.expect("there is no deadline"))
     }
 
     /// The next message, if one comes within `timeout`, which may be zero.
     pub fn wait_for(&mut self, timeout: Duration) -> Result<Option<Received>> {
-        self.refill()?;
-        self.posted[0].ends_within(timeout).then(|| self.wait()).transpose()
+        let mut start = None;
+        loop {
+            self.refill()?;
+            if let Some(outcome) = self.posted[0].try_take() {
+                return self.hand_out(outcome).map(Some);
+            }
+            let now = Instant::now();
+            let left = timeout.saturating_sub(now - *start.get_or_insert(now));
+            let Some(stall_due) = self.check_for_stall(now) else { continue };
+            if left.is_zero() {
+                return Ok(None);
+            }
+            self.posted[0].ends_within(left.min(stall_due - now));
+        }
     }
 
     /// Gives a message's buffer back, which spares the stream a new one.
@@ -88,13 +108,39 @@ impl<'a, T> Messages<'a, T> {
     }
 
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Received>> {
-        self.refill()?;
-        let outcome = ready!(Pin::new(&mut self.posted[0]).poll(context));
-        self.posted.pop_front();
-        Poll::Ready(self.hand_out(outcome))
+        loop {
+            self.refill()?;
+            if let Poll::Ready(outcome) = Pin::new(&mut self.posted[0]).poll(context) {
+                return Poll::Ready(self.hand_out(outcome));
+            }
+            // One that is set for earlier only wakes the task once in vain.
+            if let Some(stall_due) = self.check_for_stall(Instant::now()) {
+                if !self.timer.will_fire() {
+                    self.timer.set_at(stall_due);
+                }
+                ready!(Pin::new(&mut self.timer).poll(context));
+            }
+        }
+    }
+
+    /// Returns when to look again, or `None` if it has withdrawn the receives. That keeps the order of
+    /// the stalled sender's messages, and lets the next receives take those of the others.
+    fn check_for_stall(&mut self, now: Instant) -> Option<Instant> {
+        if self.stall_due.take_if(|due| *due <= now).is_some() && self.posted[0].is_incoming() {
+            self.withdraw();
+            return None;
+        }
+        Some(*self.stall_due.get_or_insert(now + STALL))
+    }
+
+    /// Newest first, so that none is given the message of another.
+    fn withdraw(&mut self) {
+        while self.posted.pop_back().is_some() {}
     }
 
     fn hand_out(&mut self, outcome: Result<Arrival>) -> Result<Received> {
+        self.posted.pop_front();
+        self.stall_due = None;
         let Arrival(mut received, stranger) = outcome?;
         if let Some(address) = stranger {
             received.source = self.endpoint.insert(&address).ok();
@@ -118,6 +164,12 @@ impl<'a, T> Messages<'a, T> {
             self.posted.push_back(self.endpoint.receive(self.from, buffer, true));
         }
         Ok(())
+    }
+}
+
+impl<T> Drop for Messages<'_, T> {
+    fn drop(&mut self) {
+        self.withdraw();
     }
 }
 

@@ -99,6 +99,16 @@ impl<'a, R: Outcome, T> Operation<'a, R, T> {
         ManuallyDrop::new(Self { endpoint, slot, outcome: PhantomData })
     }
 
+    /// Drives the endpoint once, and takes the outcome if there is one.
+    pub(crate) fn try_take(&mut self) -> Option<Result<R>> {
+        try_take(&self.endpoint.driver, &mut self.slot)
+    }
+
+    /// Whether it is a receive whose message is on its way in.
+    pub(crate) fn is_incoming(&self) -> bool {
+        self.endpoint.driver.with(|state| state.is_incoming(self.slot()))
+    }
+
     /// Drives the endpoint once, and says whether [`wait`](Self::wait) would return at once.
     #[inline]
     pub fn is_done(&self) -> bool {
@@ -167,27 +177,31 @@ impl<R: Outcome, T> Future for Operation<'_, R, T> {
     }
 }
 
-/// Takes the slot along with its outcome, once there is one.
+/// Takes the slot along with its outcome, if it has one. That is one call, since another thread that
+/// drops a receive may take this one's message back.
+fn try_take<R: Outcome>(driver: &Driver, held: &mut Option<SlotId>) -> Option<Result<R>> {
+    let slot = held.expect("the operation's outcome was already taken");
+    driver.with(|state| {
+        state.advance_to(slot, 1).then(|| {
+            *held = None;
+            match state.take_success(slot) {
+                Some(completion) => Ok(R::finish(state, slot, completion)),
+                None => Err(failure(state, slot)),
+            }
+        })
+    })
+}
+
+/// The same for a task, which is woken once there is one.
 pub(crate) fn poll<R: Outcome>(
     driver: &Arc<Driver>,
     held: &mut Option<SlotId>,
     context: &mut Context<'_>,
 ) -> Poll<Result<R>> {
-    let slot = held.expect("the operation's outcome was already taken");
     loop {
-        // In one call, since another thread that drops a receive may take this one's message back.
-        let outcome = driver.with(|state| {
-            state.advance_to(slot, 1).then(|| {
-                *held = None;
-                match state.take_success(slot) {
-                    Some(completion) => Ok(R::finish(state, slot, completion)),
-                    None => Err(failure(state, slot)),
-                }
-            })
-        });
-        match outcome {
-            Some(outcome) => return Poll::Ready(outcome),
-            None => ready!(wait::subscribe(driver, slot, context.waker())),
+        match (*held, try_take(driver, held)) {
+            (Some(slot), None) => ready!(wait::subscribe(driver, slot, context.waker())),
+            (_, outcome) => return outcome.map_or(Poll::Pending, Poll::Ready),
         }
     }
 }

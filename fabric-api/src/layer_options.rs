@@ -18,11 +18,8 @@ pub const WAKE_ON_ARRIVAL: EndpointOption = EndpointOption(FIRST + 1);
 /// If not zero, a datagram that is too long for its path is lost, and never fragmented.
 pub const NEVER_FRAGMENT: EndpointOption = EndpointOption(FIRST + 2);
 
-/// Setting it does what `FI_SOURCE` would have.
-pub const NAME_SOURCES: EndpointOption = EndpointOption(FIRST + 3);
-
-/// Setting it does what `FI_SOURCE_ERR` would have.
-pub const REPORT_STRANGERS: EndpointOption = EndpointOption(FIRST + 4);
+/// Setting it does what `FI_SOURCE` with `FI_SOURCE_ERR` would have.
+pub const REPORT_STRANGERS: EndpointOption = EndpointOption(FIRST + 3);
 
 /// The milliseconds for which a peer may be unreachable, or zero for ever. It can only be read.
-pub const PEER_TIMEOUT: EndpointOption = EndpointOption(FIRST + 5);
+pub const PEER_TIMEOUT: EndpointOption = EndpointOption(FIRST + 4);

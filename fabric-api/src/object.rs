@@ -279,6 +279,13 @@ pub trait Endpoint: Any + Send + Sync {
         lacks("eviction")
     }
 
+    /// The receives that have matched a message whose payload is still coming, each with that one's
+    /// sender and tag. Any may be left out.
+    #[doc(hidden)]
+    fn incoming(&self) -> Vec<(Context, Address, u64)> {
+        Vec::new()
+    }
+
     /// How many more transmit operations, and how many more receives, can be posted.
     fn room(&self) -> Result<(usize, usize)> {
         lacks("queue levels")

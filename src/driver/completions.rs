@@ -1,6 +1,6 @@
 //! Reading the provider's completion queue, and ending the operations that it names.
 
-use weft_api::layer_options::NAME_SOURCES;
+use weft_api::layer_options::REPORT_STRANGERS;
 use weft_api::{
     Caps, Completion, CompletionQueue, Errno, Error, Failure, Flags, PeerId, Result, Shared,
 };
@@ -18,8 +18,8 @@ pub(super) struct Completions {
     unread: Unread,
     /// Whether entries take the slow path: they name sources, or a receive may be doomed.
     reads_slowly: bool,
-    /// Whether a message from a sender that is no peer counts as a success.
-    welcomes_strangers: bool,
+    /// Whether a message from a sender that is no peer is an error, as the application has asked.
+    refuses_strangers: bool,
 }
 
 /// What a read of the queue has found.
@@ -42,16 +42,18 @@ pub(super) enum Failed {
 
 impl Completions {
     pub(super) fn new(parts: &Parts) -> Self {
-        // The message of a dropped receive can go to one that names a peer only if its source is known.
-        let names_sources = parts.info.caps.contains(Caps::SOURCE)
-            || parts.info.caps.contains(Caps::DIRECTED_RECV)
-                && parts.endpoint.set_option(NAME_SOURCES, 1).is_ok();
-        Self {
+        let caps = parts.info.caps;
+        let mut completions = Self {
             queue: Shared::new(parts.queue.clone()),
             unread: Unread::new(),
-            reads_slowly: names_sources,
-            welcomes_strangers: false,
+            reads_slowly: caps.contains(Caps::SOURCE),
+            refuses_strangers: caps.contains(Caps::SOURCE_ERR),
+        };
+        // The message of a dropped receive can go to one that names a peer only if its sender is known.
+        if caps.contains(Caps::DIRECTED_RECV) {
+            completions.learn_senders(parts);
         }
+        completions
     }
 
     /// Whether the operation's completion is the first that is unread.
@@ -116,8 +118,15 @@ impl Completions {
     }
 
     /// From now on entries name their sources, and strangers by their addresses. Nothing is unread.
-    pub(super) fn welcome_strangers(&mut self) {
-        (self.reads_slowly, self.welcomes_strangers) = (true, true);
+    pub(super) fn learn_senders(&mut self, parts: &Parts) {
+        // A vendor's provider does so only if the query has asked for `Caps::SOURCE_ERR`.
+        self.reads_slowly |= parts.endpoint.set_option(REPORT_STRANGERS, 1).is_ok();
+    }
+
+    /// The same, and a stranger's message is no error.
+    pub(super) fn welcome_strangers(&mut self, parts: &Parts) {
+        self.learn_senders(parts);
+        self.refuses_strangers = false;
     }
 
     /// From now on, operations may be [doomed](Operations::doom). Nothing is unread.
@@ -150,11 +159,13 @@ impl Completions {
         let slot = &mut operations[id];
         match error.errno() {
             _ if slot.role != Role::Receive => return Some(Failed::Operation(id, error)),
-            Errno::EADDRNOTAVAIL if self.welcomes_strangers => {
+            Errno::EADDRNOTAVAIL => {
                 slot.stranger = Some(data.into());
-                operations.succeed_unless_doomed(id, completion, STRANGER);
+                match self.refuses_strangers {
+                    true => operations.fail_with_message(id, error, (completion, STRANGER)),
+                    false => operations.succeed_unless_doomed(id, completion, STRANGER),
+                }
             }
-            Errno::EADDRNOTAVAIL => operations.fail_with_message(id, error, (completion, source)),
             Errno::ETRUNC => {
                 let error =
                     truncation(completion.len.saturating_add(overflow), slot.buffer.capacity());

@@ -7,8 +7,9 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::{Wake, Waker};
+use std::task::Wake;
 
+use super::operations::Leftovers;
 use super::state::State;
 
 /// Only one thread can reach the state, the endpoint is open, and no call is under way.
@@ -52,7 +53,7 @@ impl Driver {
     /// From now on any thread may call.
     pub(crate) fn start_locking(&self) {
         if !self.is_locking() {
-            self.refuse_reentry();
+            self.with(|state| state.operations.start_locking());
             // Whatever hands the driver to another thread also publishes this store.
             self.mode.store(LOCKING, Relaxed);
         }
@@ -77,15 +78,15 @@ impl Driver {
         }
     }
 
-    /// The same, but the tasks that can go on are left for the caller to wake.
+    /// The same, but the leftovers are the caller's to finish.
     pub(crate) fn quietly<R>(
         &self,
-        to_wake: &mut Vec<Waker>,
+        leftovers: &mut Vec<Leftovers>,
         action: impl FnOnce(&mut State) -> R,
     ) -> Option<R> {
         let mut guard = self.enter_if_open()?;
         let outcome = action(&mut guard);
-        to_wake.append(&mut guard.rearm());
+        leftovers.extend(Some(guard.rearm()).filter(|it| !it.is_empty()));
         Some(outcome)
     }
 
@@ -158,10 +159,9 @@ impl Guard<'_> {
     #[inline(never)]
     fn unlock_and_wake(mut self) {
         // Any call into the provider may undo its preparation to sleep.
-        let wakers = self.rearm();
-        // An executor may run a task as it is woken, so the lock must be free by then.
+        let leftovers = self.rearm();
         drop(self);
-        wakers.into_iter().for_each(Waker::wake);
+        leftovers.finish();
     }
 }
 

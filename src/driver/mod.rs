@@ -9,12 +9,14 @@
 //! records it, through the `Submitter`, which posts it, to `Completions`, which ends it. `Receives`
 //! steps in for those that cannot be posted at once, and for those that are dropped.
 
+mod batches;
 mod completions;
 mod kept;
 mod lock;
 mod memory;
 mod operations;
 mod peers;
+mod posting;
 mod receives;
 mod sleep;
 mod slots;
@@ -26,6 +28,7 @@ mod work;
 
 pub(crate) use lock::{Driver, Guard};
 pub(crate) use memory::{BufferRegistration, Words};
+pub(crate) use operations::Leftovers;
 pub(crate) use peers::{Stamps, stamp};
 pub(crate) use sleep::{Readiness, block_on};
 pub(crate) use slots::SlotId;

@@ -18,8 +18,28 @@ pub(crate) struct Operations {
     sleepers: usize,
     /// The batches that have landed, and whose notifications are to be posted.
     landed: VecDeque<SlotId>,
-    /// Wakers to wake once the endpoint's lock is free.
-    to_wake: Vec<Waker>,
+    leftovers: Leftovers,
+    is_locking: bool,
+}
+
+/// What runs the application's code, and so has to wait until the endpoint's lock is free: a task
+/// may run as it is woken, and a buffer may have an owner of the application's.
+#[derive(Default)]
+pub(crate) struct Leftovers {
+    wakers: Vec<Waker>,
+    buffers: Vec<Buffer>,
+}
+
+impl Leftovers {
+    pub(super) fn is_empty(&self) -> bool {
+        self.wakers.is_empty() && self.buffers.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn finish(self) {
+        drop(self.buffers);
+        self.wakers.into_iter().for_each(Waker::wake);
+    }
 }
 
 impl Operations {
@@ -62,10 +82,11 @@ impl Operations {
 
     /// The same for a batch.
     #[cold]
-    pub(super) fn refuse_batch(&mut self, error: Error, batch: Batch) -> SlotId {
+    pub(super) fn refuse_batch(&mut self, error: Error, mut batch: Batch) -> SlotId {
         let id = self.refuse(error, Buffer::default());
-        if !self.slots.is_shared(id) {
-            self.slots[id].batch = batch;
+        match self.slots.is_shared(id) {
+            true => batch.drain().for_each(|buffer| self.dispose(buffer)),
+            false => self.slots[id].batch = batch,
         }
         id
     }
@@ -232,8 +253,8 @@ impl Operations {
 
     /// Frees the slot of an operation that has ended, with all that it holds.
     pub(super) fn discard(&mut self, id: SlotId) {
-        let batch = self.take_batch(id);
-        drop((self.slots.release_with_error(id), batch));
+        let (mut batch, (_, buffer)) = (self.take_batch(id), self.slots.release_with_error(id));
+        batch.drain().chain(buffer).for_each(|buffer| self.dispose(buffer));
     }
 
     /// Frees the slot, now or when its operation ends. Returns whether that needs the endpoint driven.
@@ -246,6 +267,12 @@ impl Operations {
         let has_more = slot.role == Role::Batch && slot.batch.notification.is_some();
         self.set_waiter(id, if has_more { Waiter::Reactor } else { Waiter::Nobody });
         has_more
+    }
+
+    /// Lets the handle of a receive that has ended have that outcome.
+    pub(super) fn release_hold(&mut self, id: SlotId) {
+        self.slots[id].hold = None;
+        self.notify_waiter(id);
     }
 
     /// No task waits for it any more.
@@ -272,7 +299,7 @@ impl Operations {
         match replace(&mut self.slots[id].waiter, waiter) {
             Waiter::Task(waker) => {
                 self.sleepers -= 1;
-                self.to_wake.push(waker);
+                self.leftovers.wakers.push(waker);
                 Waiter::Handle
             }
             former => {
@@ -289,8 +316,28 @@ impl Operations {
     }
 
     #[inline]
-    pub(super) fn take_wakers(&mut self) -> Vec<Waker> {
-        take(&mut self.to_wake)
+    pub(super) fn take_leftovers(&mut self) -> Leftovers {
+        take(&mut self.leftovers)
+    }
+
+    /// From now on each call ends with [`take_leftovers`](Self::take_leftovers).
+    pub(super) fn start_locking(&mut self) {
+        self.is_locking = true;
+    }
+
+    fn dispose(&mut self, buffer: Buffer) {
+        if self.is_locking && !buffer.is_plain() {
+            self.leftovers.buffers.push(buffer);
+        }
+    }
+
+    /// Makes a buffer one that the provider may fill.
+    #[inline]
+    pub(super) fn unshare(&mut self, buffer: &mut Buffer) -> Result<()> {
+        if buffer.is_shared() {
+            self.dispose(buffer.unshare()?);
+        }
+        Ok(())
     }
 
     /// The operations that are posted or in the backlog.

@@ -4,6 +4,9 @@
 //! ended it, and its message, if it has one, is [`Kept`]. Later receives that could have matched that
 //! message are withheld too, give theirs up, and are matched anew in the order of their posting.
 //!
+//! While the message of a dropped receive is still coming, it is a *claim*: later ones must not
+//! overtake it. Its sender may be frozen, so those of other senders pass where they can be told apart.
+//!
 //! ```text
 //! new --> waiting --admit--> with the provider --> ended --> outcome
 //!          ^   '--a kept message------------------^  |
@@ -17,18 +20,32 @@ use std::mem::take;
 
 use weft_api::{Address, Errno, Error, PeerId};
 
-use super::kept::{Kept, Pattern};
-use super::memory::Memory;
+use super::kept::{Kept, Pattern, Search, may_be_one};
 use super::operations::Operations;
 use super::peers::STRANGER;
+use super::posting::Posting;
 use super::slots::{Hold, Phase, Role, Slot, SlotId};
-use super::submitter::Submitter;
 
-/// What a receive is posted with.
-pub(super) struct Posting<'a> {
-    pub(super) operations: &'a mut Operations,
-    pub(super) submitter: &'a mut Submitter,
-    pub(super) memory: &'a mut Memory,
+/// Patterns, each with the least number that it has been given.
+#[derive(Default)]
+struct Firsts(HashMap<Pattern, u64>);
+
+impl Firsts {
+    fn add(&mut self, pattern: Pattern, number: u64) {
+        let first = self.0.entry(pattern).or_insert(number);
+        *first = number.min(*first);
+    }
+
+    fn overlapping<'a>(
+        &'a self,
+        pattern: &'a Pattern,
+    ) -> impl Iterator<Item = (&'a Pattern, &'a u64)> {
+        self.0.iter().filter(|(other, _)| other.overlaps(pattern))
+    }
+
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
 }
 
 /// How much of its attention the receives need.
@@ -56,9 +73,9 @@ pub(super) struct Receives {
     is_stirred: bool,
     withheld: Vec<SlotId>,
     /// What those and the waiting ones may still claim, and from which rank on.
-    claims: HashMap<Pattern, u64>,
+    claims: Firsts,
     /// The patterns of receives that give a message back, with the least of their serial numbers.
-    given_back: HashMap<Pattern, u64>,
+    given_back: Firsts,
     kept: Kept,
     /// A loss that no receive has reported. The next one does.
     loss: Option<Error>,
@@ -128,64 +145,80 @@ impl Receives {
         self.waiting.insert(receive.serial, id);
     }
 
-    /// Gives a receive a kept message or posts it, unless an earlier one may have to come first.
+    /// Whether a receive with that pattern may take a message, although others are claimed.
+    fn is_free(&self, pattern: &Pattern, rank: u64, sender: &Option<Address>) -> bool {
+        let mut claims = self.claims.overlapping(pattern);
+        claims.all(|(claim, &first)| rank < first || !may_be_one(&claim.sender, sender))
+    }
+
+    /// Gives a receive a kept message or posts it, unless an earlier one has to come first.
     fn admit(&mut self, posting: &mut Posting<'_>, id: SlotId) {
-        let Posting { operations, submitter, memory } = posting;
         if !self.is_full {
-            let pattern = Pattern::of(&operations[id]);
-            let claims = self.claims.iter().filter(|(other, _)| other.overlaps(&pattern));
-            match (self.kept.find(&pattern), claims.map(|(_, &rank)| rank).min()) {
-                (Some(place), claimed) if claimed.is_none_or(|rank| place.rank < rank) => {
-                    return self.kept.deliver(place, operations, id);
-                }
-                (None, None) => {
-                    // Whatever it matches now comes after all that has been matched.
-                    self.count += 1;
-                    operations[id].rank = self.count;
-                    self.is_full = !submitter.post_receive(operations, memory, id);
+            let pattern = Pattern::of(posting, id);
+            let claimed = |is_chosen: fn(&Pattern) -> bool| {
+                self.claims.overlapping(&pattern).any(|it| is_chosen(it.0))
+            };
+            let (is_watched, has_open_claim) =
+                (claimed(|_| true), claimed(|it| it.sender.is_none()));
+            match self.kept.find(&pattern, |rank, sender| self.is_free(&pattern, rank, sender)) {
+                Search::Found(place) => return self.kept.deliver(place, posting.operations, id),
+                Search::Nothing if !is_watched || !has_open_claim && pattern.sender.is_none() => {
+                    self.is_full = !self.post(posting, id, is_watched);
                     if !self.is_full {
                         return;
                     }
                 }
-                _ => _ = self.claims.insert(pattern, 0),
+                _ => self.claims.add(pattern, 0),
             }
         }
-        self.wait(&mut operations[id], id);
+        self.wait(&mut posting.operations[id], id);
+    }
+
+    /// Returns false if the provider has no room for it.
+    fn post(&mut self, posting: &mut Posting<'_>, id: SlotId, is_watched: bool) -> bool {
+        // Whatever it matches now comes after all that has been matched.
+        self.count += 1;
+        posting.operations[id].rank = self.count;
+        if is_watched {
+            posting.completions.learn_senders(posting.parts);
+        }
+        let is_posted = posting.submitter.post_receive(posting.operations, posting.memory, id);
+        if is_watched && posting.operations[id].phase == Phase::Posted {
+            posting.operations[id].hold = Some(Hold::Watched);
+            self.withheld.push(id);
+        }
+        is_posted
     }
 
     /// Asks the provider for a receive back, and keeps its outcome from its handle.
     pub(super) fn withhold(&mut self, posting: &mut Posting<'_>, id: SlotId, hold: Hold) {
         let receive = &mut posting.operations[id];
-        if receive.hold.replace(hold).is_some() {
-            // It no longer claims a kept message.
-            self.is_stirred = true;
-            return;
-        }
+        let former = receive.hold.replace(hold);
         match receive.phase {
-            Phase::Posted => posting.submitter.cancel(posting.operations, id),
+            Phase::Posted if matches!(former, None | Some(Hold::Watched)) => {
+                posting.submitter.cancel(posting.operations, id);
+            }
             Phase::Queued => {
                 self.waiting.remove(&receive.serial);
-                // Others may have waited only for it.
-                self.is_stirred |= !self.claims.is_empty();
                 posting.operations.fail(id, Errno::ECANCELED.into());
             }
             _ => {}
         }
-        self.withheld.push(id);
+        self.withheld.extend(former.is_none().then_some(id));
+        // Others may have waited only for it.
+        self.is_stirred |= !self.claims.is_empty();
         self.assess();
     }
 
-    /// Follows [`withhold`](Self::withhold) for a receive that is to end, best after the queue has
-    /// been emptied. It costs next to nothing if the provider has cancelled that.
-    pub(super) fn give_back(&mut self, operations: &mut Operations, id: SlotId) {
-        let receive = &operations[id];
+    /// Follows [`withhold`](Self::withhold), best after the queue has been emptied. It costs next to
+    /// nothing if the provider has cancelled the receive.
+    pub(super) fn give_back(&mut self, posting: &mut Posting<'_>, id: SlotId) {
+        let receive = &posting.operations[id];
         if !receive.has_ended() || receive.has_message() {
-            let first = self.given_back.entry(Pattern::of(receive)).or_insert(u64::MAX);
-            *first = receive.serial.min(*first);
+            self.given_back.add(Pattern::of(posting, id), receive.serial);
         }
         if receive.has_ended() && self.withheld.pop_if(|last| *last == id).is_some() {
-            self.is_stirred |= receive.has_message() || !self.claims.is_empty();
-            self.resolve(operations, id);
+            self.resolve(posting, id);
         }
         self.assess();
     }
@@ -197,19 +230,23 @@ impl Receives {
         let mut displacing = take(&mut self.given_back);
         let mut others = posting.operations.select(|slot| {
             let is_open = slot.phase == Phase::Posted && slot.error.is_none();
-            let has_message =
-                slot.has_message() && !(slot.phase == Phase::Failed && slot.remains.has_loss);
+            let has_loss = slot.phase == Phase::Failed && slot.remains.has_loss;
             // One whose peer has been removed could not be posted again.
-            let is_free = slot.hold.is_none() && slot.target != STRANGER;
-            slot.role == Role::Receive && is_free && (is_open || has_message)
+            let is_free =
+                matches!(slot.hold, None | Some(Hold::Watched)) && slot.target != STRANGER;
+            slot.role == Role::Receive && is_free && (is_open || slot.has_message() && !has_loss)
         });
         others.sort_unstable_by_key(|&id| posting.operations[id].serial);
         for id in others {
-            let (pattern, serial) =
-                (Pattern::of(&posting.operations[id]), posting.operations[id].serial);
-            if displacing.iter().any(|(other, &first)| first < serial && other.overlaps(&pattern)) {
-                displacing.entry(pattern).and_modify(|it| *it = serial.min(*it)).or_insert(serial);
-                self.withhold(posting, id, Hold::Recalled);
+            let Slot { serial, is_cancelled, .. } = posting.operations[id];
+            let pattern = Pattern::of(posting, id);
+            if displacing.overlapping(&pattern).any(|(_, &first)| first <= serial) {
+                displacing.add(pattern, serial);
+                self.withhold(
+                    posting,
+                    id,
+                    if is_cancelled { Hold::Cancelled } else { Hold::Recalled },
+                );
             }
         }
         self.is_stirred = true;
@@ -219,25 +256,65 @@ impl Receives {
     /// Takes in the withheld receives that have ended, and admits those that wait.
     #[cold]
     pub(super) fn review(&mut self, posting: &mut Posting<'_>) {
-        let has_ended = |id: &mut SlotId| posting.operations[*id].has_ended();
-        for id in self.withheld.extract_if(.., has_ended).collect::<Vec<_>>() {
+        let is_watched = |slot: &Slot| slot.hold == Some(Hold::Watched);
+        let is_back = |id: &mut SlotId| {
+            posting.operations[*id].has_ended() && !is_watched(&posting.operations[*id])
+        };
+        for id in self.withheld.extract_if(.., is_back).collect::<Vec<_>>() {
             self.is_stirred = true;
-            self.resolve(posting.operations, id);
+            self.resolve(posting, id);
         }
+        self.review_watched(posting);
         if self.given_back.is_empty() && (take(&mut self.is_stirred) | take(&mut self.is_full)) {
             self.admit_waiting(posting);
         }
         self.assess();
     }
 
+    /// Lets a watched receive have another sender's message. With a claimed sender's it is to be
+    /// recalled, and so are all once the claims have changed.
+    fn review_watched(&mut self, posting: &mut Posting<'_>) {
+        let mut withheld = take(&mut self.withheld);
+        withheld.retain(|&id| {
+            let receive = &posting.operations[id];
+            if receive.hold != Some(Hold::Watched) || !receive.has_ended() && !self.is_stirred {
+                return true;
+            }
+            let pattern = Pattern::of(posting, id);
+            let has_loss = receive.phase == Phase::Failed && receive.remains.has_loss;
+            let is_free =
+                || !self.is_stirred && self.is_free(&pattern, u64::MAX, &posting.sender_of(id));
+            if receive.has_ended() && (!receive.has_message() || has_loss || is_free()) {
+                posting.operations.release_hold(id);
+                return false;
+            }
+            // One that is doomed ends by itself.
+            if receive.phase != Phase::Posted || receive.error.is_none() {
+                self.given_back.add(pattern, receive.serial);
+            }
+            true
+        });
+        self.withheld = withheld;
+    }
+
     fn admit_waiting(&mut self, posting: &mut Posting<'_>) {
-        self.claims.clear();
+        self.claims.0.clear();
+        let incoming =
+            if self.withheld.is_empty() { Vec::new() } else { posting.parts.endpoint.incoming() };
+        let mut incoming: HashMap<_, _> =
+            incoming.into_iter().map(|(context, sender, tag)| (context, (sender, tag))).collect();
         let mut recalled = BTreeMap::new();
-        for receive in self.withheld.iter().map(|&id| &posting.operations[id]) {
-            let rank = self.claims.entry(Pattern::of(receive)).or_insert(u64::MAX);
-            *rank = receive.rank.min(*rank);
-            if receive.hold == Some(Hold::Recalled) {
-                recalled.insert(receive.serial, Pattern::of(receive));
+        for &id in &self.withheld {
+            let (receive, pattern) = (&posting.operations[id], Pattern::of(posting, id));
+            match receive.hold {
+                Some(Hold::Watched) => continue,
+                Some(Hold::Recalled) => _ = recalled.insert(receive.serial, pattern.clone()),
+                _ => {}
+            }
+            // A connection has no other sender.
+            match incoming.remove(&id.context()).filter(|_| posting.parts.addresses.is_some()) {
+                Some((sender, tag)) => self.claims.add(pattern.narrowed(sender, tag), receive.rank),
+                None => self.claims.add(pattern, receive.rank),
             }
         }
         let mut rest = take(&mut self.waiting);
@@ -245,25 +322,23 @@ impl Receives {
             && let Some((serial, id)) = rest.pop_first()
         {
             // One that is to come back has the first choice among all that follow it.
-            let earlier = recalled.extract_if(..serial, |_, _| true);
-            self.claims.extend(earlier.map(|(_, pattern)| (pattern, 0)));
+            recalled.extract_if(..serial, |_, _| true).for_each(|(_, it)| self.claims.add(it, 0));
             self.admit(posting, id);
         }
-        self.claims.extend(recalled.into_values().map(|pattern| (pattern, 0)));
+        recalled.into_values().for_each(|pattern| self.claims.add(pattern, 0));
         rest.extend(take(&mut self.waiting));
         self.waiting = rest;
     }
 
     /// The provider has ended a withheld receive.
-    fn resolve(&mut self, operations: &mut Operations, id: SlotId) {
-        let receive = &mut operations[id];
-        let (hold, has_message) = (receive.hold.take(), receive.has_message());
-        if has_message {
-            self.kept.keep(receive);
+    fn resolve(&mut self, posting: &mut Posting<'_>, id: SlotId) {
+        if posting.operations[id].has_message() {
+            self.kept.keep(posting, id);
         }
+        let operations = &mut *posting.operations;
+        let receive = &mut operations[id];
         let has_loss = receive.phase == Phase::Failed && receive.remains.has_loss;
-        let error = receive.error.take();
-        match (hold, error) {
+        match (receive.hold.take(), receive.error.take()) {
             (Some(Hold::Dropped), error) => {
                 self.loss = error.filter(|_| has_loss).or(self.loss.take());
                 operations.discard(id);
@@ -296,7 +371,8 @@ impl Receives {
         concerned.sort_unstable_by_key(|&id| operations[id].serial);
         let mut streams = HashSet::new();
         concerned.retain(|&id| {
-            !operations[id].wish.is_streamed || streams.insert(Pattern::of(&operations[id]))
+            let Slot { wish, target, .. } = operations[id];
+            !wish.is_streamed || streams.insert((wish, target))
         });
         if concerned.is_empty() {
             self.loss = Some(loss.clone());

@@ -91,12 +91,21 @@ pub(super) enum Waiter {
 pub(super) enum Hold {
     /// It is matched anew, since an earlier receive gives a message back.
     Recalled,
+    /// It may take any message but a certain sender's, whose earlier one is still coming.
+    Watched,
     /// It is to fail, and leave its message to the next.
     Cancelled,
     /// The same, since the peer that it names is given up.
     Evicted,
     /// Its handle is gone, and it leaves its message to the next.
     Dropped,
+}
+
+impl Hold {
+    /// Whether the receive is still to get a message.
+    pub(super) fn is_passing(self) -> bool {
+        matches!(self, Self::Recalled | Self::Watched)
+    }
 }
 
 /// What a receive has, although it has failed.
@@ -115,6 +124,8 @@ pub(crate) struct Slot {
     pub(super) phase: Phase,
     pub(super) role: Role,
     pub(super) hold: Option<Hold>,
+    /// Whether its handle has tried to cancel it.
+    pub(super) is_cancelled: bool,
     /// The peer or group that it names.
     pub(super) target: PeerId,
     pub(crate) buffer: Buffer,
@@ -142,6 +153,7 @@ impl Slot {
         // A free slot's buffer is empty, so there is nothing to drop.
         std::mem::forget(std::mem::replace(&mut self.buffer, buffer));
         (self.phase, self.role, self.target) = (Phase::Posted, role, target);
+        self.is_cancelled = false;
     }
 
     #[inline(always)]
@@ -153,6 +165,11 @@ impl Slot {
     #[inline(always)]
     pub(super) fn has_outcome(&self) -> bool {
         self.has_ended() && self.hold.is_none()
+    }
+
+    /// Whether it is an operation that has no outcome yet.
+    pub(super) fn is_open(&self) -> bool {
+        !self.has_outcome() && self.phase != Phase::AwaitingEvent
     }
 
     /// Whether a receive has ended with a message, or with its start.
@@ -265,6 +282,7 @@ impl Slots {
             error: None,
             note: 0..0,
             hold: None,
+            is_cancelled: false,
             wish: Wish::default(),
             serial: 0,
             rank: 0,

@@ -6,17 +6,18 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use weft_api::layer_options::REPORT_STRANGERS;
 use weft_api::{
-    Address, AddressVector, Caps, Completion, EndpointType, Errno, Error, Event, Flags, Group,
-    PeerId, Result, headroom,
+    Address, AddressVector, Caps, Completion, EndpointType, Errno, Error, Event, Group, PeerId,
+    Result, headroom,
 };
 
+use super::batches;
 use super::completions::{Completions, Failed, Found};
 use super::memory::Memory;
-use super::operations::Operations;
+use super::operations::{Leftovers, Operations};
 use super::peers::{Peers, STRANGER, stamp};
-use super::receives::{Posting, Receives, evicted};
+use super::posting::Posting;
+use super::receives::{Receives, evicted};
 use super::sleep::{Readiness, WaitSet};
 use super::slots::{Hold, Phase, Role, Slot, SlotId, Waiter};
 use super::submitter::Submitter;
@@ -109,8 +110,8 @@ impl State {
     }
 
     fn receives(&mut self) -> (&mut Receives, Posting<'_>) {
-        let Self { receives, operations, submitter, memory, .. } = self;
-        (receives, Posting { operations, submitter, memory })
+        let Self { receives, operations, submitter, completions, memory, parts, .. } = self;
+        (receives, Posting { operations, submitter, completions, memory, parts })
     }
 
     /// An error unless the endpoint has all of `caps`.
@@ -133,7 +134,7 @@ impl State {
     pub(crate) fn is_in_use(&mut self, target: PeerId, collective: bool) -> bool {
         self.completions.flush(&mut self.operations);
         (self.operations.in_use())
-            .filter(|(_, slot)| !slot.has_outcome() && slot.phase != Phase::AwaitingEvent)
+            .filter(|(_, slot)| slot.is_open())
             .any(|(_, slot)| slot.target == target && (slot.role == Role::Collective) == collective)
     }
 
@@ -201,13 +202,18 @@ impl State {
         caps: Caps,
         target: Result<PeerId>,
         work: Work,
-        buffer: Buffer,
+        mut buffer: Buffer,
     ) -> SlotId {
         if work.role() == Role::Receive && self.receives.need_review() {
             self.review_receives();
         }
-        let target = self.require(caps).and(target);
-        let target = match target.and_then(|target| self.operations.make_room().map(|()| target)) {
+        let target = self.require(caps).and(target).and_then(|target| {
+            if work.fills_buffer() {
+                self.operations.unshare(&mut buffer)?;
+            }
+            self.operations.make_room().map(|()| target)
+        });
+        let target = match target {
             Ok(target) => target,
             Err(error) => return self.operations.refuse(error, buffer),
         };
@@ -224,49 +230,10 @@ impl State {
         id
     }
 
-    /// Starts all parts of a batch, or none if any is seen to be wrong.
     pub(crate) fn start_batch(&mut self, peer: Peer, batch: Batch) -> SlotId {
         let caps = if batch.notification.is_some() { Caps::RMA | Caps::TAGGED } else { Caps::RMA };
-        let checked = self.require(caps).and_then(|()| {
-            batch.accesses.iter().try_for_each(|it| it.key.segment(it.buffer.len()).1)?;
-            self.operations.make_room()?;
-            self.peers.id(peer)
-        });
-        let (count, id) = match checked {
-            Ok(target) => (batch.len(), self.operations.begin_batch(target, batch)),
-            Err(error) => return self.operations.refuse_batch(error, batch),
-        };
-        for place in 0..count {
-            let access = &self.operations[id].batch.accesses[place];
-            let (remote, _) = access.key.segment(access.buffer.len());
-            // A device is told of them all at once.
-            let flags = if place + 1 < count { Flags::MORE } else { Flags::empty() };
-            let work =
-                if access.writes { Work::Write(remote, flags) } else { Work::Read(remote, flags) };
-            self.start_part(id, place, work);
-        }
-        self.operations.end_part(id);
-        self.notify_peers();
-        id
-    }
-
-    /// `work` is a read, a write or a send. Nothing more of a batch starts once it has failed.
-    #[inline]
-    fn start_part(&mut self, batch: SlotId, place: usize, work: Work) {
-        if self.operations[batch].error.is_none()
-            && let Some(id) = self.operations.begin_part(batch, place)
-        {
-            // SAFETY: those name only the buffer's contents.
-            unsafe { self.submitter.submit(&mut self.operations, &mut self.memory, id, work) };
-        }
-    }
-
-    /// Sends the notifications of the batches that have landed.
-    fn notify_peers(&mut self) {
-        while let Some((batch, tag)) = self.operations.take_landed_batch() {
-            self.start_part(batch, usize::MAX, Work::Send { tag, data: 0, flags: Flags::TAGGED });
-            self.operations.end_part(batch);
-        }
+        let target = self.require(caps).and_then(|()| self.peers.id(peer));
+        batches::start(&mut self.receives().1, target, batch)
     }
 
     /// Joins a group. The slot ends with the event, and notes the group's stamp.
@@ -314,9 +281,10 @@ impl State {
 
     /// Ends the operation with `ECANCELED` if it has not started.
     pub(crate) fn cancel(&mut self, id: SlotId) {
-        let slot = &self.operations[id];
+        let slot = &mut self.operations[id];
+        slot.is_cancelled = true;
         match slot.role {
-            _ if slot.has_outcome() || slot.hold.is_some_and(|hold| hold != Hold::Recalled) => {}
+            _ if slot.has_outcome() || slot.hold.is_some_and(|hold| !hold.is_passing()) => {}
             Role::Receive if slot.hold.is_some() || slot.phase == Phase::Queued => {
                 self.withdraw_receive(id, Hold::Cancelled);
             }
@@ -338,26 +306,22 @@ impl State {
             return self.operations.abandon(id);
         }
         self.operations.unsubscribe(id);
-        if self.operations[id].hold.is_some() {
-            self.withdraw_receive(id, Hold::Dropped);
-            return false;
-        }
         let (receives, mut posting) = self.receives();
         receives.withhold(&mut posting, id, Hold::Dropped);
         // Mostly the provider has cancelled it, and no other receive need be disturbed.
-        while !self.operations[id].has_ended() && self.read_queue(None) != Found::Nothing {}
-        self.receives.give_back(&mut self.operations, id);
+        while self.operations[id].phase == Phase::Posted && self.read_queue(None) != Found::Nothing
+        {
+        }
+        let (receives, mut posting) = self.receives();
+        receives.give_back(&mut posting, id);
         false
     }
 
     /// Has a receive end, and leave any message to the next.
     fn withdraw_receive(&mut self, id: SlotId, hold: Hold) {
         let (receives, mut posting) = self.receives();
-        let is_new = posting.operations[id].hold.is_none();
         receives.withhold(&mut posting, id, hold);
-        if is_new {
-            receives.give_back(posting.operations, id);
-        }
+        receives.give_back(&mut posting, id);
     }
 
     /// Brings the receives up to date with those that were dropped, and with the provider's room.
@@ -449,7 +413,7 @@ impl State {
         if self.receives.need_review() {
             self.review_receives();
         }
-        self.notify_peers();
+        batches::notify(&mut self.receives().1);
     }
 
     #[inline(always)]
@@ -499,9 +463,12 @@ impl State {
     /// Has receives tell who sent their messages, even if that is no peer.
     pub(crate) fn welcome_strangers(&mut self) {
         self.completions.flush(&mut self.operations);
-        // A vendor's provider does so only if the query has asked for `Caps::SOURCE_ERR`.
-        _ = self.parts.endpoint.set_option(REPORT_STRANGERS, 1);
-        self.completions.welcome_strangers();
+        self.completions.welcome_strangers(&self.parts);
+    }
+
+    /// Whether a receive has matched a message whose payload is still coming.
+    pub(crate) fn is_incoming(&self, id: SlotId) -> bool {
+        self.parts.endpoint.incoming().iter().any(|it| it.0 == id.context())
     }
 
     /// The sender of a receive's message, or else its address if that is known.
@@ -517,39 +484,47 @@ impl State {
         }
     }
 
-    /// Has the operations that name a peer end without it. No new one can start.
-    pub(crate) fn evict(&mut self, peer: PeerId) -> Result<()> {
-        self.completions.flush(&mut self.operations);
-        let cause = evicted();
-        let names_it = |slot: &Slot| slot.target == peer && slot.role != Role::Collective;
-        let is_open = |slot: &Slot| !slot.has_outcome() && slot.phase != Phase::AwaitingEvent;
+    /// Has the operations that name a peer end without it, and says whether they have. No new one can start.
+    pub(crate) fn evict(&mut self, peer: PeerId) -> Result<bool> {
+        self.drain();
         let is_supported = match self.parts.endpoint.evict(peer) {
             Err(error) if error.errno() == Errno::ENOSYS => false,
             outcome => outcome.map(|()| true)?,
         };
-        for id in self.operations.select(|slot| names_it(slot) && is_open(slot)) {
-            match (self.operations[id].role, self.operations[id].hold) {
-                // Its notification must not follow.
-                (Role::Batch, _) => self.operations.doom(id, cause.clone()),
-                (Role::Receive, None | Some(Hold::Recalled)) => {
+        for id in self.operations.select(|slot| slot.is_open() && slot.target == peer) {
+            let Slot { role, hold, phase, parts: (_, notification), .. } = self.operations[id];
+            match role {
+                Role::Batch if notification.is_some() => self.operations.doom(id, evicted()),
+                Role::Receive if hold.is_none_or(Hold::is_passing) => {
                     self.withdraw_receive(id, Hold::Evicted)
                 }
-                (Role::Transmit, _)
-                    if !is_supported && self.operations[id].phase == Phase::Posted =>
-                {
-                    self.cancel(id)
-                }
+                Role::Transmit if !is_supported && phase == Phase::Posted => self.cancel(id),
                 _ => {}
             }
         }
-        self.submitter.fail_backlog(&mut self.operations, peer, &cause);
+        self.submitter.fail_backlog(&mut self.operations, peer, &evicted());
         self.drain();
-        if !is_supported && self.is_in_use(peer, false) {
-            return Err(
-                Errno::EOPNOTSUPP.because("this provider cannot stop operations that have begun")
-            );
+        match self.let_go_of(peer) {
+            false if !is_supported => {
+                Err(Errno::EOPNOTSUPP
+                    .because("this provider cannot stop operations that have begun"))
+            }
+            has_let_go => Ok(has_let_go),
         }
-        Ok(())
+    }
+
+    /// Says whether no operation names a peer. If so, none can be posted to it again.
+    pub(crate) fn let_go_of(&mut self, peer: PeerId) -> bool {
+        if self.receives.need_review() {
+            self.review_receives();
+        }
+        if self.is_in_use(peer, false) {
+            return false;
+        }
+        for id in self.operations.select(|slot| slot.role == Role::Receive && slot.target == peer) {
+            self.operations[id].target = STRANGER;
+        }
+        true
     }
 
     /// A peer's entry has been removed. Its number may become another's, so nothing may be left with it.
@@ -557,14 +532,9 @@ impl State {
         self.drain();
         self.submitter.take_loss(peer);
         self.receives.estrange(peer, address);
-        for id in self.operations.select(|slot| slot.role == Role::Receive && slot.has_ended()) {
+        for id in self.operations.select(|slot| slot.has_ended() && slot.source == peer) {
             let slot = &mut self.operations[id];
-            if slot.source == peer {
-                (slot.source, slot.stranger) = (STRANGER, Some(address.clone()));
-            }
-            if slot.target == peer {
-                slot.target = STRANGER;
-            }
+            (slot.source, slot.stranger) = (STRANGER, Some(address.clone()));
         }
     }
 
@@ -626,13 +596,13 @@ impl State {
         self.operations.subscribe(id, waker)
     }
 
-    /// Makes sure that sleeping tasks will be woken, and returns those to wake now.
+    /// Makes sure that sleeping tasks will be woken, and returns what is left for after the lock.
     #[inline]
-    pub(super) fn rearm(&mut self) -> Vec<Waker> {
+    pub(super) fn rearm(&mut self) -> Leftovers {
         if self.operations.has_sleepers() {
             self.arm_for_sleepers();
         }
-        self.operations.take_wakers()
+        self.operations.take_leftovers()
     }
 
     fn arm_for_sleepers(&mut self) {

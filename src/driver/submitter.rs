@@ -156,9 +156,7 @@ impl Submitter {
         id: SlotId,
         work: &Work,
     ) -> Result<()> {
-        if work.fills_buffer() && slot.buffer.is_shared() {
-            slot.buffer.unshare()?;
-        }
+        assert!(!work.fills_buffer() || !slot.buffer.is_shared(), "shared bytes would change");
         let collective = Access::from_bits_retain((self.caps & Caps::COLLECTIVE).bits());
         let descriptor = memory.descriptor(&mut slot.buffer, collective)?;
         let (endpoint, context) = (&*self.endpoint, id.context());

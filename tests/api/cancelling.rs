@@ -164,3 +164,24 @@ fn a_stream_goes_on_when_its_pool_is_empty() {
     drop((messages, held));
     assert_eq!(pool.available(), 3 * 64);
 }
+
+#[test]
+fn a_cancel_holds_although_an_earlier_receive_is_dropped() {
+    let [(a, to_b), (b, _)] = pair("shm", Caps::MSG);
+    let [first, second] = [(); 2].map(|()| b.recv(Peer::ANY, Buffer::zeroed(8)));
+    done(a.send(to_b, "kept"));
+    let first = matched(first);
+    second.cancel();
+    drop(first);
+    assert_eq!(outcome(second).unwrap_err().errno(), Errno::ECANCELED);
+    assert_eq!(text(b.recv(Peer::ANY, Buffer::zeroed(8))), "kept");
+}
+
+#[test]
+fn a_kept_message_is_found_by_a_peer_that_was_inserted_later() {
+    let [a, b] = [(); 2].map(|()| query("shm", Caps::MSG | Caps::DIRECTED_RECV).open().unwrap());
+    done(a.send(a.insert(&b.address().unwrap()).unwrap(), "early"));
+    drop(matched(b.recv(Peer::ANY, Buffer::zeroed(8))));
+    let to_a = b.insert(&a.address().unwrap()).unwrap();
+    assert_eq!(text(b.recv(to_a, Buffer::zeroed(8))), "early");
+}

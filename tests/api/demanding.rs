@@ -171,6 +171,10 @@ impl Endpoint for Strict<dyn Endpoint> {
         self.inner.cancel(context)
     }
 
+    fn incoming(&self) -> Vec<(Context, Address, u64)> {
+        self.inner.incoming()
+    }
+
     fn set_option(&self, option: EndpointOption, value: usize) -> Result<()> {
         self.inner.set_option(option, value)
     }

@@ -42,10 +42,12 @@ struct Game<'a> {
     random: Rng,
     sides: &'a [Side; 2],
     memory: [Memory<'a>; 2],
-    /// How many of each tag have been sent, and taken.
-    sent: [u64; TAGS as usize],
-    taken: [u64; TAGS as usize],
-    /// In the order of their posting. Only the first is taken from, so each tag must come in order.
+    /// The receiver knows only the first.
+    senders: [Handle; 2],
+    /// How many of each sender and tag have been sent, and taken.
+    sent: [[u32; TAGS as usize]; 2],
+    taken: [[u32; TAGS as usize]; 2],
+    /// In the order of their posting. Only the first is taken from, so each sender's tag must come in order.
     takers: VecDeque<Taker<'a>>,
     leases: Vec<Lease>,
     /// Endpoints that come and go, and what they have under way.
@@ -57,11 +59,13 @@ impl Game<'_> {
     fn send(&mut self) {
         let (tag, len) = (self.random.u64(..TAGS), self.random.choice(LENGTHS).unwrap());
         let mut buffer = self.memory[0].buffer(len, &mut self.random);
-        let number = self.sent[tag as usize].to_le_bytes();
-        self.sent[tag as usize] += 1;
+        let sender = self.random.usize(..2);
+        let number =
+            (u64::from(self.sent[sender][tag as usize]) << 8 | sender as u64).to_le_bytes();
+        self.sent[sender][tag as usize] += 1;
         buffer[..8].copy_from_slice(&number);
         buffer[len - 8..].copy_from_slice(&number);
-        drop(self.sides[0].endpoint.send(self.sides[0].other.tag(tag), buffer));
+        drop(self.senders[sender].send(self.sides[0].other.tag(tag), buffer));
     }
 
     fn envelope(&mut self) -> Envelope {
@@ -98,9 +102,10 @@ impl Game<'_> {
     }
 
     fn check(&mut self, Received { buffer, tag, .. }: &Received) {
-        let expected = self.taken[*tag as usize].to_le_bytes();
+        let taken = &mut self.taken[usize::from(buffer[0])][*tag as usize];
+        let expected = (u64::from(*taken) << 8 | u64::from(buffer[0])).to_le_bytes();
         assert_eq!([&buffer[..8], &buffer[buffer.len() - 8..]], [expected; 2], "tag {tag}");
-        self.taken[*tag as usize] += 1;
+        *taken += 1;
     }
 
     fn transfer(&mut self) {
@@ -145,7 +150,8 @@ impl Game<'_> {
                 self.extras.push(self.sides[0].domain.endpoint().unwrap())
             }
             20 => drop(drop_one(&mut self.extras, random)),
-            _ => self.sides[random.usize(..2)].endpoint.progress(),
+            21 => self.sides[1].endpoint.progress(),
+            _ => self.senders[random.usize(..2)].progress(),
         }
     }
 
@@ -156,7 +162,7 @@ impl Game<'_> {
         let start = Instant::now();
         while self.taken != self.sent {
             assert!(start.elapsed() < PATIENCE, "{:?} of {:?} have come", self.taken, self.sent);
-            self.sides[0].endpoint.progress();
+            self.senders.iter().for_each(|sender| sender.progress());
             if let Some(message) = rest.wait_for(Default::default()).unwrap() {
                 self.check(&message);
                 rest.recycle(message.buffer);
@@ -178,6 +184,7 @@ fn whatever_is_dropped_no_message_is_lost() {
             random: Rng::with_seed(seed),
             sides,
             memory: sides.each_ref().map(|side| Memory(side, None)),
+            senders: [sides[0].endpoint.clone(), sides[0].domain.endpoint().unwrap()],
             sent: Default::default(),
             taken: Default::default(),
             takers: VecDeque::new(),

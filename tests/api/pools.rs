@@ -197,3 +197,25 @@ fn shared_bytes_never_change() {
     first.fill(0);
     assert_eq!(first.as_ptr(), address, "the last one is written to in place");
 }
+
+#[test]
+fn the_owner_of_bytes_may_use_the_endpoint_as_it_is_dropped() {
+    struct Owner(weft::Handle, Peer);
+    impl AsRef<[u8]> for Owner {
+        fn as_ref(&self) -> &[u8] {
+            b"sent"
+        }
+    }
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            self.0.inject(self.1, b"dropped").unwrap();
+        }
+    }
+    let [a, b] = sides("shm");
+    let send = a.endpoint.send(a.other, Bytes::from_owner(Owner(a.endpoint.clone(), a.other)));
+    assert!(send.ends_within(crate::PATIENCE));
+    drop(send);
+    let words =
+        [(); 2].map(|()| done((*b.endpoint).recv(Peer::ANY, Buffer::zeroed(8))).buffer.into_vec());
+    assert_eq!(words, [&b"sent"[..], b"dropped"]);
+}

@@ -6,15 +6,16 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use weft::provider::{self, LinkId, Network, Provider, Ticket};
 use weft::raw::{Query, Result};
 use weft::{Buffer, Caps, Endpoint, Errno, Info, Peer, Progress};
 use weft_transport_kit::Liar;
-use weft_transport_kit::sim::{Conditions, World};
+use weft_transport_kit::sim::{Conditions, Direct, World};
 
 use crate::allocator::WATCHED;
-use crate::{done, query};
+use crate::{PATIENCE, done, query};
 
 thread_local!(static PANICS_IN: Cell<&'static str> = const { Cell::new("") });
 
@@ -173,4 +174,52 @@ fn a_link_that_loses_a_message_fails_operations_on_both_sides() {
     a.inject(to_b, b"goes on").unwrap();
     settle();
     assert_eq!(&done(last).buffer[..], b"goes on");
+}
+
+const LONG: usize = 1 << 20;
+
+/// `next` gives the length of the server's next message, if one comes soon. Nothing drives a sender
+/// here but its own calls.
+fn pass_a_frozen_sender(server: &Endpoint, mut next: impl FnMut() -> Option<usize>) {
+    WORLD.with(|world| world.set(|it| it.direct = Direct::Never));
+    let [frozen, other] = [(); 2].map(|()| open().0);
+    let send = |sender: &Endpoint, lengths: &[usize]| {
+        let to_server = sender.insert(&server.address().unwrap()).unwrap();
+        lengths.iter().for_each(|&len| drop(sender.send(to_server, vec![0; len])));
+    };
+    let (start, mut lengths) = (Instant::now(), Vec::new());
+    let mut until = |count: usize, sender: &Endpoint| {
+        while lengths.len() < count {
+            assert!(start.elapsed() < PATIENCE, "only {lengths:?} have come");
+            sender.progress();
+            lengths.extend(next());
+        }
+    };
+    send(&frozen, &[1]);
+    until(1, &frozen);
+    send(&frozen, &[LONG, 2, LONG - 1, 3]);
+    (0..10).for_each(|_| frozen.progress());
+    server.progress();
+    send(&other, &[4, 5]);
+    until(3, &other);
+    until(7, &frozen);
+    assert_eq!(lengths, [1, 4, 5, LONG, 2, LONG - 1, 3]);
+}
+
+#[test]
+fn a_sender_that_freezes_in_mid_message_holds_up_no_receives_that_time_out() {
+    let (server, _) = open();
+    pass_a_frozen_sender(&server, || {
+        let receive = server.recv(Peer::ANY, Buffer::zeroed(LONG));
+        receive.ends_within(Duration::from_millis(1)).then(|| done(receive).buffer.len())
+    });
+}
+
+#[test]
+fn nor_does_it_hold_up_a_stream() {
+    let (server, _) = open();
+    let mut messages = server.messages(Peer::ANY, Buffer::zeroed(LONG));
+    pass_a_frozen_sender(&server, || {
+        Some(messages.wait_for(Duration::from_millis(1)).unwrap()?.buffer.len())
+    });
 }

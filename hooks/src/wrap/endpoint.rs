@@ -182,6 +182,10 @@ impl Endpoint for HookedEndpoint {
         self.tag().control("evict", format_args!("peer {}", peer.0), || self.inner().evict(peer))
     }
 
+    fn incoming(&self) -> Vec<(Context, Address, u64)> {
+        self.inner().incoming()
+    }
+
     fn room(&self) -> Result<(usize, usize)> {
         self.tag().control("size_left", format_args!(""), || self.inner().room())
     }

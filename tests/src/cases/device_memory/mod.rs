@@ -1,6 +1,7 @@
 //! What only device memory has. With `--memory`, every other case uses it too.
 
 mod ipc;
+mod pools;
 mod vendors;
 
 use std::ffi::{CStr, c_char, c_long};
@@ -32,7 +33,7 @@ pub fn cases(options: &Options) -> Vec<Case> {
         case!(short_copies_follow_a_reused_address, Rdm, only: Some("shm")),
         case!(a_dmabuf_shows_the_buffer, Rdm, only: Some("shm")),
     ];
-    cases.extend(ipc::cases().into_iter().chain(vendors::cases()));
+    cases.extend(ipc::cases().into_iter().chain(pools::cases()).chain(vendors::cases()));
     if options.words.iter().any(|word| word.contains("bandwidth")) {
         cases.push(case!(bandwidth, Rdm));
     }

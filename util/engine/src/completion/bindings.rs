@@ -127,10 +127,9 @@ impl RxBindings {
         self.table
     }
 
-    /// From now on completions name sources, and with `strangers` those in no vector too.
-    pub fn name_sources(&mut self, strangers: bool) {
-        self.names_sources = true;
-        self.reports_strangers |= strangers && self.table.is_some();
+    /// As `FI_SOURCE` with `FI_SOURCE_ERR`, from now on.
+    pub fn report_strangers(&mut self) {
+        (self.names_sources, self.reports_strangers) = (true, self.table.is_some());
     }
 
     #[inline(always)]

@@ -72,11 +72,11 @@ impl Arrivals {
         }
     }
 
-    /// The buffers of the receives that are being filled.
-    pub fn receive_buffers(&self) -> impl Iterator<Item = &Buffer> {
+    /// The receives that are being filled.
+    pub fn deliveries(&self) -> impl Iterator<Item = &message::Delivery> {
         self.0.iter().filter_map(|(_, arrival)| match &arrival.destination {
             Destination::Message { incoming: message::Incoming::Receive(delivery), .. } => {
-                Some(&delivery.buffer)
+                Some(delivery)
             }
             _ => None,
         })

@@ -26,7 +26,7 @@ fn generation(state: &EndpointState, worker: &WorkerState) -> u64 {
 impl AwaitedMemory {
     pub fn of(state: &EndpointState, worker: &WorkerState) -> Self {
         let posted = state.rx.all().flat_map(|it| worker.rx_contexts[it.rx].posted.buffers());
-        let matched = state.arrivals.receive_buffers().chain(state.rendezvous.buffers());
+        let matched = state.deliveries().map(|delivery| &delivery.buffer);
         let mut ranges = Vec::new();
         for range in posted.chain(matched.copied()).flat_map(|it| Buffer::addresses(&it)) {
             if headroom::reserve(&mut ranges, 1).is_err() {

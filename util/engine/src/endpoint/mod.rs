@@ -53,7 +53,7 @@ use crate::device::Devices;
 use crate::limits::{BYTE_WINDOW, INJECT};
 use crate::link::{Link, Links, Orders};
 use crate::memory::{Pool, Registrations};
-use crate::message::{Matcher, Pause, Rendezvous, Room, RxContext, UnexpectedBudget};
+use crate::message::{Delivery, Matcher, Pause, Rendezvous, Room, RxContext, UnexpectedBudget};
 use crate::rma::{Immediates, Initiator, LongAccesses, Regions, Target};
 use crate::wire::Frame;
 
@@ -236,6 +236,11 @@ impl EndpointState {
             let cause = "the peer did not hear in time of a new counter of its accesses";
             self.links.abandon(id, Errno::EHOSTUNREACH.because(cause));
         }
+    }
+
+    /// The receives that have matched, and whose payloads are still coming.
+    pub fn deliveries(&self) -> impl Iterator<Item = &Delivery> {
+        self.arrivals.deliveries().chain(self.rendezvous.deliveries())
     }
 
     /// Waits until no copy to or from a device is under way, so that a region can close.

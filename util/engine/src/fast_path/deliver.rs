@@ -85,7 +85,8 @@ fn with_batch(
     let Some(link) = state.links.get_mut(id).filter(|link| link.is_between_frames()) else {
         return false;
     };
-    let Some(binding) = qualify::plain_context((&state.rx, &state.rendezvous), bits.context())
+    let Some(binding) =
+        qualify::plain_context((&state.rx, &state.rendezvous), bits.context(), || link.source())
     else {
         return false;
     };
@@ -130,12 +131,12 @@ pub fn apart(endpoint: &mut EndpointMut<'_>, id: LinkId, head: &[u8], body: &mut
 #[inline(always)]
 fn indexed(endpoint: &mut EndpointMut<'_>, id: LinkId, envelope: Envelope, payload: &[u8]) -> bool {
     let state = &mut *endpoint.state;
+    let source = state.links[id].source();
     let Some(binding) =
-        qualify::plain_context((&state.rx, &state.rendezvous), envelope.context.into())
+        qualify::plain_context((&state.rx, &state.rendezvous), envelope.context.into(), || source)
     else {
         return false;
     };
-    let source = state.links[id].source();
     let label = (envelope.tagged, Label { tag: envelope.tag, source });
     let posted = &mut endpoint.worker.rx_contexts[binding.rx].posted;
     let Some((room, report)) = posted.take_indexed(label, payload.len(), binding.reporter) else {

@@ -5,7 +5,7 @@ use weft_api::{Flags, PeerId, RemoteSegment, Rma};
 use weft_domain::{QueueId, Resources};
 use weft_transport::LinkId;
 
-use crate::completion::{Reporter, RxBinding, RxBindings};
+use crate::completion::{NO_SOURCE, Reporter, RxBinding, RxBindings};
 use crate::endpoint::EndpointState;
 use crate::limits::INJECT;
 use crate::link::{Credits, Link, Replies};
@@ -72,14 +72,16 @@ pub fn is_plain_receive(flags: Flags) -> bool {
         .intersects(Flags::PEEK | Flags::CLAIM | Flags::DISCARD | Flags::MULTI_RECV | Flags::SILENT)
 }
 
-/// The context for a message, unless that is the collectives', an unknown sender is an error, or
+/// The context for a message, unless that is the collectives', its sender is unknown and that is an error, or
 /// its entry may have to wait its turn.
 #[inline(always)]
 pub(super) fn plain_context<'a>(
     (rx, rendezvous): (&'a RxBindings, &Rendezvous),
     context: usize,
+    source: impl FnOnce() -> u32,
 ) -> Option<&'a RxBinding> {
-    (context == 0 && !rx.reports_strangers() && rendezvous.turns.is_empty()).then(|| rx.own())
+    let is_refused = rx.reports_strangers() && source() == NO_SOURCE;
+    (context == 0 && !is_refused && rendezvous.turns.is_empty()).then(|| rx.own())
 }
 
 /// Whether a plain receive takes a payload without cutting it short.

@@ -5,7 +5,7 @@ use weft_domain::Resources;
 
 use super::codec::HeaderBits;
 use super::{deliver, qualify};
-use crate::completion::{Bindings, RxId};
+use crate::completion::{Bindings, NO_SOURCE, RxId};
 use crate::endpoint::EndpointSet;
 use crate::memory::Run;
 use crate::message::{Content, PlainReceive, Unexpected};
@@ -61,7 +61,9 @@ fn take_unexpected(
     let Unexpected { envelope, origin, content } = set.worker.rx_contexts[rx].unexpected.get(found);
     let id = origin.endpoint;
     let state = &set[id].state;
-    let binding = qualify::plain_context((&state.rx, &state.rendezvous), envelope.context.into());
+    let source = || origin.live_link(&state.links).map_or(NO_SOURCE, |id| state.links[id].source());
+    let binding =
+        qualify::plain_context((&state.rx, &state.rendezvous), envelope.context.into(), source);
     let (Some(&binding), Content::Payload(payload)) = (binding, content) else { return false };
     if !qualify::fits(receive.room, payload) {
         return false;

@@ -14,6 +14,7 @@ use super::{Worker, connection, options};
 use crate::endpoint::outbound;
 use crate::engine::Engine;
 use crate::limits::{POSTED, UNANSWERED};
+use crate::message::Delivery;
 use crate::offer::QUEUE_SIZE;
 
 pub struct EndpointHandle {
@@ -108,6 +109,15 @@ impl Endpoint for EndpointHandle {
             set.evict(resources, id, peer)?;
         }
         Ok(())
+    }
+
+    fn incoming(&self) -> Vec<(Context, Address, u64)> {
+        let describe = |it: &Delivery| {
+            (it.report.context, Address::from(&*it.origin.address), it.envelope.tag)
+        };
+        self.setup
+            .with_endpoint(|it| it.state.deliveries().map(describe).collect())
+            .unwrap_or_default()
     }
 
     fn room(&self) -> Result<(usize, usize)> {

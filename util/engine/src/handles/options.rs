@@ -1,6 +1,6 @@
 //! The options of an endpoint or context.
 
-use weft_api::layer_options::{NAME_SOURCES, PEER_TIMEOUT, REPORT_STRANGERS};
+use weft_api::layer_options::{PEER_TIMEOUT, REPORT_STRANGERS};
 use weft_api::{EndpointOption, Errno, MemoryKind, Result};
 
 use super::setup::Setup;
@@ -49,8 +49,7 @@ pub fn set(setup: &Setup, option: EndpointOption, value: usize) -> Result<()> {
         (EndpointOption::FI_HMEM_P2P, _) => set_peer_to_peer(setup, value),
         (EndpointOption::CUDA_API_PERMITTED, _) => permit_cuda(setup, value != 0),
         (EndpointOption::SHARED_MEMORY_PERMITTED, _) if value == 0 => renounce(setup, option),
-        (NAME_SOURCES | REPORT_STRANGERS, _) => setup
-            .with_endpoint(|endpoint| endpoint.state.rx.name_sources(option == REPORT_STRANGERS)),
+        (REPORT_STRANGERS, _) => setup.with_endpoint(|it| it.state.rx.report_strangers()),
         // A lower limit is the application's promise, which we need not hold it to.
         (_, Some(limit)) if value <= limit => Ok(()),
         (_, Some(limit)) => Err(Errno::EINVAL.because(format!("{option} is at most {limit}"))),

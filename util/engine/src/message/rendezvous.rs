@@ -286,11 +286,11 @@ impl Rendezvous {
         &mut self.receives[receive as usize].delivery
     }
 
-    /// The buffers of the receives that wait for their payloads.
-    pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+    /// The receives that wait for their payloads.
+    pub fn deliveries(&self) -> impl Iterator<Item = &Delivery> {
         let streamed = self.receives.iter().map(|(_, receive)| receive);
         let receives = streamed.chain(self.transfers.receives());
-        receives.map(|receive| &receive.delivery.buffer).chain(self.staging.buffers())
+        receives.map(|receive| &receive.delivery).chain(self.staging.deliveries())
     }
 
     /// The head of a piece of `len` bytes has arrived. Says where it goes, and at which offset.

@@ -111,10 +111,10 @@ impl Staging {
         self.stages.remove(stage as usize)
     }
 
-    /// The buffers of the receives that wait for a stage.
-    pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+    /// The receives that wait for a stage.
+    pub fn deliveries(&self) -> impl Iterator<Item = &Delivery> {
         self.stages.iter().filter_map(|(_, stage)| match &stage.fate {
-            Fate::Matched(delivery) => Some(&delivery.buffer),
+            Fate::Matched(delivery) => Some(delivery),
             Fate::Waiting(..) | Fate::Discarded => None,
         })
     }
