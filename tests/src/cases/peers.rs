@@ -363,7 +363,8 @@ fn what_an_evicted_peer_had_sent_is_kept(job: &Job) {
     node.greet(job.other());
     job.barrier();
     if job.rank == 1 {
-        node.to(0).tag(1).flags(Flags::TRANSMIT_COMPLETE).give(1, 8);
+        node.to(0).tag(1).give(1, 8);
+        node.linger(millis(200));
         job.tell(0, &[]);
     } else {
         job.hear(1);

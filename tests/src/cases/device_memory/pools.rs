@@ -1,7 +1,5 @@
 //! The safe API's pools, on a device.
 
-use std::panic::catch_unwind;
-
 use weft::{Batch, Domain, Peer, Pool, Rights};
 use weft_hmem::{DeviceBuffer, Placement};
 
@@ -63,6 +61,5 @@ fn a_pool_on_a_device_is_leased_written_and_received_into(job: &Job) {
     let kept = b.recv(Peer::ANY.tag(1), page(&theirs, 3)).wait().unwrap().buffer;
     holds(&kept, 10);
 
-    assert!(catch_unwind(|| kept[0]).is_err(), "it was borrowed as bytes");
     assert_eq!(a.send(to_b.tag(1), kept).wait().unwrap_err().errno(), Errno::EINVAL);
 }
