@@ -30,7 +30,7 @@ TEST_TARGETS := test-rust
 # Where Cargo leaves its output, and the same laid out as an installation.
 BUILT = $(CARGO_TARGET_DIR)/$(patsubst dev,debug,$(PROFILE))
 STAGE = build/$(PROFILE)
-TOOLS := $(basename $(notdir $(wildcard fi_info/src/bin/*.rs fi_perf/src/bin/*.rs)))
+TOOLS := $(basename $(notdir $(wildcard fi_info/src/bin/*.rs fi_perf/src/bin/*.rs fi_top/src/bin/*.rs)))
 
 .PHONY: all cargo-build install demo test test-packages test-rust lint clean
 .DEFAULT_GOAL := all

@@ -1,4 +1,5 @@
-# make test-mpich   MPICH with two threads on two VCIs, with and without scalable endpoints
+# make test-mpich   MPICH with two threads on two VCIs, with and without scalable endpoints, and
+#                   fi_top on a job that hangs
 
 # An MPICH with ch4:ofi, which Debian's lacks. By default micromamba installs it from conda-forge.
 MPICH ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fabric-clients/mpich
@@ -23,7 +24,9 @@ ifeq ($(HAS_MPICH),)
 test-mpich:
 	@echo "skipped: MPICH, since there is neither $(MPICH) nor micromamba"
 else
-test-mpich: $(STAGE)/lib/libfabric.so.1 $(STAGE)/mpich/tests/mpi/threads
+test-mpich: $(STAGE)/lib/libfabric.so.1 $(STAGE)/mpich/tests/mpi/threads $(STAGE)/mpich/tests/mpi/stuck \
+		$(STAGE)/bin/fi_top
 	@mk/need iproute2
 	tests/mpi/run $< $(MPIEXEC) $(word 2,$^)
+	tests/mpi/why $< $(MPICH)/bin/mpiexec.hydra $(word 3,$^) $(word 4,$^)
 endif

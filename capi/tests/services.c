@@ -45,6 +45,17 @@ CASE_ON("shm", an_imported_logger_gets_lines_until_it_is_closed)
 	OK(fi_import_log(CURRENT, 0, &logger));
 }
 
+CASE_ON("shm", a_refused_close_names_the_users)
+{
+	struct pair pair = open_pair((struct wishes){ 0 });
+	char wanted[100];
+
+	EQUAL(fi_close(&pair.a.cq->fid), -FI_EBUSY);
+	snprintf(wanted, sizeof wanted, "still used by: endpoint %p (FI_EBUSY)", (void *) pair.a.ep);
+	HOLDS(strstr(last_line, wanted));
+	close_pair(&pair);
+}
+
 CASE_ON("shm", a_providers_settings_are_typed_and_listed)
 {
 	struct fi_param *list;

@@ -203,6 +203,10 @@ pub struct DomainAttr {
     pub max_err_cntr_value: u64,
     /// The most contexts through which accelerators post operations. Only a plug-in may have any.
     pub max_xpu_ctx_cnt: usize,
+    /// Whether a layer opens it, and not the application. C has no such field.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub is_lower: bool,
 }
 
 /// A fabric: a network, and the provider that reaches it.

@@ -3,6 +3,8 @@
 //! Numeric values are libfabric's, so the C boundary converts by a cast.
 
 pub mod headroom;
+#[doc(hidden)]
+pub mod insight;
 pub mod ip;
 #[doc(hidden)]
 pub mod layer_options;

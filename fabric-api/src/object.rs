@@ -286,6 +286,18 @@ pub trait Endpoint: Any + Send + Sync {
         Vec::new()
     }
 
+    /// Its counts, with the envelopes of up to so many unexpected messages.
+    #[doc(hidden)]
+    fn census(&self, _envelopes: usize) -> Result<crate::insight::Census> {
+        lacks("a profile")
+    }
+
+    /// How its operations travel, by size and kind of memory.
+    #[doc(hidden)]
+    fn data_paths(&self) -> Result<Vec<crate::insight::DataPath>> {
+        lacks("a choice of protocols")
+    }
+
     /// How many more transmit operations, and how many more receives, can be posted.
     fn room(&self) -> Result<(usize, usize)> {
         lacks("queue levels")

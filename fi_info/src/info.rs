@@ -12,7 +12,7 @@ use weft_api::settings::{self, Definition, Kind};
 use weft_api::topology::Topology;
 use weft_api::{logging, text};
 
-use crate::{gpus, names, strerror};
+use crate::{gpus, names, paths, strerror};
 
 /// List the fabric interfaces that match a query
 #[derive(Parser)]
@@ -64,6 +64,10 @@ pub struct Options {
     /// List the GPUs instead, each with the nearest network devices of those that match
     #[arg(long, conflicts_with_all = ["list", "env", "getenv"])]
     gpus: bool,
+    /// Show instead which protocol and how many copies each size of operation gets. With -c hmem,
+    /// also for device memory
+    #[arg(long, conflicts_with_all = ["list", "env", "getenv", "gpus"])]
+    paths: bool,
     /// Print every attribute
     #[arg(short, long)]
     verbose: bool,
@@ -71,7 +75,7 @@ pub struct Options {
     /// library or device that it lacks
     #[arg(long)]
     why: bool,
-    /// Print JSON: an object with "offers" and "refusals", with --env "settings", and with --gpus "gpus"
+    /// Print JSON: an object with "offers" and "refusals", with --env "settings", with --gpus "gpus", and with --paths "paths"
     #[arg(long)]
     json: bool,
     /// Print the versions of Weft and of the API
@@ -148,6 +152,9 @@ impl Options {
         let offers = answer.offers.iter().filter(chosen);
         if self.gpus {
             return gpus::describe(&Topology::of_host(), offers, self.json);
+        }
+        if self.paths {
+            return paths::describe(offers, self.json);
         }
         if self.json {
             let offers: Vec<_> = offers.map(offer_as_json).collect();

@@ -3,6 +3,7 @@
 mod gpus;
 pub mod info;
 mod names;
+mod paths;
 pub mod strerror;
 
 use std::io::{self, Write};

@@ -1,4 +1,4 @@
-//! The tools as scripts call them. None of this opens an endpoint.
+//! The tools as scripts call them. Endpoints are opened only on shm.
 
 use std::process::Command;
 
@@ -87,4 +87,32 @@ fn an_error_code_may_be_written_in_any_way() {
     }
     assert_eq!(fi_strerror("265").1, "The message was truncated\n");
     assert_eq!(fi_strerror("99999999999").0, Some(2));
+}
+
+#[test]
+fn the_paths_follow_the_settings_that_choose_them() {
+    let sends = |words: &[&str], setting: (&str, &str)| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_fi_info"));
+        command.args(["--paths", "--json", "-t", "rdm"]).args(words).env_clear().envs([setting]);
+        let all: serde_json::Value =
+            serde_json::from_slice(&command.output().unwrap().stdout).unwrap();
+        let paths =
+            all["paths"][0]["paths"].as_array().unwrap().iter().filter(|it| it["verb"] == "send");
+        let brief =
+            paths.map(|it| format!("{} {} {}", it["bytes"]["start"], it["protocol"], it["copies"]));
+        brief.collect::<Vec<_>>().join(", ").replace('"', "")
+    };
+    let shm = ["-p", "shm"];
+    assert_eq!(
+        sends(&shm, ("FI_SHM_DISABLE_CMA", "0")),
+        "1 eager 2, 131073 rendezvous 1, 131073 rendezvous 2"
+    );
+    assert_eq!(sends(&shm, ("FI_SHM_DISABLE_CMA", "1")), "1 eager 2, 131073 rendezvous 2");
+    let table = fi_info(&["-p", "shm", "--paths"]).1;
+    assert!(
+        table
+            .lines()
+            .any(|row| row.starts_with("  write") && row.contains("process_vm_writev, if")),
+        "{table}"
+    );
 }

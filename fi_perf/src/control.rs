@@ -8,12 +8,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, Socket, Type};
+use weft_api::settings;
 
 /// How long a client waits for a server that was started at about the same time.
 const SERVER_START: Duration = Duration::from_secs(5);
 
 /// How long a message may still take once its sender has gone, or before it counts as lost.
 const GRACE: Duration = Duration::from_secs(3);
+
+/// For how long the peer may be unreachable, or `None` for ever. Both sides are known to run, so
+/// unless the user says otherwise it is less than a job is given.
+pub fn peer_timeout() -> Option<Duration> {
+    let timeout = settings::PEER_TIMEOUT.given().unwrap_or(Duration::from_secs(10));
+    Some(timeout).filter(|timeout| !timeout.is_zero())
+}
 
 pub struct Control {
     stream: TcpStream,
@@ -120,19 +128,26 @@ pub struct Patience<'a> {
     lossy: bool,
     polls: u32,
     since: Option<Instant>,
+    /// Periods of grace in a row. They are counted, and not timed, since this process may be stopped.
+    periods: u32,
+    /// The most bytes that may be under way.
+    load: usize,
 }
 
 impl<'a> Patience<'a> {
     /// Polls between looks at the clock, and at a peer that may need this core.
     const POLLS: u32 = 4096;
 
-    pub fn new(control: &'a Control, lossy: bool) -> Self {
-        Self { control, lossy, polls: 0, since: None }
+    /// The slowest network that is waited for, in bytes a second.
+    const SLOWEST: usize = 1 << 20;
+
+    pub fn new(control: &'a Control, lossy: bool, load: usize) -> Self {
+        Self { control, lossy, polls: 0, since: None, periods: 0, load }
     }
 
     #[inline]
     pub fn reset(&mut self) {
-        (self.polls, self.since) = (0, None);
+        (self.polls, self.since, self.periods) = (0, None, 0);
     }
 
     /// Counts a poll that found nothing.
@@ -159,7 +174,17 @@ impl<'a> Patience<'a> {
         if self.lossy {
             bail!("a datagram was lost: nothing has arrived for {GRACE:?}");
         }
-        self.since = None;
+        (self.since, self.periods) = (None, self.periods + 1);
+        // The provider's own error comes first, if it has one.
+        let (waited, transfer) = (GRACE * self.periods, (self.load / Self::SLOWEST) as u64);
+        if peer_timeout()
+            .is_some_and(|limit| waited > limit + GRACE + Duration::from_secs(transfer))
+        {
+            bail!(
+                "nothing has arrived for {waited:?}, although the control connection stands: \
+                 the peer is stopped, or something such as a firewall blocks the data path"
+            );
+        }
         Ok(())
     }
 }

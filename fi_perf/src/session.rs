@@ -4,9 +4,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use weft::{AddressFormat, Endpoint, EndpointType, Offer, Peer, Query};
+use weft::{
+    AddressFormat, Buffer, Caps, Endpoint, EndpointType, Envelope, Offer, Operation, Outcome, Peer,
+    Query,
+};
 
-use crate::control::{Control, Patience};
+use crate::control::{Control, Patience, peer_timeout};
 
 const NAME_LIMIT: usize = 1024;
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -29,8 +32,8 @@ pub fn kind_on_offer(query: &Query, kinds: [EndpointType; 3]) -> Result<Endpoint
 impl Session {
     /// The server speaks first, so that the client can choose an interface that reaches it.
     pub fn open(query: &Query, control: &Control) -> Result<Self> {
-        let mut patience = Patience::new(control, false);
-        let mut query = query.clone();
+        let mut patience = Patience::new(control, false, 0);
+        let mut query = query.clone().peer_timeout(peer_timeout().unwrap_or_default());
         let server = control.is_client.then(|| receive_name(control)).transpose()?;
         if let Some((format, name)) = &server {
             query = query.remote_address(*format, name);
@@ -63,6 +66,31 @@ impl Session {
         let connection = connecting.wait()?;
         Ok(Self { peer: connection.peer(), endpoint: connection.into_endpoint() })
     }
+
+    /// Exchanges an empty message, so that a path which does not work fails with its cause. An
+    /// inject would report nothing.
+    pub fn greet(self, control: &Control) -> Result<Self> {
+        let info = self.endpoint.info();
+        if info.endpoint.kind == EndpointType::RDM {
+            let is_tagged = !info.caps.contains(Caps::MSG);
+            let envelope = |peer: Peer| if is_tagged { peer.tag(0) } else { Envelope::from(peer) };
+            let heard = self.endpoint.recv(envelope(Peer::ANY), Buffer::from(vec![0]));
+            let said = self.endpoint.send(envelope(self.peer).acknowledged(), &[][..]);
+            let patience = &mut Patience::new(control, false, 0);
+            finish(said, patience).context("cannot reach the peer")?;
+            finish(heard, patience)?;
+        }
+        Ok(self)
+    }
+}
+
+/// Polls until an operation has ended.
+pub fn finish<R: Outcome>(operation: Operation<'_, R>, patience: &mut Patience<'_>) -> Result<R> {
+    patience.reset();
+    while !operation.is_done() {
+        patience.idle()?;
+    }
+    Ok(operation.wait()?)
 }
 
 /// The best provider's offer on the interface that the control channel uses, or else its best.

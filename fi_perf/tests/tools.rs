@@ -18,13 +18,17 @@ fn text(output: Output) -> Result<String, String> {
 
 /// The server listens on every interface, so both sides run in a network of their own.
 fn pingpong(server: &str, client: &str) -> [Result<String, String>; 2] {
+    isolated(env!("CARGO_BIN_EXE_fi_pingpong"), [server, client], ["", ""])
+}
+
+/// Each side's shell runs its `first` command before its tool.
+fn isolated(tool: &str, words: [&str; 2], first: [&str; 2]) -> [Result<String, String>; 2] {
     let script = r#"
         side() { "$0" "$@" 2>&1 || echo failed; }
         ip link set lo up || exit
-        side $1 >&2 & side $2 127.0.0.1; wait"#;
+        (eval "$3"; side $1 >&2) & (eval "$4"; side $2 127.0.0.1); wait"#;
     let mut both = command("unshare", "--map-root-user --net sh -c");
-    let output =
-        both.args([script, env!("CARGO_BIN_EXE_fi_pingpong"), server, client]).output().unwrap();
+    let output = both.args([script, tool]).args(words).args(first).output().unwrap();
     [output.stderr, output.stdout].map(|bytes| match String::from_utf8(bytes).unwrap() {
         text if output.status.success() && !text.ends_with("failed\n") => Ok(text),
         text => Err(text),
@@ -59,6 +63,47 @@ fn pingpong_notices_wrong_data_and_a_peer_that_has_gone() {
     let [server, client] = pingpong("-p shm -S 8 -c", "-p shm -S 8");
     assert!(server.unwrap_err().contains("Error at iteration=1 size=8 byte=0"));
     assert!(client.unwrap_err().contains("the peer has gone"));
+}
+
+/// Each tool, with the words of its server and its client.
+const TOOLS: [(&str, [&str; 2]); 2] = [
+    (env!("CARGO_BIN_EXE_fi_pingpong"), ["-p tcp -e rdm -S 8 -I 100000000"; 2]),
+    (env!("CARGO_BIN_EXE_fi_perftest"), ["", "send_lat -P tcp -c rdm -s 8 -D 25s"]),
+];
+
+#[test]
+fn a_wrong_key_ends_both_sides_with_the_cause() {
+    let key = concat!("export FI_AUTH_KEY_FILE=", env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
+    for (tool, words) in TOOLS {
+        let [server, client] = isolated(tool, words, [key, ""]).map(Result::unwrap_err);
+        assert!(client.contains("FI_EKEYREJECTED"), "{client}");
+        assert!(
+            server.contains("FI_EKEYREJECTED") || server.contains("the peer has gone"),
+            "{server}"
+        );
+    }
+}
+
+#[test]
+fn a_blocked_data_path_ends_both_sides_with_the_cause() {
+    let settings =
+        "export FI_PEER_TIMEOUT=1 FI_TCP_PORT_LOW_RANGE=5000 FI_TCP_PORT_HIGH_RANGE=5009";
+    // A rule that comes before the table of local addresses.
+    let block = "ip rule add pref 5 ipproto tcp dport 5000-5009 blackhole; \
+                 ip rule add pref 9 lookup local; ip rule del pref 0";
+    let cases = [format!("{settings}; {block}"), format!("{settings}; (sleep 2; {block}) &")];
+    std::thread::scope(|scope| {
+        for ((tool, words), first) in
+            TOOLS.into_iter().flat_map(|it| cases.iter().map(move |first| (it, first)))
+        {
+            scope.spawn(move || {
+                let both = isolated(tool, words, [first, settings]).map(Result::unwrap_err);
+                assert!(both.iter().all(|side| side.ends_with("failed\n")), "{both:?}");
+                let causes = ["firewall", "FI_EHOSTUNREACH", "FI_ETIMEDOUT", "FI_EINVAL"];
+                assert!(causes.iter().any(|cause| both.concat().contains(cause)), "{both:?}");
+            });
+        }
+    });
 }
 
 #[test]

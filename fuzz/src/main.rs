@@ -21,6 +21,7 @@ const TARGETS: &[(&str, Target)] = &[
     ("devices", weft_hmem::ipc::fuzz),
     ("efa", weft_efa::fuzz),
     ("frames", frames::run),
+    ("inspect", weft_inspect::fuzz),
     ("rxm", weft_rxm::fuzz),
     ("settings", settings::run),
     ("shm", weft_shm::fuzz),

@@ -17,6 +17,11 @@ pub trait Observer: Send + Sync + 'static {
 
     fn registered(&self, _region: Object, _descriptor: Descriptor, _request: &Registration<'_>) {}
 
+    /// An endpoint names peers as an address vector does, or a context as its endpoint does.
+    fn uses_addresses(&self, _user: Object, _of: Object) {}
+
+    fn inserted(&self, _vector: Object, _peer: PeerId, _address: &dyn Fn() -> String) {}
+
     /// Surrounds a call that posts an operation. Another thread may read its completion before
     /// `proceed` returns.
     fn post(&self, _post: &Post<'_>, proceed: &dyn Fn() -> Result<()>) -> Result<()> {
@@ -136,6 +141,13 @@ impl Summary {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.write(f, None)
+    }
+}
+
+impl Summary {
+    /// Writes it with its peer's address, if that is known.
+    pub fn write(&self, f: &mut fmt::Formatter<'_>, address: Option<&str>) -> fmt::Result {
         let direction = if matches!(self.kind, Kind::Recv | Kind::Read) { "from" } else { "to" };
         write!(f, "{} of {} bytes {direction} ", self.name(), self.len)?;
         match self.peer {
@@ -143,6 +155,7 @@ impl fmt::Display for Summary {
             PeerId::ANY => f.write_str("the connected peer")?,
             PeerId(peer) => write!(f, "peer {peer}")?,
         }
+        address.map_or(Ok(()), |address| write!(f, " at {}", address.escape_debug()))?;
         if self.flags.contains(Flags::TAGGED) {
             write!(f, ", tag {:#x}", self.tag)?;
             if self.ignore != 0 {

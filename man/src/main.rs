@@ -77,6 +77,7 @@ impl Manual {
             weft_info::strerror::Options::command(),
             weft_perf::pingpong::Options::command(),
             weft_perf::perftest::Options::command(),
+            weft_top::Options::command(),
         ] {
             let (name, mut page) = (command.get_name().to_owned(), Vec::new());
             let usage = command.render_usage().to_string().replace("Usage: ", "");

@@ -12,9 +12,10 @@ fn main() -> ExitCode {
         Some("fi_strerror") => weft_info::strerror::main(),
         Some("fi_perftest") => weft_perf::perftest::main(),
         Some("fi_pingpong") => weft_perf::pingpong::main(),
+        Some("fi_top") => weft_top::main(),
         _ => {
             eprintln!(
-                "call this program fi_info, fi_strerror, fi_perftest or fi_pingpong, not {path:?}"
+                "call this program fi_info, fi_strerror, fi_perftest, fi_pingpong or fi_top, not {path:?}"
             );
             ExitCode::FAILURE
         }

@@ -1,4 +1,4 @@
-//! `rdma/fi_profile.h`: the variables and events that some vendors' providers publish.
+//! `rdma/fi_profile.h`: the variables and events that providers publish.
 
 use crate::prelude::*;
 

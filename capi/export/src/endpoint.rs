@@ -245,6 +245,10 @@ impl Kind for Endpoint {
         }
     }
 
+    fn open_operations(this: &Object<Self>, name: &str, context: Context) -> Option<*mut c_void> {
+        crate::profile::open(this.inner.arc(), name, context)
+    }
+
     unsafe fn control(this: &Object<Self>, command: c_int, argument: *mut c_void) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {

@@ -19,7 +19,7 @@ pub(crate) struct Fabric {
 impl Kind for Fabric {
     kind!(Fabric, fid_fabric, "fabric");
 
-    fn open_operations(this: &Object<Self>, name: &str) -> Option<*mut c_void> {
+    fn open_operations(this: &Object<Self>, name: &str, _: Context) -> Option<*mut c_void> {
         efa::operations(&this.attr, name)
     }
 }

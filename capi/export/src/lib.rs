@@ -35,9 +35,11 @@ mod message;
 mod object;
 mod option;
 mod poll_set;
+mod profile;
 mod region;
 mod report;
 mod rma;
+mod users;
 mod wait;
 
 pub use discovery::getinfo;
@@ -56,5 +58,6 @@ mod prelude {
     pub(crate) use crate::entry::{
         array, lacks, locked, no_flags, no_peer, no_xpu, required, required_mut,
     };
-    pub(crate) use crate::object::{Hold, Kind, Object};
+    pub(crate) use crate::object::{Kind, Object};
+    pub(crate) use crate::users::Hold;
 }

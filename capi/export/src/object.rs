@@ -5,6 +5,7 @@ use std::ops::Deref;
 
 use crate::directory::Registration;
 use crate::prelude::*;
+use crate::users::{User, Users};
 
 /// The state behind one class of C object.
 pub trait Kind: Sized + 'static {
@@ -34,7 +35,11 @@ pub trait Kind: Sized + 'static {
     }
 
     /// The table that `fi_open_ops` gives for a name, if there is one.
-    fn open_operations(_this: &Object<Self>, _name: &str) -> Option<*mut c_void> {
+    fn open_operations(
+        _this: &Object<Self>,
+        _name: &str,
+        _context: Context,
+    ) -> Option<*mut c_void> {
         None
     }
 
@@ -71,17 +76,13 @@ pub(crate) const fn pointer<T>(table: &'static T) -> *mut T {
     std::ptr::from_ref(table).cast_mut()
 }
 
-/// Makes `fi_close` of an object answer `EBUSY`.
-#[derive(Clone, Default)]
-pub(crate) struct Hold(Arc<()>);
-
 /// An open C object.
 #[repr(C)]
 pub struct Object<T: Kind> {
     /// The application may write its `context`.
     fid: UnsafeCell<T::Fid>,
     state: T,
-    users: Hold,
+    users: Users,
     /// Released after the state has gone.
     holds: Mutex<Vec<Hold>>,
 }
@@ -117,7 +118,7 @@ impl<T: Kind> Object<T> {
     }
 
     fn new(fid: T::Fid, state: T) -> Self {
-        Self { fid: fid.into(), state, users: Hold::default(), holds: Mutex::default() }
+        Self { fid: fid.into(), state, users: Users::default(), holds: Mutex::default() }
     }
 
     /// What the application knows it by.
@@ -154,26 +155,21 @@ impl<T: Kind> Object<T> {
         unsafe { (*self.fid.get().cast::<fid>()).context }
     }
 
-    pub(crate) fn hold(&self) -> Hold {
-        self.users.clone()
+    pub(crate) fn hold(&self, user: User) -> Hold {
+        self.users.add(user)
     }
 
     /// Keeps `other` open as long as this object is.
     pub(crate) fn using(&self, other: &Object<impl Kind>) -> &Self {
-        locked(&self.holds).push(other.hold());
+        locked(&self.holds).push(other.hold((T::NAME, Some(self.as_ptr().addr()))));
         self
     }
 
     pub(crate) unsafe fn close(fid: *mut fid) -> Result<()> {
         // SAFETY: the object came from `open`, and the application gives it up.
         unsafe {
-            match Arc::strong_count(&Self::at(fid.cast()).users.0) - 1 {
-                0 => drop(Box::from_raw(fid.cast::<Self>())),
-                users => {
-                    let reason = format!("the {} is still used by {users} other objects", T::NAME);
-                    return Err(Errno::EBUSY.because(reason));
-                }
-            }
+            Self::at(fid.cast()).users.check_none(T::NAME)?;
+            drop(Box::from_raw(fid.cast::<Self>()));
         }
         Ok(())
     }
@@ -184,12 +180,12 @@ impl<T: Kind> Object<T> {
             close: |fid| Self::close(fid),
             bind: |fid, other, flags| T::bind(Self::at(fid.cast()), other, flags),
             control: |fid, command, argument| T::control(Self::at(fid.cast()), command, argument),
-            ops_open: |fid, name, _flags, ops, _context| {
-                let name = heap::text(name).unwrap_or_default();
-                let Some(table) = T::open_operations(Self::at(fid.cast()), &name) else {
+            ops_open: |fid, name, _flags, ops, context| {
+                let (name, out) = (heap::text(name).unwrap_or_default(), required_mut(ops, "ops")?);
+                let Some(table) = T::open_operations(Self::at(fid.cast()), &name, context) else {
                     return lacks(&format!("a {} has no operations named {name:?}", T::NAME));
                 };
-                *required_mut(ops, "ops")? = table;
+                *out = table;
                 Ok(())
             },
             tostr: |_fid, buffer, len| {

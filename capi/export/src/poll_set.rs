@@ -17,12 +17,13 @@ struct Member {
 }
 
 impl Member {
-    unsafe fn new(fid: *mut fid) -> Result<Self> {
+    unsafe fn new(set: *mut fid_poll, fid: *mut fid) -> Result<Self> {
+        let user = (PollSet::NAME, Some(set.addr()));
         // SAFETY: the caller's promise.
         unsafe {
             let open = match Object::<Counter>::find(fid) {
-                Some(counter) => counter.hold(),
-                None => Object::<CompletionQueue>::argument(fid, "event_fid")?.hold(),
+                Some(counter) => counter.hold(user),
+                None => Object::<CompletionQueue>::argument(fid, "event_fid")?.hold(user),
             };
             Ok(Self { fid, seen: (0, 0), _open: open })
         }
@@ -89,7 +90,7 @@ static OPERATIONS: fi_ops_poll = table!(fi_ops_poll {
         let mut members = locked(&Object::<PollSet>::at(set).0);
         if members.iter().all(|member| member.fid != fid) {
             headroom::reserve(&mut members, 1)?;
-            members.push(Member::new(fid)?);
+            members.push(Member::new(set, fid)?);
         }
         Ok(())
     },

@@ -56,7 +56,16 @@ impl Waiting {
             // Arms it for a thread that is in `fi_wait` already. A new member has no news.
             let _ = member.try_wait();
         }
-        Ok((opened, Self { kind, member, set: set.map(|set| (set.members.clone(), set.hold())) }))
+        Ok((
+            opened,
+            Self {
+                kind,
+                member,
+                set: set.map(|set| {
+                    (set.members.clone(), set.hold(("a completion queue or counter", None)))
+                }),
+            },
+        ))
     }
 
     /// `FI_GETWAIT` and `FI_GETWAITOBJ`.

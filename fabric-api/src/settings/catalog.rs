@@ -3,8 +3,8 @@
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use super::{
-    ADDR_FORMAT, AV_REMOVE_CLEANUP, HOOK, Kind, PEER_TIMEOUT, PROVIDER, UNEXPECTED_MEMORY, Value,
-    ignored, text_of,
+    ADDR_FORMAT, AV_REMOVE_CLEANUP, HOOK, INSPECT, Kind, PEER_TIMEOUT, PROVIDER, UNEXPECTED_MEMORY,
+    Value, ignored, text_of,
 };
 use crate::{Errno, Result, logging};
 
@@ -55,6 +55,7 @@ fn catalog() -> MutexGuard<'static, Vec<Definition>> {
             PEER_TIMEOUT.definition(),
             UNEXPECTED_MEMORY.definition(),
             AV_REMOVE_CLEANUP.definition(),
+            INSPECT.definition(),
         ];
         Mutex::new(discovery.into_iter().chain(transfers).chain(logging::settings()).collect())
     });

@@ -65,6 +65,13 @@ pub fn unexpected_memory() -> usize {
     UNEXPECTED_MEMORY.get().unwrap_or_else(|| *DEFAULT)
 }
 
+/// Whether `fi_top` is answered.
+pub static INSPECT: Setting<bool> = Setting::new(
+    "FI_INSPECT",
+    "yes",
+    "Whether the process tells fi_top of its endpoints, when the same user or root asks.",
+);
+
 /// Whether removing an address ends the links to it.
 pub static AV_REMOVE_CLEANUP: Setting<bool> = Setting::new(
     "FI_AV_REMOVE_CLEANUP",

@@ -58,7 +58,7 @@ impl<'a> Rig<'a> {
         query.offers()?;
         plan::send(control, &())?;
         plan::receive::<()>(control)?;
-        let sessions = (0..plan.endpoints).map(|_| Session::open(&query, control));
+        let sessions = (0..plan.endpoints).map(|_| Session::open(&query, control)?.greet(control));
         let sessions = sessions.collect::<Result<Vec<_>>>()?;
         // After the library's own thread has started, and before memory is first touched.
         site.pin()?;
@@ -113,7 +113,7 @@ impl<'a> Rig<'a> {
     }
 
     fn run(&mut self, round: Round, laps: &mut Option<Histogram<u64>>) -> Result<Duration> {
-        let mut patience = Patience::new(self.control, self.lossy);
+        let mut patience = Patience::new(self.control, self.lossy, round.size * self.lanes.len());
         let start = Instant::now();
         while self.lanes.iter().any(|lane| !lane.is_finished() || lane.is_timing()) {
             let mut active = false;

@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use weft::{
-    AddressFormat, Buffer, Caps, Endpoint, EndpointType, Envelope, Errno, Operation, Outcome, Peer,
-    Query, Received,
+    AddressFormat, Buffer, Caps, Endpoint, EndpointType, Envelope, Errno, Operation, Peer, Query,
+    Received,
 };
 use weft_api::{logging, text};
 
 use crate::control::{Control, Patience};
-use crate::session::{Session, kind_on_offer};
+use crate::session::{Session, finish, kind_on_offer};
 use crate::typed;
 
 const CONTROL_PORT: u16 = 47592;
@@ -222,6 +222,8 @@ struct Player<'a> {
     from: Envelope,
     is_client: bool,
     check: bool,
+    /// Whether a message has yet to show that the peer can be reached.
+    is_first: bool,
     patience: Patience<'a>,
     outgoing: Buffer,
     incoming: Operation<'a, Received>,
@@ -249,7 +251,12 @@ impl<'a> Player<'a> {
             from: envelope(Peer::ANY),
             is_client: control.is_client,
             check: options.check,
-            patience: Patience::new(control, endpoint.info().endpoint.kind == EndpointType::DGRAM),
+            is_first: endpoint.info().endpoint.kind == EndpointType::RDM,
+            patience: Patience::new(
+                control,
+                endpoint.info().endpoint.kind == EndpointType::DGRAM,
+                room,
+            ),
             outgoing: buffer(),
             incoming: endpoint.recv(envelope(Peer::ANY), buffer()),
             spare: buffer(),
@@ -278,13 +285,16 @@ impl<'a> Player<'a> {
             self.outgoing.iter_mut().zip(pattern(self.sent)).for_each(|(byte, new)| *byte = new);
             self.sent = self.sent.wrapping_add(1);
         }
-        if self.outgoing.len() <= self.endpoint.info().tx.inject_size {
+        // An inject would report no failure.
+        let is_first = std::mem::take(&mut self.is_first);
+        if !is_first && self.outgoing.len() <= self.endpoint.info().tx.inject_size {
             match self.endpoint.inject(self.to, &self.outgoing) {
                 Err(error) if error.errno() == Errno::EAGAIN => {}
                 outcome => return outcome.context("sending"),
             }
         }
-        let send = self.endpoint.send(self.to, std::mem::take(&mut self.outgoing));
+        let to = if is_first { self.to.acknowledged() } else { self.to };
+        let send = self.endpoint.send(to, std::mem::take(&mut self.outgoing));
         self.outgoing = finish(send, &mut self.patience).context("sending")?;
         Ok(())
     }
@@ -316,12 +326,4 @@ impl<'a> Player<'a> {
         farewell.ends_within(Duration::from_secs(1));
         Ok(())
     }
-}
-
-fn finish<R: Outcome>(operation: Operation<'_, R>, patience: &mut Patience<'_>) -> Result<R> {
-    patience.reset();
-    while !operation.is_done() {
-        patience.idle()?;
-    }
-    Ok(operation.wait()?)
 }

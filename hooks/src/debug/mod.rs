@@ -3,6 +3,7 @@
 //! A buffer or a context is watched only while the hook can be sure that it is in use: from the
 //! post to the completion, where no counter may report the end first.
 
+mod addresses;
 mod memory;
 mod watchdog;
 
@@ -15,9 +16,10 @@ use hashbrown::{DefaultHashBuilder, HashMap};
 use weft_api::logging::Level;
 use weft_api::settings::{Definition, Setting};
 use weft_api::{
-    Completion, Descriptor, Error, FabricAttr, Flags, MrMode, Registration, Result, Segment,
+    Completion, Descriptor, Error, FabricAttr, Flags, MrMode, PeerId, Registration, Result, Segment,
 };
 
+use self::addresses::Addresses;
 use self::memory::{Claims, Regions, fingerprint, range};
 use self::watchdog::Watchdog;
 use crate::ledger::Ledger;
@@ -58,6 +60,7 @@ struct Debug {
 struct State {
     open: BTreeSet<Object>,
     posted: Ledger<Watch>,
+    addresses: Addresses,
     claims: Claims,
     regions: Regions,
     mistakes: HashMap<&'static str, usize>,
@@ -109,6 +112,7 @@ impl State {
                     (_, None) => ("wrong descriptor", "has that of no open region"),
                     (_, Some(false)) => ("wrong descriptor", "lies outside its region"),
                 };
+                let summary = self.addresses.describe(*summary);
                 self.complain(mistake, format_args!("{summary}: buffer {:p} {why}", segment.base));
             }
         }
@@ -123,6 +127,7 @@ impl State {
             other.note.exclusive.then_some(other.summary)
         });
         if let Some(holder) = holder.filter(|_| exclusive && summary.context.0 != 0) {
+            let [summary, holder] = [*summary, holder].map(|it| self.addresses.describe(it));
             let details = format_args!("{summary} has the context of {holder}");
             self.complain("context reused in flight", details);
         }
@@ -137,13 +142,13 @@ impl State {
         for wanted in post.output.segments.iter().map(range).filter(|range| !range.is_empty()) {
             match self.claims.claim(wanted.clone(), summary) {
                 Ok(()) => claimed.push(wanted.start),
-                Err(holder) => self.complain(
-                    "overlapping receives",
-                    format_args!(
-                        "{summary} fills {:#x} to {:#x}, as does {holder}",
-                        wanted.start, wanted.end
-                    ),
-                ),
+                Err(holder) => {
+                    let [summary, holder] = [summary, holder].map(|it| self.addresses.describe(it));
+                    let (start, end) = (wanted.start, wanted.end);
+                    let details =
+                        format_args!("{summary} fills {start:#x} to {end:#x}, as does {holder}");
+                    self.complain("overlapping receives", details);
+                }
             }
         }
         claimed
@@ -160,7 +165,7 @@ impl State {
             stall.call,
             waiting.len()
         );
-        list("stall", &title, waiting.iter().map(|pending| pending.summary));
+        list("stall", &title, waiting.iter().map(|it| self.addresses.describe(it.summary)));
     }
 }
 
@@ -184,6 +189,7 @@ impl Observer for Debug {
         let state = &mut *lock(&self.state);
         state.open.remove(&object);
         state.regions.remove(object);
+        state.addresses.forget(object);
         if object.posts() {
             let abandoned = state.posted.abandon(object);
             state.claims.release(abandoned.into_iter().flat_map(|pending| pending.note.claimed));
@@ -193,6 +199,15 @@ impl Observer for Debug {
 
     fn registered(&self, region: Object, descriptor: Descriptor, request: &Registration<'_>) {
         lock(&self.state).regions.add(region, descriptor, request.segments);
+    }
+
+    fn uses_addresses(&self, user: Object, of: Object) {
+        lock(&self.state).addresses.bind(user, of);
+    }
+
+    fn inserted(&self, vector: Object, peer: PeerId, address: &dyn Fn() -> String) {
+        let address = address();
+        lock(&self.state).addresses.insert(vector, peer, address);
     }
 
     fn post(&self, post: &Post<'_>, proceed: &dyn Fn() -> Result<()>) -> Result<()> {
@@ -254,8 +269,10 @@ impl Observer for Debug {
             Some(_) => "written",
             None => "unmapped",
         };
-        let details = format_args!("{}: buffer {:p} was {fate}", ended.summary, segments[0].base);
-        lock(&self.state).complain("send buffer changed before completion", details);
+        let state = &mut *lock(&self.state);
+        let summary = state.addresses.describe(ended.summary);
+        let details = format_args!("{summary}: buffer {:p} was {fate}", segments[0].base);
+        state.complain("send buffer changed before completion", details);
     }
 
     fn finish(&self) {

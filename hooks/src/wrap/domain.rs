@@ -162,7 +162,10 @@ impl AddressVector for Hooked<dyn AddressVector> {
 
     fn insert(&self, address: &[u8], flags: AvFlags) -> Result<PeerId> {
         let text = std::fmt::from_fn(|f| f.write_str(&self.inner.display(address)));
-        self.tag.control("av_insert", format_args!("{text}"), || self.inner.insert(address, flags))
+        let insert = || self.inner.insert(address, flags);
+        let peer = self.tag.control("av_insert", format_args!("{text}"), insert)?;
+        self.tag.observer().inserted(self.tag.object, peer, &|| text.to_string());
+        Ok(peer)
     }
 
     fn insert_service(
@@ -172,7 +175,11 @@ impl AddressVector for Hooked<dyn AddressVector> {
         flags: AvFlags,
     ) -> Result<PeerId> {
         let insert = || self.inner.insert_service(node, service, flags);
-        self.tag.control("av_insertsvc", format_args!("{node:?}, {service:?}"), insert)
+        let peer =
+            self.tag.control("av_insertsvc", format_args!("{node:?}, {service:?}"), insert)?;
+        let text = || self.inner.lookup(peer).map(|it| self.inner.display(&it)).unwrap_or_default();
+        self.tag.observer().inserted(self.tag.object, peer, &text);
+        Ok(peer)
     }
 
     fn remove(&self, peer: PeerId) -> Result<()> {

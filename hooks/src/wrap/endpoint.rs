@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use weft_api::insight::{Census, DataPath};
 use weft_api::{
     Address, Atomic, AtomicClass, AtomicOp, Bind, Buffers, Collective, Context, Endpoint,
     EndpointOption, Flags, Group, Message, MrMode, Operation, PeerId, Resource, Result, Rma,
@@ -125,6 +126,7 @@ impl HookedEndpoint {
     fn adopt_context(&self, class: &'static str, inner: Arc<dyn Endpoint>) -> Arc<dyn Endpoint> {
         let context = Self::new(self.tag().adopt(class, inner), self.mr_mode);
         _ = context.reporting.fallback.set(self.reporting.clone());
+        self.tag().observer().uses_addresses(context.tag().object, self.tag().object);
         Arc::new(context)
     }
 }
@@ -132,6 +134,9 @@ impl HookedEndpoint {
 impl Endpoint for HookedEndpoint {
     fn bind(&self, resource: Resource, flags: Bind) -> Result<()> {
         let (inner, object) = unwrap_resource(resource.clone())?;
+        if matches!(inner, Resource::AddressVector(_)) {
+            self.tag().observer().uses_addresses(self.tag().object, object);
+        }
         let bind = || self.inner().bind(inner, flags);
         self.tag().control("ep_bind", format_args!("{object}, {flags:?}"), bind)?;
         let note = |bits: &AtomicU64| _ = bits.fetch_or(flags.bits(), Ordering::Relaxed);
@@ -184,6 +189,14 @@ impl Endpoint for HookedEndpoint {
 
     fn incoming(&self) -> Vec<(Context, Address, u64)> {
         self.inner().incoming()
+    }
+
+    fn census(&self, envelopes: usize) -> Result<Census> {
+        self.inner().census(envelopes)
+    }
+
+    fn data_paths(&self) -> Result<Vec<DataPath>> {
+        self.inner().data_paths()
     }
 
     fn room(&self) -> Result<(usize, usize)> {

@@ -4,12 +4,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use weft_api::insight::{Load, Verb, Way};
 use weft_api::{Address, EndpointOption, Errno, Placement, Result, Segment};
 use weft_lower::{Exposed, Registrar};
 use weft_reliable::Datagrams;
 use weft_transport::{
-    GRANT_LIMIT, Intent, Intercept, LinkId, Local, Path, Relay, Remote, RemoteMemory, SharedBytes,
-    SharedSets, Sink, Start, Ticket, Transfer, Transport, Written,
+    GRANT_LIMIT, Intent, Intercept, LinkFacts, LinkId, Local, Path, Relay, Remote, RemoteMemory,
+    SharedBytes, SharedSets, Sink, Start, Ticket, Transfer, Transport, Written,
 };
 
 use crate::lanes::{Lanes, Links};
@@ -340,5 +341,17 @@ impl Transport for EfaTransport {
 
     fn accept(&mut self, data: &[u8]) -> Result<LinkId> {
         self.links.accept(data)
+    }
+
+    fn link_facts(&self, _link: LinkId) -> LinkFacts {
+        // The device retransmits, and keeps no count for a peer.
+        LinkFacts { transport: Some("efa"), ..LinkFacts::default() }
+    }
+
+    fn ways(&self, load: Load) -> Vec<Way> {
+        let plane = self.plane.as_ref().filter(|plane| plane.allows(load.verb == Verb::Write));
+        let direct = plane.and_then(|plane| plane.registrar.way(load));
+        let way = direct.unwrap_or(Way::stream("a buffer on each side", 2));
+        vec![Way { transport: Some("efa"), ..way }]
     }
 }

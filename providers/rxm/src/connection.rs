@@ -373,7 +373,7 @@ impl Connection {
         if self.confirmations.needs_query() && self.outgoing.is_empty() {
             self.begin_frame(1, buffers);
         }
-        let frees_probe = self.owed > 0 && self.held() == self.window.into();
+        let frees_probe = self.owed > 0 && self.held() == usize::from(self.window);
         if self.outgoing.is_empty() && (self.owed >= self.window.div_ceil(2) || frees_probe) {
             self.begin_frame(0, buffers);
         }

@@ -549,6 +549,11 @@ impl Link {
         let redial = redial.map(|due| due.max(now + SHORTEST_POLL));
         self.connection.as_ref().map(|_| poll).into_iter().chain(redial).min()
     }
+
+    /// Why the last attempt to connect has failed.
+    pub fn setback(&self) -> Option<&Error> {
+        self.redial.as_ref()?.setback()
+    }
 }
 
 /// What a caller is told by a peer that rejects it although their terms agree.

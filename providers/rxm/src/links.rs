@@ -64,6 +64,10 @@ impl Links {
         self.entries.get_mut(id.0 as usize).map(|entry| &mut entry.link)
     }
 
+    pub fn get(&self, id: LinkId) -> Option<&Link> {
+        self.entries.get(id.0 as usize).map(|entry| &entry.link)
+    }
+
     /// A link that exists, with the buffers that its calls take.
     #[inline]
     pub fn with_buffers(&mut self, id: LinkId) -> (&mut Link, &mut Buffers) {

@@ -4,11 +4,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
+use weft_api::insight::{Load, Verb, Way};
 use weft_api::{Address, Result, stack};
 use weft_lower::Exposed;
+use weft_lower::Registrar;
 use weft_transport::{
-    GRANT_LIMIT, Intent, LinkId, Local, Path, RemoteMemory, SharedBytes, Sink, Start, Ticket,
-    Transfer, Transport, Written,
+    GRANT_LIMIT, Intent, LinkFacts, LinkId, Local, Path, RemoteMemory, SharedBytes, Sink, Start,
+    Ticket, Transfer, Transport, Written,
 };
 
 use crate::buffers::Buffers;
@@ -72,6 +74,16 @@ impl Rxm {
             self.serve(sink, deliver);
             stack::switched(|| self.connector.run_timers(&mut self.links, now));
         }
+    }
+
+    /// Software below copies too, and then gains only on what is long.
+    #[inline]
+    fn is_worth_an_access(&self, registrar: &Registrar, len: usize) -> bool {
+        registrar.is_device() || len > self.eager_limit
+    }
+
+    fn exceeds_frame(&self, len: usize) -> bool {
+        len > self.lower.limits().capacity
     }
 
     /// Makes the descriptor readable, for news that the queue will not announce.
@@ -223,14 +235,30 @@ impl Transport for Rxm {
     fn revoke(&mut self, ticket: Ticket) {
         self.exposed.iter_mut().for_each(|exposed| exposed.revoke(ticket));
     }
+
+    fn link_facts(&self, id: LinkId) -> LinkFacts {
+        LinkFacts {
+            setback: self.links.get(id).and_then(Link::setback).cloned(),
+            ..LinkFacts::default()
+        }
+    }
+
+    fn ways(&self, load: Load) -> Vec<Way> {
+        let registrar = self.lower.registrar();
+        let direct = registrar.filter(|registrar| match load.verb {
+            Verb::Send => self.exceeds_frame(load.len),
+            Verb::Read | Verb::Write => self.is_worth_an_access(registrar, load.len),
+        });
+        let copies_below = !registrar.is_some_and(|it| it.is_device());
+        let stream = Way { copies_below, ..Way::stream("a buffer on each side", 2) };
+        vec![direct.and_then(|registrar| registrar.way(load)).unwrap_or(stream)]
+    }
 }
 
 impl RemoteMemory for Rxm {
     #[inline]
     fn path(&mut self, id: LinkId, intent: Intent) -> Path {
-        // Software below copies too, and then gains only on what is long.
-        let registrar = self.lower.registrar();
-        let registrar = registrar.filter(|it| it.is_device() || intent.len > self.eager_limit);
+        let registrar = self.lower.registrar().filter(|it| self.is_worth_an_access(it, intent.len));
         let is_paused = |link: &mut Link| link.initiator().is_some_and(|it| it.is_paused());
         match registrar {
             Some(registrar) if !self.links.get_mut(id).is_none_or(is_paused) => {
@@ -266,7 +294,7 @@ impl RemoteMemory for Rxm {
         payload: Local<'_>,
         grant: &mut [u8; GRANT_LIMIT],
     ) -> Option<usize> {
-        let exceeds_frame = payload.segment.len > self.lower.limits().capacity;
+        let exceeds_frame = self.exceeds_frame(payload.segment.len);
         // SAFETY: the caller's promise.
         unsafe {
             self.exposed.as_mut().filter(|_| exceeds_frame)?.offer(link, ticket, payload, grant)

@@ -6,11 +6,12 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
+use weft_api::insight::{Load, Verb, Way};
 use weft_api::{Address, Result};
 use weft_connect::{PeerTimeout, Timer};
 use weft_transport::{
-    CellTransport, GRANT_LIMIT, Intent, LinkId, Local, Path, Remote, RemoteMemory, SharedBytes,
-    Sink, Start, Ticket, Transfer, Transport, Written,
+    CellTransport, GRANT_LIMIT, Intent, LinkFacts, LinkId, Local, Path, Remote, RemoteMemory,
+    SharedBytes, Sink, Start, Ticket, Transfer, Transport, Written,
 };
 
 use crate::connect::Connector;
@@ -430,6 +431,23 @@ impl Transport for SharedMemory {
 
     fn revoke(&mut self, ticket: Ticket) {
         self.direct.revoke(ticket);
+    }
+
+    fn link_facts(&self, id: LinkId) -> LinkFacts {
+        let setback = self.connector.setback(id.0 as usize).cloned();
+        LinkFacts { transport: Some("shm"), setback, ..LinkFacts::default() }
+    }
+
+    fn ways(&self, load: Load) -> Vec<Way> {
+        let direct = match load.verb {
+            _ if !load.may_be_direct => None,
+            Verb::Send => self.direct.way(load),
+            Verb::Read | Verb::Write => Accesses::way(load, self.direct.uses_cma()),
+        };
+        let stream = Way::stream("shared memory", 2);
+        let is_certain = direct.as_ref().is_some_and(|way| way.condition.is_none());
+        let ways = direct.into_iter().chain((!is_certain).then_some(stream));
+        ways.map(|way| Way { transport: Some("shm"), ..way }).collect()
     }
 }
 

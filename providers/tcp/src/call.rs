@@ -266,6 +266,10 @@ impl Call {
     pub fn abandon(mut self, poller: &Poller) {
         self.hang_up(poller);
     }
+
+    pub fn setback(&self) -> Option<&Error> {
+        self.redial.setback()
+    }
 }
 
 impl Attempt {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hashbrown::HashMap;
-use weft_api::{Errno, Result};
+use weft_api::{Errno, Error, Result};
 use weft_connect::{Crossings, Shortage, TICK_SPACING, Timer, closed_here};
 use weft_transport::LinkId;
 
@@ -321,5 +321,10 @@ impl Connector {
         let id = links.reserve();
         links.open(id, socket, peer, lineage, Vec::new());
         Ok(id)
+    }
+
+    /// Why the last attempt of a link's call has failed.
+    pub fn setback(&self, link: LinkId) -> Option<&Error> {
+        self.calls.get(&link)?.setback()
     }
 }

@@ -223,6 +223,12 @@ impl Links {
         self.table.get_mut(id.0 as usize)?.as_mut()
     }
 
+    /// The kernel's count for a link's present socket.
+    pub fn retransmissions(&self, id: LinkId) -> Option<u64> {
+        let link = self.table.get(id.0 as usize)?.as_ref()?;
+        Some(link.socket().statistics().tcpi_total_retrans.into())
+    }
+
     pub fn open_ids(&self) -> impl Iterator<Item = LinkId> {
         self.table.iter().filter(|(_, link)| link.is_some()).map(|(index, _)| LinkId(index as u32))
     }

@@ -6,9 +6,10 @@ use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
+use weft_api::insight::{Load, Way};
 use weft_api::{Address, AddressFormat, EndpointOption, Errno, Error, Result, ip};
 use weft_connect::{PeerTimeout, closed_here};
-use weft_transport::{LinkId, SharedBytes, SharedSets, Sink, Transport, Written};
+use weft_transport::{LinkFacts, LinkId, SharedBytes, SharedSets, Sink, Transport, Written};
 
 use crate::alarm::Alarm;
 use crate::call::Identity;
@@ -300,6 +301,23 @@ impl Transport for Tcp {
 
     fn accept(&mut self, data: &[u8]) -> Result<LinkId> {
         self.connector.accept(data, &mut self.links)
+    }
+
+    fn link_facts(&self, id: LinkId) -> LinkFacts {
+        LinkFacts {
+            transport: Some("tcp"),
+            setback: self.connector.setback(id).cloned(),
+            retransmissions: self.links.retransmissions(id),
+            rails: None,
+        }
+    }
+
+    fn ways(&self, load: Load) -> Vec<Way> {
+        let way = match load.len <= crate::output::LONGEST_COPIED {
+            true => Way::stream("a socket, and a buffer on each side", 4),
+            false => Way::stream("a socket", 2),
+        };
+        vec![Way { transport: Some("tcp"), ..way }]
     }
 }
 

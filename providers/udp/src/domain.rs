@@ -18,10 +18,12 @@ impl Fabric for UdpFabric {
     unsafe fn domain(self: Arc<Self>, info: &Info) -> Result<Arc<dyn Domain>> {
         let addressing = Arc::new(ip::ScopedAddressing::new(info));
         // Under manual progress an endpoint has no work for the service thread.
-        Ok(Arc::new(UdpDomain(match info.domain.progress {
+        let core = match info.domain.progress {
             Progress::AUTO => Core::new(|_| UdpEndpoints::default(), info, addressing)?,
             _ => Core::unattended(|_| UdpEndpoints::default(), info, addressing),
-        })))
+        };
+        core.publish(info);
+        Ok(Arc::new(UdpDomain(core)))
     }
 
     fn event_queue(self: Arc<Self>, _attr: &QueueAttr) -> Result<Arc<dyn EventQueue>> {

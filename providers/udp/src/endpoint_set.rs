@@ -5,8 +5,9 @@ use std::mem::{MaybeUninit, take};
 use std::time::Instant;
 
 use rustix::event::{Timespec, epoll};
-use weft_api::Result;
-use weft_domain::{AddressChange, Endpoints, Id, IdMap, Resources, TableId, Upkeep};
+use weft_api::{Addressing, Result};
+use weft_domain::{AddressChange, Cursor, Endpoints, Id, IdMap, Resources, TableId, Upkeep};
+use weft_inspect::{Record, record};
 use weft_runtime::CloseOnFork;
 
 use crate::state::EndpointState;
@@ -116,5 +117,24 @@ impl Endpoints for UdpEndpoints {
         for (_, endpoint) in self.all.iter_mut().filter(|(_, it)| it.table == Some(table)) {
             endpoint.forget_destination(number);
         }
+    }
+
+    fn ids(&self) -> Vec<Id> {
+        self.all.iter().map(|(id, _)| id).collect()
+    }
+
+    fn describe(
+        &self,
+        (_, addressing): (&Resources, &dyn Addressing),
+        (id, _): (Id, Cursor),
+        records: &mut Vec<Record>,
+    ) -> Option<Cursor> {
+        let endpoint = self.all.get(id).filter(|endpoint| endpoint.enabled)?;
+        records.push(Record::Endpoint(record::Endpoint {
+            address: addressing.display(&weft_api::Address::from(endpoint.bound)),
+            posted: endpoint.posted.len(),
+            ..record::Endpoint::default()
+        }));
+        None
     }
 }

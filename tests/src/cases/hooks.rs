@@ -23,6 +23,7 @@ pub fn cases(options: &Options) -> Vec<Case> {
         case!(debug_names_objects_left_open, Rdm),
         case!(debug_says_what_waits_for_whom, Rdm),
         case!(perf_reports_each_size_class, Rdm),
+        case!(perf_adds_up_a_counter_of_the_kernels, Rdm),
         case!(trace_logs_calls_and_completions, Rdm),
         case!(trace_writes_a_timeline, Rdm),
         case!(fault_repeats_itself_from_a_seed, Rdm),
@@ -87,6 +88,7 @@ fn debug_names_a_send_buffer_that_changed(job: &Job) {
     out.write(MIB - 1, &[!out.read(MIB - 1..MIB)[0]]);
     node.all_done([node.any().recv(&back), send]);
     assert_logged(job, "send buffer changed before completion: send of 1048576 bytes to peer 0", 1);
+    assert_logged(job, "to peer 0 at fi_shm://", 1);
 }
 
 fn debug_names_overlapping_receives(job: &Job) {
@@ -174,6 +176,22 @@ fn perf_reports_each_size_class(job: &Job) {
         });
         assert_eq!(counts.collect::<Vec<_>>(), [[128, 2, 228], [256, 1, 129]]);
     }
+}
+
+fn perf_adds_up_a_counter_of_the_kernels(job: &Job) {
+    set_env("FI_PERF_CNTR", " Page_Faults");
+    set_env("FI_OFI_HOOK_PERF_FORMAT", "json");
+    let report =
+        written("FI_OFI_HOOK_PERF_DIR", || send_to_self(&under("perf", job, Caps::TAGGED), MIB));
+    if job.log().contains("FI_PERF_CNTR=page_faults is left out") {
+        job.skip("the kernel gives this process no counters");
+    }
+    let faults = |name: &str| {
+        let rows = report["rows"].as_array().unwrap().iter().filter(|row| row["operation"] == name);
+        rows.map(|row| row["page_faults"].as_u64().unwrap()).sum::<u64>()
+    };
+    // The polls touch the link's memory for the first time.
+    assert!(faults("cq_read") + faults("cq_sread") > 0 && faults("av_insert") < 100, "{report}");
 }
 
 fn trace_logs_calls_and_completions(job: &Job) {

@@ -9,6 +9,7 @@ use weft_api::{
     AddressVector, Addressing, AvAttr, CompletionQueue, Counter, CounterEvents, Errno, Info,
     Progress, QueueAttr, Result, downcast, headroom,
 };
+use weft_inspect::Publication;
 use weft_runtime::service::{self, Layer, Task};
 
 use crate::address_table::Readers;
@@ -17,6 +18,7 @@ use crate::lock::LockRef;
 use crate::progress_policy::ProgressPolicy;
 use crate::progress_task::{self, ProgressTask};
 use crate::roster::{AnyDomain, Member, Roster, Signs};
+use crate::survey::Names;
 use crate::watch_list::Attendance;
 use crate::{
     AddressChange, AddressVectorHandle, CounterHandle, Endpoints, Id, Mark, QueueHandle, Resources,
@@ -35,6 +37,8 @@ pub struct Core<E> {
     attendance: OnceLock<Arc<Attendance>>,
     task: Mutex<ProgressTask>,
     addressing: Arc<dyn Addressing>,
+    names: Names,
+    publication: OnceLock<Option<Publication>>,
     this: Weak<Self>,
 }
 
@@ -48,7 +52,15 @@ impl<E: Endpoints> Core<E> {
         let core = Self::unattended(no_endpoints, info, addressing);
         let task = service::register(core.this.clone())?;
         core.attendance.get_or_init(|| Arc::new(Attendance::new(task)));
+        core.publish(info);
         Ok(core)
+    }
+
+    /// Has `fi_top` list its endpoints, unless those of a layer stand for them.
+    pub fn publish(&self, info: &Info) {
+        if !info.domain.is_lower {
+            self.publication.get_or_init(|| weft_inspect::publish(self.this.clone()));
+        }
     }
 
     /// A domain that only the application's calls drive.
@@ -67,6 +79,11 @@ impl<E: Endpoints> Core<E> {
             attendance: OnceLock::new(),
             task: Mutex::default(),
             addressing,
+            names: Names {
+                provider: info.fabric.prov_name.clone().unwrap_or_default(),
+                domain: info.domain.name.clone().unwrap_or_default(),
+            },
+            publication: OnceLock::new(),
             this: this.clone(),
         })
     }
@@ -107,6 +124,10 @@ impl<E: Endpoints> Core<E> {
 
     pub(crate) fn roster(&self) -> &Roster<E> {
         &self.roster
+    }
+
+    pub(crate) fn names(&self) -> &Names {
+        &self.names
     }
 
     pub(crate) fn no_endpoints(&self, mark: Mark) -> E {

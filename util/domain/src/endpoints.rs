@@ -2,10 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use weft_api::Addressing;
+use weft_inspect::Record;
 use weft_runtime::service::Layer;
 
 use crate::lock::Guard;
-use crate::{AddressChange, Resources, TableId};
+use crate::{AddressChange, Cursor, Id, Resources, TableId};
 
 /// The state of all of a worker's endpoints, and how to drive it.
 ///
@@ -44,6 +46,22 @@ pub trait Endpoints: Send + Sized + 'static {
     /// Whether no output is held, of endpoints that promise no delivery.
     fn drained(&self) -> bool {
         true
+    }
+
+    /// Its endpoints, for [`describe`](Self::describe).
+    fn ids(&self) -> Vec<Id> {
+        Vec::new()
+    }
+
+    /// Describes an endpoint from a cursor on, in well under a millisecond, and says where to go on.
+    /// It may have closed. The first call starts with its [`Record::Endpoint`].
+    fn describe(
+        &self,
+        _with: (&Resources, &dyn Addressing),
+        _from: (Id, Cursor),
+        _records: &mut Vec<Record>,
+    ) -> Option<Cursor> {
+        None
     }
 
     /// An address vector has lost an entry, or [gained one](Resources::entry_of).

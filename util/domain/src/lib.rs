@@ -27,6 +27,7 @@ mod resources;
 mod roster;
 mod segments;
 mod sleep;
+mod survey;
 mod waiters;
 mod watch_list;
 mod worker;
@@ -45,6 +46,7 @@ pub use queue::{Queue, QueueHandle};
 pub use resources::{CounterId, QueueId, Resources, TableId};
 pub use roster::{Mark, Users};
 pub use segments::Segments;
+pub use survey::Cursor;
 pub use worker::Worker;
 
 pub use crate::core::Core;

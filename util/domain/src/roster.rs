@@ -165,6 +165,10 @@ impl<E> Roster<E> {
         entries.remove(&absorbed.serial);
     }
 
+    pub fn serials(&self) -> Vec<u64> {
+        self.entries().keys().copied().collect()
+    }
+
     pub fn get(&self, serial: u64) -> Option<Member<E>> {
         self.entries().get(&serial)?.upgrade()
     }

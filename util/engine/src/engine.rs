@@ -3,7 +3,9 @@
 use std::hint::cold_path;
 use std::time::{Duration, Instant};
 
-use weft_domain::{AddressChange, Endpoints, Intake, Resources, TableId, Upkeep};
+use weft_api::Addressing;
+use weft_domain::{AddressChange, Cursor, Endpoints, Intake, Resources, TableId, Upkeep};
+use weft_inspect::Record;
 use weft_runtime::service::Layer;
 
 use crate::collective::Groups;
@@ -71,6 +73,19 @@ impl Endpoints for Engine {
 
     fn part(&mut self, resources: &mut Resources, layer: Layer, now: Instant) -> Option<Duration> {
         self.set.part_all(resources, layer, now)
+    }
+
+    fn ids(&self) -> Vec<EndpointId> {
+        self.set.ids()
+    }
+
+    fn describe(
+        &self,
+        (resources, _): (&Resources, &dyn Addressing),
+        from: (EndpointId, Cursor),
+        records: &mut Vec<Record>,
+    ) -> Option<Cursor> {
+        self.set.describe(resources, from, records)
     }
 
     fn address_changed(

@@ -5,7 +5,7 @@
 //! collectives, flow control and the handling of failed peers.
 //!
 //! Every accepted operation completes exactly once, and a failure stays with its link. The protocol
-//! reads no clock and is safe code: the application's memory is reached only through `memory` and
+//! decides by no clock, and is safe code: the application's memory is reached only through `memory` and
 //! `device`.
 //!
 //! A module uses only those that are declared after it here. `docs/architecture.md` follows
@@ -41,6 +41,8 @@ mod device;
 mod wire;
 
 mod limits;
+
+mod ages;
 
 pub use device::with_device_memory;
 pub use handles::{by_hand, cell_fabric, fabric, fabric_without_fast_paths, transport_fabric_of};

@@ -36,8 +36,10 @@ impl LowerDomain {
     /// # Safety
     /// Calls on it and on what is opened from it never overlap, as those on a transport do not.
     pub unsafe fn open(fabric: Arc<dyn Fabric>, info: Info) -> Result<Self> {
+        let mut lower = info.clone();
+        lower.domain.is_lower = true;
         // SAFETY: the caller's promise satisfies every threading level.
-        Ok(Self { domain: unsafe { fabric.domain(&info) }?, info })
+        Ok(Self { domain: unsafe { fabric.domain(&lower) }?, info })
     }
 
     /// Opens a domain for all the transports of a network, and for its [`Registrar`]. The offer

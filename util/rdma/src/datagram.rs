@@ -4,14 +4,17 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use weft_api::{
-    Access, Address, AddressVector, AvAttr, Bind, Caps, CompletionQueue, Context, Counter,
-    CounterEvents, Descriptor, Domain, Endpoint, EndpointOption, EndpointType, Errno, Flags, Info,
-    MemoryRegion, Message, PeerId, QueueAttr, Registration, RemoteSegment, Resource, Result, Rma,
-    Segment, Token, WaitObject, headroom,
+    Access, Address, AddressVector, Addressing, AvAttr, Bind, Caps, CompletionQueue, Context,
+    Counter, CounterEvents, Descriptor, Domain, Endpoint, EndpointOption, EndpointType, Errno,
+    Flags, Info, MemoryRegion, Message, PeerId, QueueAttr, Registration, RemoteSegment, Resource,
+    Result, Rma, Segment, Token, WaitObject, headroom,
 };
-use weft_domain::{AddressChange, Core, Endpoints, IdMap, Resources, State, TableId, Upkeep};
+use weft_domain::{
+    AddressChange, Core, Cursor, Endpoints, Id, IdMap, Resources, State, TableId, Upkeep,
+};
 use weft_ibverbs::sys::*;
 use weft_ibverbs::{PairAttr, ProtectionDomain};
+use weft_inspect::Record;
 use weft_runtime::service::Layer;
 
 use crate::loopback::Loopback;
@@ -25,6 +28,7 @@ use crate::{
 #[derive(Default)]
 struct Member {
     pair: Option<PairId>,
+    address: Option<Address>,
     table: Option<TableId>,
     /// By the numbers of the address vector, each found when it is first sent to.
     routes: Vec<Option<Route>>,
@@ -86,6 +90,22 @@ impl Endpoints for Datagrams {
         {
             member.routes.get_mut(number as usize).map(Option::take);
         }
+    }
+
+    fn ids(&self) -> Vec<Id> {
+        self.members.iter().map(|(id, _)| id).collect()
+    }
+
+    fn describe(
+        &self,
+        (_, addressing): (&Resources, &dyn Addressing),
+        (id, _): (Id, Cursor),
+        records: &mut Vec<Record>,
+    ) -> Option<Cursor> {
+        let member = self.members.get(id)?;
+        let address = addressing.display(member.address.as_ref()?);
+        records.push(Record::Endpoint(self.queues.describe(member.pair?, address)));
+        None
     }
 }
 
@@ -275,7 +295,8 @@ impl Endpoint for DatagramEndpoint {
             self.address.get_or_init(|| address);
             Ok(pair)
         })?;
-        self.base.worker().lock().endpoints.members[self.base.label()].pair = Some(pair);
+        let member = &mut self.base.worker().lock().endpoints.members[self.base.label()];
+        (member.pair, member.address) = (Some(pair), self.address.get().cloned());
         Ok(())
     }
 

@@ -68,7 +68,7 @@ fn active_ports(device: &Device) -> Result<Vec<Port>> {
         limits,
         paging,
         attr,
-        gids: gids.iter().filter(|entry| entry.port_num == number.into()).copied().collect(),
+        gids: gids.iter().filter(|entry| entry.port_num == u32::from(number)).copied().collect(),
         // iWARP has no partitions.
         partition: context.partition_key(number).unwrap_or(u16::MAX),
         takes_dmabufs,

@@ -1,7 +1,7 @@
 //! Memory registration, through the cache wherever that gives peers no more access.
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use rustix::thread::{MembarrierCommand, membarrier};
 use weft_api::{
@@ -10,6 +10,7 @@ use weft_api::{
 };
 use weft_ibverbs::sys::*;
 use weft_ibverbs::{PairAttr, ProtectionDomain, QueuePair, Region};
+use weft_inspect::{Publication, Record, Source, Survey, record};
 use weft_memory::{Cache, Origin, Request};
 
 use crate::Port;
@@ -76,6 +77,31 @@ pub struct Registrar {
     port: Port,
     windows: OnceLock<Option<Arc<Windows>>>,
     loopback: Loopback,
+    _view: (Arc<CacheView>, Option<Publication>),
+}
+
+/// What `fi_top` is told of a registrar.
+struct CacheView {
+    device: String,
+    cache: Weak<Cache<Handle>>,
+}
+
+impl Source for CacheView {
+    fn survey(self: Arc<Self>) -> Survey {
+        let record = self.cache.upgrade().map(|cache| {
+            let it = cache.statistics();
+            Record::Cache(record::Cache {
+                device: self.device.clone(),
+                entries: it.entries,
+                bytes: it.bytes,
+                hits: it.hits,
+                misses: it.misses + it.uncached,
+                invalidations: it.invalidations,
+                evictions: it.evictions,
+            })
+        });
+        Box::new(std::iter::once(Vec::from_iter(record)))
+    }
 }
 
 /// The cache holds these, so that a hit allocates nothing.
@@ -107,7 +133,18 @@ impl Registrar {
     /// A registrar with an empty cache.
     pub fn new(domain: Arc<ProtectionDomain>, port: &Port, policy: Policy) -> Self {
         let (cache, windows, loopback) = (Cache::new(), OnceLock::new(), Loopback::default());
-        Self { domain, policy, cache, port: port.clone(), windows, loopback }
+        let view =
+            Arc::new(CacheView { device: port.device.name.clone(), cache: Arc::downgrade(&cache) });
+        let publication = weft_inspect::publish(Arc::<CacheView>::downgrade(&view));
+        Self {
+            domain,
+            policy,
+            cache,
+            port: port.clone(),
+            windows,
+            loopback,
+            _view: (view, publication),
+        }
     }
 
     /// Carries out [`weft_api::Domain::read_own`] for a domain of connections.

@@ -3,9 +3,10 @@
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
+use weft_api::insight::{Load, Way};
 use weft_api::{Address, Error, Result};
 use weft_lower::Filled;
-use weft_transport::{LinkId, SharedBytes, Sink, Transport, Written};
+use weft_transport::{LinkFacts, LinkId, SharedBytes, Sink, Transport, Written};
 
 use crate::protocol::{Config, Counts, Io, MILLISECOND, Nanos, Outlet, Protocol, Receipt, Route};
 
@@ -250,6 +251,14 @@ impl<D: Datagrams> Transport for ReliableTransport<D> {
 
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.below.descriptor()
+    }
+
+    fn link_facts(&self, link: LinkId) -> LinkFacts {
+        LinkFacts { retransmissions: self.protocol.retransmissions(link), ..LinkFacts::default() }
+    }
+
+    fn ways(&self, _load: Load) -> Vec<Way> {
+        vec![Way { copies_below: true, ..Way::stream("a window of datagrams", 2) }]
     }
 }
 

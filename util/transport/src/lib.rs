@@ -29,4 +29,6 @@ pub use network::{Network, TransportFabric};
 pub use relay::{Intercept, Relay};
 pub use shared::{SharedBytes, SharedLanding};
 pub use sink::Sink;
-pub use transport::{GRANT_LIMIT, LinkId, SharedSets, Ticket, Transport, WIRE_VERSION, Written};
+pub use transport::{
+    GRANT_LIMIT, LinkFacts, LinkId, SharedSets, Ticket, Transport, WIRE_VERSION, Written,
+};

@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use weft_api::{Address, EndpointOption, Errno, Placement, Result, Segment};
+use weft_api::insight::{Load, Way};
+use weft_api::{Address, EndpointOption, Errno, Error, Placement, Result, Segment};
 
 use crate::{RemoteMemory, SharedBytes, Sink};
 
@@ -38,6 +39,20 @@ pub struct Written {
 /// from earlier transfers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(pub u32);
+
+/// What a transport adds to the engine's description of a link.
+#[doc(hidden)]
+#[derive(Default)]
+pub struct LinkFacts {
+    /// Its name, where the provider has several.
+    pub transport: Option<&'static str>,
+    /// Why the last attempt to connect has failed.
+    pub setback: Option<Error>,
+    /// Packets that were sent again.
+    pub retransmissions: Option<u64>,
+    /// The rails on which it is up, and how many there are.
+    pub rails: Option<(usize, usize)>,
+}
 
 /// Two epoll sets that a worker's connected endpoints share, so that each costs only its socket.
 #[doc(hidden)]
@@ -223,6 +238,18 @@ pub trait Transport: Any + Send {
     /// Sets an option that the engine does not know.
     fn set_option(&mut self, _option: EndpointOption, _value: usize) -> Result<()> {
         Err(Errno::ENOPROTOOPT.into())
+    }
+
+    /// Describes a link, which may have ended.
+    #[doc(hidden)]
+    fn link_facts(&self, _link: LinkId) -> LinkFacts {
+        LinkFacts::default()
+    }
+
+    /// How it would move a load, in the order of its preference.
+    #[doc(hidden)]
+    fn ways(&self, _load: Load) -> Vec<Way> {
+        vec![Way { through: "the provider's stream", ..Way::default() }]
     }
 
     // Connections need a listener, which only Weft's own providers can make.

@@ -141,6 +141,10 @@ impl Call {
         }
         self.redial.attempt_failed(&self.callee, error, now)
     }
+
+    pub fn setback(&self) -> Option<&Error> {
+        self.redial.setback()
+    }
 }
 
 impl Attempt {

@@ -14,7 +14,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use weft_api::Result;
+use weft_api::{Error, Result};
 use weft_connect::{
     Crossings, Provider, SHORTAGE_PAUSE, Shortage, TICK_SPACING, Timer, closed_here, is_shortage,
 };
@@ -274,5 +274,10 @@ impl Connector {
     fn defer(&mut self, caller: Accepted, until: Instant) {
         self.deferred.push(caller);
         self.timer.expire_by(until);
+    }
+
+    /// Why the last attempt of a link's call has failed.
+    pub fn setback(&self, link: usize) -> Option<&Error> {
+        self.calls.get(&link)?.setback()
     }
 }

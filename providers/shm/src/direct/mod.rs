@@ -8,6 +8,7 @@ mod validity;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use weft_api::insight::{Load, Way};
 use weft_api::{Errno, Placement, Segment};
 use weft_transport::{GRANT_LIMIT, LinkId, Sink, Ticket};
 use zerocopy::IntoBytes;
@@ -58,6 +59,19 @@ impl DirectTransfers {
         }
         let made = self.exposures.as_mut()?.expose(ticket, payload)?;
         made.write_to_prefix(grant).ok().map(|()| size_of_val(&made))
+    }
+
+    pub fn uses_cma(&self) -> bool {
+        self.uses_cma
+    }
+
+    /// What [`expose`](Self::expose) and [`fetch`](Self::fetch) make of a payload.
+    pub fn way(&self, load: Load) -> Option<Way> {
+        if load.is_on_device {
+            return Some(Way::direct("the device, by IPC", 0));
+        }
+        let condition = Some("the sender is not polling, or this is timed as faster");
+        self.uses_cma.then(|| Way { condition, ..Way::direct("process_vm_readv", 1) })
     }
 
     pub fn revoke(&mut self, ticket: Ticket) {

@@ -10,6 +10,7 @@
 use std::collections::VecDeque;
 
 use hashbrown::HashMap;
+use weft_api::insight::{Load, Verb, Way};
 use weft_api::{Errno, Result};
 use weft_transport::{Intent, LinkId, Path, Remote, Sink, Start, Ticket, Transfer};
 
@@ -85,6 +86,20 @@ impl Accesses {
                 Path::Stream
             }
         }
+    }
+
+    /// What [`path`](Self::path) makes of an access, if it may be direct.
+    pub fn way(load: Load, uses_cma: bool) -> Option<Way> {
+        if load.is_on_device {
+            return super::device::is_worth_mapping(load.len)
+                .then(|| Way::direct("the device, by IPC", 0));
+        }
+        let condition = Some(match load.len >= LONG {
+            true => "the target is not polling, or this is timed as faster",
+            false => "the target is not polling",
+        });
+        let call = if load.verb == Verb::Read { "process_vm_readv" } else { "process_vm_writev" };
+        uses_cma.then(|| Way { condition, ..Way::direct(call, 1) })
     }
 
     /// # Safety

@@ -21,6 +21,10 @@ const SHORT: usize = 4096;
 const DECLINES: u32 = 4;
 const RETRY_EVERY: u32 = 64;
 
+pub fn is_worth_mapping(len: usize) -> bool {
+    len > SHORT
+}
+
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct DeviceGrant {
@@ -119,7 +123,8 @@ impl DeviceRegions {
         key: u64,
         len: usize,
     ) -> bool {
-        if len <= SHORT || !table.find(key).is_some_and(|(_, entry)| entry.is_on_device()) {
+        if !is_worth_mapping(len) || !table.find(key).is_some_and(|(_, entry)| entry.is_on_device())
+        {
             return false;
         }
         let tries = self.declined < DECLINES || self.declined.is_multiple_of(RETRY_EVERY);

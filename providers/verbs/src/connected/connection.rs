@@ -5,10 +5,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weft_api::{Errno, Error, Event, EventFailure, Result, Token};
-use weft_domain::{Endpoints, Events, Id, IdMap, Resources, Upkeep};
+use weft_api::{Addressing, Errno, Error, Event, EventFailure, Result, Token};
+use weft_domain::{Cursor, Endpoints, Events, Id, IdMap, Resources, Upkeep};
 use weft_ibverbs::cm::{self, Terms};
 use weft_ibverbs::sys::*;
+use weft_inspect::{Record, record};
 use weft_rdma::{Notice, PairId, Port, QueueOwner, Queues};
 use weft_runtime::service::Layer;
 
@@ -363,6 +364,35 @@ impl Endpoints for Connections {
         self.queues.fetch_events();
         self.upkeep(resources, now);
         self.queues.part(resources, now)
+    }
+
+    fn ids(&self) -> Vec<Id> {
+        self.all.iter().map(|(id, _)| id).collect()
+    }
+
+    fn describe(
+        &self,
+        (_, addressing): (&Resources, &dyn Addressing),
+        (id, _): (Id, Cursor),
+        records: &mut Vec<Record>,
+    ) -> Option<Cursor> {
+        let connection = self.all.get(id)?;
+        let display = |socket: Option<SocketAddr>| {
+            socket.map(|it| addressing.display(&weft_api::Address::from(it))).unwrap_or_default()
+        };
+        let endpoint = self.queues.describe(connection.pair?, display(connection.local));
+        let operations = endpoint.transmits;
+        records.push(Record::Endpoint(record::Endpoint { transmits: 0, ..endpoint }));
+        let (state, setback) = match &connection.stage {
+            Stage::Idle => return None,
+            Stage::Connected => (record::LinkState::Open, None),
+            Stage::Ended(cause) => (record::LinkState::Closing, Some(cause.to_string())),
+            _ => (record::LinkState::Connecting, None),
+        };
+        let peer = record::Peer { address: display(connection.peer), incarnation: None };
+        let link = record::Link { peer, state, setback, operations, ..record::Link::default() };
+        records.push(Record::Link(link));
+        None
     }
 }
 

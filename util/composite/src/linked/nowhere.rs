@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
 use rustix::event::{EventfdFlags, eventfd};
+use weft_api::insight::{Load, Way};
 use weft_api::{Address, Errno, Result};
 use weft_transport::{LinkId, Sink, Transport, Written};
 
@@ -57,5 +58,9 @@ impl Transport for Nowhere {
 
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+
+    fn ways(&self, _load: Load) -> Vec<Way> {
+        Vec::new()
     }
 }

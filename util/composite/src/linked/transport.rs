@@ -3,10 +3,11 @@
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
+use weft_api::insight::{Load, Way};
 use weft_api::{Address, EndpointOption, Errno, Placement, Result, Segment, ip};
 use weft_transport::{
-    GRANT_LIMIT, Intent, Intercept, LinkId, Local, Path, Relay, Remote, RemoteMemory, SharedBytes,
-    SharedSets, Sink, Start, Ticket, Transfer, Transport, Written,
+    GRANT_LIMIT, Intent, Intercept, LinkFacts, LinkId, Local, Path, Relay, Remote, RemoteMemory,
+    SharedBytes, SharedSets, Sink, Start, Ticket, Transfer, Transport, Written,
 };
 
 use super::local::LocalNames;
@@ -261,6 +262,15 @@ impl Transport for Linked {
 
     fn accept(&mut self, _data: &[u8]) -> Result<LinkId> {
         Err(Errno::ENOSYS.because("this provider has no connected endpoints"))
+    }
+
+    fn link_facts(&self, link: LinkId) -> LinkFacts {
+        let (side, link) = split(link);
+        self.sides[side].link_facts(link)
+    }
+
+    fn ways(&self, load: Load) -> Vec<Way> {
+        self.sides.iter().flat_map(|side| side.ways(load)).collect()
     }
 }
 

@@ -109,6 +109,10 @@ impl Subflows {
         self.all.iter().any(|it| it.name == name && it.is_established())
     }
 
+    pub fn places(&self) -> impl Iterator<Item = Place> {
+        self.all.iter().map(|subflow| subflow.place)
+    }
+
     pub fn reach(&self) -> Reach {
         let up: RailMask = self.usable.iter().map(|&index| self.all[index].rail()).collect();
         let is_called = |rail: usize| {

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::rand::{GetRandomFlags, getrandom};
+use weft_api::insight::{Load, Way};
 use weft_api::{Address, Addressing, EndpointOption, Errno, Placement, Result, Segment};
 use weft_connect::closed_here;
 use weft_transport::{
-    GRANT_LIMIT, Intent, LinkId, Local, Path, RemoteMemory, SharedBytes, SharedSets, Sink, Start,
-    Ticket, Transfer, Transport, Written,
+    GRANT_LIMIT, Intent, LinkFacts, LinkId, Local, Path, RemoteMemory, SharedBytes, SharedSets,
+    Sink, Start, Ticket, Transfer, Transport, Written,
 };
 
 use super::link::StripedLink;
@@ -263,6 +264,35 @@ impl Transport for Rails {
 
     fn accept(&mut self, _data: &[u8]) -> Result<LinkId> {
         Err(Errno::ENOSYS.because("ofi_mrail has no connected endpoints"))
+    }
+
+    fn link_facts(&self, link: LinkId) -> LinkFacts {
+        let Some(subflows) = self.links.subflows(link) else { return LinkFacts::default() };
+        let each =
+            subflows.places().map(|(rail, link)| self.rails.transports[rail].link_facts(link));
+        let joined = each.reduce(|all, next| LinkFacts {
+            retransmissions: all
+                .retransmissions
+                .into_iter()
+                .chain(next.retransmissions)
+                .reduce(|a, b| a + b),
+            setback: all.setback.or(next.setback),
+            ..all
+        });
+        let rails = Some((subflows.usable_count(), self.rails.transports.len()));
+        LinkFacts { rails, ..joined.unwrap_or_default() }
+    }
+
+    fn ways(&self, load: Load) -> Vec<Way> {
+        let may_be_direct = load.may_be_direct && self.has_plane;
+        // The stream keeps a copy, to send again on another rail.
+        let kept =
+            |way: Way| Way { copies: way.copies.map(|it| it + u8::from(!way.is_direct)), ..way };
+        self.rails.transports[0]
+            .ways(Load { may_be_direct, ..load })
+            .into_iter()
+            .map(kept)
+            .collect()
     }
 }
 

@@ -174,6 +174,11 @@ impl ProgressPolicy {
         now - self.last_polled >= ABSENCE
     }
 
+    /// For how long the application has made no call, at least.
+    pub fn idle_time(&self, activity: &Activity, now: Instant) -> Duration {
+        if activity.called { Duration::ZERO } else { now - self.last_call.max(self.last_polled) }
+    }
+
     /// When that will be, if the application was polling at the last observation.
     pub fn present_until(&self) -> Option<Instant> {
         self.has_new_polls.then(|| self.last_polled + ABSENCE)

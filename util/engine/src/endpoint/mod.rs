@@ -9,6 +9,7 @@ mod admission;
 mod arrivals;
 mod awaited_memory;
 pub mod contexts;
+mod description;
 mod descriptors;
 mod dismissals;
 mod inbound;
@@ -86,7 +87,12 @@ impl Endpoint {
 
     fn enable(&mut self) {
         self.state.has_plane = self.transport.get_mut().remote_memory().is_some();
-        self.state.eager_limit = self.transport().eager_limit().clamp(INJECT, BYTE_WINDOW / 2);
+        self.state.eager_limit = self.eager_limit();
+    }
+
+    /// The longest eager message, also before it is enabled.
+    pub fn eager_limit(&self) -> usize {
+        self.transport().eager_limit().clamp(INJECT, BYTE_WINDOW / 2)
     }
 }
 
@@ -125,7 +131,7 @@ pub struct EndpointState {
 }
 
 impl EndpointState {
-    /// `incarnation` is random, and tells the endpoint from earlier ones at its address.
+    /// `incarnation` tells the endpoint from earlier ones at its address.
     fn new(
         id: EndpointId,
         rx: RxBindings,

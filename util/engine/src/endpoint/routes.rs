@@ -185,6 +185,7 @@ impl Routes {
             None => (address.into(), Peer::head(source)),
         };
         self.add(links, id, address, identity)?;
+        links.note_accepted();
         self.unnamed.extend((links[id].source() == NO_SOURCE).then_some(id));
         Ok(())
     }

@@ -5,11 +5,13 @@ use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
 use weft_api::{PeerId, Result};
-use weft_domain::{AddressChange, IdMap, Intake, Resources, TableId, Upkeep};
+use weft_domain::{AddressChange, Cursor, IdMap, Intake, Resources, TableId, Upkeep};
+use weft_inspect::Record;
 use weft_runtime::service::Layer;
 use weft_transport::Transport;
 
 use super::absence::{self, AbsentSink};
+use super::description::{Chronicler, Description};
 use super::descriptors;
 use super::parking::Parking;
 use super::{
@@ -31,13 +33,14 @@ pub struct EndpointSet {
     /// The enabled ones that are not parked.
     polled: Vec<EndpointId>,
     parking: Parking,
+    chronicler: Chronicler,
     pub worker: WorkerState,
 }
 
 impl EndpointSet {
     pub fn new(worker: WorkerState) -> Self {
-        let (endpoints, polled, parking) = Default::default();
-        Self { endpoints, polled, parking, worker }
+        let (endpoints, polled, parking, chronicler) = Default::default();
+        Self { endpoints, polled, parking, chronicler, worker }
     }
 
     /// Takes over the endpoints of another worker.
@@ -51,7 +54,7 @@ impl EndpointSet {
         self.worker.regions.absorb(other.worker.regions);
     }
 
-    /// Adds an endpoint. `incarnation` is random, and tells it from earlier ones at its address.
+    /// Adds an endpoint. `incarnation` tells it from earlier ones at its address.
     pub fn open(
         &mut self,
         (id, transport): (EndpointId, Polled),
@@ -247,7 +250,24 @@ impl EndpointSet {
             let mut endpoint = EndpointMut { state, worker: &mut self.worker, resources };
             all.merge(super::upkeep(&mut endpoint, transport, now));
         }
+        self.chronicler.advance(&mut self.endpoints, &mut self.worker, now);
         all
+    }
+
+    pub fn ids(&self) -> Vec<EndpointId> {
+        self.endpoints.iter().map(|(id, _)| id).collect()
+    }
+
+    /// As [`Endpoints::describe`](weft_domain::Endpoints::describe).
+    pub fn describe(
+        &self,
+        resources: &Resources,
+        (id, cursor): (EndpointId, Cursor),
+        records: &mut Vec<Record>,
+    ) -> Option<Cursor> {
+        let endpoint = self.endpoints.get(id).filter(|endpoint| endpoint.state.is_enabled())?;
+        let (worker, now) = (&self.worker, Instant::now());
+        Description { endpoint, worker, resources, now }.write(cursor, records)
     }
 
     /// Serves peers for an absent application, spools their messages, and prepares to sleep.

@@ -46,6 +46,7 @@ pub fn access(
         Path::ByKey if link.sender.may_skip_the_queue() => {
             let is_done =
                 finish_at_once((transport, id), (local, writes), Remote::Key { key, address });
+            link.sender.moved_directly += if is_done { len as u64 } else { 0 };
             return is_done.then(|| report().succeed(resources, len)).is_some();
         }
         _ => return false,

@@ -21,6 +21,7 @@ pub fn accept(setup: &Setup, data: &[u8]) -> Result<()> {
     let _requests = events.as_ref().map(|events| events.hold_requests());
     open_link(setup, peer, data, |transport, data| transport.accept(data))?;
     let State { endpoints: engine, resources, .. } = &mut *setup.worker().lock();
+    engine.set[setup.endpoint()?].state.links.note_accepted();
     engine.set.poll(resources, setup.endpoint()?);
     Ok(())
 }

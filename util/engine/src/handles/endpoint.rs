@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use weft_api::insight::{Census, DataPath};
 use weft_api::{
     Address, Atomic, Bind, Collective, Context, Endpoint, EndpointOption, EndpointType, Errno,
     Flags, Group, Message, PeerId, Resource, Result, Rma, RxAttr, Token, TxAttr,
@@ -118,6 +119,14 @@ impl Endpoint for EndpointHandle {
         self.setup
             .with_endpoint(|it| it.state.deliveries().map(describe).collect())
             .unwrap_or_default()
+    }
+
+    fn census(&self, envelopes: usize) -> Result<Census> {
+        super::insight::census(&self.setup, envelopes)
+    }
+
+    fn data_paths(&self) -> Result<Vec<DataPath>> {
+        super::insight::data_paths(&self.setup)
     }
 
     fn room(&self) -> Result<(usize, usize)> {

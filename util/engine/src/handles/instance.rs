@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use rustix::rand::{GetRandomFlags, getrandom};
 use weft_api::{EndpointType, Info, Protocol, Result, headroom, settings};
 use weft_connect::{POLLING_STEP, Stopwatch, polling_pause};
 use weft_domain::{AddressVectorHandle, State, TableId};
+use weft_inspect::Incarnation;
 use weft_runtime::service::Layer;
 use weft_transport::Lease;
 
@@ -31,8 +31,6 @@ impl Instance {
     /// Opens one in a worker of its own. A later member of a scalable endpoint has its `head`.
     pub fn open(domain: &DomainHandle, info: &Info, head: Option<EndpointId>) -> Result<Self> {
         headroom::charge(headroom::LARGE_OBJECT)?;
-        let mut incarnation = [0; 8];
-        getrandom(&mut incarnation, GetRandomFlags::empty())?;
         let transport = Polled::new(domain.network.open(info)?, domain.paths.poller);
         let connected = info.endpoint.kind == EndpointType::MSG;
         let peer_to_peer = domain.devices.is_some() && weft_hmem::peer_to_peer_allowed();
@@ -51,12 +49,7 @@ impl Instance {
                 let rx = set.worker.rx_contexts.insert(resources.new_id(), RxContext::default());
                 let (id, own) = (resources.new_id(), RxBinding::own(rx, Reporter::default()));
                 let rx = RxBindings::new(head.unwrap_or(id), own, info.caps, connected);
-                set.open(
-                    (id, transport),
-                    rx,
-                    (layer, orders, budget),
-                    u64::from_ne_bytes(incarnation),
-                );
+                set.open((id, transport), rx, (layer, orders, budget), Incarnation::next().0.0);
                 set[id].state.peer_timeout = info.endpoint.peer_timeout();
                 set[id].state.rendezvous.transfers.allow_peer_to_peer(peer_to_peer);
                 id

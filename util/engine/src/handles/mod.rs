@@ -8,6 +8,7 @@ mod deferred;
 mod domain;
 mod endpoint;
 mod family;
+mod insight;
 mod instance;
 mod latest;
 mod options;

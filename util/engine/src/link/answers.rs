@@ -40,6 +40,11 @@ impl Answers {
         self.awaited.len() + self.deferred.len()
     }
 
+    /// How many have ended, if any is left.
+    pub(super) fn front(&self) -> Option<u64> {
+        (self.count() > 0).then(|| self.added - self.count() as u64)
+    }
+
     /// Whether the peer may have yet to carry out an access.
     #[inline(always)]
     pub fn awaits_access(&self) -> bool {

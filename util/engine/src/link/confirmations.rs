@@ -44,6 +44,11 @@ impl Confirmations {
         self.written += len as u64;
     }
 
+    /// Where the oldest send that waits ends.
+    pub(super) fn front(&self) -> Option<u64> {
+        self.sends.front().map(|send| send.end)
+    }
+
     pub fn written(&self) -> u64 {
         self.written
     }

@@ -40,6 +40,7 @@ pub use sender::{CreditStatus, Needs, Sender};
 pub use table::Links;
 pub use turns::SendTurns;
 
+use crate::ages::{Fronts, Standstill};
 use crate::wire::Violation;
 
 /// A peer's canonical address, shared by whatever came from it.
@@ -124,6 +125,7 @@ pub struct Link {
     pub receiver: Receiver,
     /// [`Links::replies`] adds to them, and sees to it that they leave.
     replies: Replies,
+    pub standstill: Standstill,
 }
 
 /// Why [`Link::write`] has stopped.
@@ -212,6 +214,18 @@ impl Link {
 
     pub fn has_opened(&self) -> bool {
         self.has_opened
+    }
+
+    /// Why we have given it up.
+    pub fn cause(&self) -> Option<&Error> {
+        self.cause.as_ref()
+    }
+
+    /// What is oldest in each of its queues, but for announcements.
+    pub fn fronts(&self) -> Fronts {
+        let [unwritten, answer, confirmation, direct] = self.sender.fronts();
+        let payload = (self.receiver.incoming() > 0).then(|| self.receiver.whole_messages());
+        [unwritten, answer, confirmation, direct, payload]
     }
 
     /// Whether the application has given its peer up.

@@ -152,8 +152,12 @@ impl Receiver {
 
     /// How many messages have arrived, without those whose receives still wait for the stream.
     pub fn whole_messages(&self) -> u64 {
-        let is_filling = matches!(self.position, Position::InPayload(_, true));
-        self.credits.messages_arrived() - (self.long_receives + usize::from(is_filling)) as u64
+        self.credits.messages_arrived() - self.incoming() as u64
+    }
+
+    /// How many receives wait for a payload on the stream.
+    pub fn incoming(&self) -> usize {
+        self.long_receives + usize::from(matches!(self.position, Position::InPayload(_, true)))
     }
 
     pub fn long_receives(&self) -> usize {

@@ -221,6 +221,17 @@ impl Request {
         &mut self.awaited.report
     }
 
+    /// The length of its operation.
+    pub fn reported_len(&self) -> usize {
+        self.awaited.len
+    }
+
+    /// The envelope of the message that it announces.
+    pub fn announced(&self) -> Option<Envelope> {
+        let Ok(Frame::ReadyToSend { envelope, .. }) = self.head.decode() else { return None };
+        Some(envelope)
+    }
+
     pub fn is_unsent_inject(&self) -> bool {
         self.unsent_inject
     }

@@ -33,6 +33,8 @@ use crate::wire::{Head, Violation};
 pub struct Sender {
     /// How many direct writes have succeeded that took their immediate data along.
     pub carried_writes: u64,
+    /// The bytes of its operations that went beside the stream.
+    pub moved_directly: u64,
     credits: Credits,
     /// Whether the peer withholds byte credits.
     peer_is_full: bool,
@@ -135,6 +137,7 @@ impl Sender {
             held_since: None,
             has_warned: false,
             carried_writes: 0,
+            moved_directly: 0,
             is_parting: false,
             orders,
             probing: Probing::default(),
@@ -176,6 +179,20 @@ impl Sender {
             + self.announcements.outstanding()
             + self.confirmations.sends()
             + self.turns.held()
+    }
+
+    /// The numbers of its oldest requests: unwritten, unanswered, unconfirmed and direct.
+    pub(super) fn fronts(&self) -> [Option<u64>; 4] {
+        let begun = self.writing.iter().chain(&self.long_write);
+        let waiting = [&self.cleared, &self.resumed, &self.queued].map(VecDeque::front);
+        let unwritten = begun.chain(waiting.into_iter().flatten()).map(|it| it.number()).min();
+        let direct = (!self.direct.is_empty()).then(|| self.direct.ended());
+        [unwritten, self.answers.front(), self.confirmations.front(), direct]
+    }
+
+    /// What it may still send, and whether the peer withholds byte credits.
+    pub fn credits(&self) -> (Credits, bool) {
+        (self.credits, self.peer_is_full)
     }
 
     /// How many messages have been posted, and not cancelled.

@@ -3,6 +3,7 @@
 use std::ops::{Index, IndexMut};
 
 use hashbrown::HashSet;
+use weft_api::insight::Census;
 use weft_api::{Context, Errno, Error, Flags, Result};
 use weft_domain::Resources;
 use weft_transport::LinkId;
@@ -12,6 +13,7 @@ use super::{
     Awaited, Credits, Kind, Link, Orders, Outlet, PeerAddress, Phase, Receiver, Replies, Request,
     Sender, Serial, Shortfall,
 };
+use crate::ages::Standstill;
 use crate::completion::Report;
 use crate::memory::Pool;
 use crate::wire::{Frame, Remote};
@@ -21,6 +23,9 @@ pub struct Links {
     slots: Vec<Option<Box<Link>>>,
     count: usize,
     opened: u64,
+    /// How many of those the peers called for, and how many ended before they were answered.
+    accepted: u64,
+    refused: u64,
     /// The links that are busy or closing.
     pending: Vec<LinkId>,
     /// With those, the links that may have requests which have not begun.
@@ -45,6 +50,8 @@ impl Links {
             slots,
             count,
             opened,
+            accepted: 0,
+            refused: 0,
             pending,
             connecting,
             has_yielded,
@@ -94,6 +101,7 @@ impl Links {
             sender: Sender::new(first, self.orders),
             receiver: Receiver::new(first),
             replies: Replies::default(),
+            standstill: Standstill::default(),
         }));
         Ok(())
     }
@@ -173,6 +181,7 @@ impl Links {
         let link = self.slots[id.0 as usize].take().expect("a link is removed once");
         assert!(link.phase == Phase::Closed && link.sender.requests() == 0);
         self.count -= 1;
+        self.refused += u64::from(!link.has_opened);
         self.connecting.remove(&id);
         link
     }
@@ -193,6 +202,30 @@ impl Links {
 
     pub fn ids(&self) -> impl Iterator<Item = LinkId> {
         (0..).zip(&self.slots).filter(|(_, link)| link.is_some()).map(|(index, _)| LinkId(index))
+    }
+
+    /// Up to so many numbers from `start` that links may have, and where the next begin, if any do.
+    pub fn range(
+        &self,
+        start: usize,
+        len: usize,
+    ) -> (impl Iterator<Item = LinkId> + use<>, Option<usize>) {
+        let end = self.slots.len().min(start + len);
+        let next = (end < self.slots.len()).then_some(end);
+        ((start..end).map(|at| LinkId(at as u32)), next)
+    }
+
+    /// The newest link is one that a peer has called for.
+    pub fn note_accepted(&mut self) {
+        self.accepted += 1;
+    }
+
+    /// Adds its counts to those of an endpoint's other members.
+    pub fn count_into(&self, census: &mut Census) {
+        census.open += (self.count - self.connecting.len()) as u64;
+        census.requested += self.opened - self.accepted;
+        census.accepted += self.accepted;
+        census.refused += self.refused;
     }
 
     /// The most requests that any one link has.
@@ -246,6 +279,8 @@ impl Links {
     pub fn take_ended(&mut self, id: LinkId) -> Option<(Box<Request>, Option<Shortfall>)> {
         let link = &mut self[id];
         let ended = link.sender.direct.take_ended()?;
+        link.sender.moved_directly +=
+            if ended.1.is_none() { ended.0.reported_len() as u64 } else { 0 };
         if link.phase == Phase::Direct && link.sender.direct.is_empty() {
             link.phase = Phase::Idle;
         }

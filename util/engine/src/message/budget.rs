@@ -58,6 +58,11 @@ impl UnexpectedBudget {
         self.limit.messages
     }
 
+    /// What senders wait beyond.
+    pub fn allowed(&self) -> Credits {
+        self.budget
+    }
+
     pub fn held_bytes(&self) -> usize {
         self.held.bytes
     }

@@ -6,12 +6,15 @@
 
 use std::collections::BTreeSet;
 use std::hint::cold_path;
+use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 use weft_api::{Completion, Context, Error, Flags, PeerId, Result, headroom};
 use weft_domain::{Fifo, Resources};
 
 use super::matching::{Label, Pattern, PostedIndex};
+use crate::ages::Timeline;
 use crate::completion::{CompletionRules, Report, Reporter, message_kind};
 use crate::memory::{Buffer, Run};
 
@@ -91,6 +94,8 @@ pub struct PostedQueue {
     /// For how many receives the tables have room, or have had.
     reserved: usize,
     min_multi_recv: usize,
+    /// How many had been posted, and how many each index had had.
+    timeline: Timeline<(u64, [u64; 2])>,
 }
 
 impl Default for PostedQueue {
@@ -104,6 +109,7 @@ impl Default for PostedQueue {
             rationed: 0,
             reserved: 0,
             min_multi_recv: DEFAULT_MIN_MULTI_RECV,
+            timeline: Timeline::default(),
         }
     }
 }
@@ -116,6 +122,48 @@ impl PostedQueue {
     /// How many receives have ever been posted.
     pub fn posts(&self) -> u64 {
         self.rationed - self.ration as u64
+    }
+
+    /// Dates the receives that are posted now.
+    pub fn note_time(&mut self, now: Instant) {
+        if self.count() > 0 {
+            self.timeline
+                .note((self.posts(), self.indexes.each_ref().map(PostedIndex::pushed)), now);
+        }
+    }
+
+    /// How many places [`waiting`](Self::waiting) has: those of the FIFOs, and then the slots.
+    pub fn places(&self) -> usize {
+        let slots = if self.receives.is_empty() { 0 } else { self.receives.capacity() };
+        self.count() - self.receives.len() + slots
+    }
+
+    /// The open receives in those places: whether each is tagged, what it accepts, and its age.
+    pub fn waiting(
+        &self,
+        places: Range<usize>,
+        now: Instant,
+    ) -> impl Iterator<Item = (bool, Pattern, Duration)> {
+        let entry = move |mut place: usize| {
+            for (kind, fifo) in self.fifos.iter().map(Fifo::items).enumerate() {
+                match fifo.get(place) {
+                    Some(it) => {
+                        return Some((kind, it.pattern, None, (fifo.len() - place - 1) as u64));
+                    }
+                    None => place -= fifo.len(),
+                }
+            }
+            let kind = self.receives.get(place).filter(|receive| receive.open)?.kind();
+            let (pattern, rank) = self.indexes[kind].entry(place as u32);
+            let newer = self.indexes[kind].pushed() - rank - 1;
+            Some((kind, pattern, Some(rank), newer + self.fifos[kind].items().len() as u64))
+        };
+        places.filter_map(entry).map(move |(kind, pattern, rank, newer)| {
+            let had_come = |(posts, pushed): (u64, [u64; 2])| {
+                posts + newer >= self.posts() || rank.is_some_and(|rank| pushed[kind] > rank)
+            };
+            (kind == 1, pattern, self.timeline.age(had_come, now))
+        })
     }
 
     pub fn buffers(&self) -> impl Iterator<Item = Buffer> {

@@ -24,6 +24,10 @@
 //! being written. A receiver with no place for a lead drops it, and gets no more until it has had a
 //! receive ready again.
 
+use std::ops::Range;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
 use slab::Slab;
 use weft_api::{Errno, Result};
 use weft_domain::Resources;
@@ -60,6 +64,13 @@ struct LongSend {
     /// `None` until the announcement has left: the link's sender has the request until then.
     request: Option<Box<Request>>,
     heard: Heard,
+    /// Where and when it was announced.
+    announced: Option<(LinkId, Duration)>,
+}
+
+/// A clock that costs a few instructions, and is some milliseconds late.
+fn coarse_time() -> Duration {
+    clock_gettime(ClockId::MonotonicCoarse).try_into().unwrap_or_default()
 }
 
 /// What the peer has said of an announcement.
@@ -110,7 +121,14 @@ impl Rendezvous {
     /// Numbers a send of `len` bytes that is about to be announced.
     pub fn number(&mut self, link: &Link, len: usize) -> u32 {
         let link = link.serial();
-        let send = LongSend { link, len, exposed: None, request: None, heard: Heard::Nothing };
+        let send = LongSend {
+            link,
+            len,
+            exposed: None,
+            request: None,
+            heard: Heard::Nothing,
+            announced: None,
+        };
         self.sends.insert(send) as u32
     }
 
@@ -125,6 +143,7 @@ impl Rendezvous {
         let long = &mut self.sends[send as usize];
         links[id].sender.turns.announced(&request);
         assert!(long.request.replace(request).is_none());
+        long.announced = Some((id, coarse_time()));
         links[id].sender.announcements.sent(long.heard != Heard::Nothing);
         if let Heard::Verdict(verdict) = long.heard {
             self.carry_out((links, id), send, verdict, pool, resources);
@@ -188,6 +207,7 @@ impl Rendezvous {
                 links.send_data(id, request);
             }
             Verdict::Finish(error) => {
+                links[id].sender.moved_directly += request.reported_len() as u64;
                 let outcome = error.map_or(Ok(()), |errno| Err(refusal(errno)));
                 links.finish((id, request), outcome, pool, resources);
             }
@@ -249,6 +269,24 @@ impl Rendezvous {
         self.sends
             .iter_mut()
             .filter_map(|(_, long)| Some((long.link, long.request.as_deref_mut()?)))
+    }
+
+    /// One more than the highest number that a send may have.
+    pub fn slots(&self) -> usize {
+        if self.sends.is_empty() { 0 } else { self.sends.capacity() }
+    }
+
+    /// The sends with those numbers that wait for their verdict, each with its link and its age.
+    pub fn waiting(
+        &self,
+        slots: Range<usize>,
+    ) -> impl Iterator<Item = (LinkId, Envelope, Duration)> {
+        let now = coarse_time();
+        slots.filter_map(move |slot| {
+            let long = self.sends.get(slot)?;
+            let (link, since) = long.announced?;
+            Some((link, long.request.as_ref()?.announced()?, now.saturating_sub(since)))
+        })
     }
 
     /// Withdraws a send's payload from direct transfers, so that its peer asks for the stream.

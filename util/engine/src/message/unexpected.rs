@@ -1,5 +1,7 @@
 //! The messages of one context that came before their receives.
 
+use std::ops::Range;
+
 use hashbrown::{HashMap, HashSet};
 use slab::Slab;
 use weft_api::Context;
@@ -52,6 +54,19 @@ impl UnexpectedQueue {
     #[inline(always)]
     pub fn has_any(&self, tagged: bool) -> bool {
         !self.indexes[usize::from(tagged)].is_empty()
+    }
+
+    pub fn count(&self) -> usize {
+        self.messages.len()
+    }
+
+    /// One more than the highest slot that a message may have.
+    pub fn slots(&self) -> usize {
+        if self.messages.is_empty() { 0 } else { self.messages.capacity() }
+    }
+
+    pub fn among(&self, slots: Range<usize>) -> impl Iterator<Item = &Unexpected> {
+        slots.filter_map(|slot| self.messages.get(slot))
     }
 
     pub fn get(&self, slot: u32) -> &Unexpected {

@@ -5,6 +5,7 @@ use std::any::Any;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Once, OnceLock};
 
+use weft_api::insight::{Load, Verb, Way};
 use weft_api::{
     Access, Caps, DeviceCopy, Errno, Info, MemoryRegion, MrFlags, MrMode, Placement, Protocol,
     Registration, RemoteSegment, Result, Segment, Threading,
@@ -131,6 +132,22 @@ impl Registrar {
             }
             _ => Path::ByGrant,
         }
+    }
+
+    /// The direct transfer that a load would get, if the layer offers it for one.
+    pub fn way(&self, load: Load) -> Option<Way> {
+        let intent =
+            Intent { writes: load.verb == Verb::Write, len: load.len, key: None, is_quiet: true };
+        let is_possible = load.may_be_direct
+            && (!load.is_on_device || self.domain.info().caps.contains(Caps::HMEM))
+            && (load.verb == Verb::Write || self.serves_reads())
+            && (load.verb == Verb::Send || self.path(intent) != Path::Stream);
+        let through = match (self.is_device(), load.verb) {
+            (true, Verb::Write) => "an RDMA write",
+            (true, _) => "an RDMA read",
+            (false, _) => "the RMA of the provider below",
+        };
+        is_possible.then(|| Way { copies_below: !self.is_device(), ..Way::direct(through, 0) })
     }
 
     /// Carries out [`weft_transport::Network::register`]. Where a device has no windows, one that

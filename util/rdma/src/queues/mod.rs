@@ -576,4 +576,10 @@ impl Queues {
     pub fn next_notice(&mut self) -> Option<(Id, Notice)> {
         (!self.notices.is_empty()).then(|| self.notices.remove(0))
     }
+
+    /// A pair, as the endpoint at that address.
+    pub fn describe(&self, id: PairId, address: String) -> weft_inspect::record::Endpoint {
+        let (transmits, posted) = self.pairs.get(id.0).map_or((0, 0), Pair::levels);
+        weft_inspect::record::Endpoint { address, transmits, posted, ..Default::default() }
+    }
 }

@@ -116,6 +116,11 @@ impl Pair {
         self.config.limits.receives - self.receives.len()
     }
 
+    /// The transmits that wait for their completions, and the receives.
+    pub fn levels(&self) -> (usize, usize) {
+        (self.sends.len() - self.sends.unsignalled(), self.receives.len())
+    }
+
     /// Whether it may have taken a shared receive that has no completion yet.
     pub fn may_hold_shared_receive(&self) -> bool {
         self.config.shared.is_some() && !self.has_left_shared

@@ -65,6 +65,11 @@ impl Protocol {
         &self.config.address
     }
 
+    /// How many of an open link's data packets were sent again.
+    pub fn retransmissions(&self, id: LinkId) -> Option<u64> {
+        self.links.get(id.0 as usize)?.retransmissions()
+    }
+
     /// `None` once the link is ending.
     #[inline]
     pub fn route(&self, id: LinkId) -> Option<Route> {

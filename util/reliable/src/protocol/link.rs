@@ -671,4 +671,9 @@ impl Link {
             _ => None,
         }
     }
+
+    pub fn retransmissions(&self) -> Option<u64> {
+        let Phase::Open(Flow::Stream(stream)) = &self.phase else { return None };
+        Some(stream.retransmitted)
+    }
 }

@@ -55,6 +55,8 @@ enum Batch {
 pub struct Stream {
     pub sender: Sender,
     pub receiver: Receiver,
+    /// Data packets sent again.
+    pub retransmitted: u64,
     route: Route,
     local: Handle,
     remote: Handle,
@@ -80,6 +82,7 @@ impl Stream {
         Self {
             sender: Sender::new(peer_window, datagram),
             receiver: Receiver::new(ours.window.get() as usize, sacks.min(RANGE_LIMIT)),
+            retransmitted: 0,
             route,
             local: ours.handle,
             remote: theirs.handle,
@@ -318,6 +321,7 @@ impl Stream {
         if sent {
             self.ack_timer.on_sent(io.now, true);
             io.counts.retransmitted += u64::from(packet.resent);
+            self.retransmitted += u64::from(packet.resent);
         }
         sent
     }

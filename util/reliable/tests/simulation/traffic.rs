@@ -94,7 +94,7 @@ fn simulate(seed: u64) -> (Nanos, Vec<Counts>) {
     }
     run(&net, &mut hosts, 100 * (weather.delay + weather.jitter) + MILLISECOND, |_| false);
     for host in &hosts {
-        assert_eq!(host.pending(), count.into(), "a message came twice");
+        assert_eq!(host.pending(), usize::from(count), "a message came twice");
         let failure = host.outcomes.iter().find_map(|outcome| outcome.result.as_ref().err());
         assert_eq!((failure, host.losses), (None, Flags::empty()), "in {weather:?} {setup:?}");
         assert_eq!((host.counts().foreign, host.counts().malformed), (0, 0));

@@ -136,6 +136,19 @@ impl PostedIndex {
         self.queues.key(slot).1 as u32
     }
 
+    /// What a posted receive accepts, and how many were indexed before it.
+    pub fn entry(&self, slot: u32) -> (Pattern, u64) {
+        let Key(tag, rest) = self.queues.key(slot);
+        let ignore = self.shapes[(rest >> 32) as usize].0.tag;
+        let label = Label { tag: tag & !ignore, source: rest as u32 };
+        (Pattern { label, ignore }, self.ranks[slot as usize])
+    }
+
+    /// How many receives it has had.
+    pub fn pushed(&self) -> u64 {
+        self.next_rank
+    }
+
     pub fn names_any_source(&self) -> bool {
         self.shapes.iter().any(|&(shape, count)| count > 0 && shape.source == 0)
     }

@@ -3,9 +3,11 @@
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
+use weft_api::insight::{Load, Way};
 use weft_api::{Address, EndpointOption, Placement, Result, Segment};
 use weft_transport::{
-    GRANT_LIMIT, LinkId, RemoteMemory, SharedBytes, SharedSets, Sink, Ticket, Transport, Written,
+    GRANT_LIMIT, LinkFacts, LinkId, RemoteMemory, SharedBytes, SharedSets, Sink, Ticket, Transport,
+    Written,
 };
 
 use super::reports::{PAST_THE_LIMIT, Reports, Truth};
@@ -56,6 +58,14 @@ impl Lying {
 impl Transport for Lying {
     fn address(&self) -> Address {
         self.below("address").address()
+    }
+
+    fn link_facts(&self, link: LinkId) -> LinkFacts {
+        self.below("link_facts").link_facts(link)
+    }
+
+    fn ways(&self, load: Load) -> Vec<Way> {
+        self.below("ways").ways(load)
     }
 
     fn eager_limit(&self) -> usize {

@@ -1,5 +1,7 @@
 //! The perf hook: calls, bytes, time and latency, by operation and size class.
 
+mod counter;
+
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
 use std::fs::File;
@@ -14,6 +16,7 @@ use weft_api::logging::Level;
 use weft_api::settings::{Definition, Setting};
 use weft_api::{Completion, Errno, Error, FabricAttr, Result};
 
+use self::counter::KernelCounter;
 use crate::ledger::Ledger;
 use crate::observer::{Call, Kind, Object, Observer, Post, Purpose, Summary};
 use crate::{lock, output};
@@ -32,7 +35,7 @@ static DIRECTORY: Setting<Option<PathBuf>> = Setting::new(
 const PERCENTILES: [(&str, f64); 4] = [("p50", 50.0), ("p90", 90.0), ("p99", 99.0), ("max", 100.0)];
 
 pub fn settings() -> Vec<Definition> {
-    vec![FORMAT.definition(), DIRECTORY.definition()]
+    vec![FORMAT.definition(), DIRECTORY.definition(), counter::CHOICE.definition()]
 }
 
 pub fn start(attr: &FabricAttr) -> Result<Box<dyn Observer>> {
@@ -41,6 +44,7 @@ pub fn start(attr: &FabricAttr) -> Result<Box<dyn Observer>> {
     Ok(Box::new(Perf {
         provider: attr.prov_name.clone().unwrap_or_default(),
         json,
+        counter: KernelCounter::chosen(),
         file: DIRECTORY.get().map(create).transpose()?,
         state: Mutex::default(),
     }))
@@ -49,6 +53,7 @@ pub fn start(attr: &FabricAttr) -> Result<Box<dyn Observer>> {
 struct Perf {
     provider: String,
     json: bool,
+    counter: Option<KernelCounter>,
     file: Option<(File, PathBuf)>,
     state: Mutex<State>,
 }
@@ -68,6 +73,8 @@ struct Row {
     errors: u64,
     bytes: u64,
     time: Duration,
+    /// What the kernel has counted during the calls.
+    events: u64,
     /// Nanoseconds from the call to the reading of its completion.
     latency: Option<Histogram<u64>>,
 }
@@ -80,8 +87,9 @@ impl State {
 }
 
 impl Row {
-    fn count(&mut self, time: Duration, errno: Option<Errno>) {
+    fn count(&mut self, (time, events): (Duration, u64), errno: Option<Errno>) {
         self.calls += 1;
+        self.events += events;
         self.time += time;
         match errno {
             None | Some(Errno::EAVAIL) => {}
@@ -116,15 +124,13 @@ impl Observer for Perf {
             posted.make_room(summary).map(|()| posted.enter(*summary, Instant::now()))
         });
         let serial = serial.transpose()?;
-        let start = Instant::now();
-        let outcome = proceed();
-        let time = start.elapsed();
+        let (outcome, cost) = self.measure(proceed);
         let mut state = lock(&self.state);
         if let (Some(serial), Err(_)) = (serial, &outcome) {
             state.posted.withdraw(summary, serial);
         }
         let row = state.transfer(summary);
-        row.count(time, outcome.as_ref().err().map(Error::errno));
+        row.count(cost, outcome.as_ref().err().map(Error::errno));
         if outcome.is_ok() && summary.kind != Kind::Recv {
             row.bytes += summary.len as u64;
         }
@@ -132,14 +138,12 @@ impl Observer for Perf {
     }
 
     fn call(&self, call: &Call<'_>, proceed: &mut dyn FnMut() -> Result<usize>) -> Result<usize> {
-        let start = Instant::now();
-        let outcome = proceed();
-        let time = start.elapsed();
+        let (outcome, cost) = self.measure(proceed);
         let errno = match &outcome {
             Ok(0) if call.purpose == Purpose::Poll => Some(Errno::EAGAIN),
             outcome => outcome.as_ref().err().map(Error::errno),
         };
-        lock(&self.state).rows.entry((call.name, None)).or_default().count(time, errno);
+        lock(&self.state).rows.entry((call.name, None)).or_default().count(cost, errno);
         outcome
     }
 
@@ -178,9 +182,20 @@ impl Observer for Perf {
 }
 
 impl Perf {
+    fn measure<T>(&self, call: impl FnOnce() -> T) -> (T, (Duration, u64)) {
+        let read = || self.counter.as_ref()?.read();
+        let (before, start) = (read(), Instant::now());
+        let outcome = call();
+        let (time, after) = (start.elapsed(), read());
+        (
+            outcome,
+            (time, before.zip(after).map_or(0, |(before, after)| after.saturating_sub(before))),
+        )
+    }
+
     fn json(&self, state: &State) -> String {
         let rows = state.rows.iter().map(|(&(name, class), row)| {
-            json!({
+            let mut object = json!({
                 "operation": name,
                 "size": class,
                 "calls": row.calls,
@@ -189,7 +204,9 @@ impl Perf {
                 "bytes": row.bytes,
                 "time_ns": row.time.as_nanos() as u64,
                 "latency_ns": row.percentiles().map(Value::from_iter),
-            })
+            });
+            self.counter.iter().for_each(|counter| object[&counter.name] = json!(row.events));
+            object
         });
         let (rows, process) = (Value::from_iter(rows), std::process::id());
         format!("{}\n", json!({ "provider": self.provider, "process": process, "rows": rows }))
@@ -199,15 +216,21 @@ impl Perf {
         let mut text = format!("{NAME}: {:?} in process {}\n", self.provider, std::process::id());
         let mut line = |name: &str, cells: &mut dyn Iterator<Item = String>| {
             _ = write!(text, "{name:<16}");
-            cells.for_each(|cell| _ = write!(text, " {cell:>10}"));
+            cells.for_each(|cell| _ = write!(text, " {cell:>11}"));
             text.push('\n');
         };
-        let titles = ["size", "calls", "again", "errors", "bytes", "time"];
-        let titles = titles.into_iter().chain(PERCENTILES.map(|percentile| percentile.0));
+        let titles = ["size", "calls", "again", "errors", "bytes"];
+        let counter = self.counter.as_ref().map(|counter| counter.name.as_str());
+        let titles = titles
+            .into_iter()
+            .chain(counter)
+            .chain(["time"])
+            .chain(PERCENTILES.map(|percentile| percentile.0));
         line("operation", &mut titles.map(str::to_owned));
         for (&(name, class), row) in &state.rows {
             let size = class.map_or("-".to_owned(), |class| class.to_string());
-            let counts = [row.calls, row.again, row.errors, row.bytes].map(|n| n.to_string());
+            let counts = [row.calls, row.again, row.errors, row.bytes].into_iter();
+            let counts = counts.chain(counter.map(|_| row.events)).map(|n| n.to_string());
             let latencies = row.percentiles().into_iter().flatten();
             let latencies = latencies.map(|(_, nanos)| Duration::from_nanos(nanos));
             let times = [row.time].into_iter().chain(latencies).map(|time| format!("{time:.1?}"));

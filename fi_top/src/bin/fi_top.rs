@@ -1,0 +1,5 @@
+//! See [`weft_top`].
+
+fn main() -> std::process::ExitCode {
+    weft_top::main()
+}
