@@ -16,13 +16,6 @@ const SERVER_START: Duration = Duration::from_secs(5);
 /// How long a message may still take once its sender has gone, or before it counts as lost.
 const GRACE: Duration = Duration::from_secs(3);
 
-/// For how long the peer may be unreachable, or `None` for ever. Both sides are known to run, so
-/// unless the user says otherwise it is less than a job is given.
-pub fn peer_timeout() -> Option<Duration> {
-    let timeout = settings::PEER_TIMEOUT.given().unwrap_or(Duration::from_secs(10));
-    Some(timeout).filter(|timeout| !timeout.is_zero())
-}
-
 pub struct Control {
     stream: TcpStream,
     pub is_client: bool,
@@ -177,7 +170,7 @@ impl<'a> Patience<'a> {
         (self.since, self.periods) = (None, self.periods + 1);
         // The provider's own error comes first, if it has one.
         let (waited, transfer) = (GRACE * self.periods, (self.load / Self::SLOWEST) as u64);
-        if peer_timeout()
+        if settings::peer_timeout()
             .is_some_and(|limit| waited > limit + GRACE + Duration::from_secs(transfer))
         {
             bail!(

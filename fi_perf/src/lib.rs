@@ -9,6 +9,17 @@ mod typed;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use weft_api::{logging, settings};
+
+/// Both sides are known to run, so a peer gets less time than in a job, unless the user says otherwise.
+fn prepare() {
+    logging::install();
+    settings::set_source(|name| {
+        let default = (name == settings::PEER_TIMEOUT.name()).then(|| "10".to_owned());
+        std::env::var_os(name).map(|text| text.to_string_lossy().into_owned()).or(default)
+    });
+}
+
 fn exit_status(tool: &str, outcome: anyhow::Result<()>) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -9,7 +9,7 @@ use weft::{
     Query,
 };
 
-use crate::control::{Control, Patience, peer_timeout};
+use crate::control::{Control, Patience};
 
 const NAME_LIMIT: usize = 1024;
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -33,7 +33,7 @@ impl Session {
     /// The server speaks first, so that the client can choose an interface that reaches it.
     pub fn open(query: &Query, control: &Control) -> Result<Self> {
         let mut patience = Patience::new(control, false, 0);
-        let mut query = query.clone().peer_timeout(peer_timeout().unwrap_or_default());
+        let mut query = query.clone();
         let server = control.is_client.then(|| receive_name(control)).transpose()?;
         if let Some((format, name)) = &server {
             query = query.remote_address(*format, name);

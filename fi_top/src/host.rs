@@ -1,14 +1,17 @@
 //! Finds this host's Weft processes, and asks them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use rustix::net::{SendFlags, sockopt::socket_peercred};
+use procfs::process::FDTarget;
+use rustix::net::SendFlags;
 use socket2::{Domain, Socket, Type};
 use weft_inspect::{REQUEST, Record, SocketName};
+use weft_runtime::peer_credentials;
 
 use crate::snapshot::{Process, Snapshot, State, VERSION};
 
@@ -36,7 +39,7 @@ const RANKS: [&str; 8] = [
 pub fn snapshot(pids: &[i32]) -> Result<Snapshot> {
     let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
     let mut processes = BTreeMap::<i32, Process>::new();
-    for names in names()?.chunks(AT_ONCE) {
+    for names in Vec::from_iter(listeners()?).chunks(AT_ONCE) {
         let parts: Vec<Process> = std::thread::scope(|scope| {
             let asking: Vec<_> =
                 names.iter().map(|&it| scope.spawn(move || ask(it, pids))).collect();
@@ -79,14 +82,27 @@ fn may_ask(owner: u32) -> bool {
     user.is_root() || user.as_raw() == owner
 }
 
-/// Others' sockets may have any bytes in their names, so the table is not parsed.
-fn names() -> Result<Vec<SocketName>> {
+/// The responders' sockets, with their inodes. Others' may have any bytes in their names.
+fn listeners() -> Result<HashMap<SocketName, u64>> {
+    const LISTENS: &str = "00010000";
     let table = std::fs::read("/proc/net/unix").context("cannot read /proc/net/unix")?;
-    let table = String::from_utf8_lossy(&table);
-    // Accepted sockets have their listener's name.
-    let paths: BTreeSet<&str> =
-        table.lines().filter_map(|row| Some(row.rsplit_once(" @")?.1)).collect();
-    Ok(paths.into_iter().filter_map(SocketName::parse).collect())
+    let listener = |row: &str| {
+        let (columns, name) = row.split_once(" @")?;
+        let [_, _, _, LISTENS, _, _, inode] = *columns.split_whitespace().collect::<Vec<_>>()
+        else {
+            return None;
+        };
+        Some((SocketName::parse(name)?, inode.parse().ok()?))
+    };
+    Ok(String::from_utf8_lossy(&table).lines().filter_map(listener).collect())
+}
+
+/// The user of a process, if it has that socket open.
+fn holder(pid: i32, inode: u64) -> Option<u32> {
+    let process = procfs::process::Process::new(pid).ok()?;
+    let mut descriptors = process.fd().ok()?.flatten();
+    descriptors.find(|it| matches!(it.target, FDTarget::Socket(own) if own == inode))?;
+    process.uid().ok()
 }
 
 fn identify(pid: i32) -> Process {
@@ -104,17 +120,17 @@ fn is_stopped(pid: i32) -> bool {
 }
 
 /// What the process behind one socket says. `None` if it has gone, or is none of those wanted.
-fn ask(name: SocketName, pids: &[i32]) -> Option<Process> {
+fn ask((name, inode): (SocketName, u64), pids: &[i32]) -> Option<Process> {
     let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None).ok()?;
     let connected = socket.connect(&name.address().ok()?);
     // The kernel knows better than the name, and also across namespaces. But the calls that a
     // stopped process has not taken fill its backlog.
-    let (pid, owner) = match connected.as_ref().map(|()| socket_peercred(&socket)) {
-        Ok(Ok(peer)) => (peer.pid.as_raw_pid(), peer.uid.as_raw()),
-        Ok(Err(_)) => (name.pid, name.user),
-        Err(error) if error.kind() == ErrorKind::WouldBlock => (name.pid, name.user),
-        Err(_) => return None,
+    let (pid, owner) = match &connected {
+        Ok(()) => peer_credentials(socket.as_fd()).map(|peer| (peer.pid, peer.uid)).ok()?,
+        Err(_) => (name.pid, holder(name.pid, inode)?),
     };
+    // One that has no id in our namespace goes by its own, negated, which names no other here.
+    let pid = if pid == 0 { name.pid.saturating_abs().saturating_neg() } else { pid };
     if !may_ask(owner) || !pids.is_empty() && !pids.contains(&pid) {
         return None;
     }
@@ -127,7 +143,7 @@ fn ask(name: SocketName, pids: &[i32]) -> Option<Process> {
     match outcome.map_err(|error| error.kind()) {
         Ok(()) => process.settle(),
         Err(_) if is_stopped(pid) => process = Process { state: State::Stopped, ..blank },
-        Err(_) if !names().ok()?.contains(&name) => return None,
+        Err(_) if !listeners().ok()?.contains_key(&name) => return None,
         Err(_) => process = Process { state: State::Silent, ..blank },
     }
     Some(process)

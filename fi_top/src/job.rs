@@ -40,7 +40,8 @@ impl<'a> Job<'a> {
         for member in each {
             let (Process { libraries, endpoints, .. }, place) = (member.process, job.members.len());
             // It is in two of the snapshots.
-            if libraries.iter().any(|library| job.by_library.contains_key(library)) {
+            let mut known = libraries.iter().filter_map(|library| job.by_library.get(library));
+            if known.any(|&known| job.members[known].process.pid == member.process.pid) {
                 continue;
             }
             job.by_library.extend(libraries.iter().map(|&library| (library, place)));

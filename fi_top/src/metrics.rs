@@ -37,7 +37,7 @@ const PEER: &[Metric<Link>] = &[
     ("weft_peer_bytes_total", "Bytes written, or moved directly by own operations.", |it| Some(it.bytes as f64)),
     ("weft_peer_retransmissions_total", "Packets sent again.", |it| Some(it.retransmissions? as f64)),
     ("weft_peer_waiting_operations", "Operations that have not ended.", |it| Some(it.operations as f64)),
-    ("weft_peer_oldest_operation_seconds", "The least age of the oldest.", |it| Some(it.oldest_seconds)),
+    ("weft_peer_oldest_operation_seconds", "The least age of the oldest.", |it| Some(it.longest_wait())),
     ("weft_peer_message_credits", "Messages that may be sent before more credit comes.", |it| Some(it.credits?.messages as f64)),
     ("weft_peer_rails_up", "Rails that carry the link.", |it| Some(it.rails?.0 as f64)),
 ];

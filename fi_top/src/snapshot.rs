@@ -110,9 +110,12 @@ impl Process {
                 let oldest = unmatched.entry(send.peer.as_ref()).or_default();
                 *oldest = oldest.max(send.oldest_seconds.unwrap_or(0.0));
             }
-            for link in links.iter_mut().filter(|link| link.operations > 0) {
+            for link in links {
                 let send = unmatched.get(&Some(&link.peer)).filter(|_| link.unmatched > 0);
-                link.oldest_seconds = link.oldest_seconds.max(idle).max(*send.unwrap_or(&0.0));
+                link.oldest_unmatched_seconds = *send.unwrap_or(&0.0);
+                if link.operations > link.unmatched || link.lacks_credit() {
+                    link.oldest_seconds = link.oldest_seconds.max(idle);
+                }
             }
         }
     }

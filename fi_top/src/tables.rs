@@ -156,7 +156,7 @@ impl<'a> Tables<'a> {
         row.extend(
             [
                 waiting.map(figure),
-                (waiting > Some(0.0)).then(|| age(link.oldest_seconds)),
+                (waiting > Some(0.0)).then(|| age(link.longest_wait())),
                 links
                     .iter()
                     .filter_map(|it| it.credits)
@@ -201,7 +201,7 @@ impl<'a> Tables<'a> {
 fn by_peer(endpoint: &Endpoint) -> Vec<Vec<&Link>> {
     let mut links: Vec<&Link> = endpoint.links.iter().collect();
     // Whole seconds, so that the rows of a healthy job stay in their places.
-    links.sort_by_key(|link| (std::cmp::Reverse(link.oldest_seconds as u64), link.entry));
+    links.sort_by_key(|link| (std::cmp::Reverse(link.longest_wait() as u64), link.entry));
     let (mut peers, mut places) = (Vec::<Vec<&Link>>::new(), HashMap::new());
     for link in links {
         let place = *places.entry(&link.peer).or_insert(peers.len());

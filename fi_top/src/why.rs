@@ -102,22 +102,15 @@ impl<'a> Inquiry<'a> {
         let mut waits = Vec::new();
         for endpoint in &self.job.members[member].process.endpoints {
             for link in &endpoint.links {
-                let lacks_credit = link.credits.is_some_and(|credits| credits.messages == 0);
-                let cause = match link.state {
-                    LinkState::Connecting => Cause::Call(link),
-                    _ if lacks_credit || link.peer_is_full && link.operations > 0 => {
-                        Cause::Credit(link)
+                let (cause, seconds) = match link.state {
+                    LinkState::Connecting => (Cause::Call(link), link.oldest_seconds),
+                    _ if link.lacks_credit() || link.peer_is_full && link.operations > 0 => {
+                        (Cause::Credit(link), link.longest_wait())
                     }
                     _ if link.operations > link.unmatched || link.incoming > 0 => {
-                        Cause::Answer(link)
+                        (Cause::Answer(link), link.oldest_seconds)
                     }
                     _ => continue,
-                };
-                // A sender without credit is refused, so it may have no operation that could age.
-                let seconds = if lacks_credit {
-                    link.oldest_seconds.max(self.least)
-                } else {
-                    link.oldest_seconds
                 };
                 waits.push(Wait { endpoint, peer: Some(&link.peer), seconds, cause });
             }
@@ -221,17 +214,19 @@ impl<'a> Inquiry<'a> {
                 let wanted =
                     if receive.tag.is_some() { text::tag(receive) } else { "a message".to_owned() };
                 let what = format!("{waited} for {wanted} from {peer}");
-                let messages = wait.endpoint.messages.as_slice();
+                // Unread input may hold what it waits for.
+                let is_read = wait.endpoint.unread_bytes == 0;
+                let messages = if is_read { wait.endpoint.messages.as_slice() } else { &[] };
                 let Some(from) = wait.peer else {
                     let kept =
-                        tags(messages.iter()).map(|it| format!("; it has been sent only {it}"));
+                        tags(messages.iter()).map(|it| format!("; it has been sent {it} instead"));
                     return format!("{what}{}.", kept.unwrap_or_default());
                 };
                 let sent = match found {
                     Some(found) => tags(self.naming((member, messages), Some(found.member))),
                     None => tags(messages.iter().filter(|it| it.peer.as_ref() == Some(from))),
                 };
-                (what, sent.map(|tags| format!("has sent only {tags}")))
+                (what, sent.map(|tags| format!("has sent {tags} instead")))
             }
         };
         let is_call = matches!(wait.cause, Cause::Call(_));
@@ -246,7 +241,10 @@ impl<'a> Inquiry<'a> {
 
     /// What a peer would take from a member.
     fn receives_of(&self, peer: Found<'a>, member: usize) -> Option<String> {
-        let list = (peer.member, peer.endpoint?.receives.as_slice());
+        let endpoint = peer.endpoint.filter(|it| !it.shares_receives)?;
+        let listed = endpoint.receives.iter().fold(0_usize, |sum, it| sum.saturating_add(it.count));
+        let list =
+            (listed >= endpoint.posted).then_some((peer.member, endpoint.receives.as_slice()))?;
         let receives = [Some(member), None].map(|named| self.naming(list, named)).concat();
         let tags = tags(receives).map(|tags| format!("has posted receives only for {tags}"));
         Some(tags.unwrap_or_else(|| "has posted no receive for it".to_owned()))

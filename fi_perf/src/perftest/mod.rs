@@ -32,7 +32,7 @@ const WARM_UP_COUNT: u64 = 16;
 /// Runs the tool.
 pub fn main() -> ExitCode {
     let options = Options::parse();
-    weft_api::logging::install();
+    crate::prepare();
     let is_client = !options.spawned && (options.local || options.server.is_some());
     crate::exit_status("fi_perftest", if is_client { lead(&options) } else { serve(&options) })
 }

@@ -13,7 +13,7 @@ use weft::{
     AddressFormat, Buffer, Caps, Endpoint, EndpointType, Envelope, Errno, Operation, Peer, Query,
     Received,
 };
-use weft_api::{logging, text};
+use weft_api::text;
 
 use crate::control::{Control, Patience};
 use crate::session::{Session, finish, kind_on_offer};
@@ -98,7 +98,7 @@ fn mode(text: &str) -> Result<Caps, &'static str> {
 /// Runs the tool.
 pub fn main() -> ExitCode {
     let options = Options::parse();
-    logging::install();
+    crate::prepare();
     crate::exit_status("fi_pingpong", options.run())
 }
 

@@ -23,20 +23,21 @@ pub fn a_receive_names_the_tags_that_came_instead() {
             WHY,
             &[&a, &b],
             &[
-                "rank 1 has waited * s for tag 7 from rank 0, which has sent only tag 8.",
-                "rank 1 has waited * s for tag 6 from any peer; it has been sent only tag 8.",
+                "rank 1 has waited * s for tag 7 from rank 0, which has sent tag 8 instead.",
+                "rank 1 has waited * s for tag 6 from any peer; it has been sent tag 8 instead.",
             ],
         );
         eventually(
             WHY,
             &[&b],
-            &["for tag 7 from *, which has sent only tag 8, and is in none of these snapshots."],
+            &["for tag 7 from *, which has sent tag 8 instead, and is in none of these snapshots."],
         );
     }
 }
 
 pub fn a_long_send_names_the_receives_that_are_posted() {
-    let [mut a, mut b] = pair("tcp", &[]);
+    // With room in its budget, the receiver would fetch the message.
+    let [mut a, mut b] = pair("tcp", &[("FI_UNEXPECTED_MEMORY", "1m")]);
     a.tell("send 5 2000000");
     let waits = "rank 0 has waited * s to send 1 message with tag 5 to rank 1, which has posted";
     eventually(WHY, &[&a, &b], &[&format!("{waits} no receive for it.")]);
@@ -45,7 +46,7 @@ pub fn a_long_send_names_the_receives_that_are_posted() {
 }
 
 pub fn a_stopped_peer_is_named_by_those_that_wait_for_it() {
-    let [mut a, mut b] = pair("tcp", &[]);
+    let [mut a, mut b] = pair("tcp", &[("FI_UNEXPECTED_MEMORY", "1m")]);
     b.tell("send 9 2000000");
     eventually(&["-d0"], &[&a], &["unexpected*tag 9"]);
     b.signal(libc::SIGSTOP);

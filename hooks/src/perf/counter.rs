@@ -2,9 +2,11 @@
 
 use std::cell::RefCell;
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use perf_event::events::{Event, Hardware, Software};
 use perf_event::{Builder, Counter};
+use rustix::io::{FdFlags, fcntl_setfd};
 use weft_api::logging::Level;
 use weft_api::settings::Setting;
 
@@ -50,6 +52,8 @@ impl KernelCounter {
 
     fn open(&self) -> io::Result<Counter> {
         let mut counter = Builder::new().kind(self.event.clone()).build()?;
+        // SAFETY: the counter owns the descriptor.
+        fcntl_setfd(unsafe { BorrowedFd::borrow_raw(counter.as_raw_fd()) }, FdFlags::CLOEXEC)?;
         counter.enable().map(|()| counter)
     }
 

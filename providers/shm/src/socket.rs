@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno as Os;
@@ -37,15 +37,7 @@ impl Socket {
 
     /// The peer's process id, which is zero in a foreign namespace. Another user is refused.
     pub fn identify(&self) -> Result<libc::pid_t> {
-        // rustix's type for these cannot hold a zero.
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-        let mut len = size_of_val(&peer) as libc::socklen_t;
-        let (fd, value) = (self.as_fd().as_raw_fd(), (&raw mut peer).cast());
-        // SAFETY: `value` has room for `len` bytes.
-        if unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) } < 0
-        {
-            return Err(std::io::Error::last_os_error().into());
-        }
+        let peer = weft_runtime::peer_credentials(self.as_fd())?;
         let user = rustix::process::geteuid().as_raw();
         if peer.uid != user {
             return Err(Errno::EACCES.because(format!("it runs as user {}, not {user}", peer.uid)));

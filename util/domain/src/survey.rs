@@ -94,7 +94,6 @@ impl<E: Endpoints> Steps<E> {
             let (start, addressing) = (records.len(), core.addressing());
             let next = endpoints.describe((resources, addressing), (id, self.cursor), records);
             if let Some(Record::Endpoint(endpoint)) = records.get_mut(start) {
-                endpoint.number = id.to_bits();
                 endpoint.provider.clone_from(&core.names().provider);
                 endpoint.domain.clone_from(&core.names().domain);
                 endpoint.idle_seconds = idle.map(|idle| idle.as_secs_f64());

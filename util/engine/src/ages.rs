@@ -39,11 +39,12 @@ impl<T: Copy + PartialEq> Timeline<T> {
 }
 
 /// For each of some queues, the number of its oldest entry, if it has any.
-pub type Fronts = [Option<u64>; 5];
+pub type Fronts = [Option<u64>; QUEUES];
+const QUEUES: usize = 6;
 
 /// Since when the same entries have been at the fronts of their queues.
 #[derive(Default)]
-pub struct Standstill([Option<(u64, Instant)>; 5]);
+pub struct Standstill([Option<(u64, Instant)>; QUEUES]);
 
 impl Standstill {
     pub fn note(&mut self, fronts: Fronts, now: Instant) {
@@ -79,8 +80,8 @@ mod tests {
     fn a_queue_that_moves_does_not_hide_one_that_stands() {
         let (start, mut standstill) = (Instant::now(), Standstill::default());
         let at = |second| start + Duration::from_secs(second);
-        (0..9).for_each(|n| standstill.note([Some(7), Some(n), None, None, None], at(n)));
-        assert_eq!(standstill.age([Some(7), Some(9), None, None, None], at(9)).as_secs(), 9);
-        assert_eq!(standstill.age([Some(8), Some(8), None, None, None], at(9)).as_secs(), 1);
+        (0..9).for_each(|n| standstill.note([Some(7), Some(n), None, None, None, None], at(n)));
+        assert_eq!(standstill.age([Some(7), Some(9), None, None, None, None], at(9)).as_secs(), 9);
+        assert_eq!(standstill.age([Some(8), Some(8), None, None, None, None], at(9)).as_secs(), 1);
     }
 }

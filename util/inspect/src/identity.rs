@@ -7,30 +7,30 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
+use weft_runtime::PerProcess;
 
 use crate::record::Hex;
 
 /// The bits of an incarnation that count its library's endpoints.
-const COUNT_BITS: u32 = 20;
+const COUNT_BITS: u32 = 22;
 const PREFIX: &str = "weft-inspect.";
 
 /// A random number for one copy of the library in one process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Library(Hex);
 
-impl Library {
-    /// This one. A forked child gets its own.
-    pub(crate) fn own() -> Self {
-        // The low bits hold the process's id, so that this needs no lock which a fork could strand.
-        static KNOWN: AtomicU64 = AtomicU64::new(0);
-        let process = u64::from(std::process::id()) % (1 << COUNT_BITS);
-        let is_ours = |known: u64| known != 0 && known % (1 << COUNT_BITS) == process;
-        let fresh =
-            || RandomState::new().hash_one((process, Instant::now())) << COUNT_BITS | process;
-        _ = KNOWN.fetch_update(Relaxed, Relaxed, |known| (!is_ours(known)).then(fresh));
-        Self(Hex(KNOWN.load(Relaxed) >> COUNT_BITS))
+/// This library, and how many endpoints it has opened.
+struct Own(Library, AtomicU64);
+
+impl Default for Own {
+    fn default() -> Self {
+        // A forked child has its parent's keys.
+        let number = RandomState::new().hash_one((std::process::id(), Instant::now()));
+        Self(Library(Hex(number >> COUNT_BITS)), AtomicU64::new(1))
     }
 }
+
+static OWN: PerProcess<Own> = PerProcess::new();
 
 /// Tells an endpoint from all others, also from earlier ones at its address. Its peers know it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -39,9 +39,9 @@ pub struct Incarnation(pub Hex);
 impl Incarnation {
     /// For an endpoint that is being opened.
     pub fn next() -> Self {
-        static OPENED: AtomicU64 = AtomicU64::new(1);
-        let count = OPENED.fetch_add(1, Relaxed) % (1 << COUNT_BITS);
-        Self(Hex(Library::own().0.0 << COUNT_BITS | count))
+        let Own(Library(Hex(library)), opened) = OWN.get();
+        // A count that overflows its bits still makes new numbers, though not of this library.
+        Self(Hex((library << COUNT_BITS).wrapping_add(opened.fetch_add(1, Relaxed))))
     }
 
     /// The library that has opened it.
@@ -68,7 +68,7 @@ impl SocketName {
         static OPENED: AtomicU64 = AtomicU64::new(0);
         let serial = OPENED.fetch_add(1, Relaxed);
         let (user, pid) = (rustix::process::geteuid(), rustix::process::getpid());
-        Self { user: user.as_raw(), pid: pid.as_raw_pid(), library: Library::own(), serial }
+        Self { user: user.as_raw(), pid: pid.as_raw_pid(), library: OWN.get().0, serial }
     }
 
     /// The name that this text is, if it is one.

@@ -59,8 +59,6 @@ impl TryFrom<String> for Hex {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Endpoint {
-    /// Its number in its domain.
-    pub number: u64,
     /// Plain endpoints have none.
     pub incarnation: Option<Incarnation>,
     /// The provider's name.
@@ -75,6 +73,8 @@ pub struct Endpoint {
     pub is_sleeping: bool,
     /// Receives that have not ended.
     pub posted: usize,
+    /// Whether others use its receive context too. One of them has its receives and messages.
+    pub shares_receives: bool,
     /// Messages that wait for a receive.
     pub unexpected: Amount,
     /// How much of those it keeps before its senders must wait.
@@ -150,8 +150,10 @@ pub struct Link {
     pub unmatched: usize,
     /// Messages whose payload has yet to arrive in full.
     pub incoming: usize,
-    /// The age of the oldest of all those.
+    /// The age of the oldest of those, but for unmatched sends, or of its lack of message credits.
     pub oldest_seconds: f64,
+    /// The same for those sends. The reader works it out.
+    pub oldest_unmatched_seconds: f64,
     /// What it may still send before the peer gives more credit.
     pub credits: Option<Amount>,
     /// Whether the peer has said that unexpected messages exceed its budget of bytes.
@@ -160,6 +162,18 @@ pub struct Link {
     pub retransmissions: Option<u64>,
     /// How many of the endpoint's rails it is up on, and how many there are.
     pub rails: Option<(usize, usize)>,
+}
+
+impl Link {
+    /// The age of all that waits on it.
+    pub fn longest_wait(&self) -> f64 {
+        self.oldest_seconds.max(self.oldest_unmatched_seconds)
+    }
+
+    /// Whether it can send no message until the peer gives credit.
+    pub fn lacks_credit(&self) -> bool {
+        self.credits.is_some_and(|credits| credits.messages == 0)
+    }
 }
 
 /// Receives, or messages, that are alike.

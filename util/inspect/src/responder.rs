@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::net::{SocketFlags, accept_with, sockopt::socket_peercred};
+use rustix::net::{SocketFlags, accept_with};
 use socket2::{Domain, Socket, Type};
 use weft_api::{Result, settings};
-use weft_runtime::CloseOnFork;
 use weft_runtime::service::{self, Task, TaskHandle};
+use weft_runtime::{CloseOnFork, PerProcess, peer_credentials};
 
 use crate::reader::Reader;
 use crate::{Record, SocketName};
@@ -70,10 +70,9 @@ struct Callers {
 
 impl Responder {
     fn current() -> Result<Arc<Self>> {
-        static CURRENT: Mutex<Weak<Responder>> = Mutex::new(Weak::new());
-        let mut current = locked(&CURRENT);
-        let is_ours = |it: &Arc<Self>| it.task.get().is_some_and(|task| !task.is_inherited());
-        match current.upgrade().filter(is_ours) {
+        static CURRENT: PerProcess<Mutex<Weak<Responder>>> = PerProcess::new();
+        let mut current = locked(CURRENT.get());
+        match current.upgrade() {
             Some(responder) => Ok(responder),
             None => Self::open().inspect(|responder| *current = Arc::downgrade(responder)),
         }
@@ -98,8 +97,8 @@ impl Responder {
                 Err(Errno::CONNABORTED) => continue,
                 Err(_) => return,
             };
-            let ours = rustix::process::geteuid();
-            if socket_peercred(&socket).is_ok_and(|it| it.uid == ours || it.uid.is_root()) {
+            let ours = rustix::process::geteuid().as_raw();
+            if peer_credentials(socket.as_fd()).is_ok_and(|it| it.uid == ours || it.uid == 0) {
                 readers.push(Reader::new(socket, now));
                 readers.sort_by_key(|reader| std::cmp::Reverse(reader.last_moved()));
                 readers.truncate(READERS);

@@ -182,6 +182,17 @@ impl<T: Send + Sync + 'static> Cache<T> {
         Audience::statistics(self)
     }
 
+    /// The same without the changes of memory that it has yet to hear of, so that no driver is
+    /// called. `None` while it is being changed.
+    pub fn glance(&self) -> Option<Statistics> {
+        Some(self.count(&*self.state.try_read().ok()?))
+    }
+
+    fn count(&self, State { entries, counts, .. }: &State<T>) -> Statistics {
+        let hits = self.hits.iter().map(|hits| hits.load(Relaxed)).sum();
+        Statistics { hits, entries: entries.len(), bytes: entries.bytes(), ..*counts }
+    }
+
     fn find(&self, request: &Request) -> Option<Arc<T>> {
         let suits =
             |entry: &Entry<T>| entry.rights == request.rights && entry.origin == request.origin;
@@ -290,8 +301,6 @@ impl<T: Send + Sync + 'static> Audience for Cache<T> {
     }
 
     fn statistics(&self) -> Statistics {
-        let hits = self.hits.iter().map(|hits| hits.load(Relaxed)).sum();
-        let State { entries, counts, .. } = &*read(&self.state);
-        Statistics { hits, entries: entries.len(), bytes: entries.bytes(), ..*counts }
+        self.count(&read(&self.state))
     }
 }

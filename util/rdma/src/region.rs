@@ -88,8 +88,7 @@ struct CacheView {
 
 impl Source for CacheView {
     fn survey(self: Arc<Self>) -> Survey {
-        let record = self.cache.upgrade().map(|cache| {
-            let it = cache.statistics();
+        let record = self.cache.upgrade().and_then(|cache| cache.glance()).map(|it| {
             Record::Cache(record::Cache {
                 device: self.device.clone(),
                 entries: it.entries,

@@ -65,6 +65,8 @@ impl Chronicler {
 
 pub struct Description<'a> {
     pub endpoint: &'a Endpoint,
+    /// With those that may share its receive context.
+    pub all: &'a IdMap<Endpoint>,
     pub worker: &'a WorkerState,
     pub resources: &'a Resources,
     pub now: Instant,
@@ -94,6 +96,7 @@ impl Description<'_> {
                     records.extend(ids.map(|id| Record::Link(self.link(id))));
                     next
                 }
+                2 | 3 if !self.lists_context() => None,
                 2 => {
                     let (places, next) = part(self.context().posted.places());
                     records.extend(self.receives(places).map(Record::Receive));
@@ -123,16 +126,21 @@ impl Description<'_> {
         &self.worker.rx_contexts[self.endpoint.state.rx.own().rx]
     }
 
+    /// Of the endpoints that share a context, the first that is asked lists it.
+    fn lists_context(&self) -> bool {
+        let (own, lister) = (self.endpoint.state.id(), &self.context().listed_under);
+        lister.set(lister.get().filter(|&id| self.all.get(id).is_some()).or(Some(own)));
+        lister.get() == Some(own)
+    }
+
     fn head(&self) -> record::Endpoint {
         let (state, context) = (&self.endpoint.state, self.context());
         record::Endpoint {
             incarnation: Some(Incarnation(Hex(state.routes.incarnation()))),
             address: self.worker.addressing.display(&self.endpoint.transport().address()),
-            posted: context.posted.count(),
-            unexpected: Amount {
-                messages: context.unexpected.count(),
-                bytes: state.budget.held_bytes(),
-            },
+            posted: if self.lists_context() { context.posted.count() } else { 0 },
+            shares_receives: state.rx.own().shared,
+            unexpected: amount(state.budget.held()),
             budget: Some(amount(state.budget.allowed())),
             unread_bytes: state.spool.len(),
             ..record::Endpoint::default()
@@ -166,6 +174,7 @@ impl Description<'_> {
             unmatched: sender.announcements.outstanding(),
             incoming: link.receiver.incoming(),
             oldest_seconds: link.standstill.age(link.fronts(), self.now).as_secs_f64(),
+            oldest_unmatched_seconds: 0.0,
             credits: Some(amount(credits)),
             peer_is_full,
             retransmissions: facts.retransmissions,
@@ -181,11 +190,8 @@ impl Description<'_> {
         grouped(each, |entry| {
             let state = &self.endpoint.state;
             if entry == NO_SOURCE {
-                return state
-                    .routes
-                    .only()
-                    .and_then(|id| state.links.get(id))
-                    .map(|it| self.peer(it));
+                let only = state.routes.only().filter(|_| !state.rx.own().shared)?;
+                return state.links.get(only).map(|link| self.peer(link));
             }
             let address = self.resources[self.context().table()?].address(entry)?;
             let links = state.routes.links_to(&address).map(|id| &state.links[id]);
@@ -197,13 +203,10 @@ impl Description<'_> {
     }
 
     fn messages(&self, slots: Range<usize>) -> impl Iterator<Item = Waiting> {
-        let state = &self.endpoint.state;
-        // A shared context also has those of other endpoints.
-        let own =
-            self.context().unexpected.among(slots).filter(|it| it.origin.endpoint == state.id());
         let (mut numbers, mut origins) = (HashMap::new(), Vec::new());
-        let each = own.map(|message| {
-            let number = *numbers.entry(message.origin.serial).or_insert_with(|| {
+        let each = self.context().unexpected.among(slots).map(|message| {
+            let link = (message.origin.endpoint, message.origin.serial);
+            let number = *numbers.entry(link).or_insert_with(|| {
                 origins.push(&message.origin);
                 origins.len() as u32 - 1
             });
@@ -216,7 +219,8 @@ impl Description<'_> {
                 address: self.worker.addressing.display(&origin.address),
                 incarnation: None,
             };
-            Some(origin.link_in(&state.links).map_or_else(gone, |link| self.peer(link)))
+            let link = self.all.get(origin.endpoint).and_then(|it| origin.link_in(&it.state.links));
+            Some(link.map_or_else(gone, |link| self.peer(link)))
         })
     }
 

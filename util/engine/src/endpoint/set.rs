@@ -267,7 +267,8 @@ impl EndpointSet {
     ) -> Option<Cursor> {
         let endpoint = self.endpoints.get(id).filter(|endpoint| endpoint.state.is_enabled())?;
         let (worker, now) = (&self.worker, Instant::now());
-        Description { endpoint, worker, resources, now }.write(cursor, records)
+        Description { endpoint, all: &self.endpoints, worker, resources, now }
+            .write(cursor, records)
     }
 
     /// Serves peers for an absent application, spools their messages, and prepares to sleep.

@@ -223,9 +223,8 @@ impl Link {
 
     /// What is oldest in each of its queues, but for announcements.
     pub fn fronts(&self) -> Fronts {
-        let [unwritten, answer, confirmation, direct] = self.sender.fronts();
-        let payload = (self.receiver.incoming() > 0).then(|| self.receiver.whole_messages());
-        [unwritten, answer, confirmation, direct, payload]
+        let [unwritten, answer, confirmation, direct, credit] = self.sender.fronts();
+        [unwritten, answer, confirmation, direct, credit, self.receiver.front()]
     }
 
     /// Whether the application has given its peer up.

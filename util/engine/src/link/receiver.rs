@@ -15,6 +15,8 @@ pub struct Receiver {
     pub credits: OwedCredits,
     /// Receives that wait for the payload of a long message.
     long_receives: usize,
+    /// How many payloads, pieces and long receives have ended.
+    ended: u64,
     /// How many direct writes have brought their immediate data along.
     pub carried_writes: u64,
     /// The payloads that a parting peer has handed over, by its numbers for the sends.
@@ -48,6 +50,7 @@ impl Receiver {
             position: Position::BetweenFrames,
             credits: OwedCredits::new(first),
             long_receives: 0,
+            ended: 0,
             carried_writes: 0,
             handed_over: HashMap::new(),
             handed_over_bytes: 0,
@@ -108,6 +111,7 @@ impl Receiver {
 
     #[inline]
     pub fn end_payload(&mut self) -> Option<u32> {
+        self.ended += 1;
         self.payload().inspect(|_| self.position = Position::BetweenFrames)
     }
 
@@ -160,6 +164,11 @@ impl Receiver {
         self.long_receives + usize::from(matches!(self.position, Position::InPayload(_, true)))
     }
 
+    /// While any does, a number that changes when one has got further.
+    pub(super) fn front(&self) -> Option<u64> {
+        (self.incoming() > 0).then_some(self.ended)
+    }
+
     pub fn long_receives(&self) -> usize {
         self.long_receives
     }
@@ -170,5 +179,6 @@ impl Receiver {
 
     pub fn note_long_receive_ended(&mut self) {
         self.long_receives = self.long_receives.checked_sub(1).expect("a long receive was noted");
+        self.ended += 1;
     }
 }

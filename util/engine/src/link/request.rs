@@ -228,7 +228,9 @@ impl Request {
 
     /// The envelope of the message that it announces.
     pub fn announced(&self) -> Option<Envelope> {
-        let Ok(Frame::ReadyToSend { envelope, .. }) = self.head.decode() else { return None };
+        let Ok(Frame::ReadyToSend { envelope, .. }) = self.head.unpadded().decode() else {
+            return None;
+        };
         Some(envelope)
     }
 

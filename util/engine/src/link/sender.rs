@@ -181,13 +181,15 @@ impl Sender {
             + self.turns.held()
     }
 
-    /// The numbers of its oldest requests: unwritten, unanswered, unconfirmed and direct.
-    pub(super) fn fronts(&self) -> [Option<u64>; 4] {
+    /// The numbers of its oldest requests: unwritten, unanswered, unconfirmed and direct. And that
+    /// of the message credit which it lacks.
+    pub(super) fn fronts(&self) -> [Option<u64>; 5] {
         let begun = self.writing.iter().chain(&self.long_write);
         let waiting = [&self.cleared, &self.resumed, &self.queued].map(VecDeque::front);
         let unwritten = begun.chain(waiting.into_iter().flatten()).map(|it| it.number()).min();
         let direct = (!self.direct.is_empty()).then(|| self.direct.ended());
-        [unwritten, self.answers.front(), self.confirmations.front(), direct]
+        let credit = (self.credits.messages == 0).then_some(self.received);
+        [unwritten, self.answers.front(), self.confirmations.front(), direct, credit]
     }
 
     /// What it may still send, and whether the peer withholds byte credits.

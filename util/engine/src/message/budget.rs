@@ -63,6 +63,10 @@ impl UnexpectedBudget {
         self.budget
     }
 
+    pub fn held(&self) -> Credits {
+        self.held
+    }
+
     pub fn held_bytes(&self) -> usize {
         self.held.bytes
     }

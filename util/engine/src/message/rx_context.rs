@@ -1,12 +1,14 @@
 //! A receive context: its posted receives, and the messages that came before theirs.
 
+use std::cell::Cell;
+
 use weft_api::{Context, Errno, Error, Flags, Message, PeerId, Result};
 use weft_domain::{Resources, TableId};
 
 use super::matching::{Label, Pattern};
 use super::posted::PostedQueue;
 use super::unexpected::UnexpectedQueue;
-use crate::completion::{Bindings, NO_SOURCE, Reporter};
+use crate::completion::{Bindings, EndpointId, NO_SOURCE, Reporter};
 
 #[derive(Default)]
 pub struct RxContext {
@@ -17,6 +19,8 @@ pub struct RxContext {
     reporter: Reporter,
     /// The address vector of its endpoints.
     table: Option<TableId>,
+    /// Which of those `fi_top` lists its queues under.
+    pub listed_under: Cell<Option<EndpointId>>,
 }
 
 impl RxContext {

@@ -44,6 +44,11 @@ impl Head {
         }
     }
 
+    /// As it was before [`pad_for`](Self::pad_for).
+    pub fn unpadded(&self) -> Self {
+        Self::from_bytes(self.strip_prefix(&Frame::Padding.encode()[..]).unwrap_or(self))
+    }
+
     /// The frame, if the head is whole and sound.
     pub fn decode(&self) -> Result<Frame<'_>, Violation> {
         let header = Header::read(self).ok_or("a head without its header")?;
