@@ -18,10 +18,8 @@ use crate::{Options, host, text, why};
 /// How long a new snapshot may wait to be shown, and the least time between two.
 const BEAT: Duration = Duration::from_millis(100);
 
-/// The columns of each table, which fill 80 with the gaps. Those of 0 share what is left.
-const ENDPOINT_WIDTHS: [u16; 11] = [7, 5, 0, 9, 0, 5, 5, 4, 4, 4, 5];
-const LINK_WIDTHS: [u16; 11] = [0, 4, 7, 5, 4, 4, 4, 7, 6, 4, 4];
-const QUEUE_WIDTHS: [u16; 5] = [14, 7, 0, 0, 7];
+/// A column is cut to no less than this. Then columns are left out, from the right.
+const NARROWEST: usize = 14;
 
 struct View {
     /// The snapshot before the last, and the last.
@@ -100,18 +98,18 @@ impl View {
         .areas(frame.area());
         let keys = "↑↓ endpoint  PgUp/PgDn scroll  w why  q quit";
         let [host, help] =
-            Layout::horizontal([Constraint::Fill(1), Constraint::Length(45)]).areas(top);
+            Layout::horizontal([Constraint::Min(20), Constraint::Max(45)]).areas(top);
         let processes = self.now.processes.len();
         frame.render_widget(
             Line::from(format!("{}: {processes} found", text::plain(&self.now.host))).bold(),
             host,
         );
-        frame.render_widget(Line::from(keys).right_aligned().dim(), help);
+        frame.render_widget(Line::from(keys).dim(), help);
 
         let place = self.chosen.selected().unwrap_or(0).min(subjects.len().saturating_sub(1));
         self.chosen.select(Some(place));
         let endpoints =
-            table(&ENDPOINTS, &ENDPOINT_WIDTHS, subjects.iter().map(|&it| tables.endpoint(it)));
+            table(&ENDPOINTS, subjects.iter().map(|&it| tables.endpoint(it)).collect(), list);
         frame.render_stateful_widget(
             endpoints.row_highlight_style(Style::new().reversed()),
             list,
@@ -136,13 +134,11 @@ impl View {
         let half = usize::from(rest.height)
             .saturating_sub((queues.len() + 1).min(usize::from(rest.height) / 2));
         let [above, below] = split(rest, (links.len() + 2).min(half));
-        for (area, titles, widths, rows) in
-            [(above, &LINKS[..], &LINK_WIDTHS[..], links), (below, &QUEUES, &QUEUE_WIDTHS, queues)]
-        {
+        for (area, titles, rows) in [(above, &LINKS[..], links), (below, &QUEUES, queues)] {
             let (room, len) = (usize::from(area.height).saturating_sub(1), rows.len());
             let shown =
                 rows.into_iter().skip(self.scrolled.min(len.saturating_sub(room))).take(room);
-            frame.render_widget(table(titles, widths, shown), area);
+            frame.render_widget(table(titles, shown.collect(), area), area);
         }
     }
 }
@@ -152,13 +148,38 @@ fn split(area: Rect, upper: usize) -> [Rect; 2] {
     Layout::vertical([Constraint::Length(upper), Constraint::Fill(1)]).areas(area)
 }
 
-fn table<'a>(
-    titles: &[&'a str],
-    widths: &[u16],
-    rows: impl Iterator<Item = Vec<String>>,
-) -> Table<'a> {
-    let width =
-        |&width: &u16| if width == 0 { Constraint::Fill(1) } else { Constraint::Length(width) };
-    let header = Row::new(titles.iter().copied()).bold().underlined();
-    Table::new(rows.map(Row::new), widths.iter().map(width)).header(header)
+/// With columns as wide as their contents, if there is room. A cell that is cut shows it, since the
+/// start of a number is another number.
+fn table<'a>(titles: &[&'a str], rows: Vec<Vec<String>>, area: Rect) -> Table<'a> {
+    let width = |text: &str| Line::from(text).width();
+    let widest = |(column, title): (usize, &&str)| {
+        rows.iter()
+            .filter_map(|row| row.get(column))
+            .map(|cell| width(cell))
+            .fold(width(title), usize::max)
+    };
+    let room = usize::from(area.width);
+    let mut widths: Vec<usize> =
+        titles.iter().enumerate().map(widest).map(|it| it.min(room)).collect();
+    let total = |widths: &[usize], gap: usize| {
+        widths.iter().map(|it| it + gap).sum::<usize>().saturating_sub(gap)
+    };
+    let gap = if total(&widths, 2) <= room { 2 } else { 1 };
+    while total(&widths, gap) > room {
+        match widths.iter_mut().max().filter(|widest| **widest > NARROWEST) {
+            Some(widest) => *widest -= 1,
+            None => drop(widths.pop()),
+        }
+    }
+    let fit = |(mut cell, &most): (String, &usize)| {
+        if width(&cell) > most {
+            cell = cell.chars().take(most).collect();
+            while width(&cell) >= most && cell.pop().is_some() {}
+            cell.push('…');
+        }
+        cell
+    };
+    let rows = rows.into_iter().map(|row| Row::new(row.into_iter().zip(&widths).map(fit)));
+    let header = Row::new(titles[..widths.len()].iter().copied()).bold().underlined();
+    Table::new(rows, widths.iter().map(|&it| it as u16)).column_spacing(gap as u16).header(header)
 }

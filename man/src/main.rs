@@ -18,6 +18,7 @@ use weft_api::settings;
 const TOPICS: &[(&str, &str)] = &[
     ("limits", "limits and semantics of reliable endpoints"),
     ("device-memory", "buffers on a GPU"),
+    ("troubleshooting", "what to look at, by symptom"),
     ("hooks", "watch, check or disturb any provider"),
     ("plugins", "load providers from shared objects"),
 ];

@@ -137,8 +137,9 @@ fn debug_says_what_waits_for_whom(job: &Job) {
     assert_logged(job, "nothing has completed", 0);
     job.until("report", || {
         node.queue.wait(1, Some(millis(100))).ok();
-        job.log().contains("  trecv of 0 bytes from peer 0, tag 0x51 ignoring 0xf00").then_some(())
+        job.log().contains("  trecv of 0 bytes from peer 0 at fi_shm://").then_some(())
     });
+    assert_logged(job, ", tag 0x51 ignoring 0xf00", 1);
     assert_logged(job, "nothing has completed for 40ms in cq_sread on completion queue", 1);
 }
 
