@@ -20,6 +20,7 @@ mod binding;
 mod call;
 mod confirmations;
 mod connector;
+mod gathering;
 mod handshake;
 mod handshake_socket;
 mod input;
@@ -62,6 +63,12 @@ static FIREWALL_ADDR: Setting<bool> = Setting::new(
     "What FI_OPT_FIREWALL_ADDR says, by which a program tells its peers that they cannot call it.",
 );
 
+static NODELAY: Setting<bool> = Setting::new(
+    "FI_TCP_NODELAY",
+    "no",
+    "Whether each send without FI_MORE goes to the kernel at once, even where gathering them pays.",
+);
+
 /// The provider `tcp`.
 pub fn provider() -> Arc<dyn Provider> {
     Arc::new(TcpProvider)
@@ -78,6 +85,7 @@ impl Provider for TcpProvider {
         vec![
             IFACE.definition(),
             FIREWALL_ADDR.definition(),
+            NODELAY.definition(),
             binding::PORT_LOW.definition(),
             binding::PORT_HIGH.definition(),
             weft_auth::KEY_FILE.definition(),

@@ -23,7 +23,10 @@ pub struct TcpFabric;
 
 impl TransportFabric for TcpFabric {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
-        Ok(Arc::new(TcpNetwork(ip::ScopedAddressing::new(info))))
+        Ok(Arc::new(TcpNetwork {
+            addressing: ip::ScopedAddressing::new(info),
+            is_lower: info.domain.is_lower,
+        }))
     }
 
     fn passive_endpoint(&self, info: &Info, token: Token) -> Result<Arc<dyn PassiveEndpoint>> {
@@ -31,15 +34,22 @@ impl TransportFabric for TcpFabric {
     }
 }
 
-struct TcpNetwork(ip::ScopedAddressing);
+struct TcpNetwork {
+    addressing: ip::ScopedAddressing,
+    is_lower: bool,
+}
 
 impl Network for TcpNetwork {
     fn addressing(&self) -> Arc<dyn Addressing> {
-        Arc::new(self.0)
+        Arc::new(self.addressing)
     }
 
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
-        Ok(Box::new(open(info, PeerTimeout::of(info))?))
+        let mut tcp = open(info, PeerTimeout::of(info))?;
+        if self.is_lower {
+            tcp.outbox().serve_layer();
+        }
+        Ok(Box::new(tcp))
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! A system call is nearly the whole cost of a short message. The first on a link goes at once;
 //! those that follow back to back are gathered until the burst ends, which is at the next poll or
-//! pause. Long ones are gathered by the kernel, in a corked socket.
+//! pause, as long as [`Gathering`] finds that it pays. Long ones are gathered by the kernel, in a
+//! corked socket.
 
 use std::mem;
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 use weft_transport::{LinkId, SharedBytes, Written};
 
+use crate::gathering::Gathering;
 use crate::links::Links;
 use crate::output::LONGEST_COPIED;
 
@@ -22,8 +24,12 @@ const PAUSE: Duration = Duration::from_micros(5);
 /// How long a burst may hold a byte.
 const LONGEST_HOLD: Duration = Duration::from_micros(200);
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Outbox {
+    /// `None` under `FI_TCP_NODELAY`.
+    gathering: Option<Gathering>,
+    /// If not, it always gathers.
+    keeps_account: bool,
     /// Counts the bursts.
     burst: u64,
     /// When the burst's last write returned.
@@ -37,6 +43,25 @@ pub struct Outbox {
 }
 
 impl Outbox {
+    pub fn new() -> Self {
+        let gathering = (!crate::NODELAY.get()).then(Gathering::default);
+        let (burst, last_write, holding_since, gathered, stalled) = Default::default();
+        Self { gathering, keeps_account: true, burst, last_write, holding_since, gathered, stalled }
+    }
+
+    /// A layer goes on with its own gathering after its last write, so no burst would seem prompt.
+    pub fn serve_layer(&mut self) {
+        self.keeps_account = false;
+    }
+
+    /// Starts its account afresh, as after a long burst that was ended at once.
+    #[cfg(test)]
+    pub fn expect_stream(&mut self) {
+        let (gathering, now) = (self.gathering.insert(Gathering::default()), Instant::now());
+        while !gathering.holds(now) {}
+        gathering.burst_ended(now, || now);
+    }
+
     #[inline(always)]
     pub fn write(
         &mut self,
@@ -52,7 +77,9 @@ impl Outbox {
         };
         let len = head.len() + body.len();
         let fits = len <= LONGEST_COPIED && link.held_len() + len <= HOLD_LIMIT;
-        let follows = now.is_some() && link.sent_in(self.burst);
+        let follows = now.filter(|_| link.sent_in(self.burst)).zip(self.gathering.as_mut());
+        let follows =
+            follows.is_some_and(|(now, gathering)| !self.keeps_account || gathering.holds(now));
         let was_holding = link.is_holding();
         if fits && (more || link.is_full() || follows) && link.hold(head, body) {
             if !was_holding && !link.is_full() {
@@ -98,8 +125,7 @@ impl Outbox {
         let mut now = Instant::now();
         if now > last_write + PAUSE {
             self.burst += 1;
-            self.last_write = None;
-            self.flush(links);
+            self.end_burst(links);
             return None;
         }
         if self.holding_since.is_some_and(|since| now > since + LONGEST_HOLD) {
@@ -141,7 +167,9 @@ impl Outbox {
     /// Sends what was gathered, and lets each link's next write go at once.
     #[inline]
     pub fn end_burst(&mut self, links: &mut Links) {
-        self.last_write = None;
+        if let (Some(last_write), Some(gathering)) = (self.last_write.take(), &mut self.gathering) {
+            gathering.burst_ended(last_write, Instant::now);
+        }
         self.flush(links);
     }
 

@@ -42,6 +42,10 @@ pub struct Tcp {
 }
 
 impl Tcp {
+    pub fn outbox(&mut self) -> &mut Outbox {
+        &mut self.outbox
+    }
+
     /// Ends a link for the engine, and gives it out if it has opened.
     fn take_link(&mut self, id: LinkId) -> Option<Link> {
         let link = self.links.end(id, closed_here());
@@ -55,7 +59,7 @@ impl Tcp {
             timeout: me.policy.timeout,
             connector: Connector::new(me, origin, links.poller())?,
             links,
-            outbox: Outbox::default(),
+            outbox: Outbox::new(),
             confirmations: Confirmations::new(Instant::now()),
             alarm: Alarm::default(),
             lingering: Vec::new(),

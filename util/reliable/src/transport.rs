@@ -258,7 +258,7 @@ impl<D: Datagrams> Transport for ReliableTransport<D> {
     }
 
     fn ways(&self, _load: Load) -> Vec<Way> {
-        vec![Way { copies_below: true, ..Way::stream("a window of datagrams", 2) }]
+        vec![Way { copies_below: true, ..Way::stream("a window and a buffer on each side", 4) }]
     }
 }
 

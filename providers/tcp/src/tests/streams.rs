@@ -87,6 +87,14 @@ fn the_first_write_goes_at_once_and_what_is_held_goes_in_one_piece() {
 }
 
 #[test]
+fn a_first_burst_is_not_left_behind() {
+    let (mut a, mut b) = (Peer::new(), Peer::new());
+    let (out, into) = a.join(&mut b);
+    assert!((0..64).all(|_| !a.tcp.write(out, b"halo", &[], false).held));
+    until(|| b.poll().input[&into].len() == 64 * 4);
+}
+
+#[test]
 fn a_burst_of_long_writes_is_corked_only_until_it_ends() {
     let (mut a, mut b) = (Peer::new(), Peer::new());
     let (out, into) = a.join(&mut b);
@@ -96,6 +104,7 @@ fn a_burst_of_long_writes_is_corked_only_until_it_ends() {
     until(|| {
         a.poll();
         until(|| b.poll().input[&into].len() == sent);
+        a.tcp.outbox().expect_stream();
         let writes = [(); 2].map(|()| a.tcp.write(out, &[], &body, false));
         sent += writes[0].taken + writes[1].taken;
         is_corked(&mut a) && writes[1].held
