@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use arrayvec::ArrayVec;
 
 /// The most notes that a timeline keeps.
-const NOTES: usize = 24;
+const NOTES: usize = 32;
 
 /// What some rising counts were at some past times, the more thinly the longer ago.
 #[derive(Default)]
@@ -22,10 +22,10 @@ impl<T: Copy + PartialEq> Timeline<T> {
         if self.0.len() == NOTES {
             // What a dropped note dated is dated by the next, so drop the one where that errs least.
             let error = |at: &usize| {
-                let (then, next) = (self.0[*at].0, self.0[*at + 1].0);
+                let (then, next) = (self.0[*at - 1].0, self.0[*at + 1].0);
                 (next - then).div_duration_f64(now - then)
             };
-            let least = (0..NOTES - 1).min_by(|a, b| error(a).total_cmp(&error(b)));
+            let least = (1..NOTES - 1).min_by(|a, b| error(a).total_cmp(&error(b)));
             self.0.remove(least.unwrap_or(0));
         }
         self.0.push((now, counts));

@@ -42,3 +42,18 @@ impl<T: Default + Sync> PerProcess<T> {
         }
     }
 }
+
+#[test]
+fn a_child_does_not_inherit_a_held_lock() {
+    static COUNT: PerProcess<std::sync::Mutex<u32>> = PerProcess::new();
+    let mut held = COUNT.get().lock().unwrap();
+    *held = 7;
+    // SAFETY: the child only allocates, which glibc allows after a fork, and ends.
+    unsafe {
+        let (child, mut status) = (libc::fork(), -1);
+        if child == 0 {
+            libc::_exit(COUNT.get().try_lock().map_or(1, |count| *count as i32));
+        }
+        assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+    }
+}
