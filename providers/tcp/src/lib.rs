@@ -20,7 +20,6 @@ mod binding;
 mod call;
 mod confirmations;
 mod connector;
-mod gathering;
 mod handshake;
 mod handshake_socket;
 mod input;

@@ -9,9 +9,8 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
-use weft_transport::{LinkId, SharedBytes, Written};
+use weft_transport::{Gathering, LinkId, SharedBytes, Written};
 
-use crate::gathering::Gathering;
 use crate::links::Links;
 use crate::output::LONGEST_COPIED;
 
@@ -28,8 +27,6 @@ const LONGEST_HOLD: Duration = Duration::from_micros(200);
 pub struct Outbox {
     /// `None` under `FI_TCP_NODELAY`.
     gathering: Option<Gathering>,
-    /// If not, it always gathers.
-    keeps_account: bool,
     /// Counts the bursts.
     burst: u64,
     /// When the burst's last write returned.
@@ -46,12 +43,11 @@ impl Outbox {
     pub fn new() -> Self {
         let gathering = (!crate::NODELAY.get()).then(Gathering::default);
         let (burst, last_write, holding_since, gathered, stalled) = Default::default();
-        Self { gathering, keeps_account: true, burst, last_write, holding_since, gathered, stalled }
+        Self { gathering, burst, last_write, holding_since, gathered, stalled }
     }
 
-    /// A layer goes on with its own gathering after its last write, so no burst would seem prompt.
     pub fn serve_layer(&mut self) {
-        self.keeps_account = false;
+        self.gathering.iter_mut().for_each(Gathering::serve_layer);
     }
 
     /// Starts its account afresh, as after a long burst that was ended at once.
@@ -78,8 +74,7 @@ impl Outbox {
         let len = head.len() + body.len();
         let fits = len <= LONGEST_COPIED && link.held_len() + len <= HOLD_LIMIT;
         let follows = now.filter(|_| link.sent_in(self.burst)).zip(self.gathering.as_mut());
-        let follows =
-            follows.is_some_and(|(now, gathering)| !self.keeps_account || gathering.holds(now));
+        let follows = follows.is_some_and(|(now, gathering)| gathering.holds(now));
         let was_holding = link.is_holding();
         if fits && (more || link.is_full() || follows) && link.hold(head, body) {
             if !was_holding && !link.is_full() {

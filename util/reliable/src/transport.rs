@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 use weft_api::insight::{Load, Way};
 use weft_api::{Address, Error, Result};
 use weft_lower::Filled;
-use weft_transport::{LinkFacts, LinkId, SharedBytes, Sink, Transport, Written};
+use weft_transport::{Gathering, LinkFacts, LinkId, SharedBytes, Sink, Transport, Written};
 
-use crate::protocol::{Config, Counts, Io, MILLISECOND, Nanos, Outlet, Protocol, Receipt, Route};
+use crate::protocol::{
+    Config, Counts, Io, LEAST_DATAGRAM, MILLISECOND, Nanos, Outlet, Protocol, Receipt, Route,
+};
 
 /// A descriptor that is always watched would slow every datagram. So while nobody has armed it,
 /// upkeep polls: soon after traffic, and ever more rarely without any.
@@ -62,6 +64,9 @@ pub struct ReliableTransport<D: Datagrams> {
     protocol: Protocol,
     counts: Counts,
     epoch: Instant,
+    gathering: Gathering,
+    /// When the last write returned that had followed another.
+    last_follower: Instant,
     last_upkeep: Nanos,
     /// Whether someone may be asleep on the descriptor.
     armed: bool,
@@ -72,7 +77,17 @@ impl<D: Datagrams> ReliableTransport<D> {
     pub fn new(mut below: D, config: Config) -> Result<Self> {
         let (counts, epoch) = (Counts::default(), below.now());
         let protocol = Protocol::new(config, below.outlet(), epoch)?;
-        Ok(Self { below, protocol, counts, epoch, last_upkeep: 0, armed: false })
+        let (gathering, last_follower) = (Gathering::default(), epoch);
+        Ok(Self {
+            below,
+            protocol,
+            counts,
+            epoch,
+            gathering,
+            last_follower,
+            last_upkeep: 0,
+            armed: false,
+        })
     }
 
     /// The layer below.
@@ -136,9 +151,15 @@ impl<D: Datagrams> ReliableTransport<D> {
         action(&mut self.protocol, &mut io)
     }
 
+    #[inline]
+    fn end_burst(&mut self) {
+        self.gathering.burst_ended(self.last_follower, || self.below.now());
+    }
+
     /// Returns whether anything arrived.
     #[inline]
     fn poll_once(&mut self, deliver: bool, sink: &mut dyn Sink) -> bool {
+        self.end_burst();
         let now = self.now();
         let Self { below, protocol, counts, .. } = self;
         if deliver {
@@ -203,10 +224,25 @@ impl<D: Datagrams> Transport for ReliableTransport<D> {
         body: SharedBytes<'_>,
         more: bool,
     ) -> Written {
-        self.with_io(|protocol, io| protocol.write(io, link, (head, body), more))
+        let (start, mut has_followed) = (self.below.now(), false);
+        let Self { below, protocol, counts, gathering, epoch, .. } = self;
+        let now = start.duration_since(*epoch).as_nanos() as Nanos;
+        let io = &mut Io { now, outlet: below.outlet(), counts, deliver: false };
+        let may_gather = || {
+            has_followed = true;
+            gathering.holds(start)
+        };
+        let written = protocol.write(io, link, (head, body), (more, may_gather));
+        if has_followed {
+            // A short write that is held takes no time.
+            let is_instant = written.held && body.len() < LEAST_DATAGRAM;
+            self.last_follower = if is_instant { start } else { self.below.now() };
+        }
+        written
     }
 
     fn flush(&mut self) -> bool {
+        self.end_burst();
         self.with_io(Protocol::flush)
     }
 

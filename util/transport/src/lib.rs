@@ -13,6 +13,7 @@
 
 mod cell;
 mod copy;
+mod gathering;
 mod memory;
 mod network;
 mod relay;
@@ -22,6 +23,8 @@ mod transport;
 
 pub use cell::{Cell, CellTransport};
 pub use copy::copy_bytes;
+#[doc(hidden)]
+pub use gathering::Gathering;
 pub use memory::{
     Intent, Lease, Local, Path, RegionSegment, Registered, Remote, RemoteMemory, Start, Transfer,
 };

@@ -183,16 +183,19 @@ impl Protocol {
         self.links.iter().for_each(|link| link.send_reset(io));
     }
 
+    /// `may_gather` is asked about a write that closely follows another on its link.
     pub fn write(
         &mut self,
         io: &mut Io<'_>,
         id: LinkId,
         bytes: (&[u8], SharedBytes<'_>),
-        more: bool,
+        (more, may_gather): (bool, impl FnOnce() -> bool),
     ) -> Written {
         let index = id.0 as usize;
-        let outcome =
-            self.links.get_mut(index).and_then(|it| it.write(io, self.round, bytes, more));
+        let outcome = self
+            .links
+            .get_mut(index)
+            .and_then(|it| it.write(io, (self.round, may_gather), bytes, more));
         let Some(written) = outcome else { return Written::default() };
         if written.taken > 0 {
             self.last_traffic = io.now;

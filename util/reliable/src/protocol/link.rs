@@ -358,13 +358,14 @@ impl Link {
     pub fn write(
         &mut self,
         io: &mut Io<'_>,
-        round: u64,
+        (round, may_gather): (u64, impl FnOnce() -> bool),
         (head, body): (&[u8], SharedBytes<'_>),
         more: bool,
     ) -> Option<Written> {
         let (Phase::Open(flow), None) = (&mut self.phase, &self.end) else { return None };
         let (last_round, time) = mem::replace(&mut self.last_write, (round, io.now));
-        let back_to_back = last_round == round && io.now - time < BACK_TO_BACK;
+        let follows = last_round == round && io.now - time < BACK_TO_BACK;
+        let back_to_back = follows && matches!(flow, Flow::Stream(_)) && may_gather();
         if matches!(flow, Flow::Stream(it) if it.sender.is_drained()) {
             self.prober.begin_waiting(io.now);
         }

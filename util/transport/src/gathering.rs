@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 /// A burst that the application ends within this time of its last write leaves nothing behind.
 const PROMPT: Duration = Duration::from_micros(1);
+/// The same for a layer, which goes on with its own gathering after its last write.
+const PROMPT_FOR_LAYER: Duration = Duration::from_micros(100);
 /// Gathering begins after so many writes in a row, of which none would have been left behind.
 const EVIDENCE: u32 = 128;
 /// What a short send costs in the kernel, at least.
@@ -22,6 +24,7 @@ const LONGEST_BAN: Duration = Duration::from_secs(10);
 /// One endpoint's account.
 #[derive(Debug, Default)]
 pub struct Gathering {
+    serves_layer: bool,
     credit: Duration,
     banned_until: Option<Instant>,
     /// The bans since the credit was last full.
@@ -34,6 +37,11 @@ pub struct Gathering {
 }
 
 impl Gathering {
+    /// Its writes are a layer's, and not the application's.
+    pub fn serve_layer(&mut self) {
+        self.serves_layer = true;
+    }
+
     /// A write follows another back to back. Says whether to hold it.
     #[inline]
     pub fn holds(&mut self, now: Instant) -> bool {
@@ -60,7 +68,7 @@ impl Gathering {
             self.bans = 0;
         }
         let delay = now - last_write;
-        if delay <= PROMPT {
+        if delay <= if self.serves_layer { PROMPT_FOR_LAYER } else { PROMPT } {
             return;
         }
         (self.evidence, self.credit) = (0, self.credit.saturating_sub(delay));
