@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
 /// The peers live on, and nothing that either side sends around a removal is lost.
 fn a_peer_costs_one_descriptor_until_it_is_removed(job: &Job) {
     const PEERS: usize = 8;
+    const ROUNDS: usize = 60;
     crate::harness::process::set_env("FI_AV_REMOVE_CLEANUP", "1");
     let mut node = job.alone(Caps::TAGGED | Caps::DIRECTED_RECV);
     node.lingers = true;
@@ -28,7 +29,7 @@ fn a_peer_costs_one_descriptor_until_it_is_removed(job: &Job) {
         let server = node.insert(&node.swap(&node.address())[0]);
         let endpoints: Vec<_> = (0..=PEERS).map(|_| node.sibling(&node.info, &[])).collect();
         endpoints.iter().for_each(|endpoint| job.tell(0, &endpoint.address().unwrap()));
-        for round in 0..3 {
+        for round in 0..ROUNDS as u64 {
             let rooms = endpoints.iter().map(|_| node.buffer(8)).collect::<Vec<_>>();
             let post = |(it, room)| node.with(server).via(it).tag(round).recv(room);
             node.all_done(endpoints.iter().zip(&rooms).map(post).collect::<Vec<_>>());
@@ -54,7 +55,9 @@ fn a_peer_costs_one_descriptor_until_it_is_removed(job: &Job) {
     peers.iter().for_each(|&peer| node.vector().remove(peer).unwrap());
     node.until("return of the descriptors", || (descriptors().len() <= base).then_some(()));
     node.vector().remove(first).unwrap();
-    for round in [1, 2] {
+    for round in 1..ROUNDS {
+        // An address comes back at each stage of its link's closing.
+        std::thread::sleep(Duration::from_micros(round as u64 % 20 * 400));
         for address in &addresses {
             let peer = node.insert(address);
             node.with(peer).tag(round as u64).inject(&pattern(round, 8));

@@ -654,7 +654,11 @@ impl Routes {
     }
 
     pub(super) fn entry_inserted(&mut self, links: &mut Links, entry: u32, name: &[u8]) {
-        for id in self.links_named(links, name) {
+        // A link that was dismissed with an earlier entry must not open this one's account: its
+        // peer has forgotten the count, and would report all of its messages as lost.
+        let mut named = self.links_named(links, name);
+        named.retain(|&id| !links[id].is_abandoned());
+        for id in named {
             links[id].set_source(entry);
             self.by_source.insert(entry, links[id].name().clone());
         }
