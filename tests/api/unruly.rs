@@ -117,23 +117,37 @@ fn a_made_up_ticket_does_not_give_back_a_buffer_that_is_being_filled() {
     assert!(*done(receive).buffer == *payload);
 }
 
-#[test]
-fn a_stream_tells_of_a_loss_once_and_keeps_the_later_message() {
+fn settle(a: &Endpoint, b: &Endpoint) {
+    (0..10).for_each(|_| [a, b].into_iter().for_each(Endpoint::progress));
+}
+
+/// Two endpoints that know each other, and the first one's name for the second.
+fn acquainted() -> (Endpoint, Endpoint, Peer) {
     let open = || query("unruly", Caps::MSG).progress(Progress::MANUAL).open().unwrap();
     let (a, b) = (open(), open());
     let [at_a, at_b] = [&a, &b].map(|endpoint| endpoint.address().unwrap());
     let (to_b, _) = (a.insert(&at_b).unwrap(), b.insert(&at_a).unwrap());
-    let settle = || (0..10).for_each(|_| [&a, &b].into_iter().for_each(Endpoint::progress));
-    let mut messages = b.messages(Peer::ANY, Buffer::zeroed(8));
+    (a, b, to_b)
+}
+
+fn lose_the_second_of_three(a: &Endpoint, b: &Endpoint, to_b: Peer) {
     a.inject(to_b, b"arrives").unwrap();
-    settle();
-    let [from, to] = [at_a, at_b].map(|address| u16::from_be_bytes([address[0], address[1]]));
+    settle(a, b);
+    let [from, to] =
+        [a, b].map(|it| it.address().unwrap()).map(|it| u16::from_be_bytes([it[0], it[1]]));
     WORLD.with(|world| world.stall(from, to));
     a.inject(to_b, b"is lost").unwrap();
     WORLD.with(|world| world.reset(from, to));
-    settle();
+    settle(a, b);
     a.inject(to_b, b"is later").unwrap();
-    settle();
+    settle(a, b);
+}
+
+#[test]
+fn a_stream_tells_of_a_loss_once_and_keeps_the_later_message() {
+    let (a, b, to_b) = acquainted();
+    let mut messages = b.messages(Peer::ANY, Buffer::zeroed(8));
+    lose_the_second_of_three(&a, &b, to_b);
 
     let mut next =
         || messages.wait_for(Default::default()).map(|it| it.map(|it| it.buffer.into_vec()));
@@ -145,23 +159,10 @@ fn a_stream_tells_of_a_loss_once_and_keeps_the_later_message() {
 
 #[test]
 fn a_link_that_loses_a_message_fails_operations_on_both_sides() {
-    let open = || query("unruly", Caps::MSG).progress(Progress::MANUAL).open().unwrap();
-    let (a, b) = (open(), open());
-    let [at_a, at_b] = [&a, &b].map(|endpoint| endpoint.address().unwrap());
-    let (to_b, _) = (a.insert(&at_b).unwrap(), b.insert(&at_a).unwrap());
-    let settle = || (0..10).for_each(|_| [&a, &b].into_iter().for_each(Endpoint::progress));
+    let (a, b, to_b) = acquainted();
     let receive = || b.recv(Peer::ANY, Buffer::zeroed(8));
     let [first, second, third] = [(); 3].map(|()| receive());
-    a.inject(to_b, b"arrives").unwrap();
-    settle();
-
-    let [from, to] = [at_a, at_b].map(|address| u16::from_be_bytes([address[0], address[1]]));
-    WORLD.with(|world| world.stall(from, to));
-    a.inject(to_b, b"is lost").unwrap();
-    WORLD.with(|world| world.reset(from, to));
-    settle();
-    a.inject(to_b, b"is later").unwrap();
-    settle();
+    lose_the_second_of_three(&a, &b, to_b);
 
     assert_eq!(&done(first).buffer[..], b"arrives");
     for (operation, held) in [(second, &b"is later"[..]), (third, b"")] {
@@ -172,7 +173,7 @@ fn a_link_that_loses_a_message_fails_operations_on_both_sides() {
     assert_eq!(a.inject(to_b, b"refused").unwrap_err().errno(), Errno::ECONNRESET);
     let last = receive();
     a.inject(to_b, b"goes on").unwrap();
-    settle();
+    settle(&a, &b);
     assert_eq!(&done(last).buffer[..], b"goes on");
 }
 
