@@ -18,11 +18,13 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-/// A thread's line of signals from proc_pid_status(5), less the C library's own two.
-fn signals(thread: &str, key: &str) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/self/task/{thread}/status")).unwrap();
-    let mask = status.lines().find_map(|line| line.strip_prefix(key)).unwrap();
-    u64::from_str_radix(mask.trim(), 16).unwrap() & !(3 << 31)
+/// A thread's line of signals from proc_pid_status(5), less the C library's own two. Nothing once
+/// the thread is ending, when it has no signal state left.
+fn signals(thread: &str, key: &str) -> Option<u64> {
+    let status = std::fs::read_to_string(format!("/proc/self/task/{thread}/status")).ok()?;
+    let field = |key| status.lines().find_map(|line| line.strip_prefix(key)).unwrap().trim();
+    let mask = u64::from_str_radix(field(key), 16).unwrap() & !(3 << 31);
+    (field("Threads:") != "0").then_some(mask)
 }
 
 fn busy<'a>(job: &'a Job) -> Node<'a> {
@@ -38,14 +40,15 @@ fn busy<'a>(job: &'a Job) -> Node<'a> {
 
 fn signals_are_left_alone(job: &Job) {
     let main = std::process::id().to_string();
-    let state = || ["SigBlk:", "SigIgn:", "SigCgt:"].map(|key| signals(&main, key));
+    let state = || ["SigBlk:", "SigIgn:", "SigCgt:"].map(|key| signals(&main, key).unwrap());
     let before = state();
     let _node = busy(job);
     assert_eq!(state(), before);
     for thread in std::fs::read_dir("/proc/self/task").unwrap() {
         let thread = thread.unwrap().file_name().into_string().unwrap();
         let wanted = [libc::SIGINT, libc::SIGTERM, libc::SIGALRM, libc::SIGCHLD, libc::SIGUSR1];
-        let blocks = |signal: &i32| signals(&thread, "SigBlk:") >> (signal - 1) & 1 == 1;
+        let Some(blocked) = signals(&thread, "SigBlk:") else { continue };
+        let blocks = |signal: &i32| blocked >> (signal - 1) & 1 == 1;
         assert!(
             thread == main || wanted.iter().all(blocks),
             "a thread could take the program's signals"

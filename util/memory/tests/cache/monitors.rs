@@ -329,9 +329,9 @@ fn filter_calls(calls: [libc::c_long; 2], listed: u32, others: u32) {
 }
 
 fn has_monitor_thread() -> bool {
-    let name = |task: std::fs::DirEntry| std::fs::read(task.path().join("comm")).unwrap();
+    let name = |task: std::fs::DirEntry| std::fs::read(task.path().join("comm")).ok();
     let tasks = std::fs::read_dir("/proc/self/task").unwrap();
-    tasks.flatten().any(|task| name(task) == b"weft-monitor\n")
+    tasks.flatten().filter_map(name).any(|name| name == b"weft-monitor\n")
 }
 
 /// Checks that a change is noticed, and says whether userfaultfd noticed it.
