@@ -13,7 +13,7 @@ use std::hint::cold_path;
 use std::ops::Range;
 use std::sync::Arc;
 
-use weft_transport::{Cell, LinkId, SharedBytes, Sink};
+use weft_transport::{Cell, LinkId, SharedBytes, Sink, overwrites_lines};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::endpoint_segment::EndpointSegment;
@@ -35,7 +35,11 @@ pub const SEGMENT_LEN: usize = 2 * RING;
 
 /// Longer runs of bytes go through the pool.
 const INLINE_LIMIT: usize = 1024 + ring::SHORT;
-const PIECE_LIMIT: usize = 16 << 10;
+/// A body goes in at least four pieces of these lengths, or else in the shorter. Each costs a line
+/// of the ring, but the receiver starts only when the first is whole.
+const PIECE_LIMITS: [usize; 2] = [16 << 10, 32 << 10];
+/// The most that one record carries when the pool is used up.
+const RECORD_LIMIT: usize = 4 << 10;
 /// With the ring, an overflow holds 1,500 messages of 8 bytes.
 const OVERFLOW_LIMIT: usize = 32 << 10;
 /// How much of the pool a sender prefetches for its next write.
@@ -270,6 +274,45 @@ impl Channel {
         fits
     }
 
+    /// Writes all of a frame as one piece, or nothing.
+    #[inline(always)]
+    pub fn write_piece(
+        &mut self,
+        own: &EndpointSegment,
+        pool: &mut Pool,
+        head: &[u8],
+        body: SharedBytes<'_>,
+    ) -> bool {
+        let fits = head.len() <= HEAD_LIMIT
+            && (INLINE_LIMIT..=PIECE_LIMITS[0]).contains(&body.len())
+            && self.outgoing.has_line()
+            && self.leases.has_room(body.len());
+        let until = self.outgoing.position() + 1;
+        let room = fits.then(|| self.leases.reserve(pool, body.len(), until)).flatten();
+        room.inspect(|&(offset, _)| self.push_piece(own, offset, head, body)).is_some()
+    }
+
+    #[inline(always)]
+    fn push_piece(
+        &mut self,
+        own: &EndpointSegment,
+        offset: usize,
+        head: &[u8],
+        body: SharedBytes<'_>,
+    ) {
+        let mode = self.speeds.copy_in(
+            body.len(),
+            #[inline(always)]
+            |mode| match mode {
+                CopyMode::Cache => own.pool.copy_to_reader(offset, body),
+                CopyMode::Memory => own.pool.copy_past_cache(offset, body),
+            },
+        );
+        let piece = Piece { offset: offset as u32, len: body.len() as u32 };
+        let kind = if mode == CopyMode::Memory { COLD_PIECE } else { PIECE };
+        self.outgoing.push(kind, piece.as_bytes(), head.into());
+    }
+
     /// Writes one record from the start of `head` and `body`, and returns how many bytes it took.
     /// None are taken only while the peer has records to consume.
     #[inline]
@@ -293,21 +336,16 @@ impl Channel {
             if self.outgoing.room(ring::SHORT) == 0 {
                 return 0;
             }
-            if let Some((offset, len)) = self.reserve(pool, body.len().min(PIECE_LIMIT)) {
-                let mode = self.speeds.copy_in(len, |mode| match mode {
-                    CopyMode::Cache => own.pool.copy_in(offset, body.take(len)),
-                    CopyMode::Memory => own.pool.copy_past_cache(offset, body.take(len)),
-                });
-                let piece = Piece { offset: offset as u32, len: len as u32 };
-                let kind = if mode == CopyMode::Memory { COLD_PIECE } else { PIECE };
-                self.outgoing.push(kind, piece.as_bytes(), head.into());
+            let limit = PIECE_LIMITS[usize::from(body.len() >= 4 * PIECE_LIMITS[1])];
+            if let Some((offset, len)) = self.reserve(pool, body.len().min(limit)) {
+                self.push_piece(own, offset, head, body.take(len));
                 return head.len() + len;
             }
             if !self.leases.is_empty() {
                 return 0;
             }
         }
-        let taken = self.outgoing.room(len.min(PIECE_LIMIT / 4));
+        let taken = self.outgoing.room(len.min(RECORD_LIMIT));
         if taken > 0 {
             // Any record has room for the head.
             self.outgoing.push(BYTES, head, body.take(taken - head.len()));
@@ -361,7 +399,16 @@ impl Channel {
 
     #[inline]
     fn reserve(&mut self, pool: &mut Pool, wanted: usize) -> Option<(usize, usize)> {
-        let until = self.outgoing.position() + 1;
+        self.reserve_until(pool, wanted, self.outgoing.position() + 1)
+    }
+
+    #[inline]
+    fn reserve_until(
+        &mut self,
+        pool: &mut Pool,
+        wanted: usize,
+        until: u64,
+    ) -> Option<(usize, usize)> {
         self.leases.reserve(pool, wanted, until).or_else(|| {
             self.time_line_transfer();
             self.reclaim(pool);
@@ -369,11 +416,13 @@ impl Channel {
         })
     }
 
-    /// After a write of that length, prefetches the part of the pool that the next one will use.
-    pub fn prefetch_pool(&mut self, own: &EndpointSegment, pool: &mut Pool, len: usize) {
+    /// After a write of that length, readies the part of the pool that the next one will use, while
+    /// the peer is reading. A copy that overwrites its lines would be slowed by a prefetch.
+    pub fn prepare_pool(&mut self, own: &EndpointSegment, pool: &mut Pool, len: usize) {
         if len > INLINE_LIMIT
+            && let Some((offset, _)) = self.reserve_until(pool, 0, self.outgoing.position())
+            && !overwrites_lines()
             && self.speeds.copy_mode() == CopyMode::Cache
-            && let Some((offset, _)) = self.leases.reserve(pool, 0, self.outgoing.position())
         {
             (offset..offset + len.min(WRITE_PREFETCH))
                 .step_by(LINE)

@@ -29,6 +29,11 @@ pub trait Memory {
 
     fn copy_in(&self, at: usize, bytes: SharedBytes<'_>);
 
+    /// The same for many lines, which the peer has read last.
+    fn copy_to_reader(&self, at: usize, bytes: SharedBytes<'_>) {
+        self.copy_in(at, bytes);
+    }
+
     /// The same from the start of a line, leaving the bytes in memory and in no cache.
     fn copy_past_cache(&self, at: usize, bytes: SharedBytes<'_>) {
         self.copy_in(at, bytes);

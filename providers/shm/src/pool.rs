@@ -71,6 +71,12 @@ impl Leases {
         self.held.is_empty()
     }
 
+    /// Whether so many bytes fit in the newest chunk.
+    #[inline(always)]
+    pub fn has_room(&self, len: usize) -> bool {
+        len <= CHUNK - self.filled
+    }
+
     /// The offset and length of room for up to `wanted` bytes, in use until the ring is consumed
     /// up to `until`.
     #[inline]

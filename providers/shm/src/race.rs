@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 /// Shorter copies say more about latency than about speed.
-pub const SHORTEST_SAMPLE: usize = 4 << 10;
+pub const SHORTEST_SAMPLE: usize = 8 << 10;
 /// One transfer in so many takes the slower way: often just after the choice has changed, and then
 /// ever more rarely.
 const TRANSFERS_PER_TRIAL: RangeInclusive<u32> = 8..=256;

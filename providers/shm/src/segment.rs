@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use weft_api::{Errno, Error, Result, headroom};
-use weft_transport::{SharedBytes, copy_bytes};
+use weft_transport::{SharedBytes, copy_bytes, copy_to_reader};
 
 use crate::memory::Memory;
 
@@ -153,6 +153,12 @@ impl<const LEN: usize> Memory for Window<LEN> {
         // SAFETY: lent bytes come from rings and pools that this process does not write, so the
         // ranges are apart.
         unsafe { copy_bytes(bytes, self.range(at, bytes.len())) }
+    }
+
+    #[inline(always)]
+    fn copy_to_reader(&self, at: usize, bytes: SharedBytes<'_>) {
+        // SAFETY: as above.
+        unsafe { copy_to_reader(bytes, self.range(at, bytes.len())) }
     }
 
     #[cfg(target_arch = "x86_64")]

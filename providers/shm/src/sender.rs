@@ -35,6 +35,24 @@ impl Sender {
         Self { pool: Pool::new(), blocked: Vec::new(), listed: Vec::new() }
     }
 
+    /// Writes all of a frame as one piece, or nothing.
+    #[inline(always)]
+    pub fn write_piece(
+        &mut self,
+        link: &mut Link,
+        own: &EndpointSegment,
+        head: &[u8],
+        body: SharedBytes<'_>,
+    ) -> bool {
+        let is_written = link.channel().write_piece(own, &mut self.pool, head, body);
+        if is_written {
+            link.notify_peer();
+            own.beat();
+            link.channel().prepare_pool(own, &mut self.pool, head.len() + body.len());
+        }
+        is_written
+    }
+
     /// Writes as many records as there is room for, and returns how many bytes they took.
     #[inline(always)]
     pub fn write(
@@ -65,7 +83,7 @@ impl Sender {
             let of_head = taken.min(head.len());
             (head, body) = (&head[of_head..], body.skip(taken - of_head));
         }
-        link.channel().prefetch_pool(own, &mut self.pool, len);
+        link.channel().prepare_pool(own, &mut self.pool, len);
         len
     }
 

@@ -104,11 +104,11 @@ impl Speeds {
     /// Has a piece copied in, in the mode that it should use.
     #[inline(always)]
     pub fn copy_in(&mut self, len: usize, copy: impl FnOnce(CopyMode)) -> CopyMode {
+        self.writes.note_streamed(len);
         if len < SHORTEST_SAMPLE {
             copy(CopyMode::Cache);
             return CopyMode::Cache;
         }
-        self.writes.note_streamed(len);
         let mode = self.copy_mode();
         self.pieces = self.pieces.wrapping_add(1);
         if self.is_cache_slow() && self.pieces.is_multiple_of(PIECES_PER_TRIAL) {
@@ -125,9 +125,11 @@ impl Speeds {
     /// core is idle, and the two copies do not overlap.
     pub fn prefers_pool(&mut self, sending: bool) -> bool {
         // While we send, the timings of streamed payloads depend on how the peer receives ours. So
-        // the cost is estimated from our own copies, unless those timings are far worse.
+        // the cost is estimated from our own copies, less the waits that the kernel's timings leave out.
+        // Timings that are far worse show that one side keeps losing its core.
         let streamed = self.payloads.streamed();
-        let both_copies = (self.copy_out.per_kib() * 9 / 4).max(streamed / 2);
+        let copies = self.copy_in[self.copy_mode() as usize].per_kib() + self.copy_out.per_kib();
+        let both_copies = if streamed > 2 * copies { streamed } else { copies * 7 / 8 };
         self.payloads.prefers_pool(if sending { both_copies } else { streamed })
     }
 
@@ -168,10 +170,20 @@ mod tests {
     #[test]
     fn both_copies_count_while_payloads_go_both_ways() {
         let pools = |estimate, sending| {
-            let copy_out = Cost { estimate, copies: 0 };
-            Speeds { payloads: Race::known(90, 120), copy_out, ..Speeds::default() }
+            let cost = || Cost { estimate, copies: 0 };
+            let (copy_in, copy_out) = ([cost(), cost()], cost());
+            Speeds { payloads: Race::known(90, 120), copy_in, copy_out, ..Speeds::default() }
                 .prefers_pool(sending)
         };
-        assert_eq!([pools(70, false), pools(70, true), pools(40, true)], [true, false, true]);
+        assert_eq!([pools(80, false), pools(80, true), pools(50, true)], [true, false, true]);
+    }
+
+    #[test]
+    fn so_does_a_wait_for_a_peer_that_has_lost_its_core() {
+        let cost = || Cost { estimate: 40, copies: 0 };
+        let (payloads, copy_in) = (Race::known(200, 120), [cost(), cost()]);
+        assert!(
+            !Speeds { payloads, copy_in, copy_out: cost(), ..Speeds::default() }.prefers_pool(true)
+        );
     }
 }

@@ -143,11 +143,12 @@ impl SharedMemory {
             return Written::default();
         };
         if link.channel().write_short(head, body) || link.channel().write_whole(head, body) {
-            self.pacing.note_traffic();
             link.notify_peer();
-            return Written { taken: head.len() + body.len(), held: false };
+        } else if !self.sender.write_piece(link, &self.own, head, body) {
+            return self.write_long(id, head, body);
         }
-        self.write_long(id, head, body)
+        self.pacing.note_traffic();
+        Written { taken: head.len() + body.len(), held: false }
     }
 
     #[inline(never)]

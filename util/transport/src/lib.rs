@@ -22,7 +22,7 @@ mod sink;
 mod transport;
 
 pub use cell::{Cell, CellTransport};
-pub use copy::copy_bytes;
+pub use copy::{copy_bytes, copy_to_reader, overwrites_lines};
 #[doc(hidden)]
 pub use gathering::Gathering;
 pub use memory::{
