@@ -9,6 +9,7 @@ use crate::link::ResultPlace;
 use crate::memory::{Buffer, Inflow, take};
 use crate::message::{self, Rendezvous};
 use crate::rma::{self, Regions};
+use crate::wire::Envelope;
 
 pub enum Destination {
     /// With `ack`, the sender waits for an answer.
@@ -32,7 +33,7 @@ pub struct Arrivals(Slab<Arrival>);
 
 impl Arrivals {
     /// Adds a payload of `len` bytes, of which the first `arrived` are in place.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, destination: Destination, len: usize, arrived: usize) -> u32 {
         self.0.insert(Arrival { destination, len, arrived, lent: 0, inflow: Inflow::default() })
             as u32
@@ -44,7 +45,7 @@ impl Arrivals {
     }
 
     /// Ends a payload. Returns where it went, and whether all that arrived has reached a device.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, arrival: u32) -> (Destination, Result<()>) {
         let Arrival { destination, mut inflow, .. } = self.0.remove(arrival as usize);
         (destination, inflow.finish())
@@ -142,6 +143,27 @@ impl Arrival {
 
     pub fn missing(&self) -> usize {
         self.len - self.arrived
+    }
+
+    /// Its envelope, if it is a message that has no receive.
+    #[inline]
+    pub fn unexpected(&self) -> Option<Envelope> {
+        match self.destination {
+            Destination::Message {
+                incoming: message::Incoming::Unexpected(envelope, _), ..
+            } => Some(envelope),
+            _ => None,
+        }
+    }
+
+    /// Moves what has arrived of such a message to its receive, and returns the memory that held it.
+    pub fn redirect(&mut self, delivery: message::Delivery) -> Vec<u8> {
+        let Destination::Message { incoming, .. } = &mut self.destination else { unreachable!() };
+        let message::Incoming::Unexpected(_, staged) = incoming else { unreachable!() };
+        let staged = std::mem::take(staged);
+        self.inflow.write(&delivery.buffer, 0, &staged, false);
+        *incoming = message::Incoming::Receive(delivery);
+        staged
     }
 
     /// Takes as much of `bytes` as belongs to it.

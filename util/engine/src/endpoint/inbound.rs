@@ -74,7 +74,7 @@ pub fn receive_split<S: Shortcuts>(
                 && endpoint.state.links.get(id).is_some_and(|link| link.is_between_frames()) =>
         {
             if !S::split_frame(endpoint, id, head, &mut body)
-                && let Err(violation) = dispatch(endpoint, id, (header, head), &mut body)
+                && let Err(violation) = take_head(endpoint, id, (header, head), &mut body)
             {
                 return violated(endpoint, id, violation);
             }
@@ -100,14 +100,24 @@ fn take_frame<S: Shortcuts>(
         && let Some((head, rest)) = bytes.split_at_checked(header.head_size()?)
     {
         *bytes = rest;
-        // The commonest frame is spared the decoding of all the others.
-        if header.is_unacknowledged_message() {
-            let envelope = Envelope::decode(header, &mut Words(&head[Header::SIZE..]));
-            return message_arrived(endpoint, id, envelope, false, bytes);
-        }
-        return dispatch(endpoint, id, (header, head), bytes);
+        return take_head(endpoint, id, (header, head), bytes);
     }
     continue_head(endpoint, id, bytes)
+}
+
+/// The commonest frame is spared the decoding of all the others.
+#[inline(always)]
+fn take_head(
+    endpoint: &mut EndpointMut<'_>,
+    id: LinkId,
+    (header, head): (Header, &[u8]),
+    bytes: &mut &[u8],
+) -> Result<(), Violation> {
+    if header.is_unacknowledged_message() {
+        let envelope = Envelope::decode(header, &mut Words(&head[Header::SIZE..]));
+        return message_arrived(endpoint, id, envelope, false, bytes);
+    }
+    dispatch(endpoint, id, (header, head), bytes)
 }
 
 #[cold]
@@ -277,6 +287,7 @@ fn message_arrived(
 }
 
 /// Says where the link's next bytes go: a payload of `len` bytes, of which some have `arrived`.
+#[inline(always)]
 fn expect_payload(
     endpoint: &mut EndpointMut<'_>,
     id: LinkId,
@@ -300,15 +311,33 @@ fn continue_payload(
     arrival: u32,
     bytes: &mut &[u8],
 ) -> Result<(), Violation> {
+    match_late(endpoint, id, arrival);
     let EndpointState { arrivals, rendezvous, .. } = &mut *endpoint.state;
     let arrival = arrivals.get_mut(arrival);
     arrival.fill(bytes, rendezvous, &mut endpoint.worker.regions);
     if arrival.is_whole() { finish_payload(endpoint, id) } else { Ok(()) }
 }
 
+/// Spares the rest of an unexpected payload its second copy, if its receive has been posted.
+#[inline]
+fn match_late(endpoint: &mut EndpointMut<'_>, id: LinkId, arrival: u32) {
+    if let Some(envelope) = endpoint.state.arrivals.get_mut(arrival).unexpected()
+        && let Some(delivery) = endpoint.matcher().match_late(id, envelope)
+    {
+        endpoint.worker.pool.give(endpoint.state.arrivals.get_mut(arrival).redirect(delivery));
+        endpoint.state.links[id].receiver.note_payload_matched();
+    }
+}
+
+/// The number of the payload for which a link's transport wants room.
+#[inline]
+pub fn arrival_to_land(endpoint: &mut EndpointMut<'_>, id: LinkId) -> Option<u32> {
+    arrival_of(endpoint.state, id).inspect(|&arrival| match_late(endpoint, id, arrival))
+}
+
 /// The number of the payload that is arriving on a link, if the link's bytes are still wanted.
 #[inline]
-pub fn arrival_of(state: &EndpointState, id: LinkId) -> Option<u32> {
+fn arrival_of(state: &EndpointState, id: LinkId) -> Option<u32> {
     state.links.get(id).filter(|link| link.is_open())?.receiver.payload()
 }
 
@@ -324,6 +353,7 @@ pub fn landed(endpoint: &mut EndpointMut<'_>, id: LinkId, len: usize) {
     }
 }
 
+#[inline(always)]
 fn take_payload(state: &mut EndpointState, id: LinkId) -> Option<(Destination, Result<()>)> {
     Some(state.arrivals.remove(state.links[id].receiver.end_payload()?))
 }
@@ -334,7 +364,7 @@ fn finish_payload(endpoint: &mut EndpointMut<'_>, id: LinkId) -> Result<(), Viol
 }
 
 /// Tells a payload's owner that all of it has arrived; `stored` says whether it reached its device.
-#[inline]
+#[inline(always)]
 fn payload_arrived(
     endpoint: &mut EndpointMut<'_>,
     id: LinkId,

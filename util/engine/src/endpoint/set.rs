@@ -235,6 +235,18 @@ impl EndpointSet {
         }
     }
 
+    /// The same at the end of a receive's posting. Its payload may be fetched at once, and the
+    /// sender then need not wait for our next poll. Other messages may arrive meanwhile.
+    pub fn flush_and_collect(&mut self, resources: &mut Resources, id: EndpointId) {
+        let Endpoint { transport, state, .. } = &mut self.endpoints[id];
+        if !state.has_output() || !state.spool.is_empty() {
+            return self.flush_output(resources, id);
+        }
+        let mut endpoint = EndpointMut { state, worker: &mut self.worker, resources };
+        write_out_and_collect(&mut endpoint, transport);
+        self.unpark(resources, id);
+    }
+
     /// Notes that an endpoint has output which needs a later call, perhaps by the service thread.
     #[inline]
     pub fn output_held(&mut self, resources: &mut Resources, id: EndpointId) {

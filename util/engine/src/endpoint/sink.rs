@@ -170,13 +170,13 @@ impl<S: Shortcuts> Sink for EndpointSink<'_, S> {
     }
 
     fn landing(&mut self, id: LinkId) -> Option<&mut [u8]> {
-        let arrival = inbound::arrival_of(self.0.state, id)?;
+        let arrival = inbound::arrival_to_land(&mut self.0, id)?;
         let EndpointState { arrivals, rendezvous, .. } = &mut *self.0.state;
         arrivals.get_mut(arrival).landing(rendezvous)
     }
 
     fn shared_landing(&mut self, id: LinkId) -> Option<SharedLanding<'_>> {
-        let arrival = inbound::arrival_of(self.0.state, id)?;
+        let arrival = inbound::arrival_to_land(&mut self.0, id)?;
         let EndpointState { arrivals, rendezvous, .. } = &mut *self.0.state;
         arrivals.get_mut(arrival).shared_landing(rendezvous, &mut self.0.worker.regions)
     }

@@ -74,7 +74,7 @@ fn set_peer_to_peer(setup: &Setup, choice: usize) -> Result<()> {
         P2P_ENABLED | P2P_PREFERRED => true,
         P2P_DISABLED => false,
         P2P_REQUIRED => {
-            let reason = "short messages and RMA always pass through host memory";
+            let reason = "short messages always pass through host memory";
             return Err(Errno::EOPNOTSUPP.because(reason));
         }
         _ => {

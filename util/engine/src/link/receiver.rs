@@ -109,6 +109,12 @@ impl Receiver {
         self.position = Position::InPayload(arrival, is_matched);
     }
 
+    pub fn note_payload_matched(&mut self) {
+        if let Position::InPayload(_, is_matched) = &mut self.position {
+            *is_matched = true;
+        }
+    }
+
     #[inline]
     pub fn end_payload(&mut self) -> Option<u32> {
         self.ended += 1;

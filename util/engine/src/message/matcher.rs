@@ -70,9 +70,17 @@ impl Matcher<'_> {
                 let payload = self.pool.copy(take(bytes, envelope.len));
                 self.keep(id, binding, envelope, Content::Payload(payload));
             }
-            None => return Ok(Some(Incoming::Unexpected(envelope, self.pool.take(envelope.len)))),
+            None => {
+                self.pause.note_unexpected(binding.reporter.queue);
+                return Ok(Some(Incoming::Unexpected(envelope, self.pool.take(envelope.len))));
+            }
         }
         Ok(None)
+    }
+
+    /// The receive of a message that had none when it began to arrive, if one has come meanwhile.
+    pub fn match_late(&mut self, id: LinkId, envelope: Envelope) -> Option<Delivery> {
+        self.match_receive(id, self.binding_of(&envelope), envelope, Credits::of(envelope.len))
     }
 
     /// The announcement of a long message has arrived. Says where its `lead` goes.
@@ -110,6 +118,7 @@ impl Matcher<'_> {
 
     /// All of a payload has arrived; `stored` says whether it reached its buffer. Returns the
     /// answer, in case the sender wants one.
+    #[inline(always)]
     pub fn payload_arrived(
         &mut self,
         id: LinkId,
@@ -124,14 +133,12 @@ impl Matcher<'_> {
                     self.finish(delivery, stored);
                 }
             }
-            // Its receive may have come meanwhile.
-            Incoming::Unexpected(envelope, payload) => {
-                let (binding, content) = (self.binding_of(&envelope), Content::Payload(payload));
-                match self.match_receive(id, binding, envelope, Credits::of(envelope.len)) {
-                    Some(delivery) => self.deliver(delivery, content),
-                    None => self.keep(id, binding, envelope, content),
+            Incoming::Unexpected(envelope, payload) => match self.match_late(id, envelope) {
+                Some(delivery) => self.deliver(delivery, Content::Payload(payload)),
+                None => {
+                    self.keep(id, self.binding_of(&envelope), envelope, Content::Payload(payload))
                 }
-            }
+            },
             Incoming::Skipped => return Err(Errno::EADDRNOTAVAIL),
         }
         Ok(())

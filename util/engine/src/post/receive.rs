@@ -59,9 +59,14 @@ fn serve_unexpected(
     {
         let Unexpected { envelope, origin, .. } = context.unexpected.get(found);
         let (envelope, endpoint) = (*envelope, origin.endpoint);
-        with_matcher(set, resources, endpoint, |matcher| {
-            matcher.consume(envelope, slot, |context| context.unexpected.take(found));
-        });
+        let mut owner = set.borrow(resources, endpoint).0;
+        owner.matcher().consume(envelope, slot, |context| context.unexpected.take(found));
+        // What arrives must not pass older messages into a multi-receive buffer.
+        if set.worker.rx_contexts[rx].posted.is_open(slot) {
+            set.flush_output(resources, endpoint);
+        } else {
+            return set.flush_and_collect(resources, endpoint);
+        }
     }
 }
 

@@ -38,6 +38,18 @@ fn granted_pair(plane: Plane, target: &mut [u8]) -> (Pair, Arc<dyn MemoryRegion>
     (pair, region)
 }
 
+#[test]
+fn a_receive_that_fetches_at_once_frees_the_sender_without_a_poll() {
+    let (mut out, mut got) = (pattern(1, LEN), vec![0; LEN]);
+    let mut pair =
+        Pair::under(1, Conditions { direct: Direct::Early, ..conditions(Plane::Absent) });
+    pair.connect();
+    plain_message(&pair.peers[0], true, &mut out, 1).unwrap();
+    (0..100).for_each(|_| pair.poll());
+    plain_message(&pair.peers[1], false, &mut got, 1).unwrap();
+    assert!(pair.outcome_alone(1).is_some_and(|outcome| outcome.is_ok()) && got == out);
+}
+
 fn place(region: &Arc<dyn MemoryRegion>, memory: &[u8]) -> (u64, u64) {
     (region.key(), memory.as_ptr().addr() as u64)
 }

@@ -37,6 +37,29 @@ fn lengths_around_a_piece_arrive_whole() {
 }
 
 #[test]
+fn a_receive_that_is_posted_midway_gets_the_rest_as_it_arrives() {
+    for room in [100_000, 30_000, 10] {
+        let (mut out, mut got) = (pattern(1, 100_000), vec![0; room]);
+        let mut pair = Pair::new(1, 5000);
+        pair.connect();
+        let before = pair.world.counts().written;
+        let poll_until = |pair: &mut Pair, written| {
+            while pair.world.counts().written < before + written {
+                pair.poll();
+            }
+        };
+        plain_message(&pair.peers[0], true, &mut out, 1).unwrap();
+        poll_until(&mut pair, 20_000);
+        plain_message(&pair.peers[1], false, &mut got, 1).unwrap();
+        poll_until(&mut pair, 60_000);
+        assert!(got[..room.min(50_000)] == out[..room.min(50_000)]);
+        let outcome = pair.outcome(1, 1).map(|completion| completion.len);
+        assert_eq!(outcome, if room < out.len() { Err(Errno::ETRUNC) } else { Ok(room) });
+        assert!(got == out[..room]);
+    }
+}
+
+#[test]
 fn a_short_message_passes_a_long_one() {
     let (mut out, mut room, mut notes) = (pattern(1, LEN), vec![0; LEN], [vec![1; 8], vec![0; 8]]);
     let mut pair = Pair::under(1, narrow());
