@@ -30,8 +30,7 @@ const VISIT_INTERVAL: Duration = Duration::from_millis(100);
 const ABSENCE: Duration = Duration::from_millis(30);
 /// The shortest time between retries of blocked output.
 const SHORTEST_RETRY: Duration = Duration::from_micros(250);
-/// How long ticks go on after the last call, and short ones after the last held output. Starting
-/// either again costs the application a system call.
+/// How long ticks go on after the last call. Starting them again costs the application a system call.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What the application's calls tell the policy. It is kept under the worker's lock.
@@ -120,6 +119,8 @@ pub struct ProgressPolicy {
     last_call: Instant,
     last_held: Instant,
     last_moved: Instant,
+    /// When the ticks last became short.
+    short_since: Instant,
 }
 
 impl ProgressPolicy {
@@ -137,6 +138,7 @@ impl ProgressPolicy {
             last_call: now,
             last_held: now,
             last_moved: now,
+            short_since: now,
         }
     }
 
@@ -209,13 +211,21 @@ impl ProgressPolicy {
         if upkeep.moved {
             self.last_moved = now;
         }
-        activity.short_ticks &= now - self.last_held < IDLE_TIMEOUT;
+        if self.tick == TICK {
+            self.short_since = now;
+        }
+        // Each tick takes a core from the application. So after one held write they are short only
+        // briefly, and for longer the longer writes have been held.
+        let patience = (self.last_held.saturating_duration_since(self.short_since))
+            .clamp(TICK, VISIT_INTERVAL);
+        activity.short_ticks &= now - self.last_held < patience;
         // A sleeper makes system calls anyway, and a second of ticks would cost a percent of a core.
         activity.dormant = now - self.last_call > if has_sleepers { TICK } else { IDLE_TIMEOUT };
         self.may_stand_in = self.automatic && upkeep.is_target && !has_sleepers;
         activity.stands_in = self.stands_in();
         self.tick = if activity.short_ticks { SHORT_TICK } else { TICK };
-        self.next_visit = upkeep.deadline.into_iter().fold(now + VISIT_INTERVAL, Instant::min);
+        let interval = if activity.short_ticks { patience } else { VISIT_INTERVAL };
+        self.next_visit = upkeep.deadline.into_iter().fold(now + interval, Instant::min);
 
         let next_tick = now + self.tick;
         if self.polling {

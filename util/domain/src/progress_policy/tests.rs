@@ -156,19 +156,30 @@ fn a_long_poll_is_not_taken_for_a_pause() {
 }
 
 #[test]
-fn held_output_shortens_the_ticks_to_2_ms_until_a_second_after_the_last() {
+fn held_output_shortens_the_ticks_to_2_ms_for_as_long_as_it_recurs() {
     let mut simulation = Simulation::new(false);
     simulation.pass(50, Simulation::poll);
-    let runs = simulation.pass(2000, |application| {
+    let holding = |application: &mut Simulation| {
         application.poll();
         application.hold_output();
-    });
+    };
+    assert_every(&simulation.pass(300, holding), 2);
+    let runs = simulation.pass(2000, holding);
     assert_every(&runs, 2);
     assert_every(&visits(&runs), 100);
     assert_eq!(simulation.wakes, 2);
 
-    assert_every(&simulation.pass(1000, Simulation::poll), 2);
+    assert_every(&simulation.pass(100, Simulation::poll), 2);
     simulation.pass(100, Simulation::poll);
+    assert_every(&simulation.pass(100, Simulation::poll), 8);
+}
+
+#[test]
+fn one_held_write_shortens_only_a_few_ticks() {
+    let mut simulation = Simulation::new(false);
+    simulation.pass(50, Simulation::poll);
+    simulation.hold_output();
+    assert_every(&simulation.pass(8, Simulation::poll), 2);
     assert_every(&simulation.pass(100, Simulation::poll), 8);
 }
 
@@ -176,10 +187,9 @@ fn held_output_shortens_the_ticks_to_2_ms_until_a_second_after_the_last() {
 fn output_that_the_service_thread_holds_does_not_keep_the_ticks_short() {
     let mut simulation = Simulation::new(true);
     simulation.hold_output();
-    simulation.pass(900, |thread| _ = thread.activity.record_held_output());
+    simulation.pass(50, |thread| _ = thread.activity.record_held_output());
     simulation.idle(10);
     simulation.call();
-    assert_every(&simulation.idle(90), 2);
     assert_every(&simulation.idle(100), 8);
 }
 
@@ -188,10 +198,12 @@ fn upkeep_follows_the_last_poll_within_two_ticks() {
     for (holds_output, tick) in [(false, TICK), (true, SHORT_TICK)] {
         for polling_time in 10..120 {
             let mut simulation = Simulation::new(true);
-            if holds_output {
-                simulation.hold_output();
-            }
-            simulation.pass(polling_time, Simulation::poll);
+            simulation.pass(polling_time, |application| {
+                application.poll();
+                if holds_output {
+                    application.hold_output();
+                }
+            });
             let first = simulation.idle(50).into_iter().find(|run| run.drove).unwrap();
             assert!(first.at <= polling_time * MS + 2 * tick, "{polling_time}: {first:?}");
         }
