@@ -2,30 +2,21 @@
 
 use std::time::{Duration, Instant};
 
-/// How many writes in a row go at once. Those that follow share frames, which saves credits.
-const PROMPT_WRITES: u32 = 4;
+use weft_transport::Gathering;
+
 /// The most writes that are gathered without a flush.
 const LONGEST_BURST: u32 = 4096;
 /// A pause between writes that ends a burst.
 const PAUSE: Duration = Duration::from_micros(2);
-
-/// Where a write stands.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Position {
-    /// It is among the first of its burst.
-    Early,
-    /// It may be gathered.
-    Within,
-    /// It comes after the end, which the caller must carry out.
-    Beyond,
-}
 
 /// Writes that follow each other with neither a poll nor a pause.
 #[derive(Default)]
 pub struct Burst {
     number: u64,
     writes: u32,
+    /// When the last of them returned.
     last_write: Option<Instant>,
+    gathering: Gathering,
 }
 
 impl Burst {
@@ -35,21 +26,38 @@ impl Burst {
     }
 
     #[inline]
-    pub fn count_write(&mut self) -> Position {
-        self.writes += 1;
-        if self.writes < PROMPT_WRITES {
-            return Position::Early;
-        }
+    pub fn has_begun(&self) -> bool {
+        self.last_write.is_some()
+    }
+
+    /// Counts a write that begins. Says whether it comes after the end, which the caller must carry out.
+    #[inline]
+    pub fn is_over(&mut self) -> bool {
+        let Some(last_write) = self.last_write else { return false };
         let now = Instant::now();
-        match self.last_write.replace(now) {
-            None => Position::Early,
-            Some(last) if now < last + PAUSE && self.writes < LONGEST_BURST => Position::Within,
-            Some(_) => Position::Beyond,
-        }
+        self.writes += 1;
+        let goes_on = now < last_write + PAUSE;
+        self.last_write = Some(if goes_on { now } else { last_write });
+        !goes_on || self.writes >= LONGEST_BURST
+    }
+
+    /// Whether to hold a write that is not its link's first.
+    #[inline]
+    pub fn holds(&mut self) -> bool {
+        self.last_write.is_some_and(|now| self.gathering.holds(now))
+    }
+
+    /// A write has gone to the provider below, which takes a while.
+    #[inline]
+    pub fn note_transmitted(&mut self) {
+        self.last_write = Some(Instant::now());
     }
 
     #[inline]
     pub fn end(&mut self) {
-        *self = Self { number: self.number + 1, ..Self::default() };
+        if let Some(last_write) = self.last_write.take() {
+            self.gathering.burst_ended(last_write, Instant::now);
+        }
+        (self.number, self.writes) = (self.number + 1, 0);
     }
 }

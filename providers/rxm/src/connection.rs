@@ -377,9 +377,18 @@ impl Connection {
         if self.outgoing.is_empty() && (self.owed >= self.window.div_ceil(2) || frees_probe) {
             self.begin_frame(0, buffers);
         }
-        while let Some(&frame) = self.outgoing.front()
-            && self.post_frame(frame, buffers)
-        {
+        self.post_frames(0, buffers);
+    }
+
+    /// Posts the frames that are full. The provider below may hold them until the last follows.
+    #[inline]
+    pub fn transmit_whole(&mut self, buffers: &mut Buffers) {
+        self.post_frames(1, buffers);
+    }
+
+    #[inline]
+    fn post_frames(&mut self, kept: usize, buffers: &mut Buffers) {
+        while self.outgoing.len() > kept && self.post_frame(self.outgoing[0], buffers) {
             self.outgoing.pop_front();
             (self.owed, self.used) = (0, true);
         }

@@ -14,7 +14,7 @@ use weft_transport::{
 };
 
 use crate::buffers::Buffers;
-use crate::burst::{Burst, Position};
+use crate::burst::Burst;
 use crate::connector::Connector;
 use crate::handshake::Identity;
 use crate::link::Link;
@@ -93,6 +93,35 @@ impl Rxm {
         _ = self.lower.completions().signal();
     }
 
+    /// Adds a write to its link's frames, and posts them unless more may be gathered.
+    #[inline]
+    fn append(&mut self, id: LinkId, head: &[u8], body: SharedBytes<'_>, more: bool) -> Written {
+        let Some((connection, last_burst, buffers)) = self.links.for_write(id) else {
+            return Written::default();
+        };
+        let mut taken = connection.append(head.into(), buffers);
+        if taken == head.len() {
+            taken += connection.append(body, buffers);
+        }
+        // A link's first write in a burst leaves at once.
+        let gathers = more || *last_burst == self.burst.number() && self.burst.holds();
+        let gathers = gathers && taken == head.len() + body.len();
+        if !gathers || connection.has_whole_frame() {
+            *last_burst = self.burst.number();
+            // Software below saves system calls on frames that it holds. A device would only idle.
+            match gathers && !self.lower.limits().pins {
+                true => connection.transmit_whole(buffers),
+                false => connection.transmit(buffers),
+            }
+            self.burst.note_transmitted();
+        }
+        let held = connection.has_output();
+        if held || connection.fault().is_some() {
+            self.links.activate(id);
+        }
+        Written { taken, held }
+    }
+
     /// Posts what was gathered. Returns whether some of it has to stay.
     #[inline]
     fn end_burst(&mut self) -> bool {
@@ -139,28 +168,21 @@ impl Transport for Rxm {
         body: SharedBytes<'_>,
         more: bool,
     ) -> Written {
-        let position = self.burst.count_write();
-        if position == Position::Beyond {
+        if self.burst.is_over() {
             self.end_burst();
         }
-        let Some((connection, last_burst, buffers)) = self.links.for_write(id) else {
-            return Written::default();
-        };
-        let mut taken = connection.append(head.into(), buffers);
-        if taken == head.len() {
-            taken += connection.append(body, buffers);
+        let (len, has_begun) = (head.len() + body.len(), self.burst.has_begun());
+        let mut written = self.append(id, head, body, more);
+        // A burst can outrun the window before the application polls, and the credits may be there.
+        if written.taken == 0 && !more && has_begun && !self.armed {
+            self.links.read_completions(self.lower.completions());
+            written = self.append(id, head, body, more);
         }
-        // A link's first write in a burst leaves at once.
-        let gathers = more || (position == Position::Within && *last_burst == self.burst.number());
-        if !gathers || taken < head.len() + body.len() || connection.has_whole_frame() {
-            *last_burst = self.burst.number();
-            connection.transmit(buffers);
+        // The engine queues what follows, so the time until the next poll says nothing.
+        if written.taken < len {
+            self.end_burst();
         }
-        let held = connection.has_output();
-        if held || connection.fault().is_some() {
-            self.links.activate(id);
-        }
-        Written { taken, held }
+        written
     }
 
     fn flush(&mut self) -> bool {

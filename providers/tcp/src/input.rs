@@ -9,7 +9,7 @@ use crate::socket::Socket;
 
 /// How much the first read asks for. It is little, since payload that it takes is copied twice.
 const FIRST_READ: usize = (8 << 10) + 256;
-/// How much is read beyond a long payload: only a head, since another is likely to follow.
+/// How much is read after a long payload: only a head.
 const NEXT_HEAD: usize = 256;
 /// A shorter payload is cheaper to copy than to give a system call of its own.
 const SHORTEST_LANDING: usize = 4 << 10;
@@ -20,6 +20,8 @@ const SALVAGE_LIMIT: usize = 64 << 20;
 #[derive(Debug, Default)]
 pub struct Input {
     received: u64,
+    /// Whether the last payload was long. The next is then likely to be long too.
+    expects_long: bool,
     /// What was left on connections that were reset, and has yet to be delivered.
     salvaged: Vec<u8>,
 }
@@ -58,6 +60,11 @@ impl Input {
         !bytes.is_empty()
     }
 
+    #[inline]
+    fn window(&self) -> usize {
+        if self.expects_long { NEXT_HEAD } else { FIRST_READ }
+    }
+
     /// Delivers what the socket has, and says whether there was any.
     #[inline]
     pub fn deliver(
@@ -67,13 +74,14 @@ impl Input {
         scratch: &mut [u8],
         sink: &mut dyn Sink,
     ) -> Result<bool> {
-        let mut window = FIRST_READ;
+        let mut window = self.window();
         for turn in 0..READS_PER_TURN {
-            let landing =
-                sink.shared_landing(id).filter(|landing| landing.len() >= SHORTEST_LANDING);
+            let shortest = if self.expects_long { 1 } else { SHORTEST_LANDING };
+            let landing = sink.shared_landing(id).filter(|landing| landing.len() >= shortest);
             let (room, len) = match landing {
                 Some(landing) => {
-                    window = if landing.len() > 2 * FIRST_READ { NEXT_HEAD } else { FIRST_READ };
+                    self.expects_long |= landing.len() > 2 * FIRST_READ;
+                    window = self.window();
                     (landing.len(), socket.receive_both(landing, &mut scratch[..window])?)
                 }
                 None => (0, socket.receive(&mut scratch[..window])?),
@@ -82,13 +90,15 @@ impl Input {
                 return Ok(turn > 0);
             }
             self.received += len as u64;
+            self.expects_long &= room > 0;
             if room > 0 {
                 sink.landed(id, len.min(room));
             }
             if len > room {
                 sink.receive(id, &scratch[..len - room]);
             }
-            if len < room + window || sink.prefers_pause() {
+            // The rest of a payload is on its way, and may have come during the copy.
+            if (room..room + window).contains(&len) || sink.prefers_pause() {
                 break;
             }
             window = scratch.len();

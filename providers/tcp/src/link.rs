@@ -181,6 +181,18 @@ impl Link {
         }
     }
 
+    /// Starts or stops being watched for input and for a hang-up.
+    pub fn set_watched(&mut self, poller: &Poller, id: LinkId, is_watched: bool) {
+        self.set_interest(poller, id, EventFlags::IN, is_watched);
+        if !is_watched {
+            poller.upkeep.forget(&self.socket);
+        } else if !self.is_detached()
+            && let Err(error) = poller.watch_hangup(&self.socket, id)
+        {
+            self.fail(error.during("watching a socket"));
+        }
+    }
+
     /// Sends what is held and then `head` and `body`. Returns how much of those two went.
     #[inline]
     pub fn send(&mut self, head: &[u8], body: SharedBytes<'_>) -> usize {

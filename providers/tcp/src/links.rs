@@ -1,7 +1,8 @@
 //! An endpoint's table of links, how each is watched, and what the engine has yet to be told.
 //!
 //! A link that is the only one to have had input several times in a row is *busy-polled*: it leaves
-//! the epoll set and is read on every poll, which saves one of two system calls for each message.
+//! the epoll sets and is read on every poll, which saves one of two system calls for each message, and
+//! the kernel a callback for each packet. It returns to them before a sleep, and at each upkeep.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -256,7 +257,7 @@ impl Links {
         } else if self.streak < STREAK {
             self.streak += 1;
             if self.streak == STREAK {
-                self.set_interest(id, EventFlags::IN, false);
+                self.set_watched(id, false);
             }
         }
     }
@@ -264,9 +265,14 @@ impl Links {
     #[inline]
     pub fn stop_busy_polling(&mut self) {
         if let Some(id) = self.busy_polled() {
-            self.set_interest(id, EventFlags::IN, true);
+            self.set_watched(id, true);
         }
         self.streak = 0;
+    }
+
+    fn set_watched(&mut self, id: LinkId, is_watched: bool) {
+        let Some(Some(link)) = self.table.get_mut(id.0 as usize) else { return };
+        link.set_watched(&self.poller, id, is_watched);
     }
 
     /// When [`check_liveness`](Self::check_liveness) is next due.

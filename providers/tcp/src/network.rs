@@ -23,10 +23,7 @@ pub struct TcpFabric;
 
 impl TransportFabric for TcpFabric {
     fn network(&self, info: &Info) -> Result<Arc<dyn Network>> {
-        Ok(Arc::new(TcpNetwork {
-            addressing: ip::ScopedAddressing::new(info),
-            is_lower: info.domain.is_lower,
-        }))
+        Ok(Arc::new(TcpNetwork { addressing: ip::ScopedAddressing::new(info) }))
     }
 
     fn passive_endpoint(&self, info: &Info, token: Token) -> Result<Arc<dyn PassiveEndpoint>> {
@@ -36,7 +33,6 @@ impl TransportFabric for TcpFabric {
 
 struct TcpNetwork {
     addressing: ip::ScopedAddressing,
-    is_lower: bool,
 }
 
 impl Network for TcpNetwork {
@@ -45,11 +41,7 @@ impl Network for TcpNetwork {
     }
 
     fn open(&self, info: &Info) -> Result<Box<dyn Transport>> {
-        let mut tcp = open(info, PeerTimeout::of(info))?;
-        if self.is_lower {
-            tcp.outbox().serve_layer();
-        }
-        Ok(Box::new(tcp))
+        Ok(Box::new(open(info, PeerTimeout::of(info))?))
     }
 }
 

@@ -46,10 +46,6 @@ impl Outbox {
         Self { gathering, burst, last_write, holding_since, gathered, stalled }
     }
 
-    pub fn serve_layer(&mut self) {
-        self.gathering.iter_mut().for_each(Gathering::serve_layer);
-    }
-
     /// Starts its account afresh, as after a long burst that was ended at once.
     #[cfg(test)]
     pub fn expect_stream(&mut self) {

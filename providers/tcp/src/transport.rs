@@ -42,6 +42,7 @@ pub struct Tcp {
 }
 
 impl Tcp {
+    #[cfg(test)]
     pub fn outbox(&mut self) -> &mut Outbox {
         &mut self.outbox
     }
@@ -232,6 +233,7 @@ impl Transport for Tcp {
     fn upkeep(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.tick(now);
         self.links.check_liveness(now);
+        self.links.stop_busy_polling();
         for event in self.links.poller().upkeep.ready(&mut { EMPTY_BATCH }) {
             match Source::of(event) {
                 Source::Link(id) => self.note_hangup(id),

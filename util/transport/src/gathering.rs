@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 /// A burst that the application ends within this time of its last write leaves nothing behind.
 const PROMPT: Duration = Duration::from_micros(1);
-/// The same for a layer, which goes on with its own gathering after its last write.
-const PROMPT_FOR_LAYER: Duration = Duration::from_micros(100);
-/// Gathering begins after so many writes in a row, of which none would have been left behind.
+/// Gathering begins after so many writes in a row, of which none would have been left behind. Each
+/// burst that is not ended promptly doubles the number, since that program can be prompt by chance.
 const EVIDENCE: u32 = 128;
+const MOST_DOUBTS: u32 = 4;
 /// What a short send costs in the kernel, at least.
 const SAVING: Duration = Duration::from_micros(2);
 /// The most savings that are remembered. They cover a stream that loses its core now and then.
@@ -24,30 +24,26 @@ const LONGEST_BAN: Duration = Duration::from_secs(10);
 /// One endpoint's account.
 #[derive(Debug, Default)]
 pub struct Gathering {
-    serves_layer: bool,
     credit: Duration,
     banned_until: Option<Instant>,
     /// The bans since the credit was last full.
     bans: usize,
     /// The writes that have followed another, since a burst last was not ended promptly.
     evidence: u32,
+    /// The bursts that were not, since the credit was last full.
+    doubts: u32,
     /// Whether this burst has had such writes, and how many of them were held.
     has_followers: bool,
     held: u32,
 }
 
 impl Gathering {
-    /// Its writes are a layer's, and not the application's.
-    pub fn serve_layer(&mut self) {
-        self.serves_layer = true;
-    }
-
     /// A write follows another back to back. Says whether to hold it.
     #[inline]
     pub fn holds(&mut self, now: Instant) -> bool {
         (self.has_followers, self.evidence) = (true, self.evidence.saturating_add(1));
         let holds = self.held > 0
-            || (self.evidence > EVIDENCE || !self.credit.is_zero())
+            || (self.evidence > EVIDENCE << self.doubts || !self.credit.is_zero())
                 && self.banned_until.is_none_or(|until| now >= until);
         self.held = self.held.saturating_add(holds.into());
         holds
@@ -65,13 +61,14 @@ impl Gathering {
         let held = std::mem::take(&mut self.held);
         self.credit = (self.credit + SAVING * held).min(MOST_CREDIT);
         if self.credit == MOST_CREDIT {
-            self.bans = 0;
+            (self.bans, self.doubts) = (0, 0);
         }
         let delay = now - last_write;
-        if delay <= if self.serves_layer { PROMPT_FOR_LAYER } else { PROMPT } {
+        if delay <= PROMPT {
             return;
         }
         (self.evidence, self.credit) = (0, self.credit.saturating_sub(delay));
+        self.doubts = MOST_DOUBTS.min(self.doubts + 1);
         if held > 0 && self.credit.is_zero() {
             let factor = BAN_FACTORS[self.bans.min(BAN_FACTORS.len() - 1)];
             self.banned_until = Some(now + delay.saturating_mul(factor).min(LONGEST_BAN));
@@ -108,6 +105,15 @@ mod tests {
     fn a_program_that_computes_after_its_sends_is_never_delayed() {
         let mut program = Program::new();
         assert!((0..1000).all(|_| program.burst(64, |_| Duration::from_micros(50)) == 0));
+    }
+
+    #[test]
+    fn nor_is_one_that_is_often_prompt_but_a_stream_that_follows_is_gathered() {
+        let mut program = Program::new();
+        let pause =
+            |burst: u32| Duration::from_micros(if burst.is_multiple_of(4) { 50 } else { 0 });
+        assert!((0..1000).all(|burst| program.burst(64, |_| pause(burst)) == 0));
+        assert_eq!((0..100).position(|_| program.burst(64, |_| Duration::ZERO) > 0), Some(29));
     }
 
     #[test]

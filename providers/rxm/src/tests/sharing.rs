@@ -65,6 +65,19 @@ fn each_of_many_endpoints_of_a_domain_is_woken_on_a_descriptor_of_its_own() {
 }
 
 #[test]
+fn a_burst_arrives_while_its_sender_computes() {
+    for lower in ["tcp", "ib"] {
+        let (mut hub, mut peer) = (open(lower), open(lower));
+        let link = connect(&mut hub, &mut peer);
+        (0..12).for_each(|_| assert_eq!(hub.write(link, 16, 8), 24));
+        until(|| {
+            peer.progress();
+            peer.received(peer.record.links()[0].id) == 12 * 24
+        });
+    }
+}
+
+#[test]
 fn peers_that_come_and_go_pin_no_more() {
     for lower in DEVICES {
         let (mut hub, mut pinned) = (open(lower), Vec::new());

@@ -138,6 +138,19 @@ fn a_busy_polled_link_hides_neither_other_links_nor_itself_from_a_sleeper() {
 }
 
 #[test]
+fn upkeep_learns_of_the_end_of_a_link_that_was_busy_polled() {
+    let (mut hub, mut busy) = (Peer::new(), Peer::new());
+    let (out, into) = busy.join(&mut hub);
+    for count in 1..=20 {
+        busy.tcp.write(out, b"x", &[], false);
+        until(|| busy.poll().closed.is_empty() && hub.poll().input[&into].len() == count);
+    }
+    hub.upkeep();
+    drop(busy);
+    until(|| is_readable(hub.tcp.upkeep_descriptor().unwrap()));
+}
+
+#[test]
 fn room_wakes_a_sleeper_even_after_an_upkeep() {
     let (mut a, mut b) = (Peer::new(), Peer::new());
     let (out, into) = a.join(&mut b);
