@@ -25,7 +25,7 @@ enum { CORES = 2, MOST_NAMES = 300, NAME_SIZE = 256, WINDOW = 64, CONTEXT_BITS =
 
 /* What the ranks share outside the fabric. */
 static struct {
-    atomic_long arrivals, batch;
+    atomic_long arrivals, batch, bursts;
     atomic_bool crowd_wanted, finished;
     char names[MOST_NAMES][NAME_SIZE];
 } *board;

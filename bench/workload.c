@@ -105,6 +105,22 @@ static void ring(long steps)
     }
 }
 
+/* A few sends, after which their sender stays out of the library until all have arrived. */
+static void burst(long count)
+{
+    long messages = setting("messages", 4);
+    while (count--) {
+        long arrived = board->bursts;
+        for (long message = 0; message < messages; message++) {
+            if (rank == 0) transmit(ep, next, outgoing, size, DATA);
+            else receive(ep, incoming, size, DATA);
+        }
+        if (rank == 1) drain(), board->bursts++;
+        while (rank == 0 && board->bursts == arrived) {}
+        progress();
+    }
+}
+
 /* The third process: endpoints that exchange messages with both ranks, and then fall silent. */
 static void be_crowd(int members, long messages)
 {
@@ -255,6 +271,9 @@ int main(int argc, char **argv)
         sprintf(figures, "%f", time_batches());
     } else if (!strcmp(experiment, "ring")) {
         sprintf(figures, "%f", time_each(ring));
+    } else if (!strcmp(experiment, "burst")) {
+        ping_pong(100);
+        sprintf(figures, "%f", time_each(burst));
     } else if (!strcmp(experiment, "growth")) {
         double alone = time_each(ping_pong) / 2;
         if (crowd) meet_crowd(crowd, messages);

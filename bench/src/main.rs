@@ -19,8 +19,11 @@ const SAFE_BATCH_LIMIT: f64 = 1.05;
 /// How much slower than a process a thread may be that has an endpoint or context of its own.
 const THREAD_LIMIT: f64 = 1.2;
 
-/// Two runs of one library differ by about this much, so a ratio above it is a tie.
-const TIE: f64 = 0.9;
+/// The least share of libfabric's speed that counts as a tie.
+const TIE: f64 = 0.95;
+
+/// A row whose verdict is still in doubt gets up to so many times its rounds.
+const MOST_REPEATS: u16 = 12;
 
 /// Measure Weft beside libfabric. The exit status is 1 if a row misses its target.
 #[derive(Parser)]
@@ -40,8 +43,8 @@ struct Options {
     /// libfabric's own
     #[arg(long, required_unless_present_any = ["lead", "follow"])]
     libfabric: Option<PathBuf>,
-    /// Each figure is the median of this many runs
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    /// Each figure is the median of this many runs, or of more while it is close to its target
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..=1000))]
     rounds: u16,
     /// Only rows that contain this text
     #[arg(long, default_value = "")]
@@ -78,7 +81,7 @@ fn main() -> Result<ExitCode> {
         };
         if experiment.figures.iter().any(|figure| options.wants(&label(figure))) {
             let on = |library| options.workload(library, experiment.provider, experiment.arguments);
-            let rounds = options.take_turns([on(&weft), on(&libfabric)]);
+            let rounds = options.take_turns([on(&weft), on(&libfabric)], TIE);
             for (column, figure) in experiment.figures.iter().enumerate() {
                 let ratio = report.row(&label(figure), figure, &rounds, column, TIE);
                 report.bars.extend(ratio.map(|ratio| (label(figure), ratio)));
@@ -92,7 +95,7 @@ fn main() -> Result<ExitCode> {
                 |library, how| options.workload(library, provider, &format!("{experiment} {how}"));
             let runs =
                 [on(&weft, seating.arguments), on(&libfabric, seating.arguments_of_libfabric)];
-            report.plotted_time(label, &options.take_turns(runs));
+            report.plotted_time(label, &options.take_turns(runs, TIE));
         }
     }
     for provider in ["shm", "tcp"] {
@@ -100,7 +103,7 @@ fn main() -> Result<ExitCode> {
         if options.wants(&label) {
             match [&weft, &libfabric].map(|library| options.vcis(library, provider)) {
                 [Some(ours), Some(theirs)] => {
-                    report.plotted_time(label, &options.take_turns([ours, theirs]))
+                    report.plotted_time(label, &options.take_turns([ours, theirs], TIE))
                 }
                 _ => println!("{label:42}  skipped: there is no MPICH"),
             }
@@ -112,7 +115,7 @@ fn main() -> Result<ExitCode> {
         if seating.is_independent && options.wants(&label) {
             let threads = format!("{experiment} {}", seating.arguments);
             let runs = [&threads, experiment].map(|how| options.workload(&weft, provider, how));
-            report.row(&label, &TIME, &options.take_turns(runs), 0, THREAD_LIMIT.recip());
+            report.time(&label, &options, runs, THREAD_LIMIT);
         }
     }
 
@@ -122,8 +125,8 @@ fn main() -> Result<ExitCode> {
         if options.wants(&label) {
             let mut rust = Command::new(std::env::current_exe()?);
             rust.args(["--lead", experiment]);
-            let rounds = options.take_turns([rust, options.workload(&weft, "shm", experiment)]);
-            report.row(&label, &TIME, &rounds, 0, SAFE_API_LIMIT.recip());
+            let runs = [rust, options.workload(&weft, "shm", experiment)];
+            report.time(&label, &options, runs, SAFE_API_LIMIT);
         }
     }
     for provider in ["shm", "tcp"] {
@@ -132,7 +135,7 @@ fn main() -> Result<ExitCode> {
             let mut rust = Command::new(std::env::current_exe()?);
             rust.args(["--lead", &format!("batch {provider}")]);
             let runs = [rust, options.workload(&weft, provider, "batch safe=1")];
-            report.row(&label, &TIME, &options.take_turns(runs), 0, SAFE_BATCH_LIMIT.recip());
+            report.time(&label, &options, runs, SAFE_BATCH_LIMIT);
         }
     }
     if report.rows == 0 {
@@ -173,9 +176,13 @@ impl Options {
     }
 
     /// Alternates, so that a machine that drifts treats both alike. One that fails is not run again.
-    fn take_turns(&self, mut commands: [Command; 2]) -> [Rounds; 2] {
+    /// `least` is the ratio that the first figure should have.
+    fn take_turns(&self, mut commands: [Command; 2], least: f64) -> [Rounds; 2] {
         let mut results = [Ok(Vec::new()), Ok(Vec::new())];
-        for _ in 0..self.rounds {
+        for round in 0..self.rounds * MOST_REPEATS {
+            if round >= self.rounds && !is_in_doubt(&results, least) {
+                break;
+            }
             for (command, result) in commands.iter_mut().zip(&mut results) {
                 if let Ok(rounds) = result
                     && let Err(error) = figures(command).map(|figures| rounds.push(figures))
@@ -186,6 +193,15 @@ impl Options {
         }
         results
     }
+}
+
+/// A sign test: whether the rounds on either side of `least` are within two standard deviations of even.
+fn is_in_doubt(results: &[Rounds; 2], least: f64) -> bool {
+    let [Ok(ours), Ok(theirs)] = results else { return false };
+    let pairs =
+        ours.iter().zip(theirs).filter_map(|(ours, theirs)| ours.first().zip(theirs.first()));
+    let lead: f64 = pairs.map(|(ours, theirs)| (theirs - least * ours).signum()).sum();
+    lead.abs() < 2.0 * (ours.len() as f64).sqrt()
 }
 
 fn figures(command: &mut Command) -> Result<Vec<f64>> {
@@ -215,6 +231,11 @@ struct Report {
 impl Report {
     fn heading(ours: &str, theirs: &str) {
         println!("\n{:42}{ours:>11}{theirs:>11}{:>8}  target", "", "ratio");
+    }
+
+    /// Measures and prints a time that may be `limit` times the other.
+    fn time(&mut self, label: &str, options: &Options, runs: [Command; 2], limit: f64) {
+        self.row(label, &TIME, &options.take_turns(runs, limit.recip()), 0, limit.recip());
     }
 
     /// Prints the row of a time beside libfabric's, and adds it to the plot.
@@ -269,5 +290,20 @@ impl Report {
         self.rows += 1;
         self.has_missed |= !holds;
         ratio
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounds_go_on_while_they_disagree() {
+        let doubts = |theirs: &[f64]| {
+            let rounds = |costs: &[f64]| Ok(costs.iter().map(|&cost| vec![cost]).collect());
+            is_in_doubt(&[rounds(&vec![1.0; theirs.len()]), rounds(theirs)], TIE)
+        };
+        assert!(!doubts(&[0.96; 7]) && !doubts(&[0.94; 7]));
+        assert!(doubts(&[2.0, 2.0, 0.9, 2.0, 2.0, 0.9, 2.0]));
     }
 }
