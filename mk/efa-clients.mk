@@ -2,8 +2,6 @@
 
 WATCHED_CUDA := build/stand-ins/watched/libcuda.so.1
 
-TEST_TARGETS += test-efa-clients
-
 .PHONY: test-efa-clients
 
 # Each call of this copy is reported to the test.

@@ -12,7 +12,7 @@ LIBFABRIC_WITH_EFA ?= $(RDMA_CORE)/lib
 EFA_PACKAGES := gcc iproute2 libc6-dev liburing-dev
 
 TEST_PACKAGES += $(EFA_PACKAGES)
-TEST_TARGETS += $(if $(wildcard $(RDMA_CORE))$(shell command -v micromamba),test-efa,skip-efa)
+TEST_TARGETS += $(if $(wildcard $(RDMA_CORE))$(shell command -v micromamba),test-efa-clients test-efa,skip-efa)
 
 .PHONY: efa-emulator skip-efa test-efa test-efa-emulator test-efa-all test-efa-libfabric
 
