@@ -94,7 +94,7 @@ pub struct Observation {
 pub enum Action {
     /// Leave the worker alone until then.
     Wait(Instant),
-    /// Take the lock, do the upkeep, and end with [`ProgressPolicy::end_visit`].
+    /// Take the lock, and do the upkeep between [`ProgressPolicy::begin_visit`] and `end_visit`.
     Visit,
 }
 
@@ -112,15 +112,14 @@ pub struct ProgressPolicy {
     polling: bool,
     /// The last observation at which it had.
     last_polled: Instant,
-    tick: Duration,
     /// When to visit even though the application is busy.
     next_visit: Instant,
     // The last visits that learnt of a call, of output that a call held, and of output that moved.
     last_call: Instant,
     last_held: Instant,
     last_moved: Instant,
-    /// When the ticks last became short.
-    short_since: Instant,
+    /// Since when the ticks have been short, if they are.
+    short_since: Option<Instant>,
 }
 
 impl ProgressPolicy {
@@ -133,12 +132,11 @@ impl ProgressPolicy {
             may_stand_in: false,
             polling: false,
             last_polled: now,
-            tick: TICK,
             next_visit: now,
             last_call: now,
             last_held: now,
             last_moved: now,
-            short_since: now,
+            short_since: None,
         }
     }
 
@@ -156,10 +154,14 @@ impl ProgressPolicy {
         // During a long call, waiting for the lock would keep taking the caller's core.
         let busy = self.polling || seen.in_call;
         if busy && !seen.prompted && now < self.next_visit {
-            Action::Wait(now + self.tick)
+            Action::Wait(now + self.tick())
         } else {
             Action::Visit
         }
+    }
+
+    fn tick(&self) -> Duration {
+        if self.short_since.is_some() { SHORT_TICK } else { TICK }
     }
 
     fn stands_in(&self) -> bool {
@@ -189,7 +191,17 @@ impl ProgressPolicy {
     /// A visit has found the worker in a long call. Returns when to try again.
     pub fn postpone_visit(&mut self, now: Instant) -> Instant {
         self.next_visit = now;
-        now + self.tick
+        // That call may have held output.
+        now + SHORT_TICK
+    }
+
+    /// Notes whether the application has held output. What the visit itself holds wakes nobody.
+    pub fn begin_visit(&mut self, activity: &mut Activity, now: Instant) {
+        if take(&mut activity.held_output) {
+            self.last_held = now;
+            self.short_since.get_or_insert(now);
+        }
+        activity.short_ticks = true;
     }
 
     /// Notes what the visit found, and returns when to run next if nothing prompts it sooner.
@@ -200,38 +212,30 @@ impl ProgressPolicy {
         has_sleepers: bool,
         now: Instant,
     ) -> Option<Instant> {
-        let (called, held_output) = (take(&mut activity.called), take(&mut activity.held_output));
-        if called {
+        if take(&mut activity.called) {
             self.last_call = now;
-        }
-        // Output that only the service thread's own work held back does not keep the ticks short.
-        if called && held_output {
-            self.last_held = now;
         }
         if upkeep.moved {
             self.last_moved = now;
         }
-        if self.tick == TICK {
-            self.short_since = now;
-        }
         // Each tick takes a core from the application. So after one held write they are short only
         // briefly, and for longer the longer writes have been held.
-        let patience = (self.last_held.saturating_duration_since(self.short_since))
-            .clamp(TICK, VISIT_INTERVAL);
-        activity.short_ticks &= now - self.last_held < patience;
+        let patience = |since| self.last_held.duration_since(since).clamp(TICK, VISIT_INTERVAL);
+        self.short_since = self.short_since.filter(|&since| now - self.last_held < patience(since));
+        let interval = self.short_since.map_or(VISIT_INTERVAL, patience);
+        activity.short_ticks = self.short_since.is_some();
+        let is_blocked = take(&mut activity.held_output) || upkeep.blocked;
         // A sleeper makes system calls anyway, and a second of ticks would cost a percent of a core.
         activity.dormant = now - self.last_call > if has_sleepers { TICK } else { IDLE_TIMEOUT };
         self.may_stand_in = self.automatic && upkeep.is_target && !has_sleepers;
         activity.stands_in = self.stands_in();
-        self.tick = if activity.short_ticks { SHORT_TICK } else { TICK };
-        let interval = if activity.short_ticks { patience } else { VISIT_INTERVAL };
         self.next_visit = upkeep.deadline.into_iter().fold(now + interval, Instant::min);
 
-        let next_tick = now + self.tick;
+        let next_tick = now + self.tick();
         if self.polling {
             return Some(next_tick);
         }
-        let retry = upkeep.blocked.then(|| self.retry_time(now));
+        let retry = is_blocked.then(|| self.retry_time(now));
         let ticks = !activity.dormant || !has_sleepers && !self.is_application_absent(now);
         [upkeep.deadline, retry, ticks.then_some(next_tick)].into_iter().flatten().min()
     }

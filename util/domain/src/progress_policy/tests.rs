@@ -21,6 +21,7 @@ struct Simulation {
     seen: Observation,
     upkeep: Upkeep,
     has_sleepers: bool,
+    visits_hold_output: bool,
     /// How often the application made a system call to wake the thread.
     wakes: usize,
 }
@@ -37,6 +38,7 @@ impl Simulation {
             seen: Observation { polls: 0, in_call: false, prompted: false },
             upkeep: Upkeep::default(),
             has_sleepers: false,
+            visits_hold_output: false,
             wakes: 0,
         }
     }
@@ -70,6 +72,9 @@ impl Simulation {
             Action::Visit => {
                 self.upkeep.deadline.take_if(|deadline| *deadline <= now);
                 run.visited = true;
+                self.policy.begin_visit(&mut self.activity, now);
+                let wakes_itself = self.visits_hold_output && self.activity.record_held_output();
+                assert!(!wakes_itself, "the thread would spin");
                 run.drove = self.policy.drives_progress(self.upkeep, || self.has_sleepers);
                 self.policy.end_visit(&mut self.activity, self.upkeep, self.has_sleepers, now)
             }
@@ -184,13 +189,12 @@ fn one_held_write_shortens_only_a_few_ticks() {
 }
 
 #[test]
-fn output_that_the_service_thread_holds_does_not_keep_the_ticks_short() {
+fn output_that_the_service_thread_holds_is_retried_ever_more_rarely() {
     let mut simulation = Simulation::new(true);
+    simulation.visits_hold_output = true;
     simulation.hold_output();
-    simulation.pass(50, |thread| _ = thread.activity.record_held_output());
-    simulation.idle(10);
-    simulation.call();
-    assert_every(&simulation.idle(100), 8);
+    assert!(simulation.idle(2000).len() < 200);
+    assert_every(&simulation.idle(1000), 100);
 }
 
 #[test]

@@ -103,6 +103,7 @@ impl ProgressTask {
         let serial = resources.signs().serial;
         resources.signs().owes_upkeep.store(false, Relaxed);
         self.slept_on.remove(&serial);
+        policy.begin_visit(resources.activity(), now);
         let mut upkeep = endpoints.upkeep(resources, now);
         let is_absent = policy.is_application_absent(now);
         let is_elsewhere = is_absent && self.is_application_present(now);
