@@ -222,6 +222,7 @@ impl PeerRegions {
     ///
     /// # Safety
     /// Its local memory is valid for it.
+    #[inline(always)]
     pub unsafe fn copy(&mut self, span: Span) -> Result<(), Short> {
         let (skew, len) = (span.skew(), span.len());
         if span.writes || len == WORD || skew + len > WORD {
@@ -244,6 +245,7 @@ impl PeerRegions {
     ///
     /// # Safety
     /// As for `copy`.
+    #[inline(always)]
     unsafe fn guarded(&mut self, span: Span) -> Result<(), Short> {
         if span.writes || span.len() > LONGEST_UNGUARDED {
             // SAFETY: the caller's promise.
@@ -263,8 +265,11 @@ impl PeerRegions {
         unsafe { self.call(span, true) }.map(|()| self.canary_seen = Some(now))
     }
 
+    /// It is inlined since each return after a system call is mispredicted.
+    ///
     /// # Safety
     /// As for `copy`.
+    #[inline(always)]
     unsafe fn call(&mut self, span: Span, has_canary: bool) -> Result<(), Short> {
         let Span { writes, local, remote } = span;
         let process = self.process.ok_or(Short::cancelled(0))?;
