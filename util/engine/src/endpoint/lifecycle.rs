@@ -239,7 +239,12 @@ pub fn closed(endpoint: &mut EndpointMut<'_>, id: LinkId, cause: Error, data: &[
         endpoint.resources.request_upkeep();
     }
     let at_risk = link.sender.confirmations.reported_at_risk();
-    if at_risk > 0 && parting.is_none() && !link.peer_has_parted() && !link.is_evicted() {
+    let is_owed_word = parting.is_none() && !link.is_evicted();
+    if is_owed_word && ended.drops_doubt && source != NO_SOURCE {
+        let peer = display(endpoint.worker, link.name());
+        let loss = format!("sends to {peer} may have been lost when it restarted");
+        report_loss(endpoint, Flags::SEND, source, loss);
+    } else if is_owed_word && at_risk > 0 && !link.peer_has_parted() {
         let peer = display(endpoint.worker, link.name());
         let loss = format!(
             "{peer} has not acknowledged {at_risk} bytes that were reported as sent: {cause}"

@@ -106,6 +106,8 @@ pub struct Ended {
     pub lost_from: bool,
     /// Whether reported sends are unacknowledged, and no later link will settle what became of them.
     pub is_unsettled: bool,
+    /// The same for those of an earlier link, for which this one has brought no answer.
+    pub drops_doubt: bool,
     /// Whether only another link can tell what was lost.
     pub needs_probe: bool,
     /// Our calls to the peer that nothing waits on, if they are all that is left. They may have
@@ -598,11 +600,24 @@ impl Routes {
             true => self.settle(link, is_route.then_some(earlier), (cause, writes)),
             false => (false, false),
         };
+        // The count starts afresh with the peer's next life, so no later claim would raise the doubt.
+        let drops_doubt = is_route
+            && !is_counted
+            && earlier.is_in_doubt()
+            && !self.ledger.account(link.peer()).is_open;
         // With another link at hand, a claim costs no call.
         let needs_probe =
             needs_probe || is_route && !was_last && self.ledger.account(link.peer()).is_open;
         let (lost_to, is_peer_gone) = (was_last || is_route, is_peer_gone && !peer_stays);
-        Ended { is_peer_gone, lost_to, lost_from, is_unsettled, needs_probe, idle_calls }
+        Ended {
+            is_peer_gone,
+            lost_to,
+            lost_from,
+            is_unsettled,
+            drops_doubt,
+            needs_probe,
+            idle_calls,
+        }
     }
 
     /// Brings the ledger up to date with a link that reached its peer, and was our route if it has an

@@ -273,6 +273,12 @@ fn simulate(seed: u64) {
     cluster.check();
 }
 
+/// In these, the link to the successor breaks before it has answered our claim.
+#[test]
+fn an_inject_that_went_to_a_predecessor_is_reported() {
+    [146, 6275, 9930].into_iter().for_each(simulate);
+}
+
 #[test]
 fn what_was_reported_as_sent_arrives_or_both_sides_are_told() {
     let outcomes = seeds(12).map(|seed| (seed, catch_unwind(|| simulate(seed))));
