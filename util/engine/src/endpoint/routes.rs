@@ -106,7 +106,7 @@ pub struct Ended {
     pub lost_from: bool,
     /// Whether reported sends are unacknowledged, and no later link will settle what became of them.
     pub is_unsettled: bool,
-    /// The same for those of an earlier link, for which this one has brought no answer.
+    /// The same for those that may have been meant for a successor of the peer.
     pub drops_doubt: bool,
     /// Whether only another link can tell what was lost.
     pub needs_probe: bool,
@@ -600,11 +600,14 @@ impl Routes {
             true => self.settle(link, is_route.then_some(earlier), (cause, writes)),
             false => (false, false),
         };
-        // The count starts afresh with the peer's next life, so no later claim would raise the doubt.
-        let drops_doubt = is_route
-            && !is_counted
-            && earlier.is_in_doubt()
-            && !self.ledger.account(link.peer()).is_open;
+        // The count starts afresh with the peer's next life, whether that has taken over this route
+        // or has answered on it. No later claim would then raise the doubt.
+        let is_at_risk = link.peer_has_parted() && link.sender.confirmations.reported_at_risk() > 0;
+        let drops_doubt = match is_route {
+            _ if is_counted => false,
+            true => earlier.is_in_doubt() && !self.ledger.account(link.peer()).is_open,
+            false => earlier.is_in_doubt() || is_at_risk,
+        };
         // With another link at hand, a claim costs no call.
         let needs_probe =
             needs_probe || is_route && !was_last && self.ledger.account(link.peer()).is_open;

@@ -16,3 +16,11 @@ fn what_was_reported_is_delivered_or_somebody_is_told() {
     eprintln!("{reached:?}");
     assert!(!is_thorough || reached.is_complete(), "something never happened: {reached:?}");
 }
+
+/// In this job, the successor takes the route over before the goodbye's link has closed.
+#[test]
+fn an_inject_that_went_to_a_parted_predecessor_is_reported() {
+    let mut reached = Reached::default();
+    model::check(&Job::run(1028), &mut reached);
+    assert!(reached.told_of_a_restart > 0);
+}

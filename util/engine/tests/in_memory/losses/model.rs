@@ -14,7 +14,7 @@ pub struct Reached {
     despite_a_reset: usize,
     despite_a_cut: usize,
     told_on_both_sides: usize,
-    told_of_a_restart: usize,
+    pub told_of_a_restart: usize,
 }
 
 impl Reached {
