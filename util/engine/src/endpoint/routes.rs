@@ -73,6 +73,8 @@ pub enum Kinship {
 #[derive(Clone)]
 struct Sibling {
     id: LinkId,
+    /// Whether it is the peer's call.
+    is_incoming: bool,
     /// Whether our requests take it.
     is_route: bool,
     /// If so, what went on the routes before it.
@@ -188,6 +190,7 @@ impl Routes {
         };
         self.add(links, id, address, identity)?;
         links.note_accepted();
+        self.sibling_mut(links, id).expect("it has been added").is_incoming = true;
         self.unnamed.extend((links[id].source() == NO_SOURCE).then_some(id));
         Ok(())
     }
@@ -216,6 +219,7 @@ impl Routes {
         let earlier = Account::default();
         let sibling = Sibling {
             id,
+            is_incoming: false,
             is_route: false,
             earlier,
             is_counted: false,
@@ -554,8 +558,9 @@ impl Routes {
         let others = self.by_address.get_mut(link.address()).expect("every link is listed");
         let place =
             others.iter().position(|sibling| sibling.id == id).expect("every link is listed");
-        let Sibling { is_route, peer_claim, earlier, is_counted, has_outlived, .. } =
-            others.remove(place);
+        let Sibling {
+            is_incoming, is_route, peer_claim, earlier, is_counted, has_outlived, ..
+        } = others.remove(place);
         // The goodbye on a spare link may be read after the end of the link that was in use.
         let peer_stays = link.peer_stays() && !(has_outlived && peer_claim.is_none());
         others.iter_mut().for_each(|other| other.has_outlived |= !peer_stays);
@@ -593,11 +598,14 @@ impl Routes {
         let was_reset = cause.errno() == Errno::ECONNRESET && link.sender.messages_posted() > 0;
         // So must one that was reached before, if a call that never got through held injects.
         let leaves_gap = had_injects && earlier.tally.incarnation != 0;
+        // A peer that closes its spare call keeps its count, and our requests may have moved there.
+        let ends_count =
+            link.peer_has_parted() && !(link.peer_stays() && is_incoming && peer_claim.is_none());
         let (is_unsettled, needs_probe) = match (link.has_opened() || was_reset || leaves_gap)
             && link.source() != NO_SOURCE
             && !is_counted
         {
-            true => self.settle(link, is_route.then_some(earlier), (cause, writes)),
+            true => self.settle(link, is_route.then_some(earlier), (cause, writes, ends_count)),
             false => (false, false),
         };
         // The count starts afresh with the peer's next life, whether that has taken over this route
@@ -624,12 +632,13 @@ impl Routes {
     }
 
     /// Brings the ledger up to date with a link that reached its peer, and was our route if it has an
-    /// account. Returns whether reported sends stay unsettled, and whether a probe could help.
+    /// account. With `ends_count` the peer has forgotten us. Returns whether reported sends stay
+    /// unsettled, and whether a probe could help.
     fn settle(
         &mut self,
         link: &Link,
         earlier: Option<Account>,
-        (cause, writes): (&Error, u64),
+        (cause, writes, ends_count): (&Error, u64, bool),
     ) -> (bool, bool) {
         let (peer, errno) = (link.peer(), cause.errno());
         if errno == Errno::ECONNRESET && !link.peer_stays() {
@@ -637,7 +646,7 @@ impl Routes {
         }
         // What it had not acknowledged may have been meant for its successor.
         let is_at_risk = link.sender.confirmations.reported_at_risk() > 0;
-        if link.peer_has_parted() && !is_at_risk && !earlier.is_some_and(Account::is_in_doubt) {
+        if ends_count && !is_at_risk && !earlier.is_some_and(Account::is_in_doubt) {
             earlier.inspect(|_| self.ledger.forget_account(peer));
             return (false, false);
         }

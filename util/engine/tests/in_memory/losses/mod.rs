@@ -17,6 +17,14 @@ fn what_was_reported_is_delivered_or_somebody_is_told() {
     assert!(!is_thorough || reached.is_complete(), "something never happened: {reached:?}");
 }
 
+/// In these jobs, requests move to a link that the peer is closing as its spare one.
+#[test]
+fn what_goes_down_with_a_spare_link_is_reported() {
+    for seed in [28531, 36047, 38514] {
+        model::check(&Job::run(seed), &mut Reached::default());
+    }
+}
+
 /// In this job, the successor takes the route over before the goodbye's link has closed.
 #[test]
 fn an_inject_that_went_to_a_parted_predecessor_is_reported() {
