@@ -79,8 +79,12 @@ static inline bool receive_with(int socket, void *bytes, size_t len, int *fd)
 	};
 	ssize_t received;
 
-	while ((received = recvmsg(socket, &message, MSG_CMSG_CLOEXEC)) < 0 && errno == EINTR)
-		;
+	/* The kernel looks for a message and then for the end, and both can come in between. */
+	for (int ends = 0; (received = recvmsg(socket, &message, MSG_CMSG_CLOEXEC)) <= 0;) {
+		if (received < 0 ? errno != EINTR : ends++ > 0)
+			break;
+		message.msg_controllen = sizeof rights;
+	}
 	*fd = -1;
 	if (received > 0 && CMSG_FIRSTHDR(&message))
 		memcpy(fd, CMSG_DATA(&rights.header), sizeof *fd);

@@ -64,13 +64,17 @@ impl Socket {
             ([0; hello::LIMIT + 1], [MaybeUninit::uninit(); CONTROL_LEN]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
-        let peeked =
+        let mut ends = 0;
+        let peeked = loop {
             match net::recvmsg(self, &mut [IoSliceMut::new(&mut message)], &mut control, flags) {
-                Ok(peeked) if peeked.bytes > 0 => peeked,
+                Ok(peeked) if peeked.bytes > 0 => break peeked,
+                // The kernel looks for a message and then for the end, and both can come in between.
+                Ok(_) if ends == 0 => ends += 1,
                 Ok(_) => return Err(Errno::ECONNRESET.into()),
                 Err(Os::AGAIN) => return Ok(None),
                 Err(error) => return Err(error.into()),
-            };
+            }
+        };
         let mut files = Vec::new();
         for part in control.drain() {
             if let RecvAncillaryMessage::ScmRights(rights) = part {
