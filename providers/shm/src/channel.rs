@@ -35,8 +35,8 @@ pub const SEGMENT_LEN: usize = 2 * RING;
 
 /// Longer runs of bytes go through the pool.
 const INLINE_LIMIT: usize = 1024 + ring::SHORT;
-/// A body goes in at least four pieces of these lengths, or else in the shorter. Each costs a line
-/// of the ring, but the receiver starts only when the first is whole.
+/// The lengths of pieces. The longer, which spares records, is used while four of them are left. The
+/// shorter lets the receiver start and end sooner.
 const PIECE_LIMITS: [usize; 2] = [16 << 10, 32 << 10];
 /// The most that one record carries when the pool is used up.
 const RECORD_LIMIT: usize = 4 << 10;
