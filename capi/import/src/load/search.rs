@@ -1,8 +1,10 @@
 //! Which files to load.
 
+use std::collections::HashSet;
 use std::ffi::{CStr, OsStr, c_char, c_uint};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use weft_api::Origin;
@@ -28,7 +30,9 @@ pub fn files(library_directory: &Path) -> Vec<(PathBuf, Origin)> {
     if std::env::var_os(PATH.name()).is_some() && !privileged {
         return chosen(&PATH.get(), &standard);
     }
-    let directories = loader_directories();
+    // Each name is looked for in each, and several are missing or are links to another.
+    let (mut directories, mut seen) = (loader_directories(), HashSet::new());
+    directories.retain(|path| path.metadata().is_ok_and(|it| seen.insert((it.dev(), it.ino()))));
     let known = KNOWN.split(' ').filter_map(|name| {
         let name = format!("lib{name}-fi.so");
         directories.iter().map(|directory| directory.join(&name)).find(|file| file.exists())
