@@ -216,7 +216,9 @@ fn immediate_data_follows_its_payload(job: &Job) {
                 node.hear(0);
             }
             for (seed, range) in ranges.into_iter().enumerate() {
-                let next = || node.read_one().then(|| node.take_unsolicited()).flatten();
+                // The first entries may have been read while the window was being shared.
+                let read = || node.read_one().then(|| node.take_unsolicited()).flatten();
+                let next = || node.take_unsolicited().or_else(read);
                 let entry = job.until("entry for a write", next).unwrap().0;
                 assert_eq!((entry.data, entry.len), (seed as u64, range.len()));
                 window.buffer.check(range, seed);
